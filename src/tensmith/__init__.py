@@ -1,0 +1,5 @@
+"""Tensmith compiles a PyTorch model to native code that runs without PyTorch."""
+
+from tensmith.errors import TensmithError
+
+__all__ = ["TensmithError"]

@@ -1,0 +1,1 @@
+"""What both IRs and the runtime share: types, sizes, scalar functions and origins."""

@@ -1,0 +1,1 @@
+"""Stores, loads and runs compiled models. Needs neither torch nor a C compiler."""

@@ -1,0 +1,45 @@
+/* The contract between generated code, the thread pool and a loader. It includes no header. */
+#ifndef TENSMITH_ABI_H
+#define TENSMITH_ABI_H
+
+#define TSM_ABI_VERSION 1
+
+typedef __INT64_TYPE__ tsm_int;
+typedef struct tsm_context tsm_context;
+
+/* One task of a kernel. `thread` is below the context's `threads`, and no other task of this
+   call has it at the same time. `follows` is 1 when the last task that ran with this `thread`,
+   in this launch, was `task - 1`: what that one left in the thread's scratch is still there. */
+typedef void tsm_kernel(tsm_context *context, void *const *buffers, tsm_int task, tsm_int thread,
+                        tsm_int follows);
+
+/* All that one call uses. Arena, scratch, weights and state are aligned to 64 bytes; inputs and
+   outputs are dense, and aligned to their element. */
+struct tsm_context {
+  tsm_int version;      /* TSM_ABI_VERSION */
+  tsm_int threads;      /* the most that may work on this call, the caller included */
+  void *const *tensors; /* the inputs, then the outputs */
+  const tsm_int *sizes; /* a value for each of the model's dynamic sizes */
+  char *arena;          /* intermediate tensors */
+  char *scratch;        /* `threads` blocks of `scratch_bytes` */
+  tsm_int scratch_bytes;
+  const char *weights;
+  char *state; /* tensors that last between calls */
+  /* Runs tasks 0 to `count` - 1, and returns when all are done. */
+  void (*parallel_for)(tsm_context *context, tsm_kernel *kernel, void *const *buffers,
+                       tsm_int count);
+  tsm_int *timings;       /* null, or for each step a total to add its nanoseconds to */
+  tsm_int (*clock)(void); /* read only when there are timings */
+  tsm_int failure;        /* any task may set this to one of the model's error codes */
+};
+
+#define TSM_WRONG_VERSION (-1)
+
+/* Runs the model. Returns 0, an error code of the model, or TSM_WRONG_VERSION. */
+__attribute__((visibility("default"))) tsm_int tensmith_run(tsm_context *context);
+
+/* For these sizes, writes the bytes of the arena, the bytes of scratch for one thread (a multiple
+   of 64), and then each dimension of each input and each output. */
+__attribute__((visibility("default"))) void tensmith_measure(const tsm_int *sizes, tsm_int *out);
+
+#endif

@@ -1,0 +1,71 @@
+"""Everything about a compiled model except its code and its weights."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tensmith.core.origin import Origin
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output. Native code sees it dense, in row-major order."""
+
+    name: str
+    dtype: str  # NumPy's name for it
+    # Text is the name of a `SizeRange`, which an input's extent then sets, or else a formula
+    # of such names. A formula is only for people to read: `tensmith_measure` gives its value.
+    shape: tuple[int | str, ...]
+
+
+@dataclass(frozen=True)
+class SizeRange:
+    """A size that may differ from call to call, between inclusive bounds."""
+
+    name: str
+    low: int
+    high: int
+
+
+@dataclass(frozen=True)
+class Tree:
+    """How tensors nest in an argument or a result. Its tensors are numbered from left to right."""
+
+    kind: Literal["tensor", "constant", "tuple", "list", "dict"]
+    children: tuple["Tree", ...] = ()
+    keys: tuple[str | int, ...] = ()  # of a dict, one for each child
+    value: bool | int | float | str | None = None  # of a constant
+
+
+@dataclass(frozen=True)
+class Step:
+    """One entry of a plan: work that is launched as a unit."""
+
+    name: str
+    origins: tuple[Origin, ...]
+    flops: int  # at the largest sizes, like `bytes`
+    bytes: int  # of the tensors that it reads and writes
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        """The source operators that this step computes."""
+        return tuple(origin.op for origin in self.origins)
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        """The paths of the modules that those operators belong to, each once."""
+        return tuple(dict.fromkeys(origin.module for origin in self.origins))
+
+
+@dataclass(frozen=True)
+class Manifest:
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    arguments: Tree  # a dict from each parameter's name to its structure, in calling order
+    results: Tree
+    sizes: tuple[SizeRange, ...]
+    steps: tuple[Step, ...]
+    failures: tuple[str, ...]  # the message for each error code of the model, from 1
+    arena_bytes: int  # at the largest sizes, like the next two
+    live_bytes: int  # the most that the arena's tensors hold at once: a floor for its size
+    scratch_bytes: int  # for each thread
+    threads: int | None  # asked for when compiling; None leaves it to the machine

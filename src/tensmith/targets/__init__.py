@@ -1,0 +1,1 @@
+"""Turns scheduled kernels into code for a machine."""
