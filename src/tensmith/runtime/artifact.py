@@ -1,0 +1,176 @@
+"""A compiled model, and the `.tsm` file that holds one. docs/artifact.md describes the format."""
+
+import json
+import os
+import stat
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from tensmith.errors import CompilerBug, TensmithError
+from tensmith.runtime.container import Malformed, Members, starts_with_member, write_members
+from tensmith.runtime.encoding import fields_of, from_json, nesting
+from tensmith.runtime.files import replacing
+from tensmith.runtime.manifest import Manifest, Tree
+from tensmith.runtime.memory import ALIGNMENT, address_of
+
+FORMAT_VERSION = 1
+MAX_MANIFEST_BYTES = 32 << 20
+MAX_MANIFEST_NESTING = 100
+MAX_VARIANTS = 64
+
+_MANIFEST = "tensmith.json"
+_WEIGHTS = "weights.bin"
+
+
+@dataclass(frozen=True)
+class Code:
+    """A model's native code for one instruction set."""
+
+    isa: str
+    system: str
+    architecture: str
+    features: tuple[str, ...]  # that the CPU must have, as `host.features` names them
+    library: bytes = field(repr=False)
+    pool: bytes = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Artifact:
+    manifest: Manifest
+    code: tuple[Code, ...]  # the best variant first
+    weights: np.ndarray
+
+    def __post_init__(self) -> None:
+        weights = self.weights
+        dense = weights.dtype == np.uint8 and weights.ndim == 1 and weights.flags.c_contiguous
+        if not dense or (weights.size and address_of(weights) % ALIGNMENT):
+            raise CompilerBug("weights must be one run of bytes, such as `aligned_bytes` gives")
+
+
+@dataclass(frozen=True)
+class _Variant:
+    isa: str
+    system: str
+    architecture: str
+    features: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Contents:
+    """What tensmith.json holds."""
+
+    format: int
+    code: tuple[_Variant, ...]
+    model: Manifest
+
+
+def write_artifact(artifact: Artifact, path: str | os.PathLike[str]) -> None:
+    """Saves a model. If that fails or is interrupted, the folder is left as it was."""
+    name = _quoted(path)
+    variants = tuple(
+        _Variant(code.isa, code.system, code.architecture, code.features) for code in artifact.code
+    )
+    contents = _Contents(FORMAT_VERSION, variants, artifact.manifest)
+    text = json.dumps(contents, default=fields_of, separators=(",", ":")).encode()
+    members: dict[str, bytes | memoryview] = {_MANIFEST: text}
+    for index, code in enumerate(artifact.code):
+        members[f"code/{index}/model.so"] = code.library
+        members[f"code/{index}/pool.so"] = code.pool
+    members[_WEIGHTS] = artifact.weights.data
+    try:
+        _check_size(len(text))
+        _parse(text, name)  # Never write what could not be read.
+        with replacing(path) as file:
+            write_members(file, members)
+    except Malformed as error:
+        raise TensmithError(f"cannot write {name}: {error}") from None
+    except OSError as error:
+        reason = "its folder does not exist" if isinstance(error, FileNotFoundError) else None
+        raise TensmithError(f"cannot write {name}: {reason or error.strerror}") from None
+
+
+def read_artifact(path: str | os.PathLike[str]) -> Artifact:
+    """Reads and checks a saved model, for any machine. It runs none of the code."""
+    name = _quoted(path)
+    try:
+        if not stat.S_ISREG(Path(path).stat().st_mode):  # Opening a pipe could wait for ever.
+            raise TensmithError(f"cannot read {name}: it is not a regular file")
+        with Path(path).open("rb") as file:
+            if not starts_with_member(file, _MANIFEST):
+                raise TensmithError(f"{name} is not a Tensmith model (a .tsm file)")
+            members = Members(file)
+        _check_size(members.size(_MANIFEST))
+        contents = _parse(bytes(members.read(_MANIFEST)), name)
+        code = tuple(
+            Code(
+                **fields_of(variant),
+                library=bytes(members.read(f"code/{index}/model.so")),
+                pool=bytes(members.read(f"code/{index}/pool.so")),
+            )
+            for index, variant in enumerate(contents.code)
+        )
+        return Artifact(contents.model, code, np.frombuffer(members.read(_WEIGHTS), np.uint8))
+    except Malformed as error:
+        raise TensmithError(f"{name} is damaged: {error}") from None
+    except OSError as error:
+        raise TensmithError(f"cannot read {name}: {error.strerror}") from None
+
+
+def _quoted(path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise TensmithError(f"expected the path of a .tsm file, got {type(path).__name__}")
+    text = os.fsdecode(path)
+    if not text or "\0" in text:
+        raise TensmithError(f"{text!r} is not a valid path")
+    return repr(text)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_MANIFEST_BYTES:
+        raise Malformed(f"its manifest is over the limit of {MAX_MANIFEST_BYTES >> 20} MiB")
+
+
+def _parse(text: bytes, name: str) -> _Contents:
+    if nesting(text) > MAX_MANIFEST_NESTING:
+        raise Malformed(f"its manifest nests deeper than the limit of {MAX_MANIFEST_NESTING}")
+    try:
+        document = json.loads(text.decode())
+    except ValueError:
+        raise Malformed("its manifest is not JSON") from None
+    version = document.get("format") if isinstance(document, dict) else None
+    if type(version) is not int or version < 1:
+        raise Malformed("its manifest has no format version")
+    if version > FORMAT_VERSION:
+        raise TensmithError(
+            f"{name} has format version {version}, newer than the {FORMAT_VERSION} that this "
+            "Tensmith reads: upgrade Tensmith"
+        )
+    contents = from_json(_Contents, document)
+    if not 1 <= len(contents.code) <= MAX_VARIANTS:
+        raise Malformed(f"it must have from 1 to {MAX_VARIANTS} variants of its code")
+    _check_manifest(contents.model)
+    return contents
+
+
+def _check_manifest(manifest: Manifest) -> None:
+    tensors = _count_tensors(manifest.arguments), _count_tensors(manifest.results)
+    if manifest.arguments.kind != "dict" or tensors != (
+        len(manifest.inputs),
+        len(manifest.outputs),
+    ):
+        raise Malformed("its arguments and results do not match its inputs and outputs")
+    extents = [extent for spec in manifest.inputs + manifest.outputs for extent in spec.shape]
+    if any(isinstance(extent, int) and extent < 0 for extent in extents) or any(
+        not 0 <= size.low <= size.high for size in manifest.sizes
+    ):
+        raise Malformed("its manifest has an impossible size")
+
+
+def _count_tensors(tree: Tree) -> int:
+    keys = len(tree.children) if tree.kind == "dict" else 0
+    is_leaf = tree.kind in ("tensor", "constant")
+    if not len(tree.keys) == len(set(tree.keys)) == keys or (is_leaf and tree.children):
+        raise Malformed(f"its manifest has an invalid {tree.kind} of arguments or results")
+    return (tree.kind == "tensor") + sum(map(_count_tensors, tree.children))

@@ -1,0 +1,62 @@
+"""Frozen dataclasses to JSON and back. Their annotations are the schema."""
+
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from tensmith.runtime.container import Malformed
+
+Record = TypeVar("Record")
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    """The `default` that lets `json.dumps` write a dataclass."""
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+def from_json(kind: type[Record], value: object) -> Record:
+    """The dataclass that parsed JSON spells. Every field must be there, with exactly its type."""
+    record: Record = _decoder(kind, kind.__name__)(value)
+    return record
+
+
+def nesting(text: bytes) -> int:
+    """How deep JSON's brackets go, found without the recursion that parsing it would need."""
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    outside_strings = b"".join(unescaped.split(b'"')[::2])
+    moves = np.zeros(256, np.int8)
+    moves[list(b"[{")], moves[list(b"]}")] = 1, -1
+    depths = moves[np.frombuffer(outside_strings, np.uint8)].cumsum(dtype=np.int32)
+    return int(depths.max(initial=0))
+
+
+def _decoder(kind: Any, place: str) -> Callable[[Any], Any]:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    item = _decoder(arguments[0], place) if origin is tuple else None
+    is_record = dataclasses.is_dataclass(kind)
+    scalars = arguments if origin in (types.UnionType, typing.Union) else (kind,)
+
+    def decode(value: Any) -> Any:
+        if item is not None:
+            if type(value) is list:
+                return tuple(map(item, value))
+        elif is_record:
+            fields = _field_decoders(kind)
+            if type(value) is dict and value.keys() == fields.keys():
+                return kind(**{name: field(value[name]) for name, field in fields.items()})
+        elif value in arguments if origin is Literal else type(value) in scalars:
+            return value
+        raise Malformed(f"its manifest has an invalid {place}")
+
+    return decode
+
+
+@functools.cache
+def _field_decoders(kind: type) -> dict[str, Callable[[Any], Any]]:
+    hints = typing.get_type_hints(kind)
+    return {name: _decoder(hint, f"{kind.__name__}.{name}") for name, hint in hints.items()}

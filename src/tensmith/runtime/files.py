@@ -1,0 +1,37 @@
+"""Writes a file whole or not at all."""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+PARTIAL_NAME = r"\.tensmith-[0-9a-f]{16}\.partial"  # the pattern of a file that is being written
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` if the block succeeds, and else is removed."""
+    target = Path(os.path.realpath(path))
+    try:
+        old_mode = target.stat().st_mode
+    except FileNotFoundError:
+        old_mode = None
+    if old_mode is not None and not stat.S_ISREG(old_mode):
+        raise OSError(errno.EINVAL, "Not a regular file")
+    partial = target.with_name(f".tensmith-{os.urandom(8).hex()}.partial")
+    try:
+        with partial.open("xb") as file:
+            if old_mode is not None:
+                with contextlib.suppress(OSError):  # Some file systems have no permissions.
+                    os.fchmod(file.fileno(), old_mode & 0o777)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise

@@ -1,0 +1,128 @@
+"""A compiled model as its users call it: with nested arguments, by position or by name."""
+
+import os
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tensmith.errors import TensmithError
+from tensmith.runtime.artifact import read_artifact
+from tensmith.runtime.executable import Executable
+from tensmith.runtime.manifest import Step, Tree
+
+
+class LoadedModel:
+    """Call it with NumPy arrays, or DLPack objects, as the original model was called."""
+
+    def __init__(self, executable: Executable) -> None:
+        self._executable = executable
+        arguments = executable.manifest.arguments
+        self._parameters = dict(zip(map(str, arguments.keys), arguments.children, strict=True))
+        self._results = executable.manifest.results
+        flat = all(child.kind == "tensor" for child in arguments.children)
+        self._flat_count = len(arguments.children) if flat else None
+
+    @property
+    def plan(self) -> tuple[Step, ...]:
+        """The steps of an inference, in launch order."""
+        return self._executable.manifest.steps
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        arrays = args if len(args) == self._flat_count and not kwargs else self._bind(args, kwargs)
+        outputs = self._executable.run(arrays)
+        return outputs[0] if self._results.kind == "tensor" else _nest(self._results, iter(outputs))
+
+    def __repr__(self) -> str:
+        return f"<tensmith model ({', '.join(self._parameters)}), {len(self.plan)} steps>"
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        parameters = self._parameters
+        if len(args) > len(parameters):
+            raise self._mistake(f"got {len(args)} arguments")
+        given = dict(zip(parameters, args, strict=False))
+        for name, value in kwargs.items():
+            if name not in parameters:
+                raise self._mistake(f"got an unknown argument {name!r}")
+            if name in given:
+                raise self._mistake(f"got argument {name!r} twice")
+            given[name] = value
+        arrays: list[Any] = []
+        for name, tree in parameters.items():
+            if name in given:
+                _flatten(tree, given[name], name, arrays)
+            elif _has_tensors(tree):
+                raise self._mistake(f"argument {name!r} is missing")
+        return arrays
+
+    def _mistake(self, problem: str) -> TensmithError:
+        count, names = len(self._parameters), ", ".join(self._parameters)
+        return TensmithError(
+            f"the model takes {count} argument{'s' * (count != 1)} ({names}), but {problem}"
+        )
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None) -> LoadedModel:
+    """Loads a saved model. The file holds native code, so load only one that you trust."""
+    return LoadedModel(Executable(read_artifact(path), threads))
+
+
+def _flatten(tree: Tree, value: Any, place: str, arrays: list[Any]) -> None:
+    """Appends the tensors of the argument at `place`, and checks the rest of it."""
+    if tree.kind == "tensor":
+        arrays.append(value)
+    elif tree.kind == "constant":
+        plain = value.item() if isinstance(value, np.generic) else value
+        # By spelling, which tells 1 from 1.0 and 0.0 from -0.0, and finds NaN equal to itself.
+        if type(plain) is not type(tree.value) or repr(plain) != repr(tree.value):
+            raise TensmithError(
+                f"argument {place} was fixed at {tree.value!r} when the model was compiled, "
+                f"got {_described(value)}"
+            )
+    elif tree.kind == "dict":
+        if not isinstance(value, Mapping) or any(key not in tree.keys for key in value):
+            raise TensmithError(
+                f"argument {place}: expected a dict with keys {list(tree.keys)}, "
+                f"got {_described(value)}"
+            )
+        for key, child in zip(tree.keys, tree.children, strict=True):
+            if key in value:
+                _flatten(child, value[key], f"{place}[{key!r}]", arrays)
+            elif _has_tensors(child):
+                raise TensmithError(f"argument {place}[{key!r}] is missing")
+    else:
+        if not isinstance(value, tuple | list) or (
+            len(value) > len(tree.children) or any(map(_has_tensors, tree.children[len(value) :]))
+        ):
+            raise TensmithError(
+                f"argument {place}: expected a {tree.kind} of {len(tree.children)}, "
+                f"got {_described(value)}"
+            )
+        for index, item in enumerate(value):
+            _flatten(tree.children[index], item, f"{place}[{index}]", arrays)
+
+
+def _nest(tree: Tree, arrays: Iterator[np.ndarray]) -> Any:
+    if tree.kind == "tensor":
+        return next(arrays)
+    if tree.kind == "constant":
+        return tree.value
+    children = [_nest(child, arrays) for child in tree.children]
+    if tree.kind == "dict":
+        return dict(zip(tree.keys, children, strict=True))
+    return tuple(children) if tree.kind == "tuple" else children
+
+
+def _has_tensors(tree: Tree) -> bool:
+    return tree.kind == "tensor" or any(map(_has_tensors, tree.children))
+
+
+def _described(value: object) -> str:
+    if isinstance(value, Mapping):
+        return f"a dict with keys {reprlib.repr(list(value))}"
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    if value is None or isinstance(value, int | float | str | np.generic):
+        return reprlib.repr(value)
+    return type(value).__name__

@@ -1,0 +1,125 @@
+"""The Python side of abi.h, and the loading of native code from bytes."""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import weakref
+from collections.abc import Sequence
+from ctypes import c_int64, c_void_p
+from pathlib import Path
+from typing import NamedTuple
+
+from tensmith.errors import TensmithError
+from tensmith.runtime import host
+from tensmith.runtime.artifact import Code
+
+ABI_VERSION = 1
+WRONG_VERSION = -1
+
+
+class Context(ctypes.Structure):
+    """`tsm_context`."""
+
+    _fields_ = (
+        ("version", c_int64),
+        ("threads", c_int64),
+        ("tensors", c_void_p),
+        ("sizes", c_void_p),
+        ("arena", c_void_p),
+        ("scratch", c_void_p),
+        ("scratch_bytes", c_int64),
+        ("weights", c_void_p),
+        ("state", c_void_p),
+        ("parallel_for", c_void_p),
+        ("timings", c_void_p),
+        ("clock", c_void_p),
+        ("failure", c_int64),
+    )
+
+
+class Pool(NamedTuple):
+    """The addresses of the thread pool's functions."""
+
+    parallel_for: int
+    clock: int
+
+
+class ModelLibrary:
+    """A model's entry points. They can be called for as long as this object lives."""
+
+    def __init__(self, code: bytes) -> None:
+        library = _open(code)
+        # Not at exit, when a daemon thread may still be running the code.
+        weakref.finalize(self, _dlclose, library._handle).atexit = False
+        self.run = ctypes.CFUNCTYPE(c_int64, c_void_p)(_symbol(library, "tensmith_run"))
+        self.measure = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)(
+            _symbol(library, "tensmith_measure")
+        )
+
+
+_dlclose = ctypes.CFUNCTYPE(ctypes.c_int, c_void_p)(("dlclose", ctypes.CDLL(None)))
+_pools: dict[int, Pool] = {}  # by ABI version
+
+
+def shared_pool(code: bytes) -> Pool:
+    """The process's pool, which is `code` if there is none yet. It is never unloaded."""
+    if ABI_VERSION not in _pools:
+        # Without a lock, which a fork could leave held. The loser of a race is never called.
+        library = _open(code)
+        pool = Pool(_symbol(library, "tensmith_parallel_for"), _symbol(library, "tensmith_clock"))
+        _pools.setdefault(ABI_VERSION, pool)
+    return _pools[ABI_VERSION]
+
+
+def best_code(variants: Sequence[Code]) -> Code:
+    """The first variant that this machine can run."""
+    here = host.system(), host.architecture()
+    native = [code for code in variants if (code.system, code.architecture) == here]
+    if not native:
+        built = dict.fromkeys(f"{code.architecture} {code.system}" for code in variants)
+        problem = f"was built for {' and '.join(built)}, but this is {here[1]} {here[0]}"
+    else:
+        for code in native:
+            if host.features().issuperset(code.features):
+                return code
+        missing = [name for name in native[-1].features if name not in host.features()]
+        problem = f"was built for {native[-1].isa}, but this CPU lacks {', '.join(missing)}"
+    raise TensmithError(f"the model {problem}: compile it again for this machine")
+
+
+def _open(code: bytes) -> ctypes.CDLL:
+    # dlopen answers a name that it has seen with the earlier library, so names spell the content.
+    digest = hashlib.sha256(code).hexdigest()[:32]
+    if hasattr(os, "memfd_create"):
+        with contextlib.suppress(OSError):  # A sandbox may forbid it, or have no /proc.
+            return _open_from_memory(code, digest)
+    try:
+        return _open_from_disk(code, digest)
+    except OSError as error:
+        raise TensmithError(f"cannot load the model's native code: {error}") from None
+
+
+def _open_from_memory(code: bytes, digest: str) -> ctypes.CDLL:
+    with os.fdopen(os.memfd_create(f"tensmith-{digest}"), "wb") as file:
+        file.write(code)
+        file.flush()
+        # Descriptors are reused, so the digest goes into the path, in steps that lead nowhere.
+        detour = "".join("./" if bit == "1" else "/" for bit in f"{int(digest, 16):b}")
+        return ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}", os.RTLD_LOCAL)
+
+
+def _open_from_disk(code: bytes, digest: str) -> ctypes.CDLL:
+    import tempfile  # Slow to import, and rarely needed.
+
+    with tempfile.TemporaryDirectory(prefix="tensmith-") as folder:
+        path = Path(folder, f"tensmith-{digest}.so")
+        path.write_bytes(code)
+        return ctypes.CDLL(str(path), os.RTLD_LOCAL)
+
+
+def _symbol(library: ctypes.CDLL, name: str) -> int:
+    try:
+        return c_void_p.from_buffer(library[name]).value or 0
+    except AttributeError:
+        raise TensmithError(f"the model's native code has no function {name}") from None

@@ -1,0 +1,83 @@
+"""Checks a call's arrays against the inputs that a model was compiled for."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensmith.errors import TensmithError
+from tensmith.runtime.manifest import Manifest, TensorSpec
+
+Shape = tuple[int, ...]
+
+
+def dtype_of(spec: TensorSpec) -> np.dtype:
+    # Looked up, not parsed: NumPy would also read text that describes objects or records.
+    scalar = np.sctypeDict.get(spec.dtype)
+    if scalar is None or np.dtype(scalar).kind not in "biufc":
+        raise TensmithError(f"{spec.name!r} has dtype {spec.dtype!r}, which is not supported")
+    return np.dtype(scalar)
+
+
+def as_input(value: object, spec: TensorSpec) -> np.ndarray:
+    """`value` as native code needs it: dense, aligned and in this machine's byte order."""
+    if isinstance(value, np.ndarray | np.generic):
+        array = np.asarray(value)
+    elif hasattr(value, "__dlpack__"):
+        try:
+            array = np.from_dlpack(value)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise TensmithError(f"input {spec.name!r} cannot be read by DLPack: {error}") from None
+    else:
+        raise TensmithError(
+            f"input {spec.name!r}: expected a {spec.dtype} array of shape {_spelled(spec.shape)}, "
+            f"got {type(value).__name__}"
+        )
+    dtype = dtype_of(spec)
+    if array.dtype not in (dtype, dtype.newbyteorder()):
+        raise TensmithError(f"input {spec.name!r}: expected dtype {spec.dtype}, got {array.dtype}")
+    return np.require(array, dtype, ("C_CONTIGUOUS", "ALIGNED"))
+
+
+def bind_sizes(manifest: Manifest, shapes: Sequence[Shape]) -> list[int]:
+    """The value of each dynamic size, given the inputs' shapes. Formulas are not checked."""
+    ranges = {size.name: size for size in manifest.sizes}
+    values: dict[str, int] = {}
+    sources: dict[str, str] = {}
+    for spec, shape in zip(manifest.inputs, shapes, strict=True):
+        if not fits(spec, shape):
+            raise wrong_shape(spec, shape)
+        for axis, (name, extent) in enumerate(zip(spec.shape, shape, strict=True)):
+            if not isinstance(name, str) or name not in ranges:
+                continue
+            size, source = ranges[name], f"dimension {axis} of input {spec.name!r}"
+            if not size.low <= extent <= size.high:
+                raise TensmithError(
+                    f"{source} ({name}): expected from {size.low} to {size.high}, got {extent}"
+                )
+            sources.setdefault(name, source)
+            if values.setdefault(name, extent) != extent:
+                raise TensmithError(
+                    f"{source} ({name}): expected {values[name]} like {sources[name]}, got {extent}"
+                )
+    if unset := [name for name in ranges if name not in values]:
+        raise TensmithError(f"no input of the model sets its dynamic size {unset[0]!r}")
+    return [values[size.name] for size in manifest.sizes]
+
+
+def fits(spec: TensorSpec, shape: Shape) -> bool:
+    """Whether a shape has the rank and the fixed extents of `spec`."""
+    return len(shape) == len(spec.shape) and all(
+        isinstance(expected, str) or expected == extent
+        for expected, extent in zip(spec.shape, shape, strict=True)
+    )
+
+
+def wrong_shape(spec: TensorSpec, shape: Shape, measured: Shape | None = None) -> TensmithError:
+    here = "" if measured is None else f", which is {measured} in this call"
+    return TensmithError(
+        f"input {spec.name!r}: expected shape {_spelled(spec.shape)}{here}, got {shape}"
+    )
+
+
+def _spelled(shape: tuple[int | str, ...]) -> str:
+    return f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})"
