@@ -1,0 +1,202 @@
+"""Finds a C compiler, and builds shared libraries with it."""
+
+import errno
+import importlib.resources
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensmith.errors import TensmithError
+from tensmith.runtime import host
+from tensmith.runtime.threads import default_threads
+from tensmith.targets.cpu.cache import default_cache
+from tensmith.targets.cpu.processes import run_together
+from tensmith.targets.cpu.source import Source
+
+# -fno-fast-math overrules $CC. It comes early because it also resets the flags of a model.
+_COMMON_FLAGS = ("-O2", "-g0", "-std=gnu11", "-fPIC", "-fvisibility=hidden", "-fno-fast-math")
+_MODEL_FLAGS = (
+    *_COMMON_FLAGS,
+    *("-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing"),
+    *("-ffreestanding", "-fno-stack-protector"),
+)
+_POOL_FLAGS = (*_COMMON_FLAGS, "-pthread")
+
+_UNIT_CHARACTERS = 8_000  # Less source than this does not repay a process and a link.
+_OUTPUT_LINES = 20  # of a compiler's complaints, in an error
+
+_INSTALL = "install gcc or clang, or run: pip install 'tensmith[toolchain]'"
+_DISK_FULL = re.compile("No space left|NoSpaceLeft|quota exceeded|File too large|File size limit")
+_CHILD_KILLED = re.compile("signal terminated program|command failed due to signal|: Killed")
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """A program that takes gcc's options, with any arguments that come before them."""
+
+    command: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return shlex.join(self.command)
+
+
+def find_compiler() -> Compiler:
+    """`$CC`, else `cc`, else the ziglang package. It runs none of them."""
+    if setting := os.environ.get("CC", "").strip():
+        try:
+            command = shlex.split(setting)
+        except ValueError as error:
+            raise TensmithError(f"CC is {setting!r}, which is not a command: {error}") from None
+        if shutil.which(command[0]) is None:
+            raise TensmithError(
+                f"CC is {setting!r}, but there is no program {command[0]!r}: correct or unset CC"
+            )
+        return Compiler(tuple(command))
+    if path := shutil.which("cc"):
+        return Compiler((path,))
+    if path := _packaged_zig():
+        return Compiler((path, "cc"))
+    raise TensmithError(f"compiling a model needs a C compiler, and none was found: {_INSTALL}")
+
+
+def build_library(
+    source: Source, flags: Sequence[str] = (), *, compiler: Compiler | None = None
+) -> bytes:
+    """A shared library of generated, freestanding C."""
+    return _build_cached(source, (*_MODEL_FLAGS, *flags), compiler or find_compiler())
+
+
+def build_pool(compiler: Compiler | None = None) -> bytes:
+    """The thread pool, for every CPU of the compiler's architecture."""
+    runtime = importlib.resources.files("tensmith.runtime")
+    header, pool = (runtime.joinpath(name).read_text("utf-8") for name in ("abi.h", "pool.c"))
+    source = Source(pool.replace('#include "abi.h"', header), ())
+    return _build_cached(source, _POOL_FLAGS, compiler or find_compiler())
+
+
+def split(source: Source, cores: int) -> list[Source]:
+    """At most `cores` translation units of about equal size, which have each part once."""
+    sizes = [len(part) for part in source.parts]
+    count = max(1, min(cores, len(sizes), sum(sizes) // _UNIT_CHARACTERS))
+    units: list[list[int]] = [[] for _ in range(count)]
+    loads = [0] * count
+    for part in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+        lightest = loads.index(min(loads))
+        units[lightest].append(part)
+        loads[lightest] += sizes[part]
+    return [Source(source.prelude, tuple(source.parts[i] for i in sorted(unit))) for unit in units]
+
+
+def _build_cached(source: Source, flags: tuple[str, ...], compiler: Compiler) -> bytes:
+    flags = (*_baseline_flags(compiler), *flags)
+    recipe = (host.system(), host.architecture(), compiler.command, _identity(compiler), flags)
+    key = f"{recipe!r}\n{source.text}"
+    cache = default_cache()
+    library = cache.get(key)
+    if library is None:
+        try:
+            library = _build(split(source, default_threads()), flags, compiler)
+        except subprocess.CalledProcessError as failure:
+            raise _explain(failure, flags, compiler) from None
+        cache.put(key, library)
+    return library
+
+
+def _build(units: Sequence[Source], flags: Sequence[str], compiler: Compiler) -> bytes:
+    driver = (*compiler.command, *flags)
+    try:
+        with tempfile.TemporaryDirectory(prefix="tensmith-") as folder:
+            # The compiler's own temporary files go here too, in case it is killed.
+            environment = os.environ | {
+                "TMPDIR": folder,
+                "ZIG_LOCAL_CACHE_DIR": folder,
+                "LC_ALL": "C",
+            }
+            inputs = [f"{folder}/unit{index}.c" for index in range(len(units))]
+            for name, unit in zip(inputs, units, strict=True):
+                Path(name).write_text(unit.text + "\n", "utf-8", errors="backslashreplace")
+            if len(inputs) > 1:
+                compiles = [(*driver, "-c", name, "-o", f"{name}.o") for name in inputs]
+                run_together(compiles, environment)
+                inputs = [f"{name}.o" for name in inputs]
+            output = Path(folder, "library.so")
+            run_together([(*driver, "-shared", *inputs, "-o", str(output))], environment)
+            if not output.exists() or not output.stat().st_size:
+                raise _broken(compiler, "it reported success but wrote no library")
+            return output.read_bytes()
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise _disk_full() from None
+        if error.filename == compiler.command[0]:
+            raise _broken(compiler, str(error.strerror)) from None
+        raise TensmithError(f"cannot build in a temporary folder (see TMPDIR): {error}") from None
+
+
+def _explain(
+    failure: subprocess.CalledProcessError, flags: Sequence[str], compiler: Compiler
+) -> TensmithError:
+    if _DISK_FULL.search(failure.output):
+        return _disk_full()
+    if failure.returncode < 0 or _CHILD_KILLED.search(failure.output):
+        signal = f" by signal {-failure.returncode}" if failure.returncode < 0 else ""
+        return TensmithError(
+            f"the C compiler ({compiler}) was killed{signal}, perhaps for lack of memory"
+            + _excerpt(failure.output)
+        )
+    try:  # Does it reject this source, or any?
+        _build([Source("int tensmith_probe;", ())], flags, compiler)
+    except subprocess.CalledProcessError as probe:
+        reason = f"it exits with status {probe.returncode} on a trivial file"
+        return _broken(compiler, reason, probe.output)
+    return TensmithError(
+        f"the C compiler ({compiler}) rejected the generated code. Set CC to a recent gcc or "
+        f"clang; if that fails too, it is a bug in Tensmith{_excerpt(failure.output)}"
+    )
+
+
+def _broken(compiler: Compiler, reason: str, output: str = "") -> TensmithError:
+    advice = "Correct or unset CC" if os.environ.get("CC") else f"To get one that does, {_INSTALL}"
+    return TensmithError(
+        f"the C compiler ({compiler}) does not work: {reason}. {advice}{_excerpt(output)}"
+    )
+
+
+def _disk_full() -> TensmithError:
+    return TensmithError(
+        f"no space left to build in {tempfile.gettempdir()!r}: free some, or set TMPDIR"
+    )
+
+
+def _excerpt(output: str) -> str:
+    lines = output.strip().splitlines()
+    # Warnings may come first, in any number.
+    first = next((index for index, line in enumerate(lines) if "error" in line), 0)
+    return "".join(f"\n  {line[:300]}" for line in lines[max(0, first - 1) :][:_OUTPUT_LINES])
+
+
+def _identity(compiler: Compiler) -> list[tuple[str, int, int]]:
+    """Every program that the command names, so that `ccache gcc` follows both."""
+    programs = [_packaged_zig() if word == "ziglang" else word for word in compiler.command]
+    paths = [Path(path).resolve() for word in programs if word and (path := shutil.which(word))]
+    return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+
+
+def _baseline_flags(compiler: Compiler) -> tuple[str, ...]:
+    """Unlike gcc and clang, zig uses all of this CPU's instructions unless it is told not to."""
+    is_zig = any(Path(word).name in ("zig", "ziglang", "python-zig") for word in compiler.command)
+    names_cpu = any(word.startswith(("-mcpu", "-march")) for word in compiler.command)
+    return ("-mcpu=baseline",) if is_zig and not names_cpu else ()
+
+
+def _packaged_zig() -> str | None:
+    package = importlib.util.find_spec("ziglang")
+    if package is None or package.origin is None:
+        return None
+    return shutil.which("zig", path=Path(package.origin).parent)
