@@ -22,6 +22,7 @@ MAX_VARIANTS = 64
 
 _MANIFEST = "tensmith.json"
 _WEIGHTS = "weights.bin"
+_TOO_DEEP = f"its manifest nests deeper than the limit of {MAX_MANIFEST_NESTING}"
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,10 @@ def write_artifact(artifact: Artifact, path: str | os.PathLike[str]) -> None:
         _Variant(code.isa, code.system, code.architecture, code.features) for code in artifact.code
     )
     contents = _Contents(FORMAT_VERSION, variants, artifact.manifest)
-    text = json.dumps(contents, default=fields_of, separators=(",", ":")).encode()
+    try:
+        text = json.dumps(contents, default=fields_of, separators=(",", ":")).encode()
+    except RecursionError:
+        raise TensmithError(f"cannot write {name}: {_TOO_DEEP}") from None
     members: dict[str, bytes | memoryview] = {_MANIFEST: text}
     for index, code in enumerate(artifact.code):
         members[f"code/{index}/model.so"] = code.library
@@ -134,7 +138,7 @@ def _check_size(size: int) -> None:
 
 def _parse(text: bytes, name: str) -> _Contents:
     if nesting(text) > MAX_MANIFEST_NESTING:
-        raise Malformed(f"its manifest nests deeper than the limit of {MAX_MANIFEST_NESTING}")
+        raise Malformed(_TOO_DEEP)
     try:
         document = json.loads(text.decode())
     except ValueError:
@@ -156,10 +160,8 @@ def _parse(text: bytes, name: str) -> _Contents:
 
 def _check_manifest(manifest: Manifest) -> None:
     tensors = _count_tensors(manifest.arguments), _count_tensors(manifest.results)
-    if manifest.arguments.kind != "dict" or tensors != (
-        len(manifest.inputs),
-        len(manifest.outputs),
-    ):
+    specs = len(manifest.inputs), len(manifest.outputs)
+    if manifest.arguments.kind != "dict" or tensors != specs:
         raise Malformed("its arguments and results do not match its inputs and outputs")
     extents = [extent for spec in manifest.inputs + manifest.outputs for extent in spec.shape]
     if any(isinstance(extent, int) and extent < 0 for extent in extents) or any(

@@ -85,7 +85,8 @@ class Executable:
         dtypes = self._input_dtypes
         if len(arrays) != len(dtypes):
             names = ", ".join(spec.name for spec in self.manifest.inputs)
-            raise TensmithError(f"expected {len(dtypes)} inputs ({names}), got {len(arrays)}")
+            expected = f"{len(dtypes)} input{'s' * (len(dtypes) != 1)} ({names})"
+            raise TensmithError(f"expected {expected}, got {len(arrays)}")
         tensors, shapes = [], []
         for index, array in enumerate(arrays):
             if not (

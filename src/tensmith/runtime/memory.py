@@ -9,6 +9,11 @@ import numpy as np
 ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
 
+# The data pointer is an array's first field. `PyArray_DATA` builds that into every extension of
+# NumPy, so it is part of NumPy's ABI.
+_DATA_OFFSET = object.__basicsize__
+_pointer_at = ctypes.c_void_p.from_address
+
 
 def aligned_bytes(count: int) -> np.ndarray:
     """`count` zero bytes that start at a multiple of 64, on huge pages if they are many."""
@@ -26,11 +31,8 @@ def aligned_bytes(count: int) -> np.ndarray:
 
 
 def address_of(array: np.ndarray) -> int:
-    """Where an array's data starts."""
-    try:  # Several times faster, but only for an array that is dense, writable and not empty.
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        return array.ctypes.data
+    """`array.ctypes.data`, which alone would cost as much as the rest of a small model's call."""
+    return _pointer_at(id(array) + _DATA_OFFSET).value or 0
 
 
 def _aligned_part(block: np.ndarray, count: int, alignment: int) -> np.ndarray:

@@ -20,9 +20,10 @@ def dtype_of(spec: TensorSpec) -> np.dtype:
 
 def as_input(value: object, spec: TensorSpec) -> np.ndarray:
     """`value` as native code needs it: dense, aligned and in this machine's byte order."""
-    if isinstance(value, np.ndarray | np.generic):
+    is_masked = hasattr(value, "hardmask")  # Converting it would drop the mask without a word.
+    if isinstance(value, np.ndarray | np.generic) and not is_masked:
         array = np.asarray(value)
-    elif hasattr(value, "__dlpack__"):
+    elif hasattr(value, "__dlpack__") and not is_masked:
         try:
             array = np.from_dlpack(value)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:

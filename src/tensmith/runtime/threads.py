@@ -1,9 +1,9 @@
 """How many threads a model runs on."""
 
-import operator
 import os
 import re
 from collections.abc import Iterator
+from numbers import Integral
 from pathlib import Path, PurePosixPath
 
 from tensmith.errors import TensmithError
@@ -70,8 +70,8 @@ def _read(path: Path) -> str:
 
 
 def _checked(name: str, value: object) -> int:
-    if hasattr(value, "__index__") and not isinstance(value, bool):
-        count = operator.index(value)
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        count = int(value)
         if 1 <= count <= MAX_THREADS:
             return count
     raise TensmithError(f"{name} must be a whole number from 1 to {MAX_THREADS}, but is {value!r}")

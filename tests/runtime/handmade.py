@@ -1,0 +1,150 @@
+"""Small models written in C, so that the runtime is tested without the compiler."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensmith.runtime
+from tensmith.core.origin import Origin
+from tensmith.runtime import host
+from tensmith.runtime.artifact import Artifact, Code
+from tensmith.runtime.manifest import Manifest, SizeRange, Step, TensorSpec, Tree
+from tensmith.runtime.memory import aligned_bytes
+from tensmith.targets.cpu.source import Source
+from tensmith.targets.cpu.toolchain import build_library, build_pool
+
+RUNTIME = Path(tensmith.runtime.__file__).parent
+TENSOR = Tree("tensor")
+TABLE = np.array([0.5, 1.5, 2.5, 3.5], np.float32)
+
+
+def named(**children):
+    return Tree("dict", tuple(children.values()), tuple(children))
+
+
+def constant(value):
+    return Tree("constant", value=value)
+
+
+def make_artifact(text, inputs, outputs, weights=b"", **fields):
+    defaults = {
+        "arguments": named(**{spec.name: TENSOR for spec in inputs}),
+        "results": TENSOR if len(outputs) == 1 else Tree("tuple", (TENSOR,) * len(outputs)),
+        **dict.fromkeys(("sizes", "steps", "failures"), ()),
+        **dict.fromkeys(("arena_bytes", "live_bytes", "scratch_bytes"), 0),
+        "threads": None,
+    }
+    library = build_library(Source((RUNTIME / "abi.h").read_text(), (text,)))
+    code = Code("generic", host.system(), host.architecture(), (), library, build_pool())
+    packed = aligned_bytes(len(weights))
+    packed[:] = np.frombuffer(weights, np.uint8)
+    return Artifact(Manifest(inputs, outputs, **defaults | fields), (code,), packed)
+
+
+@functools.cache
+def offset_model(offset=1):
+    """x + offset, for a float32 x of shape (2, 3)."""
+    text = f"""
+    tsm_int tensmith_run(tsm_context *context) {{
+      const float *x = context->tensors[0];
+      float *y = context->tensors[1];
+      if ((tsm_int)x % 4) return 7;
+      for (int i = 0; i < 6; i++) y[i] = x[i] + {offset};
+      return 0;
+    }}
+    void tensmith_measure(const tsm_int *sizes, tsm_int *out) {{
+      out[0] = out[1] = 0, out[2] = out[4] = 2, out[3] = out[5] = 3;
+    }}"""
+    x, y = (TensorSpec(name, "float32", (2, 3)) for name in "xy")
+    return make_artifact(text, (x,), (y,))
+
+
+@functools.cache
+def lookup_model():
+    """`lookup` below, by way of the weights, the scratch, the arena and two launches."""
+    text = """
+    static void gather(tsm_context *context, void *const *buffers, tsm_int task, tsm_int thread,
+                       tsm_int follows) {
+      volatile float *scratch = (float *)(context->scratch + thread * context->scratch_bytes);
+      tsm_int index = ((tsm_int *)buffers[0])[task];
+      if (index < 0 || index > 3) { context->failure = 1; return; }
+      *scratch = ((const float *)context->weights)[index];
+      ((float *)context->arena)[task] = *scratch * ((float *)buffers[1])[task];
+    }
+    static void spread(tsm_context *context, void *const *buffers, tsm_int task, tsm_int thread,
+                       tsm_int follows) {
+      ((float *)buffers[4])[task] = ((float *)context->arena)[task / 2] +
+                                    ((float *)buffers[2])[task] * *(float *)buffers[3];
+    }
+    tsm_int tensmith_run(tsm_context *context) {
+      if (context->version != TSM_ABI_VERSION) return TSM_WRONG_VERSION;
+      if (((tsm_int)context->arena | (tsm_int)context->scratch | (tsm_int)context->weights) % 64)
+        return 2;
+      tsm_kernel *steps[] = {gather, spread};
+      for (int step = 0; step < 2 && !context->failure; step++) {
+        tsm_int start = context->timings ? context->clock() : 0;
+        context->parallel_for(context, steps[step], context->tensors, context->sizes[0] << step);
+        if (context->timings) context->timings[step] += context->clock() - start;
+      }
+      *(tsm_int *)context->tensors[5] = context->threads;
+      return context->failure;
+    }
+    void tensmith_measure(const tsm_int *sizes, tsm_int *out) {
+      out[0] = 4 * sizes[0], out[1] = 64;
+      out[2] = out[3] = sizes[0], out[4] = out[5] = 2 * sizes[0];
+    }"""
+    inputs = (
+        TensorSpec("index", "int64", ("n",)),
+        TensorSpec("scale", "float32", ("n",)),
+        TensorSpec("pairs", "float32", ("2*n",)),
+        TensorSpec("gain", "float32", ()),
+    )
+    origin = Origin("aten.embedding.default", 'tab"le[', "modèle\\.py", 7)
+    return make_artifact(
+        text,
+        inputs,
+        (TensorSpec("y", "float32", ("2*n",)), TensorSpec("threads", "int64", ())),
+        TABLE.tobytes(),
+        sizes=(SizeRange("n", 0, 400_000),),
+        steps=(Step("gather", (origin,), 1, 2), Step("spread", (), 3, 4)),
+        failures=("an index is out of range", "memory is not aligned"),
+    )
+
+
+def lookup(index, scale, pairs, gain):
+    return np.repeat(TABLE[index] * scale, 2) + pairs * gain
+
+
+def lookup_inputs(n, seed=0):
+    random = np.random.default_rng(seed)
+    scale, pairs = (random.standard_normal(size, np.float32) for size in (n, 2 * n))
+    return [random.integers(0, 4, n), scale, pairs, np.array(3, np.float32)]
+
+
+def python_command(script, *arguments):
+    return [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)]
+
+
+def run_python(script, *arguments, launcher=(), **environment):
+    command = [*launcher, *python_command(script, *arguments)]
+    done = subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=60
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def on_small_disk(folder, options):
+    """A launcher for a command that alone sees a new tmpfs at `folder`."""
+    mount = 'mount -t tmpfs -o "$1" none "$2" && shift 2 && exec "$@"'
+    launcher = ["unshare", "-rm", "sh", "-c", mount, "sh", options, str(folder)]
+    if not shutil.which("unshare") or subprocess.run([*launcher, "true"]).returncode:
+        pytest.skip("a small disk needs `unshare` and user namespaces")
+    return launcher

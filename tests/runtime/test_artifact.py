@@ -1,0 +1,240 @@
+import dataclasses
+import json
+import os
+import random
+import zipfile
+
+import numpy as np
+import pytest
+from runtime.handmade import TENSOR, lookup_model, offset_model, on_small_disk, run_python
+
+from tensmith import TensmithError
+from tensmith.errors import CompilerBug
+from tensmith.runtime.artifact import MAX_MANIFEST_BYTES, Code, read_artifact, write_artifact
+from tensmith.runtime.container import write_members
+from tensmith.runtime.encoding import nesting
+from tensmith.runtime.manifest import Tree
+from tensmith.runtime.model import load
+
+
+@pytest.fixture
+def small():
+    """An artifact with two variants of code that could never run."""
+    code = (
+        Code("sve", "plan9", "mips", ("a", "b"), b"library one", b"pool one"),
+        Code("generic", "plan9", "mips", (), b"library two", b"pool two"),
+    )
+    return dataclasses.replace(lookup_model(), code=code)
+
+
+@pytest.fixture
+def path(tmp_path, small):
+    write_artifact(small, tmp_path / "m.tsm")
+    return tmp_path / "m.tsm"
+
+
+def contents(artifact):
+    return artifact.manifest, artifact.code, artifact.weights.tobytes()
+
+
+def refusal(path):
+    with pytest.raises(TensmithError) as caught:
+        read_artifact(path)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def rewrite_manifest(path, edit):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    members["tensmith.json"] = edit(members["tensmith.json"])
+    with path.open("wb") as file:
+        write_members(file, members)
+
+
+def test_round_trip(path, small):
+    artifact = read_artifact(path)
+    assert contents(artifact) == contents(small)
+    assert not artifact.weights.flags.writeable
+    assert artifact.weights.ctypes.data % 64 == 0
+
+
+def test_round_trip_without_weights(tmp_path):
+    write_artifact(offset_model(), tmp_path / "m.tsm")
+    assert contents(read_artifact(tmp_path / "m.tsm")) == contents(offset_model())
+
+
+def test_file_is_a_plain_deterministic_zip(path):
+    with zipfile.ZipFile(path) as archive:
+        assert archive.testzip() is None
+        assert json.loads(archive.read("tensmith.json"))["format"] == 1
+        assert {entry.date_time[0] for entry in archive.infolist()} == {1980}
+    write_artifact(read_artifact(path), path.with_name("again.tsm"))
+    assert path.with_name("again.tsm").read_bytes() == path.read_bytes()
+
+
+def test_every_flipped_byte_is_refused_or_changes_nothing(path, small):
+    original, bits, refused = path.read_bytes(), random.Random(0), 0
+    with path.open("r+b", buffering=0) as file:
+        for place, byte in enumerate(original):
+            os.pwrite(file.fileno(), bytes([byte ^ bits.randrange(1, 256)]), place)
+            try:
+                assert contents(read_artifact(path)) == contents(small)
+            except TensmithError as error:
+                assert "\n" not in str(error)
+                assert "damaged" in str(error) or "not a Tensmith model" in str(error)
+                refused += 1
+            os.pwrite(file.fileno(), bytes([byte]), place)
+    with zipfile.ZipFile(path) as archive:
+        assert refused > sum(entry.file_size for entry in archive.infolist())
+
+
+def test_every_truncation_is_refused(path):
+    for size in reversed(range(path.stat().st_size)):
+        os.truncate(path, size)
+        assert ("truncated" if size >= 43 else "not a Tensmith model") in refusal(path)
+
+
+def test_what_is_not_a_model(tmp_path):
+    with zipfile.ZipFile(tmp_path / "other.zip", "w") as archive:
+        archive.writestr("data.pkl", "")
+    os.mkfifo(tmp_path / "pipe")
+    assert "not a Tensmith model" in refusal(tmp_path / "other.zip")
+    assert "No such file" in refusal(tmp_path / "two\nlines.tsm")
+    assert "not a regular file" in refusal(tmp_path)
+    assert "not a regular file" in refusal(tmp_path / "pipe")
+    assert "not a valid path" in refusal("")
+    assert "got int" in refusal(3)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        (b'"format":1', b'"format":2,"more":0', "format version 2, newer"),
+        (b'"format":1', b'"format":true', "no format version"),
+        (b'"format":1', b'"format":', "not JSON"),
+        (b'"format":1', b'"format":' + b"[" * 100_000, "nests deeper than the limit"),
+        (b'"format":1', b'"format":1,"more":0', "invalid"),
+        (b'"line":7', b'"line":"7"', "invalid Origin.line"),
+        (b'"kind":"tuple"', b'"kind":"set"', "invalid Tree.kind"),
+        (b'"kind":"tensor"', b'"kind":"constant"', "do not match its inputs"),
+        (b'["index","scale"', b'["index","index"', "invalid dict"),
+        (b'"shape":[]', b'"shape":[-1]', "impossible size"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_manifest_with_a_good_checksum(path, old, new, reason):
+    rewrite_manifest(path, lambda text: text.replace(old, new))
+    assert reason in refusal(path)
+
+
+def test_manifest_size_limit(path):
+    rewrite_manifest(path, lambda text: text.ljust(MAX_MANIFEST_BYTES + 1))
+    assert "over the limit of 32 MiB" in refusal(path)
+
+
+def test_nesting_ignores_brackets_in_text():
+    choices = random.Random(1)
+    for depth in range(30):
+        value = "".join(choices.choices('[]{}"\\', k=12))
+        for _ in range(depth):
+            text = "".join(choices.choices('[]{}"\\', k=5))
+            value = choices.choice([[text, value], {text: value}])
+        assert nesting(json.dumps(value).encode()) == depth
+
+
+def test_what_could_not_be_read_is_not_written(tmp_path):
+    def write(depth):
+        results = TENSOR
+        for _ in range(depth):
+            results = Tree("list", (results,))
+        manifest = dataclasses.replace(offset_model().manifest, results=results)
+        write_artifact(dataclasses.replace(offset_model(), manifest=manifest), tmp_path / "m.tsm")
+
+    for depth in (49, 2000):
+        with pytest.raises(TensmithError, match=r"cannot write .* nests deeper"):
+            write(depth)
+    assert list(tmp_path.iterdir()) == []
+    write(48)
+
+
+def test_unaligned_weights_are_a_bug(small):
+    with pytest.raises(CompilerBug):
+        dataclasses.replace(small, weights=small.weights[1:])
+
+
+def test_permissions_and_links(path, small):
+    path.with_name("plain").touch()
+    assert path.stat().st_mode == path.with_name("plain").stat().st_mode
+    path.chmod(0o640)
+    path.with_name("link").symlink_to(path)
+    write_artifact(offset_model(), path.with_name("link"))
+    assert path.stat().st_mode & 0o777 == 0o640
+    assert read_artifact(path).manifest == offset_model().manifest
+
+
+def test_bad_destinations(tmp_path, small):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(TensmithError, match="folder does not exist"):
+        write_artifact(small, tmp_path / "missing" / "m.tsm")
+    for destination in (tmp_path, tmp_path / "pipe"):
+        with pytest.raises(TensmithError, match="Not a regular file"):
+            write_artifact(small, destination)
+    assert list(tmp_path.iterdir()) == [tmp_path / "pipe"]
+
+
+def test_interrupted_save_keeps_the_old_file(path, monkeypatch):
+    def interrupt(descriptor):
+        raise KeyboardInterrupt
+
+    before, other = path.read_bytes(), offset_model()
+    monkeypatch.setattr(os, "fsync", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        write_artifact(other, path)
+    assert list(path.parent.iterdir()) == [path]
+    assert path.read_bytes() == before
+
+
+def test_full_disk_keeps_the_old_file(path, tmp_path_factory):
+    script = """
+        import dataclasses, os, sys
+        from tensmith import TensmithError
+        from tensmith.runtime.artifact import read_artifact, write_artifact
+        from tensmith.runtime.memory import aligned_bytes
+        small, target = read_artifact(sys.argv[1]), sys.argv[2] + "/m.tsm"
+        write_artifact(small, target)
+        try:
+            write_artifact(dataclasses.replace(small, weights=aligned_bytes(1 << 20)), target)
+        except TensmithError as error:
+            print(error)
+        assert os.listdir(sys.argv[2]) == ["m.tsm"]
+        assert len(read_artifact(target).weights) == 16
+    """
+    disk = tmp_path_factory.mktemp("disk")
+    message = run_python(script, path, disk, launcher=on_small_disk(disk, "size=64k"))
+    assert message == f"cannot write '{disk}/m.tsm': No space left on device"
+
+
+def test_saving_over_a_file_does_not_disturb_its_readers(path, small):
+    before = read_artifact(path)
+    write_artifact(offset_model(), path)
+    assert contents(before) == contents(small)
+
+
+def test_the_best_variant_that_fits_is_loaded(tmp_path):
+    def load_with(*code):
+        write_artifact(dataclasses.replace(offset_model(), code=code), tmp_path / "m.tsm")
+        return load(tmp_path / "m.tsm")
+
+    one, two = offset_model(1).code[0], offset_model(2).code[0]
+    future = dataclasses.replace(one, isa="future", features=("warp_drive",))
+    foreign = dataclasses.replace(one, architecture="mips")
+    assert load_with(foreign, future, two, one)(np.zeros((2, 3), np.float32))[0, 0] == 2
+    with pytest.raises(TensmithError, match="built for future, but this CPU lacks warp_drive"):
+        load_with(future, foreign)
+    with pytest.raises(TensmithError, match=r"built for mips \w+, but this is"):
+        load_with(foreign)
+    with pytest.raises(TensmithError, match="cannot load the model's native code"):
+        load_with(dataclasses.replace(one, library=b"not a library"))
+    with pytest.raises(TensmithError, match="no function tensmith_run"):
+        load_with(dataclasses.replace(one, library=one.pool))
