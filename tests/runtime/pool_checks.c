@@ -106,6 +106,20 @@ static void too_few_threads(void) {
   CHECK(pool.workers == 1);
 }
 
+static struct {
+  OWN_LINE tsm_int total;
+} sums[2];
+static void add_up(tsm_context *context, void *const *buffers, tsm_int task, tsm_int thread,
+                   tsm_int follows) {
+  sums[thread].total += task;
+}
+static void more_tasks_than_a_range_holds(void) {
+  tsm_context context = {.threads = 2};
+  tsm_int count = MAX_TASKS + 6;
+  tensmith_parallel_for(&context, add_up, NULL, count);
+  CHECK(sums[0].total + sums[1].total == count * (count - 1) / 2);
+}
+
 static void check_surroundings(tsm_int thread) {
   sigset_t blocked;
   pthread_sigmask(SIG_SETMASK, NULL, &blocked);
@@ -165,7 +179,7 @@ static const struct {
     ENTRY(workers_start_lazily),     ENTRY(workers_sleep_and_wake),
     ENTRY(workers_that_never_start), ENTRY(too_few_threads),
     ENTRY(signals_and_stacks),       ENTRY(rounding_follows_the_caller),
-    ENTRY(fork_during_a_launch),
+    ENTRY(fork_during_a_launch),     ENTRY(more_tasks_than_a_range_holds),
 };
 
 int main(int count, char **arguments) {

@@ -2,6 +2,7 @@ import contextlib
 import ctypes
 import os
 import random
+import shlex
 import shutil
 import signal
 import struct
@@ -31,7 +32,8 @@ LARGE = Source(
         f"{EXPORT} int is_nan(float x) {{ return x != x; }}",
     ),
 )
-ZIG = (sys.executable, "-m", "ziglang", "cc")
+# Without zig's own runtime, which it would take ten seconds to build for each target.
+ZIG = (sys.executable, "-m", "ziglang", "cc", "-rtlib=none")
 
 
 @pytest.fixture(autouse=True)
@@ -40,9 +42,8 @@ def two_cores(monkeypatch):
 
 
 @pytest.fixture
-def zig(request, monkeypatch):
-    # Kept from run to run, because zig first builds its own runtime for each target.
-    monkeypatch.setenv("ZIG_GLOBAL_CACHE_DIR", str(request.config.cache.mkdir("zig")))
+def zig(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("ZIG_GLOBAL_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "zig"))
 
 
 def opened(library, folder):
@@ -66,15 +67,13 @@ def logged(tmp_path):
     return compiler, lambda: log.read_text().splitlines()
 
 
-@pytest.mark.parametrize("setting", ["gcc -ffast-math", "clang -Ofast", None])
+@pytest.mark.parametrize(
+    "setting", ["gcc -ffast-math", "clang -Ofast", shlex.join(ZIG)], ids=["gcc", "clang", "zig"]
+)
 def test_each_compiler_keeps_exact_arithmetic(setting, zig, monkeypatch, tmp_path, temporary):
-    if setting is None:
-        monkeypatch.setenv("PATH", "")
-        assert Path(find_compiler().command[0]).name == "zig"
-    elif shutil.which(setting.split()[0]):
-        monkeypatch.setenv("CC", setting)
-    else:
-        pytest.skip(f"needs {setting.split()[0]}")
+    if not shutil.which(program := shlex.split(setting)[0]):
+        pytest.skip(f"needs {program}")
+    monkeypatch.setenv("CC", setting)
     flags = ["-mavx2", "-mfma"] if {"avx2", "fma"} <= host.features() else []
     library = opened(build_library(LARGE, flags), tmp_path)
     library.residue.restype = ctypes.c_float
@@ -87,9 +86,11 @@ def test_each_compiler_keeps_exact_arithmetic(setting, zig, monkeypatch, tmp_pat
     assert list(temporary.iterdir()) == []
 
 
-def test_zig_builds_for_the_baseline(zig):
+def test_zig_stands_in_for_cc_and_builds_for_the_baseline(zig, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", "")
+    assert Path(find_compiler().command[0]).name == "zig"
     guard = "#if defined __AVX__ || defined __ARM_FEATURE_DOTPROD\n#error not the baseline\n#endif"
-    assert build_library(Source(guard, SMALL.parts), compiler=Compiler(ZIG))
+    assert opened(build_library(Source(guard, SMALL.parts)), tmp_path).answer() == 42
 
 
 def test_cross_compiling(zig):
