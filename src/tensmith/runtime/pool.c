@@ -24,7 +24,7 @@ enum {
   TASK_BITS = 27,
   MAX_TASKS = (1 << TASK_BITS) - 1,
   /* In nanoseconds. A worker stays awake across the serial gaps of an inference. */
-  YIELD_AFTER = 25 * 1000,
+  YIELD_EVERY = 25 * 1000,
   SLEEP_AFTER = 300 * 1000,
   RETRY_START_AFTER = 1000 * 1000 * 1000,
 };
@@ -93,20 +93,21 @@ EXPORT tsm_int tensmith_clock(void) {
 }
 
 typedef struct {
-  tsm_int polls, start, nanoseconds;
+  tsm_int polls, start, nanoseconds, yielded_at;
 } waiting;
 
-/* One turn of a polling loop. A long wait offers its core to whoever it may be waiting for. */
+/* One turn of a polling loop. A long wait offers its core to whoever it may be waiting for, but
+   only now and then: a launch that finds its worker in a system call takes four times as long. */
 static void keep_waiting(waiting *wait) {
-  if (wait->nanoseconds > YIELD_AFTER) {
-    sched_yield();
-  } else {
-    relax();
-    if (++wait->polls % 32) return;
-  }
+  relax();
+  if (++wait->polls % 32) return;
   tsm_int now = tensmith_clock();
   if (!wait->start) wait->start = now;
   wait->nanoseconds = now - wait->start;
+  if (wait->nanoseconds - wait->yielded_at > YIELD_EVERY) {
+    wait->yielded_at = wait->nanoseconds;
+    sched_yield();
+  }
 }
 
 /* The first task that `owner` has left, now `thread`'s to run, or -1. */
@@ -167,7 +168,7 @@ static void wake_workers(int threads) {
 static void *work(void *argument) {
   member *self = argument;
   for (;;) {
-    waiting wait = {0, 0, 0};
+    waiting wait = {0};
     while (!has_tasks(self) && wait.nanoseconds < SLEEP_AFTER) keep_waiting(&wait);
     if (wait.nanoseconds >= SLEEP_AFTER) sleep_until_woken(self);
     int finished = run_tasks((int)(self - members));
@@ -218,7 +219,7 @@ static void share_tasks(tsm_int count, int threads) {
   }
   wake_workers(threads);
   pool.awaited += count - run_tasks(0);
-  waiting wait = {0, 0, 0};
+  waiting wait = {0};
   while (pool.reported != pool.awaited) keep_waiting(&wait);
 }
 
