@@ -97,7 +97,7 @@ typedef struct {
 } waiting;
 
 /* One turn of a polling loop. A long wait offers its core to whoever it may be waiting for, but
-   only now and then: a launch that finds its worker in a system call takes four times as long. */
+   only now and then: a launch that finds its worker in a system call has to wait for it. */
 static void keep_waiting(waiting *wait) {
   relax();
   if (++wait->polls % 32) return;
