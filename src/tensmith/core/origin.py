@@ -17,3 +17,7 @@ class Origin:
         """`model.py:41`, or nothing where the source is unknown."""
         name = self.file.replace("\\", "/").rpartition("/")[2]
         return f"{name}:{self.line}" if name else ""
+
+    def __str__(self) -> str:
+        module = f" in {self.module}" if self.module else ""
+        return self.op + module + (f" ({self.position})" if self.position else "")

@@ -1,0 +1,103 @@
+"""The functions of single elements that both IRs are made of: their types and their meaning.
+
+To add one, give it a row here, and a spelling in C (`targets/cpu/spelling.py`) or an expansion
+into other functions (`library/maths.py`).
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensmith.core.dtypes import (
+    BOOL,
+    DTYPES,
+    FLOAT32,
+    FLOATS,
+    INTEGERS,
+    NUMBERS,
+    Array,
+    DType,
+    Number,
+    extremes,
+)
+
+
+@dataclass(frozen=True)
+class Function:
+    arity: int
+    dtypes: tuple[DType, ...]  # that the operands may have; they all have the same one
+    meaning: Callable[..., Any]
+    compares: bool = False  # so the result is bool
+    cost: int = 1  # roughly, in instructions
+
+
+def _fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
+    return a.astype(np.float64) * b + c
+
+
+_BITS = (BOOL, *INTEGERS)
+
+FUNCTIONS = {
+    "copy": Function(1, DTYPES, np.array, cost=0),
+    "negate": Function(1, NUMBERS, np.negative),
+    "abs": Function(1, NUMBERS, np.abs),
+    "add": Function(2, NUMBERS, np.add),
+    "subtract": Function(2, NUMBERS, np.subtract),
+    "multiply": Function(2, NUMBERS, np.multiply),
+    "divide": Function(2, FLOATS, np.divide, cost=5),
+    # A NaN in either operand wins.
+    "maximum": Function(2, DTYPES, np.maximum),
+    "minimum": Function(2, DTYPES, np.minimum),
+    # The same against a bound that is not NaN, which is one instruction on every CPU.
+    "at_least": Function(2, NUMBERS, lambda x, bound: np.where(x < bound, bound, x)),
+    "at_most": Function(2, NUMBERS, lambda x, bound: np.where(x > bound, bound, x)),
+    # a*b + c, rounded once where the target has the instruction and twice elsewhere.
+    "fma": Function(3, FLOATS, _fused_multiply_add),
+    "sqrt": Function(1, FLOATS, np.sqrt, cost=5),
+    "round": Function(1, FLOATS, np.rint, cost=5),  # ties go to the even neighbour
+    "floor": Function(1, FLOATS, np.floor, cost=8),
+    "exp": Function(1, (FLOAT32,), np.exp, cost=16),
+    "log": Function(1, (FLOAT32,), np.log, cost=30),
+    "tanh": Function(1, (FLOAT32,), np.tanh, cost=20),
+    "erf": Function(1, (FLOAT32,), np.vectorize(math.erf, otypes=[np.float64]), cost=20),
+    "equal": Function(2, DTYPES, np.equal, compares=True),
+    "not_equal": Function(2, DTYPES, np.not_equal, compares=True),
+    "less": Function(2, NUMBERS, np.less, compares=True),
+    "less_equal": Function(2, NUMBERS, np.less_equal, compares=True),
+    "and": Function(2, _BITS, np.bitwise_and),
+    "or": Function(2, _BITS, np.bitwise_or),
+    "xor": Function(2, _BITS, np.bitwise_xor),
+    "not": Function(1, _BITS, np.invert),
+    # By less than the width of the type. A signed shift to the right keeps the sign.
+    "shift_left": Function(2, INTEGERS, np.left_shift),
+    "shift_right": Function(2, INTEGERS, np.right_shift),
+    # The first operand is a bool that picks the second or the third.
+    "select": Function(3, DTYPES, np.where),
+}
+
+
+def result_dtype(name: str, operands: Sequence[DType]) -> DType | None:
+    """What the function gives for operands of these types, or None if it does not take them."""
+    function = FUNCTIONS[name]
+    if len(operands) != function.arity or (name == "select" and operands[0] != BOOL):
+        return None
+    first, *others = operands[1:] if name == "select" else operands
+    if first not in function.dtypes or any(other != first for other in others):
+        return None
+    return BOOL if function.compares else first
+
+
+def apply(name: str, operands: Sequence[Array]) -> Array:
+    dtype = result_dtype(name, [operand.dtype for operand in operands])
+    assert dtype is not None
+    with np.errstate(all="ignore"):
+        return np.asarray(FUNCTIONS[name].meaning(*operands)).astype(dtype, copy=False)
+
+
+def identity(name: str, dtype: DType) -> Number:
+    """The value that a reduction by this function starts from."""
+    lowest, highest = extremes(dtype)
+    return {"add": 0, "multiply": 1, "maximum": lowest, "minimum": highest}[name]

@@ -1,0 +1,11 @@
+"""What scheduling and the kernels need to know about a CPU."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Machine:
+    lanes: int  # of float32 in a vector register
+    registers: int  # vector registers
+    cache_bytes: int  # of the largest cache that a core has to itself
+    threads: int = 1  # expected at run time; any other number gives the same results

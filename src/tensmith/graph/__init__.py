@@ -1,0 +1,1 @@
+"""The graph IR: pure, typed tensor operations in an order in which they can run."""

@@ -1,0 +1,89 @@
+"""Builds a graph node by node, checking types as it goes."""
+
+from collections.abc import Sequence
+
+from tensmith.core.dtypes import Array, DType, Number, convert
+from tensmith.core.origin import Origin
+from tensmith.core.shapes import Shape
+from tensmith.core.symbolic import Dimension, Expr, Size
+from tensmith.graph import ops
+from tensmith.graph.ir import Graph, Node, Op, TensorType
+
+
+class GraphBuilder:
+    """A method that would change nothing, such as a cast to the same type, adds no node."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.inputs: list[Node] = []
+        # Stamped on each new node.
+        self.origins: tuple[Origin, ...] = ()
+        self.after: tuple[Node, ...] = ()
+
+    def add(self, op: Op, *operands: Node) -> Node:
+        result = op.infer(*(operand.type for operand in operands))
+        if isinstance(op, ops.Source):
+            node = Node(op, (), result)
+        else:
+            node = Node(op, operands, result, self.origins, self.after)
+        self.nodes.append(node)
+        if isinstance(op, ops.Input):
+            self.inputs.append(node)
+        return node
+
+    def finish(self, outputs: Sequence[Node], dimensions: Sequence[Dimension] = ()) -> Graph:
+        return Graph(tuple(self.nodes), tuple(self.inputs), tuple(outputs), tuple(dimensions))
+
+    def input(self, name: str, dtype: DType, shape: Shape) -> Node:
+        return self.add(ops.Input(name, TensorType(dtype, shape)))
+
+    def constant(self, array: Array) -> Node:
+        return self.add(ops.Constant(array))
+
+    def literal(self, value: Number | Expr, dtype: DType) -> Node:
+        return self.add(ops.Literal(value if isinstance(value, Expr) else convert(value, dtype), dtype))
+
+    def full(self, shape: Sequence[Size], value: Number | Expr, dtype: DType) -> Node:
+        return self.broadcast(self.literal(value, dtype), shape)
+
+    def apply(self, function: str, *operands: Node | Number | Expr) -> Node:
+        """An elementwise function. A number takes the type of the last operand that is a node."""
+        dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Node))
+        nodes = (x if isinstance(x, Node) else self.literal(x, dtype) for x in operands)
+        return self.add(ops.Elementwise(function), *nodes)
+
+    def cast(self, x: Node, dtype: DType) -> Node:
+        return x if x.dtype == dtype else self.add(ops.Cast(dtype), x)
+
+    def reduce(self, function: str, x: Node, axes: Sequence[int]) -> Node:
+        axes = sorted(axis for axis in axes if x.shape[axis] != 1)
+        return self.add(ops.Reduce(function, tuple(axes)), x) if axes else x
+
+    def reshape(self, x: Node, shape: Sequence[Size]) -> Node:
+        return x if x.shape == tuple(shape) else self.add(ops.Reshape(tuple(shape)), x)
+
+    def broadcast(self, x: Node, shape: Sequence[Size]) -> Node:
+        return x if x.shape == tuple(shape) else self.add(ops.Broadcast(tuple(shape)), x)
+
+    def permute(self, x: Node, axes: Sequence[int]) -> Node:
+        return x if list(axes) == list(range(x.rank)) else self.add(ops.Permute(tuple(axes)), x)
+
+    def move_axis(self, x: Node, source: int, destination: int) -> Node:
+        axes = list(range(x.rank))
+        axes.insert(destination % x.rank, axes.pop(source))
+        return self.permute(x, axes)
+
+    def slice(self, x: Node, axis: int, start: Size, length: Size, step: int = 1) -> Node:
+        if (start, length, step) == (0, x.shape[axis], 1):
+            return x
+        return self.add(ops.Slice(axis, start, length, step), x)
+
+    def concat(self, parts: Sequence[Node], axis: int) -> Node:
+        return parts[0] if len(parts) == 1 else self.add(ops.Concat(axis), *parts)
+
+    def pad(self, x: Node, margins: Sequence[tuple[Size, Size]], fill: Number = 0) -> Node:
+        """Pads the last axes, one for each pair of margins."""
+        if all(pair == (0, 0) for pair in margins):
+            return x
+        untouched = ((0, 0),) * (x.rank - len(margins))
+        return self.add(ops.Pad((*untouched, *margins)), x, self.literal(fill, x.dtype))

@@ -1,0 +1,104 @@
+"""Scalar functions applied to every element, or along axes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensmith.core import functions
+from tensmith.core.dtypes import FLOAT64, FLOATS, Array, DType
+from tensmith.core.shapes import broadcast_shapes
+from tensmith.core.symbolic import Size
+from tensmith.graph.ir import IllTyped, Op, Resolve, TensorType, require
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    """A function of `core.functions`. Operands broadcast as in NumPy, but are never promoted."""
+
+    function: str
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        shape = broadcast_shapes(*(operand.shape for operand in operands))
+        if shape is None:
+            raise IllTyped("the shapes do not broadcast")
+        return TensorType(_result_dtype(self.function, *(x.dtype for x in operands)), shape)
+
+    def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
+        return functions.apply(self.function, operands)
+
+    def flops(self, result: TensorType, *operands: TensorType) -> Size:
+        return result.size if result.dtype in FLOATS and self.function != "copy" else 0
+
+
+@dataclass(frozen=True)
+class Cast(Op):
+    """To an integer, a float is truncated; to a bool, all but zero is true."""
+
+    dtype: DType
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(self.dtype, operands[0].shape)
+
+    def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
+        return operands[0].astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Combines the elements along `axes`, in any order, and leaves those axes with extent 1."""
+
+    function: str  # add, multiply, maximum or minimum
+    axes: tuple[int, ...]
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        known = sorted(set(self.axes) & set(range(len(x.shape))))
+        require(list(self.axes) == known, "the axes must exist, and be in rising order")
+        shape = tuple(1 if axis in self.axes else extent for axis, extent in enumerate(x.shape))
+        return TensorType(_result_dtype(self.function, x.dtype, x.dtype), shape)
+
+    def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
+        (x,) = operands
+        initial = functions.identity(self.function, x.dtype)
+        result = _ufunc(self.function).reduce(_widen(x), self.axes, keepdims=True, initial=initial)
+        return np.asarray(result).astype(x.dtype)
+
+    def flops(self, result: TensorType, *operands: TensorType) -> Size:
+        return operands[0].size
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """The running reduction along one axis."""
+
+    function: str
+    axis: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        require(0 <= self.axis < len(x.shape), "the axis must exist")
+        return TensorType(_result_dtype(self.function, x.dtype, x.dtype), x.shape)
+
+    def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
+        (x,) = operands
+        return _ufunc(self.function).accumulate(_widen(x), self.axis).astype(x.dtype)
+
+    def flops(self, result: TensorType, *operands: TensorType) -> Size:
+        return result.size
+
+
+def _result_dtype(function: str, *dtypes: DType) -> DType:
+    dtype = functions.result_dtype(function, dtypes)
+    if dtype is None:
+        raise IllTyped(f"{function} does not take {', '.join(dict.fromkeys(map(str, dtypes)))}")
+    return dtype
+
+
+def _ufunc(function: str) -> np.ufunc:
+    meaning = functions.FUNCTIONS[function].meaning
+    assert isinstance(meaning, np.ufunc)
+    return meaning
+
+
+def _widen(x: Array) -> Array:
+    return x.astype(FLOAT64) if x.dtype in FLOATS else x

@@ -1,0 +1,70 @@
+"""Operators that move elements without computing."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensmith.core.dtypes import INT64, Array
+from tensmith.core.shapes import broadcast_shapes, replaced
+from tensmith.core.symbolic import Size, at_most, total
+from tensmith.graph.ir import IllTyped, Op, Resolve, TensorType, require
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    axis: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        outlines = {(x.dtype, replaced(x.shape, self.axis, 0)) for x in operands}
+        require(len(outlines) == 1, "the parts may differ only along the joined axis")
+        extent = total(x.shape[self.axis] for x in operands)
+        return TensorType(operands[0].dtype, replaced(operands[0].shape, self.axis, extent))
+
+    def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
+        return np.concatenate(operands, self.axis)
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    """Surrounds the first operand with the second, a scalar."""
+
+    margins: tuple[tuple[Size, Size], ...]  # before and after, for each axis
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        x, fill = operands
+        require(fill == TensorType(x.dtype, ()), "the fill must be a scalar of the same type")
+        require(len(self.margins) == len(x.shape), "each axis has its margins")
+        negative = any(at_most(margin, -1) for pair in self.margins for margin in pair)
+        require(not negative, "a margin cannot be negative")
+        pairs = zip(x.shape, self.margins, strict=True)
+        return TensorType(x.dtype, tuple(low + extent + high for extent, (low, high) in pairs))
+
+    def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
+        x, fill = operands
+        margins = [(resolve(low), resolve(high)) for low, high in self.margins]
+        return np.pad(x, margins, constant_values=fill)
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """`table[i, j, ...]`: the operands after the first broadcast, and index its leading axes.
+
+    An index out of range makes the call fail.
+    """
+
+    wraps: bool  # whether a negative index counts from the end
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        table, *indices = operands
+        require(0 < len(indices) <= len(table.shape), "each index needs an axis")
+        require(all(index.dtype == INT64 for index in indices), "indices must be int64")
+        shape = broadcast_shapes(*(index.shape for index in indices))
+        if shape is None:
+            raise IllTyped("the indices do not broadcast")
+        return TensorType(table.dtype, shape + table.shape[len(indices) :])
+
+    def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
+        table, *indices = operands
+        if not self.wraps and any((index < 0).any() for index in indices):
+            raise IndexError("an index is negative")
+        return np.asarray(table[tuple(indices)])

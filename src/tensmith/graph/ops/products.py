@@ -1,0 +1,74 @@
+"""Matrix products."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensmith.core.dtypes import FLOAT32, FLOAT64, Array
+from tensmith.core.shapes import broadcast_shapes
+from tensmith.core.symbolic import Size, product
+from tensmith.graph.ir import IllTyped, Op, Resolve, TensorType, require
+
+
+def require_float32(*operands: TensorType) -> None:
+    for operand in operands:
+        require(operand.dtype == FLOAT32, f"there is a kernel for float32, but not {operand.dtype}")
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """`[..., M, K] @ [..., K, N]`. The leading axes broadcast."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        a, b = operands
+        require_float32(a, b)
+        require(len(a.shape) >= 2 and len(b.shape) >= 2, "both operands need two axes")
+        require(a.shape[-1] == b.shape[-2], "the inner extents must agree")
+        batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        if batch is None:
+            raise IllTyped("the leading axes do not broadcast")
+        return TensorType(a.dtype, (*batch, a.shape[-2], b.shape[-1]))
+
+    def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
+        a, b = operands
+        return np.asarray(a.astype(FLOAT64) @ b, a.dtype)
+
+    def flops(self, result: TensorType, *operands: TensorType) -> Size:
+        return 2 * result.size * operands[0].shape[-1]
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """`softmax(scale * queries @ keys.T + bias) @ values`, where the bias is optional.
+
+    A query whose scores are all minus infinity gives zeros.
+    """
+
+    scale: float
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        queries, keys, values, *bias = operands
+        require_float32(*operands)
+        require(
+            queries.shape[:-2] == keys.shape[:-2] == values.shape[:-2],
+            "the leading axes must agree",
+        )
+        require(queries.shape[-1] == keys.shape[-1], "queries and keys must be equally wide")
+        require(keys.shape[-2] == values.shape[-2], "each key needs a value")
+        scores = (*queries.shape[:-1], keys.shape[-2])
+        require(
+            broadcast_shapes(scores, *(x.shape for x in bias)) == scores,
+            "the bias must broadcast to the scores",
+        )
+        return TensorType(queries.dtype, (*queries.shape[:-1], values.shape[-1]))
+
+    def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
+        queries, keys, values, *bias = (operand.astype(FLOAT64) for operand in operands)
+        scores = self.scale * queries @ keys.swapaxes(-1, -2) + sum(bias)
+        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(FLOAT64).min))
+        sums = weights.sum(-1, keepdims=True)
+        return np.asarray(weights @ values / np.where(sums == 0, 1, sums), operands[0].dtype)
+
+    def flops(self, result: TensorType, *operands: TensorType) -> Size:
+        queries, keys, values = (operand.shape for operand in operands[:3])
+        return 2 * product(queries[:-1]) * keys[-2] * (keys[-1] + values[-1])

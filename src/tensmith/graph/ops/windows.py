@@ -1,0 +1,109 @@
+"""Operators that slide a window over the axes after batch and channel.
+
+A window never leaves its operand: padding is a `Pad` before it, which the schedule makes free.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensmith.core import functions
+from tensmith.core.dtypes import FLOAT64, Array
+from tensmith.core.shapes import Index, Shape
+from tensmith.core.symbolic import Size, at_most
+from tensmith.graph.ir import Op, Resolve, TensorType, require
+from tensmith.graph.ops.products import require_float32
+
+
+@dataclass(frozen=True)
+class Window:
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.size)
+
+    @property
+    def reach(self) -> tuple[int, ...]:
+        """How many elements lie under the window along each axis, the skipped ones included."""
+        return tuple((n - 1) * gap + 1 for n, gap in zip(self.size, self.dilation, strict=True))
+
+    def positions(self, operand: Shape) -> Shape:
+        """How many places the window takes along each axis that it slides over."""
+        require(len(operand) == 2 + len(self.size), "the window must cover all but two axes")
+        slack = [extent - reach for extent, reach in zip(operand[2:], self.reach, strict=True)]
+        require(not any(at_most(spare, -1) for spare in slack), "the window must fit")
+        return tuple(spare // step + 1 for spare, step in zip(slack, self.stride, strict=True))
+
+    def locate(self, position: Index, tap: Index) -> Index:
+        """The element under one tap of the window, at one of its positions."""
+        return tuple(
+            p * step + t * gap
+            for p, t, step, gap in zip(position, tap, self.stride, self.dilation, strict=True)
+        )
+
+    def slide(self, x: Array) -> Iterator[tuple[tuple[int, ...], Array]]:
+        """Each tap, with what lies under it at every position."""
+        for tap in np.ndindex(*self.size):
+            cuts = [
+                slice(t * gap, extent - reach + t * gap + 1, step)
+                for t, extent, reach, step, gap in zip(
+                    tap, x.shape[2:], self.reach, self.stride, self.dilation, strict=True
+                )
+            ]
+            yield tap, x[(..., *cuts)]
+
+
+@dataclass(frozen=True)
+class Conv(Op):
+    """`[N, C, ...]` with weights `[O, C / groups, ...]` gives `[N, O, ...]`."""
+
+    window: Window
+    groups: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        x, weights = operands
+        require_float32(x, weights)
+        require(isinstance(weights.size, int), "the weights must have a static shape")
+        require(weights.shape[2:] == self.window.size, "the weights must fill the window")
+        require(x.shape[1] == weights.shape[1] * self.groups, "the channels must agree")
+        require(weights.shape[0] % self.groups == 0, "the groups must be equally large")
+        return TensorType(x.dtype, (x.shape[0], weights.shape[0], *self.window.positions(x.shape)))
+
+    def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
+        x, weights = operands
+        grouped = weights.astype(FLOAT64).reshape(self.groups, -1, *weights.shape[1:])
+        positions = [resolve(extent) for extent in self.window.positions(x.shape)]
+        matrices = (len(x), self.groups, weights.shape[1], math.prod(positions))
+        sums = sum(
+            grouped[(..., *tap)] @ under.reshape(matrices) for tap, under in self.window.slide(x)
+        )
+        return np.asarray(sums, x.dtype).reshape(len(x), len(weights), *positions)
+
+    def flops(self, result: TensorType, *operands: TensorType) -> Size:
+        return 2 * result.size * self.window.taps * (operands[0].shape[1] // self.groups)
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    """Combines what lies under the window, channel by channel."""
+
+    function: str  # add or maximum
+    window: Window
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        return TensorType(x.dtype, (*x.shape[:2], *self.window.positions(x.shape)))
+
+    def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
+        result, *others = (under for _, under in self.window.slide(operands[0]))
+        for under in others:
+            result = functions.apply(self.function, (result, under))
+        return result
+
+    def flops(self, result: TensorType, *operands: TensorType) -> Size:
+        return result.size * self.window.taps

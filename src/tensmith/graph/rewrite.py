@@ -1,0 +1,43 @@
+"""The frame of every pass: copy a graph, and let a rule replace nodes on the way."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from tensmith.errors import CompilerBug
+from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.ir import Graph, Node
+
+# Gets a node of the old graph and its operands in the new one. Returns the node that takes its
+# place, or None to copy it.
+Rule: TypeAlias = Callable[[GraphBuilder, Node, tuple[Node, ...]], Node | None]
+
+
+def rewrite(graph: Graph, rule: Rule) -> Graph:
+    """Applies `rule` once to each node, operands first, and drops the nodes that die.
+
+    What a rule builds inherits the origins and the ordering edges of the node that it replaces.
+    """
+    builder = GraphBuilder()
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        builder.origins = node.origins
+        builder.after = tuple(dict.fromkeys(new[earlier] for earlier in node.after))
+        operands = tuple(new[operand] for operand in node.operands)
+        result = rule(builder, node, operands) or builder.add(node.op, *operands)
+        if result.type != node.type:
+            raise CompilerBug(f"a rule replaced {node} with {result}")
+        if not set(builder.after) <= set(result.after):
+            result = builder.apply("copy", result)  # an older node cannot take on the edges
+        new[node] = result
+    outputs = [new[output] for output in graph.outputs]
+    return remove_dead_code(builder.finish(outputs, graph.dimensions))
+
+
+def remove_dead_code(graph: Graph) -> Graph:
+    """Keeps the inputs, and what the outputs need or must follow."""
+    live = {*graph.inputs, *graph.outputs}
+    for node in reversed(graph.nodes):
+        if node in live:
+            live.update(node.operands, node.after)
+    nodes = tuple(node for node in graph.nodes if node in live)
+    return Graph(nodes, graph.inputs, graph.outputs, graph.dimensions)

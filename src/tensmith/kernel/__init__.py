@@ -1,0 +1,1 @@
+"""The kernel IR: loops over scalars and fixed-width vectors, in buffers."""

@@ -1,0 +1,162 @@
+"""Runs a program in NumPy, slowly, as the oracle for generated code.
+
+It sees what a sanitizer cannot see inside one arena: an access outside its buffer, a read of
+something never written, an element that two tasks write, and a symbol outside its bounds.
+"""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensmith.core import functions
+from tensmith.core.dtypes import INT64, Array
+from tensmith.core.symbolic import Atom, Opaque, Size, Symbol, terms
+from tensmith.errors import CompilerBug, TensmithError
+from tensmith.kernel import ir
+
+_INDEX_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "min": np.minimum,
+    "max": np.maximum,
+}
+_UNWRITTEN = -1
+
+
+def interpret(
+    program: ir.Program, inputs: Sequence[Array], dimensions: Mapping[Symbol, int]
+) -> list[Array]:
+    """The outputs, flat."""
+    machine = _Machine(dimensions)
+    for buffer, array in (*zip(program.inputs, inputs, strict=True), *program.constants.items()):
+        machine.memory[buffer] = array.reshape(-1), np.zeros(array.size, INT64)
+    with np.errstate(all="ignore"):
+        for kernel in program.kernels:
+            machine.launch(kernel)
+    if any((machine.cells(buffer)[1] == _UNWRITTEN).any() for buffer in program.outputs):
+        raise CompilerBug("part of an output was never written")
+    return [machine.cells(buffer)[0] for buffer in program.outputs]
+
+
+class _Machine:
+    def __init__(self, dimensions: Mapping[Symbol, int]) -> None:
+        self.indices: dict[Atom, Any] = {symbol: value for symbol, value in dimensions.items()}
+        self.registers: dict[ir.Register, Array] = {}
+        # For each buffer its elements, and the serial number of the task that wrote each.
+        self.memory: dict[ir.Buffer, tuple[Array, Array]] = {}
+        self.serial = 0
+        self.lanes = 1
+
+    def launch(self, kernel: ir.Kernel) -> None:
+        self.lanes = kernel.lanes
+        for task in range(self._index(kernel.count)):
+            follows = task % 3 != 0  # so that both paths run
+            if not follows:
+                for buffer in kernel.buffers:
+                    if buffer.space is ir.Space.SHARED:
+                        self.memory.pop(buffer, None)
+            self.serial += 1
+            self._bind(kernel.task, task)
+            self._bind(kernel.follows, int(follows))
+            self._run(kernel.body)
+
+    def cells(self, buffer: ir.Buffer) -> tuple[Array, Array]:
+        if buffer not in self.memory:
+            size = self._index(buffer.size)
+            self.memory[buffer] = np.zeros(size, buffer.dtype), np.full(size, _UNWRITTEN)
+        return self.memory[buffer]
+
+    def _run(self, block: ir.Block) -> None:
+        for statement in block:
+            match statement:
+                case ir.Compute(result, "cast", (operand,)):
+                    self._set(result, self._get(operand).astype(result.dtype))
+                case ir.Compute(result, "bitcast", (operand,)):
+                    self._set(result, self._get(operand).view(result.dtype))
+                case ir.Compute(result, function, operands):
+                    self._set(result, functions.apply(function, list(map(self._get, operands))))
+                case ir.Across(result, function, operand):
+                    combined, *others = self._get(operand)
+                    for other in others if function != "first" else ():
+                        combined = functions.apply(function, (combined, other))
+                    self._set(result, combined)
+                case ir.FromIndex(result, index):
+                    self._set_lanes(result, self._index(index))
+                case ir.ToIndex(symbol, value):
+                    used = self._lanes_in_use(symbol.expr)
+                    self._bind(symbol, self._get(value)[used] if value.vector else self._get(value))
+                case ir.Load(result, buffer, offset):
+                    self._set_lanes(result, self._load(buffer, offset))
+                case ir.Store(buffer, offset, value):
+                    used = self._lanes_in_use(offset)
+                    data = self._get(value)
+                    self._store(buffer, offset, data[used] if value.vector else data)
+                case ir.Assign(variable, value):
+                    self._set(variable, self._get(value))
+                case ir.Check(fault, message) if self._get(fault).any():
+                    raise TensmithError(message)
+                case ir.Loop(symbol, start, stop, body):
+                    for position in range(self._index(start), self._index(stop)):
+                        self._bind(symbol, position)
+                        self._run(body)
+                case ir.When(amount, body) if self._index(amount) > 0:
+                    self._run(body)
+
+    def _load(self, buffer: ir.Buffer, offset: Size) -> Any:
+        data, writers = self.cells(buffer)
+        where = self._address(offset, len(data))
+        if np.any(writers[where] == _UNWRITTEN):
+            raise CompilerBug(f"{buffer}[{offset}] is read before it is written")
+        return data[where]
+
+    def _store(self, buffer: ir.Buffer, offset: Size, value: Array) -> None:
+        data, writers = self.cells(buffer)
+        where = self._address(offset, len(data))
+        by_others = (writers[where] != _UNWRITTEN) & (writers[where] != self.serial)
+        if buffer.space is ir.Space.GLOBAL and np.any(by_others):
+            raise CompilerBug(f"{buffer}[{offset}] is written by two tasks")
+        data[where], writers[where] = value, self.serial
+
+    def _address(self, offset: Size, size: int) -> Any:
+        where = self._index(offset)
+        if np.min(where) < 0 or np.max(where) >= size:
+            raise CompilerBug(f"{offset} is {where}, outside a buffer of {size}")
+        return where
+
+    def _bind(self, symbol: Symbol, value: Any) -> None:
+        if np.min(value) < symbol.low or np.max(value) > self._index(symbol.ceiling):
+            raise CompilerBug(f"{symbol} is {value}, outside its bounds")
+        self.indices[symbol] = value
+
+    def _lanes_in_use(self, size: Size) -> slice:
+        lane = ir.lane_of(size)
+        return slice(self._index(lane.count) if lane else None)
+
+    def _index(self, size: Size) -> Any:
+        result: Any = 0
+        for monomial, coefficient in terms(size):
+            term: Any = coefficient
+            for atom in monomial:
+                term = term * self._atom(atom)
+            result = result + term
+        return result
+
+    def _atom(self, atom: Atom) -> Any:
+        if isinstance(atom, Opaque):
+            return _INDEX_FUNCTIONS[atom.function](self._index(atom.left), self._index(atom.right))
+        if isinstance(atom, ir.Lane):
+            return np.arange(self._index(atom.count))
+        return self.indices[atom]
+
+    def _get(self, register: ir.Register) -> Array:
+        if isinstance(register, ir.Immediate):
+            return np.asarray(register.value, register.dtype)
+        return self.registers[register]
+
+    def _set(self, register: ir.Register, value: Any) -> None:
+        self.registers[register] = np.full((self.lanes,) * register.vector, value, register.dtype)
+
+    def _set_lanes(self, register: ir.Register, value: Any) -> None:
+        self._set(register, np.pad(value, (0, self.lanes - len(value))) if register.vector else value)

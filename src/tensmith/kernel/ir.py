@@ -1,0 +1,207 @@
+"""Statements, kernels and programs.
+
+Integer arithmetic on indices is not made of statements: it is `core.symbolic` expressions, in the
+symbols that loops and tasks bind. An address that mentions a `Lane` is a vector of addresses, and
+the lane says how many of them are in use. So the same `Load` is a scalar load, a vector load, a
+masked load or a gather, and a target tells which from the address.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import TypeAlias
+
+from tensmith.core.dtypes import Array, DType, Number
+from tensmith.core.origin import Origin
+from tensmith.core.symbolic import Dimension, Size, Symbol, symbols
+
+
+class Varying(Symbol):
+    """A symbol with a value for each lane."""
+
+    lane: Lane
+
+
+class Lane(Varying):
+    """The number of each lane of a vector, of which the first `count` are in use."""
+
+    def __init__(self, count: Size) -> None:
+        super().__init__("lane", 0, count - 1)
+        self.lane, self.count = self, count
+
+
+def lane_of(*sizes: Size) -> Lane | None:
+    varying = (s for size in sizes for s in symbols(size) if isinstance(s, Varying))
+    return next((symbol.lane for symbol in varying), None)
+
+
+class Space(Enum):
+    GLOBAL = "global"  # tensors
+    SHARED = "shared"  # scratch that belongs to the thread
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    dtype: DType
+    size: Size  # in elements
+    space: Space = Space.GLOBAL
+
+    @property
+    def bytes(self) -> Size:
+        return self.size * self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class Register:
+    """A scalar or a vector. A scalar used beside vectors stands for itself in every lane."""
+
+    dtype: DType
+    vector: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Immediate(Register):
+    value: Number
+
+
+@dataclass(frozen=True, eq=False)
+class Variable(Register):
+    """The one kind of register that may be assigned again."""
+
+
+@dataclass(frozen=True)
+class Compute:
+    """A function of `core.functions`, or else "cast" or "bitcast" to the result's type."""
+
+    result: Register
+    function: str
+    operands: tuple[Register, ...]
+
+
+@dataclass(frozen=True)
+class Across:
+    """Combines all lanes of a vector with a function, or takes the "first"."""
+
+    result: Register
+    function: str
+    operand: Register
+
+
+@dataclass(frozen=True)
+class FromIndex:
+    """An index expression as an int64 value."""
+
+    result: Register
+    index: Size
+
+
+@dataclass(frozen=True)
+class ToIndex:
+    """Binds a symbol to an int64 value, which must be within the symbol's bounds."""
+
+    symbol: Symbol
+    value: Register
+
+
+@dataclass(frozen=True)
+class Load:
+    """Lanes that are not in use read nothing, and give zero."""
+
+    result: Register
+    buffer: Buffer
+    offset: Size
+    origin: Origin | None
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Buffer
+    offset: Size
+    value: Register
+    origin: Origin | None
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """A hint with no effect. The offset may lie outside the buffer."""
+
+    buffer: Buffer
+    offset: Size
+
+
+@dataclass(frozen=True)
+class Assign:
+    variable: Variable
+    value: Register
+    declares: bool = False
+
+
+@dataclass(frozen=True)
+class Check:
+    """Makes the call fail if any lane of `fault` is true. The kernel still runs to its end."""
+
+    fault: Register
+    message: str
+
+
+@dataclass(frozen=True)
+class Loop:
+    symbol: Symbol
+    start: Size
+    stop: Size
+    body: Block
+
+
+@dataclass(frozen=True)
+class When:
+    """Runs its body if `amount` is positive."""
+
+    amount: Size
+    body: Block
+
+
+Statement: TypeAlias = (
+    Compute | Across | FromIndex | ToIndex | Load | Store | Prefetch | Assign | Check | Loop | When
+)
+Block: TypeAlias = tuple[Statement, ...]
+
+
+def walk(block: Block) -> Iterator[Statement]:
+    for statement in block:
+        yield statement
+        if isinstance(statement, Loop | When):
+            yield from walk(statement.body)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A parallel loop: `body` runs once for each `task` below `count`, in any order.
+
+    `follows` is 1 if the thread has just run the task before, so that its scratch holds what that
+    task left. A kernel may save work then, but must give the same result either way.
+    """
+
+    name: str
+    lanes: int
+    task: Symbol
+    count: Size
+    follows: Symbol
+    buffers: tuple[Buffer, ...]  # in order of first use
+    body: Block = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Program:
+    """Kernels in launch order. A global buffer that is not listed here is an intermediate."""
+
+    steps: tuple[tuple[Kernel, ...], ...]
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    constants: Mapping[Buffer, Array]
+    dimensions: tuple[Dimension, ...]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [kernel for step in self.steps for kernel in step]

@@ -1,0 +1,80 @@
+"""A kernel as text."""
+
+from collections.abc import Iterator
+from typing import assert_never
+
+from tensmith.core.symbolic import Atom, Dimension, Opaque, Size, spell
+from tensmith.kernel import ir
+
+
+def format_kernel(kernel: ir.Kernel) -> str:
+    printer = _Printer()
+    lines = [f"kernel {kernel.name}, {kernel.lanes} lanes"]
+    lines += [
+        f"  {printer.name(b)}: {b.space.value} {b.dtype}[{printer.size(b.size)}]"
+        for b in kernel.buffers
+    ]
+    lines.append(f"  parallel {printer.atom(kernel.task)} < {printer.size(kernel.count)}:")
+    return "\n".join([*lines, *printer.block(kernel.body, "    ")])
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self._numbers: dict[object, int] = {}
+
+    def name(self, thing: ir.Register | ir.Buffer) -> str:
+        if isinstance(thing, ir.Immediate):
+            return repr(thing.value)
+        return f"{'@' if isinstance(thing, ir.Buffer) else '%'}{self._number(thing)}"
+
+    def atom(self, atom: Atom) -> str:
+        if isinstance(atom, Opaque):
+            left, right = self.size(atom.left), self.size(atom.right)
+            if atom.function in ("min", "max"):
+                return f"{atom.function}({left}, {right})"
+            return f"(({left}) {atom.function} ({right}))"
+        if isinstance(atom, ir.Lane):
+            return f"lanes({self.size(atom.count)})"
+        return repr(atom) if isinstance(atom, Dimension) else f"{atom}{self._number(atom)}"
+
+    def size(self, size: Size) -> str:
+        return spell(size, self.atom)
+
+    def block(self, block: ir.Block, indent: str) -> Iterator[str]:
+        for statement in block:
+            yield indent + self._statement(statement)
+            if isinstance(statement, ir.Loop | ir.When):
+                yield from self.block(statement.body, indent + "  ")
+
+    def _number(self, thing: object) -> int:
+        return self._numbers.setdefault(thing, len(self._numbers))
+
+    def _define(self, register: ir.Register) -> str:
+        return f"{self.name(register)}: {register.dtype}{'*' * register.vector} ="
+
+    def _statement(self, statement: ir.Statement) -> str:
+        name, size, define = self.name, self.size, self._define
+        match statement:
+            case ir.Compute(result, function, operands):
+                return f"{define(result)} {function}({', '.join(map(name, operands))})"
+            case ir.Across(result, function, operand):
+                return f"{define(result)} {function} across {name(operand)}"
+            case ir.FromIndex(result, index):
+                return f"{define(result)} {size(index)}"
+            case ir.ToIndex(symbol, value):
+                return f"{self.atom(symbol)} = {name(value)}"
+            case ir.Load(result, buffer, offset):
+                return f"{define(result)} {name(buffer)}[{size(offset)}]"
+            case ir.Store(buffer, offset, value):
+                return f"{name(buffer)}[{size(offset)}] = {name(value)}"
+            case ir.Prefetch(buffer, offset):
+                return f"prefetch {name(buffer)}[{size(offset)}]"
+            case ir.Assign(variable, value, declares):
+                return f"{define(variable) if declares else name(variable) + ' ='} {name(value)}"
+            case ir.Check(fault, message):
+                return f"fail if {name(fault)}: {message!r}"
+            case ir.Loop(symbol, start, stop):
+                return f"for {size(start)} <= {self.atom(symbol)} < {size(stop)}:"
+            case ir.When(amount):
+                return f"if {size(amount)} > 0:"
+        assert_never(statement)

@@ -1,0 +1,71 @@
+"""Checks that a kernel is well formed: scopes, types, and scalars against vectors."""
+
+from tensmith.core import functions
+from tensmith.core.dtypes import BOOL, INT64
+from tensmith.core.symbolic import Size, symbols
+from tensmith.errors import CompilerBug
+from tensmith.kernel import ir
+
+
+def verify_program(program: ir.Program) -> None:
+    read_only = {*program.inputs, *program.constants}
+    for kernel in program.kernels:
+        scope = {kernel.task, kernel.follows, *program.dimensions, *kernel.buffers}
+        _verify_block(kernel, kernel.body, scope)
+        if any(isinstance(s, ir.Store) and s.buffer in read_only for s in ir.walk(kernel.body)):
+            raise CompilerBug(f"kernel {kernel.name} writes to an input or a constant")
+
+
+def _verify_block(kernel: ir.Kernel, block: ir.Block, outer: set[object]) -> None:
+    scope = set(outer)
+    for statement in block:
+        uses, sizes, defines, well_typed = _describe(statement)
+        needed = {*uses, *(symbol for size in sizes for symbol in symbols(size))}
+        if any(not isinstance(x, ir.Immediate | ir.Lane) for x in needed - scope):
+            raise CompilerBug(f"kernel {kernel.name}: {statement} uses something out of scope")
+        lanes = {x.lane for x in needed if isinstance(x, ir.Varying)}
+        if not well_typed or len(lanes) > 1:
+            raise CompilerBug(f"kernel {kernel.name}: {statement} is ill-typed")
+        if isinstance(statement, ir.Loop | ir.When):
+            _verify_block(kernel, statement.body, scope | set(defines))
+        else:
+            scope.update(defines)
+
+
+def _describe(statement: ir.Statement) -> tuple[list[object], list[Size], list[object], bool]:
+    """What a statement uses, the sizes in it, what it defines, and whether its types agree."""
+    match statement:
+        case ir.Compute(result, function, operands):
+            dtypes = [operand.dtype for operand in operands]
+            if function == "bitcast":
+                typed = dtypes[0].itemsize == result.dtype.itemsize
+            else:
+                typed = function == "cast" or functions.result_dtype(function, dtypes) == result.dtype
+            return [*operands], [], [result], typed and result.vector == any(x.vector for x in operands)
+        case ir.Across(result, _, operand):
+            return [operand], [], [result], operand.vector and result.dtype == operand.dtype
+        case ir.FromIndex(result, index):
+            return [], [index], [result], result.vector == _varies(index)
+        case ir.ToIndex(symbol, value):
+            return [value], [], [symbol], value.dtype == INT64 and value.vector == _varies(symbol.expr)
+        case ir.Load(result, buffer, offset):
+            typed = result.dtype == buffer.dtype and result.vector == _varies(offset)
+            return [buffer], [offset], [result], typed
+        case ir.Store(buffer, offset, value):
+            typed = value.dtype == buffer.dtype and value.vector <= _varies(offset)
+            return [buffer, value], [offset], [], typed
+        case ir.Prefetch(buffer, offset):
+            return [buffer], [offset], [], not _varies(offset)
+        case ir.Assign(variable, value, declares):
+            typed = value.dtype == variable.dtype and value.vector <= variable.vector
+            return [value] if declares else [value, variable], [], [variable], typed
+        case ir.Check(fault):
+            return [fault], [], [], fault.dtype == BOOL
+        case ir.Loop(symbol, start, stop):
+            return [], [start, stop], [symbol], not _varies(start, stop)
+        case ir.When(amount):
+            return [], [amount], [], not _varies(amount)
+
+
+def _varies(*sizes: Size) -> bool:
+    return ir.lane_of(*sizes) is not None

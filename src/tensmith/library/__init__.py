@@ -1,0 +1,1 @@
+"""The built-in kernels: Python functions that turn a stage into kernel IR."""

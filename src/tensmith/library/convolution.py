@@ -1,0 +1,64 @@
+"""Convolution as a matrix product of pixels by output channels, with no im2col."""
+
+from collections.abc import Callable
+
+from tensmith.core.shapes import Index, unflatten
+from tensmith.core.symbolic import Size, product
+from tensmith.graph import ops
+from tensmith.library import gemm
+from tensmith.library.loops import merge_axes
+from tensmith.library.site import Row, Site
+
+
+def emit_convolution(site: Site, row: Row | None) -> None:
+    node = site.stage.anchor
+    assert node is not None and isinstance(node.op, ops.PackedConv)
+    x, weights = node.operands
+    window, groups, columns = node.op.window, node.op.groups, node.op.columns
+    channels = x.shape[1] // groups
+
+    def source(group: Size, pixel: Index, tap: Index) -> Index:
+        return (pixel[0], group * channels + tap[-1], *window.locate(pixel[1:], tap[:-1]))
+
+    # In channels-last, a row of the window is one stretch of memory, and so one loop.
+    taps = (*window.size, channels)
+    origin = (0,) * (node.rank - 1)
+    runs = merge_axes(
+        taps, range(len(taps)), lambda tap: site.probe([x], source(0, origin, tap))
+    )
+
+    def tap_at(step: Index) -> Index:
+        tap: Index = (0,) * len(taps)
+        for run, position in zip(runs, step, strict=True):
+            tap = run.place(tap, position)
+        return tap
+
+    def problem(group: Size, count: Size, pixel: Callable[[Size], Index]) -> gemm.Product:
+        def weight(step: Index, column: Size) -> Index:
+            return (group, column // ops.PANEL, *tap_at(step), column % ops.PANEL)
+
+        def result(number: Size, column: Size) -> Index:
+            image, *position = pixel(number)
+            return (image, group * columns + column, *position)
+
+        return gemm.Product(
+            rows=count,
+            columns=columns,
+            depth=tuple(run.extent for run in runs),
+            left=lambda number, step: site.read(x, source(group, pixel(number), tap_at(step))),
+            right=lambda step, column: site.read(weights, weight(step, column)),
+            finish=lambda number, column, value: site.finish(result(number, column), value),
+            finish_cost=site.cost,
+            panel=lambda column: site.address(weights, weight((0,) * len(runs), column)),
+        )
+
+    if row:
+        for group in site.k.loop(0, groups):
+            gemm.multiply(site.k, problem(group, node.shape[-1], lambda i: (row.image, row.y, i)))
+    else:
+        pixels = (node.shape[0], *node.shape[2:])
+        gemm.multiply_in_parallel(
+            site.k,
+            (groups,),
+            lambda batch: problem(batch[0], product(pixels), lambda i: unflatten(i, pixels)),
+        )

@@ -1,0 +1,57 @@
+"""Depthwise convolution, with channels in the lanes.
+
+A tile is one vector of channels at several neighbouring pixels. Each input is loaded once for a
+row of the window, and goes into every pixel that sees it.
+"""
+
+from collections import defaultdict
+
+import numpy as np
+
+from tensmith.core.dtypes import FLOAT32
+from tensmith.core.shapes import Index
+from tensmith.core.symbolic import Size, typical
+from tensmith.graph import ops
+from tensmith.kernel.builder import Span
+from tensmith.library.site import Row, Site
+
+_PIXELS = 8  # accumulators: enough to keep two multiply-add units busy
+_MOST_UNROLLED_TAPS = 9
+
+
+def emit_depthwise(site: Site, row: Row | None) -> None:
+    k, node = site.k, site.stage.anchor
+    assert node is not None
+    image, *line = (row.image, row.y) if row else k.tasks(node.shape[0], *node.shape[2:-1])
+    width = node.shape[-1]
+    # Tiles of nearly equal length, so that the last one is not left with a pixel or two.
+    tiles = -(-typical(width) // _PIXELS)
+    length = -(-width // tiles) if isinstance(width, int) else _PIXELS
+    for first, count in k.strips(Span.whole(width), length):
+        # A dynamic remainder goes pixel by pixel.
+        for start in [first] if isinstance(count, int) else k.loop(first, width):
+            for channel in k.vectors(Span.whole(node.shape[1])):
+                _tile(site, (image, channel, *line), start, count if isinstance(count, int) else 1)
+
+
+def _tile(site: Site, line: Index, first: Size, count: int) -> None:
+    k, node = site.k, site.stage.anchor
+    assert node is not None and isinstance(node.op, ops.DepthwiseConv)
+    x, weights = node.operands
+    window = node.op.window
+    image, channel, *position = line
+    *outer_size, width = window.size
+    sums = [k.variable(k.immediate(0, FLOAT32), vector=True) for _ in range(count)]
+    unrolled = window.taps <= _MOST_UNROLLED_TAPS
+    for outer in np.ndindex(*outer_size) if unrolled else k.nest(outer_size):
+        readers: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+        for pixel, tap in np.ndindex(count, width):
+            readers[pixel * window.stride[-1] + tap * window.dilation[-1]].append((pixel, tap))
+        for _, pairs in sorted(readers.items()):
+            for pixel, tap in pairs:
+                place = window.locate((*position, first + pixel), (*outer, tap))
+                value = site.read(x, (image, channel, *place))
+                weight = site.read(weights, (channel // ops.PANEL, *outer, tap, channel % ops.PANEL))
+                k.assign(sums[pixel], k.apply("fma", value, weight, sums[pixel]))
+    for pixel, total in enumerate(sums):
+        site.finish((*line, first + pixel), total)

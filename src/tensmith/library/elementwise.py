@@ -1,0 +1,62 @@
+"""Kernels that compute each element by itself: fused functions, pooling, padding, concatenation."""
+
+from collections.abc import Collection
+
+from tensmith.core.shapes import Index, Shape, replaced
+from tensmith.core.symbolic import Size, minimum
+from tensmith.graph import ops
+from tensmith.graph.ir import Node
+from tensmith.library.loops import is_worth_vectors, merge_axes, share_out, sweep
+from tensmith.library.site import Row, Site
+from tensmith.schedule.chains import ROW_AXIS
+
+
+def emit_map(site: Site, row: Row | None) -> None:
+    root = site.stage.root
+    emit_box(site, root, (0,) * root.rank, root.shape, row, parallel=row is None)
+
+
+def emit_border(site: Site, row: Row | None) -> None:
+    """Fills the margins of a `Pad`: those of each axis, along the interior of the axes before."""
+    pad = site.stage.root
+    assert isinstance(pad.op, ops.Pad)
+    interior, fill = pad.operands
+    corner: Index = (0,) * pad.rank
+    shape = pad.shape
+    for axis, (low, high) in enumerate(pad.op.margins):
+        for start, extent in ((0, low), (low + interior.shape[axis], high)):
+            box = replaced(corner, axis, start), replaced(shape, axis, extent)
+            emit_box(site, fill, *box, row, parallel=False)
+        corner, shape = replaced(corner, axis, low), replaced(shape, axis, interior.shape[axis])
+
+
+def emit_box(
+    site: Site, source: Node, corner: Index, shape: Shape, row: Row | None, parallel: bool
+) -> None:
+    """Writes `source`, which has this shape or is a scalar, into the root from `corner` on."""
+    k, placement = site.k, site.placements[site.stage.root]
+    if 0 in shape:
+        return
+
+    def shift(index: Index) -> Index:
+        return tuple(i + start for i, start in zip(index, corner, strict=True))
+
+    start: Index = (0,) * len(shape)
+    pinned: Collection[int] = ()
+    inside: Size = 1
+    if row:
+        y = row.y - corner[ROW_AXIS]
+        start, pinned = replaced(replaced(start, 0, row.image), ROW_AXIS, y), (0, ROW_AXIS)
+        inside = minimum(y + 1, shape[ROW_AXIS] - y)
+    runs = merge_axes(
+        shape,
+        [axis for axis in placement.order if axis not in pinned],
+        lambda index: [placement.offset(shift(index)), *site.probe([source], index)],
+    )
+    vector = is_worth_vectors(k, runs)
+    anchor = site.stage.anchor
+    taps = anchor.op.window.taps if anchor and isinstance(anchor.op, ops.Pool) else 0
+    spans = share_out(k, runs, site.cost + taps, vector) if parallel else None
+    for _ in k.when(inside):
+        for index in sweep(k, runs, start, vector, spans):
+            site.write(shift(index), site.read(source, index if source.rank else ()))

@@ -1,0 +1,40 @@
+"""Matrix multiplication on packed weights."""
+
+from tensmith.core.shapes import Index, broadcast_index, unflatten
+from tensmith.core.symbolic import Size, product
+from tensmith.graph.ops import PANEL
+from tensmith.library import gemm
+from tensmith.library.site import Site
+
+
+def emit_matmul(site: Site) -> None:
+    node = site.stage.anchor
+    assert node is not None
+    a, b = node.operands
+    # Trailing batch axes that share the weights are just more rows.
+    split = node.rank - 2
+    weight_batch = (1,) * (node.rank + 1 - b.rank) + b.shape[:-3]
+    while split and weight_batch[split - 1] == 1:
+        split -= 1
+    rows = node.shape[split:-1]
+
+    def problem(batch: Index) -> gemm.Product:
+        def leading(row: Size) -> Index:
+            return (*batch, *unflatten(row, rows))
+
+        def weight(step: Size, column: Size) -> Index:
+            matrix = broadcast_index(leading(0)[:-1], b.shape[:-3])
+            return (*matrix, column // PANEL, step, column % PANEL)
+
+        return gemm.Product(
+            rows=product(rows),
+            columns=node.shape[-1],
+            depth=a.shape[-1:],
+            left=lambda row, step: site.read(a, broadcast_index((*leading(row), *step), a.shape)),
+            right=lambda step, column: site.read(b, weight(step[0], column)),
+            finish=lambda row, column, value: site.finish((*leading(row), column), value),
+            finish_cost=site.cost,
+            panel=lambda column: site.address(b, weight(0, column)),
+        )
+
+    gemm.multiply_in_parallel(site.k, node.shape[:split], problem)

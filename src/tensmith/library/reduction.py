@@ -1,0 +1,142 @@
+"""Kernels that run along rows: reductions, what is fused around them, and scans.
+
+Layer norm and softmax have no kernel of their own. They are stages with two reductions, each one
+pass over a row, and a last pass that writes it.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from tensmith.core import functions
+from tensmith.core.dtypes import FLOAT32, FLOAT64
+from tensmith.core.shapes import Index, broadcast_index, dense_strides, replaced
+from tensmith.core.symbolic import Size, bounds, product, typical
+from tensmith.graph import ops
+from tensmith.graph.ir import Node
+from tensmith.kernel import ir
+from tensmith.kernel.builder import KernelBuilder, Span
+from tensmith.library import maths
+from tensmith.library.loops import Run, is_worth_vectors, merge_axes, share_out, sweep
+from tensmith.library.site import Placement, Site
+from tensmith.schedule.layout import Order
+
+_ACCUMULATORS = 4  # independent ones, to hide the latency of an addition
+_LONGEST_FLOAT32_SUM = 256  # terms in one accumulator; a longer sum is kept in float64
+_COSTLY = 10  # instructions, from which a value is better kept than computed in two passes
+_LONGEST_KEPT_ROW = 1 << 18
+
+
+def emit_reduction(site: Site, order: Order) -> None:
+    """`order` is that of the data being reduced, whose innermost axis goes into the lanes."""
+    k, stage, frame = site.k, site.stage, site.stage.frame
+    assert frame is not None
+    root = stage.root
+    reduced = [node.operands[0] for node in stage.per_row if isinstance(node.op, ops.Reduce)]
+
+    def probe(index: Index) -> list[Size]:
+        written = site.placements[root].offset(broadcast_index(index, root.shape))
+        return [written, *site.probe([*reduced, root], index)]
+
+    rows = merge_axes(frame.shape, [axis for axis in order if axis not in frame.axes], probe)
+    row = merge_axes(frame.shape, [axis for axis in order if axis in frame.axes], probe)
+    innermost = next((axis for axis in reversed(order) if frame.shape[axis] != 1), None)
+    along_row = innermost in frame.axes and is_worth_vectors(k, row)
+    across_rows = not along_row and is_worth_vectors(k, rows)
+    length = max(1, typical(product(run.extent for run in row)))
+    spans = share_out(k, rows, length * (site.cost + len(reduced)), across_rows)
+    for start in sweep(k, rows, (0,) * root.rank, across_rows, spans):
+        site.kept.clear()
+        for node in stage.per_row:
+            if isinstance(node.op, ops.Reduce):
+                site.given[node] = _reduce(site, node, row, start, along_row)
+            else:
+                site.read(node, start)  # once, outside the passes that use it
+        for index in sweep(k, row if root.shape == frame.shape else [], start, along_row):
+            site.write(index)
+
+
+def _reduce(
+    site: Site, node: Node, row: Sequence[Run], start: Index, along_row: bool
+) -> ir.Register:
+    assert isinstance(node.op, ops.Reduce)
+    k, function, operand = site.k, node.op.function, node.operands[0]
+    length = product(run.extent for run in row)
+    count = _ACCUMULATORS if along_row else 1
+    terms = bounds(length)[1] // (count * k.machine.lanes if along_row else 1)
+    is_long = function == "add" and node.dtype == FLOAT32 and terms > _LONGEST_FLOAT32_SUM
+    dtype = FLOAT64 if is_long else node.dtype
+    identity = functions.identity(function, dtype)
+    vector = along_row or ir.lane_of(*start) is not None
+    sums = [k.variable(k.immediate(identity, dtype), vector) for _ in range(count)]
+    keep = _row_in_scratch(site, operand, row) if along_row else None
+
+    for index, number in _unrolled(k, row, start) if along_row else _plain(k, row, start):
+        value = site.read(operand, index)
+        if keep:
+            k.store(keep.buffer, keep.offset(index), value)
+        if along_row:
+            value = k.in_use(ir.lane_of(*index), value, identity)
+        k.assign(sums[number], maths.apply(k, function, sums[number], k.cast(value, dtype)))
+
+    if keep:
+        site.kept[operand] = keep
+    result: ir.Register = sums[0]
+    for other in sums[1:]:
+        result = maths.apply(k, function, result, other)
+    return k.cast(k.across(function, result) if along_row else result, node.dtype)
+
+
+def _plain(k: KernelBuilder, row: Sequence[Run], start: Index) -> Iterator[tuple[Index, int]]:
+    return ((index, 0) for index in sweep(k, row, start, vector=False))
+
+
+def _unrolled(k: KernelBuilder, row: Sequence[Run], start: Index) -> Iterator[tuple[Index, int]]:
+    """Each vector of a row, with the number of the accumulator that takes it."""
+    *outer, run = row
+    lanes = k.machine.lanes
+    groups = run.extent // (_ACCUMULATORS * lanes)
+    for index in sweep(k, outer, start, vector=False):
+        for group in k.loop(0, groups):
+            for number in range(_ACCUMULATORS):
+                position = (group * _ACCUMULATORS + number) * lanes + k.lane()
+                yield run.place(index, position), number
+        for position in k.vectors(Span(groups * _ACCUMULATORS * lanes, run.extent, run.extent)):
+            yield run.place(index, position), 0
+
+
+def _row_in_scratch(site: Site, node: Node, row: Sequence[Run]) -> Placement | None:
+    """A place for one row of `node`, if it is costly and a later pass reads it too."""
+    stage = site.stage
+    axes = [axis for run in row for axis in run.axes]
+    length = product(node.shape[axis] for axis in axes)
+    if (
+        node not in stage.nodes
+        or node in site.kept
+        or not isinstance(node.op, ops.Elementwise)
+        or functions.FUNCTIONS[node.op.function].cost < _COSTLY
+        or sum(node in other.operands for other in stage.nodes) < 2
+        or bounds(length)[1] > _LONGEST_KEPT_ROW
+    ):
+        return None
+    buffer = site.k.scratch(node.dtype, length)
+    return Placement(buffer, tuple(axes), dense_strides(node.shape, axes), (0,) * node.rank)
+
+
+def emit_scan(site: Site) -> None:
+    k, root = site.k, site.stage.root
+    assert isinstance(root.op, ops.Scan)
+    axis, function, placement = root.op.axis, root.op.function, site.placements[root]
+    rows = merge_axes(
+        root.shape,
+        [other for other in placement.order if other != axis],
+        lambda index: [placement.offset(index), *site.probe(root.operands, index)],
+    )
+    vector = placement.order[-1] != axis and is_worth_vectors(k, rows)
+    dtype = FLOAT64 if root.dtype == FLOAT32 else root.dtype  # as PyTorch accumulates
+    spans = share_out(k, rows, max(1, typical(root.shape[axis])) * site.cost, vector)
+    for start in sweep(k, rows, (0,) * root.rank, vector, spans):
+        running = k.variable(k.immediate(functions.identity(function, dtype), dtype), vector)
+        for position in k.loop(0, root.shape[axis]):
+            index = replaced(start, axis, position)
+            value = k.cast(site.read(root.operands[0], index), dtype)
+            k.assign(running, maths.apply(k, function, running, value))
+            site.write(index, k.cast(running, root.dtype))

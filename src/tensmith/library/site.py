@@ -1,0 +1,160 @@
+"""How a kernel reads and writes tensors. Fusion happens here.
+
+`read` gives any node's element at an index. A stored node is loaded, a view passes a changed index
+on, and a fused node is computed on the spot from its operands. So a kernel is written once, and
+serves any prologue, epilogue, layout or ring buffer.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from tensmith.core import functions
+from tensmith.core.shapes import Index, broadcast_index, dot, reindex, replaced
+from tensmith.core.symbolic import Expr, Size
+from tensmith.errors import CompilerBug
+from tensmith.graph import ops
+from tensmith.graph.ir import Node
+from tensmith.kernel import ir
+from tensmith.kernel.builder import KernelBuilder
+from tensmith.library import maths
+from tensmith.schedule.chains import ROW_AXIS
+from tensmith.schedule.fusion import Stage
+from tensmith.schedule.layout import Order
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a stored tensor's elements are."""
+
+    buffer: ir.Buffer
+    order: Order
+    strides: tuple[Size, ...]
+    corner: Index  # where it starts, in a larger tensor that it is part of
+    ring: int | None = None  # the number of rows that are kept, if not all
+
+    def offset(self, index: Index) -> Size:
+        index = tuple(i + start for i, start in zip(index, self.corner, strict=True))
+        if self.ring:
+            index = replaced(index, ROW_AXIS, index[ROW_AXIS] % self.ring)
+        return dot(index, self.strides)
+
+
+@dataclass(frozen=True)
+class Row:
+    """The one row of one image that a kernel in a chain is to compute."""
+
+    image: Size
+    y: Size
+
+
+class Site:
+    """A stage, in the kernel that is being built for it."""
+
+    def __init__(self, k: KernelBuilder, stage: Stage, placements: Mapping[Node, Placement]) -> None:
+        self.k, self.stage, self.placements = k, stage, placements
+        # Values that the kernel holds for the place it is at: an accumulator, a row's reduction.
+        self.given: dict[Node, ir.Register] = {}
+        # Fused nodes that the kernel has put in scratch, so as not to compute them again.
+        self.kept: dict[Node, Placement] = {}
+
+    @property
+    def cost(self) -> int:
+        """Roughly the instructions that the fused functions take for each element."""
+        elementwise = (node.op for node in self.stage.nodes if isinstance(node.op, ops.Elementwise))
+        return 1 + sum(functions.FUNCTIONS[op.function].cost for op in elementwise)
+
+    def read(self, node: Node, index: Index) -> ir.Register:
+        if node in self.given:
+            return self.given[node]
+        return self.k.once((self, node, index), lambda: self._fetch(node, index))
+
+    def write(self, index: Index, value: ir.Register | None = None) -> None:
+        """Stores one element of the root: `value`, or else what the root computes there."""
+        root = self.stage.root
+        value = value or self.read(root, index)
+        placement = self.placements[root]
+        self.k.origin = root.origins[-1]
+        self.k.store(placement.buffer, placement.offset(index), value)
+
+    def finish(self, index: Index, value: ir.Register) -> None:
+        """Takes one element of the anchor through the epilogue, and stores the result."""
+        anchor = self.stage.anchor
+        assert anchor is not None
+        self.given[anchor] = value
+        self.write(reindex(index, anchor.shape, self.stage.root.shape))
+
+    def address(self, node: Node, index: Index) -> tuple[ir.Buffer, Size] | None:
+        """Where an element is, if `node` is stored or is a view of something stored."""
+        while node not in self.placements and isinstance(node.op, ops.View):
+            node, index = node.operands[0], node.op.locate(index, node.operands[0].shape)
+        placement = self.placements.get(node)
+        return (placement.buffer, placement.offset(index)) if placement else None
+
+    def probe(self, nodes: Iterable[Node], index: Index) -> list[Size]:
+        """The offsets and other index expressions that reading these nodes involves."""
+        trial = Site(KernelBuilder("probe", self.k.machine), self.stage, self.placements)
+        for node in self.stage.per_row:
+            if isinstance(node.op, ops.Reduce):
+                trial.given[node] = trial.k.immediate(0, node.dtype)
+        for node in nodes:
+            trial.read(node, broadcast_index(index, node.shape))
+        statements = list(ir.walk(trial.k.finish().body))
+        offsets = [s.offset for s in statements if isinstance(s, ir.Load)]
+        return offsets + [s.index for s in statements if isinstance(s, ir.FromIndex)]
+
+    def _fetch(self, node: Node, index: Index) -> ir.Register:
+        k = self.k
+        stored = None if node is self.stage.root else self.placements.get(node)
+        if placement := self.kept.get(node, stored):
+            return k.load(placement.buffer, placement.offset(index))
+        if node.origins:
+            k.origin = node.origins[-1]
+        match node.op:
+            case ops.Literal(Expr() as size):
+                return k.cast(k.from_index(size), node.dtype)
+            case ops.Literal(value):
+                assert not isinstance(value, Expr)
+                return k.immediate(value, node.dtype)
+            case ops.Iota():
+                return k.from_index(index[0])
+            case ops.View() as view:
+                return self.read(node.operands[0], view.locate(index, node.operands[0].shape))
+            case ops.Cast(dtype):
+                return k.cast(self.read(node.operands[0], index), dtype)
+            case ops.Elementwise(function):
+                operands = [self.read(x, broadcast_index(index, x.shape)) for x in node.operands]
+                return maths.apply(k, function, *operands)
+            case ops.Gather():
+                return self._gather(node, index)
+            case ops.Pool():
+                return self._pool(node, index)
+        raise CompilerBug(f"{node} is neither stored nor can it be computed in place")
+
+    def _gather(self, node: Node, index: Index) -> ir.Register:
+        assert isinstance(node.op, ops.Gather)
+        k = self.k
+        table, *indices = node.operands
+        split = node.rank - (table.rank - len(indices))
+        lane = ir.lane_of(*index[:split])
+        position = []
+        for chooser, extent in zip(indices, table.shape, strict=False):
+            value = self.read(chooser, broadcast_index(index[:split], chooser.shape))
+            limit = k.from_index(extent)
+            if node.op.wraps:
+                value = k.apply("select", k.apply("less", value, 0), k.apply("add", value, limit), value)
+            if value.vector:
+                value = k.in_use(lane, value, 0)
+            fault = k.apply("or", k.apply("less", value, 0), k.apply("less_equal", limit, value))
+            k.check(fault, f"{node.origins[0]}: an index is out of range for a size of {extent}")
+            position.append(k.to_index(k.apply("select", fault, 0, value), extent, lane))
+        return self.read(table, (*position, *index[split:]))
+
+    def _pool(self, node: Node, index: Index) -> ir.Register:
+        assert isinstance(node.op, ops.Pool)
+        k, window, function = self.k, node.op.window, node.op.function
+        start = k.immediate(functions.identity(function, node.dtype), node.dtype)
+        result = k.variable(start, vector=ir.lane_of(*index) is not None)
+        for tap in k.nest(window.size):
+            value = self.read(node.operands[0], (*index[:2], *window.locate(index[2:], tap)))
+            k.assign(result, maths.apply(k, function, result, value))
+        return result

@@ -1,0 +1,68 @@
+"""Computes now whatever does not depend on the inputs.
+
+    x @ permute(weights)   ->   x @ constant
+"""
+
+import numpy as np
+
+from tensmith.core.dtypes import BOOL, Array
+from tensmith.core.symbolic import Expr, Size
+from tensmith.graph import ops
+from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.ir import Graph, Node
+from tensmith.graph.rewrite import rewrite
+
+# A result may outgrow its operands up to this many elements. Past it, computing beats storing.
+_GROWTH_LIMIT = 1 << 18
+
+
+class _NotStatic(Exception):
+    pass
+
+
+def fold_constants(graph: Graph) -> Graph:
+    values: dict[Node, Array] = {}  # by node of the old graph
+    stored: dict[Node, int] = {}  # how many elements of storage are behind each value
+    weights: set[Node] = set()  # the values that come from data and not only from literals
+
+    def fold(builder: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node | None:
+        if isinstance(node.op, ops.Input) or not all(x in values for x in node.operands):
+            return None
+        size, available = node.type.size, sum(stored[x] for x in node.operands)
+        is_view = isinstance(node.op, ops.Broadcast | ops.Permute | ops.Slice)
+        if isinstance(size, Expr):
+            return None
+        # Padding weights up to a whole panel has to be folded however much it adds.
+        allowed = available * ops.PANEL if isinstance(node.op, ops.Pad) else available
+        if size > allowed + _GROWTH_LIMIT and not is_view and not isinstance(node.op, ops.Constant):
+            return None
+        try:
+            with np.errstate(all="ignore"):
+                value = node.op.evaluate(_static, *(values[x] for x in node.operands))
+        except (_NotStatic, IndexError):  # a bad index is reported when the model is called
+            return None
+        values[node], stored[node] = value, min(size, available) if is_view else size
+        if isinstance(node.op, ops.Constant) or not weights.isdisjoint(node.operands):
+            weights.add(node)
+        if isinstance(node.op, ops.Source):
+            return None
+        return _embed(builder, value, may_inline=node not in weights or node.dtype == BOOL)
+
+    return rewrite(graph, fold)
+
+
+def _static(size: Size) -> int:
+    if isinstance(size, Expr):
+        raise _NotStatic
+    return size
+
+
+def _embed(builder: GraphBuilder, value: Array, may_inline: bool) -> Node:
+    """A node for `value` that stores nothing twice.
+
+    Weights are never inlined, so that changing them leaves the code as it is.
+    """
+    core = np.asarray(value[tuple(slice(1 if step == 0 else None) for step in value.strides)])
+    if may_inline and core.size and core.tobytes() == core.flat[0].tobytes() * core.size:
+        return builder.full(value.shape, core.flat[0].item(), value.dtype)
+    return builder.broadcast(builder.constant(core), value.shape)

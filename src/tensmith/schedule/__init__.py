@@ -1,0 +1,1 @@
+"""Decides what is stored, where and how, and which work runs together."""

@@ -1,0 +1,193 @@
+"""Groups nodes into stages. A stage stores one tensor, and computes the rest of itself on the fly.
+
+Nodes are visited from last to first. One joins the stage of its readers if they are all in the
+same stage and no element would be computed twice; otherwise it starts a stage. A view joins every
+stage that reads it. Stages run in the order of their roots, so fusion can make no cycle.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+from tensmith.core.shapes import Shape
+from tensmith.graph import ops
+from tensmith.graph.ir import Graph, Node
+
+# These have a kernel of their own, which takes the rest of the stage as its epilogue.
+ANCHORS = (ops.PackedMatMul, ops.PackedConv, ops.DepthwiseConv, ops.Pool, ops.Attention)
+_POINTWISE = (ops.Elementwise, ops.Cast)
+# These write their result piece by piece, so they are always a root.
+_ASSEMBLERS = (ops.Concat, ops.Pad, ops.Scan)
+_KERNEL_NAMES: dict[type, str] = {
+    ops.PackedMatMul: "matmul",
+    ops.PackedConv: "conv",
+    ops.DepthwiseConv: "depthwise",
+    ops.Pool: "pool",
+    ops.Attention: "attention",
+    ops.Concat: "concat",
+    ops.Pad: "pad",
+    ops.Scan: "scan",
+}
+# Bounds the recursion of kernel building, and the C compiler's time for one function.
+_DEPTH_LIMIT = 64
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The rows that the reductions of a stage run over."""
+
+    shape: Shape
+    axes: tuple[int, ...]
+
+    @property
+    def reduced(self) -> Shape:
+        return tuple(1 if axis in self.axes else size for axis, size in enumerate(self.shape))
+
+
+@dataclass(eq=False)
+class Stage:
+    root: Node
+    nodes: list[Node] = field(default_factory=list)  # in graph order, so the root is last
+    anchor: Node | None = None
+    frame: Frame | None = None
+    per_row: list[Node] = field(default_factory=list)  # reductions, and functions of them
+
+    @property
+    def name(self) -> str:
+        """The kind of kernel that computes it."""
+        kind = type((self.anchor or self.root).op)
+        return _KERNEL_NAMES.get(kind, "reduce" if self.frame else "elementwise")
+
+    @property
+    def reads(self) -> list[Node]:
+        """The nodes outside the stage that it reads."""
+        inside = set(self.nodes)
+        operands = (x for node in self.nodes for x in node.operands if x not in inside)
+        return list(dict.fromkeys(operands))
+
+
+@dataclass(frozen=True)
+class _Use:
+    """How a stage gets from its root to one reading of a node."""
+
+    stage: Stage
+    depth: int = 0
+    route: tuple[Node, ...] = ()  # the nodes on the way that rearrange elements, reshapes aside
+    aligned: bool = True  # the node's n-th element is read for the root's n-th
+    framed: bool = True  # the way has no view, so axes keep their meaning
+    repeated: bool = False  # an element is read more than once
+    in_memory: bool = False  # the reader needs an address
+
+    def through(self, node: Node, position: int) -> "_Use":
+        """The use of an operand that follows from this use of `node`."""
+        op, operand = node.op, node.operands[position]
+        use = replace(self, depth=self.depth + 1)
+        grows = operand.type.size != node.type.size
+        if isinstance(op, _POINTWISE):
+            return replace(use, aligned=use.aligned and not grows, repeated=use.repeated or grows)
+        if isinstance(op, ops.Reduce):
+            return replace(use, aligned=False)
+        if isinstance(op, ops.Reshape):
+            return replace(use, framed=False)
+        is_gather = isinstance(op, ops.Gather)
+        return replace(
+            use,
+            route=(*use.route, node),
+            aligned=False,
+            framed=False,
+            repeated=use.repeated or (grows and (is_gather or isinstance(op, ops.Broadcast))),
+            in_memory=use.in_memory or isinstance(op, ANCHORS) or (is_gather and position == 0),
+        )
+
+
+def fuse(graph: Graph, stored: Collection[Node]) -> list[Stage]:
+    """The stages in launch order. Each node of `stored` is the root of one."""
+    position = {node: number for number, node in enumerate(graph.nodes)}
+    ordered = graph.ordered_nodes()
+    frames, epilogues = _find_row_values(graph), _find_epilogues(graph, stored)
+    uses: defaultdict[Node, set[_Use]] = defaultdict(set)
+    deadlines: dict[Node, int] = {}  # the position of the first root that must not come earlier
+    stages = []
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, ops.Source):
+            continue
+        readings = uses.pop(node, set())
+        fusible = node not in stored and all(use.depth < _DEPTH_LIMIT for use in readings)
+        if not (fusible and isinstance(node.op, ops.View) and node not in ordered):
+            on_time = all(
+                position[use.stage.root] <= deadlines.get(node, len(position)) for use in readings
+            )
+            if not (fusible and on_time and _may_join(node, readings, frames, epilogues)):
+                stages.append(Stage(node))
+                readings = {_Use(stages[-1])}
+        for stage in {use.stage for use in readings}:
+            stage.nodes.append(node)
+            if isinstance(node.op, ANCHORS):
+                stage.anchor = node
+            if node in frames and _sets_frame(node, readings):
+                stage.frame = frames[node]
+                stage.per_row.append(node)
+                readings = {replace(use, repeated=False) for use in readings}
+            for earlier in node.after:
+                deadlines[earlier] = min(deadlines.get(earlier, len(position)), position[stage.root])
+        for number, operand in enumerate(node.operands):
+            uses[operand].update(use.through(node, number) for use in readings)
+    for stage in stages:
+        stage.nodes.reverse()
+        stage.per_row.reverse()
+    return stages[::-1]
+
+
+def _sets_frame(node: Node, readings: set[_Use]) -> bool:
+    """Whether a node with one value for each row has to be computed row by row."""
+    return isinstance(node.op, ops.Reduce) or any(use.repeated for use in readings)
+
+
+def _may_join(
+    node: Node, readings: set[_Use], frames: dict[Node, Frame], epilogues: set[Node]
+) -> bool:
+    if len({(use.stage, use.route) for use in readings}) != 1:
+        return False
+    stage = next(iter(readings)).stage
+    if isinstance(node.op, ops.View):
+        return True
+    if isinstance(node.op, _ASSEMBLERS) or any(use.in_memory for use in readings):
+        return False
+    if node in frames and _sets_frame(node, readings):
+        frame = frames[node]
+        return (
+            stage.anchor is None
+            and stage.frame in (None, frame)
+            and stage.root.shape in (frame.shape, frame.reduced)
+            and all(use.framed for use in readings)
+        )
+    if isinstance(node.op, ANCHORS) or node in epilogues:
+        is_vacant = stage.anchor is None and stage.frame is None
+        return is_vacant and all(use.aligned for use in readings)
+    return not any(use.repeated for use in readings)
+
+
+def _find_row_values(graph: Graph) -> dict[Node, Frame]:
+    """Reductions, and what is computed from them with still one value for each row."""
+    frames = {}
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Reduce):
+            frames[node] = Frame(node.operands[0].shape, node.op.axes)
+        elif isinstance(node.op, _POINTWISE):
+            for operand in node.operands:
+                if operand in frames and operand.shape == node.shape:
+                    frames[node] = frames[operand]
+    return frames
+
+
+def _find_epilogues(graph: Graph, stored: Collection[Node]) -> set[Node]:
+    """The nodes that are better computed as an anchor writes than as the next stage reads."""
+    users = graph.users()
+    followers = (*_POINTWISE, ops.Reshape)
+    epilogues: set[Node] = set()
+    for node in graph.nodes:
+        if (isinstance(node.op, ANCHORS) or node in epilogues) and node not in stored:
+            size = node.type.size
+            if all(isinstance(x.op, followers) and x.type.size == size for x in users[node]):
+                epilogues.update(users[node])
+    return epilogues

@@ -1,0 +1,115 @@
+"""Puts the scheduling decisions together, and gathers chains into the steps of a plan."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tensmith.core.machine import Machine
+from tensmith.core.origin import Origin
+from tensmith.core.shapes import Index, replaced
+from tensmith.core.symbolic import Size
+from tensmith.graph import ops
+from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.ir import Graph, Node
+from tensmith.schedule.chains import Chain, form_chains
+from tensmith.schedule.fusion import fuse
+from tensmith.schedule.layout import Order, choose_layouts
+
+
+@dataclass(frozen=True)
+class Nesting:
+    """A tensor is written straight into the padding or concatenation that would copy it."""
+
+    container: Node
+    corner: Index
+
+
+@dataclass(frozen=True)
+class Schedule:
+    graph: Graph
+    orders: Mapping[Node, Order]
+    nestings: Mapping[Node, Nesting]
+    steps: tuple[tuple[Chain, ...], ...]
+
+
+def schedule(graph: Graph, machine: Machine) -> Schedule:
+    graph = _separate_outputs(graph)
+    layouts = choose_layouts(graph)
+    chains = form_chains(graph, fuse(graph, layouts.stored), machine)
+    return Schedule(graph, layouts.orders, _nest(graph, chains), _gather_steps(graph, chains))
+
+
+def corners(node: Node) -> list[Index]:
+    """Where each part of a `Pad` or a `Concat` starts in it."""
+    if isinstance(node.op, ops.Pad):
+        return [tuple(low for low, _ in node.op.margins)]
+    assert isinstance(node.op, ops.Concat)
+    result = []
+    start: Size = 0
+    for part in node.operands:
+        result.append(replaced((0,) * node.rank, node.op.axis, start))
+        start = start + part.shape[node.op.axis]
+    return result
+
+
+def origins(chains: Sequence[Chain]) -> tuple[Origin, ...]:
+    """The source operators behind some chains. Two calls on one line are still two."""
+    nodes = (node for chain in chains for stage in chain.stages for node in stage.nodes)
+    return tuple({id(origin): origin for node in nodes for origin in node.origins}.values())
+
+
+def _separate_outputs(graph: Graph) -> Graph:
+    """Gives each output a node, and so a buffer, of its own."""
+    builder = GraphBuilder()
+    builder.nodes, builder.inputs = list(graph.nodes), list(graph.inputs)
+    builder.origins = (Origin("output"),)
+    outputs: dict[Node, None] = {}
+    for node in graph.outputs:
+        is_taken = node in outputs or isinstance(node.op, ops.Source)
+        outputs[builder.apply("copy", node) if is_taken else node] = None
+    return builder.finish(list(outputs), graph.dimensions)
+
+
+def _nest(graph: Graph, chains: Sequence[Chain]) -> dict[Node, Nesting]:
+    outputs = set(graph.outputs)
+    # The chain whose ring holds each stored node, or None if the node exists whole.
+    rings = {
+        stage.root: None if stage is chain.stages[-1] else chain
+        for chain in chains
+        for stage in chain.stages
+    }
+    nestings = {}
+    for node, ring in rings.items():
+        if isinstance(node.op, ops.Pad | ops.Concat):
+            for part, corner in zip(node.operands, corners(node), strict=False):
+                is_free = part in rings and part not in outputs and part not in nestings
+                if is_free and rings[part] is ring:
+                    nestings[part] = Nesting(node, corner)
+    return nestings
+
+
+def _gather_steps(graph: Graph, chains: Sequence[Chain]) -> tuple[tuple[Chain, ...], ...]:
+    """A chain that only prepares an operand for another, as packing does, shares its step."""
+    readers: defaultdict[Node, set[int]] = defaultdict(set)
+    for number, chain in enumerate(chains):
+        for stage in chain.stages:
+            for node in stage.reads:
+                readers[node].add(number)
+    ordered = graph.ordered_nodes()
+    steps = {number: [chain] for number, chain in enumerate(chains)}
+    for number, chain in enumerate(chains):
+        root = chain.stages[-1].root
+        if len(readers[root]) == 1 and _only_moves_data(chain):
+            (reader,) = readers[root]
+            is_part = set(map(id, root.origins)) <= set(map(id, origins([chains[reader]])))
+            may_wait = reader == number + 1 or all(
+                ordered.isdisjoint(stage.nodes) for member in steps[number] for stage in member.stages
+            )
+            if is_part and may_wait:
+                steps[reader][-1:-1] = steps.pop(number)
+    return tuple(map(tuple, steps.values()))
+
+
+def _only_moves_data(chain: Chain) -> bool:
+    nodes = (node for stage in chain.stages for node in stage.nodes)
+    return all(isinstance(node.op, ops.View | ops.Pad) for node in nodes)
