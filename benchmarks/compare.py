@@ -1,0 +1,162 @@
+"""Measures the engines on one model, taking turns."""
+
+import statistics
+import tempfile
+import timeit
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import tensmith
+from benchmarks import models
+from benchmarks.engines import OURS, Settings
+from benchmarks.peak import peak_multiply_adds
+from benchmarks.worker import EngineFailed, Session, Worker
+from tensmith.cli.timing import wait_until_idle
+
+# A result further than this from eager's is wrong, and its speed does not count.
+TOLERANCE = 1e-4
+
+
+@dataclass
+class Measurement:
+    """One engine on one model. Whatever a failure kept from being measured is None."""
+
+    ready_seconds: float | None = None
+    error: float | None = None
+    seconds: float | None = None  # the median of all calls
+    turn_seconds: list[float] = field(default_factory=list)  # the median of each turn
+    failure: str | None = None
+
+
+@dataclass
+class Comparison:
+    model: str
+    multiply_adds: int
+    engines: dict[str, Measurement]
+    peak: float = 0.0  # multiply-adds per second, measured between the turns as it drifts
+    saved_error: float | None = None  # of Tensmith's file, like the next
+    arena_over_live: float | None = None
+
+    @property
+    def valid_seconds(self) -> dict[str, float]:
+        """The latency of each engine that gave the right result."""
+        return {
+            name: measured.seconds
+            for name, measured in self.engines.items()
+            if measured.seconds is not None and measured.failure is None
+        }
+
+    @property
+    def fastest_peer(self) -> str | None:
+        peers = {name: seconds for name, seconds in self.valid_seconds.items() if name != OURS}
+        return min(peers, key=peers.__getitem__, default=None)
+
+    @property
+    def speed_over_fastest_peer(self) -> float | None:
+        seconds, peer = self.valid_seconds, self.fastest_peer
+        return seconds[peer] / seconds[OURS] if peer and OURS in seconds else None
+
+    def share_of_peak(self, engine: str) -> float | None:
+        seconds = self.valid_seconds.get(engine)
+        return seconds and self.multiply_adds / seconds / self.peak
+
+
+def compare(
+    model: str,
+    engines: Sequence[str],
+    settings: Settings,
+    turns: int,
+    announce: Callable[[str], None],
+) -> Comparison:
+    workload = models.load(model)
+    with torch.no_grad():
+        reference = workload.module(*workload.unseen).numpy()
+        check_reference(reference, workload.module(*workload.example).numpy())
+    measurements = {name: Measurement() for name in engines}
+    comparison = Comparison(model, models.multiply_adds(workload), measurements)
+    wait_until_idle()
+
+    @contextmanager
+    def noting_failure(name: str) -> Iterator[None]:
+        try:
+            yield
+        except EngineFailed as failure:
+            measurements[name].failure = str(failure)
+            del workers[name]
+
+    with ExitStack() as stack:
+        workers = {name: stack.enter_context(closing(Worker())) for name in engines}
+        for name, worker in list(workers.items()):
+            announce(f"{model}: preparing {name}")
+            with noting_failure(name):
+                measurements[name].ready_seconds = worker.ask(
+                    Session.prepare, name, model, settings
+                )
+
+        announce(f"{model}: timing")
+        calls: dict[str, list[float]] = {name: [] for name in engines}
+        for _ in range(turns):
+            comparison.peak = max(comparison.peak, peak_multiply_adds(settings.threads, trials=5))
+            for name, worker in list(workers.items()):
+                with noting_failure(name):
+                    burst = worker.ask(Session.burst)
+                    calls[name] += burst
+                    measurements[name].turn_seconds.append(statistics.median(burst))
+
+        for name, worker in list(workers.items()):
+            measured = measurements[name]
+            measured.seconds = statistics.median(calls[name])
+            with noting_failure(name):
+                measured.error = relative_error(worker.ask(Session.result_on_unseen), reference)
+                require_close(measured.error, "its result")
+                if name == OURS:
+                    check_saved(comparison, worker.ask(Session.save), workload, reference)
+    return comparison
+
+
+def check_saved(
+    comparison: Comparison, path: Path, workload: models.Workload, reference: np.ndarray
+) -> None:
+    loaded = tensmith.load(path)
+    manifest = loaded._executable.manifest
+    comparison.arena_over_live = manifest.arena_bytes / manifest.live_bytes
+    result = loaded(*(tensor.numpy() for tensor in workload.unseen))
+    comparison.saved_error = relative_error(result, reference)
+    require_close(comparison.saved_error, "the saved file's result")
+
+
+def check_reference(reference: np.ndarray, on_other_inputs: np.ndarray) -> None:
+    """Refuses a reference that a wrong engine could match."""
+    if not np.isfinite(reference).all() or reference.std() < 1e-3:
+        raise AssertionError("eager's result is not finite, or is all but constant")
+    if relative_error(on_other_inputs, reference) < 100 * TOLERANCE:
+        raise AssertionError("eager's result hardly depends on the inputs")
+
+
+def relative_error(result: np.ndarray, reference: np.ndarray) -> float:
+    if (result.shape, result.dtype) != (reference.shape, reference.dtype):
+        raise EngineFailed(f"its result is {result.dtype} {result.shape}")
+    if not np.isfinite(result).all():
+        raise EngineFailed("its result is not finite")
+    return float(np.abs(result - reference).max() / np.abs(reference).max())
+
+
+def require_close(error: float, what: str) -> None:
+    if error >= TOLERANCE:
+        raise EngineFailed(f"{what} is further than {TOLERANCE:.0e} from eager's")
+
+
+def tiny_call_seconds(settings: Settings) -> float:
+    """What it costs to call a loaded model that has next to nothing to compute."""
+    inputs = torch.ones(1, 4)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "tiny.tsm")
+        tensmith.compile(torch.nn.Linear(4, 4).eval(), (inputs,)).save(path)
+        loaded, array = tensmith.load(path, threads=settings.threads), inputs.numpy()
+        calls = 1000
+        return statistics.median(timeit.repeat(lambda: loaded(array), number=calls)) / calls

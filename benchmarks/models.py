@@ -1,0 +1,122 @@
+"""The five models, each at batch 1 with inputs to build on and inputs to check on."""
+
+from collections.abc import Callable
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from skimage.io import imread
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+Inputs = tuple[Tensor, ...]
+
+
+class Workload(NamedTuple):
+    module: nn.Module  # in evaluation mode; takes tensors by position and returns one
+    example: Inputs
+    unseen: Inputs  # other values of the same shapes
+
+
+def load(name: str) -> Workload:
+    """The workload of this name in `MODELS`. It is the same in every process."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    workload = MODELS[name]()
+    workload.module.eval().requires_grad_(False)
+    return workload
+
+
+def multiply_adds(workload: Workload) -> int:
+    """Those of the matrix products and convolutions, as PyTorch counts them in eager mode."""
+    # The counter cannot see inside the CPU's fused attention.
+    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        workload.module(*workload.example)
+    return counter.get_total_flops() // 2
+
+
+# Not every peer takes transformers' keyword arguments and output classes, so none is given them.
+class Wrapper(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+
+class Classifier(Wrapper):
+    def forward(self, pixel_values: Tensor) -> Any:
+        return self.model(pixel_values=pixel_values).logits
+
+
+class Encoder(Wrapper):
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Any:
+        return self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+
+
+class Decoder(Wrapper):
+    def forward(self, input_ids: Tensor) -> Any:
+        return self.model(input_ids=input_ids, use_cache=False).logits
+
+
+def mobilenetv2() -> Workload:
+    config = transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
+    model = transformers.MobileNetV2ForImageClassification(config)
+    # With a new model's statistics the activations vanish, and any result would look right.
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+    names = ("astronaut.png", "coffee.png", "ihc.png", "motorcycle_left.png", "rocket.jpg")
+    batch = torch.cat([photograph(name) for name in names])
+    with torch.no_grad():
+        model.train()(torch.cat([batch, batch.flip(-1)]))
+    return on_photographs(model)
+
+
+def resnet50() -> Workload:
+    return on_photographs(
+        transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    )
+
+
+def minilm() -> Workload:
+    model = transformers.AutoModel.from_pretrained(
+        "sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False
+    )
+
+    def sentence(length: int) -> Inputs:
+        mask = (torch.arange(128) < length).long()[None]
+        return torch.randint(model.config.vocab_size, (1, 128)) * mask, mask
+
+    # The padding differs, so an engine that took the mask for a constant fails the check.
+    return Workload(Encoder(model), sentence(120), sentence(97))
+
+
+def distilgpt2() -> Workload:
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    example, unseen = (torch.randint(model.config.vocab_size, (1, 64)) for _ in range(2))
+    return Workload(Decoder(model), (example,), (unseen,))
+
+
+def vit() -> Workload:
+    return on_photographs(
+        transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    )
+
+
+def on_photographs(model: nn.Module) -> Workload:
+    return Workload(Classifier(model), (photograph("astronaut.png"),), (photograph("chelsea.png"),))
+
+
+def photograph(name: str) -> Tensor:
+    """One of the photographs that come with scikit-image: 1x3x224x224, dense, from -1 to 1."""
+    pixels = torch.from_numpy(imread(str(files("skimage.data") / name)))
+    image = pixels.permute(2, 0, 1)[None] / 127.5 - 1
+    resized: Tensor = nn.functional.interpolate(image, (224, 224), mode="bilinear", antialias=True)
+    return resized.clone(memory_format=torch.contiguous_format)
+
+
+MODELS: dict[str, Callable[[], Workload]] = {
+    make.__name__: make for make in (mobilenetv2, resnet50, minilm, distilgpt2, vit)
+}

@@ -1,0 +1,92 @@
+"""Puts the measurements in words, tables and JSON."""
+
+import platform
+from collections.abc import Iterable
+from dataclasses import asdict
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from benchmarks.compare import Comparison
+from benchmarks.engines import ENGINES, OURS
+
+
+def processor() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        lines = []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())
+
+
+def versions(engines: Iterable[str]) -> dict[str, str]:
+    found = {}
+    for package in ("torch", *(ENGINES[name].imports[0] for name in engines)):
+        try:
+            found[package] = version(package)
+        except PackageNotFoundError:
+            found[package] = "not installed"
+    return found
+
+
+def new_table(title: str, label: str, *figures: str) -> Table:
+    table = Table(label, title=title, title_justify="left", box=box.SIMPLE_HEAD)
+    table.min_width = len(title)
+    for heading in figures:
+        table.add_column(heading, justify="right")
+    return table
+
+
+def engines_table(comparison: Comparison) -> Table:
+    floor = comparison.multiply_adds / comparison.peak
+    title = (
+        f"{comparison.model}: {comparison.multiply_adds / 1e9:.2f} GMAC, "
+        f"{floor * 1e3:.1f} ms at the peak of {comparison.peak / 1e9:.1f} GMAC/s"
+    )
+    table = new_table(title, "engine", "median ms", "turns, ms", "of peak", "error", "ready s")
+    failed = any(measured.failure for measured in comparison.engines.values())
+    if failed:
+        table.add_column("failure")
+    for name, measured in comparison.engines.items():
+        turns = [seconds * 1e3 for seconds in measured.turn_seconds]
+        table.add_row(
+            name,
+            figure(measured.seconds and measured.seconds * 1e3, ".2f"),
+            f"{min(turns):.1f}-{max(turns):.1f}" if turns else "-",
+            figure(comparison.share_of_peak(name), ".0%"),
+            figure(measured.error, ".1e"),
+            figure(measured.ready_seconds, ".1f"),
+            *([measured.failure] if failed else []),
+        )
+    return table
+
+
+def summary_table(comparisons: Iterable[Comparison]) -> Table:
+    headings = ("fastest peer", "its time / ours", "of peak", "saved error", "arena / live")
+    table = new_table("Tensmith", "model", *headings)
+    for comparison in comparisons:
+        table.add_row(
+            comparison.model,
+            comparison.fastest_peer or "-",
+            figure(comparison.speed_over_fastest_peer, ".2f"),
+            figure(comparison.share_of_peak(OURS), ".0%"),
+            figure(comparison.saved_error, ".1e"),
+            figure(comparison.arena_over_live, ".2f"),
+        )
+    return table
+
+
+def as_json(comparison: Comparison) -> dict[str, Any]:
+    return asdict(comparison) | {
+        "fastest_peer": comparison.fastest_peer,
+        "speed_over_fastest_peer": comparison.speed_over_fastest_peer,
+        "share_of_peak": comparison.share_of_peak(OURS),
+    }
+
+
+def figure(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)

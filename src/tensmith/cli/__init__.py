@@ -1,0 +1,37 @@
+"""The `tensmith` command. Only `cli.models` imports torch, and only when a model is compiled."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from tensmith.cli.terminal import complain
+from tensmith.errors import TensmithError
+
+# What a shell reports for a process that SIGINT or SIGPIPE has ended.
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns its exit status."""
+    try:
+        from tensmith.cli.arguments import parse  # here, so that an early Ctrl-C is quiet too
+
+        try:
+            arguments = parse(argv)
+            arguments.command(arguments)
+        finally:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes once more as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except (TensmithError, OSError) as error:
+        complain(str(error))
+        return 1
+    except MemoryError:
+        complain("out of memory")
+        return 1
+    return 0

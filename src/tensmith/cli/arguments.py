@@ -1,0 +1,98 @@
+"""The commands and their options."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from tensmith.cli.commands import bench, compile, inspect, run, targets
+from tensmith.cli.shapes import InputShape, parse_input_shape
+from tensmith.cli.terminal import complain
+from tensmith.errors import TensmithError
+from tensmith.runtime.threads import resolve_threads
+
+_MODELS = (
+    "FILE.pt2, FILE.py:FACTORY, MODULE:FACTORY, hf:ORG/NAME, a transformers folder, "
+    "or example:mobilenetv2"
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        complain(f"{message}\nSee `{self.prog} --help`.")
+        self.exit(2)
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """The options, with the function that carries them out as `command`."""
+    parser = _Parser(
+        prog="tensmith",
+        description="Compiles a PyTorch model to native code that runs without PyTorch.",
+        allow_abbrev=False,
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def add(name: str, function: Callable[[argparse.Namespace], None], summary: str) -> _Parser:
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(command=function)
+        return command
+
+    command = add("compile", compile.main, "compile a model, check it against eager, and save it")
+    command.add_argument("model", metavar="MODEL", help=_MODELS)
+    command.add_argument(
+        "-o", "--output", type=Path, metavar="FILE.tsm", help="by default, named after the model"
+    )
+    _add_input_shapes(command)
+    _add_threads(command)
+
+    command = add("run", run.main, "run a compiled model on arrays in files")
+    command.add_argument("artifact", metavar="FILE.tsm")
+    command.add_argument(
+        "inputs", nargs="*", metavar="INPUT", help="FILE.npy, NAME=FILE.npy or FILE.npz"
+    )
+    command.add_argument(
+        "-o", "--output", type=Path, required=True, help="FILE.npz, or FILE.npy for one output"
+    )
+    _add_threads(command)
+
+    command = add("bench", bench.main, "time a compiled model, or compile one and time eager too")
+    command.add_argument("model", metavar="MODEL", help=f"FILE.tsm, {_MODELS}")
+    _add_input_shapes(command)
+    _add_threads(command)
+
+    command = add("inspect", inspect.main, "describe a compiled model without running its code")
+    command.add_argument("artifact", metavar="FILE.tsm")
+    command.add_argument("--json", action="store_true", help="print JSON")
+
+    add("targets", targets.main, "list the instruction sets, and what a build here would use")
+    return parser.parse_args(argv)
+
+
+def _add_input_shapes(command: _Parser) -> None:
+    def input_shape(text: str) -> InputShape:
+        try:
+            return parse_input_shape(text)
+        except TensmithError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    command.add_argument(
+        "--input-shape",
+        dest="shapes",
+        type=input_shape,
+        action="append",
+        default=[],
+        metavar="[NAME=]SHAPE[:DTYPE]",
+        help="such as 1x3x224x224 or input_ids=1x128:int64, once for each input",
+    )
+
+
+def _add_threads(command: _Parser) -> None:
+    def count(text: str) -> int:
+        try:
+            return resolve_threads(int(text))
+        except TensmithError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    command.add_argument(
+        "--threads", type=count, metavar="N", help="by default, one for each available CPU"
+    )

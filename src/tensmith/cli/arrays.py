@@ -1,0 +1,58 @@
+"""Reads and writes `.npy` and `.npz` files, without pickle."""
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from numpy.lib.format import MAGIC_PREFIX, write_array
+
+from tensmith.errors import TensmithError
+from tensmith.runtime.files import replacing
+
+
+def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
+    """The array of an `.npy` file, or those of an `.npz` file by name, whatever it is called."""
+    problem = f"cannot read {str(path)!r}"
+    try:
+        if path.exists() and not path.is_file():  # Opening a pipe could wait for ever.
+            raise TensmithError(f"{problem}: it is not a regular file")
+        with path.open("rb") as file:
+            if not file.read(len(MAGIC_PREFIX)).startswith((MAGIC_PREFIX, b"PK")):
+                raise TensmithError(f"{problem}: it is not an .npy or .npz file")
+            file.seek(0)
+            contents = np.load(file, allow_pickle=False)
+            if isinstance(contents, np.ndarray):
+                return contents
+            with contents:
+                arrays = dict(contents)
+    except TensmithError:
+        raise
+    except OSError as error:
+        raise TensmithError(f"{problem}: {error.strerror or error}") from None
+    except Exception as error:  # NumPy, zipfile and zlib have a dozen kinds for a damaged file.
+        if "allow_pickle" in str(error):
+            raise TensmithError(f"{problem}: it holds Python objects, not numbers") from None
+        reason = str(error).partition("\n")[0]
+        raise TensmithError(f"{problem}: it is damaged ({reason})") from None
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray):
+            raise TensmithError(f"{problem}: its member {name!r} is not an array")
+    return arrays
+
+
+def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    """Writes the file whole or not at all. An `.npy` file takes one array, and drops its name."""
+    try:
+        with replacing(path) as file:
+            if path.suffix == ".npy":
+                (array,) = arrays.values()
+                write_array(file, array, allow_pickle=False)
+                return
+            # Not `np.savez`, which would take an array named "file" for its own argument.
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, array in arrays.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        write_array(member, array, allow_pickle=False)
+    except OSError as error:
+        raise TensmithError(f"cannot write {str(path)!r}: {error.strerror or error}") from None

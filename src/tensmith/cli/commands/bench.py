@@ -1,0 +1,67 @@
+"""`tensmith bench`."""
+
+import argparse
+
+import numpy as np
+
+from tensmith.cli.sources import is_artifact, parse_source
+from tensmith.cli.terminal import counted, note, say, show_table, spell_seconds
+from tensmith.cli.timing import median_seconds
+from tensmith.errors import TensmithError
+from tensmith.runtime.artifact import read_artifact
+from tensmith.runtime.executable import Executable
+from tensmith.runtime.manifest import TensorSpec
+from tensmith.runtime.signature import dtype_of
+from tensmith.runtime.threads import resolve_threads
+
+
+def main(arguments: argparse.Namespace) -> None:
+    (_time_artifact if is_artifact(arguments.model) else _time_beside_eager)(arguments)
+
+
+def _time_artifact(arguments: argparse.Namespace) -> None:
+    if arguments.shapes:
+        raise TensmithError("a compiled model carries its shapes: leave out --input-shape")
+    executable = Executable(read_artifact(arguments.model), arguments.threads)
+    inputs = [_made_up(spec) for spec in executable.manifest.inputs]
+    (seconds,) = median_seconds([lambda: executable.run(inputs)])
+    say(f"{spell_seconds(seconds)} a call (median) on {counted(executable.threads, 'thread')}")
+
+
+def _time_beside_eager(arguments: argparse.Namespace) -> None:
+    source = parse_source(arguments.model)
+    threads = resolve_threads(arguments.threads)
+
+    import torch
+
+    from tensmith.cli.models.build import build_checked
+
+    torch.set_num_threads(threads)
+    subject, compiled = build_checked(source, arguments.shapes, threads)
+    eager, (args, kwargs) = subject.eager, subject.inputs
+    note("Timing")
+    with torch.inference_mode():
+        theirs, ours = median_seconds(
+            [lambda: eager(*args, **kwargs), lambda: compiled(*args, **kwargs)]
+        )
+    show_table(
+        (f"on {counted(threads, 'thread')}", "median", "speed"),
+        [
+            ("eager", spell_seconds(theirs), "1.00x"),
+            ("tensmith", spell_seconds(ours), f"{theirs / ours:.2f}x"),
+        ],
+        figures=("median", "speed"),
+    )
+
+
+def _made_up(spec: TensorSpec) -> np.ndarray:
+    """A file does not say which integers are valid, but 0 is an index into any table."""
+    shape = [extent for extent in spec.shape if isinstance(extent, int)]
+    if len(shape) != len(spec.shape):
+        raise TensmithError(f"cannot make up input {spec.name!r}, as its shape is not fixed")
+    dtype = dtype_of(spec)
+    if "mask" in spec.name:
+        return np.ones(shape, dtype)
+    if dtype.kind == "f":
+        return np.random.default_rng(0).random(shape).astype(dtype)
+    return np.zeros(shape, dtype)

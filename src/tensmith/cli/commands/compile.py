@@ -1,0 +1,20 @@
+"""`tensmith compile`."""
+
+import argparse
+from pathlib import Path
+
+from tensmith.cli.destination import check_destination
+from tensmith.cli.sources import parse_source
+from tensmith.cli.terminal import say, spell_bytes
+
+
+def main(arguments: argparse.Namespace) -> None:
+    source = parse_source(arguments.model)
+    output: Path = arguments.output or Path(f"{source.name}.tsm")
+    check_destination(output, ".tsm")
+
+    from tensmith.cli.models.build import build_checked
+
+    _, compiled = build_checked(source, arguments.shapes, arguments.threads)
+    compiled.save(output)
+    say(f"Wrote {output} ({spell_bytes(output.stat().st_size)}).")

@@ -1,0 +1,127 @@
+"""`tensmith inspect`. It reads the file, and loads none of its code."""
+
+import argparse
+import json
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tensmith.cli.shapes import spell_shape
+from tensmith.cli.terminal import counted, say, show_table, spell_bytes
+from tensmith.runtime.artifact import Artifact, read_artifact
+from tensmith.runtime.manifest import Step, TensorSpec
+from tensmith.runtime.signature import dtype_of
+from tensmith.runtime.threads import resolve_threads
+
+
+def main(arguments: argparse.Namespace) -> None:
+    artifact = read_artifact(arguments.artifact)
+    threads = resolve_threads(None, artifact.manifest.threads)
+    sizes = _sizes(artifact, Path(arguments.artifact), threads)
+    if arguments.json:
+        print(json.dumps(_as_json(artifact, sizes, threads), indent=2))
+    else:
+        _show(artifact, sizes, threads)
+
+
+def _sizes(artifact: Artifact, path: Path, threads: int) -> dict[str, int]:
+    """In bytes. The peak is all that one call needs."""
+    manifest = artifact.manifest
+    memory = {
+        "weights": artifact.weights.size,
+        "arena": manifest.arena_bytes,
+        "scratch": manifest.scratch_bytes * threads,
+        "inputs": sum(map(_fixed_bytes, manifest.inputs)),
+        "outputs": sum(map(_fixed_bytes, manifest.outputs)),
+    }
+    return {
+        "file": path.stat().st_size,
+        "code": sum(len(code.library) + len(code.pool) for code in artifact.code),
+        **memory,
+        "peak_memory": sum(memory.values()),
+        "live": manifest.live_bytes,
+    }
+
+
+def _fixed_bytes(spec: TensorSpec) -> int:
+    """A tensor whose shape changes from call to call is not counted."""
+    extents = (extent if isinstance(extent, int) else 0 for extent in spec.shape)
+    return math.prod(extents) * dtype_of(spec).itemsize
+
+
+def _as_json(artifact: Artifact, sizes: dict[str, int], threads: int) -> dict[str, Any]:
+    manifest = artifact.manifest
+    return {
+        "inputs": [asdict(spec) for spec in manifest.inputs],
+        "outputs": [asdict(spec) for spec in manifest.outputs],
+        "targets": [
+            {"isa": code.isa, "architecture": code.architecture, "system": code.system}
+            for code in artifact.code
+        ],
+        "threads": threads,
+        "bytes": sizes,
+        "steps": [
+            {
+                "name": step.name,
+                "ops": step.ops,
+                "modules": step.modules,
+                "flops": step.flops,
+                "bytes": step.bytes,
+            }
+            for step in manifest.steps
+        ],
+    }
+
+
+def _show(artifact: Artifact, sizes: dict[str, int], threads: int) -> None:
+    manifest = artifact.manifest
+    show_table(
+        ("", "name", "dtype", "shape"),
+        (
+            (role, spec.name, spec.dtype, spell_shape(spec.shape))
+            for role, specs in (("input", manifest.inputs), ("output", manifest.outputs))
+            for spec in specs
+        ),
+    )
+    say()
+    show_table(
+        ("step", "module", "MFLOP", "data", "operators"),
+        map(_step_row, manifest.steps),
+        figures=("MFLOP", "data"),
+    )
+    say()
+    size = {name: spell_bytes(count) for name, count in sizes.items()}
+    flops = sum(step.flops for step in manifest.steps)
+    targets = (f"{code.isa} ({code.architecture} {code.system})" for code in artifact.code)
+    say(f"Built for    {', '.join(targets)}")
+    say(f"Work         {flops / 1e6:,.1f} MFLOP in {counted(len(manifest.steps), 'step')}")
+    say(f"File         {size['file']}: weights {size['weights']}, code {size['code']}")
+    parts = (
+        f"{name} {size[name]}" for name in ("weights", "arena", "scratch", "inputs", "outputs")
+    )
+    say(f"Peak memory  {size['peak_memory']} on {counted(threads, 'thread')}: {', '.join(parts)}")
+
+
+def _step_row(step: Step) -> Sequence[str]:
+    uses = Counter(op.removeprefix("aten.").removesuffix(".default") for op in step.ops)
+    operators = (op if count == 1 else f"{op} x{count}" for op, count in uses.items())
+    return (
+        step.name,
+        _enclosing(step.modules),
+        f"{step.flops / 1e6:,.1f}",
+        spell_bytes(step.bytes),
+        ", ".join(operators),
+    )
+
+
+def _enclosing(modules: Sequence[str]) -> str:
+    """The innermost module that holds them all."""
+    path = []
+    for names in zip(*(module.split(".") for module in modules), strict=False):
+        if len(set(names)) > 1:
+            break
+        path.append(names[0])
+    return ".".join(path)

@@ -1,0 +1,13 @@
+"""Says which extra to install, where an import would fail."""
+
+import importlib.util
+
+from tensmith.errors import TensmithError
+
+
+def require(package: str, extra: str, purpose: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise TensmithError(
+            f"{purpose} needs {package}, which is not installed. "
+            f'In a checkout of Tensmith, run: pip install ".[{extra}]"'
+        )

@@ -1,0 +1,1 @@
+"""Loads, compiles and checks the model that a command names. All of it needs torch."""

@@ -1,0 +1,61 @@
+"""Compares a compiled model's results with eager's."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tensmith.errors import TensmithError
+
+# Far above what another order of additions does to a deep float32 network, which is about 1e-5.
+MAX_ERROR = 1e-3
+_MAX_ROUNDINGS = 8  # the limit for narrower types, in units of their precision
+
+
+def checked_error(results: Sequence[Tensor], references: Sequence[Tensor]) -> float:
+    """The largest relative error of any output. Raises if one is too large to be rounding."""
+    if len(results) != len(references):
+        raise _wrong(f"it has {len(results)} outputs, and eager has {len(references)}")
+    errors = []
+    for index, (result, reference) in enumerate(zip(results, references, strict=True)):
+        if (result.dtype, result.shape) != (reference.dtype, reference.shape):
+            raise _wrong(f"output {index} is {_spelled(result)}, not {_spelled(reference)}")
+        error, limit = relative_error(result, reference), _limit(reference.dtype)
+        if not error <= limit:
+            raise _wrong(f"output {index} has a relative error of {error:.1e}, over {limit:.0e}")
+        errors.append(error)
+    return max(errors, default=0.0)
+
+
+def relative_error(result: Tensor, reference: Tensor) -> float:
+    """The largest difference over the largest magnitude; for integers, the share that differ."""
+    if not reference.numel():
+        return 0.0
+    if not (reference.is_floating_point() or reference.is_complex()):
+        return float((result != reference).double().mean())
+    same = (result == reference) | (result.isnan() & reference.isnan())
+    if not (same | (result.isfinite() & reference.isfinite())).all():
+        return math.inf
+    wide = torch.promote_types(reference.dtype, torch.float64)
+    difference = (result.to(wide) - reference.to(wide)).masked_fill(same, 0).abs().max()
+    scale = reference.masked_fill(~reference.isfinite(), 0).abs().max()
+    return float(difference) / (float(scale) or 1.0)
+
+
+def is_degenerate(reference: Tensor) -> bool:
+    """Whether it holds nothing but zeros, infinities and NaNs, as a wrong result might too."""
+    return not (reference.isfinite() & (reference != 0)).any()
+
+
+def _limit(dtype: torch.dtype) -> float:
+    precision = torch.finfo(dtype).eps if dtype.is_floating_point else 0.0
+    return max(MAX_ERROR, _MAX_ROUNDINGS * precision)
+
+
+def _spelled(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {tuple(tensor.shape)}"
+
+
+def _wrong(how: str) -> TensmithError:
+    return TensmithError(f"the compiled model disagrees with eager, and is discarded: {how}")

@@ -1,0 +1,85 @@
+"""Models from `file.py:factory` and `module:factory`."""
+
+import importlib
+import operator
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from tensmith.cli.models.blame import blaming
+from tensmith.cli.models.exported import from_program
+from tensmith.cli.models.inputs import inputs_for
+from tensmith.cli.models.subject import Inputs, Subject
+from tensmith.cli.shapes import InputShape
+from tensmith.cli.sources import ModelSource
+from tensmith.errors import TensmithError
+
+# Not the file's own name, which may be that of a module in use, and not "__main__".
+_MODULE_NAME = "_tensmith_factory"
+
+
+def from_factory(source: ModelSource, shapes: Sequence[InputShape]) -> Subject:
+    """Any shapes replace the factory's own example inputs."""
+    name = f"{source.location}:{source.factory}"
+    with blaming(f"cannot import {source.location}"):
+        module = (_run_file if source.kind == "file" else _import)(source.location)
+    try:
+        factory = operator.attrgetter(source.factory)(module)
+    except AttributeError:
+        raise TensmithError(f"{source.location} has nothing named {source.factory!r}") from None
+    if isinstance(factory, nn.Module) or not callable(factory):
+        raise TensmithError(
+            f"{name} must be a function that returns a model, but is a {type(factory).__name__}"
+        )
+    with blaming(f"{name} failed"):
+        made = factory()
+
+    model, example = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    inputs = None if example is None or shapes else _as_inputs(example, name)
+    if isinstance(model, ExportedProgram):
+        return from_program(model, shapes, inputs)
+    if not callable(model):
+        raise TensmithError(
+            f"{name} must return a model, or a model and its example inputs, "
+            f"but returned {type(model).__name__}"
+        )
+    if isinstance(model, nn.Module):
+        with blaming(f"cannot put the model of {name} in evaluation mode"):
+            model.eval()
+    return Subject(model, inputs or inputs_for(model, shapes))
+
+
+def _run_file(location: str) -> ModuleType:
+    path = Path(location)
+    _search_first(path.resolve().parent)
+    module = sys.modules[_MODULE_NAME] = ModuleType(_MODULE_NAME)
+    module.__file__ = str(path.resolve())
+    exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
+    return module
+
+
+def _import(name: str) -> ModuleType:
+    _search_first(Path.cwd())
+    return importlib.import_module(name)
+
+
+def _search_first(folder: Path) -> None:
+    """As `python file.py` and `python -m module` do."""
+    sys.path.insert(0, str(folder))
+
+
+def _as_inputs(example: object, name: str) -> Inputs:
+    if isinstance(example, Tensor):
+        return Inputs((example,), {})
+    if isinstance(example, tuple | list):
+        return Inputs(tuple(example), {})
+    if isinstance(example, Mapping):
+        return Inputs((), dict(example))
+    raise TensmithError(
+        f"the example inputs of {name} must be a tensor, a tuple or a dict, "
+        f"but are {type(example).__name__}"
+    )

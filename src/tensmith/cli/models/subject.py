@@ -1,0 +1,20 @@
+"""A model together with inputs to compile it for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch.export import ExportedProgram
+
+
+class Inputs(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Subject:
+    eager: Callable[..., Any]
+    inputs: Inputs
+    exported: ExportedProgram | None = None  # compiled in place of `eager`, which was made from it
+    remarks: tuple[str, ...] = ()  # what a user of the result has to know

@@ -1,0 +1,112 @@
+"""All that the commands print. Names from models and files are shown, never interpreted."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import TextIO
+
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+_UNLIMITED_WIDTH = 100_000  # A pipe gets one line for each row.
+
+
+def say(line: str = "") -> None:
+    """One line of a command's result."""
+    print(_printable(line, sys.stdout))
+
+
+def note(line: str) -> None:
+    """One line about the work, which is no part of the result."""
+    print(_printable(line, sys.stderr), file=sys.stderr)
+
+
+def complain(message: str) -> None:
+    for line in f"tensmith: {message}".split("\n"):
+        note(line)
+
+
+def show_table(
+    headings: Sequence[str], rows: Iterable[Sequence[str]], figures: Collection[str] = ()
+) -> None:
+    """The columns whose headings are among `figures` are set to the right."""
+    columns = (
+        Column(heading, justify="right" if heading in figures else "left", overflow="fold")
+        for heading in headings
+    )
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(_printable(cell, sys.stdout)) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
+    with console.capture() as captured:
+        console.print(table)
+    for line in captured.get().splitlines():
+        print(line.rstrip())
+
+
+@contextlib.contextmanager
+def progress(first_stage: str) -> Iterator[None]:
+    """Shows this stage, and then each one that the compiler logs."""
+    logger = logging.getLogger("tensmith")
+    level, propagate = logger.level, logger.propagate
+    with _stage_display() as show:
+        show(first_stage)
+        handler = _StageHandler(show)
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)
+            logger.setLevel(level)
+            logger.propagate = propagate
+
+
+def spell_bytes(count: int) -> str:
+    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"
+
+
+def spell_seconds(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.1f} us"
+    return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.2f} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+class _StageHandler(logging.Handler):
+    def __init__(self, show: Callable[[str], None]) -> None:
+        super().__init__()
+        self.show = show
+
+    def emit(self, record: logging.LogRecord) -> None:
+        (self.show if record.levelno <= logging.INFO else complain)(record.getMessage())
+
+
+@contextlib.contextmanager
+def _stage_display() -> Iterator[Callable[[str], None]]:
+    """A spinner with a clock on a terminal, and a line for each stage anywhere else."""
+    if not sys.stderr.isatty():
+        yield note
+        return
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as display:
+        task = display.add_task("", total=None)
+        yield lambda stage: display.update(task, description=_printable(stage, sys.stderr))
+
+
+def _printable(text: str, stream: TextIO) -> str:
+    """Spells out control characters, and those that the stream cannot encode."""
+    visible = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    encoding = stream.encoding or "utf-8"
+    return visible.encode(encoding, "backslashreplace").decode(encoding)

@@ -1,0 +1,175 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import tensmith
+from tensmith.cli.models.check import checked_error, relative_error
+from tensmith.cli.models.example import example
+
+LINEAR = """
+def build():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Dropout())
+"""
+X = np.random.default_rng(0).standard_normal((2, 4), np.float32)
+
+
+def linear():
+    torch.manual_seed(0)
+    return torch.nn.Linear(4, 3).requires_grad_(False)
+
+
+def assert_is_linear(path):
+    expected = linear()(torch.from_numpy(X))
+    np.testing.assert_allclose(tensmith.load(path)(X), expected, rtol=1e-5, atol=1e-6)
+
+
+def printed_error(text):
+    return float(re.search(r"Relative error against eager: (\S+)", text)[1])
+
+
+def test_a_factory_in_a_file_is_compiled_checked_and_named_after_it(cli, write):
+    write("net.py", LINEAR)
+    outcome = cli("compile", "net.py:build", "--input-shape", "2x4")
+    assert outcome.status == 0, outcome.err
+    assert printed_error(outcome.out) < 1e-5
+    assert "Exporting the model" in outcome.err
+    assert_is_linear("net.tsm")
+
+
+def test_a_factory_in_a_module_may_bring_its_inputs(cli, write):
+    write("cli_test_layers.py", LINEAR)
+    write(
+        "cli_test_zoo.py",
+        """
+        from cli_test_layers import build
+        def by_name(): return build(), {"input": torch.ones(2, 4)}
+        def alone(): return build(), torch.ones(2, 4)
+        """,
+    )
+    for factory in ("by_name", "alone"):
+        cli.succeeds("compile", f"cli_test_zoo:{factory}")
+        assert_is_linear(f"{factory}.tsm")
+
+
+def test_an_exported_program_carries_its_shapes(cli):
+    torch.export.save(torch.export.export(linear(), (torch.ones(2, 4),)), "net.pt2")
+    cli.succeeds("compile", "net.pt2", "-o", "out.tsm")
+    assert_is_linear("out.tsm")
+
+
+def test_a_wrong_result_fails_and_keeps_the_old_file(cli, write):
+    # Export sees one branch, and eager takes the other.
+    write(
+        "net.py",
+        """
+        def build():
+            return lambda x: x * (1.01 if torch.compiler.is_exporting() else 1.0), torch.ones(4)
+        """,
+    )
+    Path("net.tsm").write_text("old")
+    assert "relative error of 1.0e-02" in cli.fails("compile", "net.py:build")
+    assert Path("net.tsm").read_text() == "old"
+
+
+def test_bench_of_a_model_prints_the_check_and_both_speeds(cli, write):
+    write("net.py", LINEAR)
+    text = cli.succeeds("bench", "net.py:build", "--input-shape", "2x4", "--threads", 1)
+    assert printed_error(text) < 1e-5
+    assert re.search(
+        r"on 1 thread .*\neager +[\d.]+ .?s +1.00x\ntensmith +[\d.]+ .?s +[\d.]+x", text
+    )
+    assert not list(Path().glob("*.tsm"))
+
+
+def test_the_example_is_mobilenetv2_with_lively_seeded_outputs():
+    subject = example([])
+    model, (image,) = subject.eager, subject.inputs.args
+    assert "random weights" in subject.remarks[0]
+    assert sum(weight.numel() for weight in model.parameters()) == 3_504_872
+    with torch.no_grad():
+        logits = model(image)
+        assert logits.shape == (1, 1000)
+        assert 0.05 < logits.std() < 10
+        assert relative_error(model(-image), logits) > 0.05
+        assert torch.equal(example([]).eager(image), logits)
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("\ndef build():\n    return 1 / 0", ["net.py:3: ZeroDivisionError"]),
+        ("\ndef build():\n    return torch.nn.Linear(-1, 1)", ["net.py:3: RuntimeError"]),
+        ("\ndef build(:", ["net.py:2: SyntaxError"]),
+        ("\nimport no_such_package", ["net.py:2: ModuleNotFoundError", "no_such_package"]),
+        ("\nraise SystemExit(0)", ["net.py:2: SystemExit"]),
+        ("\ndef other(): pass", ["nothing named 'build'"]),
+        ("\nbuild = torch.nn.ReLU()", ["must be a function", "ReLU"]),
+        ("\ndef build(): pass", ["must return a model", "NoneType"]),
+        ("\ndef build(size): pass", ["TypeError", "size"]),
+        ("\ndef build(): return torch.nn.ReLU(), 3", ["example inputs", "int"]),
+        ("\ndef build(): return torch.nn.ReLU()", ["(input)", "--input-shape"]),
+        ("\ndef build(): return torch.nn.Linear(4, 3), torch.ones(5)", ["eager", "5:float32"]),
+    ],
+)
+def test_a_mistake_in_a_factory_is_named(cli, write, body, words):
+    write("net.py", body)
+    message = cli.fails("compile", "net.py:build")
+    assert all(word in message for word in words), message
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (["absent.py:build"], "no file 'absent.py'"),
+        (["absent.pt2"], "no file 'absent.pt2'"),
+        (["no_such_module:build"], "No module named 'no_such_module'"),
+        (["net.py"], "net.py:FACTORY"),
+        (["resnet"], "is not a model"),
+        ([""], "is not a model"),
+        (["."], "no config.json"),
+        (["example:resnet"], "example:mobilenetv2"),
+        (["net.tsm"], "is a compiled model"),
+        (["text.pt2"], "cannot read 'text.pt2'"),
+        (["arrays.pt2"], "cannot read 'arrays.pt2'"),
+        (["net.py:build", "-o", "net.py"], "must end in .tsm"),
+        (["net.py:build", "-o", "absent/net.tsm"], "folder does not exist"),
+        (["net.py:build", "--threads", "0"], "from 1 to"),
+        (["net.py:build", "--input-shape", "2,4"], "is not a shape"),
+        (["net.py:build", "--input-shape", "x=2x4"], "takes (input)"),
+        (["net.py:build", "--input-shape", "2x4", "--input-shape", "2x4"], "too many"),
+    ],
+)
+def test_a_mistake_in_the_arguments_is_named(cli, write, words, expected):
+    write("net.py", LINEAR)
+    Path("text.pt2").write_text("hello")
+    with Path("arrays.pt2").open("wb") as file:
+        np.savez(file, X)
+    assert expected in cli.fails("compile", *words)
+
+
+@pytest.mark.parametrize(
+    ("result", "reference", "error"),
+    [
+        ([1.0, -4.5], [1.0, -4.0], 0.125),
+        ([1e-30, 0.0], [2e-30, 0.0], 0.5),
+        ([np.nan, -np.inf, 3.0], [np.nan, -np.inf, 2.0], 0.5),
+        ([np.nan, 1.0], [1.0, 1.0], np.inf),
+        ([1.0, 1.0], [np.nan, 1.0], np.inf),
+        ([np.inf], [-np.inf], np.inf),
+        ([0.5], [0.0], 0.5),
+        ([10**9, 1], [10**9 + 1, 1], 0.5),
+        ([True], [False], 1.0),
+    ],
+)
+def test_relative_error(result, reference, error):
+    assert relative_error(torch.tensor(result), torch.tensor(reference)) == pytest.approx(error)
+
+
+@pytest.mark.parametrize("results", [[], [torch.ones(1)], [torch.ones(2).double()]])
+def test_the_check_neither_broadcasts_nor_converts(results):
+    with pytest.raises(tensmith.TensmithError, match="disagrees"):
+        checked_error(results, [torch.ones(2)])
