@@ -7,11 +7,11 @@ all for a loop known to be empty, and twice for whole vectors and their remainde
         k.store(y, i, k.apply("add", k.load(x, i), 1.0))
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tensmith.core import functions
-from tensmith.core.dtypes import BOOL, INT64, DType, Number, convert
+from tensmith.core.dtypes import BOOL, INT32, INT64, DType, Number, convert
 from tensmith.core.machine import Machine
 from tensmith.core.origin import Origin
 from tensmith.core.shapes import Index, unflatten
@@ -146,9 +146,14 @@ class KernelBuilder:
     def bitcast(self, value: Register, dtype: DType) -> Register:
         return self._compute("bitcast", dtype, value)
 
-    def across(self, function: str, value: Register) -> Register:
+    def shuffle(self, a: Register, b: Register, picks: Iterable[int]) -> Register:
+        result = Register(a.dtype, True)
+        self._emit(ir.Shuffle(result, (a, b), tuple(picks)))
+        return result
+
+    def first(self, value: Register) -> Register:
         result = Register(value.dtype, False)
-        self._emit(ir.Across(result, function, value))
+        self._emit(ir.First(result, value))
         return result
 
     def from_index(self, index: Size) -> Register:
@@ -172,7 +177,8 @@ class KernelBuilder:
         """`value` in the lanes that are in use, and `otherwise` in the rest."""
         if lane is None or lane.count == self.machine.lanes:
             return value
-        used = self.apply("less", self.from_index(self.lane()), self.from_index(lane.count))
+        number, count = (self.cast(self.from_index(n), INT32) for n in (self.lane(), lane.count))
+        used = self.apply("less", number, count)
         return self.apply("select", used, value, self.immediate(otherwise, value.dtype))
 
     def variable(self, initial: Register, vector: bool) -> Variable:
@@ -201,7 +207,7 @@ class KernelBuilder:
     def store(self, buffer: Buffer, offset: Size, value: Register) -> None:
         # Along an axis of extent 1, the one lane in use has been simplified out of the offset.
         if value.vector and ir.lane_of(offset) is None:
-            value = self.across("first", value)
+            value = self.first(value)
         self._buffers[buffer] = None
         self._emit(ir.Store(buffer, offset, value, self.origin))
 

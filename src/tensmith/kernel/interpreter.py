@@ -77,11 +77,10 @@ class _Machine:
                     self._set(result, self._get(operand).view(result.dtype))
                 case ir.Compute(result, function, operands):
                     self._set(result, functions.apply(function, list(map(self._get, operands))))
-                case ir.Across(result, function, operand):
-                    combined, *others = self._get(operand)
-                    for other in others if function != "first" else ():
-                        combined = functions.apply(function, (combined, other))
-                    self._set(result, combined)
+                case ir.Shuffle(result, operands, picks):
+                    self._set(result, np.concatenate(list(map(self._get, operands)))[list(picks)])
+                case ir.First(result, operand):
+                    self._set(result, self._get(operand)[0])
                 case ir.FromIndex(result, index):
                     self._set_lanes(result, self._index(index))
                 case ir.ToIndex(symbol, value):

@@ -81,11 +81,19 @@ class Compute:
 
 
 @dataclass(frozen=True)
-class Across:
-    """Combines all lanes of a vector with a function, or takes the "first"."""
+class Shuffle:
+    """Picks each lane of the result from two vectors, whose lanes are numbered through."""
 
     result: Register
-    function: str
+    operands: tuple[Register, Register]
+    picks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class First:
+    """The first lane of a vector."""
+
+    result: Register
     operand: Register
 
 
@@ -163,7 +171,7 @@ class When:
 
 
 Statement: TypeAlias = (
-    Compute | Across | FromIndex | ToIndex | Load | Store | Prefetch | Assign | Check | Loop | When
+    Compute | Shuffle | First | FromIndex | ToIndex | Load | Store | Prefetch | Assign | Check | Loop | When
 )
 Block: TypeAlias = tuple[Statement, ...]
 
@@ -173,6 +181,18 @@ def walk(block: Block) -> Iterator[Statement]:
         yield statement
         if isinstance(statement, Loop | When):
             yield from walk(statement.body)
+
+
+def operands(statement: Statement) -> tuple[Register, ...]:
+    """The registers that a statement reads, not counting its body."""
+    match statement:
+        case Compute() | Shuffle():
+            return statement.operands
+        case First(operand=value) | ToIndex(value=value) | Check(fault=value):
+            return (value,)
+        case Store(value=value) | Assign(value=value):
+            return (value,)
+    return ()
 
 
 @dataclass(frozen=True, eq=False)

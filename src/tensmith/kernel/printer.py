@@ -57,8 +57,10 @@ class _Printer:
         match statement:
             case ir.Compute(result, function, operands):
                 return f"{define(result)} {function}({', '.join(map(name, operands))})"
-            case ir.Across(result, function, operand):
-                return f"{define(result)} {function} across {name(operand)}"
+            case ir.Shuffle(result, (a, b), picks):
+                return f"{define(result)} lanes {list(picks)} of {name(a)}, {name(b)}"
+            case ir.First(result, operand):
+                return f"{define(result)} first lane of {name(operand)}"
             case ir.FromIndex(result, index):
                 return f"{define(result)} {size(index)}"
             case ir.ToIndex(symbol, value):

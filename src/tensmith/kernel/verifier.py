@@ -42,7 +42,10 @@ def _describe(statement: ir.Statement) -> tuple[list[object], list[Size], list[o
             else:
                 typed = function == "cast" or functions.result_dtype(function, dtypes) == result.dtype
             return [*operands], [], [result], typed and result.vector == any(x.vector for x in operands)
-        case ir.Across(result, _, operand):
+        case ir.Shuffle(result, operands):
+            typed = all(x.vector and x.dtype == result.dtype for x in operands)
+            return [*operands], [], [result], typed
+        case ir.First(result, operand):
             return [operand], [], [result], operand.vector and result.dtype == operand.dtype
         case ir.FromIndex(result, index):
             return [], [index], [result], result.vector == _varies(index)

@@ -114,7 +114,7 @@ def _softmax(site: Site, scores: Buffer, shares: Buffer, rows: int, length: Size
             score = k.in_use(lane_of(key), k.load(scores, row * pitch + key), lowest)
             k.assign(peak, k.apply("at_least", score, peak))
     for row, peak in enumerate(peaks):
-        k.store(shares, row, k.across("at_least", peak))
+        k.store(shares, row, maths.across(k, "at_least", peak))
     for number in k.loop(0, rows):
         highest = k.load(shares, number)
         total = k.variable(k.immediate(0, FLOAT32), vector=True)
@@ -125,5 +125,5 @@ def _softmax(site: Site, scores: Buffer, shares: Buffer, rows: int, length: Size
             k.store(scores, number * pitch + start + k.lane(), weight)
             k.assign(total, k.apply("add", total, weight))
         # The highest score alone gives 1, so only a row with nothing to attend to is raised.
-        divisor = k.apply("at_least", k.across("add", total), 0.5)
+        divisor = k.apply("at_least", maths.across(k, "add", total), 0.5)
         k.store(shares, number, k.apply("divide", 1.0, divisor))

@@ -41,6 +41,14 @@ def apply(k: KernelBuilder, function: str, *operands: Register) -> Register:
     return expand(k, *operands) if expand else k.apply(function, *operands)
 
 
+def across(k: KernelBuilder, function: str, x: Register) -> Register:
+    """All lanes of a vector combined by a function, as a scalar."""
+    distance = lanes = k.machine.lanes
+    while distance := distance // 2:
+        x = apply(k, function, x, k.shuffle(x, x, (lane ^ distance for lane in range(lanes))))
+    return k.first(x)
+
+
 def exp(k: KernelBuilder, x: Register) -> Register:
     x = k.apply("at_most", k.apply("at_least", x, -104.0), 89.0)
     mantissa, biased = _reduce_exp(k, x)

@@ -82,7 +82,7 @@ def _reduce(
     result: ir.Register = sums[0]
     for other in sums[1:]:
         result = maths.apply(k, function, result, other)
-    return k.cast(k.across(function, result) if along_row else result, node.dtype)
+    return k.cast(maths.across(k, function, result) if along_row else result, node.dtype)
 
 
 def _plain(k: KernelBuilder, row: Sequence[Run], start: Index) -> Iterator[tuple[Index, int]]:

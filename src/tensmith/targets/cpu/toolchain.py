@@ -32,7 +32,7 @@ _POOL_FLAGS = (*_COMMON_FLAGS, "-pthread")
 _UNIT_CHARACTERS = 8_000  # Less source than this does not repay a process and a link.
 _OUTPUT_LINES = 20  # of a compiler's complaints, in an error
 
-_INSTALL = "install gcc or clang, or run: pip install 'tensmith[toolchain]'"
+_INSTALL = "install gcc or clang, or run: pip install ziglang"
 _DISK_FULL = re.compile("No space left|NoSpaceLeft|quota exceeded|File too large|File size limit")
 _CHILD_KILLED = re.compile("signal terminated program|command failed due to signal|: Killed")
 

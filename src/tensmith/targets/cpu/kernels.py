@@ -1,0 +1,219 @@
+"""Writes one kernel as the body of a C function."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tensmith.core.dtypes import BOOL, INT32, INT64
+from tensmith.core.symbolic import Size, Symbol, stride, symbols
+from tensmith.kernel import ir
+from tensmith.targets.cpu.indices import Binding, Indices
+from tensmith.targets.cpu.spelling import Speller, c_number, c_type, in_memory
+
+_LONGEST_NESTED = 56  # characters of an expression that is written where it is used
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a kernel's code takes from the program that it is part of."""
+
+    speller: Speller
+    dimensions: Sequence[Symbol]
+    scratch: Mapping[ir.Buffer, Size]  # offsets in bytes
+    failure_code: Callable[[str], int]
+
+
+def tensors_of(kernel: ir.Kernel) -> list[ir.Buffer]:
+    """The buffers that a launch passes, in order."""
+    return [buffer for buffer in kernel.buffers if buffer.space is ir.Space.GLOBAL]
+
+
+def write_kernel(kernel: ir.Kernel, surroundings: Surroundings) -> str:
+    """The text depends on nothing but what the kernel does, so equal kernels give equal text."""
+    return _Writer(kernel, surroundings).write()
+
+
+class _Writer:
+    def __init__(self, kernel: ir.Kernel, surroundings: Surroundings) -> None:
+        self.kernel, self.surroundings, self.speller = kernel, surroundings, surroundings.speller
+        sizes = {symbol: f"size{n}" for n, symbol in enumerate(surroundings.dimensions)}
+        self.indices = Indices({kernel.task: "task", kernel.follows: "follows", **sizes})
+        self.uses = Counter(x for statement in ir.walk(kernel.body) for x in ir.operands(statement))
+        self.names: dict[ir.Register | ir.Buffer, str] = {}
+        self.lines: list[tuple[int, str | Binding]] = []
+        self.depth = 1
+        # The value that the last line defines, which its only user may take in as an expression.
+        self.latest: tuple[ir.Register, str] | None = None
+
+    def write(self) -> str:
+        for number in range(len(self.surroundings.dimensions)):
+            self._line(f"const i64 size{number} = context->sizes[{number}];")
+        for number, buffer in enumerate(tensors_of(self.kernel)):
+            self.names[buffer] = f"tensor{number}"
+            self._line(f"{_element(buffer)} *const tensor{number} = buffers[{number}];")
+        if self.surroundings.scratch:
+            self._line("char *const own = context->scratch + thread * context->scratch_bytes;")
+        for number, (buffer, offset) in enumerate(self.surroundings.scratch.items()):
+            start, name = self.indices.spell(offset), f"scratch{number}"
+            self.names[buffer] = name
+            definition = f"{_element(buffer)} *const {name} = (void *)(own + ({start}));"
+            self.indices.start.lines.append(definition)
+        self._line(self.indices.start)
+        self._block(self.kernel.body)
+        return "".join(
+            f"{'  ' * depth}{line}\n"
+            for depth, entry in self.lines
+            for line in (entry.lines if isinstance(entry, Binding) else [entry])
+        )
+
+    def _block(self, block: ir.Block) -> None:
+        for statement in block:
+            self._statement(statement)
+
+    def _statement(self, statement: ir.Statement) -> None:
+        speller, spell = self.speller, self.indices.spell
+        match statement:
+            case ir.Compute(result, function, operands):
+                values = [self._value(x, result.vector) for x in operands]
+                self._define(result, speller.compute(function, result, operands[-1].dtype, values))
+            case ir.Shuffle(result, (a, b), picks):
+                mask = "i32v" if result.dtype == BOOL else f"i{8 * result.dtype.itemsize}v"
+                words = [mask, self._value(a), self._value(b), *map(str, picks)]
+                self._define(result, f"SHUFFLE({', '.join(words)})")
+            case ir.First(result, operand):
+                self._define(result, f"({c_type(result.dtype)}){self._name(operand)}[0]")
+            case ir.FromIndex(result, index):
+                self._from_index(result, index)
+            case ir.ToIndex(symbol, value):
+                self._line(self.indices.bind(symbol, self._copy(value) + "[lane]" * value.vector))
+            case ir.Load(result, buffer, offset):
+                self._load(result, buffer, offset)
+            case ir.Store(buffer, offset, value):
+                self._store(buffer, offset, value)
+            case ir.Prefetch(buffer, offset):
+                self._line(f"__builtin_prefetch({self._address(buffer, offset)}, 0, 2);")
+            case ir.Assign(variable, value, declares):
+                text = self._value(value, variable.vector)
+                if declares:
+                    self.names[variable] = self.indices.fresh("r")
+                kind = f"{c_type(variable.dtype, variable.vector)} " * declares
+                self._line(f"{kind}{self.names[variable]} = {text};")
+            case ir.Check(fault, message):
+                each = f"FOR_LANES({self.kernel.lanes}) " * fault.vector
+                code = self.surroundings.failure_code(message)
+                fail = f"__atomic_store_n(&context->failure, {code}, __ATOMIC_RELAXED);"
+                self._line(f"{each}if ({self._name(fault)}{'[lane]' * fault.vector}) {fail}")
+            case ir.Loop(symbol, start, stop, body):
+                i = self.indices.fresh("i")
+                head = f"for (i64 {i} = {spell(start)}; {i} < {spell(stop)}; {i}++)"
+                self._nested(head, body, self.indices.bind(symbol, i))
+            case ir.When(amount, body):
+                self._nested(f"if ({spell(amount)} > 0)", body)
+
+    def _nested(self, head: str, body: ir.Block, binding: Binding | None = None) -> None:
+        self._line(f"{head} {{")
+        self.depth += 1
+        if binding:
+            self._line(binding)
+        self._block(body)
+        self.depth -= 1
+        self._line("}")
+
+    def _from_index(self, result: ir.Register, index: Size) -> None:
+        lane = ir.lane_of(index)
+        if lane is None:
+            self._define(result, f"({self.indices.spell(index)})")
+        elif index == lane.expr and lane.count == self.kernel.lanes:
+            self._define(result, self.speller.cast("LANES", INT32, INT64, True))
+        else:
+            self.names[result] = self._lane_by_lane("i64v", index, self.indices.spell(index))
+
+    def _load(self, result: ir.Register, buffer: ir.Buffer, offset: Size) -> None:
+        dtype, lane = in_memory(buffer.dtype), ir.lane_of(offset)
+        if lane is None:
+            value = self._element_at(buffer, offset)
+        elif _lane_stride(offset, lane) != 1:
+            value = self._lane_by_lane(c_type(dtype, True), offset, self._element_at(buffer, offset))
+        else:
+            value = self._move("load", buffer, offset, lane)
+        self._define(result, self.speller.cast(value, dtype, result.dtype, result.vector))
+
+    def _store(self, buffer: ir.Buffer, offset: Size, value: ir.Register) -> None:
+        dtype, lane = in_memory(buffer.dtype), ir.lane_of(offset)
+        text = self.speller.cast(self._value(value, bool(lane)), value.dtype, dtype, bool(lane))
+        if lane is None:
+            self._line(f"{self._element_at(buffer, offset)} = {text};")
+        elif _lane_stride(offset, lane) != 1:
+            name = self.indices.fresh("v")
+            self._line(f"const {c_type(dtype, True)} {name} = {text};")
+            self._line(f"{self._each_lane(offset)} {self._element_at(buffer, offset)} = {name}[lane];")
+        else:
+            self._line(f"{self._move('store', buffer, offset, lane, text)};")
+
+    def _move(self, verb: str, buffer: ir.Buffer, offset: Size, lane: ir.Lane, *value: str) -> str:
+        """A load or a store of neighbouring elements."""
+        arguments = [self._address(buffer, offset - lane.expr)]
+        if lane.count != self.kernel.lanes:
+            verb += "_first"
+            arguments.append(self.indices.spell(lane.count))
+        return self.speller.call(verb, in_memory(buffer.dtype), True, *arguments, *value)
+
+    def _lane_by_lane(self, kind: str, index: Size, element: str) -> str:
+        name = self.indices.fresh("v")
+        self._line(f"{kind} {name} = {{0}};")
+        self._line(f"{self._each_lane(index)} {name}[lane] = {element};")
+        return name
+
+    def _each_lane(self, index: Size) -> str:
+        lane = ir.lane_of(index)
+        assert lane is not None
+        is_simple = isinstance(lane.count, int) and _lane_stride(index, lane) is not None
+        return f"{'UNROLLED ' * is_simple}FOR_LANES({self.indices.spell(lane.count)})"
+
+    def _address(self, buffer: ir.Buffer, offset: Size) -> str:
+        pointer, rest = self.indices.split(self.names[buffer], _element(buffer), offset)
+        return pointer if rest == 0 else f"{pointer} + {self.indices.spell(rest)}"
+
+    def _element_at(self, buffer: ir.Buffer, offset: Size) -> str:
+        pointer, rest = self.indices.split(self.names[buffer], _element(buffer), offset)
+        return f"{pointer}[{self.indices.spell(rest)}]"
+
+    def _name(self, register: ir.Register) -> str:
+        if isinstance(register, ir.Immediate):
+            return c_number(register.value, register.dtype)
+        return self.names[register]
+
+    def _value(self, register: ir.Register, as_vector: bool = False) -> str:
+        if self.latest and self.latest[0] is register:
+            text, self.latest = self.latest[1], None
+            self.lines.pop()
+        else:
+            text = self._name(register)
+        needs_splat = as_vector and not register.vector
+        return self.speller.splat(text, register.dtype) if needs_splat else text
+
+    def _copy(self, register: ir.Register) -> str:
+        """A name that keeps the register's present value."""
+        text, name = self._value(register), self.indices.fresh("at")
+        self._line(f"const {c_type(register.dtype, register.vector)} {name} = {text};")
+        return name
+
+    def _define(self, result: ir.Register, text: str) -> None:
+        name = self.names[result] = self.indices.fresh("v" if result.vector else "s")
+        self._line(f"const {c_type(result.dtype, result.vector)} {name} = {text};")
+        if self.uses[result] == 1 and len(text) <= _LONGEST_NESTED:
+            self.latest = result, text
+
+    def _line(self, line: str | Binding) -> None:
+        self.lines.append((self.depth, line))
+        self.latest = None
+
+
+def _element(buffer: ir.Buffer) -> str:
+    return c_type(in_memory(buffer.dtype))
+
+
+def _lane_stride(offset: Size, lane: ir.Lane) -> Size | None:
+    """The distance between the addresses of neighbouring lanes, if it is always the same."""
+    is_gather = any(isinstance(s, ir.Varying) and s is not lane for s in symbols(offset))
+    return None if is_gather else stride(offset, lane)

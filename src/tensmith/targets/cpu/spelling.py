@@ -1,0 +1,213 @@
+"""How types, numbers and functions are written in C with gcc's vector extensions.
+
+Every vector has the instruction set's number of lanes, whatever its type. A vector of bools is a
+mask of 32-bit lanes, as a comparison of floats gives it; in memory, a bool is a byte.
+"""
+
+import importlib.resources
+import math
+from collections.abc import Sequence
+from string import Template
+
+import numpy as np
+
+from tensmith.core.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, NUMBERS, UINT8, DType, Number
+from tensmith.kernel.ir import Register
+from tensmith.targets.cpu.isa import Isa
+
+_OPERATORS = {
+    "add": "+",
+    "subtract": "-",
+    "multiply": "*",
+    "divide": "/",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "shift_left": "<<",
+    "shift_right": ">>",
+}
+_COMPARISONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<="}
+
+# Portable definitions. $N is the name, $T the type of an element, and $M a mask as wide as $T.
+# A macro, which costs a compiler less than a function, uses each argument once.
+_SCALAR_HELPERS = {
+    "abs": "INLINE $T $N($T x) { return x <= 0 ? 0 - x : x; }",
+    "at_least": "INLINE $T $N($T x, $T bound) { return x < bound ? bound : x; }",
+    "at_most": "INLINE $T $N($T x, $T bound) { return x > bound ? bound : x; }",
+    "fma": "#define $N(a, b, c) ((a) * (b) + (c))",
+    "sqrt": "#define $N $SQRT",
+}
+_VECTOR_HELPERS = {
+    "abs": "INLINE ${T}v $N(${T}v x) { return BLEND($T, $M, x <= 0, 0 - x, x); }",
+    "at_least": "INLINE ${T}v $N(${T}v x, ${T}v low) { return BLEND($T, $M, x < low, low, x); }",
+    "at_most": "INLINE ${T}v $N(${T}v x, ${T}v top) { return BLEND($T, $M, x > top, top, x); }",
+    "fma": "#define $N(a, b, c) ((a) * (b) + (c))",
+    "sqrt": (
+        "INLINE ${T}v $N(${T}v x) {\n"
+        "  FOR_LANES($LANES) x[lane] = $SQRT(x[lane]);\n  return x;\n}"
+    ),
+    "select": (
+        "INLINE ${T}v $N(i32v mask, ${T}v a, ${T}v b) {\n"
+        "  return BLEND($T, $M, CONVERT(mask, ${M}v), a, b);\n}"
+    ),
+    "splat": "#define $N(x) ((${T})(x) - (${T}v){0})",
+    "load": "#define $N(p) (*(const ${T}u *)(p))",
+    "store": "#define $N(p, x) (*(${T}u *)(p) = (x))",
+    # These two touch only the first n elements.
+    "load_first": (
+        "INLINE ${T}v $N(const $T *p, i64 n) {\n"
+        "  ${T}v x = {0};\n  UNROLLED FOR_LANES($LANES) if (lane < n) x[lane] = p[lane];\n"
+        "  return x;\n}"
+    ),
+    "store_first": (
+        "INLINE void $N($T *p, i64 n, ${T}v x) {\n"
+        "  UNROLLED FOR_LANES($LANES) if (lane < n) p[lane] = x[lane];\n}"
+    ),
+}
+
+_BASICS = """\
+#ifndef __has_builtin
+#define __has_builtin(name) 0
+#endif
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define FOR_LANES(n) for (i64 lane = 0; lane < (n); lane++)
+#define CONVERT __builtin_convertvector
+#define BLEND(T, M, mask, a, b) ((T##v)(((M##v)(mask) & (M##v)(a)) | (~(M##v)(mask) & (M##v)(b))))
+#if __has_builtin(__builtin_shufflevector)
+#define SHUFFLE(M, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(M, a, b, ...) __builtin_shuffle(a, b, (M){__VA_ARGS__})
+#endif
+typedef __UINT32_TYPE__ u32;
+typedef __UINT64_TYPE__ u64;
+"""
+
+_INDEX_FUNCTIONS = """\
+INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
+INLINE i64 floor_quotient(i64 a, i64 b) { return a / b - (a % b < 0); }
+INLINE i64 floor_remainder(i64 a, i64 b) { return a % b + (a % b < 0) * b; }
+"""
+
+
+def in_memory(dtype: DType) -> DType:
+    return UINT8 if dtype == BOOL else dtype
+
+
+def c_type(dtype: DType, vector: bool = False) -> str:
+    if dtype == BOOL:
+        return "i32v" if vector else "_Bool"
+    return f"{dtype.kind}{8 * dtype.itemsize}{'v' * vector}"
+
+
+def c_number(value: Number, dtype: DType) -> str:
+    if dtype not in FLOATS:
+        if dtype == INT64 and abs(value) >= 2**31 - 1:  # the lowest has no literal of its own
+            return f"(i64){int(value) % 2**64:#x}u"
+        return f"({c_type(dtype)}){int(value)}" if dtype != INT32 or value < 0 else str(value)
+    suffix = "f" * (dtype == FLOAT32)
+    if math.isnan(value):
+        return f'__builtin_nan{suffix}("")'
+    if math.isinf(value):
+        size = f"__builtin_inf{suffix}()"
+    else:
+        size = np.format_float_scientific(dtype.type(abs(value)), trim="0", exp_digits=1)
+        size = size.removesuffix("e+0") + suffix
+    return f"(-{size})" if math.copysign(1, value) < 0 else size
+
+
+class Speller:
+    """Writes expressions for one instruction set, and keeps the definitions that they need."""
+
+    def __init__(self, isa: Isa) -> None:
+        self.isa = isa
+        self._definitions: dict[str, str] = {}
+
+    def prelude(self) -> str:
+        """All that must precede the expressions written so far."""
+        abi = importlib.resources.files("tensmith.runtime").joinpath("abi.h").read_text("utf-8")
+        numbers = ", ".join(map(str, range(self.isa.lanes)))
+        return "\n".join(
+            [
+                abi,
+                _BASICS + "".join(map(self._declare, NUMBERS)),
+                f"#define LANES ((i32v){{{numbers}}})",
+                _INDEX_FUNCTIONS,
+                *(text for _, text in sorted(self._definitions.items())),
+            ]
+        )
+
+    def call(self, helper: str, dtype: DType, vector: bool, *arguments: str) -> str:
+        name = f"{helper}_{c_type(dtype, vector)}"
+        if name not in self._definitions:
+            self._definitions[name] = self.isa.instructions.get(name) or Template(
+                (_VECTOR_HELPERS if vector else _SCALAR_HELPERS)[helper]
+            ).substitute(
+                N=name,
+                T=c_type(dtype),
+                M=f"i{8 * dtype.itemsize}",
+                LANES=self.isa.lanes,
+                SQRT="__builtin_sqrt" + "f" * (dtype == FLOAT32),
+            )
+        return f"{name}({', '.join(arguments)})"
+
+    def splat(self, scalar: str, dtype: DType) -> str:
+        if dtype == BOOL:
+            return self.call("splat", INT32, True, f"-(i32){scalar}")
+        return self.call("splat", dtype, True, scalar)
+
+    def compute(self, function: str, result: Register, dtype: DType, args: Sequence[str]) -> str:
+        """`dtype` is that of the last operand. If the result is a vector, so are all operands."""
+        vector = result.vector
+        if function == "cast":
+            return self.cast(args[0], dtype, result.dtype, vector)
+        if function == "bitcast":
+            return _bitcast(args[0], dtype, result)
+        if function in _COMPARISONS:
+            return _compare(f"({args[0]} {_COMPARISONS[function]} {args[1]})", dtype, vector)
+        if function == "select" and vector:
+            return self.call(function, INT32 if dtype == BOOL else dtype, True, *args)
+        if function == "select":
+            return f"({args[0]} ? {args[1]} : {args[2]})"
+        if function in _OPERATORS:
+            text = f"({args[0]} {_OPERATORS[function]} {args[1]})"
+        elif function == "not":
+            text = f"({'!' if dtype == BOOL and not vector else '~'}{args[0]})"
+        elif function == "negate":
+            text = f"(-{args[0]})"
+        else:
+            return self.call(function, dtype, vector, *args)
+        # C computes on narrow scalars as on `int`.
+        return f"({c_type(dtype)}){text}" if dtype.itemsize < 4 and not vector else text
+
+    def cast(self, value: str, source: DType, target: DType, vector: bool) -> str:
+        if source == target:
+            return value
+        if target == BOOL:
+            return _compare(f"({value} != 0)", source, vector)
+        if source in FLOATS and target.itemsize < 4:  # so that it wraps, as in PyTorch
+            return self.cast(self.cast(value, source, INT32, vector), INT32, target, vector)
+        if not vector:
+            return f"({c_type(target)}){value}"
+        return f"CONVERT({'-' * (source == BOOL)}{value}, {c_type(target, True)})"
+
+    def _declare(self, dtype: DType) -> str:
+        """A type, a vector of it, and the same vector at any address."""
+        name, size = c_type(dtype), f"vector_size({self.isa.lanes * dtype.itemsize})"
+        builtin = {"f32": "float", "f64": "double"}.get(name, f"__{dtype.name.upper()}_TYPE__")
+        return (
+            f"typedef {builtin} {name}, {name}v __attribute__(({size})),\n"
+            f"  {name}u __attribute__(({size}, aligned(1)));\n"
+        )
+
+
+def _compare(comparison: str, dtype: DType, vector: bool) -> str:
+    is_mask = not vector or dtype == BOOL or dtype.itemsize == 4
+    return comparison if is_mask else f"CONVERT({comparison}, i32v)"
+
+
+def _bitcast(value: str, source: DType, result: Register) -> str:
+    if result.vector:
+        return f"({c_type(result.dtype, True)}){value}"
+    return f"(union {{ {c_type(source)} from; {c_type(result.dtype)} to; }}){{{value}}}.to"
