@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from tensmith.cli.extras import require
+from tensmith.extras import require
 from tensmith.errors import TensmithError
 
 EXAMPLE = "example:mobilenetv2"

@@ -1,0 +1,64 @@
+"""Writes the manifest: what a loader, and a person, need to know about a compiled model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensmith.core.symbolic import Size, bounds, total
+from tensmith.graph import ops
+from tensmith.graph.ir import Node
+from tensmith.kernel import ir
+from tensmith.runtime.manifest import Manifest, SizeRange, Step, TensorSpec, Tree
+from tensmith.schedule.chains import Chain
+from tensmith.schedule.steps import Schedule, origins
+from tensmith.targets.cpu.kernels import tensors_of
+from tensmith.targets.cpu.storage import Storage
+
+
+@dataclass(frozen=True)
+class Interface:
+    """How the graph's flat inputs and outputs appear to the model's caller."""
+
+    arguments: Tree
+    results: Tree
+    output_names: Sequence[str]
+
+
+def describe(
+    interface: Interface,
+    plan: Schedule,
+    program: ir.Program,
+    storage: Storage,
+    failures: tuple[str, ...],
+    threads: int | None,
+) -> Manifest:
+    graph = plan.graph
+    return Manifest(
+        inputs=tuple(_spec(x.op.name, x) for x in graph.inputs if isinstance(x.op, ops.Input)),
+        outputs=tuple(map(_spec, interface.output_names, graph.outputs)),
+        arguments=interface.arguments,
+        results=interface.results,
+        sizes=tuple(SizeRange(d.name, d.low, d.high) for d in graph.dimensions),
+        steps=tuple(map(_step, plan.steps, program.steps)),
+        failures=failures,
+        arena_bytes=_largest(storage.arena.bytes),
+        live_bytes=storage.arena.live_bytes,
+        scratch_bytes=max(map(_largest, storage.scratch_bytes), default=0),
+        threads=threads,
+    )
+
+
+def _spec(name: str, node: Node) -> TensorSpec:
+    shape = tuple(extent if isinstance(extent, int) else str(extent) for extent in node.shape)
+    return TensorSpec(name, node.dtype.name, shape)
+
+
+def _step(chains: Sequence[Chain], kernels: Sequence[ir.Kernel]) -> Step:
+    nodes = [node for chain in chains for stage in chain.stages for node in stage.nodes]
+    flops = total(node.op.flops(node.type, *(x.type for x in node.operands)) for node in nodes)
+    tensors = dict.fromkeys(buffer for kernel in kernels for buffer in tensors_of(kernel))
+    traffic = total(buffer.bytes for buffer in tensors)
+    return Step(chains[-1].name, origins(chains), _largest(flops), _largest(traffic))
+
+
+def _largest(size: Size) -> int:
+    return bounds(size)[1]

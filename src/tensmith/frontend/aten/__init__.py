@@ -1,0 +1,14 @@
+"""A rule for each ATen operator that we import. PyTorch decomposes the others into these."""
+
+from tensmith.frontend.aten import (  # noqa: F401 (importing them fills the table)
+    creation,
+    indexing,
+    layers,
+    pointwise,
+    reductions,
+    views,
+    windows,
+)
+from tensmith.frontend.aten.table import RULES, Builder, why_no_rule
+
+__all__ = ["RULES", "Builder", "why_no_rule"]

@@ -1,0 +1,48 @@
+"""Tensors made from nothing, and copies."""
+
+from typing import Any
+
+from tensmith.core.dtypes import FLOAT64, FLOATS, INT64
+from tensmith.frontend.aten.table import Builder, Operand, imports
+from tensmith.graph import ops
+from tensmith.graph.ir import Node
+
+
+@imports("full", "full_like")
+def _full(g: Builder, shape: Any, value: Operand, *_: Any) -> Node:
+    return g.broadcast(g.operand(value), g.shape)
+
+
+@imports("scalar_tensor")
+def _scalar(g: Builder, value: Operand, *_: Any) -> Node:
+    return g.operand(value)
+
+
+@imports("empty.memory_format", "empty_strided", "empty_permuted")
+def _empty(g: Builder, *_: Any) -> Node:
+    return g.full(g.shape, 0, g.dtype)
+
+
+@imports("arange.start_step")
+def _arange(g: Builder, start: Operand, end: Operand, step: Operand, *_: Any) -> Node:
+    wide = FLOAT64 if g.dtype in FLOATS else INT64
+    count = g.cast(g.add(ops.Iota(g.shape[0])), wide)
+    distance = g.apply("multiply", count, g.operand(step, wide))
+    return g.cast(g.apply("add", distance, g.operand(start, wide)), g.dtype)
+
+
+@imports("alias", "clone", "detach", "lift_fresh_copy", "_to_copy")
+def _convert(g: Builder, x: Node, *_: Any) -> Node:
+    return g.operand(x)
+
+
+@imports("copy")
+def _overwrite(g: Builder, old: Node, new: Operand, *_: Any) -> Node:
+    source = g.operand(new)
+    kept = source.shape[max(0, source.rank - old.rank) :]
+    return g.broadcast(g.reshape(source, kept), g.shape)
+
+
+@imports("_assert_tensor_metadata")
+def _assert_type(g: Builder, *_: Any) -> None:
+    """It held when the model was traced, and types do not change."""

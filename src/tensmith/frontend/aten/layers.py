@@ -1,0 +1,134 @@
+"""Matrix products, normalisation and attention."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tensmith.core.dtypes import BOOL
+from tensmith.core.symbolic import Size
+from tensmith.frontend.aten.reductions import mean
+from tensmith.frontend.aten.table import Builder, imports
+from tensmith.frontend.problems import Unsupported
+from tensmith.graph import ops
+from tensmith.graph.ir import Node
+
+
+@imports("mm", "bmm")
+def _matmul(g: Builder, a: Node, b: Node) -> Node:
+    return g.add(ops.MatMul(), a, b)
+
+
+@imports("addmm")
+def _addmm(g: Builder, bias: Node, a: Node, b: Node, beta: float, alpha: float) -> Node:
+    result = g.apply("multiply", _matmul(g, a, b), alpha)
+    # With a beta of zero, even a NaN in the bias is ignored.
+    return result if beta == 0 else g.apply("add", result, g.apply("multiply", bias, beta))
+
+
+@imports("linear")
+def _linear(g: Builder, x: Node, weights: Node, bias: Node | None) -> Node:
+    x, weights = (g.reshape(y, (1, *y.shape)) if y.rank == 1 else y for y in (x, weights))
+    result = g.reshape(_matmul(g, x, g.permute(weights, (1, 0))), g.shape)
+    return result if bias is None else g.apply("add", result, bias)
+
+
+def per_channel(g: Builder, values: Node, rank: int) -> Node:
+    """One value for each channel, shaped to broadcast along axis 1."""
+    return g.reshape(values, (values.type.size, *(1,) * (rank - 2)))
+
+
+def _standardise(g: Builder, x: Node, axes: Sequence[int], epsilon: float) -> tuple[Node, ...]:
+    """With zero mean and unit variance along the axes; then the mean, and what scaled it."""
+    centre = mean(g, x, axes)
+    deviation = g.apply("subtract", x, centre)
+    variance = mean(g, g.apply("multiply", deviation, deviation), axes)
+    scale = g.apply("divide", 1, g.apply("sqrt", g.apply("add", variance, epsilon)))
+    return g.apply("multiply", deviation, scale), centre, scale
+
+
+def _affine(g: Builder, x: Node, weight: Node | None, bias: Node | None) -> Node:
+    x = x if weight is None else g.apply("multiply", x, weight)
+    return x if bias is None else g.apply("add", x, bias)
+
+
+def _channel_affine(g: Builder, x: Node, weight: Node | None, bias: Node | None) -> Node:
+    weight, bias = (y and per_channel(g, y, x.rank) for y in (weight, bias))
+    return _affine(g, x, weight, bias)
+
+
+@imports("native_layer_norm")
+def _layer_norm(
+    g: Builder, x: Node, shape: Sequence[Size], weight: Node | None, bias: Node | None, eps: float
+) -> list[Node]:
+    result, *statistics = _standardise(g, x, range(x.rank - len(shape), x.rank), eps)
+    return [_affine(g, result, weight, bias), *statistics]
+
+
+@imports("native_group_norm")
+def _group_norm(
+    g: Builder, x: Node, weight: Node | None, bias: Node | None, *sizes_and_eps: Any
+) -> list[Node]:
+    batch, channels, pixels, groups, eps = sizes_and_eps
+    grouped = g.reshape(x, (batch, groups, channels // groups, pixels))
+    result, *statistics = _standardise(g, grouped, (2, 3), eps)
+    result = _channel_affine(g, g.reshape(result, x.shape), weight, bias)
+    return [result, *(g.reshape(y, (batch, groups)) for y in statistics)]
+
+
+@imports("_native_batch_norm_legit_no_training")
+def _batch_norm(
+    g: Builder, x: Node, weight: Node | None, bias: Node | None, *statistics_and_eps: Any
+) -> list[Node]:
+    centre, variance, _, eps = statistics_and_eps
+    deviation = g.apply("sqrt", g.apply("add", variance, eps))
+    scale = g.apply("divide", weight or 1, deviation)
+    shift = g.apply("subtract", bias or 0, g.apply("multiply", centre, scale))
+    return [_channel_affine(g, x, scale, shift)]
+
+
+@imports("_native_batch_norm_legit.no_stats")
+def _batch_norm_of_batch(
+    g: Builder, x: Node, weight: Node | None, bias: Node | None, *settings: Any
+) -> list[Node]:
+    """A layer that keeps no running statistics uses those of the batch in inference too."""
+    result, *_ = _standardise(g, x, (0, *range(2, x.rank)), settings[-1])
+    return [_channel_affine(g, result, weight, bias)]
+
+
+@imports("scaled_dot_product_attention")
+def _attention(
+    g: Builder,
+    queries: Node,
+    keys: Node,
+    values: Node,
+    mask: Node | None,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+    shares_heads: bool,
+) -> Node:
+    if shares_heads:
+        keys, values = (_repeat_heads(g, x, queries.shape[-3]) for x in (keys, values))
+    masks = [] if mask is None else [mask]
+    if is_causal:
+        rows, columns = (g.add(ops.Iota(x.shape[-2])) for x in (queries, keys))
+        masks.append(g.apply("less_equal", columns, g.reshape(rows, (*rows.shape, 1))))
+    bias = [
+        g.apply("select", x, 0, g.operand(-math.inf)) if x.dtype == BOOL else g.operand(x)
+        for x in masks
+    ]
+    if len(bias) == 2:
+        bias = [g.apply("add", *bias)]
+    if scale is None:
+        width = queries.shape[-1]
+        if not isinstance(width, int):
+            raise Unsupported("the width of a head must not be dynamic")
+        scale = 1 / math.sqrt(max(width, 1))
+    operands = (g.broadcast(x, (*g.shape[:-2], *x.shape[-2:])) for x in (queries, keys, values))
+    return g.add(ops.Attention(scale), *operands, *bias)
+
+
+def _repeat_heads(g: Builder, x: Node, heads: Size) -> Node:
+    batch, own, matrix = x.shape[:-3], x.shape[-3], x.shape[-2:]
+    spread = g.broadcast(g.reshape(x, (*batch, own, 1, *matrix)), (*batch, own, heads // own, *matrix))
+    return g.reshape(spread, (*batch, heads, *matrix))

@@ -1,0 +1,123 @@
+"""Reductions and scans along axes."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from tensmith.core.dtypes import BOOL, FLOATS, INT64
+from tensmith.core.symbolic import product
+from tensmith.frontend.aten.table import Builder, axis_of, imports
+from tensmith.graph import ops
+from tensmith.graph.ir import Node
+
+Dims = Sequence[int] | int | None
+
+
+def _axes(x: Node, dims: Dims) -> list[int]:
+    """To most operators, no axes means all of them."""
+    listed = [dims] if isinstance(dims, int) else dims or range(x.rank)
+    return [axis_of(x, dim) for dim in listed] if x.rank else []
+
+
+def mean(g: Builder, x: Node, axes: Sequence[int]) -> Node:
+    return g.apply("divide", g.reduce("add", x, axes), product(x.shape[axis] for axis in axes))
+
+
+def _reduce(function: str, g: Builder, x: Node, dims: Dims = None, *_: Any) -> Node:
+    if g.dtype == BOOL:
+        function = {"add": "maximum", "multiply": "minimum"}.get(function, function)
+    return g.reshape(g.reduce(function, g.operand(x), _axes(x, dims)), g.shape)
+
+
+imports("sum.dim_IntList")(partial(_reduce, "add"))
+imports("prod.dim_int")(partial(_reduce, "multiply"))
+imports("amax", "max")(partial(_reduce, "maximum"))
+imports("amin", "min")(partial(_reduce, "minimum"))
+
+
+@imports("prod")
+def _product(g: Builder, x: Node, *_: Any) -> Node:
+    return _reduce("multiply", g, x)
+
+
+@imports("any", "any.dim", "any.dims")
+def _any(g: Builder, x: Node, dims: Dims = None, *_: Any) -> Node:
+    axes = [] if dims == [] else _axes(x, dims)
+    return g.operand(g.reshape(g.reduce("maximum", g.cast(x, BOOL), axes), g.shape))
+
+
+@imports("mean.dim")
+def _mean(g: Builder, x: Node, dims: Dims, *_: Any) -> Node:
+    return g.reshape(mean(g, g.operand(x), _axes(x, dims)), g.shape)
+
+
+@imports("mean")
+def _mean_of_all(g: Builder, x: Node, *_: Any) -> Node:
+    return _mean(g, x, None)
+
+
+@imports("var.correction", "var_mean.correction")
+def _variance(g: Builder, x: Node, dims: Dims, correction: float | None, *_: Any) -> Any:
+    axes = _axes(x, dims)
+    centre = mean(g, x, axes)
+    deviation = g.apply("subtract", x, centre)
+    count = g.operand(product(x.shape[axis] for axis in axes))
+    freedom = g.apply("maximum", g.apply("subtract", count, 1 if correction is None else correction), 0)
+    squares = g.reduce("add", g.apply("multiply", deviation, deviation), axes)
+    results = [g.reshape(y, g.shape) for y in (g.apply("divide", squares, freedom), centre)]
+    return results if len(g.expected) == 2 else results[0]
+
+
+def _extreme(function: str, g: Builder, x: Node, dim: int, *_: Any) -> list[Node]:
+    """The extreme along an axis, and the first place that has it. A NaN beats every number."""
+    x = g.reshape(x, x.shape or (1,))
+    axis = axis_of(x, dim)
+    best = g.reduce(function, x, [axis])
+    found = g.apply("equal", x, best)
+    if x.dtype in FLOATS:
+        found = g.apply("or", found, g.apply("not_equal", x, x))
+    places = g.apply("select", found, positions(g, x, axis), g.literal(x.shape[axis], INT64))
+    return [g.reshape(best, g.shape), g.reshape(g.reduce("minimum", places, [axis]), g.shape)]
+
+
+def _place_of_extreme(function: str, g: Builder, x: Node, dim: int | None, *_: Any) -> Node:
+    return _extreme(function, g, g.reshape(x, [x.type.size]) if dim is None else x, dim or 0)[1]
+
+
+imports("max.dim")(partial(_extreme, "maximum"))
+imports("min.dim")(partial(_extreme, "minimum"))
+imports("argmax")(partial(_place_of_extreme, "maximum"))
+imports("argmin")(partial(_place_of_extreme, "minimum"))
+
+
+def positions(g: Builder, x: Node, axis: int) -> Node:
+    """Each element's position along an axis, in a shape that broadcasts to that of `x`."""
+    extent = x.shape[axis]
+    return g.reshape(g.add(ops.Iota(extent)), (extent, *(1,) * (x.rank - 1 - axis)))
+
+
+def _scan(function: str, g: Builder, x: Node, dim: int, *_: Any) -> Node:
+    return g.add(ops.Scan(function, axis_of(x, dim)), g.operand(x)) if x.rank else g.operand(x)
+
+
+imports("cumsum")(partial(_scan, "add"))
+imports("cumprod")(partial(_scan, "multiply"))
+
+
+def _below_peak(g: Builder, x: Node, axes: Sequence[int]) -> Node:
+    x = g.operand(x)
+    return g.apply("subtract", x, g.reduce("maximum", x, axes))
+
+
+@imports("_softmax")
+def _softmax(g: Builder, x: Node, dim: int, *_: Any) -> Node:
+    axes = _axes(x, dim)
+    weights = g.apply("exp", _below_peak(g, x, axes))
+    return g.apply("multiply", weights, g.apply("divide", 1, g.reduce("add", weights, axes)))
+
+
+@imports("_log_softmax")
+def _log_softmax(g: Builder, x: Node, dim: int, *_: Any) -> Node:
+    axes = _axes(x, dim)
+    shifted = _below_peak(g, x, axes)
+    return g.apply("subtract", shifted, g.apply("log", g.reduce("add", g.apply("exp", shifted), axes)))

@@ -1,0 +1,55 @@
+"""What cannot be compiled, in the terms of the user's model."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import fx
+
+from tensmith.core.origin import Origin
+from tensmith.errors import TensmithError
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_TORCH = str(Path(torch.__file__).parent)
+_OURS = str(Path(__file__).parent)
+
+
+class Unsupported(Exception):
+    """An operator cannot be compiled with these arguments. The text says why."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    origin: Origin
+    reason: str
+
+
+def origin_of(node: fx.Node, root: str) -> Origin:
+    """`root` is the path that the user's model has in the module that was exported."""
+    *_, (path, _) = ("", None), *(node.meta.get("nn_module_stack") or {}).values()
+    module = "" if path == root else path.removeprefix(f"{root}.")
+    file, line = user_frame(_FRAME.findall(node.meta.get("stack_trace") or ""))
+    return Origin(str(node.target), module, file, line)
+
+
+def user_frame(frames: Sequence[tuple[str, int | str | None]]) -> tuple[str, int]:
+    """The innermost frame outside PyTorch or, for a model made of its layers alone, inside it."""
+    frames = [frame for frame in frames if not frame[0].startswith(_OURS)]
+    outside = [frame for frame in frames if not frame[0].startswith(_TORCH)]
+    file, line = (outside or frames or [("", 0)])[-1]
+    return file, int(line or 0)
+
+
+def report(problems: Sequence[Problem]) -> TensmithError:
+    rows = list(
+        dict.fromkeys(
+            (p.origin.position, p.origin.module or "(model)", f"{p.origin.op}: {p.reason}")
+            for p in problems
+        )
+    )
+    widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
+    lines = [f"  {at:{widths[0]}}  {module:{widths[1]}}  {what}" for at, module, what in rows]
+    head = f"{len(rows)} operation{'s' * (len(rows) != 1)} cannot be compiled"
+    return TensmithError("\n".join([head, *lines]))

@@ -1,0 +1,105 @@
+"""Notices that a model has changed since it was compiled.
+
+This runs before every call, so each check is one pass of C code over a flat list.
+"""
+
+import enum
+import operator
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from tensmith.frontend import internals
+
+
+class Change(enum.Enum):
+    VALUES = enum.auto()  # of weights; the graph is still right
+    STRUCTURE = enum.auto()
+
+
+class Watch:
+    def __init__(
+        self,
+        modules: Iterable[nn.Module],
+        tensors: Iterable[Tensor],
+        tables: Iterable[Mapping[str, Any]] = (),
+    ) -> None:
+        """Watches the modules with all that they hold, these tensors, and the tables' entries."""
+        entries = [(table, key) for table in tables for key in table]
+        for module in dict.fromkeys(inner for outer in modules for inner in outer.modules()):
+            own = vars(module)
+            entries += [(own, k) for k in own if k == "training" or isinstance(own[k], Tensor)]
+            entries += [(table, key) for table in internals.registries(module) for key in table]
+        self._tables = [table for table, _ in entries]
+        self._keys = [key for _, key in entries]
+        self._values = [table[key] for table, key in entries]
+        # A sequence of layers can also grow.
+        self._sequences = list(
+            {id(t): t for t, k in entries if isinstance(t[k], nn.Module) and k == "0"}.values()
+        )
+        self._lengths = list(map(len, self._sequences))
+        held = [*tensors, *(value for value in self._values if isinstance(value, Tensor))]
+        self._tensors = list({id(tensor): tensor for tensor in held}.values())
+        self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._layouts = self._read_layouts()
+        self._versions = self.read_versions()
+
+    def change(self) -> Change | None:
+        try:
+            values = map(operator.getitem, self._tables, self._keys)
+            if not all(map(operator.is_, values, self._values)):
+                return Change.STRUCTURE
+        except KeyError:
+            return Change.STRUCTURE
+        if list(map(len, self._sequences)) != self._lengths:
+            return Change.STRUCTURE
+        # As after `weight.data = other`, or `model.double()`.
+        if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
+            return Change.STRUCTURE
+        if self.read_versions() == self._versions:
+            return None
+        return Change.VALUES if self._read_layouts() == self._layouts else Change.STRUCTURE
+
+    def read_versions(self) -> list[int]:
+        return list(map(internals.version_of, self._counted))
+
+    def accept(self, versions: list[int]) -> None:
+        """Takes these for the versions that were compiled."""
+        self._versions = versions
+
+    def _read_layouts(self) -> list[object]:
+        return [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in self._tensors]
+
+
+class Sightings(TorchFunctionMode):
+    """The modules and the real tensors that traced code uses, such as those of a closure."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.modules: dict[nn.Module, None] = {}
+        self.tensors: dict[int, Tensor] = {}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        for argument in (*args, *(kwargs or {}).values()):
+            for item in argument if isinstance(argument, list | tuple) else (argument,):
+                if isinstance(item, Tensor) and not internals.is_traced(item):
+                    self.tensors[id(item)] = item
+        return func(*args, **(kwargs or {}))
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        thread = threading.current_thread()
+
+        def see(module: nn.Module, args: Any) -> None:
+            if threading.current_thread() is thread:
+                self.modules[module] = None
+
+        with nn.modules.module.register_module_forward_pre_hook(see), self:
+            yield

@@ -1,0 +1,11 @@
+"""What a user asks of a build. It travels through the compiler as this one value."""
+
+from dataclasses import dataclass
+
+from tensmith.targets.cpu.isa import Isa
+
+
+@dataclass(frozen=True)
+class Options:
+    isa: Isa
+    threads: int | None  # None leaves it to the machine that runs the model
