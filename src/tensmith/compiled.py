@@ -49,7 +49,9 @@ def compile(
     if target != "native":
         raise TensmithError(f"target must be 'native', got {target!r}")
     resolve_threads(threads)
-    compiled = CompiledModel(model, Options(native_isa(), None if threads is None else int(threads)))
+    compiled = CompiledModel(
+        model, Options(native_isa(), None if threads is None else int(threads))
+    )
     if isinstance(example_inputs, Tensor):
         example_inputs = (example_inputs,)
     if not isinstance(example_inputs, tuple | list | None):

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from tensmith.extras import require
 from tensmith.errors import TensmithError
+from tensmith.extras import require
 
 EXAMPLE = "example:mobilenetv2"
 

@@ -17,7 +17,6 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
-Size: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 
 # Only the order of two serial numbers matters, so sharing the counter changes no result.
@@ -166,6 +165,9 @@ class Expr:
 
     def __repr__(self) -> str:
         return spell(self, repr)
+
+
+Size: TypeAlias = int | Expr
 
 
 def terms(size: Size) -> tuple[tuple[Monomial, int], ...]:

@@ -1,8 +1,5 @@
 """Runs torch.export, so that what follows sees only tensors in, ATen operators, and tensors out."""
 
-import functools
-import itertools
-import logging
 import threading
 import traceback
 import warnings
@@ -118,7 +115,9 @@ def capture_program(program: ExportedProgram) -> Capture:
         problems = switch_off_training(private.graph_module, "")
         private = private.run_decompositions(_decompositions())
     inputs = [int(tensor) for tensor in call.tensors]
-    return Capture(private, "", call.arguments, results, inputs, list(map(int, outputs)), problems, watch)
+    return Capture(
+        private, "", call.arguments, results, inputs, list(map(int, outputs)), problems, watch
+    )
 
 
 def _with_own_graph(program: ExportedProgram) -> ExportedProgram:

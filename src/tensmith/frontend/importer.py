@@ -1,7 +1,6 @@
 """Translates a captured program to the graph IR, by the rules in `aten/`."""
 
 import operator
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -94,7 +93,9 @@ class _Importer:
         named = internals.named_arguments(node)
         arguments: Any = fx.node.map_arg(list(named.values()), self.values.__getitem__)
         result = RULES[node.target](builder, *arguments)
-        for value, kind in zip(result if isinstance(result, list) else [result], types, strict=False):
+        for value, kind in zip(
+            result if isinstance(result, list) else [result], types, strict=False
+        ):
             if isinstance(value, Node) and value.type != kind:
                 raise CompilerBug(f"the rule for {origin} gives {value.type}, not {kind}")
         return result
@@ -107,7 +108,9 @@ class _Importer:
             return self.values[source][position]
         if node.users:
             origin = origin_of(source, self.capture.root)
-            self.problems.append(Problem(origin, f"its result number {position + 1} is not supported"))
+            self.problems.append(
+                Problem(origin, f"its result number {position + 1} is not supported")
+            )
         return self._stand_in(node)
 
     def _stand_in(self, node: fx.Node) -> Any:

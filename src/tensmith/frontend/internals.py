@@ -38,7 +38,11 @@ def open_container(value: object) -> tuple[list[Any], list[Any] | None, Any] | N
     children, context = entry.flatten_fn(value)
     paths = entry.flatten_with_keys_fn(value)[0] if entry.flatten_with_keys_fn else []
     keys = [getattr(path, "key", getattr(path, "name", None)) for path, _ in paths]
-    return list(children), keys if len(keys) == len(children) and None not in keys else None, context
+    return (
+        list(children),
+        keys if len(keys) == len(children) and None not in keys else None,
+        context,
+    )
 
 
 def close_container(kind: type, children: Iterable[Any], context: Any) -> Any:

@@ -41,7 +41,9 @@ class GraphBuilder:
         return self.add(ops.Constant(array))
 
     def literal(self, value: Number | Expr, dtype: DType) -> Node:
-        return self.add(ops.Literal(value if isinstance(value, Expr) else convert(value, dtype), dtype))
+        return self.add(
+            ops.Literal(value if isinstance(value, Expr) else convert(value, dtype), dtype)
+        )
 
     def full(self, shape: Sequence[Size], value: Number | Expr, dtype: DType) -> Node:
         return self.broadcast(self.literal(value, dtype), shape)

@@ -158,4 +158,6 @@ class _Machine:
         self.registers[register] = np.full((self.lanes,) * register.vector, value, register.dtype)
 
     def _set_lanes(self, register: ir.Register, value: Any) -> None:
-        self._set(register, np.pad(value, (0, self.lanes - len(value))) if register.vector else value)
+        self._set(
+            register, np.pad(value, (0, self.lanes - len(value))) if register.vector else value
+        )

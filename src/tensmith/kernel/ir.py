@@ -171,7 +171,18 @@ class When:
 
 
 Statement: TypeAlias = (
-    Compute | Shuffle | First | FromIndex | ToIndex | Load | Store | Prefetch | Assign | Check | Loop | When
+    Compute
+    | Shuffle
+    | First
+    | FromIndex
+    | ToIndex
+    | Load
+    | Store
+    | Prefetch
+    | Assign
+    | Check
+    | Loop
+    | When
 )
 Block: TypeAlias = tuple[Statement, ...]
 

@@ -40,8 +40,15 @@ def _describe(statement: ir.Statement) -> tuple[list[object], list[Size], list[o
             if function == "bitcast":
                 typed = dtypes[0].itemsize == result.dtype.itemsize
             else:
-                typed = function == "cast" or functions.result_dtype(function, dtypes) == result.dtype
-            return [*operands], [], [result], typed and result.vector == any(x.vector for x in operands)
+                typed = (
+                    function == "cast" or functions.result_dtype(function, dtypes) == result.dtype
+                )
+            return (
+                [*operands],
+                [],
+                [result],
+                typed and result.vector == any(x.vector for x in operands),
+            )
         case ir.Shuffle(result, operands):
             typed = all(x.vector and x.dtype == result.dtype for x in operands)
             return [*operands], [], [result], typed
@@ -50,7 +57,12 @@ def _describe(statement: ir.Statement) -> tuple[list[object], list[Size], list[o
         case ir.FromIndex(result, index):
             return [], [index], [result], result.vector == _varies(index)
         case ir.ToIndex(symbol, value):
-            return [value], [], [symbol], value.dtype == INT64 and value.vector == _varies(symbol.expr)
+            return (
+                [value],
+                [],
+                [symbol],
+                value.dtype == INT64 and value.vector == _varies(symbol.expr),
+            )
         case ir.Load(result, buffer, offset):
             typed = result.dtype == buffer.dtype and result.vector == _varies(offset)
             return [buffer], [offset], [result], typed

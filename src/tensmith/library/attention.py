@@ -42,7 +42,9 @@ def emit_attention(site: Site) -> None:
     *head, part = k.tasks(*heads, ceil_divide(query_count, tile.rows))
 
     packed_keys = _Panels(k.scratch(FLOAT32, round_up(key_count, ops.PANEL) * width), width)
-    packed_values = _Panels(k.scratch(FLOAT32, round_up(value_width, ops.PANEL) * key_count), key_count)
+    packed_values = _Panels(
+        k.scratch(FLOAT32, round_up(value_width, ops.PANEL) * key_count), key_count
+    )
     for _ in k.when(1 - k.continues(part)):
         _pack(site, keys, tuple(head), packed_keys, transposed=True)
         _pack(site, values, tuple(head), packed_values, transposed=False)
@@ -54,7 +56,10 @@ def emit_attention(site: Site) -> None:
     def attend(first: Size, height: int) -> None:
         def query(row: Size) -> Index:
             number = first + row  # rows that overhang a dynamic length repeat the last one
-            return (*head, number if isinstance(query_count, int) else minimum(number, query_count - 1))
+            return (
+                *head,
+                number if isinstance(query_count, int) else minimum(number, query_count - 1),
+            )
 
         def keep_score(row: Size, key: Size, score: Register) -> None:
             offsets = [site.read(x, broadcast_index((*query(row), key), x.shape)) for x in bias]
@@ -71,7 +76,9 @@ def emit_attention(site: Site) -> None:
                 columns=key_count,
                 depth=(width,),
                 left=lambda row, step: site.read(queries, (*query(row), *step)),
-                right=lambda step, key: k.load(packed_keys.buffer, packed_keys.offset(step[0], key)),
+                right=lambda step, key: k.load(
+                    packed_keys.buffer, packed_keys.offset(step[0], key)
+                ),
                 finish=keep_score,
             ),
         )
@@ -83,7 +90,9 @@ def emit_attention(site: Site) -> None:
                 columns=value_width,
                 depth=(key_count,),
                 left=lambda row, step: k.load(scores, row * pitch + step[0]),
-                right=lambda step, c: k.load(packed_values.buffer, packed_values.offset(step[0], c)),
+                right=lambda step, c: k.load(
+                    packed_values.buffer, packed_values.offset(step[0], c)
+                ),
                 finish=finish,
                 finish_cost=site.cost,
             ),
@@ -96,14 +105,20 @@ def emit_attention(site: Site) -> None:
 def _pack(site: Site, matrix: Node, head: Index, panels: _Panels, transposed: bool) -> None:
     """Lanes past the last column become zero, so that no stale number can slow a product down."""
     k = site.k
-    for start, count in k.strips(Span.whole(matrix.shape[-2 if transposed else -1]), k.machine.lanes):
+    for start, count in k.strips(
+        Span.whole(matrix.shape[-2 if transposed else -1]), k.machine.lanes
+    ):
         for step in k.loop(0, panels.depth):
             column = start + k.lane(count)
-            value = site.read(matrix, (*head, column, step) if transposed else (*head, step, column))
+            value = site.read(
+                matrix, (*head, column, step) if transposed else (*head, step, column)
+            )
             k.store(panels.buffer, panels.offset(step, start + k.lane()), value)
 
 
-def _softmax(site: Site, scores: Buffer, shares: Buffer, rows: int, length: Size, pitch: Size) -> None:
+def _softmax(
+    site: Site, scores: Buffer, shares: Buffer, rows: int, length: Size, pitch: Size
+) -> None:
     """Turns scores into weights in place, all but the division. The rows' latencies overlap."""
     k = site.k
     # A finite start makes a row of minus infinity into zeros, not NaN. A NaN survives the exp.

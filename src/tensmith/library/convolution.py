@@ -23,9 +23,7 @@ def emit_convolution(site: Site, row: Row | None) -> None:
     # In channels-last, a row of the window is one stretch of memory, and so one loop.
     taps = (*window.size, channels)
     origin = (0,) * (node.rank - 1)
-    runs = merge_axes(
-        taps, range(len(taps)), lambda tap: site.probe([x], source(0, origin, tap))
-    )
+    runs = merge_axes(taps, range(len(taps)), lambda tap: site.probe([x], source(0, origin, tap)))
 
     def tap_at(step: Index) -> Index:
         tap: Index = (0,) * len(taps)

@@ -51,7 +51,9 @@ def _tile(site: Site, line: Index, first: Size, count: int) -> None:
             for pixel, tap in pairs:
                 place = window.locate((*position, first + pixel), (*outer, tap))
                 value = site.read(x, (image, channel, *place))
-                weight = site.read(weights, (channel // ops.PANEL, *outer, tap, channel % ops.PANEL))
+                weight = site.read(
+                    weights, (channel // ops.PANEL, *outer, tap, channel % ops.PANEL)
+                )
                 k.assign(sums[pixel], k.apply("fma", value, weight, sums[pixel]))
     for pixel, total in enumerate(sums):
         site.finish((*line, first + pixel), total)

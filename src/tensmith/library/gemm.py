@@ -67,7 +67,9 @@ def _choose_tile(machine: Machine, exact_rows: bool, rows: int, columns: int, de
         # With a dynamic number of rows there is no smaller tile at the end, and no typical rest.
         bands = [(rows // height, height), (1, rows % height)]
         if not exact_rows:
-            return max(1, rows / height + 0.5) * math.ceil(needed / vectors) * cycles(height, vectors)
+            return (
+                max(1, rows / height + 0.5) * math.ceil(needed / vectors) * cycles(height, vectors)
+            )
         strips = [(needed // vectors, vectors), (1, needed % vectors)]
         return sum(m * n * cycles(h, v) for m, h in bands for n, v in strips)
 
@@ -91,7 +93,9 @@ def multiply(k: KernelBuilder, p: Product) -> None:
     multiply_block(k, p, tile, Span.whole(p.rows), Span.whole(p.columns))
 
 
-def multiply_in_parallel(k: KernelBuilder, batch: Shape, problem: Callable[[Index], Product]) -> None:
+def multiply_in_parallel(
+    k: KernelBuilder, batch: Shape, problem: Callable[[Index], Product]
+) -> None:
     """A product for each index of `batch`, as the kernel's tasks.
 
     The columns are cut into groups whose weights stay in cache while all rows pass. A thread's
@@ -216,6 +220,8 @@ def _prefetch(
         buffer, start = address
         turns = math.ceil(typical(p.rows) / tile.rows)
         share = math.ceil(_UNROLL * PANEL / turns)  # elements for each round of steps
-        rounds = turn * ceil_divide(product(p.depth), _UNROLL) + flatten(steps[0], p.depth) // _UNROLL
+        rounds = (
+            turn * ceil_divide(product(p.depth), _UNROLL) + flatten(steps[0], p.depth) // _UNROLL
+        )
         for line in range(0, share, PANEL):
             k.prefetch(buffer, start + rounds * share + line)

@@ -28,7 +28,9 @@ class Run:
         return tuple(digits.get(axis, i) for axis, i in enumerate(index))
 
 
-def merge_axes(shape: Shape, axes: Sequence[int], probe: Callable[[Index], list[Size]]) -> list[Run]:
+def merge_axes(
+    shape: Shape, axes: Sequence[int], probe: Callable[[Index], list[Size]]
+) -> list[Run]:
     """Groups `axes`, outermost first, so that no address that `probe` lists needs a division."""
     symbols = [Symbol("axis", 0, extent - 1) for extent in shape]
     offsets = probe(tuple(0 if n == 1 else s.expr for s, n in zip(symbols, shape, strict=True)))
@@ -59,7 +61,9 @@ def share_out(k: KernelBuilder, runs: Sequence[Run], cost: int, vector: bool) ->
     while cut and cost * typical(extents[cut]) <= _TASK_SIZE:
         cost *= max(1, typical(extents[cut]))
         cut -= 1
-    size = round_up(max(1, _TASK_SIZE // cost), k.machine.lanes if vector and cut == len(runs) - 1 else 1)
+    size = round_up(
+        max(1, _TASK_SIZE // cost), k.machine.lanes if vector and cut == len(runs) - 1 else 1
+    )
     assert isinstance(size, int)
     *outer, part = k.tasks(*extents[:cut], ceil_divide(extents[cut], size))
     return [

@@ -106,7 +106,9 @@ def _saturating(
     """
     numerator, denominator, limit = fit
     square = k.apply("at_most", k.apply("multiply", x, x), limit**2)
-    ratio = k.apply("divide", _polynomial(k, numerator, square), _polynomial(k, denominator, square))
+    ratio = k.apply(
+        "divide", _polynomial(k, numerator, square), _polynomial(k, denominator, square)
+    )
     return k.apply("at_most", k.apply("at_least", k.apply("multiply", x, ratio), -1.0), 1.0)
 
 
@@ -128,7 +130,9 @@ def _round(k: KernelBuilder, x: Register) -> Register:
 
 def _floor(k: KernelBuilder, x: Register) -> Register:
     rounded = _round(k, x)
-    return k.apply("select", k.apply("less", x, rounded), k.apply("subtract", rounded, 1.0), rounded)
+    return k.apply(
+        "select", k.apply("less", x, rounded), k.apply("subtract", rounded, 1.0), rounded
+    )
 
 
 def _extreme(clamp: str, logical: str, k: KernelBuilder, a: Register, b: Register) -> Register:

@@ -50,7 +50,9 @@ class Row:
 class Site:
     """A stage, in the kernel that is being built for it."""
 
-    def __init__(self, k: KernelBuilder, stage: Stage, placements: Mapping[Node, Placement]) -> None:
+    def __init__(
+        self, k: KernelBuilder, stage: Stage, placements: Mapping[Node, Placement]
+    ) -> None:
         self.k, self.stage, self.placements = k, stage, placements
         # Values that the kernel holds for the place it is at: an accumulator, a row's reduction.
         self.given: dict[Node, ir.Register] = {}
@@ -141,7 +143,9 @@ class Site:
             value = self.read(chooser, broadcast_index(index[:split], chooser.shape))
             limit = k.from_index(extent)
             if node.op.wraps:
-                value = k.apply("select", k.apply("less", value, 0), k.apply("add", value, limit), value)
+                value = k.apply(
+                    "select", k.apply("less", value, 0), k.apply("add", value, limit), value
+                )
             if value.vector:
                 value = k.in_use(lane, value, 0)
             fault = k.apply("or", k.apply("less", value, 0), k.apply("less_equal", limit, value))

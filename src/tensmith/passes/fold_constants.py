@@ -1,6 +1,6 @@
 """Computes now whatever does not depend on the inputs.
 
-    x @ permute(weights)   ->   x @ constant
+x @ permute(weights)   ->   x @ constant
 """
 
 import numpy as np

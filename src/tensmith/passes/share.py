@@ -1,6 +1,6 @@
 """Computes each value once.
 
-    exp(x) + exp(x)   ->   y = exp(x); y + y
+exp(x) + exp(x)   ->   y = exp(x); y + y
 """
 
 from tensmith.graph.builder import GraphBuilder

@@ -1,8 +1,8 @@
 """Local rewrites that keep every value exactly, NaN, infinity and the sign of zero included.
 
-    permute(permute(x))            ->   permute(x)
-    broadcast(a) + broadcast(b)    ->   broadcast(a + b)
-    select(true, a, b)             ->   a
+permute(permute(x))            ->   permute(x)
+broadcast(a) + broadcast(b)    ->   broadcast(a + b)
+select(true, a, b)             ->   a
 """
 
 from collections.abc import Callable

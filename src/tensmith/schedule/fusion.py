@@ -129,7 +129,9 @@ def fuse(graph: Graph, stored: Collection[Node]) -> list[Stage]:
                 stage.per_row.append(node)
                 readings = {replace(use, repeated=False) for use in readings}
             for earlier in node.after:
-                deadlines[earlier] = min(deadlines.get(earlier, len(position)), position[stage.root])
+                deadlines[earlier] = min(
+                    deadlines.get(earlier, len(position)), position[stage.root]
+                )
         for number, operand in enumerate(node.operands):
             uses[operand].update(use.through(node, number) for use in readings)
     for stage in stages:

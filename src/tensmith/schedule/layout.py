@@ -103,7 +103,9 @@ def _awkward_views(
 def _strides(node: Node, orders: Mapping[Node, Order], stored: set[Node]) -> list[Size | None]:
     """The distance between neighbours along each axis, where that is constant."""
     axes = [Symbol("axis", 0, extent - 1) for extent in node.shape]
-    index = tuple(axis.expr if extent != 1 else 0 for axis, extent in zip(axes, node.shape, strict=True))
+    index = tuple(
+        axis.expr if extent != 1 else 0 for axis, extent in zip(axes, node.shape, strict=True)
+    )
     while isinstance(node.op, ops.View) and node not in stored:
         index, node = node.op.locate(index, node.operands[0].shape), node.operands[0]
     offset = dot(index, dense_strides(node.shape, orders[node]))

@@ -81,7 +81,9 @@ def _pack(sizes: list[int], spans: list[Lifetime], rivals: list[set[int]]) -> di
         offsets: dict[int, int] = {}
         for number in sorted(range(len(sizes)), key=priority):
             offset = 0
-            for start, size in sorted((offsets[n], sizes[n]) for n in rivals[number] if n in offsets):
+            for start, size in sorted(
+                (offsets[n], sizes[n]) for n in rivals[number] if n in offsets
+            ):
                 if offset + sizes[number] <= start:
                     break
                 offset = max(offset, start + size)

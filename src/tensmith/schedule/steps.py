@@ -103,7 +103,9 @@ def _gather_steps(graph: Graph, chains: Sequence[Chain]) -> tuple[tuple[Chain, .
             (reader,) = readers[root]
             is_part = set(map(id, root.origins)) <= set(map(id, origins([chains[reader]])))
             may_wait = reader == number + 1 or all(
-                ordered.isdisjoint(stage.nodes) for member in steps[number] for stage in member.stages
+                ordered.isdisjoint(stage.nodes)
+                for member in steps[number]
+                for stage in member.stages
             )
             if is_part and may_wait:
                 steps[reader][-1:-1] = steps.pop(number)

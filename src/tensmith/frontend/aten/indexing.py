@@ -51,4 +51,6 @@ def _index(g: Builder, x: Node, indices: Sequence[Node | None]) -> Node:
     if max(given) - min(given) >= len(given):
         return taken
     new, before = taken.rank - len(others), min(given)
-    return g.permute(taken, [*range(new, new + before), *range(new), *range(new + before, taken.rank)])
+    return g.permute(
+        taken, [*range(new, new + before), *range(new), *range(new + before, taken.rank)]
+    )

@@ -130,5 +130,7 @@ def _attention(
 
 def _repeat_heads(g: Builder, x: Node, heads: Size) -> Node:
     batch, own, matrix = x.shape[:-3], x.shape[-3], x.shape[-2:]
-    spread = g.broadcast(g.reshape(x, (*batch, own, 1, *matrix)), (*batch, own, heads // own, *matrix))
+    spread = g.broadcast(
+        g.reshape(x, (*batch, own, 1, *matrix)), (*batch, own, heads // own, *matrix)
+    )
     return g.reshape(spread, (*batch, heads, *matrix))

@@ -178,14 +178,18 @@ def _power(g: Builder, base: Operand, exponent: Operand) -> Node:
     y = g.operand(exponent)
     size = g.apply("abs", x)
     is_one = g.apply("or", g.apply("equal", size, 1), g.apply("equal", y, 0))
-    result = g.apply("select", is_one, 1, g.apply("exp", g.apply("multiply", y, g.apply("log", size))))
+    result = g.apply(
+        "select", is_one, 1, g.apply("exp", g.apply("multiply", y, g.apply("log", size)))
+    )
     is_whole = g.apply("equal", g.apply("floor", y), y)
     half = g.apply("multiply", y, 0.5)
     is_odd = g.apply("and", is_whole, g.apply("not_equal", g.apply("floor", half), half))
     has_sign = g.apply("or", g.apply("less", x, 0), g.apply("less", _reciprocal(g, x), 0))
     result = g.apply("select", g.apply("and", has_sign, is_odd), g.apply("negate", result), result)
     is_negative = g.apply("and", g.apply("less", x, 0), g.apply("less", -math.inf, x))
-    return g.apply("select", g.apply("and", is_negative, g.apply("not", is_whole)), math.nan, result)
+    return g.apply(
+        "select", g.apply("and", is_negative, g.apply("not", is_whole)), math.nan, result
+    )
 
 
 def _whole_power(g: Builder, x: Node, exponent: int) -> Node:

@@ -62,7 +62,9 @@ def _variance(g: Builder, x: Node, dims: Dims, correction: float | None, *_: Any
     centre = mean(g, x, axes)
     deviation = g.apply("subtract", x, centre)
     count = g.operand(product(x.shape[axis] for axis in axes))
-    freedom = g.apply("maximum", g.apply("subtract", count, 1 if correction is None else correction), 0)
+    freedom = g.apply(
+        "maximum", g.apply("subtract", count, 1 if correction is None else correction), 0
+    )
     squares = g.reduce("add", g.apply("multiply", deviation, deviation), axes)
     results = [g.reshape(y, g.shape) for y in (g.apply("divide", squares, freedom), centre)]
     return results if len(g.expected) == 2 else results[0]
@@ -120,4 +122,6 @@ def _softmax(g: Builder, x: Node, dim: int, *_: Any) -> Node:
 def _log_softmax(g: Builder, x: Node, dim: int, *_: Any) -> Node:
     axes = _axes(x, dim)
     shifted = _below_peak(g, x, axes)
-    return g.apply("subtract", shifted, g.apply("log", g.reduce("add", g.apply("exp", shifted), axes)))
+    return g.apply(
+        "subtract", shifted, g.apply("log", g.reduce("add", g.apply("exp", shifted), axes))
+    )

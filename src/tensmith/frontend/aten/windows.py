@@ -66,7 +66,14 @@ def _pool(g: Builder, function: str, x: Node, window: ops.Window, fill: Any) -> 
 
 
 def _max_pool(
-    count: int, g: Builder, x: Node, size: Ints, stride: Ints, padding: Ints, dilation: Ints, *_: Any
+    count: int,
+    g: Builder,
+    x: Node,
+    size: Ints,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    *_: Any,
 ) -> list[Node]:
     window = ops.Window(_each(size, count), _each(stride or size, count), _each(dilation, count))
     lowest, _highest = extremes(x.dtype)
@@ -101,7 +108,9 @@ for _count in (2, 3):
     imports(f"avg_pool{_count}d")(partial(_average_pool, _count))
 
 
-@imports("adaptive_avg_pool2d", "adaptive_avg_pool3d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
+@imports(
+    "adaptive_avg_pool2d", "adaptive_avg_pool3d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d"
+)
 def _adaptive_average(g: Builder, x: Node, size: Ints) -> Node:
     axes = range(x.rank - len(size), x.rank)
     x = mean(g, x, [axis for axis in axes if g.shape[axis] == 1])
@@ -116,6 +125,8 @@ def _adaptive_average(g: Builder, x: Node, size: Ints) -> Node:
             split = g.reshape(x, (*before, wanted, extent // wanted, *after))
             x = g.reshape(mean(g, split, [axis + 1]), (*before, wanted, *after))
             continue
-        ends = [(n * extent // wanted, ceil_divide((n + 1) * extent, wanted)) for n in range(wanted)]
+        ends = [
+            (n * extent // wanted, ceil_divide((n + 1) * extent, wanted)) for n in range(wanted)
+        ]
         x = g.concat([mean(g, g.slice(x, axis, a, b - a), [axis]) for a, b in ends], axis)
     return x

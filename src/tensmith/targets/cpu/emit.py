@@ -93,7 +93,11 @@ def _run(
     for number, (step, sources) in enumerate(zip(program.steps, origins, strict=True)):
         lines += ["", *_comments(sources)]
         for kernel in step:
-            arguments = [names[kernel], indices.spell(kernel.count), *map(address, tensors_of(kernel))]
+            arguments = [
+                names[kernel],
+                indices.spell(kernel.count),
+                *map(address, tensors_of(kernel)),
+            ]
             lines.append(f"LAUNCH({', '.join(arguments)})")
         lines.append(f"lap(context, {number}, &since);")
     guard = "if (context->version != TSM_ABI_VERSION) return TSM_WRONG_VERSION;"

@@ -72,7 +72,9 @@ class Indices:
             if ir.lane_of(atom.expr):
                 return text
             self._names[atom] = self.fresh("n")
-            self._last_binding(atom.symbols).lines.append(f"const i64 {self._names[atom]} = {text};")
+            self._last_binding(atom.symbols).lines.append(
+                f"const i64 {self._names[atom]} = {text};"
+            )
         return self._names[atom]
 
     def _function(self, atom: Opaque) -> str:

@@ -133,7 +133,9 @@ class _Writer:
         if lane is None:
             value = self._element_at(buffer, offset)
         elif _lane_stride(offset, lane) != 1:
-            value = self._lane_by_lane(c_type(dtype, True), offset, self._element_at(buffer, offset))
+            value = self._lane_by_lane(
+                c_type(dtype, True), offset, self._element_at(buffer, offset)
+            )
         else:
             value = self._move("load", buffer, offset, lane)
         self._define(result, self.speller.cast(value, dtype, result.dtype, result.vector))
@@ -146,7 +148,9 @@ class _Writer:
         elif _lane_stride(offset, lane) != 1:
             name = self.indices.fresh("v")
             self._line(f"const {c_type(dtype, True)} {name} = {text};")
-            self._line(f"{self._each_lane(offset)} {self._element_at(buffer, offset)} = {name}[lane];")
+            self._line(
+                f"{self._each_lane(offset)} {self._element_at(buffer, offset)} = {name}[lane];"
+            )
         else:
             self._line(f"{self._move('store', buffer, offset, lane, text)};")
 

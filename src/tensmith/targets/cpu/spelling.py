@@ -43,8 +43,7 @@ _VECTOR_HELPERS = {
     "at_most": "INLINE ${T}v $N(${T}v x, ${T}v top) { return BLEND($T, $M, x > top, top, x); }",
     "fma": "#define $N(a, b, c) ((a) * (b) + (c))",
     "sqrt": (
-        "INLINE ${T}v $N(${T}v x) {\n"
-        "  FOR_LANES($LANES) x[lane] = $SQRT(x[lane]);\n  return x;\n}"
+        "INLINE ${T}v $N(${T}v x) {\n  FOR_LANES($LANES) x[lane] = $SQRT(x[lane]);\n  return x;\n}"
     ),
     "select": (
         "INLINE ${T}v $N(i32v mask, ${T}v a, ${T}v b) {\n"
