@@ -137,6 +137,7 @@ class Prefetch:
 
     buffer: Buffer
     offset: Size
+    near: bool  # into the first level of cache, and not only the second
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from tensmith.kernel.builder import Span
 from tensmith.kernel.ir import Buffer, Register, lane_of
 from tensmith.library import gemm, maths
 from tensmith.library.site import Site
+from tensmith.library.tiles import choose_tile
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def emit_attention(site: Site) -> None:
     queries, keys, values, *bias = node.operands
     *heads, query_count, width = queries.shape
     key_count, value_width = values.shape[-2:]
-    tile = gemm.choose_tile(k.machine, query_count, key_count, width)
+    tile = choose_tile(k.machine, query_count, key_count, width)
     *head, part = k.tasks(*heads, ceil_divide(query_count, tile.rows))
 
     packed_keys = _Panels(k.scratch(FLOAT32, round_up(key_count, ops.PANEL) * width), width)

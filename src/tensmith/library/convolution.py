@@ -31,6 +31,12 @@ def emit_convolution(site: Site, row: Row | None) -> None:
             tap = run.place(tap, position)
         return tap
 
+    pixels = (node.shape[0], *node.shape[2:])
+    no_tap = (0,) * len(taps)
+    lines = merge_axes(
+        pixels, range(len(pixels)), lambda pixel: site.probe([x], source(0, pixel, no_tap))
+    )
+
     def problem(group: Size, count: Size, pixel: Callable[[Size], Index]) -> gemm.Product:
         def weight(step: Index, column: Size) -> Index:
             return (group, column // ops.PANEL, *tap_at(step), column % ops.PANEL)
@@ -47,6 +53,7 @@ def emit_convolution(site: Site, row: Row | None) -> None:
             right=lambda step, column: site.read(weights, weight(step, column)),
             finish=lambda number, column, value: site.finish(result(number, column), value),
             finish_cost=site.cost,
+            line=lines[-1].extent if len(lines) > 1 and not row else None,
             panel=lambda column: site.address(weights, weight((0,) * len(runs), column)),
         )
 
@@ -54,7 +61,6 @@ def emit_convolution(site: Site, row: Row | None) -> None:
         for group in site.k.loop(0, groups):
             gemm.multiply(site.k, problem(group, node.shape[-1], lambda i: (row.image, row.y, i)))
     else:
-        pixels = (node.shape[0], *node.shape[2:])
         gemm.multiply_in_parallel(
             site.k,
             (groups,),

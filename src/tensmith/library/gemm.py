@@ -8,19 +8,17 @@ left operand is read one element at a time, so it needs no packing, and may be a
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
 
 from tensmith.core.dtypes import FLOAT32
-from tensmith.core.machine import Machine
 from tensmith.core.shapes import Index, Shape, flatten
 from tensmith.core.symbolic import Size, ceil_divide, minimum, product, round_up, typical
 from tensmith.graph.ops import PANEL
 from tensmith.kernel.builder import KernelBuilder, Span
 from tensmith.kernel.ir import Buffer, Register
+from tensmith.library.tiles import Tile, choose_tile
 
-_MOST_ROWS = 8  # each may need an address register
-_UNROLL = 4
-_FMA_LATENCY = 4.5  # cycles, with a margin: a tile of exactly 8 accumulators runs a little short
+_UNROLL = 2
+_LOOK_AHEAD = 16  # steps, by which weights are called into the first cache
 _TASK_SIZE = 1 << 16  # multiply-adds
 _LONG_EPILOGUE = 12  # instructions, from which a loop over the tile beats a copy for each register
 
@@ -36,60 +34,14 @@ class Product:
     right: Callable[[Index, Size], Register]  # may be read up to the end of the last panel
     finish: Callable[[Size, Size, Register], None]
     finish_cost: int = 1
+    line: Size | None = None  # how many rows at a time are evenly spaced in memory, if not all
     # Where the panel of packed weights that holds a column starts.
     panel: Callable[[Size], tuple[Buffer, Size] | None] = lambda column: None
 
 
-@dataclass(frozen=True)
-class Tile:
-    rows: int
-    columns: int
-
-
-def choose_tile(machine: Machine, rows: Size, columns: Size, depth: Size) -> Tile:
-    exact_rows = isinstance(rows, int)
-    sizes = (max(1, typical(size)) for size in (rows, columns, depth))
-    return _choose_tile(machine, exact_rows, *sizes)
-
-
-@cache
-def _choose_tile(machine: Machine, exact_rows: bool, rows: int, columns: int, depth: int) -> Tile:
-    """The fastest by a model of a core that starts two multiply-adds and two loads each cycle."""
-    needed = math.ceil(columns / machine.lanes)
-
-    def cycles(height: int, vectors: int) -> float:
-        if not height * vectors:
-            return 0
-        loads = height + vectors
-        return max(height * vectors / 2, loads / 2, _FMA_LATENCY) + loads / 20
-
-    def total(height: int, vectors: int) -> float:
-        # With a dynamic number of rows there is no smaller tile at the end, and no typical rest.
-        bands = [(rows // height, height), (1, rows % height)]
-        if not exact_rows:
-            return (
-                max(1, rows / height + 0.5) * math.ceil(needed / vectors) * cycles(height, vectors)
-            )
-        strips = [(needed // vectors, vectors), (1, needed % vectors)]
-        return sum(m * n * cycles(h, v) for m, h in bands for n, v in strips)
-
-    def suits(height: int, vectors: int) -> bool:
-        width = vectors * machine.lanes
-        fits = (height + 1) * vectors + 1 <= machine.registers
-        whole_panels = width % PANEL == 0 or PANEL % width == 0 or vectors == needed
-        # Weights that are read again for each row of tiles should stay in the core's cache.
-        stays = width <= PANEL or height >= rows or 8 * width * depth <= machine.cache_bytes
-        return fits and whole_panels and stays
-
-    heights = range(min(rows, _MOST_ROWS) if exact_rows else _MOST_ROWS, 0, -1)
-    shapes = [(h, v) for h in heights for v in range(min(needed, 8), 0, -1) if suits(h, v)]
-    height, vectors = min(shapes, key=lambda shape: total(*shape))
-    return Tile(height, vectors * machine.lanes)
-
-
 def multiply(k: KernelBuilder, p: Product) -> None:
     """The whole product, within one task."""
-    tile = choose_tile(k.machine, p.rows, p.columns, product(p.depth))
+    tile = choose_tile(k.machine, p.rows, p.columns, product(p.depth), p.line)
     multiply_block(k, p, tile, Span.whole(p.rows), Span.whole(p.columns))
 
 
@@ -103,7 +55,7 @@ def multiply_in_parallel(
     weights arrive from memory at a steady rate instead of in bursts that stall the first tile.
     """
     p, machine = problem((0,) * len(batch)), k.machine
-    tile = choose_tile(machine, p.rows, p.columns, product(p.depth))
+    tile = choose_tile(machine, p.rows, p.columns, product(p.depth), p.line)
     rows, columns, depth = (max(1, typical(n)) for n in (p.rows, p.columns, product(p.depth)))
     strips = math.ceil(columns / tile.columns)
     group = strips
@@ -168,11 +120,15 @@ def _multiply_tile(
 
     zero = k.immediate(0, FLOAT32)
     sums = [[k.variable(zero, vector=True) for _ in columns] for _ in range(height)]
+    panels = list(filter(None, map(p.panel, columns[:: max(1, PANEL // lanes)])))
     for steps in _steps(k, p.depth):
         if ahead:
             for start in range(0, len(columns) * lanes, PANEL):
                 _prefetch(k, p, column + start + ahead, first // tile.rows, tile, steps)
         for step in steps:
+            soon = (flatten(step, p.depth) + _LOOK_AHEAD) * PANEL
+            for buffer, start in panels if tile.streams else ():
+                k.prefetch(buffer, start + soon, near=True)
             rights = [p.right(step, c + k.lane()) for c in columns]
             for number, row_sums in enumerate(sums):
                 left = p.left(row(number), step)
@@ -224,4 +180,4 @@ def _prefetch(
             turn * ceil_divide(product(p.depth), _UNROLL) + flatten(steps[0], p.depth) // _UNROLL
         )
         for line in range(0, share, PANEL):
-            k.prefetch(buffer, start + rounds * share + line)
+            k.prefetch(buffer, start + rounds * share + line, near=False)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tensmith.core.machine import Machine
-from tensmith.core.shapes import Index, dense_strides, replaced
+from tensmith.core.shapes import Index, replaced
 from tensmith.core.symbolic import maximum, minimum, product
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
@@ -58,14 +58,14 @@ class _Lowering:
             outer = self.placements[nesting.container]
             corner = tuple(a + b for a, b in zip(outer.corner, nesting.corner, strict=True))
             return replace(outer, corner=corner)
-        order, corner = self.schedule.orders[node], (0,) * node.rank
+        layout, corner = self.schedule.layouts[node], (0,) * node.rank
         if node not in self.rings:
-            buffer = ir.Buffer(node.dtype, node.type.size)
-            return Placement(buffer, order, dense_strides(node.shape, order), corner)
+            buffer = ir.Buffer(node.dtype, product(layout.room(node.shape)))
+            return Placement(buffer, layout.order, layout.strides(node.shape), corner)
         shape = replaced(replaced(node.shape, 0, 1), ROW_AXIS, self.rings[node])
-        buffer = ir.Buffer(node.dtype, product(shape), ir.Space.SHARED)
-        strides = replaced(dense_strides(shape, order), 0, 0)
-        return Placement(buffer, order, strides, corner, self.rings[node])
+        buffer = ir.Buffer(node.dtype, product(layout.room(shape)), ir.Space.SHARED)
+        strides = replaced(layout.strides(shape), 0, 0)
+        return Placement(buffer, layout.order, strides, corner, self.rings[node])
 
     def kernels(self, chain: Chain) -> Iterator[ir.Kernel]:
         stage, root = chain.stages[-1], chain.stages[-1].root
@@ -120,7 +120,7 @@ class _Lowering:
             case _ if stage.frame:
                 first = stage.per_row[0]
                 data = first.operands[0] if isinstance(first.op, ops.Reduce) else stage.root
-                emit_reduction(site, self.schedule.orders[data])
+                emit_reduction(site, self.schedule.layouts[data].order)
             case _:
                 emit_map(site, row)
 

@@ -4,11 +4,10 @@ The graph keeps PyTorch's axes throughout. A layout changes only the strides tha
 no transposes are inserted, and a producer writes directly what its consumer wants.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from tensmith.core.shapes import dense_strides, dot
+from tensmith.core.shapes import Shape, dense_strides, dot, replaced
 from tensmith.core.symbolic import Size, Symbol, stride, typical
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
@@ -16,30 +15,57 @@ from tensmith.graph.ir import Graph, Node
 Order: TypeAlias = tuple[int, ...]  # the axes, outermost first
 
 _WINDOWED = (ops.PackedConv, ops.DepthwiseConv, ops.Pool)
-# With fewer channels than this, as in an image, copying into channels-last costs more than it saves.
+# With fewer channels, as in an image, copying into channels-last costs more than it saves.
 _FEW_CHANNELS = 8
+# Rows this many bytes apart share two sets of the first cache, too few for a tile's rows.
+_COLLIDING_PITCH = 2048
+_CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
+class Layout:
+    order: Order
+    gap: int = 0  # unused elements after each run of the innermost axis
+
+    def room(self, shape: Shape) -> Shape:
+        """The shape of the memory that a tensor takes."""
+        if not self.gap:
+            return shape
+        return replaced(shape, self.order[-1], shape[self.order[-1]] + self.gap)
+
+    def strides(self, shape: Shape) -> tuple[Size, ...]:
+        return dense_strides(self.room(shape), self.order)
+
+
+@dataclass
 class Layouts:
-    orders: Mapping[Node, Order]  # of every node, should it be stored
-    stored: frozenset[Node]  # the nodes that must be
+    of: dict[Node, Layout] = field(default_factory=dict)  # every node, should it be stored
+    stored: set[Node] = field(default_factory=set)  # the nodes that must be
+
+    def strides(self, node: Node) -> list[Size | None]:
+        """The distance between neighbours along each axis, where that is constant."""
+        axes = [Symbol("axis", 0, extent - 1) for extent in node.shape]
+        index = tuple(0 if n == 1 else axis.expr for axis, n in zip(axes, node.shape, strict=True))
+        while isinstance(node.op, ops.View) and node not in self.stored:
+            index, node = node.op.locate(index, node.operands[0].shape), node.operands[0]
+        offset = dot(index, self.of[node].strides(node.shape))
+        return [stride(offset, axis) for axis in axes]
 
 
 def choose_layouts(graph: Graph) -> Layouts:
     users = graph.users()
     outputs = set(graph.outputs)
-    orders: dict[Node, Order] = {}
-    stored = set(outputs)
+    layouts = Layouts(stored=set(outputs))
     for node in graph.nodes:
         if node in outputs or isinstance(node.op, ops.Source):
-            orders[node] = _row_major(node)
+            layouts.of[node] = Layout(_row_major(node))
         else:
-            orders[node] = _wanted_order(node, users[node]) or _natural_order(node, orders)
-        for operand, order in _awkward_views(node, orders, stored):
-            stored.add(operand)
-            orders[operand] = order
-    return Layouts(orders, frozenset(stored))
+            order = _wanted_order(node, users[node]) or _natural_order(node, layouts)
+            layouts.of[node] = Layout(order, _gap(node, order))
+        for operand, order in _awkward_views(node, layouts):
+            layouts.stored.add(operand)
+            layouts.of[operand] = Layout(order)
+    return layouts
 
 
 def _row_major(node: Node) -> Order:
@@ -48,6 +74,13 @@ def _row_major(node: Node) -> Order:
 
 def _channels_last(node: Node) -> Order:
     return (0, *range(2, node.rank), 1)
+
+
+def _gap(node: Node, order: Order) -> int:
+    if node.rank < 2 or node.type.size == node.shape[order[-1]]:
+        return 0
+    pitch = node.shape[order[-1]] * node.dtype.itemsize
+    return _CACHE_LINE // node.dtype.itemsize if pitch % _COLLIDING_PITCH == 0 else 0
 
 
 def _wanted_order(node: Node, users: list[Node]) -> Order | None:
@@ -64,31 +97,40 @@ def _wanted_order(node: Node, users: list[Node]) -> Order | None:
     return None
 
 
-def _natural_order(node: Node, orders: Mapping[Node, Order]) -> Order:
-    """The order in which the node is cheapest to compute. A view has the order of what it shows."""
+def _natural_order(node: Node, layouts: Layouts) -> Order:
+    """The order in which the node is cheapest to compute. A view has that of what it shows."""
     match node.op:
         case ops.PackedConv() | ops.DepthwiseConv():
             return _channels_last(node)
         case ops.Permute(axes):
-            return tuple(axes.index(axis) for axis in orders[node.operands[0]])
-        case ops.Reshape() | ops.Gather() | ops.PackedMatMul() | ops.Attention():
+            return tuple(axes.index(axis) for axis in layouts.of[node.operands[0]].order)
+        case ops.Reshape():
+            return _order_with(layouts.strides(node)) or _row_major(node)
+        case ops.Gather() | ops.PackedMatMul() | ops.Attention():
             return _row_major(node)
     broadcasts = isinstance(node.op, ops.Elementwise | ops.Broadcast)
     for operand in node.operands:
         is_full = operand.shape == node.shape if broadcasts else operand.rank == node.rank
-        if is_full and orders[operand] != _row_major(operand):
-            return orders[operand]
+        if is_full and layouts.of[operand].order != _row_major(operand):
+            return layouts.of[operand].order
     return _row_major(node)
 
 
-def _awkward_views(
-    node: Node, orders: Mapping[Node, Order], stored: set[Node]
-) -> list[tuple[Node, Order]]:
+def _order_with(strides: list[Size | None]) -> Order | None:
+    """The order that has these strides, if one does. An axis that never moves keeps its place."""
+    if None in strides:
+        return None
+    steps = {axis: typical(step) for axis, step in enumerate(strides) if step not in (None, 0)}
+    moving = iter(sorted(steps, key=lambda axis: -abs(steps[axis])))
+    return tuple(next(moving) if axis in steps else axis for axis in range(len(strides)))
+
+
+def _awkward_views(node: Node, layouts: Layouts) -> list[tuple[Node, Order]]:
     """The operands that a product's inner loop could not step through, and the order they need."""
     if not isinstance(node.op, ops.PackedMatMul | ops.PackedConv | ops.DepthwiseConv):
         return []
     x, weights = node.operands
-    x_strides, weight_strides = (_strides(operand, orders, stored) for operand in node.operands)
+    x_strides, weight_strides = map(layouts.strides, node.operands)
     awkward = []
     if isinstance(node.op, ops.PackedMatMul):
         if x_strides[-1] is None:
@@ -97,16 +139,8 @@ def _awkward_views(
         awkward.append((x, _channels_last(x)))
     if weight_strides[-1] != 1 or weight_strides[-2] not in (0, ops.PANEL):
         awkward.append((weights, _row_major(weights)))
-    return [(x, order) for x, order in awkward if isinstance(x.op, ops.View) and x not in stored]
-
-
-def _strides(node: Node, orders: Mapping[Node, Order], stored: set[Node]) -> list[Size | None]:
-    """The distance between neighbours along each axis, where that is constant."""
-    axes = [Symbol("axis", 0, extent - 1) for extent in node.shape]
-    index = tuple(
-        axis.expr if extent != 1 else 0 for axis, extent in zip(axes, node.shape, strict=True)
-    )
-    while isinstance(node.op, ops.View) and node not in stored:
-        index, node = node.op.locate(index, node.operands[0].shape), node.operands[0]
-    offset = dot(index, dense_strides(node.shape, orders[node]))
-    return [stride(offset, axis) for axis in axes]
+    return [
+        (view, order)
+        for view, order in awkward
+        if isinstance(view.op, ops.View) and view not in layouts.stored
+    ]

@@ -13,7 +13,7 @@ from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node
 from tensmith.schedule.chains import Chain, form_chains
 from tensmith.schedule.fusion import fuse
-from tensmith.schedule.layout import Order, choose_layouts
+from tensmith.schedule.layout import Layout, choose_layouts
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Nesting:
 @dataclass(frozen=True)
 class Schedule:
     graph: Graph
-    orders: Mapping[Node, Order]
+    layouts: Mapping[Node, Layout]
     nestings: Mapping[Node, Nesting]
     steps: tuple[tuple[Chain, ...], ...]
 
@@ -36,7 +36,7 @@ def schedule(graph: Graph, machine: Machine) -> Schedule:
     graph = _separate_outputs(graph)
     layouts = choose_layouts(graph)
     chains = form_chains(graph, fuse(graph, layouts.stored), machine)
-    return Schedule(graph, layouts.orders, _nest(graph, chains), _gather_steps(graph, chains))
+    return Schedule(graph, layouts.of, _nest(graph, chains), _gather_steps(graph, chains))
 
 
 def corners(node: Node) -> list[Index]:

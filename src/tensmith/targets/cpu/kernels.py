@@ -90,8 +90,8 @@ class _Writer:
                 self._load(result, buffer, offset)
             case ir.Store(buffer, offset, value):
                 self._store(buffer, offset, value)
-            case ir.Prefetch(buffer, offset):
-                self._line(f"__builtin_prefetch({self._address(buffer, offset)}, 0, 2);")
+            case ir.Prefetch(buffer, offset, near):
+                self._line(f"__builtin_prefetch({self._address(buffer, offset)}, 0, {2 + near});")
             case ir.Assign(variable, value, declares):
                 text = self._value(value, variable.vector)
                 if declares:

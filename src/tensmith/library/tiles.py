@@ -1,0 +1,78 @@
+"""Chooses the register tile of a matrix product, by a model of the core."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+from tensmith.core.machine import Machine
+from tensmith.core.symbolic import Size, typical
+from tensmith.graph.ops import PANEL
+
+_MOST_ROWS = 14
+_MOST_SCATTERED_ROWS = 8  # if each needs an address register
+_MOST_VECTORS = 8
+_FMA_LATENCY = 4.5  # cycles, with a margin: a tile of exactly 8 accumulators runs a little short
+_FIRST_CACHE_BYTES = 24 << 10  # that weights may take of it
+# What a line of weights from the second cache adds. On a Skylake server core, tiles of 14x32 and
+# 8x48 run a transformer's layers a fifth faster than 6x64, which needs more such lines.
+_CYCLES_PER_LINE = 0.5
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int
+    streams: bool  # whether the weights are too many to stay in the first cache
+
+
+def choose_tile(
+    machine: Machine, rows: Size, columns: Size, depth: Size, line: Size | None = None
+) -> Tile:
+    """`line` is the number of rows at a time that are evenly spaced in memory, if not all are."""
+    is_exact = isinstance(rows, int)
+
+    def shares_address(height: int) -> bool:
+        if line is None or not isinstance(line, int):
+            return is_exact and line is None
+        return line % height == 0 or height % line == 0
+
+    tallest = min(rows, _MOST_ROWS) if isinstance(rows, int) else _MOST_ROWS
+    heights = [h for h in range(tallest, 0, -1) if h <= _MOST_SCATTERED_ROWS or shares_address(h)]
+    sizes = (max(1, typical(size)) for size in (rows, columns, depth))
+    return _fastest(machine, tuple(heights), is_exact, *sizes)
+
+
+@cache
+def _fastest(
+    machine: Machine, heights: tuple[int, ...], is_exact: bool, rows: int, columns: int, depth: int
+) -> Tile:
+    """For a core that starts two multiply-adds and two loads in each cycle."""
+    needed = math.ceil(columns / machine.lanes)
+    streams = 4 * columns * depth > _FIRST_CACHE_BYTES
+
+    def cycles(height: int, vectors: int) -> float:
+        if not height * vectors:
+            return 0
+        loads = height + vectors
+        waiting = streams * _CYCLES_PER_LINE * vectors * machine.lanes / PANEL
+        return max(height * vectors / 2, loads / 2, _FMA_LATENCY) + loads / 20 + waiting
+
+    def total(height: int, vectors: int) -> float:
+        strips = [(needed // vectors, vectors), (1, needed % vectors)]
+        # With a dynamic number of rows there is no smaller tile at the end, and no typical rest.
+        exact_bands = [(rows // height, height), (1, rows % height)]
+        bands = exact_bands if is_exact else [(max(1, rows / height + 0.5), height)]
+        return sum(m * n * cycles(h, v) for m, h in bands for n, v in strips)
+
+    def suits(height: int, vectors: int) -> bool:
+        width = vectors * machine.lanes
+        fits = (height + 1) * vectors + 1 <= machine.registers
+        whole_panels = width % PANEL == 0 or PANEL % width == 0 or vectors == needed
+        # Weights that are read again for each row of tiles should stay in the core's cache.
+        stays = width <= PANEL or height >= rows or 8 * width * depth <= machine.cache_bytes
+        return fits and whole_panels and stays
+
+    widths = range(min(needed, _MOST_VECTORS), 0, -1)
+    shapes = [(h, v) for h in heights for v in widths if suits(h, v)]
+    height, vectors = min(shapes, key=lambda shape: total(*shape))
+    return Tile(height, vectors * machine.lanes, streams)
