@@ -16,6 +16,7 @@ from tensmith.frontend import capture as capturing
 from tensmith.frontend.calls import Call, bind, signature_of
 from tensmith.frontend.capture import TRACING, Capture
 from tensmith.frontend.importer import import_graph
+from tensmith.frontend.internals import is_traced
 from tensmith.frontend.watch import Change
 from tensmith.options import Options
 from tensmith.runtime.artifact import write_artifact
@@ -41,10 +42,10 @@ def compile(
 
     With examples it builds now, and otherwise at the first call.
     """
-    if not (callable(model) or isinstance(model, ExportedProgram)) or isinstance(model, type):
+    if isinstance(model, type) or not (callable(model) or isinstance(model, ExportedProgram)):
+        got = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
         raise TensmithError(
-            "the model must be an nn.Module, a function or an ExportedProgram, "
-            f"got {'the class ' + model.__name__ if isinstance(model, type) else type(model).__name__}"
+            f"the model must be an nn.Module, a function or an ExportedProgram, got {got}"
         )
     if target != "native":
         raise TensmithError(f"target must be 'native', got {target!r}")
@@ -62,7 +63,7 @@ def compile(
     if not isinstance(example_kwargs, Mapping | None):
         raise TensmithError(f"example_kwargs must be a dict, got {type(example_kwargs).__name__}")
     if example_inputs is not None or example_kwargs is not None:
-        compiled.prepare(example_inputs or (), example_kwargs or {})
+        compiled._build_for(bind(compiled._signature, example_inputs or (), example_kwargs or {}))
     return compiled
 
 
@@ -106,6 +107,8 @@ class CompiledModel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = bind(self._signature, args, kwargs)
+        if call.tensors and is_traced(call.tensors[0]) and callable(self._model):
+            return self._model(*args, **kwargs)  # It is part of a larger model being compiled.
         return self._build_for(call).run(call.tensors)
 
     @property
@@ -122,8 +125,11 @@ class CompiledModel:
         """Writes one file that `tensmith.load` runs without PyTorch, with the weights of now."""
         write_artifact(self._build_for(self._current("file").call).built.artifact, path)
 
-    def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._build_for(bind(self._signature, args, kwargs))
+    def _repack(self) -> None:
+        with TRACING:
+            for build in self._builds.values():
+                if build.capture.watch.change() is not Change.STRUCTURE:
+                    build.pack()
 
     def _current(self, wanted: str) -> _Build:
         if self._latest is None:
@@ -134,7 +140,9 @@ class CompiledModel:
         return self._latest
 
     def _build_for(self, call: Call) -> _Build:
-        key = call.arguments, *[(tensor.shape, tensor.dtype) for tensor in call.tensors]
+        key: Hashable = call.arguments
+        if not isinstance(self._model, ExportedProgram):  # whose shapes are already decided
+            key = key, *[(tensor.shape, tensor.dtype) for tensor in call.tensors]
         build = self._builds.get(key)
         if build is None or build.capture.watch.change():
             with TRACING:  # Another thread may be doing the same, so look again.
@@ -152,7 +160,7 @@ class CompiledModel:
             find_compiler()  # before the slow part
             pipeline.log.info("Tracing the model")
             if isinstance(self._model, ExportedProgram):
-                capture = capturing.capture_program(self._model)
+                capture = capturing.capture_program(self._model, call)
             else:
                 capture = capturing.capture_model(self._model, call)
             build = _Build(capture, call, self._options)
@@ -162,8 +170,8 @@ class CompiledModel:
             del self._builds[next(iter(self._builds))]
         if self._signatures_built == MANY_BUILDS:
             warnings.warn(
-                f"the model has been built {MANY_BUILDS} times, for different input shapes or Python "
-                "arguments. To serve many shapes with one build, pass dynamic_shapes= to "
+                f"the model has been built {MANY_BUILDS} times, for different input shapes or "
+                "Python arguments. To serve many shapes with one build, pass dynamic_shapes= to "
                 "tensmith.compile.",
                 stacklevel=4,
             )

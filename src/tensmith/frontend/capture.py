@@ -1,5 +1,6 @@
 """Runs torch.export, so that what follows sees only tensors in, ATen operators, and tensors out."""
 
+import itertools
 import threading
 import traceback
 import warnings
@@ -16,6 +17,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from tensmith.core.origin import Origin
 from tensmith.errors import TensmithError
+from tensmith.frontend import internals
 from tensmith.frontend.aten import RULES
 from tensmith.frontend.calls import Call, bind
 from tensmith.frontend.problems import Problem, user_frame
@@ -49,7 +51,8 @@ class _Flat(nn.Module):
         self.model = owner if isinstance(owner, nn.Module) else None
         self.sightings = Sightings()
         results: list[Structure] = []
-        self.results = lambda: results[-1]  # Export undoes changes to attributes.
+        # A function, because export undoes changes to a module's lists.
+        self.results: Callable[[], Structure] = results.pop
 
         def run(tensors: list[Tensor]) -> list[Tensor]:
             named = call.arguments.build(iter(tensors))
@@ -82,7 +85,8 @@ def capture_model(model: Callable[..., Any], call: Call) -> Capture:
         program = torch.export.export(flat, (examples,), strict=False)
         problems = switch_off_training(program.graph_module, "model")
         program = program.run_decompositions(_decompositions())
-    modules = [*filter(lambda module: module is not None, [flat.model]), *flat.sightings.modules]
+    seen = flat.sightings
+    modules = [*flat.children(), *seen.modules]
     return Capture(
         program,
         "model",
@@ -91,7 +95,7 @@ def capture_model(model: Callable[..., Any], call: Call) -> Capture:
         range(len(call.tensors)),
         range(len(program.graph_signature.user_outputs)),
         problems,
-        Watch(modules, flat.sightings.tensors.values()),  # type: ignore[arg-type]
+        Watch(modules, seen.tensors.values(), decides=seen.reads_values),
     )
 
 
@@ -103,29 +107,24 @@ def signature_of_program(program: ExportedProgram) -> Signature:
     return Signature([Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in names])
 
 
-def capture_program(program: ExportedProgram) -> Capture:
+def capture_program(program: ExportedProgram, given: Call) -> Capture:
     call = bind(signature_of_program(program), *_numbered_arguments(program))
+    if given.arguments != call.arguments:
+        expected, got = (x.arguments.build(itertools.repeat("<tensor>")) for x in (call, given))
+        raise TensmithError(f"the program was exported for the arguments {expected}, but got {got}")
     specs = program.graph_signature.output_specs
     leaves = _numbered([spec.arg for spec in specs if spec.kind is OutputKind.USER_OUTPUT])
     outputs: list[Tensor] = []
     results = flatten(program.call_spec.out_spec.unflatten(leaves), outputs, "result")
     watch = Watch((), (), (program.state_dict, program.constants))
     with _tracing():
-        private = _with_own_graph(program)
+        private = internals.with_own_graph(program)
         problems = switch_off_training(private.graph_module, "")
         private = private.run_decompositions(_decompositions())
     inputs = [int(tensor) for tensor in call.tensors]
     return Capture(
         private, "", call.arguments, results, inputs, list(map(int, outputs)), problems, watch
     )
-
-
-def _with_own_graph(program: ExportedProgram) -> ExportedProgram:
-    import copy
-
-    private = copy.copy(program)
-    private._graph_module = copy.deepcopy(program.graph_module)
-    return private
 
 
 def _numbered_arguments(program: ExportedProgram) -> tuple[Sequence[Any], dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Every use of PyTorch's private names, so that a new release of it changes one file."""
 
+import copy
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
@@ -9,6 +10,7 @@ from torch import Tensor, fx, nn
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.export import ExportedProgram
 from torch.utils import _pytree
 
 Operator: TypeAlias = OpOverload
@@ -58,6 +60,13 @@ def named_arguments(node: fx.Node) -> dict[str, Any]:
         else node.kwargs.get(formal.name, formal.default_value)
         for position, formal in enumerate(node.target._schema.arguments)
     }
+
+
+def with_own_graph(program: ExportedProgram) -> ExportedProgram:
+    """A copy whose graph may be edited. It shares the weights."""
+    private = copy.copy(program)
+    private._graph_module = copy.deepcopy(program.graph_module)
+    return private
 
 
 def expression_of(size: torch.SymInt | torch.SymBool) -> Any:

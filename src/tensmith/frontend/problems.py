@@ -28,7 +28,8 @@ class Problem:
 
 def origin_of(node: fx.Node, root: str) -> Origin:
     """`root` is the path that the user's model has in the module that was exported."""
-    *_, (path, _) = ("", None), *(node.meta.get("nn_module_stack") or {}).values()
+    stack = list((node.meta.get("nn_module_stack") or {}).values())
+    path = stack[-1][0] if stack else ""
     module = "" if path == root else path.removeprefix(f"{root}.")
     file, line = user_frame(_FRAME.findall(node.meta.get("stack_trace") or ""))
     return Origin(str(node.target), module, file, line)

@@ -16,6 +16,14 @@ from torch.overrides import TorchFunctionMode
 from tensmith.frontend import internals
 
 
+_READERS = frozenset(
+    (
+        *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero"),
+        *("__array__", "__bool__", "__float__", "__index__", "__int__", "__contains__"),
+    )
+)
+
+
 class Change(enum.Enum):
     VALUES = enum.auto()  # of weights; the graph is still right
     STRUCTURE = enum.auto()
@@ -27,8 +35,13 @@ class Watch:
         modules: Iterable[nn.Module],
         tensors: Iterable[Tensor],
         tables: Iterable[Mapping[str, Any]] = (),
+        decides: bool = False,
     ) -> None:
-        """Watches the modules with all that they hold, these tensors, and the tables' entries."""
+        """Watches the modules with all that they hold, these tensors, and the tables' entries.
+
+        `decides` says that the model's Python code read a tensor's value while it was traced.
+        """
+        self._decides = decides
         entries = [(table, key) for table in tables for key in table]
         for module in dict.fromkeys(inner for outer in modules for inner in outer.modules()):
             own = vars(module)
@@ -63,7 +76,8 @@ class Watch:
             return Change.STRUCTURE
         if self.read_versions() == self._versions:
             return None
-        return Change.VALUES if self._read_layouts() == self._layouts else Change.STRUCTURE
+        is_same_graph = not self._decides and self._read_layouts() == self._layouts
+        return Change.VALUES if is_same_graph else Change.STRUCTURE
 
     def read_versions(self) -> list[int]:
         return list(map(internals.version_of, self._counted))
@@ -83,6 +97,7 @@ class Sightings(TorchFunctionMode):
         super().__init__()
         self.modules: dict[nn.Module, None] = {}
         self.tensors: dict[int, Tensor] = {}
+        self.reads_values = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -91,6 +106,7 @@ class Sightings(TorchFunctionMode):
             for item in argument if isinstance(argument, list | tuple) else (argument,):
                 if isinstance(item, Tensor) and not internals.is_traced(item):
                     self.tensors[id(item)] = item
+                    self.reads_values |= getattr(func, "__name__", "") in _READERS
         return func(*args, **(kwargs or {}))
 
     @contextmanager

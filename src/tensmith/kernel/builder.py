@@ -66,7 +66,7 @@ class KernelBuilder:
     # Control flow
 
     def tasks(self, *counts: Size) -> Index:
-        """Makes the kernel parallel over a grid, and gives the task's place in it. Call it first."""
+        """Makes the kernel parallel over a grid, and gives the task's place. Call it first."""
         self._count = product(counts)
         self._task = Symbol("task", 0, self._count - 1)
         return unflatten(self._task.expr, counts)

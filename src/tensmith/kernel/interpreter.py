@@ -42,7 +42,7 @@ def interpret(
 
 class _Machine:
     def __init__(self, dimensions: Mapping[Symbol, int]) -> None:
-        self.indices: dict[Atom, Any] = {symbol: value for symbol, value in dimensions.items()}
+        self.indices: dict[Atom, Any] = dict(dimensions.items())
         self.registers: dict[ir.Register, Array] = {}
         # For each buffer its elements, and the serial number of the task that wrote each.
         self.memory: dict[ir.Buffer, tuple[Array, Array]] = {}

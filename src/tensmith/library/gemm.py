@@ -6,7 +6,7 @@ left operand is read one element at a time, so it needs no packing, and may be a
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from tensmith.core.dtypes import FLOAT32
@@ -127,23 +127,23 @@ def _multiply_tile(
                 _prefetch(k, p, column + start + ahead, first // tile.rows, tile, steps)
         for step in steps:
             soon = (flatten(step, p.depth) + _LOOK_AHEAD) * PANEL
-            for buffer, start in panels if tile.streams else ():
-                k.prefetch(buffer, start + soon, near=True)
+            for buffer, panel in panels if tile.streams else ():
+                k.prefetch(buffer, panel + soon, near=True)
             rights = [p.right(step, c + k.lane()) for c in columns]
             for number, row_sums in enumerate(sums):
                 left = p.left(row(number), step)
                 for total, right in zip(row_sums, rights, strict=True):
                     k.assign(total, k.apply("fma", left, right, total))
 
-    def finish(number: Size, value: Callable[[int], Register]) -> None:
-        for vector, start in enumerate(starts):
+    def finish(number: Size, values: Iterable[Register]) -> None:
+        for start, value in zip(starts, values, strict=True):
             for _ in k.when(width - start):
                 lane = k.lane(minimum(width - start, lanes))
-                p.finish(row(number), column + start + lane, value(vector))
+                p.finish(row(number), column + start + lane, value)
 
     if p.finish_cost < _LONG_EPILOGUE and isinstance(width, int):
         for number, row_sums in enumerate(sums):
-            finish(number, row_sums.__getitem__)
+            finish(number, row_sums)
         return
     spill = k.scratch(FLOAT32, height * len(columns) * lanes)
 
@@ -154,7 +154,7 @@ def _multiply_tile(
         for vector, total in enumerate(row_sums):
             k.store(spill, cell(number, vector), total)
     for position in k.loop(0, height):
-        finish(position, lambda vector, r=position: k.load(spill, cell(r, vector)))
+        finish(position, (k.load(spill, cell(position, n)) for n in range(len(columns))))
 
 
 def _steps(k: KernelBuilder, depth: Shape) -> Iterator[list[Index]]:

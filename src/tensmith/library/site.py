@@ -88,7 +88,7 @@ class Site:
     def address(self, node: Node, index: Index) -> tuple[ir.Buffer, Size] | None:
         """Where an element is, if `node` is stored or is a view of something stored."""
         while node not in self.placements and isinstance(node.op, ops.View):
-            node, index = node.operands[0], node.op.locate(index, node.operands[0].shape)
+            index, node = node.op.locate(index, node.operands[0].shape), node.operands[0]
         placement = self.placements.get(node)
         return (placement.buffer, placement.offset(index)) if placement else None
 

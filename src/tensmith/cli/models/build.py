@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tensmith
 from tensmith.cli.models.blame import blaming
@@ -18,6 +17,7 @@ from tensmith.cli.models.subject import Inputs, Subject
 from tensmith.cli.shapes import InputShape, spell_shape
 from tensmith.cli.sources import ModelSource
 from tensmith.cli.terminal import counted, progress, say
+from tensmith.frontend.internals import tree_leaves, tree_map_only
 
 
 def build_checked(

@@ -4,7 +4,7 @@ A window never leaves its operand: padding is a `Pad` before it, which the sched
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +15,10 @@ from tensmith.core.shapes import Index, Shape
 from tensmith.core.symbolic import Size, at_most
 from tensmith.graph.ir import Op, Resolve, TensorType, require
 from tensmith.graph.ops.products import require_float32
+
+
+def _last_axes(x: Array, picks: Sequence[int | slice]) -> Array:
+    return x[(slice(None),) * (x.ndim - len(picks)) + tuple(picks)]
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class Window:
                     tap, x.shape[2:], self.reach, self.stride, self.dilation, strict=True
                 )
             ]
-            yield tap, x[(..., *cuts)]
+            yield tap, _last_axes(x, cuts)
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,7 @@ class Conv(Op):
         positions = [resolve(extent) for extent in self.window.positions(x.shape)]
         matrices = (len(x), self.groups, weights.shape[1], math.prod(positions))
         sums = sum(
-            grouped[(..., *tap)] @ under.reshape(matrices) for tap, under in self.window.slide(x)
+            _last_axes(grouped, tap) @ under.reshape(matrices) for tap, under in self.window.slide(x)
         )
         return np.asarray(sums, x.dtype).reshape(len(x), len(weights), *positions)
 

@@ -78,7 +78,8 @@ AVX512 = Isa(
             "__builtin_ia32_loadups512_mask(p, (f32v){0}, (1 << (n)) - 1)"
         ),
         "store_first_f32v": (
-            "#define store_first_f32v(p, n, x) __builtin_ia32_storeups512_mask(p, x, (1 << (n)) - 1)"
+            "#define store_first_f32v(p, n, x) "
+            "__builtin_ia32_storeups512_mask(p, x, (1 << (n)) - 1)"
         ),
     },
 )

@@ -1,0 +1,1 @@
+"""Other libraries' spellings, for code that moves to Tensmith."""

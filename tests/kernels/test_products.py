@@ -1,0 +1,111 @@
+"""Matrix products, convolutions and attention. Small integers make most sums exact."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import check, small_integers
+from torch import nn
+
+
+def with_integer_weights(model):
+    for parameter in model.parameters():
+        parameter.data = small_integers(*parameter.shape)
+    return model
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 33, 100), (15, 7, 17), (29, 3, 50), (6, 5, 64)])
+def test_linear_at_the_edges_of_tiles(shape):
+    rows, depth, columns = shape
+    model = with_integer_weights(nn.Linear(depth, columns))
+    check(model, small_integers(rows, depth) + 5, tolerance=0)
+
+
+def test_weights_larger_than_the_cache_and_rows_that_would_collide_in_it():
+    model = with_integer_weights(nn.Sequential(nn.Linear(9, 1024), nn.ReLU(), nn.Linear(1024, 333)))
+    check(model, small_integers(2, 31, 9), tolerance=0, interpret=False)
+
+
+def test_products_of_two_inputs():
+    def model(a, b, v):
+        return a @ b, a[0, 0] @ a[1, 2].T, v @ b, a @ v, torch.addmm(v, b[0].T, b[1][:, :1] * v, beta=2)
+
+    check(model, small_integers(2, 3, 5, 7), small_integers(3, 7, 18), small_integers(7), tolerance=0)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_convolutions(seed):
+    draw = random.Random(seed)
+    axes = draw.choice([1, 2, 2, 2, 3])
+    groups, inputs, outputs = draw.choice([(1, 3, 20), (1, 9, 5), (2, 2, 3), (19, 1, 1), (4, 1, 2)])
+
+    def each(*choices):
+        return [draw.choice(choices) for _ in range(axes)]
+
+    kind = getattr(nn, f"Conv{axes}d")
+    model = kind(
+        groups * inputs, groups * outputs, each(1, 2, 3), each(1, 2), each(0, 1, 2), each(1, 2), groups
+    )
+    x = small_integers(draw.choice([1, 2]), groups * inputs, *each(5, 6, 11 - axes))
+    check(with_integer_weights(model), x, tolerance=0, interpret=axes < 3 and inputs < 9)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_chain_of_windows_with_a_residual(stride):
+    class Chain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem = nn.Conv2d(2, 8, 3, stride, 1)
+            self.block = nn.Sequential(
+                nn.Conv2d(8, 20, 1),
+                nn.ReLU6(),
+                nn.Conv2d(20, 20, 3, 1, 1, groups=20),
+                nn.MaxPool2d(3, 1, 1),
+                nn.Conv2d(20, 8, 1),
+            )
+
+        def forward(self, x):
+            y = self.stem(x)
+            return y + self.block(y)
+
+    x = small_integers(2, 2, 23 * stride, 13 * stride)
+    plan = check(with_integer_weights(Chain()), x, tolerance=0, interpret=stride == 1)
+    assert any("depthwise_pool" in step.name for step in plan)
+
+
+def test_pooling_at_borders():
+    def model(x):
+        return (
+            F.max_pool2d(x, 3, 2, 1),
+            F.max_pool2d(x, (2, 3), (2, 1), 1, (1, 2), ceil_mode=True),
+            F.avg_pool2d(x, 2),
+            F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+            F.avg_pool2d(x, (3, 4), (2, 3), 1, ceil_mode=True),
+            F.avg_pool2d(x[0], 3, divisor_override=2),
+            F.adaptive_avg_pool2d(x, (3, 4)),
+            F.adaptive_avg_pool2d(x, 1),
+        )
+
+    check(model, torch.randn(2, 9, 6, 9) - 2)
+
+
+@pytest.mark.parametrize(("queries", "keys", "width"), [(1, 1, 4), (5, 19, 8), (17, 33, 20)])
+def test_attention(queries, keys, width):
+    def model(q, k, v, keep):
+        attend = F.scaled_dot_product_attention
+        return (
+            attend(q, k, v),
+            attend(q, k, v, keep, scale=0.3),
+            attend(q, k[:, :1], v[:, :1], is_causal=True, enable_gqa=True),
+        )
+
+    keep = torch.rand(queries, keys) < 0.7
+    keep[-1] = False
+    q, k, v = (torch.randn(1, 2, n, width) for n in (queries, keys, keys))
+    check(model, q, k, v, keep, interpret=keys < 30)
+
+
+def test_a_transformer_layer():
+    model = nn.TransformerEncoderLayer(24, 3, 40, activation="gelu", batch_first=True).eval()
+    check(model, torch.randn(2, 7, 24), interpret=False)

@@ -1,0 +1,90 @@
+"""Takes a model through the compiler stage by stage, and compares each stage with eager."""
+
+import numpy as np
+import torch
+
+from tensmith import pipeline
+from tensmith.describe import Interface
+from tensmith.frontend.calls import bind, signature_of
+from tensmith.frontend.capture import capture_model
+from tensmith.frontend.importer import import_graph
+from tensmith.frontend.internals import tree_leaves
+from tensmith.graph import interpreter as graph_interpreter
+from tensmith.graph.verifier import verify_graph
+from tensmith.kernel import interpreter as kernel_interpreter
+from tensmith.kernel.verifier import verify_program
+from tensmith.library.lowering import lower
+from tensmith.options import Options
+from tensmith.runtime.executable import Executable
+from tensmith.runtime.manifest import Tree
+from tensmith.schedule.steps import schedule
+from tensmith.targets.cpu.isa import ISAS
+
+RUNNABLE = [isa for isa in ISAS if isa.runs_here()]
+TOLERANCE = 2e-5  # of the largest magnitude in a result
+
+
+def small_integers(*shape):
+    """Floats whose sums of products are exact, in any order."""
+    return torch.randint(-3, 4, shape).float()
+
+
+def graph_of(model, *inputs):
+    return import_graph(capture_model(model, bind(signature_of(model), inputs, {})))
+
+
+def eager(model, *inputs):
+    with torch.no_grad():
+        return [result.numpy() for result in tree_leaves(model(*inputs))]
+
+
+def optimised(graph):
+    for rewrite in pipeline.PASSES:
+        graph = rewrite(graph)
+        verify_graph(graph)
+    return graph
+
+
+def native(graph, isa, threads=2):
+    arguments = Tree("dict", (Tree("tensor"),) * len(graph.inputs), tuple(range(len(graph.inputs))))
+    results = Tree("tuple", (Tree("tensor"),) * len(graph.outputs))
+    interface = Interface(arguments, results, [f"y{n}" for n in range(len(graph.outputs))])
+    return Executable(pipeline.build(graph, interface, Options(isa, threads)).artifact)
+
+
+def assert_same(results, references, tolerance=TOLERANCE, stage=""):
+    assert len(results) == len(references)
+    for number, (result, reference) in enumerate(zip(results, references, strict=True)):
+        label = f"output {number} {stage}"
+        assert (result.dtype, result.shape) == (reference.dtype, reference.shape), label
+        if reference.dtype.kind in "biu":
+            np.testing.assert_array_equal(result, reference, err_msg=label)
+        else:
+            scale = float(np.abs(reference[np.isfinite(reference)]).max(initial=0))
+            np.testing.assert_allclose(result, reference, 0, tolerance * scale, err_msg=label)
+
+
+def check_graph(graph, arrays, references, tolerance=TOLERANCE, interpret=True):
+    """Returns the plan. Interpreting kernels finds stray accesses, but suits only small models."""
+    verify_graph(graph)
+    assert_same(graph_interpreter.interpret(graph, arrays), references, tolerance, "as imported")
+    final = optimised(graph)
+    assert_same(graph_interpreter.interpret(final, arrays), references, tolerance, "after passes")
+    machine = ISAS[0].machine(2)
+    program = lower(schedule(final, machine), machine)
+    verify_program(program)
+    if interpret:
+        sizes = graph_interpreter.bind_dimensions(final, arrays)
+        flat = kernel_interpreter.interpret(program, arrays, sizes)
+        assert_same(flat, [x.reshape(-1) for x in references], tolerance, "in the kernel IR")
+    for isa in reversed(RUNNABLE):
+        executable = native(graph, isa)
+        assert_same(executable.run(arrays), references, tolerance, f"on {isa.name}")
+    return executable.manifest.steps
+
+
+def check(model, *inputs, tolerance=TOLERANCE, interpret=True):
+    references = eager(model, *inputs)
+    assert any(np.any(np.isfinite(x) & (x != 0)) for x in references), "the test shows nothing"
+    arrays = [tensor.numpy() for tensor in inputs]
+    return check_graph(graph_of(model, *inputs), arrays, references, tolerance, interpret)

@@ -1,0 +1,25 @@
+"""The error of each function that we approximate, in units in the last place."""
+
+import numpy as np
+import pytest
+import torch
+from oracle import RUNNABLE, graph_of, native
+
+LIMITS = {"exp": 3, "log": 2, "tanh": 8, "erf": 8}
+
+
+@pytest.mark.parametrize("isa", RUNNABLE, ids=lambda isa: isa.name)
+def test_errors_over_the_whole_range(isa):
+    every = np.arange(0, 1 << 32, 4099, dtype=np.uint32).view(np.float32)
+    x = torch.from_numpy(np.concatenate([every, np.linspace(-12, 12, 1 << 20, dtype=np.float32)]))
+
+    def model(x):
+        return [getattr(torch, name)(x) for name in LIMITS]
+
+    results = native(graph_of(model, x), isa).run([x.numpy()])
+    for (name, limit), result, exact in zip(LIMITS.items(), results, model(x.double()), strict=True):
+        rounded = exact.float().numpy()
+        finite = np.isfinite(rounded)
+        np.testing.assert_array_equal(result[~finite], rounded[~finite], err_msg=name)
+        unit = np.spacing(np.minimum(np.abs(rounded[finite]), np.float32(3e38)))
+        assert np.max(np.abs(result[finite] - exact.numpy()[finite]) / unit) <= limit, name
