@@ -14,7 +14,7 @@ from tensmith.schedule.steps import schedule
 from tensmith.targets.cpu.emit import emit
 from tensmith.targets.cpu.storage import allocate
 
-FLAGS = ("-O1", "-w", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno")
+FLAGS = ("-O2", "-w", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno")
 
 _MAIN = """
 #include <stdio.h>

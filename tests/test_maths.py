@@ -17,7 +17,9 @@ def test_errors_over_the_whole_range(isa):
         return [getattr(torch, name)(x) for name in LIMITS]
 
     results = native(graph_of(model, x), isa).run([x.numpy()])
-    for (name, limit), result, exact in zip(LIMITS.items(), results, model(x.double()), strict=True):
+    for (name, limit), result, exact in zip(
+        LIMITS.items(), results, model(x.double()), strict=True
+    ):
         rounded = exact.float().numpy()
         finite = np.isfinite(rounded)
         np.testing.assert_array_equal(result[~finite], rounded[~finite], err_msg=name)

@@ -30,7 +30,9 @@ class Everything(nn.Module):
 
     def forward(self, image, ids):
         tokens = torch.cat([self.features(image).flatten(2).mT, self.words(ids)], 1)
-        y = F.scaled_dot_product_attention(*self.mix(self.norm(tokens)).chunk(3, -1), is_causal=True)
+        y = F.scaled_dot_product_attention(
+            *self.mix(self.norm(tokens)).chunk(3, -1), is_causal=True
+        )
         return F.gelu(y).log_softmax(-1), y.abs().sqrt().tanh().argmax(1), ids.cumsum(1) > 9
 
 

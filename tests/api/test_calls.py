@@ -79,7 +79,11 @@ class Report:
 
 def nested(batch, *rest, shift=None, **more):
     total = batch["a"][0] + batch["a"][1] * batch["n"] + rest[0] + shift + more["extra"]
-    return {"pair": Pair(total - 1, total + 1), "list": [total, None, 7], "report": Report(total, "x")}
+    return {
+        "pair": Pair(total - 1, total + 1),
+        "list": [total, None, 7],
+        "report": Report(total, "x"),
+    }
 
 
 def test_nested_arguments_and_results_in_the_process_and_from_a_file(tmp_path):

@@ -24,7 +24,7 @@ warp.register_fake(torch.empty_like)
 class Head(nn.Module):
     def forward(self, x):
         y = warp(x).relu()
-        return y.nonzero() + 1, torch.rand_like(y)
+        return y.nonzero() + 1, torch.rand(2)
 
 
 def test_all_that_cannot_be_compiled_is_reported_at_once():
@@ -36,7 +36,7 @@ def test_all_that_cannot_be_compiled_is_reported_at_once():
     assert [row[:3] for row in rows[:3]] == [
         [f"test_errors.py:{line + 1}", "1", "errors_test.warp.default:"],
         [f"test_errors.py:{line + 2}", "1", "aten.nonzero.default:"],
-        [f"test_errors.py:{line + 2}", "1", "aten.rand_like.default:"],
+        [f"test_errors.py:{line + 2}", "1", "aten.rand.default:"],
     ]
 
 
@@ -53,7 +53,9 @@ def test_what_training_mode_changes_is_refused(layer):
 
 
 def test_training_mode_alone_is_silent(capfd):
-    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0), nn.BatchNorm1d(4, track_running_stats=False))
+    model = nn.Sequential(
+        nn.Linear(4, 4), nn.Dropout(0), nn.BatchNorm1d(4, track_running_stats=False)
+    )
     x = torch.randn(6, 4)
     with warnings.catch_warnings(action="error"):
         assert_close(tensmith.compile(model)(x), model(x))

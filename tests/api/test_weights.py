@@ -57,7 +57,11 @@ def test_what_a_function_closes_over_is_watched_too():
         return layer(x) * scale
 
     fast = tensmith.compile(model, (x,))
-    for edit in (layer.bias.zero_, scale.neg_, lambda: setattr(layer, "weight", network()[0].weight)):
+    for edit in (
+        layer.bias.zero_,
+        scale.neg_,
+        lambda: setattr(layer, "weight", network()[0].weight),
+    ):
         edit()
         assert_close(fast(x), model(x))
 

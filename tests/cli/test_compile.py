@@ -36,7 +36,7 @@ def test_a_factory_in_a_file_is_compiled_checked_and_named_after_it(cli, write):
     outcome = cli("compile", "net.py:build", "--input-shape", "2x4")
     assert outcome.status == 0, outcome.err
     assert printed_error(outcome.out) < 1e-5
-    assert "Exporting the model" in outcome.err
+    assert "Tracing the model" in outcome.err
     assert_is_linear("net.tsm")
 
 

@@ -29,9 +29,17 @@ def test_weights_larger_than_the_cache_and_rows_that_would_collide_in_it():
 
 def test_products_of_two_inputs():
     def model(a, b, v):
-        return a @ b, a[0, 0] @ a[1, 2].T, v @ b, a @ v, torch.addmm(v, b[0].T, b[1][:, :1] * v, beta=2)
+        return (
+            a @ b,
+            a[0, 0] @ a[1, 2].T,
+            v @ b,
+            a @ v,
+            torch.addmm(v, b[0].T, b[1][:, :1] * v, beta=2),
+        )
 
-    check(model, small_integers(2, 3, 5, 7), small_integers(3, 7, 18), small_integers(7), tolerance=0)
+    check(
+        model, small_integers(2, 3, 5, 7), small_integers(3, 7, 18), small_integers(7), tolerance=0
+    )
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -45,7 +53,13 @@ def test_random_convolutions(seed):
 
     kind = getattr(nn, f"Conv{axes}d")
     model = kind(
-        groups * inputs, groups * outputs, each(1, 2, 3), each(1, 2), each(0, 1, 2), each(1, 2), groups
+        groups * inputs,
+        groups * outputs,
+        each(1, 2, 3),
+        each(1, 2),
+        each(0, 1, 2),
+        each(1, 2),
+        groups,
     )
     x = small_integers(draw.choice([1, 2]), groups * inputs, *each(5, 6, 11 - axes))
     check(with_integer_weights(model), x, tolerance=0, interpret=axes < 3 and inputs < 9)

@@ -140,7 +140,7 @@ def test_cache_is_keyed_by_source_flags_and_compiler(logged, cache_folder):
 def test_no_compiler_says_what_to_install(monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.setitem(sys.modules, "ziglang", None)
-    with pytest.raises(TensmithError, match=r"install gcc or clang.*tensmith\[toolchain\]"):
+    with pytest.raises(TensmithError, match=r"install gcc or clang.*pip install ziglang"):
         build_library(SMALL)
 
 

@@ -1,10 +1,11 @@
 """Runs torch.export, so that what follows sees only tensors in, ATen operators, and tensors out."""
 
+import inspect
 import itertools
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from inspect import Parameter, Signature
@@ -21,9 +22,10 @@ from tensmith.frontend import internals
 from tensmith.frontend.aten import RULES
 from tensmith.frontend.calls import Call, bind
 from tensmith.frontend.problems import Problem, user_frame
+from tensmith.frontend.sightings import Sightings
 from tensmith.frontend.training import switch_off_training
 from tensmith.frontend.trees import Structure, flatten
-from tensmith.frontend.watch import Sightings, Watch
+from tensmith.frontend.watch import Watch
 
 # torch.export keeps its state in globals, and puts stand-ins into the model while it traces.
 TRACING = threading.RLock()
@@ -42,6 +44,10 @@ class Capture:
     watch: Watch
 
 
+class _ModelFailed(Exception):
+    """Carries the model's error past torch.export, which would print a graph for some kinds."""
+
+
 class _Flat(nn.Module):
     """A model as a function from a list of tensors to a list of tensors."""
 
@@ -57,8 +63,11 @@ class _Flat(nn.Module):
         def run(tensors: list[Tensor]) -> list[Tensor]:
             named = call.arguments.build(iter(tensors))
             args, kwargs = call.unpack(named)
-            with self.sightings.recording():
-                result = model(*args, **kwargs)
+            try:
+                with self.sightings.recording(inspect.currentframe()):
+                    result = model(*args, **kwargs)
+            except Exception as error:
+                raise _ModelFailed from error
             after: list[Tensor] = []
             if flatten(named, after, "argument") != call.arguments or list(map(id, after)) != list(
                 map(id, tensors)
@@ -78,8 +87,8 @@ class _Flat(nn.Module):
 
 
 def capture_model(model: Callable[..., Any], call: Call) -> Capture:
-    with _tracing():
-        flat = _Flat(model, call)
+    flat = _Flat(model, call)
+    with _tracing(flat.parameters()):
         # Copies, because export would take one tensor that is passed twice for a single input.
         examples = [torch.empty(x.shape, dtype=x.dtype) for x in call.tensors]
         program = torch.export.export(flat, (examples,), strict=False)
@@ -117,7 +126,7 @@ def capture_program(program: ExportedProgram, given: Call) -> Capture:
     outputs: list[Tensor] = []
     results = flatten(program.call_spec.out_spec.unflatten(leaves), outputs, "result")
     watch = Watch((), (), (program.state_dict, program.constants))
-    with _tracing():
+    with _tracing(program.parameters()):
         private = internals.with_own_graph(program)
         problems = switch_off_training(private.graph_module, "")
         private = private.run_decompositions(_decompositions())
@@ -145,24 +154,35 @@ def _numbered(leaves: Sequence[object]) -> list[object]:
 def _decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's own, less those of the operators that have a rule, which stay whole."""
     table = torch.export.default_decompositions().materialize()
+    table |= internals.further_decompositions("elu", "linalg_vector_norm")
     return {operator: split for operator, split in table.items() if operator not in RULES}
 
 
 @contextmanager
-def _tracing() -> Iterator[None]:
+def _tracing(weights: Iterable[Tensor]) -> Iterator[None]:
     """Inference, whatever mode the caller is in, with export's failures as errors of ours."""
-    with TRACING, warnings.catch_warnings(), torch.inference_mode(False), torch.no_grad():
+    with (
+        TRACING,
+        warnings.catch_warnings(),
+        torch.inference_mode(any(weight.is_inference() for weight in weights)),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+    ):
         warnings.filterwarnings("ignore", category=FutureWarning, module="copyreg")
         try:
-            with torch.autocast("cpu", enabled=False):
-                yield
+            yield
         except TensmithError:
             raise
-        except Exception as error:
-            frames = [(f.filename, f.lineno) for f in traceback.extract_tb(error.__traceback__)]
-            position = Origin("", "", *user_frame(frames)).position
-            reason = str(error).strip().partition("\n")[0]
-            raise TensmithError(
-                f"torch.export cannot trace the model at {position}: "
-                f"{type(error).__name__}: {reason}"
-            ) from error
+        except Exception as caught:
+            error = caught.__cause__ or caught if isinstance(caught, _ModelFailed) else caught
+            raise _cannot_trace(error) from error
+
+
+def _cannot_trace(error: BaseException) -> TensmithError:
+    frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    position = Origin("", "", *user_frame(frames)).position
+    reason = str(error).strip().partition("\n")[0]
+    return TensmithError(
+        f"torch.export cannot trace the model{f' at {position}' * bool(position)}: "
+        f"{type(error).__name__}: {reason}"
+    )

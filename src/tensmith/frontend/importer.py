@@ -77,8 +77,8 @@ class _Importer:
         origin = origin_of(node, self.capture.root)
         try:
             if node.target not in RULES:
-                if not isinstance(node.target, internals.Operator) and not is_complete:
-                    return _LOST  # arithmetic on a size that has been reported already
+                if not is_complete and not isinstance(node.meta.get("val"), Tensor):
+                    return _LOST  # about a size that has been reported already
                 raise Unsupported(why_no_rule(node.target))
             return self._apply_rule(node, origin) if is_complete else self._stand_in(node)
         except (Unsupported, IllTyped) as reason:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, fx, nn
+from torch._decomp import get_decompositions
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -60,6 +61,11 @@ def named_arguments(node: fx.Node) -> dict[str, Any]:
         else node.kwargs.get(formal.name, formal.default_value)
         for position, formal in enumerate(node.target._schema.arguments)
     }
+
+
+def further_decompositions(*names: str) -> dict[Any, Callable[..., Any]]:
+    """Those that export's own table leaves out."""
+    return dict(get_decompositions([getattr(torch.ops.aten, name) for name in names]))
 
 
 def with_own_graph(program: ExportedProgram) -> ExportedProgram:

@@ -1,5 +1,6 @@
 """What cannot be compiled, in the terms of the user's model."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,8 +12,12 @@ from torch import fx
 from tensmith.core.origin import Origin
 from tensmith.errors import TensmithError
 
+# PyTorch records only the frames of `forward` methods, so we note the user's line on each node.
+SOURCE_NOTE = "tensmith_source"
+
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-_TORCH = str(Path(torch.__file__).parent)
+_TORCH = f"{Path(torch.__file__).parent}{os.sep}"
+_LAYERS = f"{Path(torch.nn.__file__).parent}{os.sep}"
 _OURS = str(Path(__file__).parent)
 
 
@@ -31,15 +36,17 @@ def origin_of(node: fx.Node, root: str) -> Origin:
     stack = list((node.meta.get("nn_module_stack") or {}).values())
     path = stack[-1][0] if stack else ""
     module = "" if path == root else path.removeprefix(f"{root}.")
-    file, line = user_frame(_FRAME.findall(node.meta.get("stack_trace") or ""))
+    noted = node.meta.get("custom", {}).get(SOURCE_NOTE)
+    file, line = noted or user_frame(_FRAME.findall(node.meta.get("stack_trace") or ""))
     return Origin(str(node.target), module, file, line)
 
 
 def user_frame(frames: Sequence[tuple[str, int | str | None]]) -> tuple[str, int]:
     """The innermost frame outside PyTorch or, for a model made of its layers alone, inside it."""
-    frames = [frame for frame in frames if not frame[0].startswith(_OURS)]
+    frames = [frame for frame in frames if not frame[0].startswith((_OURS, "<"))]
     outside = [frame for frame in frames if not frame[0].startswith(_TORCH)]
-    file, line = (outside or frames or [("", 0)])[-1]
+    layers = [frame for frame in frames if frame[0].startswith(_LAYERS)]
+    file, line = (outside or layers or [("", 0)])[-1]
     return file, int(line or 0)
 
 

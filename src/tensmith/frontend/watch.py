@@ -5,23 +5,12 @@ This runs before every call, so each check is one pass of C code over a flat lis
 
 import enum
 import operator
-import threading
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from tensmith.frontend import internals
-
-
-_READERS = frozenset(
-    (
-        *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero"),
-        *("__array__", "__bool__", "__float__", "__index__", "__int__", "__contains__"),
-    )
-)
 
 
 class Change(enum.Enum):
@@ -88,34 +77,3 @@ class Watch:
 
     def _read_layouts(self) -> list[object]:
         return [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in self._tensors]
-
-
-class Sightings(TorchFunctionMode):
-    """The modules and the real tensors that traced code uses, such as those of a closure."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.modules: dict[nn.Module, None] = {}
-        self.tensors: dict[int, Tensor] = {}
-        self.reads_values = False
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        for argument in (*args, *(kwargs or {}).values()):
-            for item in argument if isinstance(argument, list | tuple) else (argument,):
-                if isinstance(item, Tensor) and not internals.is_traced(item):
-                    self.tensors[id(item)] = item
-                    self.reads_values |= getattr(func, "__name__", "") in _READERS
-        return func(*args, **(kwargs or {}))
-
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        thread = threading.current_thread()
-
-        def see(module: nn.Module, args: Any) -> None:
-            if threading.current_thread() is thread:
-                self.modules[module] = None
-
-        with nn.modules.module.register_module_forward_pre_hook(see), self:
-            yield

@@ -10,7 +10,7 @@ from pathlib import Path
 from tensmith.errors import TensmithError
 
 _MAX_LINES = 4
-_LIBRARIES = (
+_LIBRARIES: tuple[str | Path, ...] = (
     Path(__file__).parents[2],
     sysconfig.get_path("stdlib"),
     site.getusersitepackages(),

@@ -86,6 +86,12 @@ def _leaky_relu(g: Builder, x: Node, slope: float) -> Node:
     return g.apply("select", g.apply("less", 0, x), x, g.apply("multiply", x, slope))
 
 
+@imports("rrelu_with_noise_functional")
+def _rrelu(g: Builder, x: Node, noise: Node, low: float, high: float, *_: object) -> list[Node]:
+    """In inference, which is all that gets here."""
+    return [_leaky_relu(g, x, (low + high) / 2), noise]
+
+
 @imports("sigmoid")
 def _sigmoid(g: Builder, x: Node) -> Node:
     return g.apply("divide", 1, g.apply("add", g.apply("exp", g.apply("negate", g.operand(x))), 1))

@@ -84,7 +84,8 @@ class Conv(Op):
         positions = [resolve(extent) for extent in self.window.positions(x.shape)]
         matrices = (len(x), self.groups, weights.shape[1], math.prod(positions))
         sums = sum(
-            _last_axes(grouped, tap) @ under.reshape(matrices) for tap, under in self.window.slide(x)
+            _last_axes(grouped, tap) @ under.reshape(matrices)
+            for tap, under in self.window.slide(x)
         )
         return np.asarray(sums, x.dtype).reshape(len(x), len(weights), *positions)
 

@@ -116,7 +116,9 @@ def _measure(program: ir.Program, storage: Storage, extents: Sequence[Size]) -> 
 
 def _sizes(program: ir.Program, storage: Storage) -> Indices:
     """Names for the dynamic sizes, and for the arena's offsets that follow from them."""
-    sizes: dict[Symbol, str] = {symbol: f"sizes[{n}]" for n, symbol in enumerate(program.dimensions)}
+    sizes: dict[Symbol, str] = {
+        symbol: f"sizes[{n}]" for n, symbol in enumerate(program.dimensions)
+    }
     offsets = {symbol: f"offset{n}" for n, symbol in enumerate(storage.arena.maxima)}
     indices = Indices({**sizes, **offsets})
     for symbol, candidates in storage.arena.maxima.items():

@@ -104,7 +104,7 @@ class _Writer:
                 fail = f"__atomic_store_n(&context->failure, {code}, __ATOMIC_RELAXED);"
                 self._line(f"{each}if ({self._name(fault)}{'[lane]' * fault.vector}) {fail}")
             case ir.Loop(symbol, start, stop, body):
-                i = self.indices.fresh("i")
+                i = self.indices.fresh("j")
                 head = f"for (i64 {i} = {spell(start)}; {i} < {spell(stop)}; {i}++)"
                 self._nested(head, body, self.indices.bind(symbol, i))
             case ir.When(amount, body):
