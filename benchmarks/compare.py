@@ -123,7 +123,7 @@ def check_saved(
     comparison: Comparison, path: Path, workload: models.Workload, reference: np.ndarray
 ) -> None:
     loaded = tensmith.load(path)
-    manifest = loaded._executable.manifest
+    manifest = loaded._instance.manifest
     comparison.arena_over_live = manifest.arena_bytes / manifest.live_bytes
     result = loaded(*(tensor.numpy() for tensor in workload.unseen))
     comparison.saved_error = relative_error(result, reference)

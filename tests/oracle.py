@@ -10,13 +10,13 @@ from tensmith.frontend.capture import capture_model
 from tensmith.frontend.importer import import_graph
 from tensmith.frontend.internals import tree_leaves
 from tensmith.graph import interpreter as graph_interpreter
+from tensmith.graph.rewrite import everywhere
 from tensmith.graph.verifier import verify_graph
 from tensmith.kernel import interpreter as kernel_interpreter
 from tensmith.kernel.verifier import verify_program
 from tensmith.library.lowering import lower
 from tensmith.options import Options
 from tensmith.runtime.executable import Executable
-from tensmith.runtime.manifest import Tree
 from tensmith.schedule.steps import schedule
 from tensmith.targets.cpu.isa import ISAS
 
@@ -40,16 +40,13 @@ def eager(model, *inputs):
 
 def optimised(graph):
     for rewrite in pipeline.PASSES:
-        graph = rewrite(graph)
+        graph = everywhere(rewrite, graph)
         verify_graph(graph)
     return graph
 
 
 def native(graph, isa, threads=2):
-    arguments = Tree("dict", (Tree("tensor"),) * len(graph.inputs), tuple(range(len(graph.inputs))))
-    results = Tree("tuple", (Tree("tensor"),) * len(graph.outputs))
-    interface = Interface(arguments, results, [f"y{n}" for n in range(len(graph.outputs))])
-    return Executable(pipeline.build(graph, interface, Options(isa, threads)).artifact)
+    return Executable(pipeline.build(graph, Interface.flat(graph), Options(isa, threads)).artifact)
 
 
 def assert_same(results, references, tolerance=TOLERANCE, stage=""):

@@ -1,8 +1,10 @@
 """Tensmith compiles a PyTorch model to native code that runs without PyTorch."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from tensmith.errors import TensmithError
+from tensmith.extras import require
 from tensmith.hooks import register_post_compile_hook, register_pre_compile_hook
 from tensmith.runtime.model import load
 
@@ -12,19 +14,18 @@ __all__ = [
     "load",
     "register_post_compile_hook",
     "register_pre_compile_hook",
+    "verify",
 ]
 
 if TYPE_CHECKING:
-    from tensmith.compiled import compile
+    from tensmith.interface.compiled import compile
+    from tensmith.interface.verification import verify
 else:
 
     def __getattr__(name: str) -> Any:
-        """`compile` is imported when it is first used, because it alone needs PyTorch."""
-        if name != "compile":
+        """These are imported when they are first used, because they alone need PyTorch."""
+        modules = {"compile": "compiled", "verify": "verification"}
+        if name not in modules:
             raise AttributeError(f"module 'tensmith' has no attribute {name!r}")
-        from tensmith.extras import require
-
         require("torch", "torch", "compiling a model")
-        from tensmith.compiled import compile
-
-        return compile
+        return getattr(importlib.import_module(f"tensmith.interface.{modules[name]}"), name)

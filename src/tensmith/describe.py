@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tensmith.core.symbolic import Size, bounds, total
 from tensmith.graph import ops
-from tensmith.graph.ir import Node
+from tensmith.graph.ir import Graph, Node
 from tensmith.kernel import ir
 from tensmith.runtime.manifest import Manifest, SizeRange, Step, TensorSpec, Tree
 from tensmith.schedule.chains import Chain
@@ -21,6 +21,15 @@ class Interface:
     arguments: Tree
     results: Tree
     output_names: Sequence[str]
+    state: int = 0  # how many of the last inputs are state
+    updates: Sequence[int] = ()  # for each of the last outputs, the input that it overwrites
+
+    @staticmethod
+    def flat(graph: Graph) -> "Interface":
+        tensors, count = (Tree("tensor"),), len(graph.inputs)
+        names = [f"output.{number}" for number in range(len(graph.outputs))]
+        arguments = Tree("dict", tensors * count, tuple(range(count)))
+        return Interface(arguments, Tree("tuple", tensors * len(names)), names)
 
 
 def describe(
@@ -32,8 +41,14 @@ def describe(
     threads: int | None,
 ) -> Manifest:
     graph = plan.graph
+    inputs = tuple(_spec(x.op.name, x) for x in graph.inputs if isinstance(x.op, ops.Input))
+    given = len(inputs) - interface.state
+    loops = [x for x in ir.walk_launches(program.launches) if isinstance(x, ir.Repeat)]
     return Manifest(
-        inputs=tuple(_spec(x.op.name, x) for x in graph.inputs if isinstance(x.op, ops.Input)),
+        inputs=inputs[:given],
+        state=inputs[given:],
+        updates=tuple(interface.updates),
+        may_not_end=any(loop.limit is None for loop in loops),
         outputs=tuple(map(_spec, interface.output_names, graph.outputs)),
         arguments=interface.arguments,
         results=interface.results,
@@ -47,15 +62,25 @@ def describe(
     )
 
 
+def format_plan(steps: Sequence[Step]) -> str:
+    lines = []
+    for number, step in enumerate(steps):
+        lines.append(f"{number} {step.name}: {step.flops:,} flops, {step.bytes:,} bytes")
+        lines += [f"    {origin}" for origin in step.origins]
+    return "\n".join(lines)
+
+
 def _spec(name: str, node: Node) -> TensorSpec:
     shape = tuple(extent if isinstance(extent, int) else str(extent) for extent in node.shape)
     return TensorSpec(name, node.dtype.name, shape)
 
 
-def _step(chains: Sequence[Chain], kernels: Sequence[ir.Kernel]) -> Step:
+def _step(chains: Sequence[Chain], launches: Sequence[ir.Launch]) -> Step:
     nodes = [node for chain in chains for stage in chain.stages for node in stage.nodes]
     flops = total(node.op.flops(node.type, *(x.type for x in node.operands)) for node in nodes)
-    tensors = dict.fromkeys(buffer for kernel in kernels for buffer in tensors_of(kernel))
+    tensors = dict.fromkeys(
+        buffer for kernel in ir.kernels_in(launches) for buffer in tensors_of(kernel)
+    )
     traffic = total(buffer.bytes for buffer in tensors)
     return Step(chains[-1].name, origins(chains), _largest(flops), _largest(traffic))
 

@@ -2,9 +2,14 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 
-from tensmith.describe import Interface, describe
+from tensmith.describe import Interface, describe, format_plan
+from tensmith.dumping import Dump
 from tensmith.graph.ir import Graph
+from tensmith.graph.printer import format_graph
+from tensmith.graph.rewrite import everywhere
+from tensmith.kernel.printer import format_kernel
 from tensmith.library.lowering import lower
 from tensmith.options import Options
 from tensmith.passes.fold_constants import fold_constants
@@ -40,24 +45,28 @@ class Built:
     source: str
 
 
-def build(graph: Graph, interface: Interface, options: Options) -> Built:
-    isa = options.isa
+def build(graph: Graph, interface: Interface, options: Options, dump: Dump | None = None) -> Built:
+    isa, dump = options.isa, dump or Dump(options.dump)
     machine = isa.machine(resolve_threads(options.threads))
+    dump.write("imported.txt", partial(format_graph, graph))
 
     log.info("Folding and packing weights")
     for rewrite in PASSES:
-        graph = rewrite(graph)
+        graph = everywhere(rewrite, graph)
+        dump.write(f"{rewrite.__name__}.txt", partial(format_graph, graph))
 
     log.info("Generating kernels")
     plan = schedule(graph, machine)
     program = lower(plan, machine)
+    dump.write("kernels.txt", lambda: "\n\n".join(map(format_kernel, program.kernels)))
     storage = allocate(program)
     extents = [extent for node in (*graph.inputs, *graph.outputs) for extent in node.shape]
     emitted = emit(program, storage, isa, list(map(origins, plan.steps)), extents)
+    manifest = describe(interface, plan, program, storage, emitted.failures, options.threads)
+    dump.write("plan.txt", partial(format_plan, manifest.steps))
+    dump.write("model.c", lambda: emitted.source.text)
 
     log.info("Running the C compiler")
     library = build_library(emitted.source, isa.flags)
     code = Code(isa.name, host.system(), host.architecture(), isa.features, library, build_pool())
-
-    manifest = describe(interface, plan, program, storage, emitted.failures, options.threads)
     return Built(Artifact(manifest, (code,), storage.weights), emitted.source.text)

@@ -15,7 +15,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import tensmith
-from tensmith import TensmithError, compiled
+from tensmith import TensmithError
+from tensmith.interface import compiled
 
 
 def test_it_builds_at_the_first_call_and_for_each_new_signature(builds):

@@ -59,8 +59,9 @@ def offset_model(offset=1):
       for (int i = 0; i < 6; i++) y[i] = x[i] + {offset};
       return 0;
     }}
-    void tensmith_measure(const tsm_int *sizes, tsm_int *out) {{
+    tsm_int tensmith_measure(const tsm_int *sizes, tsm_int *out) {{
       out[0] = out[1] = 0, out[2] = out[4] = 2, out[3] = out[5] = 3;
+      return 0;
     }}"""
     x, y = (TensorSpec(name, "float32", (2, 3)) for name in "xy")
     return make_artifact(text, (x,), (y,))
@@ -96,9 +97,10 @@ def lookup_model():
       *(tsm_int *)context->tensors[5] = context->threads;
       return context->failure;
     }
-    void tensmith_measure(const tsm_int *sizes, tsm_int *out) {
+    tsm_int tensmith_measure(const tsm_int *sizes, tsm_int *out) {
       out[0] = 4 * sizes[0], out[1] = 64;
       out[2] = out[3] = sizes[0], out[4] = out[5] = 2 * sizes[0];
+      return 0;
     }"""
     inputs = (
         TensorSpec("index", "int64", ("n",)),

@@ -163,7 +163,7 @@ def test_the_gil_is_released():
       for (*flag = 1; *flag == 1;) if (context->clock() > deadline) return 1;
       return 0;
     }
-    void tensmith_measure(const tsm_int *sizes, tsm_int *out) { out[0] = out[1] = 0; }"""
+    tsm_int tensmith_measure(const tsm_int *sizes, tsm_int *out) { return out[0] = out[1] = 0; }"""
     model = Executable(make_artifact(text, (TensorSpec("flag", "int64", ()),), ()))
     flag = np.zeros((), np.int64)
     with ThreadPoolExecutor(1) as caller:
@@ -181,7 +181,7 @@ def test_time_steps_gives_means_in_seconds():
       *(tsm_int *)context->tensors[0] = context->timings != 0;
       return 0;
     }
-    void tensmith_measure(const tsm_int *sizes, tsm_int *out) { out[0] = out[1] = 0; }"""
+    tsm_int tensmith_measure(const tsm_int *sizes, tsm_int *out) { return out[0] = out[1] = 0; }"""
     outputs = (TensorSpec("timed", "int64", ()),)
     model = Executable(make_artifact(text, (), outputs, steps=lookup_model().manifest.steps))
     assert model.time_steps([], 7) == pytest.approx([2e-6, 5e-7])

@@ -7,11 +7,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
-from tensmith.compiled import CompiledModel, compile
 from tensmith.errors import TensmithError
 from tensmith.frontend.calls import bind, signature_of
 from tensmith.hooks import register_post_compile_hook as registerPostCompileHook
 from tensmith.hooks import register_pre_compile_hook as registerPreCompileHook
+from tensmith.interface.compiled import CompiledModel, compile
 
 __all__ = ["Options", "inferenceModel", "registerPostCompileHook", "registerPreCompileHook"]
 

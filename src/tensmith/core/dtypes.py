@@ -2,6 +2,7 @@
 
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 
 DType: TypeAlias = np.dtype[Any]
@@ -14,13 +15,16 @@ INT8: DType = np.dtype("int8")
 INT16: DType = np.dtype("int16")
 INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
+FLOAT16: DType = np.dtype("float16")
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
 
 INTEGERS = (UINT8, INT8, INT16, INT32, INT64)
 FLOATS = (FLOAT32, FLOAT64)
 NUMBERS = (*INTEGERS, *FLOATS)
-DTYPES = (BOOL, *NUMBERS)
+HALVES = (FLOAT16, BFLOAT16)  # only stored and cast; arithmetic on them is done in float32
+DTYPES = (BOOL, *NUMBERS, *HALVES)
 
 
 def convert(value: Number, dtype: DType) -> Number:

@@ -1,7 +1,7 @@
 """The functions of single elements that both IRs are made of: their types and their meaning.
 
 To add one, give it a row here, and a spelling in C (`targets/cpu/spelling.py`) or an expansion
-into other functions (`library/maths.py`).
+into other functions (`library/maths/`).
 """
 
 import math
@@ -14,7 +14,6 @@ import numpy as np
 from tensmith.core.dtypes import (
     BOOL,
     DTYPES,
-    FLOAT32,
     FLOATS,
     INTEGERS,
     NUMBERS,
@@ -38,6 +37,11 @@ def _fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
     return a.astype(np.float64) * b + c
 
 
+def _quotient(a: Array, b: Array) -> Array:
+    divisor = np.where(b == 0, 1, b).astype(b.dtype)
+    return np.asarray((a - np.fmod(a, divisor)) // divisor)
+
+
 _BITS = (BOOL, *INTEGERS)
 
 FUNCTIONS = {
@@ -48,6 +52,9 @@ FUNCTIONS = {
     "subtract": Function(2, NUMBERS, np.subtract),
     "multiply": Function(2, NUMBERS, np.multiply),
     "divide": Function(2, FLOATS, np.divide, cost=5),
+    # These two round the quotient towards zero. An integer divisor of 0 acts as any other might.
+    "quotient": Function(2, INTEGERS, _quotient, cost=60),
+    "remainder": Function(2, NUMBERS, np.fmod, cost=60),
     # A NaN in either operand wins.
     "maximum": Function(2, DTYPES, np.maximum),
     "minimum": Function(2, DTYPES, np.minimum),
@@ -59,10 +66,14 @@ FUNCTIONS = {
     "sqrt": Function(1, FLOATS, np.sqrt, cost=5),
     "round": Function(1, FLOATS, np.rint, cost=5),  # ties go to the even neighbour
     "floor": Function(1, FLOATS, np.floor, cost=8),
-    "exp": Function(1, (FLOAT32,), np.exp, cost=16),
-    "log": Function(1, (FLOAT32,), np.log, cost=30),
-    "tanh": Function(1, (FLOAT32,), np.tanh, cost=20),
-    "erf": Function(1, (FLOAT32,), np.vectorize(math.erf, otypes=[np.float64]), cost=20),
+    "exp": Function(1, FLOATS, np.exp, cost=16),
+    "log": Function(1, FLOATS, np.log, cost=30),
+    "tanh": Function(1, FLOATS, np.tanh, cost=20),
+    "erf": Function(1, FLOATS, np.vectorize(math.erf, otypes=[np.float64]), cost=20),
+    "sin": Function(1, FLOATS, np.sin, cost=200),
+    "cos": Function(1, FLOATS, np.cos, cost=200),
+    "atan": Function(1, FLOATS, np.arctan, cost=35),
+    "sign_bit": Function(1, FLOATS, np.signbit, compares=True),
     "equal": Function(2, DTYPES, np.equal, compares=True),
     "not_equal": Function(2, DTYPES, np.not_equal, compares=True),
     "less": Function(2, NUMBERS, np.less, compares=True),

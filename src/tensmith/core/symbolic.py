@@ -15,6 +15,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -168,6 +169,14 @@ class Expr:
 
 
 Size: TypeAlias = int | Expr
+
+
+@dataclass(frozen=True)
+class Condition:
+    """It holds if `slack` is not negative."""
+
+    slack: Size
+    message: str
 
 
 def terms(size: Size) -> tuple[tuple[Monomial, int], ...]:

@@ -22,6 +22,12 @@ class Call:
     arguments: Structure  # of a dict from each name to its value, in the parameters' order
     positional: int  # how many of those, from the first, are passed by position
     tensors: Sequence[Tensor]
+    keywords: Sequence[str] = ()  # in the order that they were given
+
+    @property
+    def order(self) -> list[str]:
+        """The names of the arguments as the caller wrote them."""
+        return [*(n for n in self.arguments.keys or () if n not in self.keywords), *self.keywords]
 
     def unpack(self, named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Positional and keyword arguments, from what `arguments` builds."""
@@ -50,7 +56,7 @@ def bind(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         else:
             named |= value if kind is Parameter.VAR_KEYWORD else {name: value}
     tensors: list[Tensor] = []
-    call = Call(flatten(named, tensors, "argument"), len(bound.args), tensors)
+    call = Call(flatten(named, tensors, "argument"), len(bound.args), tensors, tuple(kwargs))
     for number, tensor in enumerate(tensors):
         if not is_ordinary(tensor):
             name = list(call.arguments.tensor_names(""))[number]

@@ -2,56 +2,57 @@
 
 import inspect
 import itertools
-import threading
-import traceback
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import Parameter, Signature
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
-from tensmith.core.origin import Origin
 from tensmith.errors import TensmithError
-from tensmith.frontend import internals
-from tensmith.frontend.aten import RULES
+from tensmith.frontend import dynamic, internals
 from tensmith.frontend.calls import Call, bind
-from tensmith.frontend.problems import Problem, user_frame
+from tensmith.frontend.decompositions import decompositions
+from tensmith.frontend.problems import Problem
 from tensmith.frontend.sightings import Sightings
+from tensmith.frontend.sizes import Range, Sizes, bounded
+from tensmith.frontend.tracing import ModelFailed, tracing
 from tensmith.frontend.training import switch_off_training
 from tensmith.frontend.trees import Structure, flatten
 from tensmith.frontend.watch import Watch
 
-# torch.export keeps its state in globals, and puts stand-ins into the model while it traces.
-TRACING = threading.RLock()
+
+@dataclass(frozen=True)
+class Boundary:
+    """A functional graph, and what its ends stand for."""
+
+    module: fx.GraphModule
+    root: str  # the path of the user's model among the paths of the graph's modules
+    inputs: Sequence[tuple[str, fx.Node]]  # the tensors of the arguments, and then the state
+    state: Sequence[Tensor]  # the model's own tensors that it changes
+    weights: Mapping[fx.Node, tuple[str, object]]  # and those that it does not, with their names
+    outputs: Sequence[fx.Node]  # the tensors of the result, and then new values for inputs
+    updates: Sequence[int]  # which input each new value is for
+    reads_strides: bool  # It has operators that see how the inputs lie in memory.
 
 
 @dataclass(frozen=True)
 class Capture:
-    program: ExportedProgram  # functional, and decomposed to the operators that we import
-    root: str  # the path of the user's model in it
+    boundary: Boundary
     arguments: Structure
     results: Structure
-    # For each tensor of the arguments and of the results, its number among the program's.
-    inputs: Sequence[int]
-    outputs: Sequence[int]
+    sizes: Sizes
     problems: Sequence[Problem]
     watch: Watch
-
-
-class _ModelFailed(Exception):
-    """Carries the model's error past torch.export, which would print a graph for some kinds."""
 
 
 class _Flat(nn.Module):
     """A model as a function from a list of tensors to a list of tensors."""
 
-    def __init__(self, model: Callable[..., Any], call: Call) -> None:
+    def __init__(self, model: Callable[..., Any], call: Call, axes: dynamic.Axes) -> None:
         super().__init__()
         owner = getattr(model, "__self__", model)
         self.model = owner if isinstance(owner, nn.Module) else None
@@ -61,21 +62,22 @@ class _Flat(nn.Module):
         self.results: Callable[[], Structure] = results.pop
 
         def run(tensors: list[Tensor]) -> list[Tensor]:
+            dynamic.declare(axes, tensors)
             named = call.arguments.build(iter(tensors))
             args, kwargs = call.unpack(named)
             try:
                 with self.sightings.recording(inspect.currentframe()):
                     result = model(*args, **kwargs)
             except Exception as error:
-                raise _ModelFailed from error
+                raise ModelFailed from error
             after: list[Tensor] = []
-            if flatten(named, after, "argument") != call.arguments or list(map(id, after)) != list(
-                map(id, tensors)
-            ):
+            is_intact = flatten(named, after, "argument") == call.arguments
+            if not is_intact or any(a is not b for a, b in zip(after, tensors, strict=True)):
                 raise TensmithError(
                     "the model changes a list, dict or object that it is given, "
                     "which compiled code cannot do: let it return the new value instead"
                 )
+            self.sightings.refuse_hidden_state()
             outputs: list[Tensor] = []
             results.append(flatten(result, outputs, "result"))
             return outputs
@@ -86,26 +88,28 @@ class _Flat(nn.Module):
         return self.run(tensors)
 
 
-def capture_model(model: Callable[..., Any], call: Call) -> Capture:
-    flat = _Flat(model, call)
-    with _tracing(flat.parameters()):
-        # Copies, because export would take one tensor that is passed twice for a single input.
-        examples = [torch.empty(x.shape, dtype=x.dtype) for x in call.tensors]
-        program = torch.export.export(flat, (examples,), strict=False)
+def capture_model(
+    model: Callable[..., Any], call: Call, axes: dynamic.Axes | None = None
+) -> Capture:
+    axes = axes or {}
+    flat = _Flat(model, call, axes)
+    with tracing(flat.parameters()):
+        # New tensors, because export would take one that is passed twice for a single input.
+        shapes = dynamic.traced_shapes(axes, call.tensors)
+        examples = [
+            torch.empty(n, dtype=x.dtype) for n, x in zip(shapes, call.tensors, strict=True)
+        ]
+        marked = (dynamic.markers(axes, len(examples)),) if axes else None
+        program = torch.export.export(flat, (examples,), dynamic_shapes=marked, strict=False)
         problems = switch_off_training(program.graph_module, "model")
-        program = program.run_decompositions(_decompositions())
+        program = program.run_decompositions(decompositions())
+    outputs = range(len(program.graph_signature.user_outputs))
+    boundary = _find_boundary(program, "model", call.arguments, range(len(examples)), outputs)
+    sizes = _find_sizes(boundary, lambda place, extent: axes[place].range)
     seen = flat.sightings
     modules = [*flat.children(), *seen.modules]
-    return Capture(
-        program,
-        "model",
-        call.arguments,
-        flat.results(),
-        range(len(call.tensors)),
-        range(len(program.graph_signature.user_outputs)),
-        problems,
-        Watch(modules, seen.tensors.values(), decides=seen.reads_values),
-    )
+    watch = Watch(modules, seen.tensors.values(), state=boundary.state, decides=seen.reads_values)
+    return Capture(boundary, call.arguments, flat.results(), sizes, problems, watch)
 
 
 def signature_of_program(program: ExportedProgram) -> Signature:
@@ -125,15 +129,77 @@ def capture_program(program: ExportedProgram, given: Call) -> Capture:
     leaves = _numbered([spec.arg for spec in specs if spec.kind is OutputKind.USER_OUTPUT])
     outputs: list[Tensor] = []
     results = flatten(program.call_spec.out_spec.unflatten(leaves), outputs, "result")
-    watch = Watch((), (), (program.state_dict, program.constants))
-    with _tracing(program.parameters()):
+    with tracing(program.parameters()):
         private = internals.with_own_graph(program)
         problems = switch_off_training(private.graph_module, "")
-        private = private.run_decompositions(_decompositions())
-    inputs = [int(tensor) for tensor in call.tensors]
-    return Capture(
-        private, "", call.arguments, results, inputs, list(map(int, outputs)), problems, watch
+        private = private.run_decompositions(decompositions())
+    numbers = [list(map(int, tensors)) for tensors in (call.tensors, outputs)]
+    boundary = _find_boundary(private, "", call.arguments, *numbers)
+
+    def range_of(place: tuple[int, int], extent: torch.SymInt) -> Range:
+        known = private.range_constraints.get(internals.expression_of(extent))
+        low, high = (known.lower, known.upper) if known else internals.bounds_of(extent)
+        return Range(f"{boundary.inputs[place[0]][0]}_{place[1]}", max(1, int(low)), bounded(high))
+
+    watch = Watch((), (), (program.state_dict, program.constants), boundary.state)
+    sizes = _find_sizes(boundary, range_of)
+    return Capture(boundary, call.arguments, results, sizes, problems, watch)
+
+
+def _find_boundary(
+    program: ExportedProgram,
+    root: str,
+    arguments: Structure,
+    input_numbers: Sequence[int],
+    output_numbers: Sequence[int],
+) -> Boundary:
+    """The numbers give each tensor's place among the program's own inputs or outputs."""
+    signature, stored = program.graph_signature, {**program.constants, **program.state_dict}
+    placeholders = program.graph.find_nodes(op="placeholder")
+    given, by_target = [], {}
+    weights: dict[fx.Node, tuple[str, Any]] = {}
+    for node, spec in zip(placeholders, signature.input_specs, strict=True):
+        by_target[spec.target or node.name] = node
+        if spec.kind is InputKind.USER_INPUT:
+            given.append(node)
+        else:
+            weights[node] = str(spec.target).removeprefix(f"{root}."), stored.get(spec.target or "")
+    names = arguments.tensor_names("")
+    inputs = [(name, given[number]) for name, number in zip(names, input_numbers, strict=True)]
+    values: Any = program.graph.output_node().args[0]
+    results, new_values, updates, state = [], [], [], []
+    for value, output in zip(values, signature.output_specs, strict=True):
+        if output.kind is OutputKind.USER_OUTPUT:
+            results.append(value)
+        elif output.kind is not OutputKind.TOKEN:
+            changed = by_target[str(output.target)]
+            if changed in weights:
+                name, tensor = weights.pop(changed)
+                inputs.append((name, changed))
+                state.append(tensor)
+            new_values.append(value)
+            updates.append([node for _, node in inputs].index(changed))
+    outputs = [*(results[number] for number in output_numbers), *new_values]
+    is_strided = any("as_strided" in str(node.target) for node in program.graph.nodes)
+    return Boundary(
+        program.graph_module, root, inputs, state, weights, outputs, updates, is_strided
     )
+
+
+def _find_sizes(
+    boundary: Boundary, range_of: Callable[[tuple[int, int], torch.SymInt], Range]
+) -> Sizes:
+    examples = [node.meta["val"] for _, node in boundary.inputs]
+    for (name, _), example in zip(boundary.inputs, examples, strict=True):
+        if not isinstance(example, Tensor):
+            raise TensmithError(f"argument {name} is a number that varies: pass it as a tensor")
+    ranges = {
+        (number, axis): range_of((number, axis), extent)
+        for number, example in enumerate(examples)
+        for axis, extent in enumerate(example.shape)
+        if isinstance(extent, torch.SymInt)
+    }
+    return Sizes(examples, ranges)
 
 
 def _numbered_arguments(program: ExportedProgram) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -149,40 +215,3 @@ def _numbered(leaves: Sequence[object]) -> list[object]:
         leaf.value if isinstance(leaf, ConstantArgument) else torch.tensor(position)
         for position, leaf in enumerate(leaves)
     ]
-
-
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    """PyTorch's own, less those of the operators that have a rule, which stay whole."""
-    table = torch.export.default_decompositions().materialize()
-    table |= internals.further_decompositions("elu", "linalg_vector_norm")
-    return {operator: split for operator, split in table.items() if operator not in RULES}
-
-
-@contextmanager
-def _tracing(weights: Iterable[Tensor]) -> Iterator[None]:
-    """Inference, whatever mode the caller is in, with export's failures as errors of ours."""
-    with (
-        TRACING,
-        warnings.catch_warnings(),
-        torch.inference_mode(any(weight.is_inference() for weight in weights)),
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-    ):
-        warnings.filterwarnings("ignore", category=FutureWarning, module="copyreg")
-        try:
-            yield
-        except TensmithError:
-            raise
-        except Exception as caught:
-            error = caught.__cause__ or caught if isinstance(caught, _ModelFailed) else caught
-            raise _cannot_trace(error) from error
-
-
-def _cannot_trace(error: BaseException) -> TensmithError:
-    frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
-    position = Origin("", "", *user_frame(frames)).position
-    reason = str(error).strip().partition("\n")[0]
-    return TensmithError(
-        f"torch.export cannot trace the model{f' at {position}' * bool(position)}: "
-        f"{type(error).__name__}: {reason}"
-    )

@@ -1,150 +1,218 @@
-"""Translates a captured program to the graph IR, by the rules in `aten/`."""
+"""Translates a captured graph to the graph IR, by the rules in `aten/`.
+
+A tensor becomes a node, and a size stays a size. Any other Python number that varies, such as
+the result of `.item()`, becomes a node with no axes. A 16-bit float is held as the float32 of
+the same value, and rounded after each operator, as PyTorch's own kernels do.
+"""
 
 import operator
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.export.graph_signature import InputKind, OutputKind
 
+from tensmith.core.dtypes import HALVES
 from tensmith.core.origin import Origin
-from tensmith.errors import CompilerBug
+from tensmith.core.shapes import Shape
+from tensmith.core.symbolic import Condition, Symbol
+from tensmith.errors import CompilerBug, TensmithError
 from tensmith.frontend import internals
 from tensmith.frontend.aten import RULES, Builder, why_no_rule
+from tensmith.frontend.aten.control import HIGHER_ORDER, Subgraph
+from tensmith.frontend.aten.scalars import PYTHON_FUNCTIONS, takes_varying_numbers
 from tensmith.frontend.capture import Capture
+from tensmith.frontend.dtypes import dtype_of, to_array, working
 from tensmith.frontend.problems import Problem, Unsupported, origin_of, report
-from tensmith.frontend.sizes import dtype_of
 from tensmith.graph.ir import Graph, IllTyped, Node, TensorType
+from tensmith.graph.safety import safety_conditions
 
 _LOST = object()  # the value of a node that failed, where not even its type is known
 
 
-def import_graph(capture: Capture) -> Graph:
-    """Raises one error that lists all that cannot be compiled."""
-    return _Importer(capture).run()
+class CannotCompile(TensmithError):
+    """Some operators cannot be, but PyTorch could run them."""
 
 
-class _Importer:
-    def __init__(self, capture: Capture) -> None:
-        self.capture, self.program = capture, capture.program
-        self.builder = Builder()
+def import_graph(capture: Capture, distrusted: Sequence[Mapping[Symbol, int]] = ()) -> Graph:
+    """Raises one error that lists all that cannot be compiled. See `Sizes.conditions`."""
+    importer = Importer(capture)
+    importer.take_arguments()
+    importer.import_nodes(capture.boundary.module.graph.nodes)
+    if capture.problems:
+        raise report([*capture.problems, *importer.problems])
+    if importer.problems:
+        way_out = "Pass fallback=True to tensmith.compile to leave these to PyTorch."
+        raise CannotCompile(f"{report(importer.problems)}\n{way_out}")
+    return importer.finish(capture.boundary.outputs, capture.sizes.conditions(distrusted))
+
+
+class Importer:
+    def __init__(self, capture: Capture, builder: Builder | None = None) -> None:
+        self.boundary, self.sizes, self.capture = capture.boundary, capture.sizes, capture
+        self.builder = builder or Builder()
         self.values: dict[fx.Node, Any] = {}
-        self.problems = list(capture.problems)
+        self.problems: list[Problem] = []
+        self.failed: set[fx.Node] = set()  # for a problem of their own, or of an operand
 
-    def run(self) -> Graph:
-        self._import_sources()
-        for node in self.program.graph.nodes:
-            if node.op == "call_function":
-                self.values[node] = self._import_call(node)
-        outputs = self._find_outputs()
-        if self.problems:
-            raise report(self.problems)
-        return self.builder.finish(outputs)
-
-    def _import_sources(self) -> None:
-        placeholders = self.program.graph.find_nodes(op="placeholder")
-        pairs = list(zip(placeholders, self.program.graph_signature.input_specs, strict=True))
-        given = [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
-        names = self.capture.arguments.tensor_names("")
-        for name, number in zip(names, self.capture.inputs, strict=True):
-            node = given[number]
+    def take_arguments(self) -> None:
+        for (name, node), shape in zip(self.boundary.inputs, self.sizes.input_shapes, strict=True):
             try:
-                kind = self._type_of(node.meta["val"])
-                self.values[node] = self.builder.input(name, kind.dtype, kind.shape)
+                self.take_input(name, node, shape)
             except Unsupported as reason:
                 self.problems.append(Problem(Origin(f"argument {name}"), str(reason)))
-        stored = {**self.program.constants, **self.program.state_dict}
-        for node, spec in pairs:
-            if spec.kind is not InputKind.USER_INPUT and node.users:
-                try:
-                    self.values[node] = self._constant(stored.get(spec.target or ""))
-                except Unsupported as reason:
-                    name = str(spec.target).removeprefix(f"{self.capture.root}.")
-                    user = origin_of(next(iter(node.users)), self.capture.root)
-                    self.problems.append(Problem(user, f"{name}: {reason}"))
 
-    def _constant(self, value: object) -> Node:
+    def take_input(self, name: str, node: fx.Node, shape: Shape | None = None) -> None:
+        g, kind = self.builder, self._type_of(node.meta["val"])
+        g.origins = (Origin("input"),)
+        value = g.input(name, kind.dtype, kind.shape if shape is None else shape)
+        self.values[node] = g.fitted(g.cast(value, working(kind.dtype)), kind.shape)
+
+    def import_nodes(self, nodes: Iterable[fx.Node]) -> None:
+        for node in nodes:
+            if node.op == "call_function":
+                self.values[node] = self._import_call(node)
+
+    def finish(self, outputs: Sequence[fx.Node], conditions: Sequence[Condition]) -> Graph:
+        g = self.builder
+        results = []
+        for node in outputs:
+            g.origins = (origin_of(node, self.boundary.root),)
+            try:
+                results.append(g.cast(self._value(node), self._type_of(node.meta["val"]).dtype))
+            except Unsupported as reason:
+                raise report([Problem(Origin("return"), str(reason))]) from None
+        graph = g.close(results, self.sizes.dimensions)
+        needed = dict.fromkeys((*conditions, *safety_conditions(graph)))
+        return Graph(graph.nodes, graph.inputs, graph.outputs, graph.dimensions, tuple(needed))
+
+    def _value(self, node: fx.Node) -> Any:
+        example = node.meta.get("val")
+        if node not in self.values:
+            if node.op == "get_attr":
+                self.values[node] = self._subgraph(node)
+            elif node in self.boundary.weights:
+                self.values[node] = self._constant(*self.boundary.weights[node])
+            elif isinstance(example, torch.SymInt) and self.sizes.knows(example):
+                return self.sizes.size(example)
+            elif node.op == "placeholder" and isinstance(example, int | float | str | None):
+                return example
+        return self.values.get(node, _LOST)
+
+    def _constant(self, name: str, value: object) -> Node:
         if not isinstance(value, Tensor) or value.layout is not torch.strided or not value.is_cpu:
-            raise Unsupported("a weight must be a dense tensor on the CPU")
-        dtype_of(value.dtype)
-        return self.builder.constant(value.numpy(force=True))
+            raise Unsupported(f"{name} must be a dense tensor on the CPU")
+        g, dtype = self.builder, dtype_of(value.dtype)
+        # An expanded tensor is stored once.
+        core = value[tuple(slice(1 if step == 0 else None) for step in value.stride())]
+        return g.broadcast(g.cast(g.constant(to_array(core)), working(dtype)), value.shape)
+
+    def _subgraph(self, node: fx.Node) -> Subgraph:
+        module = operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+        def inline(builder: Builder, arguments: Sequence[Any]) -> list[Any]:
+            inner, origins = Importer(self.capture, builder), builder.origins
+            inner.values = dict(
+                zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True)
+            )
+            inner.import_nodes(module.graph.nodes)
+            if inner.problems:
+                self.problems += inner.problems
+                raise Unsupported("part of it cannot be compiled")
+            builder.origins = origins
+            results = internals.tree_leaves(module.graph.output_node().args[0])
+            return [inner._value(x) if isinstance(x, fx.Node) else x for x in results]
+
+        return inline
 
     def _import_call(self, node: fx.Node) -> Any:
-        operands = [self.values.get(operand, _LOST) for operand in node.all_input_nodes]
-        is_complete = not any(operand is _LOST for operand in operands)
         if node.target is operator.getitem:
-            return self._pick(node) if is_complete else _LOST
-        origin = origin_of(node, self.capture.root)
+            return self._pick(node)
+        example, origin = node.meta.get("val"), origin_of(node, self.boundary.root)
+        self.builder.origins = (origin,)
         try:
-            if node.target not in RULES:
-                if not is_complete and not isinstance(node.meta.get("val"), Tensor):
-                    return _LOST  # about a size that has been reported already
+            if isinstance(example, torch.SymInt) and self.sizes.knows(example):
+                return self.sizes.size(example)
+            if self._is_assumption(node):
+                return None
+            is_complete = all(self._value(x) is not _LOST for x in node.all_input_nodes)
+            rule = RULES.get(node.target) or HIGHER_ORDER.get(node.target)
+            rule = rule or PYTHON_FUNCTIONS.get(node.target)
+            if rule and is_complete:
+                return self._apply(rule, node)
+            if not rule and (is_complete or isinstance(example, Tensor)):
                 raise Unsupported(why_no_rule(node.target))
-            return self._apply_rule(node, origin) if is_complete else self._stand_in(node)
         except (Unsupported, IllTyped) as reason:
             self.problems.append(Problem(origin, str(reason)))
-            return self._stand_in(node)
+        self.failed.add(node)
+        return self._stand_in(example)
 
-    def _apply_rule(self, node: fx.Node, origin: Origin) -> Any:
-        builder, example = self.builder, node.meta.get("val")
+    def _is_assumption(self, node: fx.Node) -> bool:
+        """An assertion about sizes is checked before a call starts."""
+        if node.target is not torch.ops.aten._assert_scalar.default:
+            return False
+        fact = node.args[0].meta.get("val") if isinstance(node.args[0], fx.Node) else None
+        if not self.sizes.knows(fact):
+            return False
+        self.sizes.assume(internals.expression_of(fact))
+        return True
+
+    def _apply(self, rule: Any, node: fx.Node) -> Any:
+        g, example = self.builder, node.meta.get("val")
         examples = example if isinstance(example, tuple | list) else [example]
         types = [self._type_of(x) if isinstance(x, Tensor) else None for x in examples]
-        builder.origins, builder.expected = (origin,), types
-        named = internals.named_arguments(node)
-        arguments: Any = fx.node.map_arg(list(named.values()), self.values.__getitem__)
-        result = RULES[node.target](builder, *arguments)
-        for value, kind in zip(
-            result if isinstance(result, list) else [result], types, strict=False
-        ):
-            if isinstance(value, Node) and value.type != kind:
-                raise CompilerBug(f"the rule for {origin} gives {value.type}, not {kind}")
-        return result
+        is_aten = isinstance(node.target, internals.Operator)
+        given = list(internals.named_arguments(node).values()) if is_aten else list(node.args)
+        arguments: Any = fx.node.map_arg(given, self._value)
+        numbers = [x for x in node.all_input_nodes if not isinstance(x.meta.get("val"), Tensor)]
+        is_varying = any(isinstance(self._value(x), Node) for x in numbers)
+        if is_aten and is_varying and not takes_varying_numbers(node.target):
+            raise Unsupported("one of its settings depends on the data")
+        g.expected = [kind and TensorType(working(kind.dtype), kind.shape) for kind in types]
+        g.examples = fx.node.map_arg(given, lambda x: x.meta.get("val"))
+        g.wanted = {
+            user.args[1] for user in node.users if user.target is operator.getitem and user.users
+        }
+        result = rule(g, *arguments)
+        is_exact = is_aten and getattr(node.target, "is_view", False)
+        values = result if isinstance(result, list) else [result]
+        values = [self._settle(*pair, is_exact) for pair in zip(values, types, strict=False)]
+        return values if isinstance(example, tuple | list) else values[0]
+
+    def _settle(self, value: Any, kind: TensorType | None, is_exact: bool) -> Any:
+        """A rule's result, with the very shape and the rounding that PyTorch gives it."""
+        if kind is None or value is None:
+            return value
+        g = self.builder
+        value = g.fitted(value, kind.shape)
+        if value.type != TensorType(working(kind.dtype), kind.shape):
+            raise CompilerBug(f"the rule for {g.origins[0]} gives {value.type}, not {kind}")
+        return g.rounded(value, kind.dtype) if kind.dtype in HALVES and not is_exact else value
 
     def _pick(self, node: fx.Node) -> Any:
         """One of several results. A rule leaves out the last ones if it cannot compute them."""
         source, position = node.args
         assert isinstance(source, fx.Node) and isinstance(position, int)
-        if position < len(self.values[source]):
-            return self.values[source][position]
-        if node.users:
-            origin = origin_of(source, self.capture.root)
-            self.problems.append(
-                Problem(origin, f"its result number {position + 1} is not supported")
-            )
-        return self._stand_in(node)
+        values = self._value(source)
+        if values is not _LOST and position < len(values):
+            return values[position]
+        if values is not _LOST and node.users:
+            reason = f"its result number {position + 1} is not supported"
+            self.problems.append(Problem(origin_of(source, self.boundary.root), reason))
+            self.failed.add(source)
+        return self._stand_in(node.meta.get("val")) if node.users else None
 
-    def _stand_in(self, node: fx.Node) -> Any:
+    def _stand_in(self, example: object) -> Any:
         """Something of the right type, so that the search for problems can go on."""
         try:
-            kind = self._type_of(node.meta.get("val"))
+            kind = self._type_of(example)
         except Unsupported:
             return _LOST
-        return self.builder.input("", kind.dtype, kind.shape)
-
-    def _find_outputs(self) -> list[Node]:
-        (values,) = self.program.graph.output_node().args
-        assert isinstance(values, tuple | list)
-        results = []
-        in_training = {problem.origin.module for problem in self.capture.problems}
-        for value, spec in zip(values, self.program.graph_signature.output_specs, strict=True):
-            if spec.kind is OutputKind.USER_OUTPUT:
-                results.append(self.values.get(value) if isinstance(value, fx.Node) else None)
-                continue
-            assert isinstance(value, fx.Node)
-            origin = origin_of(value, self.capture.root)
-            is_input = spec.kind is OutputKind.USER_INPUT_MUTATION
-            name = str(spec.target).removeprefix(f"{self.capture.root}.")
-            if origin.module not in in_training:
-                what = "an argument" if is_input else name
-                self.problems.append(Problem(origin, f"it changes {what} in place"))
-        outputs = [results[number] for number in self.capture.outputs]
-        if not self.problems and not all(isinstance(output, Node) for output in outputs):
-            self.problems.append(Problem(Origin("return"), "a result that varies must be a tensor"))
-        return outputs  # type: ignore[return-value]
+        return self.builder.input("", working(kind.dtype), kind.shape)
 
     def _type_of(self, example: object) -> TensorType:
-        if not isinstance(example, Tensor):
-            raise Unsupported("it is not a tensor")
-        if not all(isinstance(extent, int) for extent in example.shape):
-            raise Unsupported("the result's shape depends on the data")
-        return TensorType(dtype_of(example.dtype), tuple(example.shape))
+        if not isinstance(example, Tensor) or example.layout is not torch.strided:
+            raise Unsupported("only dense tensors are supported")
+        if example.device.type != "cpu":
+            raise Unsupported(f"it gives a tensor on {example.device}")
+        return TensorType(dtype_of(example.dtype), tuple(map(self.sizes.size, example.shape)))

@@ -1,8 +1,11 @@
 """Every use of PyTorch's private names, so that a new release of it changes one file."""
 
 import copy
+import logging
 import operator
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import torch
@@ -12,10 +15,13 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.export import ExportedProgram
+from torch.export.dynamic_shapes import _DimHint
 from torch.utils import _pytree
 
 Operator: TypeAlias = OpOverload
 
+symbolic_root = torch._sym_sqrt  # type: ignore[attr-defined]
+promise: Callable[[Any], None] = torch._check  # tells the tracer a fact about sizes
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 
@@ -75,6 +81,62 @@ def with_own_graph(program: ExportedProgram) -> ExportedProgram:
     return private
 
 
-def expression_of(size: torch.SymInt | torch.SymBool) -> Any:
-    """The sympy expression behind a symbolic size."""
-    return size.node.expr
+def expression_of(number: Any) -> Any:
+    """The sympy expression behind a symbolic number."""
+    return number.node.expr
+
+
+def hint_of(size: Any) -> int:
+    """The value that a symbolic size had in the example."""
+    return int(size.node.hint or max(2, bounds_of(size)[0]))
+
+
+def bounds_of(size: Any) -> tuple[Any, Any]:
+    known = size.node.shape_env.bound_sympy(size.node.expr)
+    return known.lower, known.upper
+
+
+def guards_beside(size: Any) -> list[Any]:
+    """All that the tracer assumed about the sizes of the graph that this one is in."""
+    environment = size.node.shape_env
+    deferred = environment.deferred_runtime_asserts.get(None, [])
+    return [environment.replace(guard.expr) for guard in (*environment.guards, *deferred)]
+
+
+def kind_of_hint(dim: object) -> str | None:
+    """AUTO, DYNAMIC or STATIC, for `Dim.AUTO` and its like."""
+    return dim.type.name if isinstance(dim, _DimHint) else None
+
+
+@contextmanager
+def quiet_tracer() -> Iterator[None]:
+    """PyTorch logs some errors, with a traceback, before it raises them."""
+    names = ("torch._subclasses.fake_tensor", "torch.fx.experimental.recording")
+    loggers = list(map(logging.getLogger, names))
+
+    def is_mild(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.ERROR
+
+    for logger in loggers:
+        logger.addFilter(is_mild)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_mild)
+
+
+def is_model_tensor(node: fx.Node) -> bool:
+    """Whether an input of Dynamo's graph is a parameter or a buffer."""
+    return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def path_of_source(source: str) -> str:
+    """A module's path, from Dynamo's expression for it, such as `L['self']._modules['a']`."""
+    steps = re.findall(r"\['([^']*)'\]|\.(\w+)|\[(\d+)\]", source)
+    return ".".join(name for name in map("".join, steps[1:]) if name != "_modules")
+
+
+def memory_of(tensor: Tensor) -> int:
+    """Equal for two tensors, traced or real, that are views of one allocation."""
+    return int(tensor.untyped_storage()._cdata)

@@ -11,6 +11,8 @@ from torch import fx
 
 from tensmith.core.origin import Origin
 from tensmith.errors import TensmithError
+from tensmith.frontend import internals
+from tensmith.frontend.recurrent import NAMES
 
 # PyTorch records only the frames of `forward` methods, so we note the user's line on each node.
 SOURCE_NOTE = "tensmith_source"
@@ -37,8 +39,12 @@ def origin_of(node: fx.Node, root: str) -> Origin:
     path = stack[-1][0] if stack else ""
     module = "" if path == root else path.removeprefix(f"{root}.")
     noted = node.meta.get("custom", {}).get(SOURCE_NOTE)
-    file, line = noted or user_frame(_FRAME.findall(node.meta.get("stack_trace") or ""))
-    return Origin(str(node.target), module, file, line)
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    file, line, noted_module = noted or (*user_frame(frames), None)
+    module = module if noted_module is None else noted_module
+    name = NAMES.get(node.target) or getattr(node.target, "__name__", str(node.target))
+    is_operator = isinstance(node.target, internals.Operator) and node.target not in NAMES
+    return Origin(str(node.target) if is_operator else name, module, file, line)
 
 
 def user_frame(frames: Sequence[tuple[str, int | str | None]]) -> tuple[str, int]:
@@ -50,7 +56,8 @@ def user_frame(frames: Sequence[tuple[str, int | str | None]]) -> tuple[str, int
     return file, int(line or 0)
 
 
-def report(problems: Sequence[Problem]) -> TensmithError:
+def tabulate(problems: Sequence[Problem]) -> tuple[str, list[str]]:
+    """How many operations there are, in words, and a line for each."""
     rows = list(
         dict.fromkeys(
             (p.origin.position, p.origin.module or "(model)", f"{p.origin.op}: {p.reason}")
@@ -59,5 +66,9 @@ def report(problems: Sequence[Problem]) -> TensmithError:
     )
     widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
     lines = [f"  {at:{widths[0]}}  {module:{widths[1]}}  {what}" for at, module, what in rows]
-    head = f"{len(rows)} operation{'s' * (len(rows) != 1)} cannot be compiled"
-    return TensmithError("\n".join([head, *lines]))
+    return f"{len(rows)} operation{'s' * (len(rows) != 1)}", lines
+
+
+def report(problems: Sequence[Problem]) -> TensmithError:
+    count, lines = tabulate(problems)
+    return TensmithError("\n".join([f"{count} cannot be compiled", *lines]))

@@ -7,11 +7,14 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
+from tensmith.errors import TensmithError
 from tensmith.frontend import internals
 from tensmith.frontend.problems import SOURCE_NOTE, user_frame
+from tensmith.frontend.recurrent import KINDS, STAND_INS
 
 _READERS = frozenset(
     (
@@ -26,7 +29,7 @@ class Sightings(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.modules: dict[nn.Module, None] = {}
+        self.modules: dict[nn.Module, dict[str, Any]] = {}  # with their attributes when first seen
         self.tensors: dict[int, Tensor] = {}
         self.reads_values = False  # of real tensors, into Python
         self._caller: FrameType | None = None
@@ -34,12 +37,20 @@ class Sightings(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # as it is for the inside of `torch.cond`
+            return func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") in KINDS and any(
+            isinstance(x, bool) for x in args[3:4]
+        ):  # not packed
+            func = STAND_INS.get(func, func)
         for argument in (*args, *(kwargs or {}).values()):
             for item in argument if isinstance(argument, list | tuple) else (argument,):
                 if isinstance(item, Tensor) and not internals.is_traced(item):
                     self.tensors[id(item)] = item
                     self.reads_values |= getattr(func, "__name__", "") in _READERS
-        with fx.traceback.annotate({SOURCE_NOTE: self._source()}):
+        # Dynamo's graphs come with their notes.
+        noted = fx.traceback.get_current_meta().get("custom", {}).get(SOURCE_NOTE)
+        with fx.traceback.annotate({SOURCE_NOTE: noted or (*self._source(), None)}):
             return func(*args, **(kwargs or {}))
 
     @contextmanager
@@ -48,11 +59,22 @@ class Sightings(TorchFunctionMode):
         thread, self._caller = threading.current_thread(), caller
 
         def see(module: nn.Module, args: Any) -> None:
-            if threading.current_thread() is thread:
-                self.modules[module] = None
+            if not torch.compiler.is_dynamo_compiling() and threading.current_thread() is thread:
+                self.modules.setdefault(module, dict(vars(module)))
 
         with nn.modules.module.register_module_forward_pre_hook(see), self:
             yield
+
+    def refuse_hidden_state(self) -> None:
+        """Export would undo the assignment, and every call would start from the same value."""
+        for module, before in self.modules.items():
+            for name, old in before.items():
+                if id(old) in self.tensors and vars(module).get(name) is not old:
+                    raise TensmithError(
+                        f"{type(module).__name__}.{name} is a tensor that the model reads and "
+                        "then replaces. To keep it from call to call, make it a buffer with "
+                        "register_buffer."
+                    )
 
     def _source(self) -> tuple[str, int]:
         frames = []

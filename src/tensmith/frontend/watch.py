@@ -24,15 +24,18 @@ class Watch:
         modules: Iterable[nn.Module],
         tensors: Iterable[Tensor],
         tables: Iterable[Mapping[str, Any]] = (),
+        state: Iterable[Tensor] = (),
         decides: bool = False,
     ) -> None:
         """Watches the modules with all that they hold, these tensors, and the tables' entries.
 
+        The values of `state` are read afresh by each call.
         `decides` says that the model's Python code read a tensor's value while it was traced.
         """
         self._decides = decides
         entries = [(table, key) for table in tables for key in table]
-        for module in dict.fromkeys(inner for outer in modules for inner in outer.modules()):
+        self.modules = list(dict.fromkeys(inner for outer in modules for inner in outer.modules()))
+        for module in self.modules:
             own = vars(module)
             entries += [(own, k) for k in own if k == "training" or isinstance(own[k], Tensor)]
             entries += [(table, key) for table in internals.registries(module) for key in table]
@@ -46,7 +49,8 @@ class Watch:
         self._lengths = list(map(len, self._sequences))
         held = [*tensors, *(value for value in self._values if isinstance(value, Tensor))]
         self._tensors = list({id(tensor): tensor for tensor in held}.values())
-        self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
+        live = set(map(id, state))
+        self._counted = [x for x in self._tensors if id(x) not in live and not x.is_inference()]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._layouts = self._read_layouts()
         self._versions = self.read_versions()

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from tensmith.core.dtypes import Array, DType, Number, convert
 from tensmith.core.origin import Origin
 from tensmith.core.shapes import Shape
-from tensmith.core.symbolic import Dimension, Expr, Size
+from tensmith.core.symbolic import Condition, Dimension, Expr, Size
+from tensmith.core.terms import Term
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node, Op, TensorType
 
@@ -31,8 +32,22 @@ class GraphBuilder:
             self.inputs.append(node)
         return node
 
-    def finish(self, outputs: Sequence[Node], dimensions: Sequence[Dimension] = ()) -> Graph:
-        return Graph(tuple(self.nodes), tuple(self.inputs), tuple(outputs), tuple(dimensions))
+    def finish(
+        self,
+        outputs: Sequence[Node],
+        dimensions: Sequence[Dimension] = (),
+        conditions: Sequence[Condition] = (),
+    ) -> Graph:
+        nodes, inputs = tuple(self.nodes), tuple(self.inputs)
+        return Graph(nodes, inputs, tuple(outputs), tuple(dimensions), tuple(conditions))
+
+    def results(self, op: ops.Control, *operands: Node) -> list[Node]:
+        """Adds a loop or a branch."""
+        node = self.add(op, *operands)
+        return [self.add(ops.Result(n, kind), node) for n, kind in enumerate(op.results)]
+
+    def term(self, x: Node) -> Term:
+        return Term(x, self.apply, self.cast)
 
     def input(self, name: str, dtype: DType, shape: Shape) -> Node:
         return self.add(ops.Input(name, TensorType(dtype, shape)))

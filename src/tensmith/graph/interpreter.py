@@ -2,21 +2,29 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from tensmith.core.dtypes import Array
 from tensmith.core.symbolic import Symbol, evaluate
-from tensmith.graph.ir import Graph
+from tensmith.graph import ops
+from tensmith.graph.ir import Graph, Node, Resolve
 
 
 def interpret(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
-    resolve = partial(evaluate, values=bind_dimensions(graph, inputs))
-    values = dict(zip(graph.inputs, inputs, strict=True))
     with np.errstate(all="ignore"):
-        for node in graph.nodes:
-            if node not in values:
-                values[node] = node.op.evaluate(resolve, *(values[x] for x in node.operands))
+        return _run(partial(evaluate, values=bind_dimensions(graph, inputs)), graph, inputs)
+
+
+def _run(resolve: Resolve, graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+    values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
+    for node in graph.nodes:
+        operands = (values[x] for x in node.operands)
+        if isinstance(node.op, ops.Control):
+            values[node] = node.op.run(resolve, partial(_run, resolve), *operands)
+        elif node not in values:
+            values[node] = node.op.evaluate(resolve, *operands)
     return [values[output] for output in graph.outputs]
 
 

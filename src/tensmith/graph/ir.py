@@ -11,7 +11,7 @@ from typing import TypeAlias
 from tensmith.core.dtypes import Array, DType
 from tensmith.core.origin import Origin
 from tensmith.core.shapes import Shape
-from tensmith.core.symbolic import Dimension, Size, product
+from tensmith.core.symbolic import Condition, Dimension, Size, product
 
 # Gives the value that a size has in the call being interpreted.
 Resolve: TypeAlias = Callable[[Size], int]
@@ -88,6 +88,7 @@ class Graph:
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     dimensions: tuple[Dimension, ...] = ()  # each is the extent of some axis of an input
+    conditions: tuple[Condition, ...] = ()  # that the dimensions must meet
 
     def users(self) -> defaultdict[Node, list[Node]]:
         """For each node, the nodes that read it, once for each time that they do."""

@@ -1,9 +1,12 @@
 """The frame of every pass: copy a graph, and let a rule replace nodes on the way."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 from tensmith.errors import CompilerBug
+from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node
 
@@ -30,7 +33,19 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
             result = builder.apply("copy", result)  # an older node cannot take on the edges
         new[node] = result
     outputs = [new[output] for output in graph.outputs]
-    return remove_dead_code(builder.finish(outputs, graph.dimensions))
+    return remove_dead_code(builder.finish(outputs, graph.dimensions, graph.conditions))
+
+
+def everywhere(change: Callable[[Graph], Graph], graph: Graph) -> Graph:
+    """Runs a pass on the graphs in a graph's loops and branches, and then on the graph."""
+
+    def descend(builder: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node | None:
+        if not isinstance(node.op, ops.Control):
+            return None
+        return builder.add(node.op.with_graphs(partial(everywhere, change)), *operands)
+
+    has_inner = any(isinstance(node.op, ops.Control) for node in graph.nodes)
+    return change(rewrite(graph, descend) if has_inner else graph)
 
 
 def remove_dead_code(graph: Graph) -> Graph:
@@ -40,4 +55,4 @@ def remove_dead_code(graph: Graph) -> Graph:
         if node in live:
             live.update(node.operands, node.after)
     nodes = tuple(node for node in graph.nodes if node in live)
-    return Graph(nodes, graph.inputs, graph.outputs, graph.dimensions)
+    return replace(graph, nodes=nodes)

@@ -6,12 +6,16 @@ from tensmith.graph import ops
 from tensmith.graph.ir import Graph, IllTyped, Node
 
 
-def verify_graph(graph: Graph) -> None:
+def verify_graph(graph: Graph, outer: Graph | None = None) -> None:
+    """A graph inside a loop or a branch shares the dimensions of the `outer` one."""
+    outer = outer or graph
     defined: set[Node] = set()
     for node in graph.nodes:
-        if fault := _find_fault(graph, node, defined):
+        if fault := _find_fault(outer, node, defined):
             raise CompilerBug(f"{node} {fault}")
         defined.add(node)
+        for inner in node.op.graphs if isinstance(node.op, ops.Control) else ():
+            verify_graph(inner, outer)
     if not defined.issuperset(graph.outputs):
         raise CompilerBug("an output is not in the graph")
     if graph.inputs != tuple(node for node in graph.nodes if isinstance(node.op, ops.Input)):

@@ -4,6 +4,7 @@ It sees what a sanitizer cannot see inside one arena: an access outside its buff
 something never written, an element that two tasks write, and a symbol outside its bounds.
 """
 
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -33,8 +34,7 @@ def interpret(
     for buffer, array in (*zip(program.inputs, inputs, strict=True), *program.constants.items()):
         machine.memory[buffer] = array.reshape(-1), np.zeros(array.size, INT64)
     with np.errstate(all="ignore"):
-        for kernel in program.kernels:
-            machine.launch(kernel)
+        machine.launch_all(program.launches)
     if any((machine.cells(buffer)[1] == _UNWRITTEN).any() for buffer in program.outputs):
         raise CompilerBug("part of an output was never written")
     return [machine.cells(buffer)[0] for buffer in program.outputs]
@@ -46,11 +46,25 @@ class _Machine:
         self.registers: dict[ir.Register, Array] = {}
         # For each buffer its elements, and the serial number of the task that wrote each.
         self.memory: dict[ir.Buffer, tuple[Array, Array]] = {}
-        self.serial = 0
+        self.serial = self.first_serial = 0  # of this task, and of the first of this launch
         self.lanes = 1
 
-    def launch(self, kernel: ir.Kernel) -> None:
-        self.lanes = kernel.lanes
+    def launch_all(self, launches: Sequence[ir.Launch]) -> None:
+        for launch in launches:
+            match launch:
+                case ir.Kernel():
+                    self._launch(launch)
+                case ir.Either(flag, then, otherwise):
+                    self.launch_all(then if self._load(flag, 0) else otherwise)
+                case ir.Repeat(flag, count, limit, body):
+                    for turn in itertools.count() if limit is None else range(self._index(limit)):
+                        if not self._load(flag, 0):
+                            break
+                        self.memory[count] = np.array([turn], INT64), np.zeros(1, INT64)
+                        self.launch_all(body)
+
+    def _launch(self, kernel: ir.Kernel) -> None:
+        self.lanes, self.first_serial = kernel.lanes, self.serial + 1
         for task in range(self._index(kernel.count)):
             follows = task % 3 != 0  # so that both paths run
             if not follows:
@@ -113,7 +127,7 @@ class _Machine:
     def _store(self, buffer: ir.Buffer, offset: Size, value: Array) -> None:
         data, writers = self.cells(buffer)
         where = self._address(offset, len(data))
-        by_others = (writers[where] != _UNWRITTEN) & (writers[where] != self.serial)
+        by_others = (writers[where] >= self.first_serial) & (writers[where] != self.serial)
         if buffer.space is ir.Space.GLOBAL and np.any(by_others):
             raise CompilerBug(f"{buffer}[{offset}] is written by two tasks")
         data[where], writers[where] = value, self.serial

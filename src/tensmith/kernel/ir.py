@@ -8,14 +8,14 @@ masked load or a gather, and a target tells which from the address.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeAlias
 
 from tensmith.core.dtypes import Array, DType, Number
 from tensmith.core.origin import Origin
-from tensmith.core.symbolic import Dimension, Size, Symbol, symbols
+from tensmith.core.symbolic import Condition, Dimension, Size, Symbol, symbols
 
 
 class Varying(Symbol):
@@ -73,7 +73,10 @@ class Variable(Register):
 
 @dataclass(frozen=True)
 class Compute:
-    """A function of `core.functions`, or else "cast" or "bitcast" to the result's type."""
+    """A function of `core.functions`, or else "cast" or "bitcast" to the result's type.
+
+    Here a "quotient" is the bare instruction, which may trap.
+    """
 
     result: Register
     function: str
@@ -225,15 +228,55 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Program:
-    """Kernels in launch order. A global buffer that is not listed here is an intermediate."""
+class Either:
+    """Runs one of two sequences, as the one bool in `flag` says."""
 
-    steps: tuple[tuple[Kernel, ...], ...]
+    flag: Buffer
+    then: tuple[Launch, ...]
+    otherwise: tuple[Launch, ...]
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Runs `body` while `flag` is set and nothing has failed. `count` has the turn's number."""
+
+    flag: Buffer
+    count: Buffer
+    limit: Size | None
+    body: tuple[Launch, ...]
+
+
+Launch: TypeAlias = Kernel | Either | Repeat
+
+
+def walk_launches(launches: Iterable[Launch]) -> Iterator[Launch]:
+    for launch in launches:
+        yield launch
+        if isinstance(launch, Either):
+            yield from walk_launches(launch.then + launch.otherwise)
+        elif isinstance(launch, Repeat):
+            yield from walk_launches(launch.body)
+
+
+def kernels_in(launches: Iterable[Launch]) -> list[Kernel]:
+    return [launch for launch in walk_launches(launches) if isinstance(launch, Kernel)]
+
+
+@dataclass(frozen=True)
+class Program:
+    """Launches in order. A global buffer that is not listed here is an intermediate."""
+
+    steps: tuple[tuple[Launch, ...], ...]
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     constants: Mapping[Buffer, Array]
     dimensions: tuple[Dimension, ...]
+    conditions: tuple[Condition, ...]  # checked before any launch
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [launch for step in self.steps for launch in step]
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [kernel for step in self.steps for kernel in step]
+        return kernels_in(self.launches)

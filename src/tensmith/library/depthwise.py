@@ -8,11 +8,11 @@ from collections import defaultdict
 
 import numpy as np
 
-from tensmith.core.dtypes import FLOAT32
 from tensmith.core.shapes import Index
 from tensmith.core.symbolic import Size, typical
 from tensmith.graph import ops
 from tensmith.kernel.builder import Span
+from tensmith.library import maths
 from tensmith.library.site import Row, Site
 
 _PIXELS = 8  # accumulators: enough to keep two multiply-add units busy
@@ -41,7 +41,7 @@ def _tile(site: Site, line: Index, first: Size, count: int) -> None:
     window = node.op.window
     image, channel, *position = line
     *outer_size, width = window.size
-    sums = [k.variable(k.immediate(0, FLOAT32), vector=True) for _ in range(count)]
+    sums = [k.variable(k.immediate(0, node.dtype), vector=True) for _ in range(count)]
     unrolled = window.taps <= _MOST_UNROLLED_TAPS
     for outer in np.ndindex(*outer_size) if unrolled else k.nest(outer_size):
         readers: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
@@ -54,6 +54,6 @@ def _tile(site: Site, line: Index, first: Size, count: int) -> None:
                 weight = site.read(
                     weights, (channel // ops.PANEL, *outer, tap, channel % ops.PANEL)
                 )
-                k.assign(sums[pixel], k.apply("fma", value, weight, sums[pixel]))
+                k.assign(sums[pixel], maths.multiply_add(k, value, weight, sums[pixel]))
     for pixel, total in enumerate(sums):
         site.finish((*line, first + pixel), total)

@@ -7,14 +7,16 @@ left operand is read one element at a time, so it needs no packing, and may be a
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tensmith.core.dtypes import FLOAT32
+from tensmith.core.dtypes import FLOAT32, DType
+from tensmith.core.machine import Machine
 from tensmith.core.shapes import Index, Shape, flatten
 from tensmith.core.symbolic import Size, ceil_divide, minimum, product, round_up, typical
 from tensmith.graph.ops import PANEL
 from tensmith.kernel.builder import KernelBuilder, Span
 from tensmith.kernel.ir import Buffer, Register
+from tensmith.library import maths
 from tensmith.library.tiles import Tile, choose_tile
 
 _UNROLL = 2
@@ -34,14 +36,20 @@ class Product:
     right: Callable[[Index, Size], Register]  # may be read up to the end of the last panel
     finish: Callable[[Size, Size, Register], None]
     finish_cost: int = 1
+    dtype: DType = FLOAT32
     line: Size | None = None  # how many rows at a time are evenly spaced in memory, if not all
     # Where the panel of packed weights that holds a column starts.
     panel: Callable[[Size], tuple[Buffer, Size] | None] = lambda column: None
 
+    def tile(self, machine: Machine) -> Tile:
+        if self.dtype != FLOAT32:  # A vector may take two registers, and products need more.
+            machine = replace(machine, registers=machine.registers // 3)
+        return choose_tile(machine, self.rows, self.columns, product(self.depth), self.line)
+
 
 def multiply(k: KernelBuilder, p: Product) -> None:
     """The whole product, within one task."""
-    tile = choose_tile(k.machine, p.rows, p.columns, product(p.depth), p.line)
+    tile = p.tile(k.machine)
     multiply_block(k, p, tile, Span.whole(p.rows), Span.whole(p.columns))
 
 
@@ -55,7 +63,7 @@ def multiply_in_parallel(
     weights arrive from memory at a steady rate instead of in bursts that stall the first tile.
     """
     p, machine = problem((0,) * len(batch)), k.machine
-    tile = choose_tile(machine, p.rows, p.columns, product(p.depth), p.line)
+    tile = p.tile(machine)
     rows, columns, depth = (max(1, typical(n)) for n in (p.rows, p.columns, product(p.depth)))
     strips = math.ceil(columns / tile.columns)
     group = strips
@@ -118,7 +126,7 @@ def _multiply_tile(
         # Rows that overhang repeat the last one.
         return first + number if isinstance(p.rows, int) else minimum(first + number, p.rows - 1)
 
-    zero = k.immediate(0, FLOAT32)
+    zero = k.immediate(0, p.dtype)
     sums = [[k.variable(zero, vector=True) for _ in columns] for _ in range(height)]
     panels = list(filter(None, map(p.panel, columns[:: max(1, PANEL // lanes)])))
     for steps in _steps(k, p.depth):
@@ -133,7 +141,7 @@ def _multiply_tile(
             for number, row_sums in enumerate(sums):
                 left = p.left(row(number), step)
                 for total, right in zip(row_sums, rights, strict=True):
-                    k.assign(total, k.apply("fma", left, right, total))
+                    k.assign(total, maths.multiply_add(k, left, right, total))
 
     def finish(number: Size, values: Iterable[Register]) -> None:
         for start, value in zip(starts, values, strict=True):
@@ -145,7 +153,7 @@ def _multiply_tile(
         for number, row_sums in enumerate(sums):
             finish(number, row_sums)
         return
-    spill = k.scratch(FLOAT32, height * len(columns) * lanes)
+    spill = k.scratch(p.dtype, height * len(columns) * lanes)
 
     def cell(number: Size, vector: int) -> Size:
         return (number * len(columns) + vector) * lanes + k.lane()

@@ -1,77 +1,106 @@
 """Turns a schedule into a program: a place for each stored node, and kernels for each chain."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from tensmith.core.dtypes import Array
 from tensmith.core.machine import Machine
 from tensmith.core.shapes import Index, replaced
 from tensmith.core.symbolic import maximum, minimum, product
 from tensmith.graph import ops
-from tensmith.graph.ir import Node
+from tensmith.graph.ir import Graph, Node, TensorType
 from tensmith.kernel import ir
 from tensmith.kernel.builder import KernelBuilder
 from tensmith.library.attention import emit_attention
+from tensmith.library.control import copy_kernel
 from tensmith.library.convolution import emit_convolution
 from tensmith.library.depthwise import emit_depthwise
 from tensmith.library.elementwise import emit_border, emit_box, emit_map
 from tensmith.library.matmul import emit_matmul
 from tensmith.library.reduction import emit_reduction, emit_scan
+from tensmith.library.scatter import emit_scatter
 from tensmith.library.site import Placement, Row, Site
+from tensmith.library.sorting import emit_sort
 from tensmith.schedule.chains import ROW_AXIS, Chain
-from tensmith.schedule.steps import Nesting, Schedule, corners
+from tensmith.schedule.layout import Layout
+from tensmith.schedule.steps import Nesting, Schedule, corners, schedule
 
 
-def lower(schedule: Schedule, machine: Machine) -> ir.Program:
-    graph = schedule.graph
-    lowering = _Lowering(schedule, machine)
-    steps = tuple(
-        tuple(kernel for chain in step for kernel in lowering.kernels(chain) if kernel.body)
-        for step in schedule.steps
-    )
-    buffers = {node: placement.buffer for node, placement in lowering.placements.items()}
+def lower(plan: Schedule, machine: Machine) -> ir.Program:
+    graph = plan.graph
+    lowering = _Lowering(plan, machine, {}, {})
     return ir.Program(
-        steps,
-        tuple(buffers[node] for node in graph.inputs),
-        tuple(buffers[node] for node in graph.outputs),
-        {buffers[n]: n.op.array for n in graph.nodes if isinstance(n.op, ops.Constant)},
+        tuple(map(lowering.launches, plan.steps)),
+        tuple(lowering.placements[node].buffer for node in graph.inputs),
+        tuple(lowering.placements[node].buffer for node in graph.outputs),
+        lowering.constants,
         graph.dimensions,
+        graph.conditions,
     )
+
+
+def _whole(kind: TensorType, layout: Layout | None = None) -> Placement:
+    layout = layout or Layout(tuple(range(len(kind.shape))))
+    buffer = ir.Buffer(kind.dtype, product(layout.room(kind.shape)))
+    return Placement(buffer, layout.order, layout.strides(kind.shape), (0,) * len(kind.shape))
 
 
 class _Lowering:
-    def __init__(self, schedule: Schedule, machine: Machine) -> None:
-        self.schedule, self.machine = schedule, machine
-        chains = [chain for step in schedule.steps for chain in step]
+    def __init__(
+        self,
+        plan: Schedule,
+        machine: Machine,
+        given: Mapping[Node, Placement],
+        constants: dict[ir.Buffer, Array],
+    ) -> None:
+        """A graph inside a loop or a branch is `given` the places of its inputs and outputs."""
+        self.plan, self.machine, self.constants = plan, machine, constants
+        chains = [chain for step in plan.steps for chain in step]
         self.rings = {
             stage.root: band.height
             for chain in chains
             for stage, band in zip(chain.stages[:-1], chain.bands, strict=False)
         }
         roots = {stage.root for chain in chains for stage in chain.stages}
-        self.placements: dict[Node, Placement] = {}
-        for node in reversed(schedule.graph.nodes):  # containers before their parts
-            if node in roots or isinstance(node.op, ops.Input | ops.Constant):
+        self.results = {
+            node: list(map(_whole, node.op.results))
+            for node in roots
+            if isinstance(node.op, ops.Control)
+        }
+        self.placements = dict(given)
+        for node in reversed(plan.graph.nodes):  # containers before their parts
+            is_held = isinstance(node.op, ops.Input | ops.Constant | ops.Result)
+            if node not in given and (is_held or node in roots):
                 self.placements[node] = self._place(node)
+            if isinstance(node.op, ops.Constant):
+                constants[self.placements[node].buffer] = node.op.array
 
     def _place(self, node: Node) -> Placement:
-        if nesting := self.schedule.nestings.get(node):
+        if isinstance(node.op, ops.Result):
+            return self.results[node.operands[0]][node.op.position]
+        if nesting := self.plan.nestings.get(node):
             outer = self.placements[nesting.container]
             corner = tuple(a + b for a, b in zip(outer.corner, nesting.corner, strict=True))
             return replace(outer, corner=corner)
-        layout, corner = self.schedule.layouts[node], (0,) * node.rank
+        layout = self.plan.layouts[node]
         if node not in self.rings:
-            buffer = ir.Buffer(node.dtype, product(layout.room(node.shape)))
-            return Placement(buffer, layout.order, layout.strides(node.shape), corner)
+            return _whole(node.type, layout)
         shape = replaced(replaced(node.shape, 0, 1), ROW_AXIS, self.rings[node])
         buffer = ir.Buffer(node.dtype, product(layout.room(shape)), ir.Space.SHARED)
         strides = replaced(layout.strides(shape), 0, 0)
-        return Placement(buffer, layout.order, strides, corner, self.rings[node])
+        return Placement(buffer, layout.order, strides, (0,) * node.rank, self.rings[node])
 
-    def kernels(self, chain: Chain) -> Iterator[ir.Kernel]:
+    def launches(self, chains: Sequence[Chain]) -> tuple[ir.Launch, ...]:
+        return _useful(launch for chain in chains for launch in self._lower_chain(chain))
+
+    def _lower_chain(self, chain: Chain) -> Iterator[ir.Launch]:
         stage, root = chain.stages[-1], chain.stages[-1].root
+        if isinstance(root.op, ops.Control):
+            yield from self._lower_control(root)
+            return
         if root.type.size == 0:
             return
-        if len(chain.stages) == 1 and isinstance(root.op, ops.Pad | ops.Concat):
+        if len(chain.stages) == 1:
             # Each part is shared out in its own way.
             for part, corner in self._copied_parts(root):
                 site = Site(KernelBuilder(chain.name, self.machine), stage, self.placements)
@@ -83,6 +112,38 @@ class _Lowering:
         else:
             self._emit_rows(k, chain)
         yield k.finish()
+
+    def _lower_control(self, node: Node) -> Iterator[ir.Launch]:
+        op, results, flag = node.op, self.results[node], self.placements[node]
+        operands = [self.placements[operand] for operand in node.operands]
+        yield copy_kernel(self.machine, operands[0], flag, ())
+        if isinstance(op, ops.Branch):
+            then, otherwise = (self._inline(graph, operands[1:], results) for graph in op.graphs)
+            yield ir.Either(flag.buffer, then, otherwise)
+            return
+        assert isinstance(op, ops.Loop)
+        (graph,), count, carried = op.graphs, _whole(ops.COUNT), results[: op.carried]
+        for source, target, kind in zip(operands[1:], carried, op.results, strict=False):
+            yield copy_kernel(self.machine, source, target, kind.shape)
+        fresh = [_whole(output.type) for output in graph.outputs[1:]]
+        inputs = [count, *carried, *operands[1 + op.carried :]]
+        body = list(self._inline(graph, inputs, [flag, *fresh]))
+        for number, output in enumerate(graph.outputs[1:]):
+            row = None if number < op.carried or op.limit is None else (count.buffer, op.limit)
+            body.append(
+                copy_kernel(self.machine, fresh[number], results[number], output.shape, row)
+            )
+        yield ir.Repeat(flag.buffer, count.buffer, op.limit, _useful(body))
+
+    def _inline(
+        self, graph: Graph, inputs: Sequence[Placement], outputs: Sequence[Placement]
+    ) -> tuple[ir.Launch, ...]:
+        plan = schedule(graph, self.machine)
+        given = dict(
+            zip((*plan.graph.inputs, *plan.graph.outputs), (*inputs, *outputs), strict=True)
+        )
+        inner = _Lowering(plan, self.machine, given, self.constants)
+        return inner.launches([chain for step in plan.steps for chain in step])
 
     def _emit_rows(self, k: KernelBuilder, chain: Chain) -> None:
         """One task for each row of the last stage."""
@@ -111,6 +172,10 @@ class _Lowering:
                 emit_attention(site)
             case ops.Scan():
                 emit_scan(site)
+            case ops.Scatter():
+                emit_scatter(site)
+            case ops.Order():
+                emit_sort(site)
             case ops.Pad():
                 emit_border(site, row)
                 for part, corner in self._copied_parts(node) if row else ():
@@ -120,14 +185,18 @@ class _Lowering:
             case _ if stage.frame:
                 first = stage.per_row[0]
                 data = first.operands[0] if isinstance(first.op, ops.Reduce) else stage.root
-                emit_reduction(site, self.schedule.layouts[data].order)
+                emit_reduction(site, self.plan.layouts[data].order)
             case _:
                 emit_map(site, row)
 
     def _copied_parts(self, node: Node) -> list[tuple[Node, Index]]:
-        """The parts of a `Pad` or `Concat` that were not written in place, with their corners."""
+        """The operands that lie within a node but were not written in place, with their corners."""
         return [
             (part, corner)
             for part, corner in zip(node.operands, corners(node), strict=False)
-            if self.schedule.nestings.get(part) != Nesting(node, corner)
+            if self.plan.nestings.get(part) != Nesting(node, corner)
         ]
+
+
+def _useful(launches: Iterable[ir.Launch]) -> tuple[ir.Launch, ...]:
+    return tuple(launch for launch in launches if not isinstance(launch, ir.Kernel) or launch.body)

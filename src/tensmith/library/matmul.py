@@ -34,6 +34,7 @@ def emit_matmul(site: Site) -> None:
             right=lambda step, column: site.read(b, weight(step[0], column)),
             finish=lambda row, column, value: site.finish((*leading(row), column), value),
             finish_cost=site.cost,
+            dtype=node.dtype,
             panel=lambda column: site.address(b, weight(0, column)),
         )
 

@@ -5,12 +5,12 @@ on, and a fused node is computed on the spot from its operands. So a kernel is w
 serves any prologue, epilogue, layout or ring buffer.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensmith.core import functions
-from tensmith.core.shapes import Index, broadcast_index, dot, reindex, replaced
-from tensmith.core.symbolic import Expr, Size
+from tensmith.core.shapes import Index, Shape, broadcast_index, dot, reindex, replaced
+from tensmith.core.symbolic import Expr, Size, at_most
 from tensmith.errors import CompilerBug
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
@@ -82,8 +82,32 @@ class Site:
         """Takes one element of the anchor through the epilogue, and stores the result."""
         anchor = self.stage.anchor
         assert anchor is not None
-        self.given[anchor] = value
-        self.write(reindex(index, anchor.shape, self.stage.root.shape))
+        index = reindex(index, anchor.shape, self.stage.root.shape)
+        # Along an axis of extent 1, the one lane in use may be simplified out of the index.
+        is_scalar = value.vector and ir.lane_of(*index) is None
+        self.given[anchor] = self.k.first(value) if is_scalar else value
+        self.write(index)
+
+    def locate(self, node: Node, indices: Sequence[Node], shape: Shape, place: Index) -> Index:
+        """What the indices of a gather or scatter hold at `place`. A bad one fails, and gives 0."""
+        assert isinstance(node.op, ops.Gather | ops.Scatter)
+        k, lane = self.k, ir.lane_of(*place)
+        position = []
+        for chooser, extent in zip(indices, shape, strict=False):
+            at = broadcast_index(place, chooser.shape)
+            if counted := _counting_axis(chooser, at, extent):
+                position.append(counted[0])
+                continue
+            value, limit = (
+                maths.term(k, x) for x in (self.read(chooser, at), k.from_index(extent))
+            )
+            if node.op.wraps:
+                value = value + ((value >> 63) & limit)
+            fault = (value | (limit - 1 - value)) < 0
+            message = f"{node.origins[0]}: an index is out of range for a size of {extent}"
+            self._check(fault.value, place, message)
+            position.append(k.to_index(fault.pick(0, value).value, extent, lane))
+        return tuple(position)
 
     def address(self, node: Node, index: Index) -> tuple[ir.Buffer, Size] | None:
         """Where an element is, if `node` is stored or is a view of something stored."""
@@ -122,7 +146,11 @@ class Site:
             case ops.View() as view:
                 return self.read(node.operands[0], view.locate(index, node.operands[0].shape))
             case ops.Cast(dtype):
-                return k.cast(self.read(node.operands[0], index), dtype)
+                return maths.cast(k, self.read(node.operands[0], index), dtype)
+            case ops.Checked(message):
+                value, holds = (self.read(operand, index) for operand in node.operands)
+                self._check(k.apply("not", holds), index, message)
+                return value
             case ops.Elementwise(function):
                 operands = [self.read(x, broadcast_index(index, x.shape)) for x in node.operands]
                 return maths.apply(k, function, *operands)
@@ -133,25 +161,16 @@ class Site:
         raise CompilerBug(f"{node} is neither stored nor can it be computed in place")
 
     def _gather(self, node: Node, index: Index) -> ir.Register:
-        assert isinstance(node.op, ops.Gather)
-        k = self.k
         table, *indices = node.operands
         split = node.rank - (table.rank - len(indices))
-        lane = ir.lane_of(*index[:split])
-        position = []
-        for chooser, extent in zip(indices, table.shape, strict=False):
-            value = self.read(chooser, broadcast_index(index[:split], chooser.shape))
-            limit = k.from_index(extent)
-            if node.op.wraps:
-                value = k.apply(
-                    "select", k.apply("less", value, 0), k.apply("add", value, limit), value
-                )
-            if value.vector:
-                value = k.in_use(lane, value, 0)
-            fault = k.apply("or", k.apply("less", value, 0), k.apply("less_equal", limit, value))
-            k.check(fault, f"{node.origins[0]}: an index is out of range for a size of {extent}")
-            position.append(k.to_index(k.apply("select", fault, 0, value), extent, lane))
+        position = self.locate(node, indices, table.shape, index[:split])
         return self.read(table, (*position, *index[split:]))
+
+    def _check(self, fault: ir.Register, index: Index, message: str) -> None:
+        lane = ir.lane_of(*index)
+        if fault.vector:
+            fault = self.k.in_use(lane, fault, False) if lane else self.k.first(fault)
+        self.k.check(fault, message)
 
     def _pool(self, node: Node, index: Index) -> ir.Register:
         assert isinstance(node.op, ops.Pool)
@@ -162,3 +181,10 @@ class Site:
             value = self.read(node.operands[0], (*index[:2], *window.locate(index[2:], tap)))
             k.assign(result, maths.apply(k, function, result, value))
         return result
+
+
+def _counting_axis(node: Node, index: Index, extent: Size) -> Index | None:
+    """The value of an index tensor that only counts along an axis, and stays below `extent`."""
+    while isinstance(node.op, ops.View):
+        index, node = node.op.locate(index, node.operands[0].shape), node.operands[0]
+    return index if isinstance(node.op, ops.Iota) and at_most(node.op.length, extent) else None

@@ -5,8 +5,9 @@ x @ permute(weights)   ->   x @ constant
 
 import numpy as np
 
-from tensmith.core.dtypes import BOOL, Array
+from tensmith.core.dtypes import BOOL, HALVES, Array
 from tensmith.core.symbolic import Expr, Size
+from tensmith.errors import TensmithError
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node
@@ -26,10 +27,12 @@ def fold_constants(graph: Graph) -> Graph:
     weights: set[Node] = set()  # the values that come from data and not only from literals
 
     def fold(builder: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node | None:
-        if isinstance(node.op, ops.Input) or not all(x in values for x in node.operands):
+        if isinstance(node.op, ops.Input | ops.Control) or not all(
+            x in values for x in node.operands
+        ):
             return None
         size, available = node.type.size, sum(stored[x] for x in node.operands)
-        is_view = isinstance(node.op, ops.Broadcast | ops.Permute | ops.Slice)
+        is_view = isinstance(node.op, ops.Broadcast | ops.Permute | ops.Slice | ops.Strided)
         if isinstance(size, Expr):
             return None
         # Padding weights up to a whole panel has to be folded however much it adds.
@@ -39,16 +42,25 @@ def fold_constants(graph: Graph) -> Graph:
         try:
             with np.errstate(all="ignore"):
                 value = node.op.evaluate(_static, *(values[x] for x in node.operands))
-        except (_NotStatic, IndexError):  # a bad index is reported when the model is called
+        except (
+            _NotStatic,
+            IndexError,
+            TensmithError,
+        ):  # a bad value is reported when the model is called
             return None
         values[node], stored[node] = value, min(size, available) if is_view else size
         if isinstance(node.op, ops.Constant) or not weights.isdisjoint(node.operands):
             weights.add(node)
-        if isinstance(node.op, ops.Source):
+        if isinstance(node.op, ops.Source) or _only_counts(node):
             return None
         return _embed(builder, value, may_inline=node not in weights or node.dtype == BOOL)
 
     return rewrite(graph, fold)
+
+
+def _only_counts(node: Node) -> bool:
+    """Kernels know the value of such an index, and need neither load it nor check it."""
+    return isinstance(node.op, ops.Reshape) and isinstance(node.operands[0].op, ops.Iota)
 
 
 def _static(size: Size) -> int:
@@ -63,6 +75,11 @@ def _embed(builder: GraphBuilder, value: Array, may_inline: bool) -> Node:
     Weights are never inlined, so that changing them leaves the code as it is.
     """
     core = np.asarray(value[tuple(slice(1 if step == 0 else None) for step in value.strides)])
-    if may_inline and core.size and core.tobytes() == core.flat[0].tobytes() * core.size:
+    if (
+        may_inline
+        and value.dtype not in HALVES
+        and core.size
+        and core.tobytes() == core.flat[0].tobytes() * core.size
+    ):
         return builder.full(value.shape, core.flat[0].item(), value.dtype)
     return builder.broadcast(builder.constant(core), value.shape)

@@ -8,7 +8,7 @@ because moving it could make or hide a NaN.
 
 import numpy as np
 
-from tensmith.core.dtypes import Array
+from tensmith.core.dtypes import FLOATS, Array
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node
@@ -57,7 +57,7 @@ def _array(node: Node) -> Array:
 def _has_plain_weights(product: Node) -> bool:
     weights = product.operands[1]
     is_batched = isinstance(product.op, ops.MatMul) and weights.rank > 2
-    return isinstance(weights.op, ops.Constant) and not is_batched
+    return isinstance(weights.op, ops.Constant) and weights.dtype in FLOATS and not is_batched
 
 
 def _channel_axis(product: Node) -> int:

@@ -7,7 +7,7 @@ select(true, a, b)             ->   a
 
 from collections.abc import Callable
 
-from tensmith.core.dtypes import BOOL, FLOATS, Number
+from tensmith.core.dtypes import BOOL, FLOATS, HALVES, Number
 from tensmith.core.symbolic import Expr
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
@@ -21,7 +21,7 @@ def simplify(graph: Graph) -> Graph:
     def first_match(builder: GraphBuilder, node: Node, operands: Operands) -> Node | None:
         if isinstance(node.op, ops.Source):
             return None
-        if node.type.size == 0:
+        if node.type.size == 0 and node.dtype not in HALVES:
             return builder.full(node.shape, 0, node.dtype)
         # Looking through an operand would lose the ordering edges that lead into it.
         if any(operand.after for operand in operands):
@@ -117,6 +117,14 @@ def _shrink_bias(builder: GraphBuilder, node: Node, operands: Operands) -> Node 
     return builder.add(node.op, *operands[:3], *bias)
 
 
+def _drop_empty_scatter(builder: GraphBuilder, node: Node, operands: Operands) -> Node | None:
+    return operands[0] if operands[1].type.size == 0 else None
+
+
+def _drop_passed_check(builder: GraphBuilder, node: Node, operands: Operands) -> Node | None:
+    return operands[0] if _literal(operands[1]) else None
+
+
 _RULES: dict[type, Callable[[GraphBuilder, Node, Operands], Node | None]] = {
     ops.Reshape: _join_reshapes,
     ops.Permute: _join_permutes,
@@ -125,6 +133,8 @@ _RULES: dict[type, Callable[[GraphBuilder, Node, Operands], Node | None]] = {
     ops.Cast: _broadcast_last,
     ops.Concat: _drop_empty_parts,
     ops.Pad: _join_pads,
+    ops.Scatter: _drop_empty_scatter,
+    ops.Checked: _drop_passed_check,
     ops.MatMul: _drop_empty_sum,
     ops.Conv: _drop_empty_sum,
     ops.Attention: _shrink_bias,

@@ -13,7 +13,7 @@ typedef struct tsm_context tsm_context;
 typedef void tsm_kernel(tsm_context *context, void *const *buffers, tsm_int task, tsm_int thread,
                         tsm_int follows);
 
-/* All that one call uses. Arena, scratch, weights and state are aligned to 64 bytes; inputs and
+/* All that one call uses. Arena, scratch and weights are aligned to 64 bytes; inputs and
    outputs are dense, and aligned to their element. */
 struct tsm_context {
   tsm_int version;      /* TSM_ABI_VERSION */
@@ -24,13 +24,12 @@ struct tsm_context {
   char *scratch;        /* `threads` blocks of `scratch_bytes` */
   tsm_int scratch_bytes;
   const char *weights;
-  char *state; /* tensors that last between calls */
   /* Runs tasks 0 to `count` - 1, and returns when all are done. */
   void (*parallel_for)(tsm_context *context, tsm_kernel *kernel, void *const *buffers,
                        tsm_int count);
   tsm_int *timings;       /* null, or for each step a total to add its nanoseconds to */
   tsm_int (*clock)(void); /* read only when there are timings */
-  tsm_int failure;        /* any task may set this to one of the model's error codes */
+  tsm_int failure;        /* any task may set an error code here, and any thread end loops so */
 };
 
 #define TSM_WRONG_VERSION (-1)
@@ -39,7 +38,8 @@ struct tsm_context {
 __attribute__((visibility("default"))) tsm_int tensmith_run(tsm_context *context);
 
 /* For these sizes, writes the bytes of the arena, the bytes of scratch for one thread (a multiple
-   of 64), and then each dimension of each input and each output. */
-__attribute__((visibility("default"))) void tensmith_measure(const tsm_int *sizes, tsm_int *out);
+   of 64), and then each dimension of each input and each output. Returns 0, or the error code
+   of a condition that the sizes break, in which case the model must not be run. */
+__attribute__((visibility("default"))) tsm_int tensmith_measure(const tsm_int *sizes, tsm_int *out);
 
 #endif

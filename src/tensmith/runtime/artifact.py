@@ -14,6 +14,7 @@ from tensmith.runtime.encoding import fields_of, from_json, nesting
 from tensmith.runtime.files import replacing
 from tensmith.runtime.manifest import Manifest, Tree
 from tensmith.runtime.memory import ALIGNMENT, address_of
+from tensmith.runtime.signature import fixed_bytes
 
 FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 32 << 20
@@ -42,6 +43,7 @@ class Artifact:
     manifest: Manifest
     code: tuple[Code, ...]  # the best variant first
     weights: np.ndarray
+    state: tuple[bytes | memoryview, ...] = ()  # the values to start from
 
     def __post_init__(self) -> None:
         weights = self.weights
@@ -82,6 +84,7 @@ def write_artifact(artifact: Artifact, path: str | os.PathLike[str]) -> None:
     for index, code in enumerate(artifact.code):
         members[f"code/{index}/model.so"] = code.library
         members[f"code/{index}/pool.so"] = code.pool
+    members |= {f"state/{index}.bin": data for index, data in enumerate(artifact.state)}
     members[_WEIGHTS] = artifact.weights.data
     try:
         _check_size(len(text))
@@ -115,7 +118,12 @@ def read_artifact(path: str | os.PathLike[str]) -> Artifact:
             )
             for index, variant in enumerate(contents.code)
         )
-        return Artifact(contents.model, code, np.frombuffer(members.read(_WEIGHTS), np.uint8))
+        specs = contents.model.state
+        state = tuple(members.read(f"state/{index}.bin") for index in range(len(specs)))
+        if [len(data) for data in state] != [fixed_bytes(spec) for spec in specs]:
+            raise Malformed("its state does not match its manifest")
+        weights = np.frombuffer(members.read(_WEIGHTS), np.uint8)
+        return Artifact(contents.model, code, weights, state)
     except Malformed as error:
         raise TensmithError(f"{name} is damaged: {error}") from None
     except OSError as error:
@@ -163,7 +171,11 @@ def _check_manifest(manifest: Manifest) -> None:
     specs = len(manifest.inputs), len(manifest.outputs)
     if manifest.arguments.kind != "dict" or tensors != specs:
         raise Malformed("its arguments and results do not match its inputs and outputs")
-    extents = [extent for spec in manifest.inputs + manifest.outputs for extent in spec.shape]
+    extents = [n for spec in manifest.native_inputs + manifest.outputs for n in spec.shape]
+    if not set(manifest.updates) <= set(range(len(manifest.native_inputs))) or any(
+        isinstance(extent, str) for spec in manifest.state for extent in spec.shape
+    ):
+        raise Malformed("its manifest has invalid state")
     if any(isinstance(extent, int) and extent < 0 for extent in extents) or any(
         not 0 <= size.low <= size.high for size in manifest.sizes
     ):

@@ -2,7 +2,9 @@
 
 import ctypes
 import itertools
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,8 +58,8 @@ class Executable:
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
         self.manifest = artifact.manifest
         self.threads = resolve_threads(threads, self.manifest.threads)
-        self._input_dtypes = [dtype_of(spec) for spec in self.manifest.inputs]
-        self._output_dtypes = [dtype_of(spec) for spec in self.manifest.outputs]
+        self._input_dtypes = [dtype_of(spec) for spec in self.manifest.native_inputs]
+        self._output_dtypes = [dtype_of(spec) for spec in self.manifest.native_outputs]
         self._weights = artifact.weights if artifact.weights.size else aligned_bytes(0)
         code = native.best_code(artifact.code)
         self._library = native.ModelLibrary(code.library)
@@ -84,7 +86,7 @@ class Executable:
         # Plain loops and few calls: for a small model this function is most of the cost.
         dtypes = self._input_dtypes
         if len(arrays) != len(dtypes):
-            names = ", ".join(spec.name for spec in self.manifest.inputs)
+            names = ", ".join(spec.name for spec in self.manifest.native_inputs)
             expected = f"{len(dtypes)} input{'s' * (len(dtypes) != 1)} ({names})"
             raise TensmithError(f"expected {expected}, got {len(arrays)}")
         tensors, shapes = [], []
@@ -95,7 +97,7 @@ class Executable:
                 and (flags := array.flags).c_contiguous
                 and flags.aligned
             ):
-                array = as_input(array, self.manifest.inputs[index])
+                array = as_input(array, self.manifest.native_inputs[index])
             tensors.append(array)
             shapes.append(array.shape)
         layout = self._layouts.get(tuple(shapes)) or self._measure(tuple(shapes))
@@ -113,18 +115,35 @@ class Executable:
                 workspace.tensors[index] = address_of(array)
             workspace.context.timings = timings
             workspace.context.failure = 0
-            status = self._library.run(workspace.address)
+            if self.manifest.may_not_end:
+                status = self._run_interruptibly(workspace)
+            else:
+                status = self._library.run(workspace.address)
         finally:
             self._idle.append(workspace)
         if status:
             raise TensmithError(self._explain(status))
         return tensors[len(dtypes) :]
 
+    def _run_interruptibly(self, workspace: _Workspace) -> int:
+        """Python handles no signal while its main thread is in native code, so that one waits."""
+        if threading.current_thread() is not threading.main_thread():
+            return int(self._library.run(workspace.address))
+        with ThreadPoolExecutor(1) as helper:
+            try:
+                return int(helper.submit(self._library.run, workspace.address).result())
+            except BaseException:
+                workspace.context.failure = native.INTERRUPTED
+                raise
+
     def _measure(self, shapes: tuple[Shape, ...]) -> _Layout:
-        inputs, outputs = self.manifest.inputs, self.manifest.outputs
+        inputs, outputs = self.manifest.native_inputs, self.manifest.native_outputs
         sizes = np.array(bind_sizes(self.manifest, shapes), np.int64)
         answers = np.zeros(2 + sum(len(spec.shape) for spec in inputs + outputs), np.int64)
-        self._library.measure(address_of(sizes), address_of(answers))
+        if status := self._library.measure(address_of(sizes), address_of(answers)):
+            pairs = zip(self.manifest.sizes, sizes, strict=True)
+            values = ", ".join(f"{size.name} is {value}" for size, value in pairs)
+            raise TensmithError(f"{self._explain(status)}, but here {values}")
         numbers = iter(answers.tolist())
         arena_bytes, scratch_bytes = next(numbers), next(numbers)
         measured = [tuple(itertools.islice(numbers, len(spec.shape))) for spec in inputs + outputs]

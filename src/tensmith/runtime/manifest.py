@@ -69,3 +69,16 @@ class Manifest:
     live_bytes: int  # the most that the arena's tensors hold at once: a floor for its size
     scratch_bytes: int  # for each thread
     threads: int | None  # asked for when compiling; None leaves it to the machine
+    # Native code takes the state after the inputs. After the outputs, it gives a new value for
+    # each entry of `updates`, which is a position in those two together.
+    state: tuple[TensorSpec, ...] = ()
+    updates: tuple[int, ...] = ()
+    may_not_end: bool = False  # It has a loop that the data ends.
+
+    @property
+    def native_inputs(self) -> tuple[TensorSpec, ...]:
+        return self.inputs + self.state
+
+    @property
+    def native_outputs(self) -> tuple[TensorSpec, ...]:
+        return self.outputs + tuple(self.native_inputs[number] for number in self.updates)

@@ -9,30 +9,34 @@ import numpy as np
 
 from tensmith.errors import TensmithError
 from tensmith.runtime.artifact import read_artifact
-from tensmith.runtime.executable import Executable
+from tensmith.runtime.instance import Instance
 from tensmith.runtime.manifest import Step, Tree
 
 
 class LoadedModel:
     """Call it with NumPy arrays, or DLPack objects, as the original model was called."""
 
-    def __init__(self, executable: Executable) -> None:
-        self._executable = executable
-        arguments = executable.manifest.arguments
+    def __init__(self, instance: Instance) -> None:
+        self._instance = instance
+        arguments = instance.manifest.arguments
         self._parameters = dict(zip(map(str, arguments.keys), arguments.children, strict=True))
-        self._results = executable.manifest.results
+        self._results = instance.manifest.results
         flat = all(child.kind == "tensor" for child in arguments.children)
         self._flat_count = len(arguments.children) if flat else None
 
     @property
     def plan(self) -> tuple[Step, ...]:
         """The steps of an inference, in launch order."""
-        return self._executable.manifest.steps
+        return self._instance.manifest.steps
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arrays = args if len(args) == self._flat_count and not kwargs else self._bind(args, kwargs)
-        outputs = self._executable.run(arrays)
+        outputs = self._instance.run(arrays)
         return outputs[0] if self._results.kind == "tensor" else _nest(self._results, iter(outputs))
+
+    def reset_state(self) -> None:
+        """Gives the buffers that the model updates the values that they were saved with."""
+        self._instance.reset_state()
 
     def __repr__(self) -> str:
         return f"<tensmith model ({', '.join(self._parameters)}), {len(self.plan)} steps>"
@@ -65,7 +69,7 @@ class LoadedModel:
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> LoadedModel:
     """Loads a saved model. The file holds native code, so load only one that you trust."""
-    return LoadedModel(Executable(read_artifact(path), threads))
+    return LoadedModel(Instance(read_artifact(path), threads))
 
 
 def _flatten(tree: Tree, value: Any, place: str, arrays: list[Any]) -> None:

@@ -16,6 +16,7 @@ from tensmith.runtime.artifact import Code
 
 ABI_VERSION = 1
 WRONG_VERSION = -1
+INTERRUPTED = -2
 
 
 class Context(ctypes.Structure):
@@ -30,7 +31,6 @@ class Context(ctypes.Structure):
         ("scratch", c_void_p),
         ("scratch_bytes", c_int64),
         ("weights", c_void_p),
-        ("state", c_void_p),
         ("parallel_for", c_void_p),
         ("timings", c_void_p),
         ("clock", c_void_p),
@@ -53,7 +53,7 @@ class ModelLibrary:
         # Not at exit, when a daemon thread may still be running the code.
         weakref.finalize(self, _dlclose, library._handle).atexit = False
         self.run = ctypes.CFUNCTYPE(c_int64, c_void_p)(_symbol(library, "tensmith_run"))
-        self.measure = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)(
+        self.measure = ctypes.CFUNCTYPE(c_int64, c_void_p, c_void_p)(
             _symbol(library, "tensmith_measure")
         )
 

@@ -1,9 +1,11 @@
 """Checks a call's arrays against the inputs that a model was compiled for."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from tensmith.core.dtypes import BFLOAT16
 from tensmith.errors import TensmithError
 from tensmith.runtime.manifest import Manifest, TensorSpec
 
@@ -11,6 +13,8 @@ Shape = tuple[int, ...]
 
 
 def dtype_of(spec: TensorSpec) -> np.dtype:
+    if spec.dtype == BFLOAT16.name:
+        return BFLOAT16
     # Looked up, not parsed: NumPy would also read text that describes objects or records.
     scalar = np.sctypeDict.get(spec.dtype)
     if scalar is None or np.dtype(scalar).kind not in "biufc":
@@ -44,7 +48,7 @@ def bind_sizes(manifest: Manifest, shapes: Sequence[Shape]) -> list[int]:
     ranges = {size.name: size for size in manifest.sizes}
     values: dict[str, int] = {}
     sources: dict[str, str] = {}
-    for spec, shape in zip(manifest.inputs, shapes, strict=True):
+    for spec, shape in zip(manifest.native_inputs, shapes, strict=True):
         if not fits(spec, shape):
             raise wrong_shape(spec, shape)
         for axis, (name, extent) in enumerate(zip(spec.shape, shape, strict=True)):
@@ -82,3 +86,9 @@ def wrong_shape(spec: TensorSpec, shape: Shape, measured: Shape | None = None) -
 
 def _spelled(shape: tuple[int | str, ...]) -> str:
     return f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})"
+
+
+def fixed_bytes(spec: TensorSpec) -> int:
+    """A tensor whose shape changes from call to call is not counted."""
+    extents = (extent if isinstance(extent, int) else 0 for extent in spec.shape)
+    return math.prod(extents) * dtype_of(spec).itemsize

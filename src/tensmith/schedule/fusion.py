@@ -15,9 +15,9 @@ from tensmith.graph.ir import Graph, Node
 
 # These have a kernel of their own, which takes the rest of the stage as its epilogue.
 ANCHORS = (ops.PackedMatMul, ops.PackedConv, ops.DepthwiseConv, ops.Pool, ops.Attention)
-_POINTWISE = (ops.Elementwise, ops.Cast)
+_POINTWISE = (ops.Elementwise, ops.Cast, ops.Checked)
 # These write their result piece by piece, so they are always a root.
-_ASSEMBLERS = (ops.Concat, ops.Pad, ops.Scan)
+_ASSEMBLERS = (ops.Concat, ops.Pad, ops.Scan, ops.Scatter, ops.Order, ops.Control)
 _KERNEL_NAMES: dict[type, str] = {
     ops.PackedMatMul: "matmul",
     ops.PackedConv: "conv",
@@ -27,6 +27,10 @@ _KERNEL_NAMES: dict[type, str] = {
     ops.Concat: "concat",
     ops.Pad: "pad",
     ops.Scan: "scan",
+    ops.Scatter: "scatter",
+    ops.Order: "sort",
+    ops.Loop: "loop",
+    ops.Branch: "branch",
 }
 # Bounds the recursion of kernel building, and the C compiler's time for one function.
 _DEPTH_LIMIT = 64
@@ -90,12 +94,13 @@ class _Use:
         if isinstance(op, ops.Reshape):
             return replace(use, framed=False)
         is_gather = isinstance(op, ops.Gather)
+        spreads = grows and (is_gather or isinstance(op, ops.Broadcast))
         return replace(
             use,
             route=(*use.route, node),
             aligned=False,
             framed=False,
-            repeated=use.repeated or (grows and (is_gather or isinstance(op, ops.Broadcast))),
+            repeated=use.repeated or spreads or isinstance(op, ops.Strided),
             in_memory=use.in_memory or isinstance(op, ANCHORS) or (is_gather and position == 0),
         )
 
@@ -109,7 +114,7 @@ def fuse(graph: Graph, stored: Collection[Node]) -> list[Stage]:
     deadlines: dict[Node, int] = {}  # the position of the first root that must not come earlier
     stages = []
     for node in reversed(graph.nodes):
-        if isinstance(node.op, ops.Source):
+        if isinstance(node.op, ops.Source | ops.Result):
             continue
         readings = uses.pop(node, set())
         fusible = node not in stored and all(use.depth < _DEPTH_LIMIT for use in readings)

@@ -57,11 +57,13 @@ def choose_layouts(graph: Graph) -> Layouts:
     outputs = set(graph.outputs)
     layouts = Layouts(stored=set(outputs))
     for node in graph.nodes:
-        if node in outputs or isinstance(node.op, ops.Source):
+        if node in outputs or isinstance(node.op, ops.Source | ops.Control | ops.Result):
             layouts.of[node] = Layout(_row_major(node))
         else:
             order = _wanted_order(node, users[node]) or _natural_order(node, layouts)
             layouts.of[node] = Layout(order, _gap(node, order))
+        if isinstance(node.op, ops.Control):
+            layouts.stored.update(node.operands)
         for operand, order in _awkward_views(node, layouts):
             layouts.stored.add(operand)
             layouts.of[operand] = Layout(order)
@@ -106,7 +108,7 @@ def _natural_order(node: Node, layouts: Layouts) -> Order:
             return tuple(axes.index(axis) for axis in layouts.of[node.operands[0]].order)
         case ops.Reshape():
             return _order_with(layouts.strides(node)) or _row_major(node)
-        case ops.Gather() | ops.PackedMatMul() | ops.Attention():
+        case ops.Gather() | ops.Scatter() | ops.Strided() | ops.PackedMatMul() | ops.Attention():
             return _row_major(node)
     broadcasts = isinstance(node.op, ops.Elementwise | ops.Broadcast)
     for operand in node.operands:

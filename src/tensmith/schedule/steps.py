@@ -11,6 +11,7 @@ from tensmith.core.symbolic import Size
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node
+from tensmith.graph.rewrite import rewrite
 from tensmith.schedule.chains import Chain, form_chains
 from tensmith.schedule.fusion import fuse
 from tensmith.schedule.layout import Layout, choose_layouts
@@ -33,17 +34,20 @@ class Schedule:
 
 
 def schedule(graph: Graph, machine: Machine) -> Schedule:
-    graph = _separate_outputs(graph)
+    graph = _separate_outputs(_store_control_operands(graph))
     layouts = choose_layouts(graph)
     chains = form_chains(graph, fuse(graph, layouts.stored), machine)
     return Schedule(graph, layouts.of, _nest(graph, chains), _gather_steps(graph, chains))
 
 
 def corners(node: Node) -> list[Index]:
-    """Where each part of a `Pad` or a `Concat` starts in it."""
+    """Where each of the first operands starts, if the node holds them as they are."""
     if isinstance(node.op, ops.Pad):
         return [tuple(low for low, _ in node.op.margins)]
-    assert isinstance(node.op, ops.Concat)
+    if isinstance(node.op, ops.Scatter):
+        return [(0,) * node.rank]
+    if not isinstance(node.op, ops.Concat):
+        return []
     result = []
     start: Size = 0
     for part in node.operands:
@@ -54,8 +58,24 @@ def corners(node: Node) -> list[Index]:
 
 def origins(chains: Sequence[Chain]) -> tuple[Origin, ...]:
     """The source operators behind some chains. Two calls on one line are still two."""
-    nodes = (node for chain in chains for stage in chain.stages for node in stage.nodes)
+    nodes = [node for chain in chains for stage in chain.stages for node in stage.nodes]
+    for node in nodes:  # which grows by the nodes inside loops and branches
+        if isinstance(node.op, ops.Control):
+            nodes += [inner for graph in node.op.graphs for inner in graph.nodes]
     return tuple({id(origin): origin for node in nodes for origin in node.origins}.values())
+
+
+def _store_control_operands(graph: Graph) -> Graph:
+    """The graphs in a loop or a branch read from memory, where a literal is not."""
+
+    def store(builder: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node | None:
+        if not isinstance(node.op, ops.Control):
+            return None
+        is_virtual = [isinstance(x.op, ops.Literal | ops.Iota) for x in operands]
+        pairs = zip(operands, is_virtual, strict=True)
+        return builder.add(node.op, *(builder.apply("copy", x) if copy else x for x, copy in pairs))
+
+    return rewrite(graph, store)
 
 
 def _separate_outputs(graph: Graph) -> Graph:
@@ -65,9 +85,9 @@ def _separate_outputs(graph: Graph) -> Graph:
     builder.origins = (Origin("output"),)
     outputs: dict[Node, None] = {}
     for node in graph.outputs:
-        is_taken = node in outputs or isinstance(node.op, ops.Source)
+        is_taken = node in outputs or isinstance(node.op, ops.Source | ops.Result)
         outputs[builder.apply("copy", node) if is_taken else node] = None
-    return builder.finish(list(outputs), graph.dimensions)
+    return builder.finish(list(outputs), graph.dimensions, graph.conditions)
 
 
 def _nest(graph: Graph, chains: Sequence[Chain]) -> dict[Node, Nesting]:

@@ -9,7 +9,7 @@ from tensmith.cli.terminal import counted, note, say, show_table, spell_seconds
 from tensmith.cli.timing import median_seconds
 from tensmith.errors import TensmithError
 from tensmith.runtime.artifact import read_artifact
-from tensmith.runtime.executable import Executable
+from tensmith.runtime.instance import Instance
 from tensmith.runtime.manifest import TensorSpec
 from tensmith.runtime.signature import dtype_of
 from tensmith.runtime.threads import resolve_threads
@@ -22,10 +22,12 @@ def main(arguments: argparse.Namespace) -> None:
 def _time_artifact(arguments: argparse.Namespace) -> None:
     if arguments.shapes:
         raise TensmithError("a compiled model carries its shapes: leave out --input-shape")
-    executable = Executable(read_artifact(arguments.model), arguments.threads)
-    inputs = [_made_up(spec) for spec in executable.manifest.inputs]
-    (seconds,) = median_seconds([lambda: executable.run(inputs)])
-    say(f"{spell_seconds(seconds)} a call (median) on {counted(executable.threads, 'thread')}")
+    instance = Instance(read_artifact(arguments.model), arguments.threads)
+    inputs = [_made_up(spec) for spec in instance.manifest.inputs]
+    (seconds,) = median_seconds([lambda: instance.run(inputs)])
+    say(
+        f"{spell_seconds(seconds)} a call (median) on {counted(instance.executable.threads, 'thread')}"
+    )
 
 
 def _time_beside_eager(arguments: argparse.Namespace) -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -12,8 +11,8 @@ from typing import Any
 from tensmith.cli.shapes import spell_shape
 from tensmith.cli.terminal import counted, say, show_table, spell_bytes
 from tensmith.runtime.artifact import Artifact, read_artifact
-from tensmith.runtime.manifest import Step, TensorSpec
-from tensmith.runtime.signature import dtype_of
+from tensmith.runtime.manifest import Step
+from tensmith.runtime.signature import fixed_bytes
 from tensmith.runtime.threads import resolve_threads
 
 
@@ -32,10 +31,11 @@ def _sizes(artifact: Artifact, path: Path, threads: int) -> dict[str, int]:
     manifest = artifact.manifest
     memory = {
         "weights": artifact.weights.size,
+        "state": 2 * sum(map(fixed_bytes, manifest.state)),  # the old and the new
         "arena": manifest.arena_bytes,
         "scratch": manifest.scratch_bytes * threads,
-        "inputs": sum(map(_fixed_bytes, manifest.inputs)),
-        "outputs": sum(map(_fixed_bytes, manifest.outputs)),
+        "inputs": sum(map(fixed_bytes, manifest.inputs)),
+        "outputs": sum(map(fixed_bytes, manifest.outputs)),
     }
     return {
         "file": path.stat().st_size,
@@ -44,12 +44,6 @@ def _sizes(artifact: Artifact, path: Path, threads: int) -> dict[str, int]:
         "peak_memory": sum(memory.values()),
         "live": manifest.live_bytes,
     }
-
-
-def _fixed_bytes(spec: TensorSpec) -> int:
-    """A tensor whose shape changes from call to call is not counted."""
-    extents = (extent if isinstance(extent, int) else 0 for extent in spec.shape)
-    return math.prod(extents) * dtype_of(spec).itemsize
 
 
 def _as_json(artifact: Artifact, sizes: dict[str, int], threads: int) -> dict[str, Any]:

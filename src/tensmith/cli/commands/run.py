@@ -12,7 +12,7 @@ from tensmith.cli.shapes import spell_shape
 from tensmith.cli.terminal import counted, say, show_table
 from tensmith.errors import TensmithError
 from tensmith.runtime.artifact import read_artifact
-from tensmith.runtime.executable import Executable
+from tensmith.runtime.instance import Instance
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -26,7 +26,7 @@ def main(arguments: argparse.Namespace) -> None:
             "but an .npy file holds one: write an .npz file"
         )
     inputs = _bind(arguments.inputs, [spec.name for spec in artifact.manifest.inputs])
-    results = dict(zip(names, Executable(artifact, arguments.threads).run(inputs), strict=True))
+    results = dict(zip(names, Instance(artifact, arguments.threads).run(inputs), strict=True))
     write_arrays(output, results)
     show_table(
         ("output", "dtype", "shape"),

@@ -9,7 +9,6 @@ from torch import Tensor
 
 import tensmith
 from tensmith.cli.models.blame import blaming
-from tensmith.cli.models.check import checked_error, is_degenerate
 from tensmith.cli.models.example import example
 from tensmith.cli.models.exported import from_pt2
 from tensmith.cli.models.factory import from_factory
@@ -17,7 +16,9 @@ from tensmith.cli.models.subject import Inputs, Subject
 from tensmith.cli.shapes import InputShape, spell_shape
 from tensmith.cli.sources import ModelSource
 from tensmith.cli.terminal import counted, progress, say
+from tensmith.errors import TensmithError
 from tensmith.frontend.internals import tree_leaves, tree_map_only
+from tensmith.interface.comparison import disagreement, is_degenerate, relative_error
 
 
 def build_checked(
@@ -38,7 +39,11 @@ def build_checked(
         say(remark)
     steps = counted(len(compiled.plan), "step")
     say(f"Compiled for ({_spelled(subject.inputs)}) to {steps} in {seconds:.1f} s.")
-    error = checked_error(_results(compiled, subject.inputs), references)
+    results = _results(compiled, subject.inputs)
+    compiled.reset_state()
+    if how := disagreement(results, references):
+        raise TensmithError(f"the compiled model disagrees with eager, and is discarded: {how}")
+    error = max(map(relative_error, results, references), default=0.0)
     say(f"Relative error against eager: {error:.1e}")
     if all(map(is_degenerate, references)):
         say("That shows little: on these inputs, eager gives only zeros, infinities or NaNs.")

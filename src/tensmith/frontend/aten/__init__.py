@@ -1,13 +1,19 @@
 """A rule for each ATen operator that we import. PyTorch decomposes the others into these."""
 
 from tensmith.frontend.aten import (  # noqa: F401 (importing them fills the table)
+    control,
+    convolution,
     creation,
     indexing,
     layers,
+    ordering,
     pointwise,
+    pooling,
     reductions,
+    resizing,
+    scalars,
+    transcendental,
     views,
-    windows,
 )
 from tensmith.frontend.aten.table import RULES, Builder, why_no_rule
 

@@ -31,7 +31,7 @@ def _arange(g: Builder, start: Operand, end: Operand, step: Operand, *_: Any) ->
     return g.cast(g.apply("add", distance, g.operand(start, wide)), g.dtype)
 
 
-@imports("alias", "clone", "detach", "lift_fresh_copy", "_to_copy")
+@imports("alias", "clone", "detach", "lift_fresh_copy", "_to_copy", "prims::convert_element_type")
 def _convert(g: Builder, x: Node, *_: Any) -> Node:
     return g.operand(x)
 
@@ -41,8 +41,3 @@ def _overwrite(g: Builder, old: Node, new: Operand, *_: Any) -> Node:
     source = g.operand(new)
     kept = source.shape[max(0, source.rank - old.rank) :]
     return g.broadcast(g.reshape(source, kept), g.shape)
-
-
-@imports("_assert_tensor_metadata")
-def _assert_type(g: Builder, *_: Any) -> None:
-    """It held when the model was traced, and types do not change."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tensmith.core.dtypes import BOOL
+from tensmith.core.dtypes import BOOL, FLOAT32
 from tensmith.core.symbolic import Size
 from tensmith.frontend.aten.reductions import mean
 from tensmith.frontend.aten.table import Builder, imports
@@ -15,7 +15,11 @@ from tensmith.graph.ir import Node
 
 @imports("mm", "bmm")
 def _matmul(g: Builder, a: Node, b: Node) -> Node:
-    return g.add(ops.MatMul(), a, b)
+    return g.add(
+        ops.MatMul(),
+        a,
+        g.fitted(b, (*a.shape[:-2], a.shape[-1])[: b.rank - 1]) if a.rank == b.rank else b,
+    )
 
 
 @imports("addmm")
@@ -125,7 +129,16 @@ def _attention(
             raise Unsupported("the width of a head must not be dynamic")
         scale = 1 / math.sqrt(max(width, 1))
     operands = (g.broadcast(x, (*g.shape[:-2], *x.shape[-2:])) for x in (queries, keys, values))
-    return g.add(ops.Attention(scale), *operands, *bias)
+    if g.dtype == FLOAT32:
+        return g.add(ops.Attention(scale), *operands, *bias)
+    queries, keys, values = operands
+    scores = g.term(_matmul(g, queries, g.move_axis(keys, -1, -2))) * scale
+    scores = sum(map(g.term, bias), scores)
+    last = [queries.rank - 1]
+    peak = g.term(g.reduce("maximum", scores.value, last))
+    weights = (scores - peak.equals(-math.inf).pick(0, peak)).call("exp")
+    total = g.term(g.reduce("add", weights.value, last))
+    return _matmul(g, (weights / total.equals(0).pick(1, total)).value, values)
 
 
 def _repeat_heads(g: Builder, x: Node, heads: Size) -> Node:

@@ -1,14 +1,26 @@
-"""Functions of single elements, with PyTorch's promotion of types."""
+"""Arithmetic, comparisons and activations, with PyTorch's promotion of types."""
 
 import math
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from tensmith.core.dtypes import BOOL, FLOATS
+from tensmith.core.dtypes import BOOL, FLOAT64, FLOATS, UINT8
+from tensmith.core.terms import Term
 from tensmith.frontend.aten.table import Builder, Operand, imports
-from tensmith.frontend.problems import Unsupported
 from tensmith.graph.ir import Node
 
 _LARGEST_UNROLLED_POWER = 64
+
+
+def formula(*names: str) -> Callable[[Callable[..., Term]], Callable[..., Term]]:
+    """Imports operators whose arguments all take the result's type, by a function of terms."""
+
+    def register(function: Callable[..., Term]) -> Callable[..., Term]:
+        imports(*names)(lambda g, *arguments: function(*map(g.t, arguments)).value)
+        return function
+
+    return register
 
 
 def _direct(function: str, g: Builder, *operands: Operand) -> Node:
@@ -24,13 +36,16 @@ def _logical(function: str, g: Builder, *operands: Node) -> Node:
 
 
 def _compare(function: str, swapped: bool, g: Builder, a: Operand, b: Operand) -> Node:
-    left, right = g.promoted(b, a) if swapped else g.promoted(a, b)
+    left, right = g.promoted(a, b)[:: -1 if swapped else 1]
     if left.dtype == BOOL and function.startswith("less"):
         return g.apply("and" if function == "less" else "or", g.apply("not", left), right)
     return g.apply(function, left, right)
 
 
-for _name in ("abs", "sqrt", "exp", "log", "tanh", "erf", "round", "floor", "maximum", "minimum"):
+for _name in (
+    *("abs", "sqrt", "round", "floor", "maximum", "minimum"),
+    *("exp", "log", "tanh", "erf", "sin", "cos", "atan"),
+):
     imports(_name)(partial(_direct, _name))
 imports("neg")(partial(_direct, "negate"))
 imports("bitwise_not")(partial(_direct, "not"))
@@ -38,7 +53,8 @@ imports("mul.Tensor", "mul.Scalar")(partial(_direct, "multiply"))
 imports("div.Tensor", "div.Scalar")(partial(_direct, "divide"))
 imports("logical_not")(partial(_logical, "not"))
 for _name in ("and", "or", "xor"):
-    imports(f"bitwise_{_name}.Tensor", f"bitwise_{_name}.Scalar")(partial(_direct, _name))
+    _overloads = (f"bitwise_{_name}.{kind}" for kind in ("Tensor", "Scalar", "Scalar_Tensor"))
+    imports(*_overloads)(partial(_direct, _name))
     imports(f"logical_{_name}")(partial(_logical, _name))
 for _name, _function, _swapped in (
     ("eq", "equal", False),
@@ -76,86 +92,71 @@ def _clamp(g: Builder, x: Node, low: Operand | None, high: Operand | None) -> No
     return x if high is None else _direct("minimum", g, x, high)
 
 
-@imports("relu")
-def _relu(g: Builder, x: Node) -> Node:
-    return g.apply("maximum", x, 0)
+formula("fmax")(lambda a, b: a.differs(a).pick(b, b.differs(b).pick(a, a.call("maximum", b))))
+formula("fmin")(lambda a, b: a.differs(a).pick(b, b.differs(b).pick(a, a.call("minimum", b))))
+formula("relu")(lambda x: x.call("maximum", 0))
+formula("reciprocal")(lambda x: 1 / x)
+formula("rsqrt")(lambda x: 1 / x.call("sqrt"))
 
 
-@imports("leaky_relu")
-def _leaky_relu(g: Builder, x: Node, slope: float) -> Node:
-    return g.apply("select", g.apply("less", 0, x), x, g.apply("multiply", x, slope))
+@formula("leaky_relu")
+def _leaky_relu(x: Term, slope: Term) -> Term:
+    return (x > 0).pick(x, x * slope)
 
 
 @imports("rrelu_with_noise_functional")
-def _rrelu(g: Builder, x: Node, noise: Node, low: float, high: float, *_: object) -> list[Node]:
+def _rrelu(g: Builder, x: Node, noise: Node, low: float, high: float, *_: Any) -> list[Node]:
     """In inference, which is all that gets here."""
-    return [_leaky_relu(g, x, (low + high) / 2), noise]
+    return [_leaky_relu(g.t(x), g.t((low + high) / 2)).value, noise]
 
 
-@imports("sigmoid")
-def _sigmoid(g: Builder, x: Node) -> Node:
-    return g.apply("divide", 1, g.apply("add", g.apply("exp", g.apply("negate", g.operand(x))), 1))
+@formula("sigmoid")
+def sigmoid(x: Term) -> Term:
+    return 1 / ((-x).call("exp") + 1)
 
 
 @imports("gelu")
-def _gelu(g: Builder, x: Node, approximate: str) -> Node:
+def _gelu(g: Builder, node: Node, approximate: str) -> Any:
+    x = g.t(node)
     if approximate == "tanh":
         factor = math.sqrt(2 / math.pi)
-        slope = g.apply("fma", g.apply("multiply", x, x), 0.044715 * factor, factor)
-        step = g.apply("tanh", g.apply("multiply", x, slope))
+        step = (x * (x * x).call("fma", 0.044715 * factor, factor)).call("tanh")
     else:
-        step = g.apply("erf", g.apply("multiply", x, math.sqrt(0.5)))
-    return g.apply("multiply", x, g.apply("fma", step, 0.5, 0.5))
+        step = (x * math.sqrt(0.5)).call("erf")
+    return (x * step.call("fma", 0.5, 0.5)).value
 
 
-@imports("expm1")
-def _expm1(g: Builder, x: Node) -> Node:
-    """Near zero, from tanh(x/2), which loses nothing to cancellation."""
-    x = g.operand(x)
-    t = g.apply("tanh", g.apply("multiply", x, 0.5))
-    small = g.apply("divide", g.apply("add", t, t), g.apply("subtract", 1, t))
-    large = g.apply("subtract", g.apply("exp", x), 1)
-    return g.apply("select", g.apply("less", g.apply("abs", x), 0.5), small, large)
+@formula("ceil")
+def _ceil(x: Term) -> Term:
+    return -(-x).call("floor") if x.dtype in FLOATS else x
 
 
-@imports("log1p")
-def _log1p(g: Builder, x: Node) -> Node:
-    """The quotient makes up for what the addition rounded away."""
-    x = g.operand(x)
-    whole = g.apply("add", x, 1)
-    kept = g.apply("subtract", whole, 1)
-    correction = g.apply("select", g.apply("equal", kept, x), 1, g.apply("divide", x, kept))
-    result = g.apply("multiply", g.apply("log", whole), correction)
-    return g.apply("select", g.apply("equal", whole, 1), x, result)
+@formula("trunc")
+def _trunc(x: Term) -> Term:
+    return (x < 0).pick(_ceil(x), x.call("floor")) if x.dtype in FLOATS else x
 
 
-@imports("reciprocal")
-def _reciprocal(g: Builder, x: Node) -> Node:
-    return g.apply("divide", 1, g.operand(x))
+@imports("round.decimals")
+def _round(g: Builder, x: Node, decimals: int) -> Any:
+    scale = 10.0 ** abs(decimals)
+    if decimals < 0:
+        return ((g.t(x) / scale).call("round") * scale).value
+    return ((g.t(x) * scale).call("round") / scale).value
 
 
-@imports("rsqrt")
-def _rsqrt(g: Builder, x: Node) -> Node:
-    return g.apply("divide", 1, g.apply("sqrt", g.operand(x)))
+@formula("sign")
+def _sign(x: Term) -> Term:
+    return x if x.dtype == BOOL else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
-@imports("ceil")
-def _ceil(g: Builder, x: Node) -> Node:
-    if x.dtype not in FLOATS:
-        return x
-    return g.apply("negate", g.apply("floor", g.apply("negate", x)))
+@formula("copysign.Tensor", "copysign.Scalar")
+def with_sign_of(size: Term, x: Term) -> Term:
+    return x.call("sign_bit").pick(-abs(size), abs(size))
 
 
-@imports("trunc")
-def _trunc(g: Builder, x: Node) -> Node:
-    return g.apply("select", g.apply("less", x, 0), _ceil(g, x), _direct("floor", g, x))
-
-
-@imports("sign")
-def _sign(g: Builder, x: Node) -> Node:
-    if x.dtype == BOOL:
-        return x
-    return _direct("subtract", g, g.apply("less", 0, x), g.apply("less", x, 0))
+@imports("signbit")
+def _sign_bit(g: Builder, x: Node) -> Node:
+    return g.apply("sign_bit", x if x.dtype in FLOATS else g.cast(x, FLOAT64))
 
 
 @imports("isnan")
@@ -164,43 +165,110 @@ def _isnan(g: Builder, x: Node) -> Node:
 
 
 @imports("isinf")
-def _isinf(g: Builder, x: Node) -> Node:
-    if x.dtype not in FLOATS:
-        return g.full(x.shape, False, BOOL)
-    return g.apply("equal", g.apply("abs", x), math.inf)
+def _isinf(g: Builder, x: Node) -> Any:
+    return abs(g.term(x)).equals(math.inf).value if x.dtype in FLOATS else g.full(x.shape, 0, BOOL)
+
+
+def _nonzero(g: Builder, b: Term) -> Term:
+    if b.dtype in FLOATS:
+        return b
+    return b.like(g.checked(b.value, b.differs(0).value, "integer division by zero"))
+
+
+def _rounds_up(rest: Term, b: Term) -> Term:
+    """Whether the quotient that left this remainder was rounded up, towards zero."""
+    return rest.differs(0) & (rest < 0).differs(b < 0)
+
+
+def modulo(g: Builder, a: Term, b: Term) -> Term:
+    rest = a.call("remainder", _nonzero(g, b))
+    return _rounds_up(rest, b).pick(rest + b, rest)
+
+
+def floor_divide(g: Builder, a: Term, b: Term) -> Term:
+    b = _nonzero(g, b)
+    if a.dtype not in FLOATS:
+        whole = a.call("quotient", b)
+        return whole - _rounds_up(a - whole * b, b).to(a.dtype)
+    # As Python does it, so that it agrees with the remainder.
+    rest = a.call("remainder", b)
+    near = (a - rest) / b - _rounds_up(rest, b).to(a.dtype)
+    whole = near.call("floor")
+    whole = near.equals(0).pick(
+        with_sign_of(near, a / b), (near - whole > 0.5).pick(whole + 1, whole)
+    )
+    return b.equals(0).pick(a / b, whole)
+
+
+@imports("div.Tensor_mode", "div.Scalar_mode")
+def _divide(g: Builder, left: Operand, right: Operand, mode: str | None) -> Any:
+    a, b = g.t(left), g.t(right)
+    if mode == "floor":
+        return floor_divide(g, a, b).value
+    if a.dtype in FLOATS:
+        return (_trunc(a / b) if mode else a / b).value
+    return a.call("quotient", _nonzero(g, b)).value
+
+
+@imports("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")
+def _remainder(g: Builder, a: Operand, b: Operand) -> Any:
+    return modulo(g, g.t(a), g.t(b)).value
+
+
+@imports("fmod.Tensor", "fmod.Scalar")
+def _fmod(g: Builder, a: Operand, b: Operand) -> Any:
+    return g.t(a).call("remainder", _nonzero(g, g.t(b))).value
+
+
+def _shift(is_left: bool, x: Term, count: Term) -> Term:
+    """A count that is negative, or not below the width, shifts everything out."""
+    last = 8 * x.dtype.itemsize - 1
+    fits = (count >= 0) & (count <= last)
+    safe = fits.pick(count, last)
+    if is_left or x.dtype == UINT8:
+        return fits.pick(x << safe if is_left else x >> safe, 0)
+    return x >> safe
+
+
+for _side, _dunder in (("left", "__lshift__"), ("right", "__rshift__")):
+    formula(
+        *(f"bitwise_{_side}_shift.{kind}" for kind in ("Tensor", "Tensor_Scalar", "Scalar_Tensor")),
+        *(f"{_dunder}.{kind}" for kind in ("Tensor", "Scalar")),
+    )(partial(_shift, _side == "left"))
 
 
 @imports("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar")
-def _power(g: Builder, base: Operand, exponent: Operand) -> Node:
-    x = g.operand(base)
+def _power(g: Builder, base: Operand, exponent: Operand) -> Any:
+    x = g.t(base)
     if isinstance(exponent, int | float):
         if abs(exponent) == 0.5:
-            return g.apply("sqrt", x) if exponent > 0 else _rsqrt(g, x)
-        if abs(exponent) <= _LARGEST_UNROLLED_POWER and exponent == int(exponent):
-            power = _whole_power(g, x, abs(int(exponent)))
-            return power if exponent >= 0 else _reciprocal(g, power)
-    if g.dtype not in FLOATS:
-        raise Unsupported("the exponent of an integer must be a small constant")
-    y = g.operand(exponent)
-    size = g.apply("abs", x)
-    is_one = g.apply("or", g.apply("equal", size, 1), g.apply("equal", y, 0))
-    result = g.apply(
-        "select", is_one, 1, g.apply("exp", g.apply("multiply", y, g.apply("log", size)))
-    )
-    is_whole = g.apply("equal", g.apply("floor", y), y)
-    half = g.apply("multiply", y, 0.5)
-    is_odd = g.apply("and", is_whole, g.apply("not_equal", g.apply("floor", half), half))
-    has_sign = g.apply("or", g.apply("less", x, 0), g.apply("less", _reciprocal(g, x), 0))
-    result = g.apply("select", g.apply("and", has_sign, is_odd), g.apply("negate", result), result)
-    is_negative = g.apply("and", g.apply("less", x, 0), g.apply("less", -math.inf, x))
-    return g.apply(
-        "select", g.apply("and", is_negative, g.apply("not", is_whole)), math.nan, result
-    )
+            return (x.call("sqrt") if exponent > 0 else 1 / x.call("sqrt")).value
+        if exponent == 0 or (x.dtype == BOOL and exponent > 0):
+            return x.value if exponent else g.full(g.shape, 1, g.dtype)
+        if -3 <= exponent <= _LARGEST_UNROLLED_POWER and exponent == int(exponent):
+            result = _whole_power(x, abs(int(exponent)))
+            return (result if exponent > 0 else 1 / result).value
+    return power(g, x, g.t(exponent)).value
 
 
-def _whole_power(g: Builder, x: Node, exponent: int) -> Node:
-    if exponent < 2:
-        return x if exponent else g.full(x.shape, 1, x.dtype)
-    root = _whole_power(g, x, exponent // 2)
-    square = _direct("multiply", g, root, root)
-    return _direct("multiply", g, square, x) if exponent % 2 else square
+def _whole_power(x: Term, exponent: int) -> Term:
+    if exponent == 1:
+        return x
+    root = _whole_power(x, exponent // 2)
+    return root * root * x if exponent % 2 else root * root
+
+
+def power(g: Builder, x: Term, y: Term) -> Term:
+    if x.dtype not in FLOATS:
+        result, square = (y & 1).equals(0).pick(1, x), x
+        for bit in range(1, 8 * x.dtype.itemsize):
+            square = square * square
+            result = (y >> bit & 1).equals(0).pick(result, result * square)
+        return ((y < 0) & abs(x).differs(1)).pick(0, result)
+    # In float64, because the error of the logarithm grows with the result's exponent.
+    size = (y.to(FLOAT64) * abs(x).to(FLOAT64).call("log")).call("exp").to(x.dtype)
+    size = (y.equals(0) | x.equals(1) | (x.equals(-1) & y.equals(y))).pick(1, size)
+    is_whole = y.call("floor").equals(y)
+    is_odd = is_whole & (y * 0.5).call("floor").differs(y * 0.5)
+    result = (x.call("sign_bit") & is_odd).pick(-size, size)
+    return ((x < 0) & (x > -math.inf) & ~is_whole).pick(math.nan, result)

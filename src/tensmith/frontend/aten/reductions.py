@@ -1,12 +1,17 @@
 """Reductions and scans along axes."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from tensmith.core.dtypes import BOOL, FLOATS, INT64
 from tensmith.core.symbolic import product
+from tensmith.frontend.aten.pointwise import power
 from tensmith.frontend.aten.table import Builder, axis_of, imports
+from tensmith.frontend.problems import Unsupported
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
 
@@ -56,7 +61,7 @@ def _mean_of_all(g: Builder, x: Node, *_: Any) -> Node:
     return _mean(g, x, None)
 
 
-@imports("var.correction", "var_mean.correction")
+@imports("var.correction", "var_mean.correction", "prims::var")
 def _variance(g: Builder, x: Node, dims: Dims, correction: float | None, *_: Any) -> Any:
     axes = _axes(x, dims)
     centre = mean(g, x, axes)
@@ -78,7 +83,7 @@ def _extreme(function: str, g: Builder, x: Node, dim: int, *_: Any) -> list[Node
     found = g.apply("equal", x, best)
     if x.dtype in FLOATS:
         found = g.apply("or", found, g.apply("not_equal", x, x))
-    places = g.apply("select", found, positions(g, x, axis), g.literal(x.shape[axis], INT64))
+    places = g.apply("select", found, g.positions(x, axis), g.literal(x.shape[axis], INT64))
     return [g.reshape(best, g.shape), g.reshape(g.reduce("minimum", places, [axis]), g.shape)]
 
 
@@ -90,12 +95,6 @@ imports("max.dim")(partial(_extreme, "maximum"))
 imports("min.dim")(partial(_extreme, "minimum"))
 imports("argmax")(partial(_place_of_extreme, "maximum"))
 imports("argmin")(partial(_place_of_extreme, "minimum"))
-
-
-def positions(g: Builder, x: Node, axis: int) -> Node:
-    """Each element's position along an axis, in a shape that broadcasts to that of `x`."""
-    extent = x.shape[axis]
-    return g.reshape(g.add(ops.Iota(extent)), (extent, *(1,) * (x.rank - 1 - axis)))
 
 
 def _scan(function: str, g: Builder, x: Node, dim: int, *_: Any) -> Node:
@@ -125,3 +124,30 @@ def _log_softmax(g: Builder, x: Node, dim: int, *_: Any) -> Node:
     return g.apply(
         "subtract", shifted, g.apply("log", g.reduce("add", g.apply("exp", shifted), axes))
     )
+
+
+def _distance(g: Builder, a: Node, b: Node, order: float) -> Node:
+    """The norm of their difference, along the last axis."""
+    gap, axes = abs(g.t(a) - g.t(b)), [max(a.rank, b.rank) - 1]
+    if order == math.inf:
+        return g.reshape(g.reduce("maximum", g.pad(gap.value, [(0, 1)]), axes), g.shape)
+    if order in (0, 1, 2):
+        terms = ((gap > 0).pick(1, gap), gap, gap * gap)
+        total = g.term(g.reduce("add", terms[int(order)].value, axes))
+        return g.reshape((total.call("sqrt") if order == 2 else total).value, g.shape)
+    total = g.term(g.reduce("add", power(g, gap, g.t(order)).value, axes))
+    return g.reshape(power(g, total, g.t(1 / order)).value, g.shape)
+
+
+@imports("_cdist_forward")
+def _cross_distances(g: Builder, a: Node, b: Node, order: float, *_: Any) -> Node:
+    rows = g.reshape(a, (*a.shape[:-1], 1, a.shape[-1]))
+    return _distance(g, rows, g.reshape(b, (*b.shape[:-2], 1, *b.shape[-2:])), order)
+
+
+@imports("_pdist_forward")
+def _pair_distances(g: Builder, x: Node, order: float) -> Node:
+    if not isinstance(x.shape[0], int):
+        raise Unsupported("the number of rows must not be dynamic")
+    a, b = (g.take(x, [g.constant(rows)]) for rows in np.triu_indices(x.shape[0], 1))
+    return _distance(g, a, b, order)

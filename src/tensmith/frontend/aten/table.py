@@ -4,19 +4,21 @@ A rule gets every argument of the operator's schema by position, defaults includ
 tensors. It returns a node, or a list for several results, or raises `Unsupported`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 
-from tensmith.core.dtypes import DType, Number
+from tensmith.core.dtypes import INT64, DType, Number
 from tensmith.core.shapes import Shape
-from tensmith.core.symbolic import Expr
+from tensmith.core.symbolic import Dimension, Expr, Size
+from tensmith.core.terms import Term
 from tensmith.frontend import internals
+from tensmith.frontend.dtypes import dtype_of, working
 from tensmith.frontend.problems import Unsupported
-from tensmith.frontend.sizes import TORCH_DTYPES, dtype_of
+from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
-from tensmith.graph.ir import Node, TensorType
+from tensmith.graph.ir import Graph, Node, Op, TensorType
 
 Operand: TypeAlias = Node | Number | Expr
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -29,8 +31,10 @@ def imports(*names: str) -> Callable[[Rule], Rule]:
 
     def register(rule: Rule) -> Rule:
         for name in names:
-            packet, _, overload = name.partition(".")
-            RULES[getattr(getattr(torch.ops.aten, packet), overload or "default")] = rule
+            namespace, _, rest = name.rpartition("::")
+            packet, _, overload = rest.partition(".")
+            family = getattr(torch.ops, namespace or "aten")
+            RULES[getattr(getattr(family, packet), overload or "default")] = rule
         return rule
 
     return register
@@ -38,20 +42,26 @@ def imports(*names: str) -> Callable[[Rule], Rule]:
 
 def why_no_rule(target: object) -> str:
     if not isinstance(target, internals.Operator):
-        return "control flow and other higher-order operators are not supported"
+        return "this function cannot be compiled"
     if torch.Tag.dynamic_output_shape in target.tags:
         return "the result's shape depends on the data"
     if torch.Tag.data_dependent_output in target.tags:
         return "it turns a tensor's value into a Python value"
     if torch.Tag.nondeterministic_seeded in target.tags:
         return "it draws random numbers"
-    return f"no kernel for this {'operator' if target.namespace == 'aten' else 'custom operator'}"
+    is_custom = target.namespace not in ("aten", "prims")
+    return f"no kernel for this {'custom operator' if is_custom else 'operator'}"
 
 
 class Builder(GraphBuilder):
-    """Knows the types that PyTorch gives the results of the operator being imported."""
+    """Knows what PyTorch says of the operator that is being imported."""
 
-    expected: Sequence[TensorType | None] = ()
+    def __init__(self) -> None:
+        super().__init__()
+        self.expected: Sequence[TensorType | None] = ()  # the types of its results
+        self.examples: Any = ()  # its arguments as they were traced
+        self.wanted: Collection[Any] = ()  # the numbers of the results that are used
+        self._assertions: list[Node] = []
 
     @property
     def dtype(self) -> DType:
@@ -63,6 +73,11 @@ class Builder(GraphBuilder):
         assert self.expected[0] is not None
         return self.expected[0].shape
 
+    def add(self, op: Op, *operands: Node) -> Node:
+        if isinstance(op, ops.Elementwise):
+            operands = self._agreeing(operands)
+        return super().add(op, *operands)
+
     def operand(self, x: Operand, dtype: DType | None = None) -> Node:
         """A tensor or a number as a node of `dtype`, which is the result's unless given."""
         dtype = self.dtype if dtype is None else dtype
@@ -70,16 +85,81 @@ class Builder(GraphBuilder):
             raise Unsupported("complex numbers are not supported")
         return self.cast(x, dtype) if isinstance(x, Node) else self.literal(x, dtype)
 
+    def t(self, x: Operand, dtype: DType | None = None) -> Term:
+        """The same, for use in a formula."""
+        return self.term(self.operand(x, dtype))
+
+    def rounded(self, x: Node, dtype: DType) -> Node:
+        """The nearest value of `dtype`, in the type that arithmetic on it is done in."""
+        return self.cast(self.cast(x, dtype), working(dtype))
+
     def promoted(self, a: Operand, b: Operand) -> tuple[Node, Node]:
-        """Both in the type that PyTorch compares them in."""
-        dtype = dtype_of(torch.result_type(_specimen(a), _specimen(b)))
-        return self.operand(a, dtype), self.operand(b, dtype)
+        """The operator's first two arguments, in the type that PyTorch compares them in."""
+        dtype = dtype_of(torch.result_type(*map(_specimen, self.examples[:2])))
+        left, right = (self.rounded(self.operand(x, working(dtype)), dtype) for x in (a, b))
+        return left, right
+
+    def iota(self, extent: Size, trailing: int = 0) -> Node:
+        """0, 1, 2 and so on, along an axis that has `trailing` others after it."""
+        return self.reshape(self.add(ops.Iota(extent)), (extent, *(1,) * trailing))
+
+    def positions(self, x: Node, axis: int) -> Node:
+        """Each element's position along an axis, in a shape that broadcasts to that of `x`."""
+        return self.iota(x.shape[axis], x.rank - 1 - axis)
+
+    def take(self, table: Node, indices: Sequence[Node], wraps: bool = False) -> Node:
+        indices = self._agreeing([self.cast(index, INT64) for index in indices])
+        result = self.add(ops.Gather(wraps), table, *indices)
+        if table.type.size == 0 and result.type.size != 0:
+            raise Unsupported("an empty tensor has no elements to pick")
+        return result
+
+    def take_along(self, x: Node, axis: int, index: Node, wraps: bool = False) -> Node:
+        """`x` with one axis replaced by all the axes of `index`."""
+        taken = self.take(self.move_axis(x, axis, 0), [index], wraps)
+        new = index.rank
+        return self.permute(
+            taken, [*range(new, new + axis), *range(new), *range(new + axis, taken.rank)]
+        )
+
+    def checked(self, x: Node, holds: Node, reason: str) -> Node:
+        """`x`, but the call fails where `holds` is false."""
+        return self.add(
+            ops.Checked(f"{self.origins[0]}: {reason}"), x, self.broadcast(holds, x.shape)
+        )
+
+    def insist(self, holds: Node, reason: str) -> None:
+        """The call fails unless this is true, even if no result depends on it."""
+        self._assertions.append(self.checked(holds, holds, reason))
+
+    def fitted(self, x: Node, shape: Shape) -> Node:
+        """`x` with dynamic extents as `shape` spells them. PyTorch has proved them equal."""
+        for axis, (own, wanted) in enumerate(zip(x.shape, shape, strict=False)):
+            if isinstance(own, Expr) or isinstance(wanted, Expr):
+                x = self.slice(x, axis, 0, wanted)
+        return x
+
+    def close(self, outputs: Sequence[Node], dimensions: Sequence[Dimension] = ()) -> Graph:
+        if self._assertions and outputs:
+            self.after = tuple(self._assertions)
+            outputs = [self.apply("copy", outputs[0]), *outputs[1:]]
+        return self.finish(outputs, dimensions)
+
+    def _agreeing(self, operands: Sequence[Node]) -> tuple[Node, ...]:
+        """Operands that broadcast, with one spelling for each dynamic extent."""
+        spellings: dict[int, Size] = {}
+        results = []
+        for x in operands:
+            axes = enumerate(x.shape, -x.rank)
+            shape = tuple(n if n == 1 else spellings.setdefault(axis, n) for axis, n in axes)
+            results.append(self.fitted(x, shape))
+        return tuple(results)
 
 
-def _specimen(x: Operand) -> Any:
-    if isinstance(x, Node):
-        return torch.empty((0,) * min(x.rank, 1), dtype=TORCH_DTYPES[x.dtype])
-    return 0 if isinstance(x, Expr) else x
+def _specimen(example: Any) -> Any:
+    if isinstance(example, torch.Tensor):
+        return torch.empty((0,) * min(example.ndim, 1), dtype=example.dtype)
+    return {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(example), example)
 
 
 def axis_of(x: Node, dim: int) -> int:

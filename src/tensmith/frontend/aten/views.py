@@ -1,13 +1,16 @@
 """Operators that rearrange, cut, join or pad."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from tensmith.core.dtypes import Number
-from tensmith.core.shapes import replaced
+from tensmith.core.dtypes import INT64, Number
+from tensmith.core.shapes import dense_strides, replaced
 from tensmith.core.symbolic import Size, at_most, maximum, minimum
+from tensmith.frontend.aten.indexing import scatter
 from tensmith.frontend.aten.table import Builder, axis_of, imports
 from tensmith.frontend.problems import Unsupported
+from tensmith.graph import ops
 from tensmith.graph.ir import Node
 
 
@@ -18,7 +21,9 @@ def _reshape(g: Builder, x: Node, *_: Any) -> Node:
 
 @imports("expand")
 def _expand(g: Builder, x: Node, *_: Any) -> Node:
-    return g.broadcast(x, g.shape)
+    tail = g.shape[len(g.shape) - x.rank :]
+    kept = tuple(1 if own == 1 else wanted for own, wanted in zip(x.shape, tail, strict=True))
+    return g.broadcast(g.fitted(x, kept), g.shape)
 
 
 @imports("permute")
@@ -78,8 +83,9 @@ def _repeat(g: Builder, x: Node, counts: Sequence[Size]) -> Node:
 
 @imports("cat")
 def _concatenate(g: Builder, tensors: Sequence[Node], dim: int) -> Node:
+    axis = dim % len(g.shape)
     parts = [g.operand(x) for x in tensors if x.rank == len(g.shape)]  # (0,) joins any shape
-    return g.concat(parts, dim % len(g.shape))
+    return g.concat([g.fitted(x, replaced(g.shape, axis, x.shape[axis])) for x in parts], axis)
 
 
 @imports("constant_pad_nd")
@@ -100,7 +106,9 @@ def _write_slice(
     extent, length = x.shape[axis], new.shape[axis]
     first, new = _slice_start(start, extent), g.operand(new)
     if step != 1 and length not in (0, 1):
-        raise Unsupported("writing to a slice with a step is not supported")
+        places = g.t(g.iota(length), INT64) * step + first
+        table, updates = (g.move_axis(y, axis, 0) for y in (x, new))
+        return g.move_axis(scatter(g, None, table, updates, [places.value]), 0, axis)
     after = g.slice(x, axis, first + length, extent - first - length)
     return g.concat([g.slice(x, axis, 0, first), new, after], axis)
 
@@ -109,3 +117,76 @@ def _write_slice(
 def _write_element(g: Builder, x: Node, new: Node, dim: int, position: Size) -> Node:
     axis = axis_of(x, dim)
     return _write_slice(g, x, g.reshape(new, replaced(x.shape, axis, 1)), axis, position, None, 1)
+
+
+def _strided(g: Builder, x: Node, strides: Sequence[Size], start: Size = 0) -> Node:
+    return g.add(ops.Strided(g.shape, tuple(strides), start), x)
+
+
+@imports("diagonal")
+def _diagonal(g: Builder, x: Node, offset: int, dim: int, other_dim: int) -> Node:
+    strides, axes = dense_strides(x.shape, range(x.rank)), (axis_of(x, dim), axis_of(x, other_dim))
+    rest = [step for axis, step in enumerate(strides) if axis not in axes]
+    down, across = (strides[axis] for axis in axes)
+    start = 0 if 0 in g.shape else offset * across if offset > 0 else -offset * down
+    return _strided(g, x, [*rest, down + across], start)
+
+
+@imports("diagonal_scatter")
+def _write_diagonal(g: Builder, x: Node, new: Node, offset: int, dim: int, other_dim: int) -> Node:
+    order = [axis_of(x, dim), axis_of(x, other_dim)]
+    order += [axis for axis in range(x.rank) if axis not in order]
+    places = [(g.t(g.iota(new.shape[-1]), INT64) + max(n, 0)).value for n in (-offset, offset)]
+    result = scatter(g, None, g.permute(x, order), g.move_axis(new, -1, 0), places)
+    return g.permute(result, [order.index(axis) for axis in range(x.rank)])
+
+
+@imports("unfold")
+def _unfold(g: Builder, x: Node, dim: int, size: int, step: int) -> Node:
+    strides, axis = dense_strides(x.shape, range(x.rank)), axis_of(x, dim)
+    return _strided(
+        g, x, [*replaced(strides, axis, strides[axis] * step), strides[axis]] if x.rank else [0]
+    )
+
+
+def _in_memory(g: Builder, x: Node, shape: Any, strides: Any, offset: Any) -> tuple[list[int], int]:
+    """The order of the axes of `x` in PyTorch's memory, and where in it a view starts."""
+    example = g.examples[0]
+    numbers = [*x.shape, *shape, *strides, offset or 0, example.storage_offset()]
+    if not all(isinstance(number, int) for number in numbers):
+        raise Unsupported("its sizes and strides must not be dynamic")
+    order = sorted(range(x.rank), key=lambda axis: -example.stride(axis))
+    start = 0 if offset is None else offset - example.storage_offset()
+    last = start + sum((extent - 1) * step for extent, step in zip(shape, strides, strict=True))
+    is_inside = 0 in shape or (start >= 0 and last < example.numel())
+    if not (is_inside and example.permute(order).is_contiguous()):
+        raise Unsupported("it reaches memory that is not part of its operand")
+    return order, start * (0 not in shape)
+
+
+@imports("as_strided")
+def _as_strided(g: Builder, x: Node, shape: Any, strides: Any, offset: Any) -> Node:
+    order, start = _in_memory(g, x, shape, strides, offset)
+    return _strided(g, g.permute(x, order), strides, start)
+
+
+@imports("as_strided_scatter")
+def _write_strided(g: Builder, x: Node, new: Node, shape: Any, strides: Any, offset: Any) -> Node:
+    order, start = _in_memory(g, x, shape, strides, offset)
+    memory = g.permute(x, order)
+    places = g.add(ops.Strided(tuple(shape), tuple(strides), start), g.iota(x.type.size))
+    result = scatter(g, None, g.reshape(memory, [x.type.size]), new, [places])
+    return g.permute(g.reshape(result, memory.shape), [order.index(a) for a in range(x.rank)])
+
+
+def _pad_with_edges(reflects: bool, g: Builder, x: Node, amounts: Sequence[Size]) -> Node:
+    for axis, low in zip(range(x.rank - 1, -1, -1), amounts[::2], strict=False):
+        last, place = x.shape[axis] - 1, g.t(g.iota(g.shape[axis]), INT64) - low
+        place = last - abs(last - abs(place)) if reflects else place
+        x = g.take_along(x, axis, place.call("maximum", 0).call("minimum", last).value)
+    return x
+
+
+for _count in (1, 2, 3):
+    imports(f"reflection_pad{_count}d")(partial(_pad_with_edges, True))
+    imports(f"replication_pad{_count}d")(partial(_pad_with_edges, False))

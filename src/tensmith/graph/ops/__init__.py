@@ -1,20 +1,26 @@
 """The primitive operators. Each is one class, with its type rule and its meaning."""
 
-from tensmith.graph.ops.arithmetic import Cast, Elementwise, Reduce, Scan
-from tensmith.graph.ops.movement import Concat, Gather, Pad
+from tensmith.graph.ops.arithmetic import Cast, Checked, Elementwise, Order, Reduce, Scan
+from tensmith.graph.ops.control import COUNT, FLAG, Branch, Control, Loop, Result
+from tensmith.graph.ops.movement import Concat, Gather, Pad, Scatter
 from tensmith.graph.ops.packed import PANEL, DepthwiseConv, PackedConv, PackedMatMul
 from tensmith.graph.ops.products import Attention, MatMul
 from tensmith.graph.ops.sources import Constant, Input, Iota, Literal, Source
-from tensmith.graph.ops.views import Broadcast, Permute, Reshape, Slice, View
+from tensmith.graph.ops.views import Broadcast, Permute, Reshape, Slice, Strided, View
 from tensmith.graph.ops.windows import Conv, Pool, Window
 
 __all__ = [
+    "COUNT",
+    "FLAG",
     "PANEL",
     "Attention",
+    "Branch",
     "Broadcast",
     "Cast",
+    "Checked",
     "Concat",
     "Constant",
+    "Control",
     "Conv",
     "DepthwiseConv",
     "Elementwise",
@@ -22,7 +28,9 @@ __all__ = [
     "Input",
     "Iota",
     "Literal",
+    "Loop",
     "MatMul",
+    "Order",
     "PackedConv",
     "PackedMatMul",
     "Pad",
@@ -30,9 +38,12 @@ __all__ = [
     "Pool",
     "Reduce",
     "Reshape",
+    "Result",
     "Scan",
+    "Scatter",
     "Slice",
     "Source",
+    "Strided",
     "View",
     "Window",
 ]

@@ -5,9 +5,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensmith.core import functions
-from tensmith.core.dtypes import FLOAT64, FLOATS, Array, DType
+from tensmith.core.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    HALVES,
+    INT32,
+    INT64,
+    NUMBERS,
+    Array,
+    DType,
+)
 from tensmith.core.shapes import broadcast_shapes
 from tensmith.core.symbolic import Size
+from tensmith.errors import TensmithError
 from tensmith.graph.ir import IllTyped, Op, Resolve, TensorType, require
 
 
@@ -40,7 +52,29 @@ class Cast(Op):
         return TensorType(self.dtype, operands[0].shape)
 
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
-        return operands[0].astype(self.dtype)
+        (x,) = operands
+        if x.dtype in HALVES or self.dtype in HALVES:
+            x = x.astype(FLOAT32)
+        if x.dtype in FLOATS and self.dtype.kind in "iu" and self.dtype.itemsize < 4:
+            x = x.astype(INT32)  # so that it wraps
+        return x.astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class Checked(Op):
+    """The first operand. Where the second, a bool, is false, the call fails with this message."""
+
+    message: str
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        x, holds = operands
+        require(holds == TensorType(BOOL, x.shape), "each element needs a bool")
+        return x
+
+    def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
+        if not operands[1].all():
+            raise TensmithError(self.message)
+        return operands[0]
 
 
 @dataclass(frozen=True)
@@ -85,6 +119,30 @@ class Scan(Op):
 
     def flops(self, result: TensorType, *operands: TensorType) -> Size:
         return result.size
+
+
+@dataclass(frozen=True)
+class Order(Op):
+    """The positions along the last axis of the first `count` elements in a stable sort.
+
+    NaN is greater than every number.
+    """
+
+    descending: bool
+    count: Size
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        require(x.dtype in NUMBERS and bool(x.shape), "only rows of numbers can be sorted")
+        return TensorType(INT64, (*x.shape[:-1], self.count))
+
+    def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
+        (x,) = operands
+        if self.descending:
+            order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
+        else:
+            order = np.argsort(x, kind="stable")
+        return order[..., : resolve(self.count)]
 
 
 def _result_dtype(function: str, *dtypes: DType) -> DType:

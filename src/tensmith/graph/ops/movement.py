@@ -1,10 +1,12 @@
 """Operators that move elements without computing."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from tensmith.core.dtypes import INT64, Array
+from tensmith.core.functions import FUNCTIONS
 from tensmith.core.shapes import broadcast_shapes, replaced
 from tensmith.core.symbolic import Size, at_most, total
 from tensmith.graph.ir import IllTyped, Op, Resolve, TensorType, require
@@ -68,3 +70,31 @@ class Gather(Op):
         if not self.wraps and any((index < 0).any() for index in indices):
             raise IndexError("an index is negative")
         return np.asarray(table[tuple(indices)])
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """A copy of the first operand after `table[i, j, ...] = updates`, as `Gather` indexes.
+
+    The operands are the table, the updates and the indices. With a function, each update is
+    combined with what is there. Without, the last update of an element wins.
+    """
+
+    function: str | None
+    wraps: bool
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        table, updates, *indices = operands
+        require(Gather(self.wraps).infer(table, *indices) == updates, "each place needs an update")
+        return table
+
+    def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
+        table, updates, *indices = operands
+        Gather(self.wraps).evaluate(resolve, table, *indices)  # checks them
+        result = np.array(table)
+        if self.function:
+            combine: Any = FUNCTIONS[self.function].meaning
+            combine.at(result, tuple(indices), updates)
+        else:
+            result[tuple(indices)] = updates
+        return result

@@ -4,15 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensmith.core.dtypes import FLOAT32, FLOAT64, Array
+from tensmith.core.dtypes import FLOAT32, FLOAT64, INT64, NUMBERS, Array
 from tensmith.core.shapes import broadcast_shapes
 from tensmith.core.symbolic import Size, product
 from tensmith.graph.ir import IllTyped, Op, Resolve, TensorType, require
 
 
-def require_float32(*operands: TensorType) -> None:
-    for operand in operands:
-        require(operand.dtype == FLOAT32, f"there is a kernel for float32, but not {operand.dtype}")
+def require_numbers(a: TensorType, b: TensorType) -> None:
+    require(a.dtype == b.dtype and a.dtype in NUMBERS, "both must be numbers of one type")
+
+
+def exactly(x: Array) -> Array:
+    """In a type that sums its products well: integers wrap as their own type would."""
+    return x.astype(FLOAT64 if x.dtype.kind == "f" else INT64)
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class MatMul(Op):
 
     def infer(self, *operands: TensorType) -> TensorType:
         a, b = operands
-        require_float32(a, b)
+        require_numbers(a, b)
         require(len(a.shape) >= 2 and len(b.shape) >= 2, "both operands need two axes")
         require(a.shape[-1] == b.shape[-2], "the inner extents must agree")
         batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
@@ -31,7 +35,7 @@ class MatMul(Op):
 
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
         a, b = operands
-        return np.asarray(a.astype(FLOAT64) @ b, a.dtype)
+        return np.asarray(exactly(a) @ b).astype(a.dtype)
 
     def flops(self, result: TensorType, *operands: TensorType) -> Size:
         return 2 * result.size * operands[0].shape[-1]
@@ -48,7 +52,7 @@ class Attention(Op):
 
     def infer(self, *operands: TensorType) -> TensorType:
         queries, keys, values, *bias = operands
-        require_float32(*operands)
+        require(all(x.dtype == FLOAT32 for x in operands), "all operands must be float32")
         require(
             queries.shape[:-2] == keys.shape[:-2] == values.shape[:-2],
             "the leading axes must agree",

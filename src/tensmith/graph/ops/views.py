@@ -5,8 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensmith.core.dtypes import Array
-from tensmith.core.shapes import Index, Shape, broadcast_index, broadcast_shapes, reindex, replaced
+from tensmith.core.dtypes import UINT8, Array
+from tensmith.core.shapes import (
+    Index,
+    Shape,
+    broadcast_index,
+    broadcast_shapes,
+    dot,
+    reindex,
+    replaced,
+    unflatten,
+)
 from tensmith.core.symbolic import Size, at_most, product
 from tensmith.graph.ir import Op, Resolve, TensorType, require
 
@@ -91,3 +100,25 @@ class Slice(View):
 
     def locate(self, index: Index, operand: Shape) -> Index:
         return replaced(index, self.axis, self.start + index[self.axis] * self.step)
+
+
+@dataclass(frozen=True)
+class Strided(View):
+    """Steps through the operand's elements, taken in row-major order. Windows may overlap."""
+
+    shape: Shape
+    strides: tuple[Size, ...]
+    start: Size = 0
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(operands[0].dtype, self.shape)
+
+    def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
+        flat = np.ascontiguousarray(operands[0]).reshape(-1)[resolve(self.start) :]
+        strides = [resolve(step) * flat.itemsize for step in self.strides]
+        return np.ndarray(
+            [resolve(n) for n in self.shape], flat.dtype, flat.view(UINT8), 0, strides
+        )
+
+    def locate(self, index: Index, operand: Shape) -> Index:
+        return unflatten(self.start + dot(index, self.strides), operand)

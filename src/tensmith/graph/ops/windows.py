@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensmith.core import functions
-from tensmith.core.dtypes import FLOAT64, Array
+from tensmith.core.dtypes import Array
 from tensmith.core.shapes import Index, Shape
 from tensmith.core.symbolic import Size, at_most
 from tensmith.graph.ir import Op, Resolve, TensorType, require
-from tensmith.graph.ops.products import require_float32
+from tensmith.graph.ops.products import exactly, require_numbers
 
 
 def _last_axes(x: Array, picks: Sequence[int | slice]) -> Array:
@@ -71,7 +71,7 @@ class Conv(Op):
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, weights = operands
-        require_float32(x, weights)
+        require_numbers(x, weights)
         require(isinstance(weights.size, int), "the weights must have a static shape")
         require(weights.shape[2:] == self.window.size, "the weights must fill the window")
         require(x.shape[1] == weights.shape[1] * self.groups, "the channels must agree")
@@ -80,14 +80,14 @@ class Conv(Op):
 
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
         x, weights = operands
-        grouped = weights.astype(FLOAT64).reshape(self.groups, -1, *weights.shape[1:])
+        grouped = exactly(weights).reshape(self.groups, -1, *weights.shape[1:])
         positions = [resolve(extent) for extent in self.window.positions(x.shape)]
         matrices = (len(x), self.groups, weights.shape[1], math.prod(positions))
         sums = sum(
             _last_axes(grouped, tap) @ under.reshape(matrices)
             for tap, under in self.window.slide(x)
         )
-        return np.asarray(sums, x.dtype).reshape(len(x), len(weights), *positions)
+        return np.asarray(sums).astype(x.dtype).reshape(len(x), len(weights), *positions)
 
     def flops(self, result: TensorType, *operands: TensorType) -> Size:
         return 2 * result.size * self.window.taps * (operands[0].shape[1] // self.groups)

@@ -2,6 +2,7 @@
 
 Every vector has the instruction set's number of lanes, whatever its type. A vector of bools is a
 mask of 32-bit lanes, as a comparison of floats gives it; in memory, a bool is a byte.
+A 16-bit float is carried as its bits.
 """
 
 import importlib.resources
@@ -11,7 +12,18 @@ from string import Template
 
 import numpy as np
 
-from tensmith.core.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, NUMBERS, UINT8, DType, Number
+from tensmith.core.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOATS,
+    HALVES,
+    INT32,
+    INT64,
+    NUMBERS,
+    UINT8,
+    DType,
+    Number,
+)
 from tensmith.kernel.ir import Register
 from tensmith.targets.cpu.isa import Isa
 
@@ -20,6 +32,7 @@ _OPERATORS = {
     "subtract": "-",
     "multiply": "*",
     "divide": "/",
+    "quotient": "/",
     "and": "&",
     "or": "|",
     "xor": "^",
@@ -97,7 +110,7 @@ def in_memory(dtype: DType) -> DType:
 def c_type(dtype: DType, vector: bool = False) -> str:
     if dtype == BOOL:
         return "i32v" if vector else "_Bool"
-    return f"{dtype.kind}{8 * dtype.itemsize}{'v' * vector}"
+    return f"{'i' if dtype in HALVES else dtype.kind}{8 * dtype.itemsize}{'v' * vector}"
 
 
 def c_number(value: Number, dtype: DType) -> str:

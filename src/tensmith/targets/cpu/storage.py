@@ -1,6 +1,6 @@
 """Gives every buffer of a program its place: among the weights, in the arena or in scratch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,24 +24,41 @@ class Storage:
 
 
 def allocate(program: ir.Program) -> Storage:
-    external = {*program.inputs, *program.outputs, *program.constants}
-    lifetimes: dict[ir.Buffer, Lifetime] = {}
     scratch_offsets: dict[ir.Kernel, dict[ir.Buffer, Size]] = {}
     scratch_bytes: dict[Size, None] = {}
-    for launch, kernel in enumerate(program.kernels):
+    for kernel in program.kernels:
         scratch_offsets[kernel] = {}
         end: Size = 0
         for buffer in kernel.buffers:
             if buffer.space is ir.Space.SHARED:
                 scratch_offsets[kernel][buffer] = end
                 end = end + round_up(buffer.bytes, ALIGNMENT)
-            elif buffer not in external:
-                first = lifetimes[buffer].first if buffer in lifetimes else launch
-                lifetimes[buffer] = Lifetime(buffer.bytes, first, launch)
         scratch_bytes[end] = None
     weights, weight_offsets = _join_weights(program)
-    arena = plan_arena(lifetimes)
+    arena = plan_arena(_lifetimes(program))
     return Storage(weights, weight_offsets, arena, scratch_offsets, tuple(scratch_bytes))
+
+
+def _lifetimes(program: ir.Program) -> dict[ir.Buffer, Lifetime]:
+    external = {*program.inputs, *program.outputs, *program.constants}
+    lifetimes: dict[ir.Buffer, Lifetime] = {}
+
+    def touch(buffers: Iterable[ir.Buffer], now: int) -> None:
+        for buffer in buffers:
+            if buffer.space is ir.Space.GLOBAL and buffer not in external:
+                old = lifetimes.get(buffer, Lifetime(buffer.bytes, now, now))
+                lifetimes[buffer] = Lifetime(old.bytes, old.first, max(old.last, now))
+
+    for now, launch in enumerate(ir.walk_launches(program.launches)):
+        if isinstance(launch, ir.Kernel):
+            touch(launch.buffers, now)
+        elif isinstance(launch, ir.Either):
+            touch([launch.flag], now)
+        else:  # What one turn leaves, the next may need.
+            used = [buffer for kernel in ir.kernels_in(launch.body) for buffer in kernel.buffers]
+            for moment in (now, now + len(list(ir.walk_launches(launch.body)))):
+                touch([launch.flag, launch.count, *used], moment)
+    return lifetimes
 
 
 def _join_weights(program: ir.Program) -> tuple[Array, dict[ir.Buffer, int]]:

@@ -6,26 +6,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tensmith.errors import TensmithError
-
 # Far above what another order of additions does to a deep float32 network, which is about 1e-5.
 MAX_ERROR = 1e-3
 _MAX_ROUNDINGS = 8  # the limit for narrower types, in units of their precision
 
 
-def checked_error(results: Sequence[Tensor], references: Sequence[Tensor]) -> float:
-    """The largest relative error of any output. Raises if one is too large to be rounding."""
+def disagreement(results: Sequence[Tensor], references: Sequence[Tensor]) -> str | None:
+    """How the results differ from eager's, if by more than rounding explains."""
     if len(results) != len(references):
-        raise _wrong(f"it has {len(results)} outputs, and eager has {len(references)}")
-    errors = []
+        return f"it has {len(results)} outputs, and eager has {len(references)}"
     for index, (result, reference) in enumerate(zip(results, references, strict=True)):
         if (result.dtype, result.shape) != (reference.dtype, reference.shape):
-            raise _wrong(f"output {index} is {_spelled(result)}, not {_spelled(reference)}")
+            return f"output {index} is {_spelled(result)}, not {_spelled(reference)}"
         error, limit = relative_error(result, reference), _limit(reference.dtype)
         if not error <= limit:
-            raise _wrong(f"output {index} has a relative error of {error:.1e}, over {limit:.0e}")
-        errors.append(error)
-    return max(errors, default=0.0)
+            return f"output {index} has a relative error of {error:.1e}, over {limit:.0e}"
+    return None
 
 
 def relative_error(result: Tensor, reference: Tensor) -> float:
@@ -55,7 +51,3 @@ def _limit(dtype: torch.dtype) -> float:
 
 def _spelled(tensor: Tensor) -> str:
     return f"{tensor.dtype} {tuple(tensor.shape)}"
-
-
-def _wrong(how: str) -> TensmithError:
-    return TensmithError(f"the compiled model disagrees with eager, and is discarded: {how}")

@@ -1,0 +1,60 @@
+"""The conditions that torch.export runs under, and what its failures become."""
+
+import threading
+import traceback
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from tensmith.core.origin import Origin
+from tensmith.errors import TensmithError
+from tensmith.frontend import internals
+from tensmith.frontend.problems import user_frame
+
+# torch.export keeps its state in globals, and puts stand-ins into the model while it traces.
+TRACING = threading.RLock()
+
+_WAYS_OUT = (
+    "A branch or loop on a tensor's value can be written with torch.where, torch.cond or "
+    'torch.while_loop. torch.compile(model, backend="tensmith") leaves such lines to Python.'
+)
+
+
+class ModelFailed(Exception):
+    """Carries the model's error past torch.export, which would print a graph for some kinds."""
+
+
+@contextmanager
+def tracing(weights: Iterable[Tensor]) -> Iterator[None]:
+    """Inference, whatever mode the caller is in, with export's failures as errors of ours."""
+    with (
+        TRACING,
+        warnings.catch_warnings(),
+        internals.quiet_tracer(),
+        torch.inference_mode(any(weight.is_inference() for weight in weights)),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+    ):
+        warnings.filterwarnings("ignore", category=FutureWarning, module="copyreg")
+        # PyTorch's own recurrent layers refresh this list when they see stand-ins.
+        warnings.filterwarnings("ignore", message=".*_flat_weights")
+        try:
+            yield
+        except TensmithError:
+            raise
+        except Exception as caught:
+            error = caught.__cause__ or caught if isinstance(caught, ModelFailed) else caught
+            raise _cannot_trace(error) from error
+
+
+def _cannot_trace(error: BaseException) -> TensmithError:
+    frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    position = Origin("", "", *user_frame(frames)).position
+    reason = " ".join(str(error).strip().split("\n\n")[0].split())[:600]
+    return TensmithError(
+        f"torch.export cannot trace the model{f' at {position}' * bool(position)}: "
+        f"{type(error).__name__}: {reason}\n{_WAYS_OUT}"
+    )

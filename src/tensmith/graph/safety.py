@@ -1,0 +1,54 @@
+"""The sizes for which a graph stays inside its tensors.
+
+Type rules refuse only what is wrong at every size. With dynamic sizes, the rest is checked when a
+call starts.
+"""
+
+from collections.abc import Iterator
+
+from tensmith.core.symbolic import Condition, Size, at_most, maximum, minimum, total
+from tensmith.graph import ops
+from tensmith.graph.ir import Graph, Node
+
+
+def safety_conditions(graph: Graph) -> list[Condition]:
+    found: dict[Size, Condition] = {}
+    nodes = list(graph.nodes) if graph.dimensions else []
+    for node in nodes:  # which grows by the nodes inside loops and branches
+        if isinstance(node.op, ops.Control):
+            nodes += [inner for graph in node.op.graphs for inner in graph.nodes]
+        for slack in _slacks(node):
+            if slack not in found and not at_most(0, slack):
+                where = node.origins[0] if node.origins else "the model"
+                found[slack] = Condition(
+                    slack, f"{where} was not traced for tensors of these sizes"
+                )
+    return list(found.values())
+
+
+def _slacks(node: Node) -> Iterator[Size]:
+    yield from node.shape
+    op = node.op
+    if not node.operands:
+        return
+    x = node.operands[0]
+    match op:
+        case ops.Reshape():
+            yield minimum(x.type.size - node.type.size, node.type.size - x.type.size)
+        case ops.Slice(axis, start, length, step):
+            for end in (start, start + (length - 1) * step):
+                yield maximum(minimum(end, x.shape[axis] - 1 - end), -length)
+        case ops.Strided(shape, strides, start):
+            last = start + total((n - 1) * step for n, step in zip(shape, strides, strict=True))
+            yield maximum(x.type.size - 1 - last, -node.type.size)
+        case ops.Pad(margins):
+            yield from (margin for pair in margins for margin in pair)
+        case ops.Conv() | ops.Pool():
+            yield from (extent - 1 for extent in node.shape[2:])
+        case ops.Gather() | ops.Scatter():
+            indexed = len(node.operands) - 1 - isinstance(op, ops.Scatter)
+            yield from (extent - 1 for extent in x.shape[:indexed])
+        case ops.Order(_, count):
+            yield x.shape[-1] - count
+        case ops.Attention():
+            yield node.operands[1].shape[-2] - 1

@@ -1,0 +1,75 @@
+"""Keeps the results of one of Dynamo's graphs sharing memory as they do in eager.
+
+Compiled code gives each result memory of its own. But the Python between two graphs may write
+through one result and expect to see it in another, or in an input. So such results are not
+compiled: their common base is, and PyTorch makes the views from it.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from tensmith.errors import TensmithError
+from tensmith.frontend import internals
+from tensmith.frontend.dtypes import laid_out_like
+
+
+def _memory(node: object) -> set[int]:
+    examples = internals.tree_leaves(
+        node.meta.get("example_value") if isinstance(node, fx.Node) else ()
+    )
+    return {internals.memory_of(x) for x in examples if isinstance(x, Tensor) and not x.is_sparse}
+
+
+class Aliases:
+    def __init__(self, module: fx.GraphModule) -> None:
+        self.module = module
+        self.inputs = module.graph.find_nodes(op="placeholder")
+        self.results: list[Any] = list(module.graph.output_node().args[0])  # type: ignore[arg-type]
+        owners = Counter(
+            memory for node in (*self.inputs, *self.results) for memory in _memory(node)
+        )
+        self.views: dict[fx.Node, fx.Node] = {}  # each with the node that it shares memory with
+        bases = []
+        for node in self.results:
+            shared = {memory for memory in _memory(node) if owners[memory] > 1}
+            while shared and (sources := [x for x in node.all_input_nodes if _memory(x) & shared]):
+                self.views[node], node = sources[0], sources[0]
+            bases.append(node)
+        self.computed = [
+            x for x in dict.fromkeys(bases) if isinstance(x, fx.Node) and x not in self.inputs
+        ]
+        self.is_plain = not self.views and self.computed == self.results
+
+    def check(self) -> None:
+        for view, source in self.views.items():
+            others = (x for x in view.all_input_nodes if x is not source and x not in self.inputs)
+            if not _is_in_place(view, source) and any(others):
+                raise TensmithError(f"its result {view.name} is a view whose shape is computed")
+
+    def compute(self, arguments: Sequence[Any]) -> list[Any]:
+        """The results that have memory of their own. This is what is traced."""
+        interpreter = fx.Interpreter(self.module, garbage_collect_values=False)
+        interpreter.extra_traceback = False
+        interpreter.run(*arguments)
+        return [interpreter.env[node] for node in self.computed]
+
+    def restore(self, arguments: Sequence[Any], computed: Sequence[Any]) -> Sequence[Any]:
+        if self.is_plain:
+            return computed
+        values = dict(zip(self.inputs, arguments, strict=True))
+        for node, value in zip(self.computed, computed, strict=True):
+            is_base = isinstance(value, Tensor) and node in self.views.values()
+            values[node] = laid_out_like(value, node.meta["example_value"]) if is_base else value
+        replay = fx.Interpreter(self.module)
+        replay.env = values
+        for view in sorted(self.views):
+            source = self.views[view]
+            values[view] = values[source] if _is_in_place(view, source) else replay.run_node(view)
+        return [values[node] if isinstance(node, fx.Node) else node for node in self.results]
+
+
+def _is_in_place(node: fx.Node, source: fx.Node) -> bool:
+    return node.meta["example_value"] is source.meta["example_value"]

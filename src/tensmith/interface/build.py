@@ -1,0 +1,193 @@
+"""One build of a model: its capture, its code, and the weights that they were made from."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from tensmith import pipeline
+from tensmith.core.symbolic import Condition, Symbol, evaluate
+from tensmith.describe import Interface
+from tensmith.dumping import Dump
+from tensmith.errors import TensmithError
+from tensmith.frontend.calls import Call
+from tensmith.frontend.capture import capture_model, capture_program
+from tensmith.frontend.dtypes import to_array, to_memory, to_tensor
+from tensmith.frontend.dynamic import Axes
+from tensmith.frontend.importer import CannotCompile, import_graph
+from tensmith.frontend.partition import Part, partition
+from tensmith.frontend.problems import Problem, tabulate
+from tensmith.frontend.trees import flatten
+from tensmith.interface.comparison import disagreement
+from tensmith.interface.effects import overwrite, undone
+from tensmith.interface.fallback import Mixture
+from tensmith.options import Options
+from tensmith.runtime.artifact import Artifact
+from tensmith.runtime.executable import Executable
+from tensmith.runtime.instance import refuse_overlap
+from tensmith.runtime.manifest import Step
+
+Shapes = tuple[torch.Size, ...]
+
+
+class Build:
+    def __init__(
+        self, model: Callable[..., Any] | ExportedProgram, call: Call, axes: Axes, options: Options
+    ) -> None:
+        if isinstance(model, ExportedProgram):
+            self.capture = capture_program(model, call)
+        else:
+            self.capture = capture_model(model, call, axes)
+        self.options = options
+        # Enough to trace again, without keeping the caller's data alive.
+        shapes = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in call.tensors]
+        self.call = dataclasses.replace(call, tensors=shapes)
+        self.distrusted: list[Mapping[Symbol, int]] = []
+        self.left_to_pytorch: Sequence[Problem] = ()
+        self.pack()
+        if axes and not isinstance(model, ExportedProgram):
+            lowest = self.capture.sizes.lowest()
+            self.distrusted = [sizes for sizes in lowest if self._differs(model, call, sizes)]
+            if self.distrusted:
+                self.pack()
+
+    def pack(self) -> None:
+        """From the captured graph and the weights of now, to code that is ready to run."""
+        capture, boundary = self.capture, self.capture.boundary
+        versions = capture.watch.read_versions()
+        dump = Dump(self.options.dump)
+        dump.write("aten.txt", lambda: boundary.module.print_readable(print_output=False))
+        try:
+            graph = import_graph(capture, self.distrusted)
+        except CannotCompile:
+            if not self.options.fallback:
+                raise
+            parts = partition(capture, self.distrusted)
+            mixture = Mixture(capture, parts, self.options)
+            self.left_to_pytorch, self._artifact = parts.problems, None
+            self.plan: tuple[Step, ...] = tuple(mixture.plan)
+            self.source = "\n".join(mixture.sources)
+            self._runner: Mixture | Executable = mixture
+            graphs = [piece.graph for piece in parts.pieces if isinstance(piece, Part)]
+        else:
+            names = [name or "output" for name in capture.results.tensor_names("")]
+            names = [f"output.{name}" if name[0].isdigit() else name for name in names]
+            trees = capture.arguments.tree(), capture.results.tree()
+            interface = Interface(*trees, names, len(boundary.state), boundary.updates)
+            built = pipeline.build(graph, interface, self.options, dump)
+            self._artifact, self.source = built.artifact, built.source
+            self.plan = built.artifact.manifest.steps
+            self._runner = Executable(built.artifact, self.options.threads)
+            graphs = [graph]
+        needed = [
+            *capture.sizes.conditions(self.distrusted),
+            *(c for g in graphs for c in g.conditions),
+        ]
+        self.conditions: list[Condition] = list(dict.fromkeys(needed))
+        self.sizes_for = functools.lru_cache(1024)(self._sizes_for)
+        capture.watch.accept(versions)
+
+    def artifact(self) -> Artifact:
+        if self._artifact is None:
+            count, lines = tabulate(self.left_to_pytorch)
+            head = f"the model cannot be saved, because it leaves {count} to PyTorch"
+            raise TensmithError("\n".join([head, *lines]))
+        state = tuple(to_array(tensor).tobytes() for tensor in self.capture.boundary.state)
+        return dataclasses.replace(self._artifact, state=state)
+
+    def check_memory(self, tensors: Sequence[Tensor]) -> None:
+        """Refuses arguments that lie in memory in a way that would change eager's result."""
+        boundary = self.capture.boundary
+        if boundary.reads_strides:
+            self._refuse_strides(tensors)
+        if boundary.updates:
+            names, arrays = [name for name, _ in boundary.inputs], [*tensors, *boundary.state]
+            refuse_overlap(names, list(map(to_memory, arrays)), boundary.updates)
+
+    def run(self, tensors: Sequence[Tensor]) -> Any:
+        boundary = self.capture.boundary
+        if not boundary.updates:
+            return self.capture.results.build(iter(self._compute(tensors)))
+        tensors = [*tensors, *boundary.state]
+        results = self._compute(tensors)
+        overwrite([tensors[n] for n in boundary.updates], results[-len(boundary.updates) :])
+        return self.capture.results.build(iter(results))
+
+    def _compute(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The results and the updates, from the arguments and the state. It changes nothing."""
+        runner = self._runner
+        if isinstance(runner, Executable):
+            return list(map(to_tensor, runner.run(list(map(to_array, tensors)))))
+        sizes = self.sizes_for(tuple(tensor.shape for tensor in tensors))
+        if sizes is None:
+            shapes = [tuple(tensor.shape) for tensor in tensors]
+            raise TensmithError(f"the model was not exported for inputs of shapes {shapes}")
+        return runner.run(tensors, sizes)
+
+    def _sizes_for(self, shapes: Shapes) -> dict[Symbol, int] | None:
+        """The value of each dimension, if this build serves arguments of these shapes."""
+        sizes = self.capture.sizes
+        pairs = [
+            pair
+            for expected, shape in zip(sizes.input_shapes, shapes, strict=False)
+            for pair in zip(expected, shape, strict=False)
+        ]
+        extents = dict(pairs)
+        values: dict[Symbol, int] = {d: extents.get(d.expr, -1) for d in sizes.dimensions}
+        fits = (
+            all(d.low <= value <= d.high for d, value in values.items())
+            and all(evaluate(expected, values) == extent for expected, extent in pairs)
+            and all(evaluate(condition.slack, values) >= 0 for condition in self.conditions)
+        )
+        return values if fits else None
+
+    def _refuse_strides(self, tensors: Sequence[Tensor]) -> None:
+        for (name, _), tensor in zip(self.capture.boundary.inputs, tensors, strict=False):
+            if not tensor.is_contiguous() or tensor.storage_offset():
+                raise TensmithError(
+                    f"the model uses as_strided, whose result depends on how {name!r} lies in "
+                    "memory: pass a contiguous copy of it"
+                )
+
+    def _differs(self, model: Callable[..., Any], call: Call, sizes: Mapping[Symbol, int]) -> bool:
+        """Whether eager gives other results than this build at these sizes, or none."""
+        boundary = self.capture.boundary
+        expected = self.capture.sizes.input_shapes[: len(call.tensors)]
+        shapes = tuple(torch.Size(evaluate(n, sizes) for n in shape) for shape in expected)
+        if any(n < 0 for shape in shapes for n in shape) or self.sizes_for(shapes) is None:
+            return False
+        tensors = list(map(_probe, call.tensors, shapes))
+        references: list[Tensor] = []
+        with (
+            undone(self.capture.watch.modules, boundary.state),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+        ):
+            random_state = torch.get_rng_state()
+            try:
+                results = self._compute([*tensors, *boundary.state])
+                torch.set_rng_state(random_state)
+                args, kwargs = call.unpack(call.arguments.build(iter(tensors)))
+                structure = flatten(model(*args, **kwargs), references, "result")
+            except Exception:
+                return True
+            references += [[*tensors, *boundary.state][number] for number in boundary.updates]
+            return structure != self.capture.results or bool(disagreement(results, references))
+
+
+def _probe(example: Tensor, shape: torch.Size) -> Tensor:
+    """The example cut or repeated to a shape. Noise keeps zeros from hiding a difference."""
+    if example.is_meta or not example.numel():
+        example = torch.zeros(shape, dtype=example.dtype)
+    probe = example.detach()
+    for axis, extent in enumerate(shape):
+        probe = probe.index_select(axis, torch.arange(extent) % max(1, probe.shape[axis]))
+    if probe.is_floating_point() and probe.numel() and probe.min() == probe.max():
+        probe = probe + torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(
+            probe.dtype
+        )
+    return probe.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,245 @@
+"""`tensmith.compile`, and the callable that it returns."""
+
+import inspect
+import os
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from tensmith import hooks, pipeline
+from tensmith.core.symbolic import evaluate
+from tensmith.errors import TensmithError
+from tensmith.frontend import dynamic
+from tensmith.frontend.calls import Call, bind, signature_of
+from tensmith.frontend.capture import signature_of_program
+from tensmith.frontend.internals import is_traced
+from tensmith.frontend.problems import tabulate
+from tensmith.frontend.tracing import TRACING
+from tensmith.frontend.watch import Change
+from tensmith.interface.build import Build
+from tensmith.interface.effects import overwrite
+from tensmith.options import Options
+from tensmith.runtime.artifact import write_artifact
+from tensmith.runtime.manifest import Step
+from tensmith.runtime.threads import resolve_threads
+from tensmith.targets.cpu.isa import native_isa
+from tensmith.targets.cpu.toolchain import find_compiler
+
+MANY_BUILDS = 8
+KEPT_BUILDS = 32  # each holds its own packed weights
+
+Model = Callable[..., Any] | ExportedProgram
+
+
+def compile(
+    model: Model,
+    example_inputs: Sequence[Any] | Tensor | None = None,
+    *,
+    example_kwargs: Mapping[str, Any] | None = None,
+    target: str = "native",
+    threads: int | None = None,
+    dynamic_shapes: Any = None,
+    fallback: bool = False,
+    dump: str | os.PathLike[str] | None = None,
+) -> "CompiledModel":
+    """Compiles a module, a function or an exported program for this CPU.
+
+    With examples it builds now, and otherwise at the first call.
+    """
+    if isinstance(model, type) or not (callable(model) or isinstance(model, ExportedProgram)):
+        got = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
+        raise TensmithError(
+            f"the model must be an nn.Module, a function or an ExportedProgram, got {got}"
+        )
+    if target != "native":
+        raise TensmithError(f"target must be 'native', got {target!r}")
+    if isinstance(model, ExportedProgram) and dynamic_shapes is not None:
+        raise TensmithError(
+            "an exported program has its shapes: pass dynamic_shapes to torch.export"
+        )
+    if not isinstance(dump, str | os.PathLike | None):
+        raise TensmithError(f"dump must be the path of a folder, got {type(dump).__name__}")
+    threads = None if threads is None else resolve_threads(threads)
+    options = Options(native_isa(), threads, bool(fallback), None if dump is None else Path(dump))
+    compiled = CompiledModel(model, options, dynamic_shapes)
+    if example_inputs is not None or example_kwargs is not None:
+        compiled._build_for(bind(compiled._signature, *examples(example_inputs, example_kwargs)))
+    return compiled
+
+
+def examples(args: object, kwargs: object) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    if not isinstance(args, Tensor | tuple | list | None):
+        raise TensmithError(
+            f"example_inputs must be a tuple of arguments, got {type(args).__name__}; "
+            "keyword arguments go in example_kwargs"
+        )
+    if not isinstance(kwargs, Mapping | None):
+        raise TensmithError(f"example_kwargs must be a dict, got {type(kwargs).__name__}")
+    return (args,) if isinstance(args, Tensor) else args or (), kwargs or {}
+
+
+class CompiledModel:
+    """Call it as the model is called. `plan`, `source` and `save` are of the build last used."""
+
+    def __init__(self, model: Model, options: Options, dynamic_shapes: Any) -> None:
+        self._model, self._options, self._dynamic_shapes = model, options, dynamic_shapes
+        is_exported = isinstance(model, ExportedProgram)
+        self._signature = signature_of_program(model) if is_exported else signature_of(model)  # type: ignore[arg-type]
+        self._builds: dict[Hashable, Build] = {}
+        self._axes: dict[Hashable, dynamic.Axes] = {}
+        self._latest: Build | None = None
+        self._signatures_built = 0
+        self._warned: set[str] = set()
+        self._first_state: dict[int, tuple[Tensor, Tensor]] = {}
+        self._turn = threading.RLock()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = bind(self._signature, args, kwargs)
+        if call.tensors and is_traced(call.tensors[0]) and callable(self._model):
+            return self._model(*args, **kwargs)  # It is part of a larger model being compiled.
+        return self._run(self._serving(call), call)
+
+    @property
+    def plan(self) -> tuple[Step, ...]:
+        """The steps of an inference, in launch order."""
+        return self._current("plan").plan
+
+    @property
+    def source(self) -> str:
+        """The generated C."""
+        return self._current("source").source
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file that `tensmith.load` runs, with the weights and the state of now."""
+        build = self._build_for(self._current("file").call)
+        with self._turn:
+            artifact = build.artifact()
+        write_artifact(artifact, path)
+
+    def reset_state(self) -> None:
+        """Gives the buffers that the model updates the values that they had when it was built."""
+        with self._turn:
+            for tensor, value in list(self._first_state.values()):
+                overwrite([tensor], [value])
+
+    def _run(self, build: Build, call: Call) -> Any:
+        if not build.capture.boundary.state:
+            return build.run(call.tensors)
+        with self._turn:
+            return build.run(call.tensors)
+
+    def _repack(self) -> None:
+        with TRACING:
+            for build in self._builds.values():
+                if build.capture.watch.change() is not Change.STRUCTURE:
+                    build.pack()
+
+    def _current(self, wanted: str) -> Build:
+        if self._latest is None:
+            raise TensmithError(
+                f"the model has no {wanted} before it is built: "
+                "call it once, or pass example inputs to tensmith.compile"
+            )
+        return self._latest
+
+    def _serving(self, call: Call) -> Build:
+        """Sizes that a dynamic build was not traced for get a static build of their own."""
+        build = self._build_for(call)
+        if self._dynamic_shapes is not None:
+            shapes = tuple([tensor.shape for tensor in call.tensors])
+            if build.sizes_for(shapes) is None:
+                dynamic.check_extents(self._axes_of(call), shapes)
+                build = self._find(("variant", *self._key(call, {})), call, {})
+        build.check_memory(call.tensors)
+        return build
+
+    def _build_for(self, call: Call) -> Build:
+        axes = self._axes_of(call)
+        build = self._latest = self._find(self._key(call, axes), call, axes)
+        return build
+
+    def _axes_of(self, call: Call) -> dynamic.Axes:
+        if self._dynamic_shapes is None:
+            return {}
+        key = call.arguments, *[tensor.ndim for tensor in call.tensors]
+        if key not in self._axes:
+            self._axes[key] = dynamic.read_axes(self._dynamic_shapes, call, self._signature)
+        return self._axes[key]
+
+    def _key(self, call: Call, axes: dynamic.Axes) -> tuple[Hashable, ...]:
+        if isinstance(self._model, ExportedProgram):  # whose shapes are already decided
+            return (call.arguments,)
+        shapes: list[Any] = [tensor.shape for tensor in call.tensors]
+        for number, axis in axes:
+            # Export takes an optional axis of 1 for a static one.
+            if shapes[number][axis] > 1 or not axes[number, axis].is_optional:
+                shapes[number] = (*shapes[number][:axis], None, *shapes[number][axis + 1 :])
+        return call.arguments, *shapes, *[tensor.dtype for tensor in call.tensors]
+
+    def _find(self, key: Hashable, call: Call, axes: dynamic.Axes) -> Build:
+        build = self._builds.get(key)
+        if build is None or build.capture.watch.change():
+            with TRACING:  # Another thread may be doing the same, so look again.
+                build = self._builds.get(key)
+                change = build.capture.watch.change() if build else Change.STRUCTURE
+                if build is None or change is Change.STRUCTURE:
+                    build = self._add_build(key, call, axes)
+                elif change:
+                    build.pack()
+        return build
+
+    def _add_build(self, key: Hashable, call: Call, axes: dynamic.Axes) -> Build:
+        dynamic.check_extents(axes, [tensor.shape for tensor in call.tensors])
+        with hooks.around_build(), self._turn:
+            find_compiler()  # before the slow part
+            pipeline.log.info("Tracing the model")
+            build = Build(self._model, call, axes, self._options)
+            self._signatures_built += key not in self._builds
+            self._builds[key] = build
+            self._latest = self._latest or build
+            for tensor in build.capture.boundary.state:
+                self._first_state.setdefault(id(tensor), (tensor, tensor.detach().clone()))
+        if len(self._builds) > KEPT_BUILDS:
+            del self._builds[next(iter(self._builds))]
+        self._remark_on(build, axes)
+        return build
+
+    def _remark_on(self, build: Build, axes: dynamic.Axes) -> None:
+        if self._signatures_built == MANY_BUILDS:
+            self._warn(
+                f"the model has been built {MANY_BUILDS} times, for different input shapes or "
+                "Python arguments. To serve many shapes with one build, pass dynamic_shapes= to "
+                "tensmith.compile."
+            )
+        if build.left_to_pytorch:
+            count, lines = tabulate(build.left_to_pytorch)
+            self._warn("\n".join([f"{count} cannot be compiled, and will run in PyTorch", *lines]))
+        sizes = build.capture.sizes
+        if not any(axis.is_optional for axis in axes.values()) and axes:
+            ends = [*sizes.lowest(), {d: min(d.high, 1 << 20) for d in sizes.dimensions}]
+            broken = [
+                c.message for c in build.conditions if any(evaluate(c.slack, x) < 0 for x in ends)
+            ]
+            if broken:
+                self._warn(
+                    f"one build does not serve the whole range of sizes: {'; '.join(broken[:3])}. "
+                    "Other sizes get a build each, and a saved file refuses them."
+                )
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn_caller(message)
+
+
+def warn_caller(message: str) -> None:
+    """Warns at the nearest line outside Tensmith."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("tensmith."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)

@@ -1,0 +1,27 @@
+"""Applies, and takes back, a model's changes to tensors."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+
+def overwrite(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    with torch.inference_mode(any(map(Tensor.is_inference, tensors))), torch.no_grad():
+        for tensor, value in zip(tensors, values, strict=True):
+            tensor.copy_(value)
+
+
+@contextmanager
+def undone(modules: Iterable[nn.Module], state: Sequence[Tensor]) -> Iterator[None]:
+    """Leaves the state, the buffers that modules hold, and the random numbers as they were."""
+    held = [(m, name, x) for m in modules for name, x in m.named_buffers(recurse=False)]
+    saved = [tensor.detach().clone() for tensor in state]
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        for module, name, tensor in held:
+            setattr(module, name, tensor)
+        overwrite(state, saved)

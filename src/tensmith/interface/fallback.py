@@ -1,0 +1,85 @@
+"""Runs a model of which only parts are compiled."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tensmith import pipeline
+from tensmith.core.symbolic import Symbol, evaluate
+from tensmith.describe import Interface
+from tensmith.frontend.capture import Capture
+from tensmith.frontend.dtypes import laid_out_like, to_array, to_tensor
+from tensmith.frontend.partition import Part, Partition
+from tensmith.frontend.problems import origin_of
+from tensmith.options import Options
+from tensmith.runtime.executable import Executable
+from tensmith.runtime.manifest import Step
+
+
+class Mixture:
+    def __init__(self, capture: Capture, partition: Partition, options: Options) -> None:
+        self.capture, self.pieces = capture, partition.pieces
+        self.executables: dict[int, Executable] = {}
+        self.sources: list[str] = []
+        self.plan: list[Step] = []
+        self._last_uses: dict[fx.Node, int] = {}
+        for number, piece in enumerate(self.pieces):
+            reads = piece.inputs if isinstance(piece, Part) else piece.all_input_nodes
+            self._last_uses |= dict.fromkeys(reads, number)
+            if isinstance(piece, Part):
+                built = pipeline.build(piece.graph, Interface.flat(piece.graph), options)
+                self.executables[number] = Executable(built.artifact, options.threads)
+                self.sources.append(built.source)
+                self.plan += built.artifact.manifest.steps
+            elif isinstance(piece.meta.get("val"), Tensor | tuple | list):
+                origins = (origin_of(piece, capture.boundary.root),)
+                self.plan += [Step("pytorch", origins, 0, 0)] * (
+                    piece.target is not operator.getitem
+                )
+        for output in capture.boundary.outputs:
+            self._last_uses[output] = len(self.pieces)
+
+    def run(self, tensors: Sequence[Tensor], sizes: Mapping[Symbol, int]) -> list[Tensor]:
+        boundary = self.capture.boundary
+        given = zip(boundary.inputs, tensors, strict=True)
+        values: dict[fx.Node, Any] = {node: tensor.detach() for (_, node), tensor in given}
+        ours: set[fx.Node] = set()
+
+        def value_of(node: fx.Node) -> Any:
+            example = node.meta.get("val")
+            if node in values:
+                is_tensor = isinstance(example, Tensor) and (
+                    node in ours or node.op == "placeholder"
+                )
+                return laid_out_like(values[node], example) if is_tensor else values[node]
+            if node in boundary.weights:
+                return boundary.weights[node][1]
+            if node.op == "get_attr":
+                return operator.attrgetter(str(node.target))(boundary.module)
+            if isinstance(example, torch.SymInt):
+                return evaluate(self.capture.sizes.size(example), sizes)
+            return example if node.op == "placeholder" else call(node)
+
+        def call(node: fx.Node) -> Any:
+            assert callable(node.target)
+            args: Any = fx.node.map_arg((node.args, node.kwargs), value_of)
+            return node.target(*args[0], **args[1])
+
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for number, piece in enumerate(self.pieces):
+                if isinstance(piece, Part):
+                    arrays = self.executables[number].run(
+                        [to_array(values[x]) for x in piece.inputs]
+                    )
+                    values |= zip(piece.outputs, map(to_tensor, arrays), strict=True)
+                    ours.update(piece.outputs)
+                else:
+                    values[piece] = call(piece)
+                for node in piece.inputs if isinstance(piece, Part) else piece.all_input_nodes:
+                    if self._last_uses[node] == number:
+                        values.pop(node, None)
+            # PyTorch's results may be views of the arguments, of the weights or of each other.
+            return [value_of(node).clone() for node in boundary.outputs]

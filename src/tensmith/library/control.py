@@ -1,0 +1,33 @@
+"""The copies that carry values into, around and out of a loop."""
+
+from dataclasses import replace
+
+from tensmith.core.machine import Machine
+from tensmith.core.shapes import Shape
+from tensmith.core.symbolic import Size
+from tensmith.kernel import ir
+from tensmith.kernel.builder import KernelBuilder
+from tensmith.library.loops import is_worth_vectors, merge_axes, share_out, sweep
+from tensmith.library.site import Placement
+
+
+def copy_kernel(
+    machine: Machine,
+    source: Placement,
+    target: Placement,
+    shape: Shape,
+    row: tuple[ir.Buffer, Size] | None = None,
+) -> ir.Kernel:
+    """With `row`, a counter and its limit, it fills only that row of the target."""
+    k = KernelBuilder("copy", machine)
+    if 0 in shape:
+        return k.finish()
+    inner = replace(target, strides=target.strides[1:], corner=target.corner[1:]) if row else target
+    runs = merge_axes(shape, source.order, lambda i: [source.offset(i), inner.offset(i)])
+    vector = is_worth_vectors(k, runs)
+    spans = share_out(k, runs, 1, vector)
+    leading = (k.to_index(k.load(row[0], 0), row[1], None),) if row else ()
+    for index in sweep(k, runs, (0,) * len(shape), vector, spans):
+        value = k.load(source.buffer, source.offset(index))
+        k.store(target.buffer, target.offset((*leading, *index)), value)
+    return k.finish()

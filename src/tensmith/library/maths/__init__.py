@@ -1,0 +1,71 @@
+"""Functions that no target has as an instruction, built from those that all have.
+
+`tests/test_maths.py` holds the error of each, in units in the last place.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from tensmith.core.dtypes import FLOAT32, HALVES, DType, Number
+from tensmith.core.terms import Term
+from tensmith.kernel.builder import KernelBuilder
+from tensmith.kernel.ir import Register
+from tensmith.library.maths import exact, exponential, halves, trigonometric
+
+_EXPANSIONS: dict[str, Callable[..., Term]] = {
+    "copy": lambda k, x: x,
+    "maximum": partial(exact.extreme, "at_least", "or"),
+    "minimum": partial(exact.extreme, "at_most", "and"),
+    "round": exact.round_to_even,
+    "floor": exact.floor,
+    "quotient": exact.quotient,
+    "remainder": exact.remainder,
+    "sign_bit": exact.sign_bit,
+    "exp": exponential.exp,
+    "log": exponential.log,
+    "tanh": exponential.tanh,
+    "erf": exponential.erf,
+    "sin": partial(trigonometric.sine, 0),
+    "cos": partial(trigonometric.sine, 1),
+    "atan": trigonometric.atan,
+}
+
+
+def apply(k: KernelBuilder, function: str, *operands: Register | Number) -> Register:
+    """Any function of `core.functions`."""
+    if function not in _EXPANSIONS:
+        return k.apply(function, *operands)
+    dtype = next(x.dtype for x in operands if isinstance(x, Register))
+    registers = (x if isinstance(x, Register) else k.immediate(x, dtype) for x in operands)
+    result: Register = _EXPANSIONS[function](k, *(term(k, x) for x in registers)).value
+    return result
+
+
+def term(k: KernelBuilder, x: Register) -> Term:
+    return Term(x, partial(apply, k), partial(cast, k))
+
+
+def cast(k: KernelBuilder, x: Register, dtype: DType) -> Register:
+    if x.dtype == dtype:
+        return x
+    if x.dtype in HALVES:
+        x = halves.widen(k, term(k, x)).value
+    if dtype in HALVES:
+        x = halves.narrow(k, term(k, k.cast(x, FLOAT32)), dtype).value
+    return k.cast(x, dtype)
+
+
+def multiply_add(k: KernelBuilder, a: Register, b: Register, c: Register) -> Register:
+    if c.dtype.kind == "f":
+        return k.apply("fma", a, b, c)
+    return k.apply("add", k.apply("multiply", a, b), c)
+
+
+def exp_of_nonpositive(k: KernelBuilder, x: Register) -> Register:
+    result: Register = exponential.exp_of_nonpositive(k, term(k, x)).value
+    return result
+
+
+def across(k: KernelBuilder, function: str, x: Register) -> Register:
+    result: Register = exact.across(k, function, term(k, x)).value
+    return result

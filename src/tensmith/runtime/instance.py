@@ -1,0 +1,105 @@
+"""A loaded model's effects: the state that it keeps, and the inputs that it overwrites.
+
+Native code has none. It gives the new values as further outputs, which take effect here, and only
+if the whole call succeeds.
+"""
+
+import threading
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from tensmith.errors import TensmithError
+from tensmith.runtime.artifact import Artifact
+from tensmith.runtime.executable import Executable
+from tensmith.runtime.signature import dtype_of
+
+_OVERLAP_EFFORT = 100_000  # candidates that NumPy may try, before overlap is assumed
+
+
+class Instance:
+    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
+        self.executable, self.manifest = Executable(artifact, threads), artifact.manifest
+        self._initial = [
+            np.frombuffer(data, dtype_of(spec)).reshape(spec.shape)  # type: ignore[arg-type]
+            for data, spec in zip(artifact.state, self.manifest.state, strict=True)
+        ]
+        self._state = list(self._initial)
+        self._turn = threading.Lock()
+        self.run = self._run_with_effects if self.manifest.updates else self.executable.run
+
+    def reset_state(self) -> None:
+        with self._turn:
+            self._state = list(self._initial)
+
+    def _run_with_effects(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        manifest, count = self.manifest, len(self.manifest.inputs)
+        names = [spec.name for spec in manifest.inputs]
+        if len(arrays) != count:
+            raise TensmithError(f"expected {count} inputs ({', '.join(names)}), got {len(arrays)}")
+        changed = [number for number in manifest.updates if number < count]
+        views = [_as_view(array) for array in arrays]
+        for number in changed:
+            if not (isinstance(views[number], np.ndarray) and views[number].flags.writeable):
+                raise TensmithError(
+                    f"the model changes input {names[number]!r} in place, "
+                    "so it must be an array that can be written to"
+                )
+        refuse_overlap(names, views, changed)
+        if not self._state:
+            return self._apply(self.executable.run(arrays), views)
+        with self._turn:
+            return self._apply(self.executable.run([*arrays, *self._state]), views)
+
+    def _apply(self, results: list[np.ndarray], inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        count, state = len(self.manifest.outputs), list(self._state)
+        for number, new in zip(self.manifest.updates, results[count:], strict=True):
+            if number < len(inputs):
+                np.copyto(inputs[number], new)
+            else:
+                state[number - len(inputs)] = new
+        self._state = state
+        return results[:count]
+
+
+def refuse_overlap(
+    names: Sequence[str], arrays: Sequence[np.ndarray], changed: Iterable[int]
+) -> None:
+    """The model was compiled as if a write to one element changed no other."""
+    for number in changed:
+        array, subject = arrays[number], f"the model changes {names[number]!r} in place"
+        if _overlaps_itself(array):
+            raise TensmithError(f"{subject}, but its elements share memory: pass a copy")
+        for name, other in zip(names, arrays, strict=True):
+            if (
+                name is not names[number]
+                and isinstance(other, np.ndarray)
+                and _overlap(array, other)
+            ):
+                raise TensmithError(f"{subject}, but it overlaps {name!r}: pass a copy of one")
+
+
+def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
+    try:
+        return bool(np.shares_memory(a, b, max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _overlaps_itself(array: np.ndarray) -> bool:
+    reach = array.itemsize
+    for step, extent in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if extent > 1 and step < reach:
+            return array.size > 0
+        reach += step * (extent - 1)
+    return False
+
+
+def _as_view(value: np.ndarray) -> np.ndarray:
+    """The caller's own memory. What is no array at all is left for the executable to refuse."""
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
+        return value
+    try:
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError, ValueError):
+        return value

@@ -1,0 +1,1 @@
+"""Compares us with eager on PyTorch's own table of operator samples."""

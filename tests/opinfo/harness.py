@@ -1,0 +1,122 @@
+"""Builds an entry's samples into one library, and compares each with eager."""
+
+import copy
+import functools
+import random
+import re
+import warnings
+from unittest import mock
+
+import torch
+from torch.testing._internal import common_methods_invocations
+from torch.utils._pytree import tree_flatten, tree_leaves
+
+import tensmith
+
+ENTRIES = {entry.full_name: entry for entry in common_methods_invocations.op_db}
+# Of an element, and of the largest element of its tensor.
+TOLERANCES = {
+    torch.float64: (1e-11, 1e-12),
+    torch.float32: (2e-5, 1e-5),
+    torch.float16: (4e-3, 4e-3),
+    torch.bfloat16: (3e-2, 3e-2),
+}
+
+
+def names_for(dtype):
+    return [name for name, entry in ENTRIES.items() if dtype in entry.supported_dtypes("cpu")]
+
+
+def check_entry(name, dtype, count):
+    """Why samples are refused, which is nothing if all are native. A wrong answer raises."""
+    # Some entries reseed the generators around the operator, which cannot be traced.
+    unseeded = mock.patch.object(
+        common_methods_invocations, "wrapper_set_seed", lambda op, *args, **kw: op(*args, **kw)
+    )
+    with warnings.catch_warnings(action="ignore"), unseeded:
+        samples = _draw(ENTRIES[name], dtype, count)
+        if not samples:
+            return {"PyTorch has no samples that it can run itself"}
+        if _attempt(name, samples) is None:
+            return set()
+        return {_attempt(name, [sample]) for sample in samples} - {None}
+
+
+class _Sample:
+    def __init__(self, entry, sample):
+        self.entry = entry
+        self.leaves, self.structure = tree_flatten((sample.input, sample.args, sample.kwargs))
+        self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
+
+    def run(self, tensors):
+        tensors = iter(tensors)
+        leaves = [next(tensors) if isinstance(x, torch.Tensor) else x for x in self.leaves]
+        first, args, kwargs = self.structure.unflatten(leaves)
+        return self.entry(first, *args, **kwargs)
+
+    def fresh_tensors(self):
+        is_dense = all(x.layout is torch.strided and not x.is_conj() for x in self.tensors)
+        return copy.deepcopy([x.detach() for x in self.tensors]) if is_dense else self.tensors
+
+    @functools.cached_property
+    def expected(self):
+        """The results and the arguments afterwards, or None if eager raises."""
+        tensors = self.fresh_tensors()
+        try:
+            return self.run(tensors), tensors
+        except Exception:
+            return None
+
+
+def _draw(entry, dtype, count):
+    samples = [_Sample(entry, x) for x in entry.sample_inputs("cpu", dtype, set_seed=True)]
+    random.Random(0).shuffle(samples)
+    usable = (sample for sample in samples if sample.expected is not None)
+    return [sample for sample, _ in zip(usable, range(count), strict=False)]
+
+
+def _attempt(name, samples):
+    def model(arguments):
+        return [sample.run(tensors) for sample, tensors in zip(samples, arguments, strict=True)]
+
+    arguments = [sample.fresh_tensors() for sample in samples]
+    try:
+        results = tensmith.compile(model)(arguments)
+    except tensmith.TensmithError as error:
+        assert "C compiler" not in str(error), error
+        return _gist(str(error))
+    for sample, result, tensors in zip(samples, results, arguments, strict=True):
+        ours, theirs = tree_leaves((result, tensors)), tree_leaves(sample.expected)
+        for got, expected in zip(ours, theirs, strict=True):
+            _compare(got, expected, "empty" in name, sample)
+    return None
+
+
+def _compare(got, expected, is_uninitialised, sample):
+    if not isinstance(expected, torch.Tensor):
+        assert got == expected
+        return
+    if is_uninitialised:
+        got, expected = got.zero_(), expected.clone().zero_()
+    relative, absolute = TOLERANCES.get(expected.dtype, (0, 0))
+    finite = expected[expected.isfinite()].double().abs()
+    scale = max(float(finite.max()) if finite.numel() else 0, 0.1)
+    described = [tuple(x.shape) if isinstance(x, torch.Tensor) else x for x in sample.leaves]
+    torch.testing.assert_close(
+        got,
+        expected,
+        rtol=relative,
+        atol=absolute * scale,
+        equal_nan=True,
+        msg=lambda text: f"{text}\nfor {described}",
+    )
+
+
+def _gist(message):
+    """The operator and the reason, without what varies from sample to sample."""
+    head, *rows = message.splitlines()
+    if head.endswith("cannot be compiled"):
+        return rows[0].partition("(model)")[2].strip()
+    if head.startswith("torch.export"):
+        return "torch.export cannot trace it"
+    return re.sub(r"argument \S+|'arguments[^']*'", "an argument", head)
