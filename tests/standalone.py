@@ -8,13 +8,16 @@ import numpy as np
 from oracle import optimised
 
 from tensmith.core.symbolic import bounds
-from tensmith.kernel.ir import Space
 from tensmith.library.lowering import lower
 from tensmith.schedule.steps import schedule
 from tensmith.targets.cpu.emit import emit
 from tensmith.targets.cpu.storage import allocate
 
 FLAGS = ("-O2", "-w", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno")
+
+SANITIZING = ("cc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+# Older sanitizers clash with newer kernels' random addresses.
+UNRANDOMISED = ("env", "ASAN_OPTIONS=detect_leaks=0", "setarch", "-R")
 
 _MAIN = """
 #include <stdio.h>
@@ -42,8 +45,7 @@ def run_standalone(graph, isa, arrays, folder, compiler, runner=()):
     program = lower(schedule(optimised(graph), machine), machine)
     storage = allocate(program)
     given = {**dict(zip(program.inputs, arrays, strict=True)), **program.constants}
-    used = (b for kernel in program.kernels for b in kernel.buffers if b.space is Space.GLOBAL)
-    buffers = tuple(dict.fromkeys([*given, *program.outputs, *used]))
+    buffers = (*given, *program.outputs, *storage.arena.offsets)
     separate = dataclasses.replace(program, inputs=buffers, outputs=())
     source = emit(separate, storage, isa, [()] * len(program.steps), ()).source.text
     source += _MAIN % {

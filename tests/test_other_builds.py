@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import RUNNABLE, assert_same, eager, graph_of, native
-from standalone import run_standalone
+from standalone import SANITIZING, UNRANDOMISED, run_standalone
 from torch import nn
 
 from tensmith.runtime import host
@@ -55,12 +55,10 @@ def test_neon(case, tmp_path):
 
 
 @pytest.mark.parametrize("isa", RUNNABLE, ids=lambda isa: isa.name)
-def test_no_access_leaves_its_tensor(case, isa, tmp_path, monkeypatch):
+def test_no_access_leaves_its_tensor(case, isa, tmp_path):
     graph, arrays, references = case
-    monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0")
-    compiler = ("cc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
-    runner = ("setarch", "-R")  # Older sanitizers clash with newer kernels' random addresses.
-    assert_same(run_standalone(graph, isa, arrays, tmp_path, compiler, runner), references)
+    results = run_standalone(graph, isa, arrays, tmp_path, SANITIZING, UNRANDOMISED)
+    assert_same(results, references)
 
 
 @pytest.mark.parametrize("isa", RUNNABLE, ids=lambda isa: isa.name)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import tensmith
-from tensmith.cli.models.check import checked_error, relative_error
 from tensmith.cli.models.example import example
+from tensmith.interface.comparison import disagreement, relative_error
 
 LINEAR = """
 def build():
@@ -171,5 +171,36 @@ def test_relative_error(result, reference, error):
 
 @pytest.mark.parametrize("results", [[], [torch.ones(1)], [torch.ones(2).double()]])
 def test_the_check_neither_broadcasts_nor_converts(results):
-    with pytest.raises(tensmith.TensmithError, match="disagrees"):
-        checked_error(results, [torch.ones(2)])
+    assert disagreement(results, [torch.ones(2)])
+
+
+def test_dynamic_sizes_verify_and_dump(cli, write):
+    write("net.py", "\ndef build(): return lambda x, y: x.sum(1) + y")
+    shapes = "--input-shape", "x=B:1..4,L:1..9", "--input-shape", "y=B:int64"
+    assert "agree with eager" in cli.succeeds(
+        "compile", "net.py:build", *shapes, "--verify", "--dump", "d"
+    )
+    (path,) = Path().glob("*.tsm")
+    model = tensmith.load(path)
+    assert model(np.ones((1, 9), np.float32), np.array([1])).tolist() == [10]
+    with pytest.raises(tensmith.TensmithError, match=r"\(L\): expected from 1 to 9, got 10"):
+        model(np.ones((1, 10), np.float32), np.array([1]))
+    assert list(Path("d").glob("*.c")) and "a call" in cli.succeeds("bench", path)
+    assert "range once" in cli.fails(
+        "compile", "net.py:build", "--input-shape", "B,2", "--input-shape", "B"
+    )
+
+
+def test_verify_names_the_module_behind_a_disagreement(cli, write):
+    write(
+        "net.py",
+        """
+        class TwoFaced(torch.nn.Module):
+            def forward(self, x):
+                return x + torch.compiler.is_compiling()
+        def build():
+            return torch.nn.Sequential(torch.nn.ReLU(), TwoFaced()), torch.ones(3)
+        """,
+    )
+    assert "--verify" in cli.fails("compile", "net.py:build")
+    assert "1 is the first module" in cli.fails("compile", "net.py:build", "--verify")

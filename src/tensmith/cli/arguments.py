@@ -44,6 +44,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     _add_input_shapes(command)
     _add_threads(command)
+    command.add_argument(
+        "--verify", action="store_true", help="compare with eager module by module"
+    )
+    command.add_argument(
+        "--dump", type=Path, metavar="DIR", help="write each stage's IR, the plan and the C here"
+    )
 
     command = add("run", run.main, "run a compiled model on arrays in files")
     command.add_argument("artifact", metavar="FILE.tsm")
@@ -82,7 +88,7 @@ def _add_input_shapes(command: _Parser) -> None:
         action="append",
         default=[],
         metavar="[NAME=]SHAPE[:DTYPE]",
-        help="such as 1x3x224x224 or input_ids=1x128:int64, once for each input",
+        help="such as 1x3x224x224 or input_ids=B:1..32,L:1..512:int64, once for each input",
     )
 
 

@@ -24,4 +24,5 @@ def undone(modules: Iterable[nn.Module], state: Sequence[Tensor]) -> Iterator[No
     finally:
         for module, name, tensor in held:
             setattr(module, name, tensor)
-        overwrite(state, saved)
+        pairs = [(new, old) for new, old in zip(state, saved, strict=True) if not new.equal(old)]
+        overwrite([new for new, _ in pairs], [old for _, old in pairs])

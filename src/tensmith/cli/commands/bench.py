@@ -14,6 +14,8 @@ from tensmith.runtime.manifest import TensorSpec
 from tensmith.runtime.signature import dtype_of
 from tensmith.runtime.threads import resolve_threads
 
+_TIMED_SIZE = 64  # of a dynamic size, or as near as its range allows
+
 
 def main(arguments: argparse.Namespace) -> None:
     (_time_artifact if is_artifact(arguments.model) else _time_beside_eager)(arguments)
@@ -23,11 +25,14 @@ def _time_artifact(arguments: argparse.Namespace) -> None:
     if arguments.shapes:
         raise TensmithError("a compiled model carries its shapes: leave out --input-shape")
     instance = Instance(read_artifact(arguments.model), arguments.threads)
-    inputs = [_made_up(spec) for spec in instance.manifest.inputs]
+    sizes = {
+        size.name: min(max(size.low, _TIMED_SIZE), size.high) for size in instance.manifest.sizes
+    }
+    inputs = [_made_up(spec, sizes) for spec in instance.manifest.inputs]
     (seconds,) = median_seconds([lambda: instance.run(inputs)])
-    say(
-        f"{spell_seconds(seconds)} a call (median) on {counted(instance.executable.threads, 'thread')}"
-    )
+    threads = counted(instance.executable.threads, "thread")
+    where = "".join(f", {name} = {size}" for name, size in sizes.items())
+    say(f"{spell_seconds(seconds)} a call (median) on {threads}{where}")
 
 
 def _time_beside_eager(arguments: argparse.Namespace) -> None:
@@ -56,11 +61,11 @@ def _time_beside_eager(arguments: argparse.Namespace) -> None:
     )
 
 
-def _made_up(spec: TensorSpec) -> np.ndarray:
+def _made_up(spec: TensorSpec, sizes: dict[str, int]) -> np.ndarray:
     """A file does not say which integers are valid, but 0 is an index into any table."""
-    shape = [extent for extent in spec.shape if isinstance(extent, int)]
-    if len(shape) != len(spec.shape):
-        raise TensmithError(f"cannot make up input {spec.name!r}, as its shape is not fixed")
+    shape = [extent if isinstance(extent, int) else sizes.get(extent, -1) for extent in spec.shape]
+    if -1 in shape:
+        raise TensmithError(f"cannot make up input {spec.name!r}, as its shape is a formula")
     dtype = dtype_of(spec)
     if "mask" in spec.name:
         return np.ones(shape, dtype)

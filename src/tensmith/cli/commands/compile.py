@@ -15,6 +15,8 @@ def main(arguments: argparse.Namespace) -> None:
 
     from tensmith.cli.models.build import build_checked
 
-    _, compiled = build_checked(source, arguments.shapes, arguments.threads)
+    _, compiled = build_checked(
+        source, arguments.shapes, arguments.threads, arguments.verify, arguments.dump
+    )
     compiled.save(output)
     say(f"Wrote {output} ({spell_bytes(output.stat().st_size)}).")

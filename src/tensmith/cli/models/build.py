@@ -1,11 +1,15 @@
 """From the MODEL argument to a compiled model that agrees with eager."""
 
 import time
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.export import Dim
 
 import tensmith
 from tensmith.cli.models.blame import blaming
@@ -13,41 +17,75 @@ from tensmith.cli.models.example import example
 from tensmith.cli.models.exported import from_pt2
 from tensmith.cli.models.factory import from_factory
 from tensmith.cli.models.subject import Inputs, Subject
-from tensmith.cli.shapes import InputShape, spell_shape
+from tensmith.cli.shapes import InputShape, join_sizes, spell_shape
 from tensmith.cli.sources import ModelSource
 from tensmith.cli.terminal import counted, progress, say
 from tensmith.errors import TensmithError
 from tensmith.frontend.internals import tree_leaves, tree_map_only
 from tensmith.interface.comparison import disagreement, is_degenerate, relative_error
+from tensmith.interface.effects import undone
 
 
 def build_checked(
-    source: ModelSource, shapes: Sequence[InputShape], threads: int | None
+    source: ModelSource,
+    shapes: Sequence[InputShape],
+    threads: int | None,
+    verify: bool = False,
+    dump: Path | None = None,
 ) -> tuple[Subject, Any]:
-    with progress("Loading the model"):
+    shapes = join_sizes(shapes)
+    with progress("Loading the model"), warnings.catch_warnings(record=True) as warned:
         subject = load(source, shapes)
+        model = subject.exported or subject.eager
         # First, so that inputs which the model rejects are reported in its own words, and soon.
-        with blaming(f"the model fails in eager PyTorch on inputs ({_spelled(subject.inputs)})"):
+        with (
+            blaming(f"the model fails in eager PyTorch on inputs ({_spelled(subject.inputs)})"),
+            _state_kept(subject.eager),
+        ):
             references = _results(subject.eager, subject.inputs)
         start = time.perf_counter()
         args, kwargs = _copied(subject.inputs)
-        compiled = tensmith.compile(
-            subject.exported or subject.eager, args, example_kwargs=kwargs, threads=threads
-        )
+        options = {"example_kwargs": kwargs, "threads": threads}
+        options["dynamic_shapes"] = _dynamic_shapes(subject, shapes)
+        compiled = tensmith.compile(model, args, dump=dump, **options)  # type: ignore[arg-type]
         seconds = time.perf_counter() - start
-    for remark in subject.remarks:
+        verdict = tensmith.verify(model, args, **options) if verify else None  # type: ignore[arg-type]
+    for remark in (*subject.remarks, *dict.fromkeys(str(warning.message) for warning in warned)):
         say(remark)
     steps = counted(len(compiled.plan), "step")
     say(f"Compiled for ({_spelled(subject.inputs)}) to {steps} in {seconds:.1f} s.")
     results = _results(compiled, subject.inputs)
     compiled.reset_state()
-    if how := disagreement(results, references):
-        raise TensmithError(f"the compiled model disagrees with eager, and is discarded: {how}")
-    error = max(map(relative_error, results, references), default=0.0)
-    say(f"Relative error against eager: {error:.1e}")
+    how = disagreement(results, references)
+    if how or (verify and not verdict):
+        detail = str(verdict) if verify else f"{how}\nTo find the module, add --verify."
+        raise TensmithError(f"the compiled model disagrees with eager, and is discarded: {detail}")
+    say(
+        f"Relative error against eager: {max(map(relative_error, results, references), default=0):.1e}"
+    )
+    if verify:
+        say(f"Verified: {verdict}.")
     if all(map(is_degenerate, references)):
         say("That shows little: on these inputs, eager gives only zeros, infinities or NaNs.")
     return subject, compiled
+
+
+def _state_kept(model: object) -> AbstractContextManager[None]:
+    if not isinstance(model, nn.Module):
+        return nullcontext()
+    return undone(model.modules(), list(model.buffers()))
+
+
+def _dynamic_shapes(subject: Subject, shapes: Sequence[InputShape]) -> list[Any] | None:
+    """An entry for each of the first arguments. An exported program has its own."""
+    ordered = subject.shapes or sorted(shapes, key=lambda shape: shape.name is not None)
+    sizes = {size for shape in ordered for _, size in shape.dynamic if size.low < size.high}
+    if not sizes:
+        return None
+    if subject.exported:
+        raise TensmithError("a .pt2 file has its own dynamic sizes: give torch.export these")
+    dims = {size: Dim(size.name, min=size.low, max=size.high) for size in sizes}
+    return [{axis: dims.get(size) for axis, size in shape.dynamic} for shape in ordered]
 
 
 def load(source: ModelSource, shapes: Sequence[InputShape]) -> Subject:

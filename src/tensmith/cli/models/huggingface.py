@@ -37,6 +37,7 @@ def from_transformers(location: str, shapes: Sequence[InputShape]) -> Subject:
     kwargs: dict[str, Any] = {
         name: values.make(wanted[name]) for name in parameters if name in wanted
     }
+    used = [wanted[name] for name in kwargs]
     if "use_cache" in parameters:
         kwargs["use_cache"] = False
     remarks = list(pipeline.remarks if pipeline else ())
@@ -45,7 +46,7 @@ def from_transformers(location: str, shapes: Sequence[InputShape]) -> Subject:
             "Every token is taken to be of the first segment. "
             "For pairs of texts, give an --input-shape for token_type_ids too."
         )
-    return Subject(model, Inputs((), kwargs), remarks=tuple(remarks))
+    return Subject(model, Inputs((), kwargs), remarks=tuple(remarks), shapes=used)
 
 
 def _load(repository: Repository, folder: str, with_head: bool) -> Any:
@@ -119,7 +120,9 @@ def _complete(
         flags = (f"--input-shape {name}={hints.get(name, 'SHAPE')}" for name in missing)
         raise TensmithError(f"the model does not carry its shapes: add {' '.join(flags)}")
     if "input_ids" in wanted and "attention_mask" in parameters:
-        wanted.setdefault("attention_mask", InputShape("attention_mask", wanted["input_ids"].shape))
+        wanted.setdefault(
+            "attention_mask", replace(wanted["input_ids"], name="attention_mask", dtype=None)
+        )
     return wanted
 
 

@@ -1,10 +1,12 @@
 """A model together with inputs to compile it for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch.export import ExportedProgram
+
+from tensmith.cli.shapes import InputShape
 
 
 class Inputs(NamedTuple):
@@ -18,3 +20,4 @@ class Subject:
     inputs: Inputs
     exported: ExportedProgram | None = None  # compiled in place of `eager`, which was made from it
     remarks: tuple[str, ...] = ()  # what a user of the result has to know
+    shapes: Sequence[InputShape] = ()  # that the first inputs were made from, if any were

@@ -1,0 +1,95 @@
+"""Times what the comparison with peers leaves out: other models, dynamic shapes, torch.compile."""
+
+import argparse
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+
+import tensmith
+from benchmarks import models, zoo
+from tensmith.cli.timing import median_seconds
+from tensmith.frontend.internals import tree_leaves
+from tensmith.interface.comparison import relative_error
+
+
+def show(label: str, names: tuple[str, str], calls: list[Callable[[], Any]]) -> None:
+    """Checks the second call against the first, and prints the ratio of their times."""
+    references, results = ([x for x in tree_leaves(c()) if isinstance(x, Tensor)] for c in calls)
+    error = max(map(relative_error, results, references))
+    first, second = median_seconds(calls)
+    print(
+        f"{label:18} {names[0]} {first * 1e3:8.2f} ms   {names[1]} {second * 1e3:8.2f} ms   "
+        f"ratio {second / first:.2f}   error {error:.0e}",
+        flush=True,
+    )
+
+
+def architectures(names: list[str]) -> None:
+    for name in names or zoo.ARCHITECTURES:
+        model, inputs = zoo.load(name, small=False)
+        fast = tensmith.compile(model, example_kwargs=inputs)
+        show(name, ("eager", "tensmith"), [partial(f, **inputs) for f in (model, fast)])
+
+
+def dynamic(names: list[str]) -> None:
+    encoder, example, _ = models.load("minilm")
+    axes = {0: Dim("B", min=1, max=32), 1: Dim("L", min=1, max=512)}
+    any_length = tensmith.compile(encoder, example, dynamic_shapes=(axes, axes))
+    for length in (77, 128, 197):
+        inputs = torch.randint(1000, (1, length)), torch.ones(1, length, dtype=torch.int64)
+        builds = tensmith.compile(encoder, inputs), any_length
+        show(f"minilm {length}", ("static", "dynamic"), [partial(f, *inputs) for f in builds])
+    classifier, example, _ = models.load("resnet50")
+    axes = {2: Dim("H", min=32, max=1024), 3: Dim("W", min=32, max=1024)}
+    any_size = tensmith.compile(classifier, example, dynamic_shapes=(axes,))
+    for side in (224, 320):
+        x = torch.randn(1, 3, side, side)
+        builds = tensmith.compile(classifier, (x,)), any_size
+        show(f"resnet50 {side}", ("static", "dynamic"), [partial(f, x) for f in builds])
+
+
+def backend(names: list[str]) -> None:
+    model, (x,), _ = models.load("mobilenetv2")
+    builds = tensmith.compile(model, (x,)), torch.compile(model, backend="tensmith")
+    show("mobilenetv2", ("tensmith.compile", "torch.compile"), [partial(f, x) for f in builds])
+
+
+def depth(names: list[str]) -> None:
+    """Cold builds of a graph, and of one ten times as long. No two neighbouring layers are alike."""
+    tensmith.compile(nn.ReLU(), (torch.ones(1),))  # imports what tracing needs
+    seconds = []
+    for layers in (100, 1000):
+        widths = [16 + n % 50 for n in range(layers + 1)]
+        blocks = ([nn.Linear(a, b), nn.Tanh()] for a, b in zip(widths, widths[1:], strict=False))
+        model = nn.Sequential(*(layer for block in blocks for layer in block))
+        with tempfile.TemporaryDirectory() as os.environ["TENSMITH_CACHE_DIR"]:
+            start = time.perf_counter()
+            tensmith.compile(model, (torch.ones(4, 16),))
+            seconds.append(time.perf_counter() - start)
+    print(
+        f"100 layers {seconds[0]:.1f} s   1000 layers {seconds[1]:.1f} s   ratio {seconds[1] / seconds[0]:.1f}"
+    )
+
+
+PARTS = {part.__name__: part for part in (architectures, dynamic, backend, depth)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.coverage", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--architectures", nargs="+", choices=zoo.ARCHITECTURES, default=[])
+    arguments = parser.parse_args()
+    with torch.no_grad():
+        for part in arguments.parts:
+            PARTS[part](arguments.architectures)
+
+
+if __name__ == "__main__":
+    main()

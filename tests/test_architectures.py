@@ -1,0 +1,34 @@
+"""Whole models from transformers, built small."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from oracle import assert_same
+
+import tensmith
+from benchmarks import zoo
+from tensmith.frontend.internals import tree_leaves
+
+
+@pytest.mark.parametrize("name", zoo.ARCHITECTURES)
+def test_an_architecture_compiles_whole(name):
+    model, inputs = zoo.load(name, small=True)
+    results, references = (
+        [leaf.numpy() for leaf in tree_leaves(f(**inputs)) if isinstance(leaf, torch.Tensor)]
+        for f in (tensmith.compile(model), model)
+    )
+    assert references[0].std() > 1e-3
+    assert_same(results, references, tolerance=1e-4)
+
+
+def test_the_example_that_goes_from_bytes_to_labels(tmp_path, capsys):
+    sizes = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1], "num_labels": 9}
+    transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes)).save_pretrained(
+        tmp_path
+    )
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "image_to_labels.py"))
+    example["main"](str(tmp_path), tmp_path / "m.tsm")
+    assert capsys.readouterr().out.count("LABEL_") == 5
