@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all operators lint bench
 
 demo: .venv/dev
 	$(BIN)/tensmith bench example:mobilenetv2
 
 test: .venv/dev
 	$(BIN)/pytest -q -n auto
+
+test-all: .venv/dev
+	ALL_OPERATORS=1 RANDOM_GRAPHS=200 $(BIN)/pytest -q -n auto
+
+operators: .venv/dev
+	PYTHONPATH=tests $(BIN)/python -m opinfo.record
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -17,6 +23,7 @@ lint: .venv/dev
 
 bench: .venv/bench
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.coverage
 
 # Each of these files records that an extra is installed.
 .venv/dev .venv/bench: pyproject.toml constraints.txt | $(BIN)/python

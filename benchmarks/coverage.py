@@ -1,6 +1,7 @@
 """Times what the comparison with peers leaves out: other models, dynamic shapes, torch.compile."""
 
 import argparse
+import itertools
 import os
 import tempfile
 import time
@@ -62,20 +63,19 @@ def backend(names: list[str]) -> None:
 
 
 def depth(names: list[str]) -> None:
-    """Cold builds of a graph, and of one ten times as long. No two neighbouring layers are alike."""
+    """Cold builds of a graph, and of one ten times as long."""
     tensmith.compile(nn.ReLU(), (torch.ones(1),))  # imports what tracing needs
     seconds = []
     for layers in (100, 1000):
         widths = [16 + n % 50 for n in range(layers + 1)]
-        blocks = ([nn.Linear(a, b), nn.Tanh()] for a, b in zip(widths, widths[1:], strict=False))
+        blocks = ([nn.Linear(a, b), nn.Tanh()] for a, b in itertools.pairwise(widths))
         model = nn.Sequential(*(layer for block in blocks for layer in block))
         with tempfile.TemporaryDirectory() as os.environ["TENSMITH_CACHE_DIR"]:
             start = time.perf_counter()
             tensmith.compile(model, (torch.ones(4, 16),))
             seconds.append(time.perf_counter() - start)
-    print(
-        f"100 layers {seconds[0]:.1f} s   1000 layers {seconds[1]:.1f} s   ratio {seconds[1] / seconds[0]:.1f}"
-    )
+    short, long = seconds
+    print(f"100 layers {short:.1f} s   1000 layers {long:.1f} s   ratio {long / short:.1f}")
 
 
 PARTS = {part.__name__: part for part in (architectures, dynamic, backend, depth)}

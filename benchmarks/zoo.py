@@ -31,6 +31,7 @@ def load(name: str, small: bool) -> tuple[nn.Module, dict[str, Any]]:
     model.eval().requires_grad_(False)
     if norms:
         for norm in norms:
+            norm.reset_parameters()
             norm.train().momentum = 1.0
         model(pixel_values=torch.randn(3, *inputs["pixel_values"].shape[1:]))
     return model.eval(), inputs

@@ -33,7 +33,7 @@ def test_a_text_model_from_an_example_of_size_one(kind, builds, tmp_path):
         mask = (torch.arange(length) <= torch.randint(length, (batch, 1))).long()
         return {"input_ids": torch.randint(30, (batch, length)), "attention_mask": mask}
 
-    axes = dict.fromkeys(inputs(1, 1), {0: B, 1: L})
+    axes = ({0: B, 1: L},) * 2
     fast = tensmith.compile(model, example_kwargs=inputs(1, 1), dynamic_shapes=axes)
     loaded = saved(fast, tmp_path)
     for shape in ((1, 1), (1, 17), (8, 1), (3, 3), (2, 64)):
@@ -107,11 +107,11 @@ def test_memory_follows_the_size_in_use(tmp_path):
 @pytest.mark.parametrize(
     ("model", "odd_size"),
     [
-        (lambda x: x * 2 if len(x) == 1 else x * 3, 1),
+        (lambda x: x * 2 if x.shape[0] == 1 else x * 3, 1),
         (lambda x: x.squeeze() + 1, 1),
         (lambda x: x[:2] + 1, 1),
-        (lambda x: x + 1 if len(x) > 6 else x - 1, 8),
-        (lambda x: x + 1 if len(x) % 2 else x - 1, 1),
+        (lambda x: x + 1 if x.shape[0] > 6 else x - 1, 8),
+        (lambda x: x + 1 if x.shape[0] % 2 else x - 1, 1),
     ],
 )
 def test_sizes_that_take_another_path_get_a_variant_or_are_refused(model, odd_size, tmp_path):
@@ -156,3 +156,8 @@ def test_derived_automatic_and_exported_sizes(builds):
 def test_mistakes(axes, message):
     with pytest.raises(TensmithError, match=message):
         tensmith.compile(lambda x: x, (torch.ones(2, 9),), dynamic_shapes=axes)
+
+
+def test_a_size_that_the_code_fixes_is_named():
+    with pytest.raises(TensmithError, match=r"dimension 0 of input 'x' \(B\) cannot be dynamic"):
+        tensmith.compile(lambda x: x / len(x), (torch.ones(3),), dynamic_shapes=({0: B},))

@@ -87,12 +87,14 @@ def test_changing_shapes_and_graph_breaks(dynamo, builds):
 
 
 def test_results_share_memory_across_a_graph_break_as_in_eager(dynamo):
-    def model(x):
-        y = x.T + 1
-        part, view = y[1], x[0]
-        torch._dynamo.graph_break()
+    @torch.compiler.disable
+    def edit(part, view):
         part.zero_()
         view.add_(5)
+
+    def model(x):
+        y = x.T + 1
+        edit(y.T.view(-1)[2:5], x[0])
         return y
 
     x = torch.randn(3, 4)

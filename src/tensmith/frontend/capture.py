@@ -63,6 +63,8 @@ class _Flat(nn.Module):
 
         def run(tensors: list[Tensor]) -> list[Tensor]:
             dynamic.declare(axes, tensors)
+            for module in self.model.modules() if self.model is not None else ():
+                self.sightings.note(module)
             named = call.arguments.build(iter(tensors))
             args, kwargs = call.unpack(named)
             try:
@@ -77,10 +79,9 @@ class _Flat(nn.Module):
                     "the model changes a list, dict or object that it is given, "
                     "which compiled code cannot do: let it return the new value instead"
                 )
-            self.sightings.refuse_hidden_state()
             outputs: list[Tensor] = []
             results.append(flatten(result, outputs, "result"))
-            return outputs
+            return self.sightings.settle_state(outputs)
 
         self.run = run
 
@@ -100,7 +101,11 @@ def capture_model(
             torch.empty(n, dtype=x.dtype) for n, x in zip(shapes, call.tensors, strict=True)
         ]
         marked = (dynamic.markers(axes, len(examples)),) if axes else None
-        program = torch.export.export(flat, (examples,), dynamic_shapes=marked, strict=False)
+        try:
+            program = torch.export.export(flat, (examples,), dynamic_shapes=marked, strict=False)
+        except internals.ExportRefusal as refusal:
+            dynamic.explain_fixed(axes, str(refusal))
+            raise
         problems = switch_off_training(program.graph_module, "model")
         program = program.run_decompositions(decompositions())
     outputs = range(len(program.graph_signature.user_outputs))

@@ -11,7 +11,7 @@ from tensmith.frontend.aten import RULES
 # These have a decomposition that export's own table leaves out.
 _FURTHER = (
     *("addcdiv", "addcmul", "aminmax", "baddbmm", "dist", "elu", "grid_sampler_2d", "isin"),
-    *("linalg_vector_norm", "native_dropout", "std", "std_mean", "_euclidean_dist"),
+    *("linalg_vector_norm", "native_dropout", "ldexp", "std", "std_mean", "_euclidean_dist"),
 )
 
 

@@ -1,5 +1,6 @@
 """Reads `dynamic_shapes`, which is spelled as for torch.export."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import Signature
@@ -17,13 +18,8 @@ from tensmith.frontend.trees import Structure
 
 @dataclass(frozen=True)
 class Axis:
-    """A dynamic axis. Its extent is `factor * root + offset`, for a root that others may share."""
-
     range: Range
     label: str  # for messages
-    root: str | None = None
-    factor: int = 1
-    offset: int = 0
     is_optional: bool = False  # It may turn out to be static.
 
 
@@ -57,22 +53,22 @@ def check_extents(axes: Axes, shapes: Sequence[Sequence[int]]) -> None:
             raise TensmithError(
                 f"{where}: expected from {bounds.low} to {bounds.high}, got {extent}"
             )
-        root, rest = divmod(extent - axis.offset, axis.factor)
+        root, rest = divmod(extent - axis.range.offset, axis.range.factor)
         if rest:
-            raise TensmithError(f"{where}: no whole {axis.root} gives {extent}")
-        first, source = roots.setdefault(axis.root or axis.label, (root, axis))
+            raise TensmithError(f"{where}: no whole {axis.range.root} gives {extent}")
+        first, source = roots.setdefault(axis.range.root or axis.label, (root, axis))
         if first != root:
-            expected = first * axis.factor + axis.offset
+            expected = first * axis.range.factor + axis.range.offset
             raise TensmithError(f"{where}: expected {expected} to fit {source.label}, got {extent}")
 
 
 def traced_shapes(axes: Axes, tensors: Sequence[Tensor]) -> list[list[int]]:
     """The examples' shapes, widened so that no dynamic extent is 1, which export would fix."""
     shapes = [list(tensor.shape) for tensor in tensors]
-    narrow = {axis.root or axis.label for (n, a), axis in axes.items() if shapes[n][a] == 1}
+    narrow = {axis.range.root or axis.label for (n, a), axis in axes.items() if shapes[n][a] == 1}
     for (number, position), axis in axes.items():
-        if (axis.root or axis.label) in narrow and not axis.is_optional:
-            shapes[number][position] += axis.factor
+        if (axis.range.root or axis.label) in narrow and not axis.is_optional:
+            shapes[number][position] += axis.range.factor
     return shapes
 
 
@@ -92,11 +88,26 @@ def declare(axes: Axes, tensors: Sequence[Tensor]) -> None:
         internals.promise(extent >= axis.range.low)
         if axis.range.high < LARGEST_EXTENT:
             internals.promise(extent <= axis.range.high)
-        if axis.root in roots:
-            internals.promise(extent == roots[axis.root] * axis.factor + axis.offset)
-        elif axis.root:
-            internals.promise((extent - axis.offset) % axis.factor == 0)
-            roots[axis.root] = (extent - axis.offset) // axis.factor
+        if axis.range.root in roots:
+            internals.promise(
+                extent == roots[axis.range.root] * axis.range.factor + axis.range.offset
+            )
+        elif axis.range.root:
+            internals.promise((extent - axis.range.offset) % axis.range.factor == 0)
+            roots[axis.range.root] = (extent - axis.range.offset) // axis.range.factor
+
+
+def explain_fixed(axes: Axes, refusal: str) -> None:
+    """Raises in the user's terms, if export's complaint is that a dynamic size became constant."""
+    if found := re.search(
+        r"\[(\d+)\]\.size\(\)\[(\d+)\] as dynamic .* constant \((\d+)\)", refusal
+    ):
+        axis = axes[int(found[1]), int(found[2])]
+        raise TensmithError(
+            f"{axis.label} ({axis.range.name}) cannot be dynamic: the model's code holds only "
+            f"where it is {found[3]}. A weight's shape can fix a size, and so can len(), int(), "
+            "range() and a loop over a tensor; x.shape[n] does not."
+        )
 
 
 def _by_argument(spec: Any, call: Call, signature: Signature) -> Any:
@@ -159,4 +170,4 @@ def _read_dim(dim: Any, name: str, label: str, extent: int) -> Axis | None:
     root, formula = getattr(dim, "root", dim), getattr(dim, "fn", lambda size: size)
     offset, factor = int(formula(0)), int(formula(1) - formula(0))
     low += (offset - low) % factor
-    return Axis(Range(dim.__name__, low, high), label, root.__name__, factor, offset)
+    return Axis(Range(dim.__name__, low, high, root.__name__, factor, offset), label)

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, fx, nn
 from torch._decomp import get_decompositions
+from torch._dynamo.exc import UserError
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -20,6 +21,7 @@ from torch.utils import _pytree
 
 Operator: TypeAlias = OpOverload
 
+ExportRefusal = UserError
 symbolic_root = torch._sym_sqrt  # type: ignore[attr-defined]
 promise: Callable[[Any], None] = torch._check  # tells the tracer a fact about sizes
 tree_leaves = _pytree.tree_leaves
@@ -37,6 +39,10 @@ def is_traced(tensor: Tensor) -> bool:
 def registries(module: nn.Module) -> tuple[dict[str, Any], ...]:
     """Where a module keeps its parameters, its buffers and its children."""
     return module._parameters, module._buffers, module._modules
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
 
 
 def open_container(value: object) -> tuple[list[Any], list[Any] | None, Any] | None:

@@ -60,21 +60,45 @@ class Sightings(TorchFunctionMode):
 
         def see(module: nn.Module, args: Any) -> None:
             if not torch.compiler.is_dynamo_compiling() and threading.current_thread() is thread:
-                self.modules.setdefault(module, dict(vars(module)))
+                self.note(module)
 
         with nn.modules.module.register_module_forward_pre_hook(see), self:
             yield
 
-    def refuse_hidden_state(self) -> None:
-        """Export would undo the assignment, and every call would start from the same value."""
+    def note(self, module: nn.Module) -> None:
+        if module not in self.modules:
+            self.modules[module] = {**vars(module), **internals.buffers_of(module)}
+
+    def settle_state(self, outputs: list[Tensor]) -> list[Tensor]:
+        """Turns `self.buffer = new` into a change in place, and gives the outputs to return.
+
+        Export undoes such assignments, and every call would start from the same value.
+        """
+        assigned = []
         for module, before in self.modules.items():
+            buffers = internals.buffers_of(module)
             for name, old in before.items():
-                if id(old) in self.tensors and vars(module).get(name) is not old:
+                new, place = (
+                    buffers.get(name, vars(module).get(name)),
+                    f"{type(module).__name__}.{name}",
+                )
+                if new is old or (name not in buffers and id(old) not in self.tensors):
+                    continue
+                if name not in buffers:
                     raise TensmithError(
-                        f"{type(module).__name__}.{name} is a tensor that the model reads and "
-                        "then replaces. To keep it from call to call, make it a buffer with "
-                        "register_buffer."
+                        f"{place} is a tensor that the model reads and then replaces. To keep it "
+                        "from call to call, make it a buffer with register_buffer."
                     )
+                if old is None or new is None or (old.shape, old.dtype) != (new.shape, new.dtype):
+                    raise TensmithError(
+                        f"the buffer {place} is state, so it must keep its shape and dtype"
+                    )
+                assigned.append((old, new.clone()))
+                buffers[name] = old
+        outputs = [output.clone() for output in outputs] if assigned else outputs
+        for old, new in assigned:
+            old.copy_(new)
+        return outputs
 
     def _source(self) -> tuple[str, int]:
         frames = []

@@ -33,9 +33,14 @@ LARGEST_EXTENT = 2**31 - 1  # of an axis that is given no upper bound
 
 @dataclass(frozen=True)
 class Range:
+    """Of a dynamic axis. Its extent is `factor * root + offset`, for a root that others may share."""
+
     name: str
     low: int
     high: int
+    root: str | None = None
+    factor: int = 1
+    offset: int = 0
 
 
 @dataclass(frozen=True)
@@ -52,10 +57,11 @@ class Sizes:
         self.dimensions: list[Dimension] = []
         self.guards: list[Guard] = []
         self._symbols: dict[Any, Size] = {}
+        self._roots: dict[str | None, Size] = {}
         self._extents: dict[tuple[int, int], Size] = {}
         symbolic = {place: inputs[place[0]].shape[place[1]] for place in ranges}
         expressions = {place: internals.expression_of(x) for place, x in symbolic.items()}
-        for place in sorted(ranges, key=lambda place: not expressions[place].is_Symbol):
+        for place in sorted(ranges, key=lambda p: (not expressions[p].is_Symbol, ranges[p].factor)):
             self._bind(place, expressions[place], ranges[place], internals.hint_of(symbolic[place]))
         self.input_shapes: list[Shape] = [
             tuple(
@@ -89,7 +95,8 @@ class Sizes:
                 "time: make those sizes static"
             ) from None
         if not at_most(0, slack):
-            is_periodic = any("Mod" in type(x).__name__ for x in sympy.preorder_traversal(fact))
+            parts = sympy.preorder_traversal(fact)
+            is_periodic = any("Mod" in type(x).__name__ and x.args[1].is_Integer for x in parts)
             is_threshold = not is_periodic and not isinstance(fact, sympy.Eq)
             condition = Condition(slack, f"the model was traced only for sizes where {text}")
             self.guards.append(Guard(condition, is_threshold))
@@ -136,11 +143,16 @@ class Sizes:
         factor = sympy.simplify((expression - offset) / new[0])
         if not (factor.is_Integer and factor > 0 and offset.is_Integer):
             raise TensmithError(f"no input has a size that sets those in {bounds.name}")
+        if bounds.root and bounds.root in self._roots:
+            extent = self._extents[place] = self._roots[bounds.root] * bounds.factor + bounds.offset
+            self._symbols[new[0]] = (extent - int(offset)) // int(factor)
+            return
         taken = {dimension.name for dimension in self.dimensions}
         name = bounds.name + "_" * (bounds.name in taken) + str(len(taken)) * (bounds.name in taken)
         dimension = Dimension(name, bounds.low, bounds.high, hint)
         self.dimensions.append(dimension)
         self._extents[place] = dimension.expr
+        self._roots[bounds.root] = (dimension.expr - bounds.offset) // bounds.factor
         self._symbols[new[0]] = (dimension.expr - int(offset)) // int(factor)
         if factor != 1:
             message = f"{name} must be {offset} more than a multiple of {factor}"

@@ -107,4 +107,4 @@ def verify(
 def _tensors(result: object) -> list[Tensor]:
     tensors: list[Tensor] = []
     flatten(result, tensors, "result")
-    return tensors
+    return [tensor.clone() for tensor in tensors]  # A result may be the state itself.

@@ -60,9 +60,8 @@ def build_checked(
     if how or (verify and not verdict):
         detail = str(verdict) if verify else f"{how}\nTo find the module, add --verify."
         raise TensmithError(f"the compiled model disagrees with eager, and is discarded: {detail}")
-    say(
-        f"Relative error against eager: {max(map(relative_error, results, references), default=0):.1e}"
-    )
+    error = max(map(relative_error, results, references), default=0)
+    say(f"Relative error against eager: {error:.1e}")
     if verify:
         say(f"Verified: {verdict}.")
     if all(map(is_degenerate, references)):

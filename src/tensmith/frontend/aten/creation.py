@@ -18,7 +18,7 @@ def _scalar(g: Builder, value: Operand, *_: Any) -> Node:
     return g.operand(value)
 
 
-@imports("empty.memory_format", "empty_strided", "empty_permuted")
+@imports("empty.memory_format", "empty_strided", "empty_permuted", "new_empty_strided")
 def _empty(g: Builder, *_: Any) -> Node:
     return g.full(g.shape, 0, g.dtype)
 

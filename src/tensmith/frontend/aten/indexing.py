@@ -187,6 +187,11 @@ def _index_add(g: Builder, x: Node, dim: int, index: Node, source: Node, alpha: 
     return _index_reduce(g, x, dim, index, scaled, "add", True)
 
 
+@imports("take")
+def _take(g: Builder, x: Node, index: Node) -> Node:
+    return g.take(_flat(g, x), [index], wraps=True)
+
+
 @imports("put")
 def _put(g: Builder, x: Node, index: Node, source: Node, accumulate: bool) -> Node:
     table, updates, places = (_flat(g, y) for y in (x, source, index))

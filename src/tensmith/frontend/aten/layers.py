@@ -29,6 +29,31 @@ def _addmm(g: Builder, bias: Node, a: Node, b: Node, beta: float, alpha: float) 
     return result if beta == 0 else g.apply("add", result, g.apply("multiply", bias, beta))
 
 
+@imports("addmv")
+def _addmv(g: Builder, bias: Node, a: Node, b: Node, beta: float, alpha: float) -> Node:
+    column, bias = (g.reshape(x, (x.type.size, 1)) for x in (b, bias))
+    return g.reshape(_addmm(g, bias, a, column, beta, alpha), g.shape)
+
+
+@imports("addbmm")
+def _addbmm(g: Builder, bias: Node, a: Node, b: Node, beta: float, alpha: float) -> Node:
+    rows, depth = a.shape[1], a.shape[0] * a.shape[2]
+    a, b = g.reshape(g.permute(a, (1, 0, 2)), (rows, depth)), g.reshape(b, (depth, b.shape[2]))
+    return _addmm(g, bias, a, b, beta, alpha)
+
+
+@imports("bilinear")
+def _bilinear(g: Builder, a: Node, b: Node, weights: Node, bias: Node | None) -> Node:
+    *batch, left = a.shape
+    pairs = g.apply(
+        "multiply", g.reshape(a, (*batch, left, 1)), g.reshape(b, (*batch, 1, b.shape[-1]))
+    )
+    depth = left * b.shape[-1]
+    return _linear(
+        g, g.reshape(pairs, (*batch, depth)), g.reshape(weights, (weights.shape[0], depth)), bias
+    )
+
+
 @imports("linear")
 def _linear(g: Builder, x: Node, weights: Node, bias: Node | None) -> Node:
     x, weights = (g.reshape(y, (1, *y.shape)) if y.rank == 1 else y for y in (x, weights))
@@ -79,7 +104,7 @@ def _group_norm(
     return [result, *(g.reshape(y, (batch, groups)) for y in statistics)]
 
 
-@imports("_native_batch_norm_legit_no_training")
+@imports("_native_batch_norm_legit_no_training", "_batch_norm_no_update")
 def _batch_norm(
     g: Builder, x: Node, weight: Node | None, bias: Node | None, *statistics_and_eps: Any
 ) -> list[Node]:
@@ -87,7 +112,10 @@ def _batch_norm(
     deviation = g.apply("sqrt", g.apply("add", variance, eps))
     scale = g.apply("divide", weight or 1, deviation)
     shift = g.apply("subtract", bias or 0, g.apply("multiply", centre, scale))
-    return [_channel_affine(g, x, scale, shift)]
+    unused = (
+        g.full(kind.shape, 0, kind.dtype) for kind in g.expected[1:] if kind and kind.size == 0
+    )
+    return [_channel_affine(g, x, scale, shift), *unused]
 
 
 @imports("_native_batch_norm_legit.no_stats")
@@ -95,8 +123,11 @@ def _batch_norm_of_batch(
     g: Builder, x: Node, weight: Node | None, bias: Node | None, *settings: Any
 ) -> list[Node]:
     """A layer that keeps no running statistics uses those of the batch in inference too."""
-    result, *_ = _standardise(g, x, (0, *range(2, x.rank)), settings[-1])
-    return [_channel_affine(g, result, weight, bias)]
+    result, *statistics = _standardise(g, x, (0, *range(2, x.rank)), settings[-1])
+    return [
+        _channel_affine(g, result, weight, bias),
+        *(g.reshape(y, x.shape[1:2]) for y in statistics),
+    ]
 
 
 @imports("scaled_dot_product_attention")

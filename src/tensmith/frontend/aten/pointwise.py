@@ -251,6 +251,11 @@ def _power(g: Builder, base: Operand, exponent: Operand) -> Any:
     return power(g, x, g.t(exponent)).value
 
 
+@imports("exp2")
+def _exp2(g: Builder, x: Node) -> Any:
+    return power(g, g.t(2), g.t(x)).value
+
+
 def _whole_power(x: Term, exponent: int) -> Term:
     if exponent == 1:
         return x

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensmith.core.dtypes import INT64, Number
 from tensmith.core.shapes import dense_strides, replaced
-from tensmith.core.symbolic import Size, at_most, maximum, minimum
+from tensmith.core.symbolic import Size, at_most, maximum, minimum, product
 from tensmith.frontend.aten.indexing import scatter
 from tensmith.frontend.aten.table import Builder, axis_of, imports
 from tensmith.frontend.problems import Unsupported
@@ -14,7 +14,7 @@ from tensmith.graph import ops
 from tensmith.graph.ir import Node
 
 
-@imports("view", "_unsafe_view", "unsqueeze", "squeeze.dim", "squeeze.dims")
+@imports("view", "view_copy", "_unsafe_view", "unsqueeze", "squeeze.dim", "squeeze.dims")
 def _reshape(g: Builder, x: Node, *_: Any) -> Node:
     return g.reshape(x, g.shape)
 
@@ -26,7 +26,7 @@ def _expand(g: Builder, x: Node, *_: Any) -> Node:
     return g.broadcast(g.fitted(x, kept), g.shape)
 
 
-@imports("permute")
+@imports("permute", "permute_copy")
 def _permute(g: Builder, x: Node, dims: Sequence[int]) -> Node:
     return g.permute(x, [axis_of(x, dim) for dim in dims])
 
@@ -48,6 +48,26 @@ def _slice_start(start: Size | None, extent: Size) -> Size:
 def _slice(g: Builder, x: Node, dim: int, start: Size | None, end: Any, step: int) -> Node:
     axis = axis_of(x, dim)
     return g.slice(x, axis, _slice_start(start, x.shape[axis]), g.shape[axis], step)
+
+
+@imports("narrow_copy")
+def _narrow(g: Builder, x: Node, dim: int, start: Size, length: Size) -> Node:
+    return _slice(g, x, dim, start, None, 1)
+
+
+@imports("resize", "resize_as")
+def _resize(g: Builder, x: Node, *_: Any) -> Node:
+    """The first elements stay. Any new ones, which PyTorch leaves unset, are zero."""
+    if not g.examples[0].is_contiguous():
+        raise Unsupported("its result depends on how its operand lies in memory")
+    count, wanted = x.type.size, product(g.shape)
+    grown = g.pad(g.reshape(x, [count]), [(0, maximum(wanted - count, 0))])
+    return g.reshape(g.slice(grown, 0, 0, wanted), g.shape)
+
+
+@imports("unbind_copy.int")
+def _unbind(g: Builder, x: Node, dim: int) -> list[Node]:
+    return [_select(g, x, dim, position) for position in range(len(g.expected))]
 
 
 @imports("select.int")
@@ -164,7 +184,7 @@ def _in_memory(g: Builder, x: Node, shape: Any, strides: Any, offset: Any) -> tu
     return order, start * (0 not in shape)
 
 
-@imports("as_strided")
+@imports("as_strided", "as_strided_copy")
 def _as_strided(g: Builder, x: Node, shape: Any, strides: Any, offset: Any) -> Node:
     order, start = _in_memory(g, x, shape, strides, offset)
     return _strided(g, g.permute(x, order), strides, start)

@@ -1,0 +1,98 @@
+"""Runs the whole table, and rewrites the known gaps and docs/operators.md: `make operators`."""
+
+import functools
+import json
+import os
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+from opinfo import harness
+
+SAMPLES = 10
+GAPS = Path(__file__).with_name("gaps.json")
+PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
+REFUSED_IN_OTHER_TYPES = ("resized only to the nearest", "has no samples")
+
+_KINDS = {
+    "Random numbers": ("random",),
+    "Training": ("as in training", "backward"),
+    "Shapes or Python values that depend on the data": ("on the data", "cannot trace", "Python"),
+    "Complex numbers and Fourier transforms": ("complex", "fft", "polar"),
+    "Sparse tensors, and views of memory outside a tensor": ("sparse", "as_strided", "in memory"),
+    "No samples for the CPU": ("no samples",),
+    "No kernel: decompositions of matrices, special functions and others": ("",),
+}
+
+_HEAD = """\
+# Operators
+
+<!-- `make operators` writes this page from tests/opinfo/gaps.json. -->
+
+Every Core ATen operator for inference is compiled, except for random numbers, Fourier transforms
+and shapes that depend on the data. PyTorch's decompositions lead most other operators to those.
+`torch.cond`, `torch.while_loop`, and `nn.LSTM`, `nn.GRU` and `nn.RNN` on sequences that are not
+packed, run as native loops and branches. What is not compiled is refused by name, or left to
+PyTorch by `fallback=True`.
+
+The types are bool, uint8, int8 to int64, float16, bfloat16, float32 and float64. Only float32 has
+tuned products. 16-bit floats are computed, and their weights stored, in float32.
+
+## Where results may differ from eager
+
+- Sums are taken in another order, and exp, log and the like are our own, within 8 units in the
+  last place. Attention takes a weight below 1e-38 for zero.
+- Among equal elements, `topk`, `kthvalue`, `median` and an unstable `sort` give the first position.
+- Of two writes to one place by a scatter, the later wins.
+- `empty` gives zeros. A float that an integer type cannot hold converts as the CPU does it.
+
+## Limits
+
+- Integers are resized only to the nearest pixel, and antialiasing needs static sizes.
+- `as_strided` needs static sizes and contiguous inputs, and must stay inside its operand.
+- The sine or cosine of a float64 over 8e28 fails the call.
+
+## PyTorch's OpInfo table
+
+Of its {total} entries for float32 in PyTorch {version}, **{native}** are compiled on all of {samples}
+seeded samples, or on all that they have. No sample gives a wrong result. In these entries, some or
+all samples are refused:
+"""
+
+
+@functools.cache
+def known_gaps():
+    return json.loads(GAPS.read_text())
+
+
+def page(gaps):
+    groups = defaultdict(list)
+    for name, reasons in sorted(gaps.items()):
+        text = " ".join([name, *reasons])
+        groups[next(k for k, words in _KINDS.items() if any(w in text for w in words))].append(name)
+    total = len(harness.names_for(torch.float32))
+    version = torch.__version__.partition("+")[0]
+    head = _HEAD.format(total=total, native=total - len(gaps), samples=SAMPLES, version=version)
+    rows = [f"| {kind} | {', '.join(f'`{name}`' for name in groups[kind])} |" for kind in _KINDS]
+    return "\n".join([head, "| Why | Entries |", "|---|---|", *rows, ""])
+
+
+def _refusals(name):
+    return sorted(harness.check_entry(name, torch.float32, SAMPLES))
+
+
+def main():
+    os.environ["TENSMITH_THREADS"] = "1"
+    names = harness.names_for(torch.float32)
+    with ProcessPoolExecutor(initializer=torch.set_num_threads, initargs=(1,)) as pool:
+        found = zip(names, pool.map(_refusals, names), strict=True)
+        gaps = {name: reasons for name, reasons in sorted(found) if reasons}
+    rows = (f"{json.dumps(name)}: {json.dumps(reasons)}" for name, reasons in gaps.items())
+    GAPS.write_text("{\n" + ",\n".join(rows) + "\n}\n")
+    PAGE.write_text(page(gaps))
+
+
+if __name__ == "__main__":
+    main()
