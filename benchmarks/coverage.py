@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,21 +16,32 @@ from torch.export import Dim
 
 import tensmith
 from benchmarks import models, zoo
-from tensmith.cli.timing import median_seconds
+from tensmith.cli.timing import burst, wait_until_idle
 from tensmith.frontend.internals import tree_leaves
+from tensmith.interface.backend import compile_graph
 from tensmith.interface.comparison import relative_error
+
+TURNS = 5
 
 
 def show(label: str, names: tuple[str, str], calls: list[Callable[[], Any]]) -> None:
     """Checks the second call against the first, and prints the ratio of their times."""
     references, results = ([x for x in tree_leaves(c()) if isinstance(x, Tensor)] for c in calls)
     error = max(map(relative_error, results, references))
-    first, second = median_seconds(calls)
+    # Bursts next to each other meet the same noise, so the ratio is taken pair by pair.
+    pairs = [[statistics.median(_quietly(call)) for call in calls] for _ in range(TURNS)]
+    first, second = map(statistics.median, zip(*pairs, strict=True))
+    ratio = statistics.median(b / a for a, b in pairs)
     print(
         f"{label:18} {names[0]} {first * 1e3:8.2f} ms   {names[1]} {second * 1e3:8.2f} ms   "
-        f"ratio {second / first:.2f}   error {error:.0e}",
+        f"ratio {ratio:.2f}   error {error:.0e}",
         flush=True,
     )
+
+
+def _quietly(call: Callable[[], Any]) -> list[float]:
+    wait_until_idle()
+    return burst(call)
 
 
 def architectures(names: list[str]) -> None:
@@ -58,8 +70,17 @@ def dynamic(names: list[str]) -> None:
 
 def backend(names: list[str]) -> None:
     model, (x,), _ = models.load("mobilenetv2")
-    builds = tensmith.compile(model, (x,)), torch.compile(model, backend="tensmith")
-    show("mobilenetv2", ("tensmith.compile", "torch.compile"), [partial(f, x) for f in builds])
+    calls = []
+
+    def observed(graph: Any, examples: Any) -> Any:
+        runner = compile_graph(graph, examples)
+        return lambda *arguments: calls.append(partial(runner, *arguments)) or runner(*arguments)
+
+    direct = partial(tensmith.compile(model, (x,)), x)
+    torch.compile(model, backend=observed, fullgraph=True)(x)
+    show("without Dynamo", ("tensmith.compile", "the backend"), [direct, calls[0]])
+    whole = partial(torch.compile(model, backend="tensmith"), x)
+    show("with Dynamo", ("tensmith.compile", "torch.compile"), [direct, whole])
 
 
 def depth(names: list[str]) -> None:

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from oracle import check, small_integers
 from torch import nn
 
+import tensmith
+
 
 def with_integer_weights(model):
     for parameter in model.parameters():
@@ -25,6 +27,21 @@ def test_linear_at_the_edges_of_tiles(shape):
 def test_weights_larger_than_the_cache_and_rows_that_would_collide_in_it():
     model = with_integer_weights(nn.Sequential(nn.Linear(9, 1024), nn.ReLU(), nn.Linear(1024, 333)))
     check(model, small_integers(2, 31, 9), tolerance=0, interpret=False)
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_reductions_too_long_for_the_cache(is_dynamic):
+    layers = nn.Conv2d(520, 37, 3, padding=1), nn.Linear(520 * 9, 50)
+    conv, linear = map(with_integer_weights, layers)
+
+    def model(x):
+        return conv(x).relu(), linear(x.repeat(9, 1, 1, 1).flatten(1))
+
+    x, axes = small_integers(3, 520, 3, 3), ({0: torch.export.Dim("batch")},)
+    fast = tensmith.compile(model, (x,), dynamic_shapes=axes if is_dynamic else None)
+    for batch in (3, 19):
+        x = small_integers(batch, 520, 3, 3)
+        torch.testing.assert_close(fast(x), model(x), rtol=0, atol=0)
 
 
 def test_products_of_two_inputs():

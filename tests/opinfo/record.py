@@ -56,9 +56,9 @@ tuned products. 16-bit floats are computed, and their weights stored, in float32
 
 ## PyTorch's OpInfo table
 
-Of its {total} entries for float32 in PyTorch {version}, **{native}** are compiled on all of {samples}
-seeded samples, or on all that they have. No sample gives a wrong result. In these entries, some or
-all samples are refused:
+Of its {total} entries for float32 in PyTorch {version}, **{native}** are compiled on all of
+{samples} seeded samples, or on all that they have. None of those samples gives a wrong result. In
+these entries, some or all are refused:
 """
 
 

@@ -76,7 +76,7 @@ def markers(axes: Axes, count: int) -> list[dict[int, Any]]:
     """What export is told. It would refuse a range that it cannot prove; we check at run time."""
     marked: list[dict[int, Any]] = [{} for _ in range(count)]
     for (number, position), axis in axes.items():
-        marked[number][position] = Dim.AUTO if axis.is_optional else Dim.DYNAMIC  # type: ignore[attr-defined]
+        marked[number][position] = Dim.AUTO if axis.is_optional else Dim.DYNAMIC
     return marked
 
 
@@ -136,7 +136,7 @@ def _leaves(spec: Any, structure: Structure, place: str) -> Iterator[Any]:
             raise TensmithError(f"{place} names {unknown[0]!r}, which is not one of {list(keys)}")
         parts = [spec.get(key) for key in keys]
     elif spec is None or (isinstance(spec, tuple | list) and len(spec) == len(children)):
-        parts = spec or [None] * len(children)
+        parts = list(spec or [None] * len(children))
     else:
         raise TensmithError(f"{place} must have an entry for each of {list(keys)}, but is {spec!r}")
     for key, part, child in zip(keys, parts, children, strict=True):

@@ -40,4 +40,4 @@ def _define(kind: str) -> Callable[..., Any]:
 
 
 STAND_INS = {getattr(torch, kind): _define(kind) for kind in KINDS}
-NAMES = {STAND_INS[getattr(torch, kind)]: f"aten.{kind}.input" for kind in KINDS}
+NAMES: dict[object, str] = {STAND_INS[getattr(torch, kind)]: f"aten.{kind}.input" for kind in KINDS}

@@ -33,7 +33,7 @@ LARGEST_EXTENT = 2**31 - 1  # of an axis that is given no upper bound
 
 @dataclass(frozen=True)
 class Range:
-    """Of a dynamic axis. Its extent is `factor * root + offset`, for a root that others may share."""
+    """Of an axis whose extent is `factor * root + offset`, for a root that others may share."""
 
     name: str
     low: int
@@ -198,12 +198,17 @@ class Sizes:
                 return self._translate(whole), 1
             case "IntTrueDiv", (above, below):
                 return self._translate(above), self._divisor(below)
-            case "Float", _ if real > 0 and float(real).as_integer_ratio()[1] <= 1024:
+            case "Float", _ if float(real).as_integer_ratio()[1] <= 1024:
                 return float(real).as_integer_ratio()
             case "Mul", factors:
                 aboves, belows = zip(*map(self._fraction, factors), strict=True)
                 return product(aboves), product(belows)
-            case "FloatTrueDiv", (left, right):
+            case "Add", terms:
+                parts = map(self._fraction, terms)
+                return functools.reduce(
+                    lambda x, y: (x[0] * y[1] + y[0] * x[1], x[1] * y[1]), parts
+                )
+            case "FloatTrueDiv", (left, right) if right.is_positive:
                 (a, b), (c, d) = self._fraction(left), self._fraction(right)
                 return a * d, b * c
         return self._translate(real), 1
@@ -219,15 +224,17 @@ class Sizes:
             return functools.reduce(pick, map(self._slack, fact.args))
         if not isinstance(fact, sympy.Rel):
             raise Unsupported
-        excess = self._translate(fact.lhs) - self._translate(fact.rhs)
-        return {
+        (a, b), (c, d) = self._fraction(fact.lhs), self._fraction(fact.rhs)
+        excess = a * d - c * b
+        slacks: dict[str, Size] = {
             "==": minimum(excess, -excess),
             "!=": maximum(excess, -excess) - 1,
             ">=": excess,
             ">": excess - 1,
             "<=": -excess,
             "<": -excess - 1,
-        }[fact.rel_op]
+        }
+        return slacks[fact.rel_op]
 
 
 def bounded(high: Any) -> int:

@@ -93,7 +93,7 @@ class _Runner:
             if isinstance(x, torch.SymInt) and str(x) in places
         }
         self.given = [n for n in range(len(inputs)) if n not in {*self.weights, *self.sizes}]
-        marked = [dict.fromkeys(axes.get(n, ()), Dim.AUTO) or None for n in self.given]  # type: ignore[attr-defined]
+        marked = [dict.fromkeys(axes.get(n, ()), Dim.AUTO) or None for n in self.given]
         self.dynamic_shapes = (marked,) if any(marked) else None
         self.aliases = Aliases(graph)
         for node in graph.graph.nodes:

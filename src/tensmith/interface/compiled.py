@@ -221,7 +221,8 @@ class CompiledModel:
             self._warn("\n".join([f"{count} cannot be compiled, and will run in PyTorch", *lines]))
         sizes = build.capture.sizes
         if not any(axis.is_optional for axis in axes.values()) and axes:
-            ends = [*sizes.lowest(), {d: min(d.high, 1 << 20) for d in sizes.dimensions}]
+            ends = sizes.lowest()
+            ends.append({d: min(d.high, 1 << 20) for d in sizes.dimensions})
             broken = [
                 c.message for c in build.conditions if any(evaluate(c.slack, x) < 0 for x in ends)
             ]

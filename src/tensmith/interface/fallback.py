@@ -51,10 +51,10 @@ class Mixture:
         def value_of(node: fx.Node) -> Any:
             example = node.meta.get("val")
             if node in values:
-                is_tensor = isinstance(example, Tensor) and (
-                    node in ours or node.op == "placeholder"
-                )
-                return laid_out_like(values[node], example) if is_tensor else values[node]
+                is_foreign = node in ours or node.op == "placeholder"
+                if is_foreign and isinstance(example, Tensor):
+                    return laid_out_like(values[node], example)
+                return values[node]
             if node in boundary.weights:
                 return boundary.weights[node][1]
             if node.op == "get_attr":

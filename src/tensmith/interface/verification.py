@@ -87,7 +87,8 @@ def verify(
     references = run(_Tapped(eager))
     results = []
     if eager is model and len(references) > 1:
-        results = run(compile(_Tapped(eager), **options | {"dynamic_shapes": None, "dump": None}))
+        options |= {"dynamic_shapes": None, "dump": None}
+        results = run(compile(_Tapped(eager), **options))
     if not results:
         references = references[-1:]
     errors: dict[str, float] = {}

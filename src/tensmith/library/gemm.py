@@ -8,11 +8,12 @@ left operand is read one element at a time, so it needs no packing, and may be a
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tensmith.core.dtypes import FLOAT32, DType
 from tensmith.core.machine import Machine
-from tensmith.core.shapes import Index, Shape, flatten
-from tensmith.core.symbolic import Size, ceil_divide, minimum, product, round_up, typical
+from tensmith.core.shapes import Index, Shape, flatten, unflatten
+from tensmith.core.symbolic import Size, ceil_divide, maximum, minimum, product, round_up, typical
 from tensmith.graph.ops import PANEL
 from tensmith.kernel.builder import KernelBuilder, Span
 from tensmith.kernel.ir import Buffer, Register
@@ -21,6 +22,8 @@ from tensmith.library.tiles import Tile, choose_tile
 
 _UNROLL = 2
 _LOOK_AHEAD = 16  # steps, by which weights are called into the first cache
+_CACHE_BYTES_PER_STEP = 512  # of a reduction: a tile's weights, the next ones, and the left operand
+_TILES_PER_PART = 10  # that use weights between their arrival and their eviction
 _TASK_SIZE = 1 << 16  # multiply-adds
 _LONG_EPILOGUE = 12  # instructions, from which a loop over the tile beats a copy for each register
 
@@ -41,10 +44,24 @@ class Product:
     # Where the panel of packed weights that holds a column starts.
     panel: Callable[[Size], tuple[Buffer, Size] | None] = lambda column: None
 
+    def is_too_deep(self, machine: Machine) -> bool:
+        steps = typical(product(self.depth))
+        return (
+            steps * _CACHE_BYTES_PER_STEP > 2 * machine.cache_bytes and typical(self.rows) > PANEL
+        )
+
     def tile(self, machine: Machine) -> Tile:
         if self.dtype != FLOAT32:  # A vector may take two registers, and products need more.
             machine = replace(machine, registers=machine.registers // 3)
         return choose_tile(machine, self.rows, self.columns, product(self.depth), self.line)
+
+
+@dataclass(frozen=True)
+class _Ahead:
+    """The weights that come next, which this many rows of tiles take turns to prefetch."""
+
+    panel: Callable[[Size], tuple[Buffer, Size] | None]
+    turns: Size
 
 
 def multiply(k: KernelBuilder, p: Product) -> None:
@@ -63,6 +80,9 @@ def multiply_in_parallel(
     weights arrive from memory at a steady rate instead of in bursts that stall the first tile.
     """
     p, machine = problem((0,) * len(batch)), k.machine
+    if p.is_too_deep(machine) and (parts := _cut_depth(p.depth, machine)):
+        _multiply_in_parts(k, batch, problem, *parts)
+        return
     tile = p.tile(machine)
     rows, columns, depth = (max(1, typical(n)) for n in (p.rows, p.columns, product(p.depth)))
     strips = math.ceil(columns / tile.columns)
@@ -76,20 +96,86 @@ def multiply_in_parallel(
     *index, column_part, row_part = k.tasks(
         *batch, ceil_divide(p.columns, width), ceil_divide(p.rows, height)
     )
-    multiply_block(
-        k,
-        problem(tuple(index)),
-        tile,
-        Span.part(p.rows, height, row_part),
-        Span.part(p.columns, width, column_part),
-        ahead=width if group < strips and rows > tile.rows else 0,
+    p = problem(tuple(index))
+    ahead = _Ahead(lambda column: p.panel(column + width), ceil_divide(p.rows, tile.rows))
+    spans = Span.part(p.rows, height, row_part), Span.part(p.columns, width, column_part)
+    multiply_block(k, p, tile, *spans, ahead if group < strips and rows > tile.rows else None)
+
+
+def _cut_depth(depth: Shape, machine: Machine) -> tuple[Shape, Shape] | None:
+    """The loops of a reduction as outer ones that count its parts, and those of one part."""
+    most = machine.cache_bytes // _CACHE_BYTES_PER_STEP
+    for cut, extent in enumerate(depth):
+        inner = product(depth[cut + 1 :])
+        if not isinstance(extent, int) or not isinstance(inner, int):
+            return None
+        if inner <= most:
+            size = max(n for n in range(1, most // inner + 1) if extent % n == 0)
+            parts = (*depth[:cut], extent // size), (size, *depth[cut + 1 :])
+            return parts if 8 * size * inner >= most else None
+    return None
+
+
+def _multiply_in_parts(
+    k: KernelBuilder, batch: Shape, problem: Callable[[Index], Product], outer: Shape, inner: Shape
+) -> None:
+    """For a reduction so long that the weights of one tile would not stay in cache.
+
+    A task takes many rows through one part of the reduction after another, and then adds up.
+    """
+    p = problem((0,) * len(batch))
+    tile = replace(p, depth=inner).tile(k.machine)
+    tiles = math.ceil(typical(p.rows) / tile.rows)
+    turns = math.ceil(tiles / math.ceil(tiles / _TILES_PER_PART))
+    height = turns * tile.rows
+    *index, column_part, row_part = k.tasks(
+        *batch, ceil_divide(p.columns, tile.columns), ceil_divide(p.rows, height)
     )
+    p = problem(tuple(index))
+    rows, columns = (
+        Span.part(p.rows, height, row_part),
+        Span.part(p.columns, tile.columns, column_part),
+    )
+    sums = k.scratch(p.dtype, product(outer) * height * tile.columns)
+
+    def cell(part: Size, row: Size, column: Size) -> Size:
+        return (part * height + row - rows.start) * tile.columns + column - columns.start
+
+    def multiply_part(part: Size) -> None:
+        *digits, last = unflatten(part, outer)
+
+        def whole(step: Index) -> Index:
+            return (*digits, last * inner[0] + step[0], *step[1:])
+
+        def panel(column: Size, later: int = 0) -> tuple[Buffer, Size] | None:
+            start = p.panel(column)
+            return start and (start[0], start[1] + (part + later) * product(inner) * PANEL)
+
+        piece = replace(
+            p,
+            depth=inner,
+            left=lambda row, step: p.left(row, whole(step)),
+            right=lambda step, column: p.right(whole(step), column),
+            finish=lambda row, column, value: k.store(sums, cell(part, row, column), value),
+            finish_cost=1,
+            panel=panel,
+        )
+        multiply_block(k, piece, tile, rows, columns, _Ahead(partial(panel, later=1), turns))
+
+    for part in k.loop(0, product(outer)):
+        multiply_part(part)
+    for row in k.loop(rows.start, rows.stop):
+        for column in k.vectors(columns):
+            total = k.variable(k.immediate(0, p.dtype), vector=True)
+            for part in k.loop(0, product(outer)):
+                k.assign(total, k.apply("add", total, k.load(sums, cell(part, row, column))))
+            p.finish(row, column, total)
 
 
 def multiply_block(
-    k: KernelBuilder, p: Product, tile: Tile, rows: Span, columns: Span, ahead: int = 0
+    k: KernelBuilder, p: Product, tile: Tile, rows: Span, columns: Span, ahead: _Ahead | None = None
 ) -> None:
-    """Part of a product. Meanwhile prefetches the weights that lie `ahead` columns further on."""
+    """Part of a product."""
     for first, height in row_tiles(k, rows, tile.rows):
         for column, width in k.strips(columns, tile.columns):
             _multiply_tile(k, p, tile, first, height, column, width, ahead)
@@ -114,7 +200,7 @@ def _multiply_tile(
     height: int,
     column: Size,
     width: Size,
-    ahead: int,
+    ahead: _Ahead | None,
 ) -> None:
     lanes = k.machine.lanes
     starts = range(0, width if isinstance(width, int) else tile.columns, lanes)
@@ -132,7 +218,7 @@ def _multiply_tile(
     for steps in _steps(k, p.depth):
         if ahead:
             for start in range(0, len(columns) * lanes, PANEL):
-                _prefetch(k, p, column + start + ahead, first // tile.rows, tile, steps)
+                _prefetch(k, p, ahead, column + start, first // tile.rows, steps[0])
         for step in steps:
             soon = (flatten(step, p.depth) + _LOOK_AHEAD) * PANEL
             for buffer, panel in panels if tile.streams else ():
@@ -177,15 +263,14 @@ def _steps(k: KernelBuilder, depth: Shape) -> Iterator[list[Index]]:
 
 
 def _prefetch(
-    k: KernelBuilder, p: Product, column: Size, turn: Size, tile: Tile, steps: list[Index]
+    k: KernelBuilder, p: Product, ahead: _Ahead, column: Size, band: Size, step: Index
 ) -> None:
-    """Fetches this tile's share of a panel: the rows of tiles take turns at it."""
-    if address := p.panel(column):
+    """Fetches this tile's share of a panel, in each round of steps a little."""
+    if address := ahead.panel(column):
         buffer, start = address
-        turns = math.ceil(typical(p.rows) / tile.rows)
-        share = math.ceil(_UNROLL * PANEL / turns)  # elements for each round of steps
-        rounds = (
-            turn * ceil_divide(product(p.depth), _UNROLL) + flatten(steps[0], p.depth) // _UNROLL
-        )
-        for line in range(0, share, PANEL):
-            k.prefetch(buffer, start + rounds * share + line, near=False)
+        lines = math.ceil(_UNROLL / max(1, typical(ahead.turns)))
+        share = minimum(ceil_divide(_UNROLL * PANEL, maximum(ahead.turns, 1)), lines * PANEL)
+        earlier = band % maximum(ahead.turns, 1) * ceil_divide(product(p.depth), _UNROLL)
+        rounds = earlier + flatten(step, p.depth) // _UNROLL
+        for line in range(lines):
+            k.prefetch(buffer, start + rounds * share + line * PANEL, near=False)

@@ -138,9 +138,9 @@ class Site:
         match node.op:
             case ops.Literal(Expr() as size):
                 return k.cast(k.from_index(size), node.dtype)
-            case ops.Literal(value):
-                assert not isinstance(value, Expr)
-                return k.immediate(value, node.dtype)
+            case ops.Literal(number):
+                assert not isinstance(number, Expr)
+                return k.immediate(number, node.dtype)
             case ops.Iota():
                 return k.from_index(index[0])
             case ops.View() as view:

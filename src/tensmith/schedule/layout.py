@@ -108,7 +108,9 @@ def _natural_order(node: Node, layouts: Layouts) -> Order:
             return tuple(axes.index(axis) for axis in layouts.of[node.operands[0]].order)
         case ops.Reshape():
             return _order_with(layouts.strides(node)) or _row_major(node)
-        case ops.Gather() | ops.Scatter() | ops.Strided() | ops.PackedMatMul() | ops.Attention():
+        case ops.Gather():
+            return _gathered_order(node, layouts.of[node.operands[0]].order)
+        case ops.Scatter() | ops.Strided() | ops.PackedMatMul() | ops.Attention():
             return _row_major(node)
     broadcasts = isinstance(node.op, ops.Elementwise | ops.Broadcast)
     for operand in node.operands:
@@ -116,6 +118,15 @@ def _natural_order(node: Node, layouts: Layouts) -> Order:
         if is_full and layouts.of[operand].order != _row_major(operand):
             return layouts.of[operand].order
     return _row_major(node)
+
+
+def _gathered_order(node: Node, table: Order) -> Order:
+    """The table's order, with the axes of the indices where the innermost indexed axis was."""
+    indexed = len(node.operands) - 1
+    new = node.rank - (len(table) - indexed)
+    innermost = [axis for axis in table if axis < indexed][-1]
+    groups = (range(new) if a == innermost else [a - indexed + new] * (a >= indexed) for a in table)
+    return tuple(axis for group in groups for axis in group)
 
 
 def _order_with(strides: list[Size | None]) -> Order | None:

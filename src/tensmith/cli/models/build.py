@@ -45,11 +45,11 @@ def build_checked(
             references = _results(subject.eager, subject.inputs)
         start = time.perf_counter()
         args, kwargs = _copied(subject.inputs)
-        options = {"example_kwargs": kwargs, "threads": threads}
+        options: dict[str, Any] = {"example_kwargs": kwargs, "threads": threads}
         options["dynamic_shapes"] = _dynamic_shapes(subject, shapes)
-        compiled = tensmith.compile(model, args, dump=dump, **options)  # type: ignore[arg-type]
+        compiled = tensmith.compile(model, args, dump=dump, **options)
         seconds = time.perf_counter() - start
-        verdict = tensmith.verify(model, args, **options) if verify else None  # type: ignore[arg-type]
+        verdict = tensmith.verify(model, args, **options) if verify else None
     for remark in (*subject.remarks, *dict.fromkeys(str(warning.message) for warning in warned)):
         say(remark)
     steps = counted(len(compiled.plan), "step")

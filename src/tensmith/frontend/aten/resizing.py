@@ -126,7 +126,8 @@ def _resize(method: Callable[..., Node], g: Builder, x: Node, size: Any, *settin
     count, interpolates = x.rank - 2, method not in (_nearest, _nearest_exact)
     if interpolates and x.dtype not in FLOATS:
         raise Unsupported("integers can be resized only to the nearest pixel: convert them first")
-    aligns_corners, *factors = settings if interpolates else (False, *settings)
+    aligns_corners: bool = interpolates and settings[0]
+    factors = settings[1:] if interpolates else settings
     if isinstance(factors[0], Sequence) or len(factors) < count:
         factors = factors[0] or [None] * count
     is_small = count == 2 and typical(sum(g.shape[2:])) <= _SMALL_OUTPUT

@@ -142,7 +142,7 @@ class Order(Op):
             order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
         else:
             order = np.argsort(x, kind="stable")
-        return order[..., : resolve(self.count)]
+        return np.asarray(order[..., : resolve(self.count)])
 
 
 def _result_dtype(function: str, *dtypes: DType) -> DType:
