@@ -92,6 +92,10 @@ def test_conversions_of_every_16_bit_float(dtype):
     )
 
 
+def test_an_integer_linspace_truncates_its_ends_first():
+    check(lambda: torch.linspace(4.3, 1, 50, dtype=torch.int64))
+
+
 def test_long_sums_and_variances_far_from_zero():
     def model(x):
         return x.sum(), x.var(), x.mean(0), x.var(0), x.flatten().cumsum(0)[-1], x.norm(dim=0)

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 import tensmith
 
 ENTRIES = {entry.full_name: entry for entry in common_methods_invocations.op_db}
+HALVES = (torch.float16, torch.bfloat16)
 # Of an element, and of the largest element of its tensor.
 TOLERANCES = {
     torch.float64: (1e-11, 1e-12),
@@ -58,6 +59,10 @@ class _Sample:
         is_dense = all(x.layout is torch.strided and not x.is_conj() for x in self.tensors)
         return copy.deepcopy([x.detach() for x in self.tensors]) if is_dense else self.tensors
 
+    def in_float32(self):
+        tensors = [x.float() if x.dtype in HALVES else x for x in self.fresh_tensors()]
+        return tree_leaves((self.run(tensors), tensors))
+
     @functools.cached_property
     def expected(self):
         """The results and the arguments afterwards, or None if eager raises."""
@@ -87,8 +92,14 @@ def _attempt(name, samples):
         return _gist(str(error))
     for sample, result, tensors in zip(samples, results, arguments, strict=True):
         ours, theirs = tree_leaves((result, tensors)), tree_leaves(sample.expected)
-        for got, expected in zip(ours, theirs, strict=True):
-            _compare(got, expected, "empty" in name, sample)
+        for number, (got, expected) in enumerate(zip(ours, theirs, strict=True)):
+            try:
+                _compare(got, expected, "empty" in name, sample)
+            except AssertionError:
+                if got.dtype not in HALVES or got.dtype != expected.dtype:
+                    raise
+                # Some of eager's kernels round, or overflow, in 16 bits on the way.
+                _compare(got, sample.in_float32()[number].to(got.dtype), False, sample)
     return None
 
 

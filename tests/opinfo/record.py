@@ -38,7 +38,8 @@ packed, run as native loops and branches. What is not compiled is refused by nam
 PyTorch by `fallback=True`.
 
 The types are bool, uint8, int8 to int64, float16, bfloat16, float32 and float64. Only float32 has
-tuned products. 16-bit floats are computed, and their weights stored, in float32.
+tuned products. 16-bit floats are computed, and their weights stored, in float32, so
+they escape the roundings and overflows that a few of PyTorch's kernels have on the way.
 
 ## Where results may differ from eager
 

@@ -76,6 +76,7 @@ def _levels(capture: Capture, nodes: Sequence[fx.Node], failed: set[fx.Node]) ->
 
     Arithmetic on the inputs' sizes has no level, for either side does it by itself. Only tensors
     cross between the two, so other numbers that vary stay with PyTorch, and so do their users.
+    An assertion stays there too, for a part may have no result to hang it on.
     """
     levels: dict[fx.Node, int] = {}
     latest = 1  # PyTorch's operators keep their order, which matters for random ones
@@ -88,7 +89,12 @@ def _levels(capture: Capture, nodes: Sequence[fx.Node], failed: set[fx.Node]) ->
         level = max((levels[x] for x in operands), default=0)
         if node.target is operator.getitem:
             levels[node] = level
-        elif node in failed or is_number or not all(map(_is_tensor, operands)):
+        elif (
+            node in failed
+            or is_number
+            or "_assert_async" in str(node.target)
+            or not all(map(_is_tensor, operands))
+        ):
             levels[node] = latest = max(latest, level | 1)
         else:
             levels[node] = level + level % 2

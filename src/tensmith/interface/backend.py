@@ -33,7 +33,7 @@ def compile_graph(
         raise TensmithError(f"there is no option {unknown[0]!r}; there are {', '.join(_OPTIONS)}")
     settings = {"fallback": True, **(options or {})}
     compile(graph, **settings)  # checks the settings, and builds nothing
-    nodes = graph.graph.nodes
+    nodes = [node for node in graph.graph.nodes if node.op != "placeholder"]
     values = internals.tree_leaves([node.meta.get("example_value") for node in nodes])
     results = internals.tree_leaves(graph.graph.output_node().args)
     examples = [node.meta.get("example_value") for node in results if isinstance(node, fx.Node)]
