@@ -61,6 +61,7 @@ def test_overlap_is_refused_by_name_and_changes_nothing(tmp_path):
     fast(interleaved[:, ::2], interleaved[:, 1::2])
 
 
+@pytest.mark.filterwarnings("error:one build does not serve")
 def test_state_lasts_and_can_be_reset_in_the_process_and_in_a_file(tmp_path, builds):
     model = Memory()
     reference, inputs = copy.deepcopy(model), torch.randn(6, 2, 3)
@@ -100,16 +101,42 @@ def test_a_failed_call_changes_no_state():
     assert model.calls == 0
 
 
-def test_state_that_is_no_buffer_is_refused():
-    class Forgetful(nn.Module):
-        def forward(self, x):
-            self.total = self.total + x
-            return self.total
+class Running(nn.Module):
+    def forward(self, x):
+        self.total = x if self.total is None else self.total + x
+        return self.total
 
-    model = Forgetful()
-    model.total = torch.zeros(2)
-    with pytest.raises(TensmithError, match=r"Forgetful\.total .* register_buffer"):
+
+class Growing(nn.Module):
+    def forward(self, x):
+        self.total.append(x * 2)
+        return sum(self.total)
+
+
+@pytest.mark.parametrize(
+    ("kind", "start"), [(Running, None), (Running, torch.zeros(2)), (Growing, [])]
+)
+def test_state_that_is_no_buffer_is_refused(kind, start):
+    model = kind()
+    model.total = copy.copy(start)
+    with pytest.raises(TensmithError, match=r"ing\.total .* register_buffer"):
         tensmith.compile(model, (torch.ones(2),))
+    assert repr(model.total) == repr(start)
+
+
+def test_a_tensor_that_is_only_noted_or_cached_is_no_state():
+    class Model(nn.Module):
+        table = None
+
+        def forward(self, x):
+            self.table = torch.arange(3) if self.table is None else self.table
+            self.last = x + self.table
+            return self.last
+
+    model, x = Model(), torch.randn(3)
+    result = tensmith.compile(model)(x)
+    assert model.table is None
+    assert_close(result, model(x))
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def names_for(dtype):
     return [name for name, entry in ENTRIES.items() if dtype in entry.supported_dtypes("cpu")]
 
 
-def check_entry(name, dtype, count):
+def check_entry(name, dtype, count, dynamic=False):
     """Why samples are refused, which is nothing if all are native. A wrong answer raises."""
     # Some entries reseed the generators around the operator, which cannot be traced.
     unseeded = mock.patch.object(
@@ -38,9 +38,9 @@ def check_entry(name, dtype, count):
         samples = _draw(ENTRIES[name], dtype, count)
         if not samples:
             return {"PyTorch has no samples that it can run itself"}
-        if _attempt(name, samples) is None:
+        if _attempt(name, samples, dynamic) is None:
             return set()
-        return {_attempt(name, [sample]) for sample in samples} - {None}
+        return {_attempt(name, [sample], dynamic) for sample in samples} - {None}
 
 
 class _Sample:
@@ -80,13 +80,14 @@ def _draw(entry, dtype, count):
     return [sample for sample, _ in zip(usable, range(count), strict=False)]
 
 
-def _attempt(name, samples):
+def _attempt(name, samples, dynamic):
     def model(arguments):
         return [sample.run(tensors) for sample, tensors in zip(samples, arguments, strict=True)]
 
     arguments = [sample.fresh_tensors() for sample in samples]
+    axes = [[[torch.export.Dim.AUTO] * x.ndim for x in tensors] for tensors in arguments]
     try:
-        results = tensmith.compile(model)(arguments)
+        results = tensmith.compile(model, dynamic_shapes=(axes,) if dynamic else None)(arguments)
     except tensmith.TensmithError as error:
         assert "C compiler" not in str(error), error
         return _gist(str(error))

@@ -13,6 +13,7 @@ from tensmith.frontend.decompositions import decompositions
 
 EVERYTHING = bool(os.environ.get("ALL_OPERATORS"))
 OTHER_DTYPES = (torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.uint8, torch.bool)
+NATIVE = [name for name in harness.names_for(torch.float32) if name not in record.known_gaps()]
 
 
 def draw(dtype, count):
@@ -34,6 +35,12 @@ def test_float32_is_right_or_a_known_gap(name, dtype):
 def test_other_types_are_right(name, dtype):
     refusals = harness.check_entry(name, dtype, 4)
     assert all(any(word in reason for word in record.REFUSED_IN_OTHER_TYPES) for reason in refusals)
+
+
+@pytest.mark.parametrize("name", random.Random(1).sample(NATIVE, len(NATIVE) if EVERYTHING else 12))
+def test_with_dynamic_sizes_an_entry_is_right_or_refused_for_them(name):
+    refusals = harness.check_entry(name, torch.float32, 2, dynamic=True)
+    assert all(re.search("dynamic|static|cannot trace", reason) for reason in refusals)
 
 
 def test_a_wrong_rule_would_be_caught(monkeypatch):

@@ -24,6 +24,10 @@ Monomial: TypeAlias = "tuple[Atom, ...]"
 _serials = itertools.count()
 
 
+class NotStatic(TypeError):
+    """Python needs the value of a size that is not known before run time."""
+
+
 class Atom:
     """A factor that polynomial arithmetic does not look into."""
 
@@ -122,11 +126,15 @@ class Expr:
         self._bounds: tuple[int, int] | None = None
 
     def __add__(self, other: Size) -> Size:
+        if not isinstance(other, int | Expr):
+            return NotImplemented
         return self if other == 0 else _collect(self.terms + terms(other))
 
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int):
             return self if other == 1 else _collect((m, c * other) for m, c in self.terms)
+        if not isinstance(other, Expr):
+            return NotImplemented
         return _collect(
             (tuple(sorted(m + n)), c * d) for m, c in self.terms for n, d in other.terms
         )
@@ -162,7 +170,17 @@ class Expr:
         return self._hash
 
     def __bool__(self) -> bool:
-        raise TypeError(f"the truth of {self} is not known before run time")
+        raise NotStatic(self)
+
+    def __index__(self) -> int:
+        raise NotStatic(self)
+
+    def _compare(self, other: Size) -> bool:
+        if not isinstance(other, int | Expr):
+            return NotImplemented
+        raise NotStatic(self)
+
+    __lt__ = __le__ = __gt__ = __ge__ = _compare
 
     def __repr__(self) -> str:
         return spell(self, repr)

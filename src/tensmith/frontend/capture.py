@@ -14,7 +14,8 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from tensmith.errors import TensmithError
 from tensmith.frontend import dynamic, internals
-from tensmith.frontend.calls import Call, bind
+from tensmith.frontend.attributes import hidden_state
+from tensmith.frontend.calls import Call, bind, signature_of
 from tensmith.frontend.decompositions import decompositions
 from tensmith.frontend.problems import Problem
 from tensmith.frontend.sightings import Sightings
@@ -64,7 +65,7 @@ class _Flat(nn.Module):
         def run(tensors: list[Tensor]) -> list[Tensor]:
             dynamic.declare(axes, tensors)
             for module in self.model.modules() if self.model is not None else ():
-                self.sightings.note(module)
+                self.sightings.attributes.note(module)
             named = call.arguments.build(iter(tensors))
             args, kwargs = call.unpack(named)
             try:
@@ -81,7 +82,7 @@ class _Flat(nn.Module):
                 )
             outputs: list[Tensor] = []
             results.append(flatten(result, outputs, "result"))
-            return self.sightings.settle_state(outputs)
+            return self.sightings.attributes.settle(outputs, self.sightings.tensors)
 
         self.run = run
 
@@ -92,7 +93,33 @@ class _Flat(nn.Module):
 def capture_model(
     model: Callable[..., Any], call: Call, axes: dynamic.Axes | None = None
 ) -> Capture:
-    axes = axes or {}
+    capture, stashes = _capture(model, call, axes or {})
+    if stashes and not capture.boundary.state and _remembers(model, call):
+        raise hidden_state(" or ".join(stashes))
+    return capture
+
+
+def _remembers(model: Callable[..., Any], call: Call) -> bool:
+    """Whether the results of a second call depend on the arguments of the first."""
+
+    def twice(calls: list[list[Tensor]]) -> Any:
+        for tensors in calls:
+            args, kwargs = call.unpack(call.arguments.build(iter(tensors)))
+            result = model(*args, **kwargs)
+        return result
+
+    examples = [torch.empty(x.shape, dtype=x.dtype) for x in call.tensors]
+    boundary = _capture(twice, bind(signature_of(twice), [[examples] * 2], {}), {})[0].boundary
+    needed = set(boundary.outputs[: len(boundary.outputs) - len(boundary.updates)])
+    for node in reversed(boundary.module.graph.nodes):
+        needed.update(node.all_input_nodes if node in needed else ())
+    return any(node in needed for _, node in boundary.inputs[: len(examples)])
+
+
+def _capture(
+    model: Callable[..., Any], call: Call, axes: dynamic.Axes
+) -> tuple[Capture, list[str]]:
+    """Also gives the attributes in which the model leaves tensors."""
     flat = _Flat(model, call, axes)
     with tracing(flat.parameters()):
         # New tensors, because export would take one that is passed twice for a single input.
@@ -112,9 +139,10 @@ def capture_model(
     boundary = _find_boundary(program, "model", call.arguments, range(len(examples)), outputs)
     sizes = _find_sizes(boundary, lambda place, extent: axes[place].range)
     seen = flat.sightings
-    modules = [*flat.children(), *seen.modules]
+    modules = [*flat.children(), *seen.attributes.before]
     watch = Watch(modules, seen.tensors.values(), state=boundary.state, decides=seen.reads_values)
-    return Capture(boundary, call.arguments, flat.results(), sizes, problems, watch)
+    capture = Capture(boundary, call.arguments, flat.results(), sizes, problems, watch)
+    return capture, seen.attributes.stashes
 
 
 def signature_of_program(program: ExportedProgram) -> Signature:

@@ -47,8 +47,6 @@ def check_extents(axes: Axes, shapes: Sequence[Sequence[int]]) -> None:
     for (number, position), axis in axes.items():
         extent, bounds = shapes[number][position], axis.range
         where = f"{axis.label} ({bounds.name})"
-        if axis.is_optional and not extent:
-            continue
         if not bounds.low <= extent <= bounds.high:
             raise TensmithError(
                 f"{where}: expected from {bounds.low} to {bounds.high}, got {extent}"
@@ -67,7 +65,7 @@ def traced_shapes(axes: Axes, tensors: Sequence[Tensor]) -> list[list[int]]:
     shapes = [list(tensor.shape) for tensor in tensors]
     narrow = {axis.range.root or axis.label for (n, a), axis in axes.items() if shapes[n][a] == 1}
     for (number, position), axis in axes.items():
-        if (axis.range.root or axis.label) in narrow and not axis.is_optional:
+        if (axis.range.root or axis.label) in narrow:
             shapes[number][position] += axis.range.factor
     return shapes
 

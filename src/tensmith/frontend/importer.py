@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from tensmith.core.dtypes import HALVES
 from tensmith.core.origin import Origin
 from tensmith.core.shapes import Shape
-from tensmith.core.symbolic import Condition, Symbol
+from tensmith.core.symbolic import Condition, NotStatic, Symbol
 from tensmith.errors import CompilerBug, TensmithError
 from tensmith.frontend import internals
 from tensmith.frontend.aten import RULES, Builder, why_no_rule
@@ -144,6 +144,8 @@ class Importer:
                 raise Unsupported(why_no_rule(node.target))
         except (Unsupported, IllTyped) as reason:
             self.problems.append(Problem(origin, str(reason)))
+        except NotStatic as size:
+            self.problems.append(Problem(origin, f"the size {size} must be static here"))
         self.failed.add(node)
         return self._stand_in(example)
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
-from tensmith.errors import TensmithError
 from tensmith.frontend import internals
+from tensmith.frontend.attributes import Attributes
 from tensmith.frontend.problems import SOURCE_NOTE, user_frame
 from tensmith.frontend.recurrent import KINDS, STAND_INS
 
@@ -29,7 +29,7 @@ class Sightings(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.modules: dict[nn.Module, dict[str, Any]] = {}  # with their attributes when first seen
+        self.attributes = Attributes()
         self.tensors: dict[int, Tensor] = {}
         self.reads_values = False  # of real tensors, into Python
         self._caller: FrameType | None = None
@@ -39,15 +39,15 @@ class Sightings(TorchFunctionMode):
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():  # as it is for the inside of `torch.cond`
             return func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", "") in KINDS and any(
-            isinstance(x, bool) for x in args[3:4]
-        ):  # not packed
+        name = getattr(func, "__name__", "")
+        # The overload for packed sequences has a list as its fourth argument.
+        if name in KINDS and any(isinstance(x, bool) for x in args[3:4]):
             func = STAND_INS.get(func, func)
         for argument in (*args, *(kwargs or {}).values()):
             for item in argument if isinstance(argument, list | tuple) else (argument,):
                 if isinstance(item, Tensor) and not internals.is_traced(item):
                     self.tensors[id(item)] = item
-                    self.reads_values |= getattr(func, "__name__", "") in _READERS
+                    self.reads_values |= name in _READERS
         # Dynamo's graphs come with their notes.
         noted = fx.traceback.get_current_meta().get("custom", {}).get(SOURCE_NOTE)
         with fx.traceback.annotate({SOURCE_NOTE: noted or (*self._source(), None)}):
@@ -60,45 +60,10 @@ class Sightings(TorchFunctionMode):
 
         def see(module: nn.Module, args: Any) -> None:
             if not torch.compiler.is_dynamo_compiling() and threading.current_thread() is thread:
-                self.note(module)
+                self.attributes.note(module)
 
         with nn.modules.module.register_module_forward_pre_hook(see), self:
             yield
-
-    def note(self, module: nn.Module) -> None:
-        if module not in self.modules:
-            self.modules[module] = {**vars(module), **internals.buffers_of(module)}
-
-    def settle_state(self, outputs: list[Tensor]) -> list[Tensor]:
-        """Turns `self.buffer = new` into a change in place, and gives the outputs to return.
-
-        Export undoes such assignments, and every call would start from the same value.
-        """
-        assigned = []
-        for module, before in self.modules.items():
-            buffers = internals.buffers_of(module)
-            for name, old in before.items():
-                new, place = (
-                    buffers.get(name, vars(module).get(name)),
-                    f"{type(module).__name__}.{name}",
-                )
-                if new is old or (name not in buffers and id(old) not in self.tensors):
-                    continue
-                if name not in buffers:
-                    raise TensmithError(
-                        f"{place} is a tensor that the model reads and then replaces. To keep it "
-                        "from call to call, make it a buffer with register_buffer."
-                    )
-                if old is None or new is None or (old.shape, old.dtype) != (new.shape, new.dtype):
-                    raise TensmithError(
-                        f"the buffer {place} is state, so it must keep its shape and dtype"
-                    )
-                assigned.append((old, new.clone()))
-                buffers[name] = old
-        outputs = [output.clone() for output in outputs] if assigned else outputs
-        for old, new in assigned:
-            old.copy_(new)
-        return outputs
 
     def _source(self) -> tuple[str, int]:
         frames = []

@@ -198,7 +198,9 @@ class Sizes:
                 return self._translate(whole), 1
             case "IntTrueDiv", (above, below):
                 return self._translate(above), self._divisor(below)
-            case "Float", _ if float(real).as_integer_ratio()[1] <= 1024:
+            case "Float", _:
+                if float(real).as_integer_ratio()[1] > 1024:
+                    raise Unsupported(f"a dynamic size times {float(real)} depends on rounding")
                 return float(real).as_integer_ratio()
             case "Mul", factors:
                 aboves, belows = zip(*map(self._fraction, factors), strict=True)
@@ -216,7 +218,7 @@ class Sizes:
     def _slack(self, fact: Any) -> Size:
         """A size that is negative exactly where the fact is false."""
         if fact in (sympy.true, sympy.false):
-            return -(fact == sympy.false)
+            return 0 if fact == sympy.true else -1
         if isinstance(fact, sympy.Not):
             return -1 - self._slack(fact.args[0])
         if isinstance(fact, sympy.And | sympy.Or):

@@ -163,7 +163,7 @@ class Build:
         tensors = list(map(_probe, call.tensors, shapes))
         references: list[Tensor] = []
         with (
-            undone(self.capture.watch.modules, boundary.state),
+            undone(self.capture.watch.modules, boundary.state) as state,
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),
         ):
@@ -175,7 +175,7 @@ class Build:
                 structure = flatten(model(*args, **kwargs), references, "result")
             except Exception:
                 return True
-            references += [[*tensors, *boundary.state][number] for number in boundary.updates]
+            references += [[*tensors, *state()][number] for number in boundary.updates]
             return structure != self.capture.results or bool(disagreement(results, references))
 
 

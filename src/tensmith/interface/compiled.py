@@ -169,16 +169,19 @@ class CompiledModel:
         key = call.arguments, *[tensor.ndim for tensor in call.tensors]
         if key not in self._axes:
             self._axes[key] = dynamic.read_axes(self._dynamic_shapes, call, self._signature)
-        return self._axes[key]
+        # Export takes an optional axis of 0 or 1 for a static one.
+        return {
+            (number, position): axis
+            for (number, position), axis in self._axes[key].items()
+            if not axis.is_optional or call.tensors[number].shape[position] > 1
+        }
 
     def _key(self, call: Call, axes: dynamic.Axes) -> tuple[Hashable, ...]:
         if isinstance(self._model, ExportedProgram):  # whose shapes are already decided
             return (call.arguments,)
         shapes: list[Any] = [tensor.shape for tensor in call.tensors]
         for number, axis in axes:
-            # Export takes an optional axis of 1 for a static one.
-            if shapes[number][axis] > 1 or not axes[number, axis].is_optional:
-                shapes[number] = (*shapes[number][:axis], None, *shapes[number][axis + 1 :])
+            shapes[number] = (*shapes[number][:axis], None, *shapes[number][axis + 1 :])
         return call.arguments, *shapes, *[tensor.dtype for tensor in call.tensors]
 
     def _find(self, key: Hashable, call: Call, axes: dynamic.Axes) -> Build:

@@ -1,6 +1,6 @@
 """Applies, and takes back, a model's changes to tensors."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -14,13 +14,23 @@ def overwrite(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
 
 
 @contextmanager
-def undone(modules: Iterable[nn.Module], state: Sequence[Tensor]) -> Iterator[None]:
-    """Leaves the state, the buffers that modules hold, and the random numbers as they were."""
+def undone(
+    modules: Iterable[nn.Module], state: Sequence[Tensor]
+) -> Iterator[Callable[[], list[Tensor]]]:
+    """Leaves the state, the buffers that modules hold, and the random numbers as they were.
+
+    It gives a function for the state of the moment, in which a buffer may have been replaced.
+    """
     held = [(m, name, x) for m in modules for name, x in m.named_buffers(recurse=False)]
+
+    def current() -> list[Tensor]:
+        replacements = {id(old): getattr(module, name) for module, name, old in held}
+        return [replacements.get(id(tensor), tensor) for tensor in state]
+
     saved = [tensor.detach().clone() for tensor in state]
     try:
         with torch.random.fork_rng(devices=[]):
-            yield
+            yield current
     finally:
         for module, name, tensor in held:
             setattr(module, name, tensor)

@@ -3,10 +3,12 @@
 x @ permute(weights)   ->   x @ constant
 """
 
+import operator
+
 import numpy as np
 
 from tensmith.core.dtypes import BOOL, HALVES, Array
-from tensmith.core.symbolic import Expr, Size
+from tensmith.core.symbolic import Expr, NotStatic
 from tensmith.errors import TensmithError
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
@@ -15,10 +17,6 @@ from tensmith.graph.rewrite import rewrite
 
 # A result may outgrow its operands up to this many elements. Past it, computing beats storing.
 _GROWTH_LIMIT = 1 << 18
-
-
-class _NotStatic(Exception):
-    pass
 
 
 def fold_constants(graph: Graph) -> Graph:
@@ -41,9 +39,9 @@ def fold_constants(graph: Graph) -> Graph:
             return None
         try:
             with np.errstate(all="ignore"):
-                value = node.op.evaluate(_static, *(values[x] for x in node.operands))
+                value = node.op.evaluate(operator.index, *(values[x] for x in node.operands))
         except (
-            _NotStatic,
+            NotStatic,
             IndexError,
             TensmithError,
         ):  # a bad value is reported when the model is called
@@ -61,12 +59,6 @@ def fold_constants(graph: Graph) -> Graph:
 def _only_counts(node: Node) -> bool:
     """Kernels know the value of such an index, and need neither load it nor check it."""
     return isinstance(node.op, ops.Reshape) and isinstance(node.operands[0].op, ops.Iota)
-
-
-def _static(size: Size) -> int:
-    if isinstance(size, Expr):
-        raise _NotStatic
-    return size
 
 
 def _embed(builder: GraphBuilder, value: Array, may_inline: bool) -> Node:

@@ -69,7 +69,7 @@ def build_checked(
     return subject, compiled
 
 
-def _state_kept(model: object) -> AbstractContextManager[None]:
+def _state_kept(model: object) -> AbstractContextManager[object]:
     if not isinstance(model, nn.Module):
         return nullcontext()
     return undone(model.modules(), list(model.buffers()))

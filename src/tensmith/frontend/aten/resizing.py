@@ -127,7 +127,7 @@ def _resize(method: Callable[..., Node], g: Builder, x: Node, size: Any, *settin
     if interpolates and x.dtype not in FLOATS:
         raise Unsupported("integers can be resized only to the nearest pixel: convert them first")
     aligns_corners: bool = interpolates and settings[0]
-    factors = settings[1:] if interpolates else settings
+    factors: Sequence[Any] = settings[1:] if interpolates else settings
     if isinstance(factors[0], Sequence) or len(factors) < count:
         factors = factors[0] or [None] * count
     is_small = count == 2 and typical(sum(g.shape[2:])) <= _SMALL_OUTPUT

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 
 from tensmith.core.dtypes import INT64, DType, Number
-from tensmith.core.shapes import Shape
+from tensmith.core.shapes import Shape, replaced
 from tensmith.core.symbolic import Dimension, Expr, Size
 from tensmith.core.terms import Term
 from tensmith.frontend import internals
@@ -77,6 +77,17 @@ class Builder(GraphBuilder):
         if isinstance(op, ops.Elementwise):
             operands = self._agreeing(operands)
         return super().add(op, *operands)
+
+    def broadcast(self, x: Node, shape: Sequence[Size]) -> Node:
+        pairs = zip(x.shape, shape[len(shape) - x.rank :], strict=False)
+        kept = tuple(1 if own == 1 else wanted for own, wanted in pairs)
+        return super().broadcast(self.fitted(x, kept), shape)
+
+    def concat(self, parts: Sequence[Node], axis: int) -> Node:
+        shape = parts[0].shape
+        return super().concat(
+            [self.fitted(x, replaced(shape, axis, x.shape[axis])) for x in parts], axis
+        )
 
     def operand(self, x: Operand, dtype: DType | None = None) -> Node:
         """A tensor or a number as a node of `dtype`, which is the result's unless given."""

@@ -21,9 +21,7 @@ def _reshape(g: Builder, x: Node, *_: Any) -> Node:
 
 @imports("expand")
 def _expand(g: Builder, x: Node, *_: Any) -> Node:
-    tail = g.shape[len(g.shape) - x.rank :]
-    kept = tuple(1 if own == 1 else wanted for own, wanted in zip(x.shape, tail, strict=True))
-    return g.broadcast(g.fitted(x, kept), g.shape)
+    return g.broadcast(x, g.shape)
 
 
 @imports("permute", "permute_copy")
@@ -103,9 +101,8 @@ def _repeat(g: Builder, x: Node, counts: Sequence[Size]) -> Node:
 
 @imports("cat")
 def _concatenate(g: Builder, tensors: Sequence[Node], dim: int) -> Node:
-    axis = dim % len(g.shape)
     parts = [g.operand(x) for x in tensors if x.rank == len(g.shape)]  # (0,) joins any shape
-    return g.concat([g.fitted(x, replaced(g.shape, axis, x.shape[axis])) for x in parts], axis)
+    return g.concat(parts, dim % len(g.shape))
 
 
 @imports("constant_pad_nd")
