@@ -138,7 +138,7 @@ def test_a_mistake_in_a_factory_is_named(cli, write, body, words):
         (["net.py:build", "-o", "net.py"], "must end in .tsm"),
         (["net.py:build", "-o", "absent/net.tsm"], "folder does not exist"),
         (["net.py:build", "--threads", "0"], "from 1 to"),
-        (["net.py:build", "--input-shape", "2,4"], "is not a shape"),
+        (["net.py:build", "--input-shape", "2;4"], "is not a shape"),
         (["net.py:build", "--input-shape", "x=2x4"], "takes (input)"),
         (["net.py:build", "--input-shape", "2x4", "--input-shape", "2x4"], "too many"),
     ],

@@ -60,10 +60,10 @@ def test_every_core_operator_for_inference_is_native():
         operator
         for packet in packets
         for operator in (getattr(packet, overload) for overload in packet.overloads())
-        if torch.Tag.core in operator.tags
+        if torch.Tag.core in operator.tags and not operator._schema.is_mutable
     }
     missing = {str(x).split(".")[1] for x in core - RULES.keys() - decompositions().keys()}
-    left_out = re.compile(r".*_backward|_fft_.*|rand.*|nonzero|sym_.*|resize_|.*_out")
+    left_out = re.compile(r".*_backward|_fft_.*|rand.*|nonzero|sym_.*")
     assert len(core) > 150 and not [name for name in missing if not left_out.fullmatch(name)]
 
 
