@@ -59,6 +59,14 @@ def test_images_of_any_size(builds):
     assert len(builds) == 1
 
 
+def test_tall_tiles_at_every_number_of_rows():
+    model = nn.Sequential(nn.Linear(200, 64), nn.GELU(), nn.Linear(64, 160))
+    fast = tensmith.compile(model, (torch.ones(128, 200),), dynamic_shapes=({0: Dim("rows")},))
+    for rows in range(1, 45):
+        x = torch.randn(rows, 200)
+        assert_close(fast(x), model(x))
+
+
 def test_arithmetic_on_sizes(builds):
     def model(x):
         n = x.shape[1]

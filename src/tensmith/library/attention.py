@@ -39,7 +39,8 @@ def emit_attention(site: Site) -> None:
     queries, keys, values, *bias = node.operands
     *heads, query_count, width = queries.shape
     key_count, value_width = values.shape[-2:]
-    tile = choose_tile(k.machine, query_count, key_count, width)
+    line = None if isinstance(query_count, int) else query_count  # Every tile may overhang then.
+    tile = choose_tile(k.machine, query_count, key_count, width, line)
     *head, part = k.tasks(*heads, ceil_divide(query_count, tile.rows))
 
     packed_keys = _Panels(k.scratch(FLOAT32, round_up(key_count, ops.PANEL) * width), width)
@@ -99,7 +100,7 @@ def emit_attention(site: Site) -> None:
             ),
         )
 
-    for first, height in gemm.row_tiles(k, Span.part(query_count, tile.rows, part), tile.rows):
+    for first, height, _ in gemm.row_tiles(k, Span.part(query_count, tile.rows, part), tile.rows):
         attend(first, height)
 
 

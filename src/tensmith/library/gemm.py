@@ -18,7 +18,7 @@ from tensmith.graph.ops import PANEL
 from tensmith.kernel.builder import KernelBuilder, Span
 from tensmith.kernel.ir import Buffer, Register
 from tensmith.library import maths
-from tensmith.library.tiles import Tile, choose_tile
+from tensmith.library.tiles import MOST_SCATTERED_ROWS, Tile, choose_tile
 
 _UNROLL = 2
 _LOOK_AHEAD = 16  # steps, by which weights are called into the first cache
@@ -176,33 +176,42 @@ def multiply_block(
     k: KernelBuilder, p: Product, tile: Tile, rows: Span, columns: Span, ahead: _Ahead | None = None
 ) -> None:
     """Part of a product."""
-    for first, height in row_tiles(k, rows, tile.rows):
+    for band in row_tiles(k, rows, tile.rows):
         for column, width in k.strips(columns, tile.columns):
-            _multiply_tile(k, p, tile, first, height, column, width, ahead)
+            _multiply_tile(k, p, tile, band, column, width, ahead)
 
 
-def row_tiles(k: KernelBuilder, rows: Span, height: int) -> Iterator[tuple[Size, int]]:
-    """The first row and the height of each tile. With dynamic rows, the last may overhang."""
+def row_tiles(k: KernelBuilder, rows: Span, height: int) -> Iterator[tuple[Size, int, bool]]:
+    """The first row and the height of each tile, and whether it may overhang dynamic rows.
+
+    The rows of one that may each need an address register. So tall tiles take only whole
+    bands, and leave the rest to lower ones.
+    """
     if isinstance(rows.extent, int):
         for first, count in k.strips(rows, height):
             assert isinstance(count, int)
-            yield first, count
-    else:
+            yield first, count, False
+    elif height <= MOST_SCATTERED_ROWS:
         for number in k.loop(rows.start // height, ceil_divide(rows.stop, height)):
-            yield number * height, height
+            yield number * height, height, True
+    else:
+        for number in k.loop(rows.start // height, rows.stop // height):
+            yield number * height, height, False
+        half = math.ceil(height / 2)
+        for number in k.loop(0, ceil_divide(rows.stop % height, half)):
+            yield rows.extent // height * height + number * half, half, True
 
 
 def _multiply_tile(
     k: KernelBuilder,
     p: Product,
     tile: Tile,
-    first: Size,
-    height: int,
+    band: tuple[Size, int, bool],
     column: Size,
     width: Size,
     ahead: _Ahead | None,
 ) -> None:
-    lanes = k.machine.lanes
+    (first, height, overhangs), lanes = band, k.machine.lanes
     starts = range(0, width if isinstance(width, int) else tile.columns, lanes)
     columns = [column + start for start in starts]
     if not isinstance(width, int):
@@ -210,7 +219,7 @@ def _multiply_tile(
 
     def row(number: Size) -> Size:
         # Rows that overhang repeat the last one.
-        return first + number if isinstance(p.rows, int) else minimum(first + number, p.rows - 1)
+        return minimum(first + number, p.rows - 1) if overhangs else first + number
 
     zero = k.immediate(0, p.dtype)
     sums = [[k.variable(zero, vector=True) for _ in columns] for _ in range(height)]

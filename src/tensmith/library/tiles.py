@@ -9,7 +9,7 @@ from tensmith.core.symbolic import Size, typical
 from tensmith.graph.ops import PANEL
 
 _MOST_ROWS = 14
-_MOST_SCATTERED_ROWS = 8  # if each needs an address register
+MOST_SCATTERED_ROWS = 8  # if each needs an address register
 _MOST_VECTORS = 8
 _FMA_LATENCY = 4.5  # cycles, with a margin: a tile of exactly 8 accumulators runs a little short
 _FIRST_CACHE_BYTES = 24 << 10  # that weights may take of it
@@ -33,11 +33,11 @@ def choose_tile(
 
     def shares_address(height: int) -> bool:
         if line is None or not isinstance(line, int):
-            return is_exact and line is None
+            return line is None
         return line % height == 0 or height % line == 0
 
     tallest = min(rows, _MOST_ROWS) if isinstance(rows, int) else _MOST_ROWS
-    heights = [h for h in range(tallest, 0, -1) if h <= _MOST_SCATTERED_ROWS or shares_address(h)]
+    heights = [h for h in range(tallest, 0, -1) if h <= MOST_SCATTERED_ROWS or shares_address(h)]
     sizes = (max(1, typical(size)) for size in (rows, columns, depth))
     return _fastest(machine, tuple(heights), is_exact, *sizes)
 
@@ -59,9 +59,10 @@ def _fastest(
 
     def total(height: int, vectors: int) -> float:
         strips = [(needed // vectors, vectors), (1, needed % vectors)]
-        # With a dynamic number of rows there is no smaller tile at the end, and no typical rest.
+        # A dynamic number of rows has no typical rest. On average, half of the last tile is idle.
+        idle = 0.5 if height <= MOST_SCATTERED_ROWS else 0.25
         exact_bands = [(rows // height, height), (1, rows % height)]
-        bands = exact_bands if is_exact else [(max(1, rows / height + 0.5), height)]
+        bands = exact_bands if is_exact else [(max(1, rows / height + idle), height)]
         return sum(m * n * cycles(h, v) for m, h in bands for n, v in strips)
 
     def suits(height: int, vectors: int) -> bool:

@@ -118,6 +118,14 @@ def _batch_norm(
     return [_channel_affine(g, x, scale, shift), *unused]
 
 
+@imports("_native_batch_norm_legit_functional")
+def _batch_norm_with_state(g: Builder, x: Node, *arguments: Any) -> list[Node]:
+    """In inference, which is all that gets here, the statistics stay as they are."""
+    weight, bias, centre, variance, _, momentum, eps = arguments
+    g.expected = g.expected[:3]
+    return [*_batch_norm(g, x, weight, bias, centre, variance, momentum, eps), centre, variance]
+
+
 @imports("_native_batch_norm_legit.no_stats")
 def _batch_norm_of_batch(
     g: Builder, x: Node, weight: Node | None, bias: Node | None, *settings: Any
