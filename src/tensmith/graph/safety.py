@@ -9,14 +9,12 @@ from collections.abc import Iterator
 from tensmith.core.symbolic import Condition, Size, at_most, maximum, minimum, total
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
+from tensmith.graph.ops.control import with_inner_nodes
 
 
 def safety_conditions(graph: Graph) -> list[Condition]:
     found: dict[Size, Condition] = {}
-    nodes = list(graph.nodes) if graph.dimensions else []
-    for node in nodes:  # which grows by the nodes inside loops and branches
-        if isinstance(node.op, ops.Control):
-            nodes += [inner for graph in node.op.graphs for inner in graph.nodes]
+    for node in with_inner_nodes(graph.nodes) if graph.dimensions else ():
         for slack in _slacks(node):
             if slack not in found and not at_most(0, slack):
                 where = node.origins[0] if node.origins else "the model"

@@ -11,6 +11,7 @@ from tensmith.core.symbolic import Size
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node
+from tensmith.graph.ops.control import with_inner_nodes
 from tensmith.graph.rewrite import rewrite
 from tensmith.schedule.chains import Chain, form_chains
 from tensmith.schedule.fusion import fuse
@@ -58,10 +59,8 @@ def corners(node: Node) -> list[Index]:
 
 def origins(chains: Sequence[Chain]) -> tuple[Origin, ...]:
     """The source operators behind some chains. Two calls on one line are still two."""
-    nodes = [node for chain in chains for stage in chain.stages for node in stage.nodes]
-    for node in nodes:  # which grows by the nodes inside loops and branches
-        if isinstance(node.op, ops.Control):
-            nodes += [inner for graph in node.op.graphs for inner in graph.nodes]
+    stages = (stage for chain in chains for stage in chain.stages)
+    nodes = with_inner_nodes(node for stage in stages for node in stage.nodes)
     return tuple({id(origin): origin for node in nodes for origin in node.origins}.values())
 
 

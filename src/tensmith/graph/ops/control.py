@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -13,7 +13,7 @@ import numpy as np
 from tensmith.core.dtypes import BOOL, INT64, Array
 from tensmith.core.symbolic import Size
 from tensmith.errors import CompilerBug
-from tensmith.graph.ir import Graph, Op, Resolve, TensorType, require
+from tensmith.graph.ir import Graph, Node, Op, Resolve, TensorType, require
 
 FLAG = TensorType(BOOL, ())
 COUNT = TensorType(INT64, ())
@@ -114,3 +114,12 @@ class Result(Op):
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
         result: Array = operands[0][self.position]
         return result
+
+
+def with_inner_nodes(nodes: Iterable[Node]) -> list[Node]:
+    """The nodes, and after them those inside their loops and branches, at any depth."""
+    found = list(nodes)
+    for node in found:  # which grows meanwhile
+        if isinstance(node.op, Control):
+            found += [inner for graph in node.op.graphs for inner in graph.nodes]
+    return found
