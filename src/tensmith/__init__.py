@@ -12,20 +12,26 @@ __all__ = [
     "TensmithError",
     "compile",
     "load",
+    "preserve_node_ordering",
     "register_post_compile_hook",
     "register_pre_compile_hook",
     "verify",
 ]
 
 if TYPE_CHECKING:
+    from tensmith.frontend.ordering import preserve_node_ordering
     from tensmith.interface.compiled import compile
     from tensmith.interface.verification import verify
 else:
 
     def __getattr__(name: str) -> Any:
         """These are imported when they are first used, because they alone need PyTorch."""
-        modules = {"compile": "compiled", "verify": "verification"}
+        modules = {
+            "compile": "interface.compiled",
+            "preserve_node_ordering": "frontend.ordering",
+            "verify": "interface.verification",
+        }
         if name not in modules:
             raise AttributeError(f"module 'tensmith' has no attribute {name!r}")
         require("torch", "torch", "compiling a model")
-        return getattr(importlib.import_module(f"tensmith.interface.{modules[name]}"), name)
+        return getattr(importlib.import_module(f"tensmith.{modules[name]}"), name)

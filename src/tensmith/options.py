@@ -1,7 +1,9 @@
 """What a user asks of a build. It travels through the compiler as this one value."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tensmith.targets.cpu.isa import Isa
 
@@ -12,3 +14,4 @@ class Options:
     threads: int | None  # None leaves it to the machine that runs the model
     fallback: bool = False
     dump: Path | None = None
+    passes: tuple[Callable[[Any], Any], ...] = ()  # the user's, on the FX graph

@@ -36,6 +36,7 @@ class Boundary:
     state: Sequence[Tensor]  # the model's own tensors that it changes
     weights: Mapping[fx.Node, tuple[str, object]]  # and those that it does not, with their names
     outputs: Sequence[fx.Node]  # the tensors of the result, and then new values for inputs
+    output_places: Sequence[int]  # where those are among the results of the graph
     updates: Sequence[int]  # which input each new value is for
     reads_strides: bool  # It has operators that see how the inputs lie in memory.
 
@@ -201,22 +202,26 @@ def _find_boundary(
     inputs = [(name, given[number]) for name, number in zip(names, input_numbers, strict=True)]
     values: Any = program.graph.output_node().args[0]
     results, new_values, updates, state = [], [], [], []
-    for value, output in zip(values, signature.output_specs, strict=True):
+    for place, output in enumerate(signature.output_specs):
         if output.kind is OutputKind.USER_OUTPUT:
-            results.append(value)
+            results.append(place)
         elif output.kind is not OutputKind.TOKEN:
             changed = by_target[str(output.target)]
             if changed in weights:
                 name, tensor = weights.pop(changed)
                 inputs.append((name, changed))
                 state.append(tensor)
-            new_values.append(value)
+            new_values.append(place)
             updates.append([node for _, node in inputs].index(changed))
-    outputs = [*(results[number] for number in output_numbers), *new_values]
-    is_strided = any("as_strided" in str(node.target) for node in program.graph.nodes)
+    places = [*(results[number] for number in output_numbers), *new_values]
+    outputs, is_strided = [values[place] for place in places], reads_strides(program.graph)
     return Boundary(
-        program.graph_module, root, inputs, state, weights, outputs, updates, is_strided
+        program.graph_module, root, inputs, state, weights, outputs, places, updates, is_strided
     )
+
+
+def reads_strides(graph: fx.Graph) -> bool:
+    return any("as_strided" in str(node.target) for node in graph.nodes)
 
 
 def _find_sizes(

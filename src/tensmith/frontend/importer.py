@@ -23,7 +23,7 @@ from tensmith.frontend.aten.control import HIGHER_ORDER, Subgraph
 from tensmith.frontend.aten.scalars import PYTHON_FUNCTIONS, takes_varying_numbers
 from tensmith.frontend.capture import Capture
 from tensmith.frontend.dtypes import dtype_of, to_array, working
-from tensmith.frontend.problems import Problem, Unsupported, origin_of, report
+from tensmith.frontend.problems import AFTER_NOTE, Problem, Unsupported, origin_of, report
 from tensmith.graph.ir import Graph, IllTyped, Node, TensorType
 from tensmith.graph.safety import safety_conditions
 
@@ -71,7 +71,21 @@ class Importer:
     def import_nodes(self, nodes: Iterable[fx.Node]) -> None:
         for node in nodes:
             if node.op == "call_function":
-                self.values[node] = self._import_call(node)
+                g, outer = self.builder, self.builder.after
+                for earlier in node.meta.get(AFTER_NOTE, ()):
+                    g.follow(self._work_of(earlier))
+                value = self._import_call(node)
+                self.values[node] = (
+                    internals.tree_map_only(Node, g.in_order, value) if g.after != outer else value
+                )
+                g.after = outer
+
+    def _work_of(self, node: fx.Node) -> list[Node]:
+        """What is done when the node is. Of several results, unused ones are not waited for."""
+        value = self.values.get(node)
+        if isinstance(value, list):
+            value = [x for number, x in enumerate(value) if number in _wanted(node)] or value[:1]
+        return [x for x in internals.tree_leaves(value) if isinstance(x, Node)]
 
     def finish(self, outputs: Sequence[fx.Node], conditions: Sequence[Condition]) -> Graph:
         g = self.builder
@@ -89,10 +103,10 @@ class Importer:
     def _value(self, node: fx.Node) -> Any:
         example = node.meta.get("val")
         if node not in self.values:
-            if node.op == "get_attr":
-                self.values[node] = self._subgraph(node)
-            elif node in self.boundary.weights:
+            if node in self.boundary.weights:
                 self.values[node] = self._constant(*self.boundary.weights[node])
+            elif node.op == "get_attr":
+                self.values[node] = self._subgraph(node)
             elif isinstance(example, torch.SymInt) and self.sizes.knows(example):
                 return self.sizes.size(example)
             elif node.op == "placeholder" and isinstance(example, int | float | str | None):
@@ -172,9 +186,7 @@ class Importer:
             raise Unsupported("one of its settings depends on the data")
         g.expected = [kind and TensorType(working(kind.dtype), kind.shape) for kind in types]
         g.examples = fx.node.map_arg(given, lambda x: x.meta.get("val"))
-        g.wanted = {
-            user.args[1] for user in node.users if user.target is operator.getitem and user.users
-        }
+        g.wanted = _wanted(node)
         result = rule(g, *arguments)
         is_exact = is_aten and getattr(node.target, "is_view", False)
         values = result if isinstance(result, list) else [result]
@@ -218,3 +230,8 @@ class Importer:
         if example.device.type != "cpu":
             raise Unsupported(f"it gives a tensor on {example.device}")
         return TensorType(dtype_of(example.dtype), tuple(map(self.sizes.size, example.shape)))
+
+
+def _wanted(node: fx.Node) -> set[Any]:
+    """The numbers of a node's results that are used."""
+    return {user.args[1] for user in node.users if user.target is operator.getitem and user.users}

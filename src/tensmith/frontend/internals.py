@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch._decomp import get_decompositions
 from torch._dynamo.exc import UserError
+from torch._inductor.fx_passes import control_dependencies as control_dependencies
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.export import ExportedProgram
 from torch.export.dynamic_shapes import _DimHint
@@ -146,3 +147,13 @@ def path_of_source(source: str) -> str:
 def memory_of(tensor: Tensor) -> int:
     """Equal for two tensors, traced or real, that are views of one allocation."""
     return int(tensor.untyped_storage()._cdata)
+
+
+def mutates(target: object) -> bool:
+    return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+def fake_mode_of(examples: Iterable[Any]) -> FakeTensorMode:
+    """The mode that these stand-ins belong to."""
+    modes = (x.fake_mode for x in examples if isinstance(x, FakeTensor))
+    return next(modes, None) or FakeTensorMode(allow_non_fake_inputs=True)

@@ -11,7 +11,7 @@ from torch import fx
 from tensmith.core.symbolic import Symbol
 from tensmith.frontend.capture import Capture
 from tensmith.frontend.importer import Importer
-from tensmith.frontend.problems import Problem, report
+from tensmith.frontend.problems import AFTER_NOTE, Problem, report
 from tensmith.graph.ir import Graph
 
 
@@ -86,7 +86,9 @@ def _levels(capture: Capture, nodes: Sequence[fx.Node], failed: set[fx.Node]) ->
         if is_number and capture.sizes.knows(example):
             continue
         operands = [x for x in node.all_input_nodes if x in levels]
-        level = max((levels[x] for x in operands), default=0)
+        level = max(
+            (levels.get(x, 0) for x in (*operands, *node.meta.get(AFTER_NOTE, ()))), default=0
+        )
         if node.target is operator.getitem:
             levels[node] = level
         elif (

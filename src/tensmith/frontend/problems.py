@@ -16,6 +16,7 @@ from tensmith.frontend.recurrent import NAMES
 
 # PyTorch records only the frames of `forward` methods, so we note the user's line on each node.
 SOURCE_NOTE = "tensmith_source"
+AFTER_NOTE = "tensmith_after"  # in a node's `meta`: the nodes that it must follow
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"

@@ -70,7 +70,12 @@ class Sizes:
             )
             for n, tensor in enumerate(inputs)
         ]
-        for extent in list(symbolic.values())[:1]:
+        self._traced = list(symbolic.values())[:1]
+        self.note_guards()
+
+    def note_guards(self) -> None:
+        """Takes on all that the tracer has assumed so far."""
+        for extent in self._traced:
             for guard in internals.guards_beside(extent):
                 self.assume(guard)
 

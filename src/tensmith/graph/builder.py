@@ -1,6 +1,6 @@
 """Builds a graph node by node, checking types as it goes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tensmith.core.dtypes import Array, DType, Number, convert
 from tensmith.core.origin import Origin
@@ -40,6 +40,15 @@ class GraphBuilder:
     ) -> Graph:
         nodes, inputs = tuple(self.nodes), tuple(self.inputs)
         return Graph(nodes, inputs, tuple(outputs), tuple(dimensions), tuple(conditions))
+
+    def follow(self, nodes: Iterable[Node]) -> None:
+        """Orders new nodes after these too. A source is there from the start."""
+        earlier = (node for node in nodes if not isinstance(node.op, ops.Source))
+        self.after = tuple(dict.fromkeys((*self.after, *earlier)))
+
+    def in_order(self, x: Node) -> Node:
+        """`x`, or a copy if it does not yet follow all that new nodes do."""
+        return x if set(self.after) <= set(x.after) else self.apply("copy", x)
 
     def results(self, op: ops.Control, *operands: Node) -> list[Node]:
         """Adds a loop or a branch."""

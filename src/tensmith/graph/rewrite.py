@@ -19,19 +19,26 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
     """Applies `rule` once to each node, operands first, and drops the nodes that die.
 
     What a rule builds inherits the origins and the ordering edges of the node that it replaces.
+    A constant or an older node cannot take on edges, so they pass to whatever comes after it.
     """
     builder = GraphBuilder()
     new: dict[Node, Node] = {}
+    passed: dict[Node, tuple[Node, ...]] = {}
     for node in graph.nodes:
-        builder.origins = node.origins
-        builder.after = tuple(dict.fromkeys(new[earlier] for earlier in node.after))
+        builder.origins, builder.after = node.origins, ()
+        builder.follow(new[earlier] for earlier in node.after)
+        for earlier in (*node.operands, *node.after) if passed else ():
+            builder.follow(passed.get(earlier, ()))
         operands = tuple(new[operand] for operand in node.operands)
-        result = rule(builder, node, operands) or builder.add(node.op, *operands)
+        result = new[node] = rule(builder, node, operands) or builder.add(node.op, *operands)
         if result.type != node.type:
             raise CompilerBug(f"a rule replaced {node} with {result}")
         if not set(builder.after) <= set(result.after):
-            result = builder.apply("copy", result)  # an older node cannot take on the edges
-        new[node] = result
+            passed[node] = builder.after
+    for node in dict.fromkeys(graph.outputs):
+        if node in passed:
+            builder.origins, builder.after = node.origins, passed[node]
+            new[node] = builder.apply("copy", new[node])
     outputs = [new[output] for output in graph.outputs]
     return remove_dead_code(builder.finish(outputs, graph.dimensions, graph.conditions))
 

@@ -12,10 +12,11 @@ from tensmith.errors import TensmithError
 from tensmith.frontend import internals
 from tensmith.frontend.calls import bind
 from tensmith.frontend.problems import SOURCE_NOTE, origin_of
+from tensmith.frontend.user_passes import PassFailed
 from tensmith.interface.aliases import Aliases
 from tensmith.interface.compiled import KEPT_BUILDS, CompiledModel, compile, warn_caller
 
-_OPTIONS = ("threads", "fallback", "dump")
+_OPTIONS = ("threads", "passes", "fallback", "dump")
 _NEEDS_GRADIENTS = (
     "Tensmith compiles for inference, and this call needs gradients, so it runs in PyTorch. "
     "For compiled code, call the model under torch.no_grad() or torch.inference_mode()."
@@ -115,7 +116,7 @@ class _Runner:
             call = bind(model._signature, (given,), {})
             build = model._serving(call)
         except TensmithError as error:
-            if not self.settings["fallback"]:
+            if not self.settings["fallback"] or isinstance(error, PassFailed):
                 raise
             self.gave_up = True
             warn_caller(f"a graph runs in PyTorch, because {error}")

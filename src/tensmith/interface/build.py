@@ -15,13 +15,14 @@ from tensmith.describe import Interface
 from tensmith.dumping import Dump
 from tensmith.errors import TensmithError
 from tensmith.frontend.calls import Call
-from tensmith.frontend.capture import capture_model, capture_program
+from tensmith.frontend.capture import Boundary, capture_model, capture_program
 from tensmith.frontend.dtypes import to_array, to_memory, to_tensor
 from tensmith.frontend.dynamic import Axes
 from tensmith.frontend.importer import CannotCompile, import_graph
 from tensmith.frontend.partition import Part, partition
 from tensmith.frontend.problems import Problem, tabulate
 from tensmith.frontend.trees import flatten
+from tensmith.frontend.user_passes import apply_passes
 from tensmith.interface.comparison import disagreement
 from tensmith.interface.effects import overwrite, undone
 from tensmith.interface.fallback import Mixture
@@ -39,9 +40,10 @@ class Build:
         self, model: Callable[..., Any] | ExportedProgram, call: Call, axes: Axes, options: Options
     ) -> None:
         if isinstance(model, ExportedProgram):
-            self.capture = capture_program(model, call)
+            traced = capture_program(model, call)
         else:
-            self.capture = capture_model(model, call, axes)
+            traced = capture_model(model, call, axes)
+        self.capture = apply_passes(traced, options.passes)
         self.options = options
         # Enough to trace again, without keeping the caller's data alive.
         shapes = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in call.tensors]
@@ -51,7 +53,11 @@ class Build:
         self.pack()
         if axes and not isinstance(model, ExportedProgram):
             lowest = self.capture.sizes.lowest()
-            self.distrusted = [sizes for sizes in lowest if self._differs(model, call, sizes)]
+            # A pass may change the results on purpose, so then it is the trace that is compared.
+            compute = (
+                functools.partial(_interpret, traced.boundary) if options.passes else self._compute
+            )
+            self.distrusted = [at for at in lowest if self._differs(compute, model, call, at)]
             if self.distrusted:
                 self.pack()
 
@@ -153,8 +159,14 @@ class Build:
                     "memory: pass a contiguous copy of it"
                 )
 
-    def _differs(self, model: Callable[..., Any], call: Call, sizes: Mapping[Symbol, int]) -> bool:
-        """Whether eager gives other results than this build at these sizes, or none."""
+    def _differs(
+        self,
+        compute: Callable[[Sequence[Tensor]], list[Tensor]],
+        model: Callable[..., Any],
+        call: Call,
+        sizes: Mapping[Symbol, int],
+    ) -> bool:
+        """Whether eager gives other results than `compute` at these sizes, or none."""
         boundary = self.capture.boundary
         expected = self.capture.sizes.input_shapes[: len(call.tensors)]
         shapes = tuple(torch.Size(evaluate(n, sizes) for n in shape) for shape in expected)
@@ -169,7 +181,7 @@ class Build:
         ):
             random_state = torch.get_rng_state()
             try:
-                results = self._compute([*tensors, *boundary.state])
+                results = compute([*tensors, *boundary.state])
                 torch.set_rng_state(random_state)
                 args, kwargs = call.unpack(call.arguments.build(iter(tensors)))
                 structure = flatten(model(*args, **kwargs), references, "result")
@@ -177,6 +189,14 @@ class Build:
                 return True
             references += [[*tensors, *state()][number] for number in boundary.updates]
             return structure != self.capture.results or bool(disagreement(results, references))
+
+
+def _interpret(boundary: Boundary, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Runs a captured graph in PyTorch."""
+    given: dict[Any, Any] = {node: value for node, (_, value) in boundary.weights.items()}
+    given |= {node: tensor for (_, node), tensor in zip(boundary.inputs, tensors, strict=True)}
+    results = boundary.module(*map(given.get, boundary.module.graph.find_nodes(op="placeholder")))
+    return [results[place].clone() for place in boundary.output_places]
 
 
 def _probe(example: Tensor, shape: torch.Size) -> Tensor:

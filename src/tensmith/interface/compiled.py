@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from tensmith import hooks, pipeline
@@ -44,6 +44,7 @@ def compile(
     target: str = "native",
     threads: int | None = None,
     dynamic_shapes: Any = None,
+    passes: Sequence[Callable[[fx.Graph], fx.Graph | None]] | None = None,
     fallback: bool = False,
     dump: str | os.PathLike[str] | None = None,
 ) -> "CompiledModel":
@@ -65,11 +66,21 @@ def compile(
     if not isinstance(dump, str | os.PathLike | None):
         raise TensmithError(f"dump must be the path of a folder, got {type(dump).__name__}")
     threads = None if threads is None else resolve_threads(threads)
-    options = Options(native_isa(), threads, bool(fallback), None if dump is None else Path(dump))
+    folder = None if dump is None else Path(dump)
+    options = Options(native_isa(), threads, bool(fallback), folder, _checked_passes(passes))
     compiled = CompiledModel(model, options, dynamic_shapes)
     if example_inputs is not None or example_kwargs is not None:
         compiled._build_for(bind(compiled._signature, *examples(example_inputs, example_kwargs)))
     return compiled
+
+
+def _checked_passes(passes: object) -> tuple[Callable[[Any], Any], ...]:
+    if not isinstance(passes, list | tuple | None):
+        raise TensmithError(f"passes must be a list of functions, got {type(passes).__name__}")
+    for number, function in enumerate(passes or (), 1):
+        if not callable(function):
+            raise TensmithError(f"pass {number} must be a function, got {type(function).__name__}")
+    return tuple(passes or ())
 
 
 def examples(args: object, kwargs: object) -> tuple[Sequence[Any], Mapping[str, Any]]:

@@ -16,35 +16,34 @@ from tensmith.graph.rewrite import rewrite
 
 
 def fold_scales(graph: Graph) -> Graph:
-    users = graph.users()
-    needed = {*graph.outputs, *graph.ordered_nodes()}
-    # The last node of each run of channel-wise steps that starts at a product of constant weights.
-    runs: dict[Node, list[Node]] = {}
+    users, outputs, ordered = graph.users(), set(graph.outputs), graph.ordered_nodes()
+    # The product takes the new weights, the last step adds the shift, and the others do nothing.
+    weights: dict[Node, Array] = {}
+    shifts: dict[Node, tuple[Array, list[Node]]] = {}
+    absorbed: set[Node] = set()
     for node in graph.nodes:
         if isinstance(node.op, ops.Conv | ops.MatMul) and _has_plain_weights(node):
             run = [node]
-            while run[-1] not in needed and len(users[run[-1]]) == 1:
+            while run[-1] not in outputs and len(users[run[-1]]) == 1:
                 (user,) = users[run[-1]]
-                if user.after or not _is_channel_step(user, run[-1], _channel_axis(node)):
+                if not _is_channel_step(user, run[-1], _channel_axis(node)):
                     break
                 run.append(user)
-            if any(step.op == ops.Elementwise("multiply") for step in run):
-                runs[run[-1]] = run
-    copies: dict[Node, Node] = {}
+            scales = any(step.op == ops.Elementwise("multiply") for step in run)
+            if scales and (folded := _combine(node, run[1:])):
+                weights[node], shifts[run[-1]] = folded[0], (folded[1], run[1:-1])
+                absorbed.update(run[1:-1])
 
     def fold(builder: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node | None:
-        copies.update(zip(node.operands, operands, strict=True))
-        if node not in runs:
-            return None
-        product, *steps = runs[node]
-        folded = _combine(product, steps)
-        if folded is None:
-            return None
-        weights, shift = map(builder.constant, folded)
-        builder.origins = product.origins
-        result = builder.add(product.op, copies[product.operands[0]], weights)
-        builder.origins = tuple(origin for step in steps for origin in step.origins)
-        return builder.apply("add", result, shift)
+        if node in weights:
+            return builder.add(node.op, operands[0], builder.constant(weights[node]))
+        if node in shifts:
+            shift, steps = shifts[node]
+            # A step with a place in the order is not said to run later than that.
+            earlier = (origin for step in steps if step not in ordered for origin in step.origins)
+            builder.origins = (*earlier, *node.origins)
+            return builder.apply("add", operands[0], builder.constant(shift))
+        return operands[0] if node in absorbed else None
 
     return rewrite(graph, fold)
 

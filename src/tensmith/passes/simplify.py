@@ -23,9 +23,8 @@ def simplify(graph: Graph) -> Graph:
             return None
         if node.type.size == 0 and node.dtype not in HALVES:
             return builder.full(node.shape, 0, node.dtype)
-        # Looking through an operand would lose the ordering edges that lead into it.
-        if any(operand.after for operand in operands):
-            return None
+        for operand in operands:  # Rules look through these, and must not lose their edges.
+            builder.follow(operand.after if isinstance(operand.op, ops.View | ops.Pad) else ())
         rule = _RULES.get(type(node.op))
         return rule(builder, node, operands) if rule else None
 
@@ -72,6 +71,8 @@ def _skip_function(node: Node, operands: Operands) -> Node | None:
     if not isinstance(node.op, ops.Elementwise):
         return None
     function = node.op.function
+    if function == "copy":
+        return operands[0]
     if function == "select" and (condition := _literal(operands[0])) is not None:
         return operands[1 if condition else 2]
     neutral: dict[str, Number] = {"multiply": 1, "divide": 1}

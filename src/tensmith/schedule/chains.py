@@ -14,6 +14,7 @@ from tensmith.core.symbolic import Size, typical
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
 from tensmith.schedule.fusion import Stage
+from tensmith.schedule.ordering import Precedence, data_keeps_order
 
 ROW_AXIS = 2
 _LONGEST_CHAIN = 8
@@ -55,26 +56,38 @@ class Chain:
         return bands[::-1]
 
 
-def form_chains(graph: Graph, stages: Sequence[Stage], machine: Machine) -> list[Chain]:
+def form_chains(
+    graph: Graph, stages: Sequence[Stage], precedence: Precedence[Stage], machine: Machine
+) -> list[Chain]:
     """Every stage in one chain, most of them alone, in launch order."""
     readers = Counter(node for stage in stages for node in stage.reads)
     readers.update(graph.outputs)
-    ordered = graph.ordered_nodes()
     paths: dict[Node, list[Stage]] = {}  # by the root at their end
-    for stage in stages:
-        if _runs_by_rows(stage) and ordered.isdisjoint(stage.nodes):
-            source = _window_node(stage).operands[0]
-            readings = sum(node.operands.count(source) for node in stage.nodes)
-            is_private = readers[source] == 1 and readings == 1
-            paths[stage.root] = paths.pop(source, []) if is_private else []
-            paths[stage.root].append(stage)
+    tied = precedence.joined({})  # in which the stages of a path lead to each other
+    for stage in filter(_runs_by_rows, stages):
+        source = _window_node(stage).operands[0]
+        readings = sum(node.operands.count(source) for node in stage.nodes)
+        is_private = readers[source] == 1 and readings == 1
+        if is_private and source in paths and _keeps_order([*paths[source], stage], tied):
+            tied.add(stage, paths[source][-1:])
+            paths[stage.root] = [*paths.pop(source), stage]
+        else:
+            paths[stage.root] = [stage]
+
     chains = {chain.stages[-1]: chain for path in paths.values() for chain in _cut(path, machine)}
-    chained = {stage for chain in chains.values() for stage in chain.stages}
-    return [
-        chains.get(stage, Chain((stage,)))
-        for stage in stages
-        if stage in chains or stage not in chained
-    ]
+    lasts = {stage: last for last, chain in chains.items() for stage in chain.stages}
+    order = precedence.joined(lasts).arrange([s for s in stages if lasts.get(s, s) is s])
+    return [chains.get(stage, Chain((stage,))) for stage in order]
+
+
+def _keeps_order(path: Sequence[Stage], precedence: Precedence[Stage]) -> bool:
+    """Whether the last stage of a path may take turns with the others."""
+    outside = {later for stage in path[:-1] for later in precedence.later[stage]}.difference(path)
+    nodes = [node for stage in path for node in stage.nodes]
+    awaited = {earlier for node in path[-1].nodes for earlier in node.after}.intersection(nodes)
+    return not precedence.leads(outside, path[-1]) and all(
+        data_keeps_order(earlier, nodes) for earlier in awaited
+    )
 
 
 def _window_node(stage: Stage) -> Node:

@@ -2,7 +2,7 @@
 
 Nodes are visited from last to first. One joins the stage of its readers if they are all in the
 same stage and no element would be computed twice; otherwise it starts a stage. A view joins every
-stage that reads it. Stages run in the order of their roots, so fusion can make no cycle.
+stage that reads it. Stages run in the order of their roots, unless an ordering edge says otherwise.
 """
 
 from collections import defaultdict
@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from tensmith.core.shapes import Shape
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
+from tensmith.schedule.ordering import Precedence, data_keeps_order
 
 # These have a kernel of their own, which takes the rest of the stage as its epilogue.
 ANCHORS = (ops.PackedMatMul, ops.PackedConv, ops.DepthwiseConv, ops.Pool, ops.Attention)
@@ -105,26 +106,28 @@ class _Use:
         )
 
 
-def fuse(graph: Graph, stored: Collection[Node]) -> list[Stage]:
-    """The stages in launch order. Each node of `stored` is the root of one."""
-    position = {node: number for number, node in enumerate(graph.nodes)}
+def fuse(graph: Graph, stored: Collection[Node]) -> tuple[list[Stage], Precedence[Stage]]:
+    """The stages in an order that they can run in. Each node of `stored` is the root of one."""
     ordered = graph.ordered_nodes()
     frames, epilogues = _find_row_values(graph), _find_epilogues(graph, stored)
     uses: defaultdict[Node, set[_Use]] = defaultdict(set)
-    deadlines: dict[Node, int] = {}  # the position of the first root that must not come earlier
-    stages = []
+    waiting: defaultdict[Node, set[Stage]] = defaultdict(set)  # for a node, without reading it
+    stages, precedence = [], Precedence[Stage]()
     for node in reversed(graph.nodes):
-        if isinstance(node.op, ops.Source | ops.Result):
+        readings, followers = uses.pop(node, set()), waiting.pop(node, set())
+        readers = {use.stage for use in readings}
+        is_view = isinstance(node.op, ops.View) and node not in stored
+        if isinstance(node.op, ops.Source | ops.Result) or (is_view and not readings):
+            for earlier in (*node.operands, *node.after):  # It is no work of its own.
+                waiting[earlier] |= readers | followers
             continue
-        readings = uses.pop(node, set())
         fusible = node not in stored and all(use.depth < _DEPTH_LIMIT for use in readings)
-        if not (fusible and isinstance(node.op, ops.View) and node not in ordered):
-            on_time = all(
-                position[use.stage.root] <= deadlines.get(node, len(position)) for use in readings
-            )
-            if not (fusible and on_time and _may_join(node, readings, frames, epilogues)):
+        if not (fusible and is_view and node not in ordered):
+            joins = fusible and _may_join(node, readings, frames, epilogues)
+            if not (joins and _is_on_time(node, next(iter(readers)), followers, precedence)):
                 stages.append(Stage(node))
                 readings = {_Use(stages[-1])}
+            precedence.add(next(iter(readings)).stage, readers | followers)
         for stage in {use.stage for use in readings}:
             stage.nodes.append(node)
             if isinstance(node.op, ANCHORS):
@@ -134,15 +137,22 @@ def fuse(graph: Graph, stored: Collection[Node]) -> list[Stage]:
                 stage.per_row.append(node)
                 readings = {replace(use, repeated=False) for use in readings}
             for earlier in node.after:
-                deadlines[earlier] = min(
-                    deadlines.get(earlier, len(position)), position[stage.root]
-                )
+                waiting[earlier].add(stage)
         for number, operand in enumerate(node.operands):
             uses[operand].update(use.through(node, number) for use in readings)
     for stage in stages:
         stage.nodes.reverse()
         stage.per_row.reverse()
-    return stages[::-1]
+    return precedence.arrange(stages[::-1]), precedence
+
+
+def _is_on_time(
+    node: Node, stage: Stage, followers: set[Stage], precedence: Precedence[Stage]
+) -> bool:
+    """Whether what must follow a node still can, if the node is computed in this stage."""
+    if stage in followers and not data_keeps_order(node, stage.nodes[::-1]):
+        return False
+    return not precedence.leads(followers - {stage}, stage)
 
 
 def _sets_frame(node: Node, readings: set[_Use]) -> bool:

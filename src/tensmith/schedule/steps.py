@@ -37,7 +37,7 @@ class Schedule:
 def schedule(graph: Graph, machine: Machine) -> Schedule:
     graph = _separate_outputs(_store_control_operands(graph))
     layouts = choose_layouts(graph)
-    chains = form_chains(graph, fuse(graph, layouts.stored), machine)
+    chains = form_chains(graph, *fuse(graph, layouts.stored), machine)
     return Schedule(graph, layouts.of, _nest(graph, chains), _gather_steps(graph, chains))
 
 
@@ -114,7 +114,9 @@ def _gather_steps(graph: Graph, chains: Sequence[Chain]) -> tuple[tuple[Chain, .
         for stage in chain.stages:
             for node in stage.reads:
                 readers[node].add(number)
-    ordered = graph.ordered_nodes()
+    awaited = {earlier for node in graph.nodes for earlier in node.after}
+    for node in reversed(graph.nodes):
+        awaited.update(node.operands if node in awaited and isinstance(node.op, ops.View) else ())
     steps = {number: [chain] for number, chain in enumerate(chains)}
     for number, chain in enumerate(chains):
         root = chain.stages[-1].root
@@ -122,7 +124,7 @@ def _gather_steps(graph: Graph, chains: Sequence[Chain]) -> tuple[tuple[Chain, .
             (reader,) = readers[root]
             is_part = set(map(id, root.origins)) <= set(map(id, origins([chains[reader]])))
             may_wait = reader == number + 1 or all(
-                ordered.isdisjoint(stage.nodes)
+                awaited.isdisjoint(stage.nodes)
                 for member in steps[number]
                 for stage in member.stages
             )
