@@ -16,6 +16,7 @@ from torch.export import Dim
 
 import tensmith
 from benchmarks import models, zoo
+from tensmith import builder
 from tensmith.cli.timing import burst, wait_until_idle
 from tensmith.frontend.internals import tree_leaves
 from tensmith.interface.backend import compile_graph
@@ -99,7 +100,27 @@ def depth(names: list[str]) -> None:
     print(f"100 layers {short:.1f} s   1000 layers {long:.1f} s   ratio {long / short:.1f}")
 
 
-PARTS = {part.__name__: part for part in (architectures, dynamic, backend, depth)}
+def by_hand(names: list[str]) -> None:
+    """A product with weights, and one of two inputs, from PyTorch and from the builder."""
+    x, y = torch.randn(2, 512, 512)
+    for label, inputs in (("x @ weights", (x,)), ("x @ y", (x, y))):
+        ir = builder.Ir()
+        with ir.main_graph:
+            feed = {builder.h2d_stream(z.shape, builder.float32): z.numpy() for z in inputs}
+            a, b, *_ = (*map(builder.ops.host_load, feed), builder.variable(y))
+            result = builder.d2h_stream(x.shape, builder.float32)
+            builder.ops.host_store(result, a @ b)
+        session = builder.Session(ir)
+        fast = tensmith.compile(lambda a, b=y: a @ b, inputs)
+        calls = [partial(fast, *inputs), partial(_first_output, session, feed)]
+        show(label, ("PyTorch's graph", "the builder's"), calls)
+
+
+def _first_output(session: builder.Session, feed: dict[Any, Any]) -> Tensor:
+    return torch.from_numpy(next(iter(session.run(feed).values())))
+
+
+PARTS = {part.__name__: part for part in (architectures, dynamic, backend, by_hand, depth)}
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from tensmith.targets.cpu.storage import allocate
 
 FLAGS = ("-O2", "-w", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno")
 
+ZIG = (sys.executable, "-m", "ziglang", "cc")
 SANITIZING = ("cc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 # Older sanitizers clash with newer kernels' random addresses.
 UNRANDOMISED = ("env", "ASAN_OPTIONS=detect_leaks=0", "setarch", "-R")

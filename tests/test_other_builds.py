@@ -1,19 +1,16 @@
 """One model with every kind of kernel: on NEON, under sanitizers, and through other compilers."""
 
 import shutil
-import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 from oracle import RUNNABLE, assert_same, eager, graph_of, native
-from standalone import SANITIZING, UNRANDOMISED, run_standalone
+from standalone import SANITIZING, UNRANDOMISED, ZIG, run_standalone
 from torch import nn
 
 from tensmith.runtime import host
 from tensmith.targets.cpu.isa import NEON
-
-ZIG = (sys.executable, "-m", "ziglang", "cc")
 
 
 class Everything(nn.Module):
@@ -33,7 +30,8 @@ class Everything(nn.Module):
         y = F.scaled_dot_product_attention(
             *self.mix(self.norm(tokens)).chunk(3, -1), is_causal=True
         )
-        return F.gelu(y).log_softmax(-1), y.abs().sqrt().tanh().argmax(1), ids.cumsum(1) > 9
+        picked = torch.where(ids.to(torch.int8) > 3, ids * 1.5, -1e9)
+        return F.gelu(y).log_softmax(-1), y.abs().sqrt().tanh().argmax(1), ids.cumsum(1) > 9, picked
 
 
 @pytest.fixture(scope="module")

@@ -37,8 +37,8 @@ and shapes that depend on the data. PyTorch's decompositions lead most other ope
 packed, run as native loops and branches. What is not compiled is refused by name, or left to
 PyTorch by `fallback=True`.
 
-The types are bool, uint8, int8 to int64, float16, bfloat16, float32 and float64. Only float32 has
-tuned products. 16-bit floats are computed, and their weights stored, in float32, so
+The types are bool, uint8, int8 to int64, float16, bfloat16, float32, float64, and the four FP8 types
+e4m3fn, e5m2, e4m3fnuz and e5m2fnuz. Floats narrower than float32 are computed in it, so
 they escape the roundings and overflows that a few of PyTorch's kernels have on the way.
 
 ## Where results may differ from eager
@@ -47,6 +47,7 @@ they escape the roundings and overflows that a few of PyTorch's kernels have on 
   last place. Attention takes a weight below 1e-38 for zero.
 - Among equal elements, `topk`, `kthvalue`, `median` and an unstable `sort` give the first position.
 - Of two writes to one place by a scatter, the later wins.
+- A NaN may have other bits, which only a view as an integer type shows.
 - `empty` gives zeros. A float that an integer type cannot hold converts as the CPU does it.
 
 ## Limits

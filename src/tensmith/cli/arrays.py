@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.format import MAGIC_PREFIX, write_array
 
+from tensmith.core.dtypes import EXOTIC, unsigned
 from tensmith.errors import TensmithError
 from tensmith.runtime.files import replacing
 
@@ -43,6 +44,9 @@ def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """Writes the file whole or not at all. An `.npy` file takes one array, and drops its name."""
+    arrays = {
+        n: x.view(unsigned(x.dtype)) if x.dtype.name in EXOTIC else x for n, x in arrays.items()
+    }
     try:
         with replacing(path) as file:
             if path.suffix == ".npy":

@@ -11,6 +11,7 @@ from tensmith.runtime.manifest import SizeRange
 MAX_ELEMENTS = 1 << 31
 DTYPES = (
     *("float32", "float64", "float16", "bfloat16"),
+    *("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"),
     *("int64", "int32", "int16", "int8", "uint8", "bool"),
 )
 

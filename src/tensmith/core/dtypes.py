@@ -12,9 +12,15 @@ Number: TypeAlias = bool | int | float
 BOOL: DType = np.dtype("bool")
 UINT8: DType = np.dtype("uint8")
 INT8: DType = np.dtype("int8")
+UINT16: DType = np.dtype("uint16")
+UINT32: DType = np.dtype("uint32")
 INT16: DType = np.dtype("int16")
 INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
+FLOAT8_E4M3FN: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+FLOAT8_E5M2: DType = np.dtype(ml_dtypes.float8_e5m2)
+FLOAT8_E4M3FNUZ: DType = np.dtype(ml_dtypes.float8_e4m3fnuz)
+FLOAT8_E5M2FNUZ: DType = np.dtype(ml_dtypes.float8_e5m2fnuz)
 FLOAT16: DType = np.dtype("float16")
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype("float32")
@@ -23,8 +29,24 @@ FLOAT64: DType = np.dtype("float64")
 INTEGERS = (UINT8, INT8, INT16, INT32, INT64)
 FLOATS = (FLOAT32, FLOAT64)
 NUMBERS = (*INTEGERS, *FLOATS)
-HALVES = (FLOAT16, BFLOAT16)  # only stored and cast; arithmetic on them is done in float32
-DTYPES = (BOOL, *NUMBERS, *HALVES)
+FLOAT8S = (FLOAT8_E4M3FN, FLOAT8_E5M2, FLOAT8_E4M3FNUZ, FLOAT8_E5M2FNUZ)
+# These two kinds are only stored and cast. Arithmetic on them is done in a wider type.
+NARROW_FLOATS = (*FLOAT8S, FLOAT16, BFLOAT16)
+WIDE_UNSIGNED = (UINT16, UINT32)
+DTYPES = (BOOL, *NUMBERS, *NARROW_FLOATS, *WIDE_UNSIGNED)
+
+# The types that NumPy lacks. PyTorch's bridge to it, and `.npy` files, carry them as their bits.
+EXOTIC = {dtype.name: dtype for dtype in (BFLOAT16, *FLOAT8S)}
+
+
+def working(dtype: DType) -> DType:
+    """The type that arithmetic on this one is done in."""
+    return FLOAT32 if dtype in NARROW_FLOATS else INT64 if dtype in WIDE_UNSIGNED else dtype
+
+
+def unsigned(dtype: DType) -> DType:
+    """The unsigned integer of the same width."""
+    return np.dtype(f"u{dtype.itemsize}")
 
 
 def convert(value: Number, dtype: DType) -> Number:

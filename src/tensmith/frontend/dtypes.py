@@ -1,13 +1,39 @@
 """PyTorch's element types and ours, and tensors as arrays."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from tensmith.core.dtypes import BFLOAT16, DTYPES, FLOAT32, HALVES, INT16, Array, DType
+from tensmith.core.dtypes import (
+    DTYPES,
+    EXOTIC,
+    WIDE_UNSIGNED,
+    Array,
+    DType,
+    unsigned,
+)
 from tensmith.frontend import internals
 from tensmith.frontend.problems import Unsupported
 
-_DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.name): dtype for dtype in DTYPES}
+
+def _cast_of_infinity(dtype: torch.dtype) -> float:
+    with internals.outside_tracing():
+        return torch.tensor(math.inf, dtype=torch.float32, device="cpu").to(dtype).item()
+
+
+_DTYPES: dict[torch.dtype, DType] = {
+    getattr(torch, dtype.name): dtype for dtype in DTYPES if dtype not in WIDE_UNSIGNED
+}
+_EXOTIC = {getattr(torch, name): dtype for name, dtype in EXOTIC.items()}
+_TORCH_EXOTIC = {ours: theirs for theirs, ours in _EXOTIC.items()}
+
+# Where PyTorch's cast stops at the largest number. Which types do so depends on its version.
+SATURATION = {
+    dtype: largest
+    for theirs, dtype in _EXOTIC.items()
+    if math.isfinite(largest := _cast_of_infinity(theirs))
+}
 
 
 def dtype_of(dtype: torch.dtype) -> DType:
@@ -16,20 +42,15 @@ def dtype_of(dtype: torch.dtype) -> DType:
     return _DTYPES[dtype]
 
 
-def working(dtype: DType) -> DType:
-    """The type that arithmetic on this one is done in."""
-    return FLOAT32 if dtype in HALVES else dtype
-
-
 def to_array(tensor: Tensor) -> Array:
-    if tensor.dtype is torch.bfloat16:
-        return tensor.detach().resolve_neg().view(torch.int16).numpy().view(BFLOAT16)
+    if tensor.dtype in _EXOTIC:
+        return to_memory(tensor.detach().resolve_neg()).view(_EXOTIC[tensor.dtype])
     return tensor.numpy(force=True)
 
 
 def to_tensor(array: Array) -> Tensor:
-    if array.dtype is BFLOAT16:
-        return torch.from_numpy(array.view(INT16)).view(torch.bfloat16)
+    if array.dtype in _TORCH_EXOTIC:
+        return torch.from_numpy(array.view(unsigned(array.dtype))).view(_TORCH_EXOTIC[array.dtype])
     return torch.from_numpy(array)
 
 

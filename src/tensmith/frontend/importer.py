@@ -1,7 +1,7 @@
 """Translates a captured graph to the graph IR, by the rules in `aten/`.
 
 A tensor becomes a node, and a size stays a size. Any other Python number that varies, such as
-the result of `.item()`, becomes a node with no axes. A 16-bit float is held as the float32 of
+the result of `.item()`, becomes a node with no axes. A narrow float is held as the float32 of
 the same value, and rounded after each operator, as PyTorch's own kernels do.
 """
 
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tensmith.core.dtypes import HALVES
+from tensmith.core.dtypes import NARROW_FLOATS, working
 from tensmith.core.origin import Origin
 from tensmith.core.shapes import Shape
 from tensmith.core.symbolic import Condition, NotStatic, Symbol
@@ -22,7 +22,7 @@ from tensmith.frontend.aten import RULES, Builder, why_no_rule
 from tensmith.frontend.aten.control import HIGHER_ORDER, Subgraph
 from tensmith.frontend.aten.scalars import PYTHON_FUNCTIONS, takes_varying_numbers
 from tensmith.frontend.capture import Capture
-from tensmith.frontend.dtypes import dtype_of, to_array, working
+from tensmith.frontend.dtypes import dtype_of, to_array
 from tensmith.frontend.problems import AFTER_NOTE, Problem, Unsupported, origin_of, report
 from tensmith.graph.ir import Graph, IllTyped, Node, TensorType
 from tensmith.graph.safety import safety_conditions
@@ -96,7 +96,7 @@ class Importer:
                 results.append(g.cast(self._value(node), self._type_of(node.meta["val"]).dtype))
             except Unsupported as reason:
                 raise report([Problem(Origin("return"), str(reason))]) from None
-        graph = g.close(results, self.sizes.dimensions)
+        graph = g.finish(results, self.sizes.dimensions)
         needed = dict.fromkeys((*conditions, *safety_conditions(graph)))
         return Graph(graph.nodes, graph.inputs, graph.outputs, graph.dimensions, tuple(needed))
 
@@ -201,7 +201,9 @@ class Importer:
         value = g.fitted(value, kind.shape)
         if value.type != TensorType(working(kind.dtype), kind.shape):
             raise CompilerBug(f"the rule for {g.origins[0]} gives {value.type}, not {kind}")
-        return g.rounded(value, kind.dtype) if kind.dtype in HALVES and not is_exact else value
+        return (
+            g.rounded(value, kind.dtype) if kind.dtype in NARROW_FLOATS and not is_exact else value
+        )
 
     def _pick(self, node: fx.Node) -> Any:
         """One of several results. A rule leaves out the last ones if it cannot compute them."""

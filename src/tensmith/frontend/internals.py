@@ -5,7 +5,7 @@ import logging
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 import torch
@@ -19,6 +19,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.export import ExportedProgram
 from torch.export.dynamic_shapes import _DimHint
 from torch.utils import _pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 Operator: TypeAlias = OpOverload
 
@@ -157,3 +158,8 @@ def fake_mode_of(examples: Iterable[Any]) -> FakeTensorMode:
     """The mode that these stand-ins belong to."""
     modes = (x.fake_mode for x in examples if isinstance(x, FakeTensor))
     return next(modes, None) or FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def outside_tracing() -> AbstractContextManager[Any]:
+    """In it, tensors are real. Dynamo imports a back end with its stand-ins in force."""
+    return _disable_current_modes()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from tensmith.core.dtypes import Array, DType, Number, convert
+from tensmith.core.dtypes import INT64, Array, DType, Number, convert
 from tensmith.core.origin import Origin
 from tensmith.core.shapes import Shape
 from tensmith.core.symbolic import Condition, Dimension, Expr, Size
@@ -20,6 +20,7 @@ class GraphBuilder:
         # Stamped on each new node.
         self.origins: tuple[Origin, ...] = ()
         self.after: tuple[Node, ...] = ()
+        self._assertions: list[Node] = []
 
     def add(self, op: Op, *operands: Node) -> Node:
         result = op.infer(*(operand.type for operand in operands))
@@ -38,6 +39,9 @@ class GraphBuilder:
         dimensions: Sequence[Dimension] = (),
         conditions: Sequence[Condition] = (),
     ) -> Graph:
+        if self._assertions and outputs:
+            self.after = tuple(self._assertions)
+            outputs = [self.apply("copy", outputs[0]), *outputs[1:]]
         nodes, inputs = tuple(self.nodes), tuple(self.inputs)
         return Graph(nodes, inputs, tuple(outputs), tuple(dimensions), tuple(conditions))
 
@@ -113,3 +117,32 @@ class GraphBuilder:
             return x
         untouched = ((0, 0),) * (x.rank - len(margins))
         return self.add(ops.Pad((*untouched, *margins)), x, self.literal(fill, x.dtype))
+
+    def take(self, table: Node, indices: Sequence[Node], wraps: bool = False) -> Node:
+        return self.add(ops.Gather(wraps), table, *(self.cast(index, INT64) for index in indices))
+
+    def iota(self, extent: Size, trailing: int = 0) -> Node:
+        """0, 1, 2 and so on, along an axis that has `trailing` others after it."""
+        return self.reshape(self.add(ops.Iota(extent)), (extent, *(1,) * trailing))
+
+    def positions(self, x: Node, axis: int) -> Node:
+        """Each element's position along an axis, in a shape that broadcasts to that of `x`."""
+        return self.iota(x.shape[axis], x.rank - 1 - axis)
+
+    def take_along(self, x: Node, axis: int, index: Node, wraps: bool = False) -> Node:
+        """`x` with one axis replaced by all the axes of `index`."""
+        taken = self.take(self.move_axis(x, axis, 0), [index], wraps)
+        new = index.rank
+        return self.permute(
+            taken, [*range(new, new + axis), *range(new), *range(new + axis, taken.rank)]
+        )
+
+    def checked(self, x: Node, holds: Node, reason: str) -> Node:
+        """`x`, but the call fails where `holds` is false."""
+        return self.add(
+            ops.Checked(f"{self.origins[0]}: {reason}"), x, self.broadcast(holds, x.shape)
+        )
+
+    def insist(self, holds: Node, reason: str) -> None:
+        """The call fails unless this is true, even if no result depends on it."""
+        self._assertions.append(self.checked(holds, holds, reason))

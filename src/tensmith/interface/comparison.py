@@ -8,7 +8,7 @@ from torch import Tensor
 
 # Far above what another order of additions does to a deep float32 network, which is about 1e-5.
 MAX_ERROR = 1e-3
-_MAX_ROUNDINGS = 8  # the limit for narrower types, in units of their precision
+_MAX_ROUNDINGS = 8  # the limit for 16-bit floats, in units of their precision
 
 
 def disagreement(results: Sequence[Tensor], references: Sequence[Tensor]) -> str | None:
@@ -30,6 +30,7 @@ def relative_error(result: Tensor, reference: Tensor) -> float:
         return 0.0
     if not (reference.is_floating_point() or reference.is_complex()):
         return float((result != reference).double().mean())
+    result, reference = _computable(result), _computable(reference)
     same = (result == reference) | (result.isnan() & reference.isnan())
     if not (same | (result.isfinite() & reference.isfinite())).all():
         return math.inf
@@ -41,12 +42,18 @@ def relative_error(result: Tensor, reference: Tensor) -> float:
 
 def is_degenerate(reference: Tensor) -> bool:
     """Whether it holds nothing but zeros, infinities and NaNs, as a wrong result might too."""
+    reference = _computable(reference)
     return not (reference.isfinite() & (reference != 0)).any()
+
+
+def _computable(tensor: Tensor) -> Tensor:
+    """PyTorch has few operators for FP8."""
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
 
 
 def _limit(dtype: torch.dtype) -> float:
     precision = torch.finfo(dtype).eps if dtype.is_floating_point else 0.0
-    return max(MAX_ERROR, _MAX_ROUNDINGS * precision)
+    return max(MAX_ERROR, precision * (1 if dtype.itemsize == 1 else _MAX_ROUNDINGS))
 
 
 def _spelled(tensor: Tensor) -> str:

@@ -20,7 +20,7 @@ def copy_kernel(
 ) -> ir.Kernel:
     """With `row`, a counter and its limit, it fills only that row of the target."""
     k = KernelBuilder("copy", machine)
-    if 0 in shape:
+    if 0 in shape or source == target:
         return k.finish()
     inner = replace(target, strides=target.strides[1:], corner=target.corner[1:]) if row else target
     runs = merge_axes(shape, source.order, lambda i: [source.offset(i), inner.offset(i)])

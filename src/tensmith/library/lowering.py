@@ -23,6 +23,7 @@ from tensmith.library.site import Placement, Row, Site
 from tensmith.library.sorting import emit_sort
 from tensmith.schedule.chains import ROW_AXIS, Chain
 from tensmith.schedule.layout import Layout
+from tensmith.schedule.overwriting import find_heirs, updated_inputs
 from tensmith.schedule.steps import Nesting, Schedule, corners, schedule
 
 
@@ -67,7 +68,7 @@ class _Lowering:
             for node in roots
             if isinstance(node.op, ops.Control)
         }
-        self.placements = dict(given)
+        self.placements, self.heirs = dict(given), find_heirs(plan.graph)
         for node in reversed(plan.graph.nodes):  # containers before their parts
             is_held = isinstance(node.op, ops.Input | ops.Constant | ops.Result)
             if node not in given and (is_held or node in roots):
@@ -76,8 +77,13 @@ class _Lowering:
                 constants[self.placements[node].buffer] = node.op.array
 
     def _place(self, node: Node) -> Placement:
+        inherited = self._place_of_heir(node)
         if isinstance(node.op, ops.Result):
-            return self.results[node.operands[0]][node.op.position]
+            results = self.results[node.operands[0]]
+            results[node.op.position] = inherited or results[node.op.position]
+            return results[node.op.position]
+        if inherited:
+            return inherited
         if nesting := self.plan.nestings.get(node):
             outer = self.placements[nesting.container]
             corner = tuple(a + b for a, b in zip(outer.corner, nesting.corner, strict=True))
@@ -90,6 +96,16 @@ class _Lowering:
         strides = replaced(layout.strides(shape), 0, 0)
         return Placement(buffer, layout.order, strides, (0,) * node.rank, self.rings[node])
 
+    def _place_of_heir(self, node: Node) -> Placement | None:
+        heir, layouts = self.heirs.get(node), self.plan.layouts
+        if heir is None or isinstance(node.op, ops.Source):
+            return None
+        return self.placements.get(heir) if layouts[heir].order == layouts[node].order else None
+
+    def _is_in_place(self, node: Node) -> bool:
+        """Whether its first operand already lies where the node does."""
+        return self.placements.get(node.operands[0]) == self.placements[node]
+
     def launches(self, chains: Sequence[Chain]) -> tuple[ir.Launch, ...]:
         return _useful(launch for chain in chains for launch in self._lower_chain(chain))
 
@@ -98,7 +114,7 @@ class _Lowering:
         if isinstance(root.op, ops.Control):
             yield from self._lower_control(root)
             return
-        if root.type.size == 0:
+        if root.type.size == 0 or (root.op == ops.Elementwise("copy") and self._is_in_place(root)):
             return
         if len(chain.stages) == 1:
             # Each part is shared out in its own way.
@@ -126,6 +142,8 @@ class _Lowering:
         for source, target, kind in zip(operands[1:], carried, op.results, strict=False):
             yield copy_kernel(self.machine, source, target, kind.shape)
         fresh = [_whole(output.type) for output in graph.outputs[1:]]
+        for number, updated in enumerate(updated_inputs(graph)[1 : 1 + op.carried]):
+            fresh[number] = carried[number] if updated == 1 + number else fresh[number]
         inputs = [count, *carried, *operands[1 + op.carried :]]
         body = list(self._inline(graph, inputs, [flag, *fresh]))
         for number, output in enumerate(graph.outputs[1:]):
@@ -195,6 +213,7 @@ class _Lowering:
             (part, corner)
             for part, corner in zip(node.operands, corners(node), strict=False)
             if self.plan.nestings.get(part) != Nesting(node, corner)
+            and not (isinstance(node.op, ops.Scatter) and self._is_in_place(node))
         ]
 
 

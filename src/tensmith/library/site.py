@@ -147,6 +147,8 @@ class Site:
                 return self.read(node.operands[0], view.locate(index, node.operands[0].shape))
             case ops.Cast(dtype):
                 return maths.cast(k, self.read(node.operands[0], index), dtype)
+            case ops.Bitcast(dtype):
+                return k.bitcast(self.read(node.operands[0], index), dtype)
             case ops.Checked(message):
                 value, holds = (self.read(operand, index) for operand in node.operands)
                 self._check(k.apply("not", holds), index, message)

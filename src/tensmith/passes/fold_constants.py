@@ -7,7 +7,7 @@ import operator
 
 import numpy as np
 
-from tensmith.core.dtypes import BOOL, HALVES, Array
+from tensmith.core.dtypes import BOOL, NARROW_FLOATS, Array
 from tensmith.core.symbolic import Expr, NotStatic
 from tensmith.errors import TensmithError
 from tensmith.graph import ops
@@ -69,7 +69,7 @@ def _embed(builder: GraphBuilder, value: Array, may_inline: bool) -> Node:
     core = np.asarray(value[tuple(slice(1 if step == 0 else None) for step in value.strides)])
     if (
         may_inline
-        and value.dtype not in HALVES
+        and value.dtype not in NARROW_FLOATS
         and core.size
         and core.tobytes() == core.flat[0].tobytes() * core.size
     ):

@@ -7,7 +7,7 @@ select(true, a, b)             ->   a
 
 from collections.abc import Callable
 
-from tensmith.core.dtypes import BOOL, FLOATS, HALVES, Number
+from tensmith.core.dtypes import BOOL, FLOATS, NARROW_FLOATS, Number, working
 from tensmith.core.symbolic import Expr
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
@@ -21,7 +21,7 @@ def simplify(graph: Graph) -> Graph:
     def first_match(builder: GraphBuilder, node: Node, operands: Operands) -> Node | None:
         if isinstance(node.op, ops.Source):
             return None
-        if node.type.size == 0 and node.dtype not in HALVES:
+        if node.type.size == 0 and node.dtype not in NARROW_FLOATS:
             return builder.full(node.shape, 0, node.dtype)
         for operand in operands:  # Rules look through these, and must not lose their edges.
             builder.follow(operand.after if isinstance(operand.op, ops.View | ops.Pad) else ())
@@ -64,6 +64,14 @@ def _broadcast_last(builder: GraphBuilder, node: Node, operands: Operands) -> No
     cores = tuple(map(_unbroadcast, operands))
     result = _skip_function(node, cores) or builder.add(node.op, *cores)
     return builder.broadcast(result, node.shape)
+
+
+def _skip_round_trip(builder: GraphBuilder, node: Node, operands: Operands) -> Node | None:
+    (x,) = operands
+    if x.op == ops.Cast(working(node.dtype)) and x.operands[0].dtype == node.dtype:
+        builder.follow(x.after)
+        return x.operands[0]
+    return _broadcast_last(builder, node, operands)
 
 
 def _skip_function(node: Node, operands: Operands) -> Node | None:
@@ -131,7 +139,7 @@ _RULES: dict[type, Callable[[GraphBuilder, Node, Operands], Node | None]] = {
     ops.Permute: _join_permutes,
     ops.Broadcast: _join_broadcasts,
     ops.Elementwise: _broadcast_last,
-    ops.Cast: _broadcast_last,
+    ops.Cast: _skip_round_trip,
     ops.Concat: _drop_empty_parts,
     ops.Pad: _join_pads,
     ops.Scatter: _drop_empty_scatter,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensmith.core.dtypes import BFLOAT16
+from tensmith.core.dtypes import EXOTIC
 from tensmith.errors import TensmithError
 from tensmith.runtime.manifest import Manifest, TensorSpec
 
@@ -13,8 +13,8 @@ Shape = tuple[int, ...]
 
 
 def dtype_of(spec: TensorSpec) -> np.dtype:
-    if spec.dtype == BFLOAT16.name:
-        return BFLOAT16
+    if spec.dtype in EXOTIC:
+        return EXOTIC[spec.dtype]
     # Looked up, not parsed: NumPy would also read text that describes objects or records.
     scalar = np.sctypeDict.get(spec.dtype)
     if scalar is None or np.dtype(scalar).kind not in "biufc":

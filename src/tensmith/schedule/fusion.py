@@ -16,7 +16,7 @@ from tensmith.schedule.ordering import Precedence, data_keeps_order
 
 # These have a kernel of their own, which takes the rest of the stage as its epilogue.
 ANCHORS = (ops.PackedMatMul, ops.PackedConv, ops.DepthwiseConv, ops.Pool, ops.Attention)
-_POINTWISE = (ops.Elementwise, ops.Cast, ops.Checked)
+_POINTWISE = (ops.Elementwise, ops.Cast, ops.Bitcast, ops.Checked)
 # These write their result piece by piece, so they are always a root.
 _ASSEMBLERS = (ops.Concat, ops.Pad, ops.Scan, ops.Scatter, ops.Order, ops.Control)
 _KERNEL_NAMES: dict[type, str] = {

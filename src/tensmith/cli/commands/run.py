@@ -10,7 +10,7 @@ from tensmith.cli.arrays import read_arrays, write_arrays
 from tensmith.cli.destination import check_destination
 from tensmith.cli.shapes import spell_shape
 from tensmith.cli.terminal import counted, say, show_table
-from tensmith.core.dtypes import BFLOAT16
+from tensmith.core.dtypes import EXOTIC, unsigned
 from tensmith.errors import TensmithError
 from tensmith.runtime.artifact import read_artifact
 from tensmith.runtime.instance import Instance
@@ -27,14 +27,11 @@ def main(arguments: argparse.Namespace) -> None:
             "but an .npy file holds one: write an .npz file"
         )
     inputs = _bind(arguments.inputs, [spec.name for spec in artifact.manifest.inputs])
-    # An .npy file has no bfloat16, and holds its bits as uint16.
     for number, spec in enumerate(artifact.manifest.inputs):
-        if spec.dtype == BFLOAT16.name and inputs[number].dtype == np.uint16:
-            inputs[number] = inputs[number].view(BFLOAT16)
+        if spec.dtype in EXOTIC and inputs[number].dtype == unsigned(EXOTIC[spec.dtype]):
+            inputs[number] = inputs[number].view(EXOTIC[spec.dtype])
     results = dict(zip(names, Instance(artifact, arguments.threads).run(inputs), strict=True))
-    write_arrays(
-        output, {n: x.view(np.uint16) if x.dtype == BFLOAT16 else x for n, x in results.items()}
-    )
+    write_arrays(output, results)
     show_table(
         ("output", "dtype", "shape"),
         ((name, str(array.dtype), spell_shape(array.shape)) for name, array in results.items()),

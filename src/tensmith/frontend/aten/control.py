@@ -8,11 +8,11 @@ import torch
 
 from tensmith.core.dtypes import BOOL, INT64
 from tensmith.core.terms import Term
-from tensmith.frontend.aten.pointwise import sigmoid
 from tensmith.frontend.aten.table import Builder, Operand, imports
 from tensmith.frontend.problems import Unsupported
 from tensmith.frontend.recurrent import KINDS
 from tensmith.graph import ops
+from tensmith.graph.formulas import sigmoid
 from tensmith.graph.ir import Node
 
 # Adds a traced function's operators to a builder, for these arguments, and gives its results.
@@ -57,7 +57,7 @@ def _cond(
     graphs = []
     for branch in (then, otherwise):
         inner = _inside(g)
-        graphs.append(inner.close(_tensors(branch(inner, _receive(inner, operands)))))
+        graphs.append(inner.finish(_tensors(branch(inner, _receive(inner, operands)))))
     return g.results(ops.Branch(tuple(graphs)), _flag(g, flag), *_passed(operands))
 
 
@@ -70,7 +70,7 @@ def _while_loop(
     state = [inner.input("", x.dtype, x.shape) for x in carried]
     others = _receive(inner, fixed)
     state = list(_tensors(body(inner, [*state, *others])))
-    graph = inner.close([_flag(inner, *goes_on(inner, [*state, *others])), *state])
+    graph = inner.finish([_flag(inner, *goes_on(inner, [*state, *others])), *state])
     flag = _flag(g, *goes_on(g, [*carried, *fixed]))
     return g.results(ops.Loop((graph,), len(carried), None), flag, *carried, *_passed(fixed))
 
@@ -118,7 +118,7 @@ def _run_layer(
     terms = _cell(inner, kind, inner.take(seen, [step]), recalled, list(map(inner.term, old)))
     new = [term.value for term in terms]
     new[0] = _linear(inner, new[0], *narrowing) if narrowing else new[0]
-    graph = inner.close([inner.literal(True, BOOL), *new, new[0]])
+    graph = inner.finish([inner.literal(True, BOOL), *new, new[0]])
     loop = ops.Loop((graph,), len(state), x.shape[0])
     return g.results(loop, g.literal(True, BOOL), *state, *_passed(fixed))
 

@@ -6,10 +6,10 @@ from typing import Any
 from tensmith.core.shapes import Shape, dense_strides
 from tensmith.core.symbolic import product
 from tensmith.frontend.aten.indexing import scatter
-from tensmith.frontend.aten.layers import per_channel
 from tensmith.frontend.aten.table import Builder, imports
 from tensmith.frontend.problems import Unsupported
 from tensmith.graph import ops
+from tensmith.graph.formulas import per_channel
 from tensmith.graph.ir import Node
 
 Ints = Sequence[int]

@@ -6,10 +6,10 @@ from typing import Any
 
 from tensmith.core.dtypes import BOOL, FLOAT32
 from tensmith.core.symbolic import Size
-from tensmith.frontend.aten.reductions import mean
 from tensmith.frontend.aten.table import Builder, imports
 from tensmith.frontend.problems import Unsupported
 from tensmith.graph import ops
+from tensmith.graph.formulas import per_channel, standardise
 from tensmith.graph.ir import Node
 
 
@@ -27,6 +27,14 @@ def _addmm(g: Builder, bias: Node, a: Node, b: Node, beta: float, alpha: float) 
     result = g.apply("multiply", _matmul(g, a, b), alpha)
     # With a beta of zero, even a NaN in the bias is ignored.
     return result if beta == 0 else g.apply("add", result, g.apply("multiply", bias, beta))
+
+
+@imports("_scaled_mm")
+def _scaled_matmul(g: Builder, a: Node, b: Node, *arguments: Any) -> Node:
+    scale_a, scale_b, bias, scale_result, *_ = arguments
+    if scale_a.shape not in ((), (1,), (1, 1), (a.shape[0], 1)) or scale_result:
+        raise Unsupported("only scales for each operand, or each row and column, are supported")
+    return _affine(g, g.apply("multiply", _matmul(g, a, b), scale_a), scale_b, bias)
 
 
 @imports("addmv")
@@ -61,20 +69,6 @@ def _linear(g: Builder, x: Node, weights: Node, bias: Node | None) -> Node:
     return result if bias is None else g.apply("add", result, bias)
 
 
-def per_channel(g: Builder, values: Node, rank: int) -> Node:
-    """One value for each channel, shaped to broadcast along axis 1."""
-    return g.reshape(values, (values.type.size, *(1,) * (rank - 2)))
-
-
-def _standardise(g: Builder, x: Node, axes: Sequence[int], epsilon: float) -> tuple[Node, ...]:
-    """With zero mean and unit variance along the axes; then the mean, and what scaled it."""
-    centre = mean(g, x, axes)
-    deviation = g.apply("subtract", x, centre)
-    variance = mean(g, g.apply("multiply", deviation, deviation), axes)
-    scale = g.apply("divide", 1, g.apply("sqrt", g.apply("add", variance, epsilon)))
-    return g.apply("multiply", deviation, scale), centre, scale
-
-
 def _affine(g: Builder, x: Node, weight: Node | None, bias: Node | None) -> Node:
     x = x if weight is None else g.apply("multiply", x, weight)
     return x if bias is None else g.apply("add", x, bias)
@@ -89,7 +83,7 @@ def _channel_affine(g: Builder, x: Node, weight: Node | None, bias: Node | None)
 def _layer_norm(
     g: Builder, x: Node, shape: Sequence[Size], weight: Node | None, bias: Node | None, eps: float
 ) -> list[Node]:
-    result, *statistics = _standardise(g, x, range(x.rank - len(shape), x.rank), eps)
+    result, *statistics = standardise(g, x, range(x.rank - len(shape), x.rank), eps)
     return [_affine(g, result, weight, bias), *statistics]
 
 
@@ -99,7 +93,7 @@ def _group_norm(
 ) -> list[Node]:
     batch, channels, pixels, groups, eps = sizes_and_eps
     grouped = g.reshape(x, (batch, groups, channels // groups, pixels))
-    result, *statistics = _standardise(g, grouped, (2, 3), eps)
+    result, *statistics = standardise(g, grouped, (2, 3), eps)
     result = _channel_affine(g, g.reshape(result, x.shape), weight, bias)
     return [result, *(g.reshape(y, (batch, groups)) for y in statistics)]
 
@@ -131,7 +125,7 @@ def _batch_norm_of_batch(
     g: Builder, x: Node, weight: Node | None, bias: Node | None, *settings: Any
 ) -> list[Node]:
     """A layer that keeps no running statistics uses those of the batch in inference too."""
-    result, *statistics = _standardise(g, x, (0, *range(2, x.rank)), settings[-1])
+    result, *statistics = standardise(g, x, (0, *range(2, x.rank)), settings[-1])
     return [
         _channel_affine(g, result, weight, bias),
         *(g.reshape(y, x.shape[1:2]) for y in statistics),

@@ -8,9 +8,8 @@ from typing import Any
 from tensmith.core.dtypes import BOOL, FLOAT64, FLOATS, UINT8
 from tensmith.core.terms import Term
 from tensmith.frontend.aten.table import Builder, Operand, imports
+from tensmith.graph import formulas
 from tensmith.graph.ir import Node
-
-_LARGEST_UNROLLED_POWER = 64
 
 
 def formula(*names: str) -> Callable[[Callable[..., Term]], Callable[..., Term]]:
@@ -95,6 +94,9 @@ def _clamp(g: Builder, x: Node, low: Operand | None, high: Operand | None) -> No
 formula("fmax")(lambda a, b: a.differs(a).pick(b, b.differs(b).pick(a, a.call("maximum", b))))
 formula("fmin")(lambda a, b: a.differs(a).pick(b, b.differs(b).pick(a, a.call("minimum", b))))
 formula("relu")(lambda x: x.call("maximum", 0))
+formula("sigmoid")(formulas.sigmoid)
+formula("ceil")(formulas.ceil)
+formula("sign")(formulas.sign)
 formula("reciprocal")(lambda x: 1 / x)
 formula("rsqrt")(lambda x: 1 / x.call("sqrt"))
 
@@ -110,30 +112,14 @@ def _rrelu(g: Builder, x: Node, noise: Node, low: float, high: float, *_: Any) -
     return [_leaky_relu(g.t(x), g.t((low + high) / 2)).value, noise]
 
 
-@formula("sigmoid")
-def sigmoid(x: Term) -> Term:
-    return 1 / ((-x).call("exp") + 1)
-
-
 @imports("gelu")
-def _gelu(g: Builder, node: Node, approximate: str) -> Any:
-    x = g.t(node)
-    if approximate == "tanh":
-        factor = math.sqrt(2 / math.pi)
-        step = (x * (x * x).call("fma", 0.044715 * factor, factor)).call("tanh")
-    else:
-        step = (x * math.sqrt(0.5)).call("erf")
-    return (x * step.call("fma", 0.5, 0.5)).value
-
-
-@formula("ceil")
-def _ceil(x: Term) -> Term:
-    return -(-x).call("floor") if x.dtype in FLOATS else x
+def _gelu(g: Builder, x: Node, approximate: str) -> Any:
+    return formulas.gelu(g.t(x), approximate == "tanh").value
 
 
 @formula("trunc")
 def _trunc(x: Term) -> Term:
-    return (x < 0).pick(_ceil(x), x.call("floor")) if x.dtype in FLOATS else x
+    return (x < 0).pick(formulas.ceil(x), x.call("floor")) if x.dtype in FLOATS else x
 
 
 @imports("round.decimals")
@@ -142,11 +128,6 @@ def _round(g: Builder, x: Node, decimals: int) -> Any:
     if decimals < 0:
         return ((g.t(x) / scale).call("round") * scale).value
     return ((g.t(x) * scale).call("round") / scale).value
-
-
-@formula("sign")
-def _sign(x: Term) -> Term:
-    return x if x.dtype == BOOL else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
 @formula("copysign.Tensor", "copysign.Scalar")
@@ -241,39 +222,13 @@ for _side, _dunder in (("left", "__lshift__"), ("right", "__rshift__")):
 def _power(g: Builder, base: Operand, exponent: Operand) -> Any:
     x = g.t(base)
     if isinstance(exponent, int | float):
-        if abs(exponent) == 0.5:
-            return (x.call("sqrt") if exponent > 0 else 1 / x.call("sqrt")).value
         if exponent == 0 or (x.dtype == BOOL and exponent > 0):
             return x.value if exponent else g.full(g.shape, 1, g.dtype)
-        if -3 <= exponent <= _LARGEST_UNROLLED_POWER and exponent == int(exponent):
-            result = _whole_power(x, abs(int(exponent)))
-            return (result if exponent > 0 else 1 / result).value
-    return power(g, x, g.t(exponent)).value
+        if (result := formulas.plain_power(x, exponent)) is not None:
+            return result.value
+    return formulas.power(x, g.t(exponent)).value
 
 
 @imports("exp2")
 def _exp2(g: Builder, x: Node) -> Any:
-    return power(g, g.t(2), g.t(x)).value
-
-
-def _whole_power(x: Term, exponent: int) -> Term:
-    if exponent == 1:
-        return x
-    root = _whole_power(x, exponent // 2)
-    return root * root * x if exponent % 2 else root * root
-
-
-def power(g: Builder, x: Term, y: Term) -> Term:
-    if x.dtype not in FLOATS:
-        result, square = (y & 1).equals(0).pick(1, x), x
-        for bit in range(1, 8 * x.dtype.itemsize):
-            square = square * square
-            result = (y >> bit & 1).equals(0).pick(result, result * square)
-        return ((y < 0) & abs(x).differs(1)).pick(0, result)
-    # In float64, because the error of the logarithm grows with the result's exponent.
-    size = (y.to(FLOAT64) * abs(x).to(FLOAT64).call("log")).call("exp").to(x.dtype)
-    size = (y.equals(0) | x.equals(1) | (x.equals(-1) & y.equals(y))).pick(1, size)
-    is_whole = y.call("floor").equals(y)
-    is_odd = is_whole & (y * 0.5).call("floor").differs(y * 0.5)
-    result = (x.call("sign_bit") & is_odd).pick(-size, size)
-    return ((x < 0) & (x > -math.inf) & ~is_whole).pick(math.nan, result)
+    return formulas.power(g.t(2), g.t(x)).value

@@ -8,10 +8,10 @@ from tensmith.core.dtypes import BOOL, FLOATS, INT64, extremes
 from tensmith.core.symbolic import Size, maximum, product
 from tensmith.core.terms import Term
 from tensmith.frontend.aten.convolution import Ints, batched, each, padded, window_of
-from tensmith.frontend.aten.reductions import mean
 from tensmith.frontend.aten.table import Builder, imports
 from tensmith.frontend.problems import Unsupported
 from tensmith.graph import ops
+from tensmith.graph.formulas import mean
 from tensmith.graph.ir import Node
 
 

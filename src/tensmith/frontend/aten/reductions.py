@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tensmith.core.dtypes import BOOL, FLOATS, INT64
+from tensmith.core.dtypes import BOOL
 from tensmith.core.symbolic import product
-from tensmith.frontend.aten.pointwise import power
 from tensmith.frontend.aten.table import Builder, axis_of, imports
 from tensmith.frontend.problems import Unsupported
 from tensmith.graph import ops
+from tensmith.graph.formulas import below_peak, extreme, mean, power, softmax
 from tensmith.graph.ir import Node
 
 Dims = Sequence[int] | int | None
@@ -22,10 +22,6 @@ def _axes(x: Node, dims: Dims) -> list[int]:
     """To most operators, no axes means all of them."""
     listed = [dims] if isinstance(dims, int) else dims or range(x.rank)
     return [axis_of(x, dim) for dim in listed] if x.rank else []
-
-
-def mean(g: Builder, x: Node, axes: Sequence[int]) -> Node:
-    return g.apply("divide", g.reduce("add", x, axes), product(x.shape[axis] for axis in axes))
 
 
 def _reduce(function: str, g: Builder, x: Node, dims: Dims = None, *_: Any) -> Node:
@@ -76,15 +72,8 @@ def _variance(g: Builder, x: Node, dims: Dims, correction: float | None, *_: Any
 
 
 def _extreme(function: str, g: Builder, x: Node, dim: int, *_: Any) -> list[Node]:
-    """The extreme along an axis, and the first place that has it. A NaN beats every number."""
     x = g.reshape(x, x.shape or (1,))
-    axis = axis_of(x, dim)
-    best = g.reduce(function, x, [axis])
-    found = g.apply("equal", x, best)
-    if x.dtype in FLOATS:
-        found = g.apply("or", found, g.apply("not_equal", x, x))
-    places = g.apply("select", found, g.positions(x, axis), g.literal(x.shape[axis], INT64))
-    return [g.reshape(best, g.shape), g.reshape(g.reduce("minimum", places, [axis]), g.shape)]
+    return [g.reshape(y, g.shape) for y in extreme(g, function, x, axis_of(x, dim))]
 
 
 def _place_of_extreme(function: str, g: Builder, x: Node, dim: int | None, *_: Any) -> Node:
@@ -105,22 +94,15 @@ imports("cumsum")(partial(_scan, "add"))
 imports("cumprod")(partial(_scan, "multiply"))
 
 
-def _below_peak(g: Builder, x: Node, axes: Sequence[int]) -> Node:
-    x = g.operand(x)
-    return g.apply("subtract", x, g.reduce("maximum", x, axes))
-
-
 @imports("_softmax")
 def _softmax(g: Builder, x: Node, dim: int, *_: Any) -> Node:
-    axes = _axes(x, dim)
-    weights = g.apply("exp", _below_peak(g, x, axes))
-    return g.apply("multiply", weights, g.apply("divide", 1, g.reduce("add", weights, axes)))
+    return softmax(g, g.operand(x), _axes(x, dim))
 
 
 @imports("_log_softmax")
 def _log_softmax(g: Builder, x: Node, dim: int, *_: Any) -> Node:
     axes = _axes(x, dim)
-    shifted = _below_peak(g, x, axes)
+    shifted = below_peak(g, g.operand(x), axes)
     return g.apply(
         "subtract", shifted, g.apply("log", g.reduce("add", g.apply("exp", shifted), axes))
     )
@@ -135,8 +117,8 @@ def _distance(g: Builder, a: Node, b: Node, order: float) -> Node:
         terms = ((gap > 0).pick(1, gap), gap, gap * gap)
         total = g.term(g.reduce("add", terms[int(order)].value, axes))
         return g.reshape((total.call("sqrt") if order == 2 else total).value, g.shape)
-    total = g.term(g.reduce("add", power(g, gap, g.t(order)).value, axes))
-    return g.reshape(power(g, total, g.t(1 / order)).value, g.shape)
+    total = g.term(g.reduce("add", power(gap, g.t(order)).value, axes))
+    return g.reshape(power(total, g.t(1 / order)).value, g.shape)
 
 
 @imports("_cdist_forward")

@@ -10,8 +10,9 @@ import torch
 
 from tensmith.core.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType
 from tensmith.frontend import internals
-from tensmith.frontend.aten.pointwise import floor_divide, modulo, power
+from tensmith.frontend.aten.pointwise import floor_divide, modulo
 from tensmith.frontend.aten.table import Builder, Operand, imports
+from tensmith.graph.formulas import power
 from tensmith.graph.ir import Node
 
 _ALSO_TAKE_THEM = ("full", "full_like", "scalar_tensor", "_assert_scalar", "sym_constrain_range")
@@ -47,7 +48,7 @@ _FORMULAS: dict[Any, tuple[Callable[..., Any], DType]] = {
     operator.truediv: (_plain(operator.truediv), FLOAT64),
     operator.floordiv: (floor_divide, INT64),
     operator.mod: (modulo, INT64),
-    operator.pow: (power, FLOAT64),
+    operator.pow: (lambda g, a, b: power(a, b), FLOAT64),
     math.floor: (lambda g, x: x.call("floor").to(INT64), FLOAT64),
     math.ceil: (lambda g, x: -(-x).call("floor").to(INT64), FLOAT64),
     math.trunc: (lambda g, x: x.to(INT64), FLOAT64),

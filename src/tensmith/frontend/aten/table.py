@@ -9,16 +9,16 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 
-from tensmith.core.dtypes import INT64, DType, Number
+from tensmith.core.dtypes import DType, Number, working
 from tensmith.core.shapes import Shape, replaced
-from tensmith.core.symbolic import Dimension, Expr, Size
+from tensmith.core.symbolic import Expr, Size
 from tensmith.core.terms import Term
 from tensmith.frontend import internals
-from tensmith.frontend.dtypes import dtype_of, working
+from tensmith.frontend.dtypes import SATURATION, dtype_of
 from tensmith.frontend.problems import Unsupported
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
-from tensmith.graph.ir import Graph, Node, Op, TensorType
+from tensmith.graph.ir import Node, Op, TensorType
 
 Operand: TypeAlias = Node | Number | Expr
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -61,7 +61,6 @@ class Builder(GraphBuilder):
         self.expected: Sequence[TensorType | None] = ()  # the types of its results
         self.examples: Any = ()  # its arguments as they were traced
         self.wanted: Collection[Any] = ()  # the numbers of the results that are used
-        self._assertions: list[Node] = []
 
     @property
     def dtype(self) -> DType:
@@ -102,6 +101,8 @@ class Builder(GraphBuilder):
 
     def rounded(self, x: Node, dtype: DType) -> Node:
         """The nearest value of `dtype`, in the type that arithmetic on it is done in."""
+        if limit := SATURATION.get(dtype):
+            x = self.apply("at_most", self.apply("at_least", x, -limit), limit)
         return self.cast(self.cast(x, dtype), working(dtype))
 
     def promoted(self, a: Operand, b: Operand) -> tuple[Node, Node]:
@@ -110,38 +111,11 @@ class Builder(GraphBuilder):
         left, right = (self.rounded(self.operand(x, working(dtype)), dtype) for x in (a, b))
         return left, right
 
-    def iota(self, extent: Size, trailing: int = 0) -> Node:
-        """0, 1, 2 and so on, along an axis that has `trailing` others after it."""
-        return self.reshape(self.add(ops.Iota(extent)), (extent, *(1,) * trailing))
-
-    def positions(self, x: Node, axis: int) -> Node:
-        """Each element's position along an axis, in a shape that broadcasts to that of `x`."""
-        return self.iota(x.shape[axis], x.rank - 1 - axis)
-
     def take(self, table: Node, indices: Sequence[Node], wraps: bool = False) -> Node:
-        indices = self._agreeing([self.cast(index, INT64) for index in indices])
-        result = self.add(ops.Gather(wraps), table, *indices)
+        result = super().take(table, self._agreeing(indices), wraps)
         if table.type.size == 0 and result.type.size != 0:
             raise Unsupported("an empty tensor has no elements to pick")
         return result
-
-    def take_along(self, x: Node, axis: int, index: Node, wraps: bool = False) -> Node:
-        """`x` with one axis replaced by all the axes of `index`."""
-        taken = self.take(self.move_axis(x, axis, 0), [index], wraps)
-        new = index.rank
-        return self.permute(
-            taken, [*range(new, new + axis), *range(new), *range(new + axis, taken.rank)]
-        )
-
-    def checked(self, x: Node, holds: Node, reason: str) -> Node:
-        """`x`, but the call fails where `holds` is false."""
-        return self.add(
-            ops.Checked(f"{self.origins[0]}: {reason}"), x, self.broadcast(holds, x.shape)
-        )
-
-    def insist(self, holds: Node, reason: str) -> None:
-        """The call fails unless this is true, even if no result depends on it."""
-        self._assertions.append(self.checked(holds, holds, reason))
 
     def fitted(self, x: Node, shape: Shape) -> Node:
         """`x` with dynamic extents as `shape` spells them. PyTorch has proved them equal."""
@@ -149,12 +123,6 @@ class Builder(GraphBuilder):
             if isinstance(own, Expr) or isinstance(wanted, Expr):
                 x = self.slice(x, axis, 0, wanted)
         return x
-
-    def close(self, outputs: Sequence[Node], dimensions: Sequence[Dimension] = ()) -> Graph:
-        if self._assertions and outputs:
-            self.after = tuple(self._assertions)
-            outputs = [self.apply("copy", outputs[0]), *outputs[1:]]
-        return self.finish(outputs, dimensions)
 
     def _agreeing(self, operands: Sequence[Node]) -> tuple[Node, ...]:
         """Operands that broadcast, with one spelling for each dynamic extent."""

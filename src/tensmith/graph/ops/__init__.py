@@ -1,6 +1,6 @@
 """The primitive operators. Each is one class, with its type rule and its meaning."""
 
-from tensmith.graph.ops.arithmetic import Cast, Checked, Elementwise, Order, Reduce, Scan
+from tensmith.graph.ops.arithmetic import Bitcast, Cast, Checked, Elementwise, Order, Reduce, Scan
 from tensmith.graph.ops.control import COUNT, FLAG, Branch, Control, Loop, Result
 from tensmith.graph.ops.movement import Concat, Gather, Pad, Scatter
 from tensmith.graph.ops.packed import PANEL, DepthwiseConv, PackedConv, PackedMatMul
@@ -14,6 +14,7 @@ __all__ = [
     "FLAG",
     "PANEL",
     "Attention",
+    "Bitcast",
     "Branch",
     "Broadcast",
     "Cast",

@@ -10,9 +10,9 @@ from tensmith.core.dtypes import (
     FLOAT32,
     FLOAT64,
     FLOATS,
-    HALVES,
     INT32,
     INT64,
+    NARROW_FLOATS,
     NUMBERS,
     Array,
     DType,
@@ -44,7 +44,10 @@ class Elementwise(Op):
 
 @dataclass(frozen=True)
 class Cast(Op):
-    """To an integer, a float is truncated; to a bool, all but zero is true."""
+    """To an integer, a float is truncated; to a bool, all but zero is true.
+
+    A narrow float is reached through float32, and overflows to infinity if it has one, else to NaN.
+    """
 
     dtype: DType
 
@@ -53,11 +56,27 @@ class Cast(Op):
 
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
         (x,) = operands
-        if x.dtype in HALVES or self.dtype in HALVES:
+        if x.dtype in NARROW_FLOATS or self.dtype in NARROW_FLOATS:
             x = x.astype(FLOAT32)
         if x.dtype in FLOATS and self.dtype.kind in "iu" and self.dtype.itemsize < 4:
             x = x.astype(INT32)  # so that it wraps
         return x.astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class Bitcast(Op):
+    """The same bits, as another type."""
+
+    dtype: DType
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        fits = x.dtype.itemsize == self.dtype.itemsize and BOOL not in (x.dtype, self.dtype)
+        require(fits, "both types must be numbers of one width")
+        return TensorType(self.dtype, x.shape)
+
+    def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
+        return operands[0].view(self.dtype)
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@
 from collections.abc import Callable
 from functools import partial
 
-from tensmith.core.dtypes import FLOAT32, HALVES, DType, Number
+from tensmith.core.dtypes import FLOAT32, NARROW_FLOATS, DType, Number
 from tensmith.core.terms import Term
 from tensmith.kernel.builder import KernelBuilder
 from tensmith.kernel.ir import Register
-from tensmith.library.maths import exact, exponential, halves, trigonometric
+from tensmith.library.maths import exact, exponential, narrow, trigonometric
 
 _EXPANSIONS: dict[str, Callable[..., Term]] = {
     "copy": lambda k, x: x,
@@ -48,10 +48,10 @@ def term(k: KernelBuilder, x: Register) -> Term:
 def cast(k: KernelBuilder, x: Register, dtype: DType) -> Register:
     if x.dtype == dtype:
         return x
-    if x.dtype in HALVES:
-        x = halves.widen(k, term(k, x)).value
-    if dtype in HALVES:
-        x = halves.narrow(k, term(k, k.cast(x, FLOAT32)), dtype).value
+    if x.dtype in NARROW_FLOATS:
+        x = narrow.widen(k, term(k, x)).value
+    if dtype in NARROW_FLOATS:
+        x = narrow.narrow(k, term(k, k.cast(x, FLOAT32)), dtype).value
     return k.cast(x, dtype)
 
 

@@ -2,7 +2,7 @@
 
 Every vector has the instruction set's number of lanes, whatever its type. A vector of bools is a
 mask of 32-bit lanes, as a comparison of floats gives it; in memory, a bool is a byte.
-A 16-bit float is carried as its bits.
+A narrow float is carried as its bits.
 """
 
 import importlib.resources
@@ -16,11 +16,12 @@ from tensmith.core.dtypes import (
     BOOL,
     FLOAT32,
     FLOATS,
-    HALVES,
     INT32,
     INT64,
+    NARROW_FLOATS,
     NUMBERS,
     UINT8,
+    WIDE_UNSIGNED,
     DType,
     Number,
 )
@@ -91,7 +92,6 @@ _BASICS = """\
 #else
 #define SHUFFLE(M, a, b, ...) __builtin_shuffle(a, b, (M){__VA_ARGS__})
 #endif
-typedef __UINT32_TYPE__ u32;
 typedef __UINT64_TYPE__ u64;
 """
 
@@ -110,7 +110,7 @@ def in_memory(dtype: DType) -> DType:
 def c_type(dtype: DType, vector: bool = False) -> str:
     if dtype == BOOL:
         return "i32v" if vector else "_Bool"
-    return f"{'i' if dtype in HALVES else dtype.kind}{8 * dtype.itemsize}{'v' * vector}"
+    return f"{'i' if dtype in NARROW_FLOATS else dtype.kind}{8 * dtype.itemsize}{'v' * vector}"
 
 
 def c_number(value: Number, dtype: DType) -> str:
@@ -143,7 +143,7 @@ class Speller:
         return "\n".join(
             [
                 abi,
-                _BASICS + "".join(map(self._declare, NUMBERS)),
+                _BASICS + "".join(map(self._declare, NUMBERS + WIDE_UNSIGNED)),
                 f"#define LANES ((i32v){{{numbers}}})",
                 _INDEX_FUNCTIONS,
                 *(text for _, text in sorted(self._definitions.items())),
@@ -215,8 +215,10 @@ class Speller:
 
 
 def _compare(comparison: str, dtype: DType, vector: bool) -> str:
-    is_mask = not vector or dtype == BOOL or dtype.itemsize == 4
-    return comparison if is_mask else f"CONVERT({comparison}, i32v)"
+    if not vector or dtype == BOOL or dtype.itemsize == 4:
+        return comparison
+    # To clang, a mask of bytes is made of `char`, which has no sign on Arm.
+    return f"CONVERT({'(i8v)' * (dtype.itemsize == 1)}{comparison}, i32v)"
 
 
 def _bitcast(value: str, source: DType, result: Register) -> str:

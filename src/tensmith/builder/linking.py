@@ -1,0 +1,219 @@
+"""Turns a recorded program into one pure graph.
+
+Calls are inlined. A stream becomes two values that pass through every loop and branch that uses
+it: all of its transfers, and a count of those made so far.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tensmith.builder.mistakes import shape_of
+from tensmith.builder.records import (
+    Body,
+    Call,
+    Choice,
+    DeviceToHostStream,
+    HostToDeviceStream,
+    Record,
+    Stream,
+    Transfer,
+)
+from tensmith.core.dtypes import BOOL, INT64, Array
+from tensmith.core.origin import Origin
+from tensmith.describe import Interface
+from tensmith.graph import ops
+from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.ir import Graph, Node, require
+from tensmith.graph.rewrite import remove_dead_code
+from tensmith.runtime.manifest import Tree
+
+_Slot = tuple[Stream, str]  # a stream's "data" or its "count"
+
+
+@dataclass(frozen=True)
+class Program:
+    main: Body  # whose inputs are the variables
+    inputs: tuple[HostToDeviceStream, ...]
+    outputs: tuple[DeviceToHostStream, ...]
+    transfers: int
+
+    def host_shape(self, stream: Stream) -> tuple[int, ...]:
+        return shape_of((self.transfers,) * (self.transfers > 1) + stream.shape)
+
+    def too_many(self, stream: Stream, times: object) -> str:
+        return f"{stream} is transferred {times}, but num_host_transfers is {self.transfers}"
+
+
+def link(program: Program, variables: Sequence[Array]) -> tuple[Graph, Interface]:
+    """A variable that the program changes is state. Any other is a weight, and so is packed."""
+    main, linker = program.main, _Linker(program, (Origin("run"),))
+    for stream, count in main.traffic.least.items():
+        require(count <= program.transfers, program.too_many(stream, f"{count} times in a run"))
+    g = linker.g
+    for stream in (*program.inputs, *program.outputs):
+        shape, kind = program.host_shape(stream), stream.dtype.dtype
+        if stream in program.inputs:
+            data = g.input(stream.name, kind, shape)
+        else:
+            data = g.broadcast(g.constant(np.zeros((), kind)), shape)
+        linker.slots |= {(stream, "data"): data, (stream, "count"): g.literal(0, INT64)}
+    arguments = [
+        g.add(node.op) if number in main.changed else g.constant(array)
+        for number, (node, array) in enumerate(zip(main.inputs, variables, strict=True))
+    ]
+    lasts = linker.inline(main, arguments)
+    for stream in filter(linker.may_overrun, main.traffic.most):
+        g.insist(
+            g.apply("less_equal", linker.slots[stream, "count"], program.transfers),
+            program.too_many(stream, "too often"),
+        )
+    results = [linker.slots[stream, "data"] for stream in program.outputs]
+    graph = remove_dead_code(g.finish([*results, *(lasts[number] for number in main.changed)]))
+    takes, gives = (
+        Tree("dict", (Tree("tensor"),) * len(streams), tuple(stream.name for stream in streams))
+        for streams in (program.inputs, program.outputs)
+    )
+    state = range(len(program.inputs), len(graph.inputs))
+    return graph, Interface(takes, gives, list(map(str, gives.keys)), len(state), state)
+
+
+class _Linker:
+    """Builds the main graph, or that of one loop or branch."""
+
+    def __init__(self, program: Program, origins: tuple[Origin, ...]) -> None:
+        self.program, self.g = program, GraphBuilder()
+        self.g.origins = origins
+        self.slots: dict[_Slot, Node] = {}
+
+    def may_overrun(self, stream: Stream) -> bool:
+        return self.program.main.traffic.most[stream] > self.program.transfers
+
+    def inline(self, body: Body, arguments: Sequence[Node]) -> list[Node]:
+        """Gives the outputs, and then the last value of each input."""
+        g, outer, own_origins = self.g, self.g.after, self.g.origins
+        values: dict[Node, Sequence[Node]] = {
+            node: [x] for node, x in zip(body.inputs, arguments, strict=True)
+        }
+        ends: dict[Node, Sequence[Node]] = {}  # when these are done, the recorded node is
+        origins: dict[int, Origin] = {}  # Each call of a graph is work of its own.
+        for node in body.nodes:
+            if isinstance(node.op, ops.Result):
+                (record,) = node.operands
+                values[node], ends[node] = [values[record][node.op.position]], ends[record]
+            elif node not in values:
+                g.origins = tuple(origins.setdefault(id(x), replace(x)) for x in node.origins)
+                g.after = outer
+                g.follow(end for earlier in node.after for end in ends[earlier])
+                values[node], ends[node] = self._add(node, [values[x][0] for x in node.operands])
+        g.after, g.origins = outer, own_origins
+        lasts = (body.changed.get(number, node) for number, node in enumerate(body.inputs))
+        return [values[node][0] for node in (*body.outputs, *lasts)]
+
+    def _add(self, node: Node, operands: list[Node]) -> tuple[Sequence[Node], Sequence[Node]]:
+        """The values of a recorded node, and the nodes that finish its work."""
+        g, start = self.g, len(self.g.nodes)
+        match node.op:
+            case Transfer(stream):
+                values = [self._transfer(stream, *operands)]
+            case Call(body, None):
+                values = self.inline(body, operands)
+            case Call(body, int(count)):
+                values = self._repeat(body, count, operands)
+            case Choice() as choice:
+                values = self._branch(choice, operands)
+            case _:
+                values = [g.add(node.op, *operands)]
+        streams = node.op.traffic.most if isinstance(node.op, Record) else ()
+        effects = [*values, *(self.slots[stream, "data"] for stream in streams)]
+        made = {x for x in g.nodes[start:] if not isinstance(x.op, ops.Source)}
+        return values, [x for x in effects if x in made] or g.after
+
+    def _transfer(self, stream: Stream, value: Node | None = None) -> Node:
+        g, data, count = self.g, self.slots[stream, "data"], self.slots[stream, "count"]
+        self.slots[stream, "count"] = g.apply("add", count, 1)
+        last = self.program.transfers - 1
+        # A run that makes too many transfers goes on harmlessly, and fails at its end.
+        place = g.apply("at_most", count, last) if self.may_overrun(stream) else count
+        if value is None:
+            return g.take(data, [place]) if last else data
+        self.slots[stream, "data"] = (
+            g.add(ops.Scatter(None, False), data, value, place) if last else value
+        )
+        return self.slots[stream, "data"]
+
+    def _slots_of(self, bodies: Sequence[Body]) -> tuple[list[_Slot], list[_Slot]]:
+        """Those that these bodies change, and those that they only read."""
+        streams = dict.fromkeys(stream for body in bodies for stream in body.traffic.most)
+        stored = [(s, "data") for s in streams if isinstance(s, DeviceToHostStream)]
+        loaded: list[_Slot] = [(s, "data") for s in streams if isinstance(s, HostToDeviceStream)]
+        return [*((s, "count") for s in streams), *stored], loaded
+
+    def _repeat(self, body: Body, count: int, operands: Sequence[Node]) -> list[Node]:
+        fed_back = len(body.outputs)
+        nexts = {**body.changed, **dict(enumerate(body.outputs))}
+        carried = [n for n in sorted(nexts) if nexts[n] is not body.inputs[n]]
+        lasts = list(operands)
+        if count:
+            changed, loaded = self._slots_of([body])
+            moving = [*(operands[n] for n in carried), *map(self.slots.__getitem__, changed)]
+            inner = _Linker(self.program, self.g.origins)
+            inner.g.input("turn", INT64, ())
+            state = [inner.g.input("", x.dtype, x.shape) for x in moving]
+            fixed = [x for n, x in enumerate(operands) if n not in carried]
+            passed, inside = inner._receive([*fixed, *map(self.slots.__getitem__, loaded)])
+            inner.slots = dict(zip(changed, state[len(carried) :], strict=True))
+            inner.slots |= {slot: inside[self.slots[slot]] for slot in loaded}
+            own = dict(zip(carried, state, strict=False))
+            given = inner.inline(body, [own.get(n) or inside[x] for n, x in enumerate(operands)])
+            new = [given[n if n < fed_back else fed_back + n] for n in carried]
+            graph = inner._finish([inner.g.literal(True, BOOL), *new], changed)
+            loop = ops.Loop((graph,), len(moving), count)
+            results = self.g.results(loop, self.g.literal(True, BOOL), *moving, *passed)
+            self.slots |= zip(changed, results[len(carried) :], strict=True)
+            for number, result in zip(carried, results, strict=False):
+                lasts[number] = result
+        return [*lasts[:fed_back], *lasts]
+
+    def _branch(self, choice: Choice, operands: Sequence[Node]) -> list[Node]:
+        flag, *tensors = operands
+        changed, loaded = self._slots_of(choice.bodies)
+        slots = {slot: self.slots[slot] for slot in (*changed, *loaded)}
+        graphs = []
+        for body, numbers, changes in zip(
+            choice.bodies, choice.arguments, choice.changed, strict=True
+        ):
+            inner = _Linker(self.program, self.g.origins)
+            passed, inside = inner._receive([*tensors, *slots.values()])
+            inner.slots = {slot: inside[x] for slot, x in slots.items()}
+            given = inner.inline(body, [inside[tensors[n]] for n in numbers])
+            outputs, lasts = given[: len(body.outputs)], given[len(body.outputs) :]
+            outputs += [
+                lasts[changes[n]] if n in changes else inside[tensors[n]]
+                for n in choice.all_changed
+            ]
+            graphs.append(inner._finish(outputs, changed))
+        results = self.g.results(ops.Branch(tuple(graphs)), flag, *passed)
+        self.slots |= zip(changed, results[len(outputs) :], strict=True)
+        return results[: len(outputs)]
+
+    def _receive(self, values: Sequence[Node]) -> tuple[list[Node], Mapping[Node, Node]]:
+        """Those of an outer graph's values that must be passed in, and what each is called here.
+
+        Constants are not passed but copied, so that they can be packed.
+        """
+        inside = {}
+        for value in dict.fromkeys(values):
+            inside[value] = self._copy(value) or self.g.input("", value.dtype, value.shape)
+        return [x for x in inside if isinstance(inside[x].op, ops.Input)], inside
+
+    def _copy(self, node: Node) -> Node | None:
+        if isinstance(node.op, ops.Constant | ops.Literal):
+            return self.g.add(node.op)
+        if isinstance(node.op, ops.View | ops.Cast) and (operand := self._copy(node.operands[0])):
+            return self.g.add(node.op, operand)
+        return None
+
+    def _finish(self, outputs: Sequence[Node], slots: Sequence[_Slot]) -> Graph:
+        return remove_dead_code(self.g.finish([*outputs, *(self.slots[slot] for slot in slots)]))

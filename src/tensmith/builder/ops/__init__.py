@@ -1,0 +1,11 @@
+"""The operations. One whose name ends in `_` changes, or is an alias of, its first argument."""
+
+# ruff: noqa: F403
+
+from tensmith.builder.ops import var_updates as var_updates
+from tensmith.builder.ops.control import *
+from tensmith.builder.ops.elementwise import *
+from tensmith.builder.ops.fp8 import *
+from tensmith.builder.ops.layers import *
+from tensmith.builder.ops.reductions import *
+from tensmith.builder.ops.shapes import *

@@ -1,0 +1,172 @@
+"""Transfers, calls, loops and branches."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tensmith.builder.graphs import Graph, current_graph, operation, recorder
+from tensmith.builder.mistakes import expect, integer
+from tensmith.builder.records import (
+    Body,
+    Call,
+    Choice,
+    DeviceToHostStream,
+    HostToDeviceStream,
+    Stream,
+    Transfer,
+    spec_of,
+)
+from tensmith.builder.tensors import Tensor, constant, read, write
+from tensmith.core.dtypes import BOOL
+from tensmith.graph import ops
+from tensmith.graph.ir import Node, TensorType, require
+
+__all__ = [
+    "call", "conditional", "host_load", "host_store", "repeat",
+]  # fmt: skip
+
+Arguments = Mapping[Tensor, Tensor] | None
+
+
+def _transfer(stream: Any, kind: type[Stream]) -> Transfer:
+    expect(stream, kind, "the stream")
+    require(stream in current_graph().ir._streams, f"{stream} belongs to another Ir")
+    return Transfer(stream)
+
+
+@operation
+def host_load(h2d_stream: HostToDeviceStream, name: str | None = None) -> Tensor:
+    """The next transfer of a stream."""
+    return Tensor(recorder().add(_transfer(h2d_stream, HostToDeviceStream)), name)
+
+
+@operation
+def host_store(d2h_stream: DeviceToHostStream, t: Tensor) -> None:
+    """Makes a tensor's present value the next transfer of a stream."""
+    op, value = _transfer(d2h_stream, DeviceToHostStream), read(t)
+    require(t.spec == d2h_stream.spec, f"{d2h_stream} takes {d2h_stream.spec}")
+    recorder().add(op, value)
+
+
+@operation
+def call(graph: Graph, *inputs: Any, inputs_dict: Arguments = None) -> tuple[Tensor, ...]:
+    """Inputs are given by position, or in a dict from the graph's own input tensors."""
+    return _call(graph, None, inputs, inputs_dict)
+
+
+@operation
+def repeat(
+    graph: Graph, repeat_count: int, *inputs: Any, inputs_dict: Arguments = None
+) -> tuple[Tensor, ...]:
+    """A loop that feeds the graph's N outputs back as its first N inputs."""
+    return _call(graph, integer(repeat_count, "repeat_count", 0), inputs, inputs_dict)
+
+
+def _call(graph: Graph, count: int | None, inputs: Any, named: Arguments) -> tuple[Tensor, ...]:
+    body, arguments = _bind(graph, inputs, named)
+    changed = set(body.changed)
+    if count is not None:
+        gives, takes = ([spec_of(x.type) for x in xs] for xs in (body.outputs, body.inputs))
+        require(
+            gives == takes[: len(gives)],
+            f"the outputs of {graph}, ({_listed(gives)}), must be like its first inputs, "
+            f"({_listed(takes)})",
+        )
+        changed |= {n for n, output in enumerate(body.outputs) if output is not body.inputs[n]}
+    updated = _by_reference(graph, arguments, changed)
+    node = recorder().add(Call(body, count), *map(read, arguments))
+    graph._sealed = body
+    for number in updated:
+        write(
+            arguments[number], _result(node, len(body.outputs) + number, body.inputs[number].type)
+        )
+    return tuple(Tensor(_result(node, n, x.type)) for n, x in enumerate(body.outputs))
+
+
+@operation
+def conditional(
+    cond: Tensor,
+    then_branch: Graph,
+    else_branch: Graph,
+    then_inputs: Any = None,
+    else_inputs: Any = None,
+    then_inputs_dict: Arguments = None,
+    else_inputs_dict: Arguments = None,
+) -> list[Tensor]:
+    """Runs one of two graphs, whose outputs must have the same shapes and types."""
+    g, flag, graphs = recorder(), read(cond, "the condition"), (then_branch, else_branch)
+    require(flag.dtype == BOOL and flag.type.size == 1, "the condition must be one bool")
+    then, then_arguments = _bind(then_branch, then_inputs, then_inputs_dict)
+    otherwise, else_arguments = _bind(else_branch, else_inputs, else_inputs_dict)
+    first, second = (_listed(spec_of(x.type) for x in body.outputs) for body in (then, otherwise))
+    require(first == second, f"{then_branch} gives ({first}), but {else_branch} gives ({second})")
+    tensors = list(dict.fromkeys([*then_arguments, *else_arguments]))
+    numbers, changed = [], []
+    for graph, body, arguments in zip(
+        graphs, (then, otherwise), (then_arguments, else_arguments), strict=True
+    ):
+        numbers.append(tuple(map(tensors.index, arguments)))
+        changed.append({numbers[-1][n]: n for n in _by_reference(graph, arguments, body.changed)})
+    choice = Choice((then, otherwise), tuple(numbers), tuple(changed))
+    _refuse_aliases(
+        [tensors[n] for n in choice.all_changed], [tensors[n] for n in choice.all_changed]
+    )
+    node = g.add(choice, g.reshape(flag, ()), *map(read, tensors))
+    then_branch._sealed, else_branch._sealed = then, otherwise
+    for position, number in enumerate(choice.all_changed, len(then.outputs)):
+        write(tensors[number], _result(node, position, node.operands[1 + number].type))
+    return [Tensor(_result(node, n, x.type)) for n, x in enumerate(then.outputs)]
+
+
+def _result(node: Node, position: int, kind: TensorType) -> Node:
+    return recorder().add(ops.Result(position, kind), node)
+
+
+def _listed(specs: Iterable[object]) -> str:
+    return ", ".join(map(str, specs))
+
+
+def _bind(graph: Graph, inputs: Any, named: Arguments) -> tuple[Body, list[Tensor]]:
+    """A graph's body, and the caller's tensor for each of its inputs."""
+    own = current_graph()
+    expect(graph, Graph, "the graph")
+    require(graph.ir is own.ir, f"{graph} belongs to another Ir")
+    require(graph not in (own, own.ir.main_graph), f"{graph} cannot be called from {own}")
+    listed, count = _flattened(inputs), len(graph.inputs)
+    require(len(listed) <= count, f"{graph} takes {count} inputs, got {len(listed)}")
+    require(isinstance(named, Mapping | None), "inputs by name must be a dict of tensors")
+    given = dict(zip(graph.inputs, listed, strict=False))
+    for parameter, argument in (named or {}).items():
+        require(parameter in graph.inputs, f"{parameter!r} is not an input of {graph}")
+        require(parameter not in given, f"{parameter!r} is given twice")
+        given[parameter] = argument
+    arguments = []
+    for parameter in graph.inputs:
+        what = f"input {parameter.name!r} of {graph}"
+        require(parameter in given, f"nothing is given for {what}")
+        argument = given[parameter]
+        if isinstance(argument, int | float):
+            argument = constant(argument, parameter.dtype)
+        read(argument, what)
+        require(argument.spec == parameter.spec, f"{what} is {parameter.spec}, got {argument}")
+        arguments.append(argument)
+    return graph._sealed or graph._body(), arguments
+
+
+def _flattened(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return [leaf for item in value for leaf in _flattened(item)]
+    return [] if value is None else [value]
+
+
+def _by_reference(graph: Graph, arguments: Sequence[Tensor], changed: Iterable[int]) -> list[int]:
+    """The numbers of the arguments that the caller sees changed."""
+    numbers = [n for n in sorted(changed) if graph.inputs[n] in graph._by_reference]
+    _refuse_aliases([arguments[n] for n in numbers], arguments)
+    return numbers
+
+
+def _refuse_aliases(changed: Sequence[Tensor], arguments: Sequence[Tensor]) -> None:
+    for base in (tensor._base for tensor in changed):
+        require(not base._is_constant, f"{base} is a constant, and cannot be changed")
+        is_alone = sum(other._base is base for other in arguments) == 1
+        require(is_alone, f"{base} is changed by reference, so it may be passed only once")

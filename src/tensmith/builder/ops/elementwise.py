@@ -1,0 +1,175 @@
+"""Arithmetic, comparisons and activations. Operands broadcast as in NumPy."""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+from tensmith.builder import dtypes
+from tensmith.builder.graphs import operation, recorder
+from tensmith.builder.ops.operands import alike, in_place, narrowed, terms
+from tensmith.builder.tensors import Tensor, read
+from tensmith.core.dtypes import BOOL, FLOAT8S, FLOAT16, FLOAT32, FLOAT64, FLOATS, DType, working
+from tensmith.core.terms import Term
+from tensmith.graph import formulas
+from tensmith.graph.ir import Node, require
+
+__all__ = [
+    "abs", "add", "add_", "cast", "ceil", "clip", "clip_", "cos", "detach", "div", "div_",
+    "equal", "exp", "exp_", "floor", "fmod", "gelu", "gelu_", "geluerf", "geluerf_",
+    "greater", "greater_equal", "identity", "increment_mod", "increment_mod_", "isfinite",
+    "isinf", "isnan", "less", "less_equal", "log", "logical_and", "logical_not", "logical_or",
+    "maximum", "minimum", "mul", "mul_", "negate", "not_equal", "pow", "relu", "relu_",
+    "scaled_add", "scaled_add_", "sigmoid", "sign", "sin", "sqrt", "sub", "sub_", "swish",
+    "swish_", "tanh", "where",
+]  # fmt: skip
+
+
+def _named(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
+    function.__name__ = function.__qualname__ = name
+    return operation(function)
+
+
+def _unary(
+    name: str,
+    formula: Callable[[Term], Term] | None = None,
+    floats: bool = True,
+    tests: bool = False,
+) -> Callable[..., Tensor]:
+    def function(t: Tensor) -> Tensor:
+        (x,) = terms(t, floats=floats)
+        result = formula(x) if formula else x.call(name)
+        return Tensor(result.value) if tests else narrowed(result, t)
+
+    return _named(function, name)
+
+
+def _binary(
+    name: str, formula: Callable[[Term, Term], Term], tests: bool = False
+) -> Callable[..., Tensor]:
+    def function(lhs: Any, rhs: Any) -> Tensor:
+        result = formula(*terms(lhs, rhs))
+        return Tensor(result.value) if tests else narrowed(result, lhs, rhs)
+
+    return _named(function, name)
+
+
+def _divisor(x: Term) -> Term:
+    if x.dtype in FLOATS:
+        return x
+    return x.like(recorder().checked(x.value, x.differs(0).value, "integer division by zero"))
+
+
+def _divide(a: Term, b: Term) -> Term:
+    return a.call("divide" if a.dtype in FLOATS else "quotient", _divisor(b))
+
+
+add = _binary("add", lambda a, b: a + b)
+sub = _binary("sub", lambda a, b: a - b)
+mul = _binary("mul", lambda a, b: a * b)
+div = _binary("div", _divide)
+fmod = _binary("fmod", lambda a, b: a.call("remainder", _divisor(b)))
+equal = _binary("equal", Term.equals, tests=True)
+not_equal = _binary("not_equal", Term.differs, tests=True)
+less = _binary("less", lambda a, b: a < b, tests=True)
+less_equal = _binary("less_equal", lambda a, b: a <= b, tests=True)
+greater = _binary("greater", lambda a, b: a > b, tests=True)
+greater_equal = _binary("greater_equal", lambda a, b: a >= b, tests=True)
+logical_and = _binary("logical_and", lambda a, b: a.to(BOOL) & b.to(BOOL), tests=True)
+logical_or = _binary("logical_or", lambda a, b: a.to(BOOL) | b.to(BOOL), tests=True)
+
+logical_not = _unary("logical_not", lambda x: ~x.to(BOOL), floats=False, tests=True)
+isnan = _unary("isnan", lambda x: x.differs(x), tests=True)
+isinf = _unary("isinf", lambda x: x.call("abs").equals(math.inf), tests=True)
+isfinite = _unary("isfinite", lambda x: x.call("abs") < math.inf, tests=True)
+negate, abs = _unary("negate", floats=False), _unary("abs", floats=False)
+sign = _unary("sign", formulas.sign, floats=False)
+floor, ceil = _unary("floor"), _unary("ceil", formulas.ceil)
+sqrt, exp, log, sin, cos, tanh = map(_unary, ("sqrt", "exp", "log", "sin", "cos", "tanh"))
+relu = _unary("relu", lambda x: x.call("at_least", 0), floats=False)
+sigmoid = _unary("sigmoid", formulas.sigmoid)
+swish = _unary("swish", lambda x: x * formulas.sigmoid(x))
+gelu = _unary("gelu", lambda x: formulas.gelu(x, by_tanh=True))
+geluerf = _unary("geluerf", lambda x: formulas.gelu(x, by_tanh=False))
+
+
+@operation
+def pow(t: Any, e: Any) -> Tensor:
+    x, exponent = terms(t, e)
+    require(x.dtype != BOOL, "it takes numbers, and not bool")
+    is_plain = isinstance(e, numbers.Real) and x.dtype in FLOATS
+    result = formulas.plain_power(x, float(e)) if is_plain else None
+    return narrowed(formulas.power(x, exponent) if result is None else result, t, e)
+
+
+@operation
+def maximum(*ts: Any) -> Tensor:
+    return narrowed(functools.reduce(lambda a, b: a.call("maximum", b), terms(*ts)), *ts)
+
+
+@operation
+def minimum(*ts: Any) -> Tensor:
+    return narrowed(functools.reduce(lambda a, b: a.call("minimum", b), terms(*ts)), *ts)
+
+
+@operation
+def clip(t: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    t = identity(t) if min is None else maximum(t, min)
+    return t if max is None else minimum(t, max)
+
+
+@operation
+def where(condition: Tensor, lhs: Any, rhs: Any) -> Tensor:
+    flag = read(condition, "the condition")
+    require(flag.dtype == BOOL, "the condition must be bool")
+    return Tensor(recorder().apply("select", flag, *alike(lhs, rhs)))
+
+
+@operation
+def scaled_add(X: Tensor, Y: Any, a: Any = 1, b: Any = 1) -> Tensor:
+    """`a*X + b*Y`."""
+    x, y, first, second = terms(X, Y, a, b)
+    return narrowed(first * x + second * y, X)
+
+
+@operation
+def increment_mod(t: Tensor, increment: Any, modulus: Any) -> Tensor:
+    return fmod(add(t, increment), modulus)
+
+
+@operation
+def identity(t: Tensor) -> Tensor:
+    """A copy, which a change to `t` in place does not reach."""
+    return Tensor(read(t))
+
+
+detach = identity
+
+
+@operation
+def cast(t: Tensor, data_type: Any) -> Tensor:
+    """A float is rounded to the nearest, or to an integer towards zero."""
+    return Tensor(convert(read(t), dtypes.unwrap(data_type)))
+
+
+def convert(x: Node, kind: DType) -> Node:
+    g = recorder()
+    if x.dtype == kind:
+        return x
+    wide = g.term(g.cast(x, working(x.dtype)))
+    if x.dtype == FLOAT64 and kind in (*FLOAT8S, FLOAT16):
+        # On its way through float32, a number beside a tie must not become one. A tie has no more
+        # than 13 significant bits, which the splitting of Veltkamp finds.
+        near = wide.to(FLOAT32)
+        split = near * (2.0**11 + 1)
+        size, exact = near.call("abs").to(FLOAT64), wide.call("abs")
+        is_tie = (split - (split - near)).equals(near) & size.differs(exact)
+        wide = is_tie.pick((size < exact).pick(near * (1 + 2.0**-20), near * (1 - 2.0**-20)), near)
+    result: Node = wide.to(working(kind)).to(kind).value
+    return result
+
+
+add_, sub_, mul_, div_, scaled_add_ = map(in_place, (add, sub, mul, div, scaled_add))
+exp_, relu_, gelu_, geluerf_, swish_ = map(in_place, (exp, relu, gelu, geluerf, swish))
+clip_, increment_mod_ = map(in_place, (clip, increment_mod))

@@ -1,0 +1,201 @@
+"""Products, windows and normalisation. Settings that only tune an IPU are accepted, and unused."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensmith.builder import dtypes
+from tensmith.builder.graphs import operation, recorder
+from tensmith.builder.mistakes import integer, integers, real, shape_of
+from tensmith.builder.ops.elementwise import convert
+from tensmith.builder.ops.operands import narrowed, widened
+from tensmith.builder.tensors import Tensor
+from tensmith.core.dtypes import NUMBERS, extremes
+from tensmith.graph import formulas, ops
+from tensmith.graph.ir import Node, require
+
+__all__ = [
+    "average_pool", "batch_norm_inference", "conv", "group_norm", "layer_norm", "matmul",
+    "max_pool",
+]  # fmt: skip
+
+_PAD_TYPES = ("not_set", "valid", "same_upper", "same_lower")
+_LARGEST_SETTING = 1 << 31
+
+
+def multiply(a: Node, b: Node) -> Node:
+    """By NumPy's rules."""
+    g = recorder()
+    require(a.rank > 0 and b.rank > 0, "both operands need an axis")
+    left = g.reshape(a, (1, *a.shape)) if a.rank == 1 else a
+    result = g.add(ops.MatMul(), left, g.reshape(b, (*b.shape, 1)) if b.rank == 1 else b)
+    *batch, rows, columns = result.shape
+    return g.reshape(result, (*batch, *[rows] * (a.rank > 1), *[columns] * (b.rank > 1)))
+
+
+@operation
+def matmul(
+    lhs: Any,
+    rhs: Any,
+    available_memory_proportion: float | None = None,
+    output_type: Any = None,
+    partials_type: Any = None,
+) -> Tensor:
+    result = multiply(*widened(lhs, rhs))
+    if output_type is None:
+        return narrowed(result, lhs, rhs)
+    return Tensor(convert(result, dtypes.unwrap(output_type)))
+
+
+def _setting(value: Any, what: str, count: int, default: int) -> tuple[int, ...]:
+    values = (
+        (default,) * count if value is None else integers(value, what, default, _LARGEST_SETTING)
+    )
+    require(len(values) == count, f"{what} needs {count} entries, got {len(values)}")
+    return values
+
+
+def _window(x: Node, size: Any, stride: Any, dilation: Any) -> ops.Window:
+    require(x.rank >= 3, "the input needs a batch, channels, and an axis to slide along")
+    named = (size, "the kernel's size"), (stride, "stride"), (dilation, "dilation")
+    return ops.Window(*(_setting(value, what, x.rank - 2, 1) for value, what in named))
+
+
+def _margins(x: Node, window: ops.Window, padding: Any, pad_type: Any) -> list[tuple[int, int]]:
+    """`padding` lists the starts of all axes, and then their ends."""
+    count = len(window.size)
+    require(pad_type in _PAD_TYPES, f"the kind of padding must be one of {', '.join(_PAD_TYPES)}")
+    given = _setting(padding, "padding", 2 * count, 0)
+    require(pad_type == "not_set" or not any(given), f"{pad_type} leaves no choice of padding")
+    if not pad_type.startswith("same"):
+        return list(zip(given[:count], given[count:], strict=True))
+    axes = zip(shape_of(x.shape)[2:], window.stride, window.reach, strict=True)
+    totals = [max(0, (extent - 1) // step * step + reach - extent) for extent, step, reach in axes]
+    starts = [(n + (pad_type == "same_lower")) // 2 for n in totals]
+    return [(start, n - start) for start, n in zip(starts, totals, strict=True)]
+
+
+def convolve(
+    x: Node, weights: Node, stride: Any, padding: Any, dilation: Any, groups: Any, pad_type: Any
+) -> Node:
+    g = recorder()
+    require(x.rank == weights.rank, "the input and the weights must have one rank")
+    window = _window(x, weights.shape[2:], stride, dilation)
+    op = ops.Conv(window, integer(groups, "groups", 1))
+    return g.add(op, g.pad(x, _margins(x, window, padding, pad_type)), weights)
+
+
+@operation
+def conv(
+    t: Tensor,
+    weight: Any,
+    stride: Any = None,
+    padding: Any = None,
+    dilation: Any = None,
+    groups: int = 1,
+    pad_type: str = "not_set",
+    available_memory_proportions: Any = None,
+    partials_types: Any = None,
+    enable_conv_dithering: Any = None,
+) -> Tensor:
+    """`[N, C, ...]` with weights of `[O, C / groups, ...]`."""
+    x, weights = widened(t, weight)
+    return narrowed(convolve(x, weights, stride, padding, dilation, groups, pad_type), t, weight)
+
+
+def _pool(function: str, x: Node, size: Any, settings: Sequence[Any]) -> Node:
+    stride, padding, out_pads, dilation, in_dilations, pad_type, rounds_up = settings
+    g, window = recorder(), _window(x, size, stride, dilation)
+    require(not out_pads and not in_dilations, "out_pads and in_dilations are not supported")
+    require(x.dtype in NUMBERS, "it takes numbers, and not bool")
+    margins = _margins(x, window, padding, pad_type)
+    for axis, (extent, step, reach) in enumerate(
+        zip(shape_of(x.shape)[2:], window.stride, window.reach, strict=True)
+    ):
+        low, high = margins[axis]
+        overhang = -(low + extent + high - reach) % step
+        if rounds_up and high + overhang < reach:  # The last window starts within the input.
+            margins[axis] = low, high + overhang
+    fill = 0 if function == "add" else extremes(x.dtype)[0]
+    return g.add(ops.Pool(function, window), g.pad(x, margins, fill))
+
+
+@operation
+def max_pool(
+    t: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = None,
+    out_pads: Any = None,
+    dilation: Any = None,
+    in_dilations: Any = None,
+    auto_pad: str = "not_set",
+    ceil_mode: bool | None = None,
+) -> Tensor:
+    """The stride is 1 unless it is given."""
+    settings = stride, padding, out_pads, dilation, in_dilations, auto_pad, ceil_mode
+    return narrowed(_pool("maximum", widened(t)[0], kernel_size, settings), t)
+
+
+@operation
+def average_pool(
+    t: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = None,
+    out_pads: Any = None,
+    dilation: Any = None,
+    in_dilations: Any = None,
+    auto_pad: str = "not_set",
+    ceil_mode: bool | None = None,
+) -> Tensor:
+    """Padding does not count in the average."""
+    g, (x,) = recorder(), widened(t, floats=True)
+    settings = stride, padding, out_pads, dilation, in_dilations, auto_pad, ceil_mode
+    ones = g.full((1, 1, *x.shape[2:]), 1, x.dtype)
+    return narrowed(
+        g.apply("divide", *(_pool("add", y, kernel_size, settings) for y in (x, ones))), t
+    )
+
+
+def _by_channel(t: Tensor, *settings: Any) -> list[Node]:
+    x, *values = widened(t, *settings, floats=True)
+    require(x.rank >= 2, "the input needs a batch and channels")
+    fits = all(value.shape == x.shape[1:2] for value in values)
+    require(fits, f"each of the {x.shape[1]} channels, along axis 1, needs one value")
+    return [x, *(formulas.per_channel(recorder(), value, x.rank) for value in values)]
+
+
+@operation
+def group_norm(t: Tensor, weight: Any, bias: Any, num_groups: int, eps: float = 1e-5) -> Tensor:
+    g, (x, scale, shift) = recorder(), _by_channel(t, weight, bias)
+    groups = integer(num_groups, "num_groups", 1)
+    require(x.shape[1] % groups == 0, "the groups must be equally large")
+    grouped = (
+        x if groups == 1 else g.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    )
+    axes = range(1 + (groups > 1), grouped.rank)
+    standard = g.reshape(formulas.standardise(g, grouped, axes, real(eps, "eps"))[0], x.shape)
+    return narrowed(g.term(standard) * g.term(scale) + g.term(shift), t)
+
+
+@operation
+def layer_norm(t: Tensor, weight: Any, bias: Any, eps: float = 1e-5) -> Tensor:
+    """`group_norm` with one group, so over all axes but the first."""
+    return group_norm(t, weight, bias, 1, eps)
+
+
+@operation
+def batch_norm_inference(
+    t: Tensor,
+    scale: Any,
+    bias: Any,
+    mean: Any,
+    var: Any,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+) -> Tensor:
+    x, weight, shift, centre, variance = map(
+        recorder().term, _by_channel(t, scale, bias, mean, var)
+    )
+    factor = weight / (variance + real(epsilon, "epsilon")).call("sqrt")
+    return narrowed(x * factor + (shift - centre * factor), t)

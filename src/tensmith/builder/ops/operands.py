@@ -1,0 +1,70 @@
+"""Brings operands into the type that arithmetic on them is done in, and results back."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tensmith.builder import arrays, dtypes
+from tensmith.builder.graphs import operation, recorder
+from tensmith.builder.tensors import Tensor, read, write
+from tensmith.core.dtypes import FLOAT8S, FLOAT64, FLOATS, INT64, DType, working
+from tensmith.core.terms import Term
+from tensmith.graph.ir import Node, require
+
+
+def alike(*operands: Any) -> list[Node]:
+    """Nothing is promoted. A number or an array becomes a constant of the tensors' type."""
+    nodes = {number: read(x) for number, x in enumerate(operands) if isinstance(x, Tensor)}
+    kinds = {node.dtype for node in nodes.values()}
+    require(bool(kinds), "an operand must be a Tensor")
+    require(len(kinds) == 1, "the operands must have one type: use ops.cast")
+    (kind,) = kinds
+    return [nodes.get(number) or _constant(x, kind) for number, x in enumerate(operands)]
+
+
+def _constant(data: Any, kind: DType) -> Node:
+    array = arrays.as_array(data)
+    return recorder().constant(
+        arrays.converted(array.astype(FLOAT64) if kind in FLOAT8S else array, kind)
+    )
+
+
+def widened(*operands: Any, floats: bool = False) -> list[Node]:
+    nodes = alike(*operands)
+    kind = nodes[0].dtype
+    require(kind not in FLOAT8S, "FP8 has no arithmetic: use ops.pow2scale_cast_from_fp8")
+    require(not floats or working(kind) in FLOATS, f"it takes floats, and not {dtypes.wrap(kind)}")
+    return [recorder().cast(node, working(kind)) for node in nodes]
+
+
+def terms(*operands: Any, floats: bool = False) -> list[Term]:
+    return list(map(recorder().term, widened(*operands, floats=floats)))
+
+
+def narrowed(result: Node | Term, *operands: Any) -> Tensor:
+    """In the type of the first tensor among the operands."""
+    kind = next(x.dtype.dtype for x in operands if isinstance(x, Tensor))
+    return Tensor(recorder().cast(result.value if isinstance(result, Term) else result, kind))
+
+
+def positions(indices: Any) -> Node:
+    g = recorder()
+    node = (
+        read(indices)
+        if isinstance(indices, Tensor)
+        else g.constant(arrays.as_array(indices).copy())
+    )
+    require(node.dtype.kind in "iu", f"indices must be integers, got {node.dtype}")
+    return g.cast(node, INT64)
+
+
+def in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The form of an operation that overwrites, and gives back, its first argument."""
+
+    @functools.wraps(function)
+    def overwriting(t: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        read(t, "the tensor to change")
+        return write(t, read(function(t, *args, **kwargs)))
+
+    overwriting.__name__ = overwriting.__qualname__ = f"{function.__name__}_"
+    return operation(overwriting)

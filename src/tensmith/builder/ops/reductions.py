@@ -1,0 +1,110 @@
+"""Reductions, scans and sorting along axes."""
+
+import builtins
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensmith.builder.graphs import operation, recorder
+from tensmith.builder.mistakes import axes_of, axis_of, integer
+from tensmith.builder.ops.operands import narrowed, widened
+from tensmith.builder.tensors import Tensor
+from tensmith.core.dtypes import INT32
+from tensmith.graph import formulas, ops
+from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.ir import Node, require
+
+__all__ = [
+    "argmax", "argmin", "cumsum", "l1", "l2", "logsumexp", "max", "mean", "min", "prod",
+    "softmax", "sum", "sumsquare", "topk",
+]  # fmt: skip
+
+Formula = Callable[[GraphBuilder, Node, Sequence[int]], Node]
+
+
+def _without(x: Node, axes: Sequence[int], keeps: bool) -> Node:
+    return recorder().reshape(x, [n for a, n in enumerate(x.shape) if keeps or a not in axes])
+
+
+def _reduction(name: str, formula: Formula, floats: bool = False) -> Callable[..., Tensor]:
+    def function(t: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
+        (x,) = widened(t, floats=floats)
+        axes = axes_of(range(x.rank) if axis is None else axis, x.rank)
+        return narrowed(_without(formula(recorder(), x, axes), axes, keepdims), t)
+
+    function.__name__ = function.__qualname__ = name
+    return operation(function)
+
+
+def _extreme(function: str) -> Formula:
+    def formula(g: GraphBuilder, x: Node, axes: Sequence[int]) -> Node:
+        require(all(x.shape[axis] for axis in axes), "an empty axis has no extreme")
+        return g.reduce(function, x, axes)
+
+    return formula
+
+
+def _squares(g: GraphBuilder, x: Node, axes: Sequence[int]) -> Node:
+    return g.reduce("add", g.apply("multiply", x, x), axes)
+
+
+def _log_sum_exp(g: GraphBuilder, x: Node, axes: Sequence[int]) -> Node:
+    peak = g.term(g.reduce("maximum", x, axes))
+    shift = (peak.call("abs") < math.inf).pick(peak, 0)
+    total = g.reduce("add", (g.term(x) - shift).call("exp").value, axes)
+    return g.apply("add", g.apply("log", total), shift.value)
+
+
+sum = _reduction("sum", lambda g, x, axes: g.reduce("add", x, axes))
+prod = _reduction("prod", lambda g, x, axes: g.reduce("multiply", x, axes))
+max, min = _reduction("max", _extreme("maximum")), _reduction("min", _extreme("minimum"))
+mean = _reduction("mean", formulas.mean, floats=True)
+sumsquare = _reduction("sumsquare", _squares)
+l1 = _reduction("l1", lambda g, x, axes: g.reduce("add", g.apply("abs", x), axes))
+l2 = _reduction("l2", lambda g, x, axes: g.apply("sqrt", _squares(g, x, axes)), floats=True)
+logsumexp = _reduction("logsumexp", _log_sum_exp, floats=True)
+
+
+@operation
+def argmax(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
+    """The first place of the greatest element, as int32."""
+    return _place_of("maximum", t, dim, keepdim)
+
+
+@operation
+def argmin(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
+    return _place_of("minimum", t, dim, keepdim)
+
+
+def _place_of(function: str, t: Tensor, dim: int, keeps: bool) -> Tensor:
+    g, (x,) = recorder(), widened(t)
+    axis = axis_of(dim, x.rank)
+    integer(x.shape[axis], "the extent of the axis", 1, 2**31)
+    return Tensor(g.cast(_without(formulas.extreme(g, function, x, axis)[1], [axis], keeps), INT32))
+
+
+@operation
+def cumsum(t: Tensor, dim: int = 0) -> Tensor:
+    (x,) = widened(t)
+    return narrowed(recorder().add(ops.Scan("add", axis_of(dim, x.rank)), x), t)
+
+
+@operation
+def softmax(t: Tensor, axis: int) -> Tensor:
+    (x,) = widened(t, floats=True)
+    return narrowed(formulas.softmax(recorder(), x, [axis_of(axis, x.rank)]), t)
+
+
+@operation
+def topk(
+    t: Tensor, k: int, axis: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The elements, always sorted, and their places as int32."""
+    g, (x,) = recorder(), widened(t)
+    axis = axis_of(axis, x.rank)
+    rows = g.move_axis(x, axis, -1)
+    count = integer(k, "k", 1, builtins.min(t.shape[axis], 2**31))
+    places = g.add(ops.Order(bool(largest), count), rows)
+    values = g.take(rows, [*(g.positions(rows, a) for a in range(x.rank - 1)), places])
+    values, places = (g.move_axis(y, -1, axis) for y in (values, places))
+    return narrowed(values, t), Tensor(g.cast(places, INT32))

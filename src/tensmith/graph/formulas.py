@@ -1,0 +1,103 @@
+"""Functions that every front end offers, in terms of the primitive operators."""
+
+import math
+from collections.abc import Sequence
+
+from tensmith.core.dtypes import BOOL, FLOAT64, FLOATS, INT64
+from tensmith.core.symbolic import product
+from tensmith.core.terms import Term
+from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.ir import Node
+
+_LARGEST_UNROLLED_POWER = 64
+
+
+def sigmoid(x: Term) -> Term:
+    return 1 / ((-x).call("exp") + 1)
+
+
+def gelu(x: Term, by_tanh: bool) -> Term:
+    if by_tanh:
+        factor = math.sqrt(2 / math.pi)
+        step = (x * (x * x).call("fma", 0.044715 * factor, factor)).call("tanh")
+    else:
+        step = (x * math.sqrt(0.5)).call("erf")
+    return x * step.call("fma", 0.5, 0.5)
+
+
+def ceil(x: Term) -> Term:
+    return -(-x).call("floor") if x.dtype in FLOATS else x
+
+
+def sign(x: Term) -> Term:
+    return x if x.dtype == BOOL else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+def plain_power(x: Term, exponent: float) -> Term | None:
+    """For the exponents that need no logarithm."""
+    if abs(exponent) == 0.5:
+        return x.call("sqrt") if exponent > 0 else 1 / x.call("sqrt")
+    if exponent and -3 <= exponent <= _LARGEST_UNROLLED_POWER and exponent == int(exponent):
+        result = _whole_power(x, abs(int(exponent)))
+        return result if exponent > 0 else 1 / result
+    return None
+
+
+def _whole_power(x: Term, exponent: int) -> Term:
+    if exponent == 1:
+        return x
+    root = _whole_power(x, exponent // 2)
+    return root * root * x if exponent % 2 else root * root
+
+
+def power(x: Term, y: Term) -> Term:
+    if x.dtype not in FLOATS:
+        result, square = (y & 1).equals(0).pick(1, x), x
+        for bit in range(1, 8 * x.dtype.itemsize):
+            square = square * square
+            result = (y >> bit & 1).equals(0).pick(result, result * square)
+        return ((y < 0) & abs(x).differs(1)).pick(0, result)
+    # In float64, because the error of the logarithm grows with the result's exponent.
+    size = (y.to(FLOAT64) * abs(x).to(FLOAT64).call("log")).call("exp").to(x.dtype)
+    size = (y.equals(0) | x.equals(1) | (x.equals(-1) & y.equals(y))).pick(1, size)
+    is_whole = y.call("floor").equals(y)
+    is_odd = is_whole & (y * 0.5).call("floor").differs(y * 0.5)
+    result = (x.call("sign_bit") & is_odd).pick(-size, size)
+    return ((x < 0) & (x > -math.inf) & ~is_whole).pick(math.nan, result)
+
+
+def mean(g: GraphBuilder, x: Node, axes: Sequence[int]) -> Node:
+    return g.apply("divide", g.reduce("add", x, axes), product(x.shape[axis] for axis in axes))
+
+
+def standardise(g: GraphBuilder, x: Node, axes: Sequence[int], epsilon: float) -> tuple[Node, ...]:
+    """With zero mean and unit variance along the axes; then the mean, and what scaled it."""
+    centre = mean(g, x, axes)
+    deviation = g.apply("subtract", x, centre)
+    variance = mean(g, g.apply("multiply", deviation, deviation), axes)
+    scale = g.apply("divide", 1, g.apply("sqrt", g.apply("add", variance, epsilon)))
+    return g.apply("multiply", deviation, scale), centre, scale
+
+
+def below_peak(g: GraphBuilder, x: Node, axes: Sequence[int]) -> Node:
+    return g.apply("subtract", x, g.reduce("maximum", x, axes))
+
+
+def softmax(g: GraphBuilder, x: Node, axes: Sequence[int]) -> Node:
+    weights = g.apply("exp", below_peak(g, x, axes))
+    return g.apply("multiply", weights, g.apply("divide", 1, g.reduce("add", weights, axes)))
+
+
+def extreme(g: GraphBuilder, function: str, x: Node, axis: int) -> tuple[Node, Node]:
+    """The extreme along an axis, and the first place that has it. A NaN beats every number."""
+    best = g.reduce(function, x, [axis])
+    found = g.apply("equal", x, best)
+    if x.dtype in FLOATS:
+        found = g.apply("or", found, g.apply("not_equal", x, x))
+    places = g.apply("select", found, g.positions(x, axis), g.literal(x.shape[axis], INT64))
+    return best, g.reduce("minimum", places, [axis])
+
+
+def per_channel(g: GraphBuilder, values: Node, rank: int) -> Node:
+    """One value for each channel, shaped to broadcast along axis 1."""
+    return g.reshape(values, (values.type.size, *(1,) * (rank - 2)))

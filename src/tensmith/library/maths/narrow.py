@@ -1,0 +1,85 @@
+"""Conversions between float32 and the narrower formats, in which nothing is computed."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from tensmith.core.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, DType, unsigned
+from tensmith.core.terms import Term
+from tensmith.kernel.builder import KernelBuilder
+from tensmith.library.maths.bits import bits_of, reinterpret
+
+_SIGN = -(2**31)
+
+
+@dataclass(frozen=True)
+class _Format:
+    integer: DType  # of the same width
+    mantissa_bits: int
+    lowest_exponent: int  # of a normal number
+    overflow: int  # the code after that of the largest number
+    nan: int
+
+    @property
+    def sign(self) -> int:
+        return 1 << 8 * self.integer.itemsize - 1
+
+    @property
+    def dropped(self) -> int:
+        """The bits of a float32's mantissa that it lacks."""
+        return 23 - self.mantissa_bits
+
+    @property
+    def rebias(self) -> int:
+        return 126 + self.lowest_exponent << 23
+
+    @property
+    def smallest(self) -> float:
+        return 2.0 ** (self.lowest_exponent - self.mantissa_bits)
+
+
+@functools.cache
+def _format_of(dtype: DType) -> _Format:
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    overflow, nan = np.array([math.inf, math.nan]).astype(dtype).view(unsigned(dtype)).tolist()
+    return _Format(INT8 if dtype.itemsize == 1 else INT16, info.nmant, info.minexp, overflow, nan)
+
+
+def widen(k: KernelBuilder, x: Term) -> Term:
+    form = _format_of(x.dtype)
+    bits = reinterpret(k, x, form.integer).to(INT32)
+    if x.dtype == BFLOAT16:
+        return reinterpret(k, bits << 16, FLOAT32)
+    size = bits & form.sign - 1
+    subnormal = bits_of(k, size.to(FLOAT32) * form.smallest)
+    wide = (size < 1 << form.mantissa_bits).pick(subnormal, (size << form.dropped) + form.rebias)
+    if form.nan == form.sign:  # It takes the place of the negative zero.
+        wide = bits.equals(-form.sign).pick(0x7FC00000, wide)
+    else:
+        special = 0x7FC00000 if form.nan == form.overflow else wide | 0x7F800000
+        wide = (size < form.overflow).pick(wide, special)
+    return reinterpret(k, wide | (bits & _SIGN), FLOAT32)
+
+
+def narrow(k: KernelBuilder, x: Term, dtype: DType) -> Term:
+    """To the nearest, with ties to even."""
+    form, bits = _format_of(dtype), bits_of(k, x)
+    if dtype == BFLOAT16:
+        result = x.differs(x).pick(form.nan, _shift_rounding(bits, 16))
+        return reinterpret(k, result.to(INT16), dtype)
+    size = abs(x)
+    normal = _shift_rounding((bits & 0x7FFFFFFF) - form.rebias, form.dropped)
+    # Beside this, the last place of a float32 is worth the smallest subnormal.
+    subnormal = bits_of(k, size + form.smallest * 2**23) & form.sign - 1
+    code = (size < 2.0**form.lowest_exponent).pick(subnormal, normal.call("at_most", form.overflow))
+    code = x.differs(x).pick(form.nan, code)
+    signed = code | ((bits >> 31) & form.sign)
+    result = code.equals(0).pick(0, signed) if form.nan == form.sign else signed
+    return reinterpret(k, result.to(form.integer), dtype)
+
+
+def _shift_rounding(bits: Term, count: int) -> Term:
+    return bits + ((1 << count - 1) - 1) + ((bits >> count) & 1) >> count
