@@ -53,14 +53,14 @@ def architectures(names: list[str]) -> None:
 
 
 def dynamic(names: list[str]) -> None:
-    encoder, example, _ = models.load("minilm")
+    encoder, example, *_ = models.load("minilm")
     axes = {0: Dim("B", min=1, max=32), 1: Dim("L", min=1, max=512)}
     any_length = tensmith.compile(encoder, example, dynamic_shapes=(axes, axes))
     for length in (77, 128, 197):
         inputs = torch.randint(1000, (1, length)), torch.ones(1, length, dtype=torch.int64)
         builds = tensmith.compile(encoder, inputs), any_length
         show(f"minilm {length}", ("static", "dynamic"), [partial(f, *inputs) for f in builds])
-    classifier, example, _ = models.load("resnet50")
+    classifier, example, *_ = models.load("resnet50")
     axes = {2: Dim("H", min=32, max=1024), 3: Dim("W", min=32, max=1024)}
     any_size = tensmith.compile(classifier, example, dynamic_shapes=(axes,))
     for side in (224, 320):
@@ -70,7 +70,7 @@ def dynamic(names: list[str]) -> None:
 
 
 def backend(names: list[str]) -> None:
-    model, (x,), _ = models.load("mobilenetv2")
+    model, (x,), *_ = models.load("mobilenetv2")
     calls = []
 
     def observed(graph: Any, examples: Any) -> Any:

@@ -1,7 +1,9 @@
 """The five models, each at batch 1 with inputs to build on and inputs to check on."""
 
+import random
 from collections.abc import Callable
 from importlib.resources import files
+from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +15,16 @@ from torch.utils.flop_counter import FlopCounterMode
 
 Inputs = tuple[Tensor, ...]
 
+CALIBRATION_SIZE, HELD_OUT_SIZE = 32, 8
+
 
 class Workload(NamedTuple):
     module: nn.Module  # in evaluation mode; takes tensors by position and returns one
     example: Inputs
     unseen: Inputs  # other values of the same shapes
+    # Real data for lower precisions, from different sources: to calibrate on, and to be judged on.
+    calibration: list[Inputs]
+    held_out: list[Inputs]
 
 
 def load(name: str) -> Workload:
@@ -81,22 +88,23 @@ def resnet50() -> Workload:
 
 
 def minilm() -> Workload:
-    model = transformers.AutoModel.from_pretrained(
-        "sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False
-    )
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model = transformers.AutoModel.from_pretrained(name, add_pooling_layer=False)
 
     def sentence(length: int) -> Inputs:
         mask = (torch.arange(128) < length).long()[None]
         return torch.randint(model.config.vocab_size, (1, 128)) * mask, mask
 
     # The padding differs, so an engine that took the mask for a constant fails the check.
-    return Workload(Encoder(model), sentence(120), sentence(97))
+    texts = passages(name, 128, ("input_ids", "attention_mask"))
+    return Workload(Encoder(model), sentence(120), sentence(97), *texts)
 
 
 def distilgpt2() -> Workload:
-    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    name = "distilbert/distilgpt2"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
     example, unseen = (torch.randint(model.config.vocab_size, (1, 64)) for _ in range(2))
-    return Workload(Decoder(model), (example,), (unseen,))
+    return Workload(Decoder(model), (example,), (unseen,), *passages(name, 64, ("input_ids",)))
 
 
 def vit() -> Workload:
@@ -106,12 +114,50 @@ def vit() -> Workload:
 
 
 def on_photographs(model: nn.Module) -> Workload:
-    return Workload(Classifier(model), (photograph("astronaut.png"),), (photograph("chelsea.png"),))
+    seen = (
+        "astronaut.png",
+        "coffee.png",
+        "ihc.png",
+        "motorcycle_left.png",
+        "camera.png",
+        "grass.png",
+        "retina.jpg",
+        "coins.png",
+    )
+    return Workload(
+        Classifier(model),
+        (photograph("astronaut.png"),),
+        (photograph("chelsea.png"),),
+        crops(seen, CALIBRATION_SIZE),
+        crops(("chelsea.png", "rocket.jpg", "hubble_deep_field.jpg", "gravel.png"), HELD_OUT_SIZE),
+    )
 
 
-def photograph(name: str) -> Tensor:
-    """One of the photographs that come with scikit-image: 1x3x224x224, dense, from -1 to 1."""
-    pixels = torch.from_numpy(imread(str(files("skimage.data") / name)))
+def crops(names: tuple[str, ...], count: int) -> list[Inputs]:
+    draw = random.Random(0)
+    return [(photograph(names[number % len(names)], draw),) for number in range(count)]
+
+
+def passages(model: str, length: int, keys: tuple[str, ...]) -> tuple[list[Inputs], list[Inputs]]:
+    """The starts of topics in Python's own manual."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    texts = [" ".join(text.split()) for _, text in sorted(topics.items()) if len(text) > 8 * length]
+    tokens = (
+        tokenizer(text, max_length=length, truncation=True, return_tensors="pt") for text in texts
+    )
+    inputs = [tuple(each[key] for key in keys) for each in tokens]
+    return inputs[:CALIBRATION_SIZE], inputs[CALIBRATION_SIZE:][:HELD_OUT_SIZE]
+
+
+def photograph(name: str, draw: random.Random | None = None) -> Tensor:
+    """A photograph of scikit-image's, or a random square of it: 1x3x224x224, from -1 to 1."""
+    pixels = torch.atleast_3d(torch.from_numpy(imread(str(files("skimage.data") / name)))).expand(
+        -1, -1, 3
+    )
+    if draw:
+        side = int(min(pixels.shape[:2]) * draw.uniform(0.5, 1))
+        top, left = (draw.randint(0, extent - side) for extent in pixels.shape[:2])
+        pixels = pixels[top : top + side, left : left + side]
     image = pixels.permute(2, 0, 1)[None] / 127.5 - 1
     resized: Tensor = nn.functional.interpolate(image, (224, 224), mode="bilinear", antialias=True)
     return resized.clone(memory_format=torch.contiguous_format)

@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=default_threads())
     arguments = parser.parse_args()
 
-    module, example, _ = models.load(arguments.model)
+    module, example, *_ = models.load(arguments.model)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.tsm")
         tensmith.compile(module, example, threads=arguments.threads).save(path)

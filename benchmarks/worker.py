@@ -47,7 +47,7 @@ class Session:
         # The exporter imports much of itself at its first use.
         torch.export.export(torch.nn.Linear(1, 1), (torch.ones(1, 1),)).run_decompositions()
         start = time.perf_counter()
-        module, example, _ = self.workload
+        module, example, *_ = self.workload
         self.call = ENGINES[engine].prepare(module, example, settings, self.folder)
         self.call(*example)
         return time.perf_counter() - start

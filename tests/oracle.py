@@ -16,11 +16,13 @@ from tensmith.kernel import interpreter as kernel_interpreter
 from tensmith.kernel.verifier import verify_program
 from tensmith.library.lowering import lower
 from tensmith.options import Options
+from tensmith.quant.recipe import Recipe
 from tensmith.runtime.executable import Executable
 from tensmith.schedule.steps import schedule
-from tensmith.targets.cpu.isa import ISAS
+from tensmith.targets.cpu.isa import AVX512, ISAS
 
-RUNNABLE = [isa for isa in ISAS if isa.runs_here()]
+RUNNABLE = [isa for isa in ISAS if isa.runs_here() and isa.base is None]  # for floats
+FLOATS = Recipe()
 TOLERANCE = 2e-5  # of the largest magnitude in a result
 
 
@@ -38,15 +40,16 @@ def eager(model, *inputs):
         return [result.numpy() for result in tree_leaves(model(*inputs))]
 
 
-def optimised(graph):
-    for rewrite in pipeline.PASSES:
+def optimised(graph, isa=AVX512, recipe=FLOATS):
+    for rewrite in (*pipeline.FIRST_PASSES, *pipeline.last_passes(recipe, isa.machine(2))):
         graph = everywhere(rewrite, graph)
         verify_graph(graph)
     return graph
 
 
-def native(graph, isa, threads=2):
-    return Executable(pipeline.build(graph, Interface.flat(graph), Options(isa, threads)).artifact)
+def native(graph, isa, threads=2, recipe=FLOATS):
+    options = Options(isa, threads, recipe=recipe)
+    return Executable(pipeline.build(graph, Interface.flat(graph), options).artifact)
 
 
 def assert_same(results, references, tolerance=TOLERANCE, stage=""):
@@ -67,7 +70,7 @@ def check_graph(graph, arrays, references, tolerance=TOLERANCE, interpret=True):
     assert_same(graph_interpreter.interpret(graph, arrays), references, tolerance, "as imported")
     final = optimised(graph)
     assert_same(graph_interpreter.interpret(final, arrays), references, tolerance, "after passes")
-    machine = ISAS[0].machine(2)
+    machine = AVX512.machine(2)
     program = lower(schedule(final, machine), machine)
     verify_program(program)
     if interpret:

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from oracle import optimised
+from oracle import FLOATS, optimised
 
 from tensmith.core.symbolic import bounds
 from tensmith.library.lowering import lower
@@ -41,10 +41,10 @@ int main(void) {
 """
 
 
-def run_standalone(graph, isa, arrays, folder, compiler, runner=()):
+def run_standalone(graph, isa, arrays, folder, compiler, runner=(), recipe=FLOATS):
     """Every tensor, constants and intermediates too, gets an allocation of exactly its size."""
     machine = isa.machine(2)
-    program = lower(schedule(optimised(graph), machine), machine)
+    program = lower(schedule(optimised(graph, isa, recipe), machine), machine)
     storage = allocate(program)
     given = {**dict(zip(program.inputs, arrays, strict=True)), **program.constants}
     buffers = (*given, *program.outputs, *storage.arena.offsets)

@@ -1,10 +1,11 @@
 """What a user asks of a build. It travels through the compiler as this one value."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tensmith.quant.recipe import Recipe
 from tensmith.targets.cpu.isa import Isa
 
 
@@ -15,3 +16,4 @@ class Options:
     fallback: bool = False
     dump: Path | None = None
     passes: tuple[Callable[[Any], Any], ...] = ()  # the user's, on the FX graph
+    recipe: Recipe = field(default_factory=Recipe)

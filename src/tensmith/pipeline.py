@@ -1,9 +1,12 @@
 """The way from a graph to an artifact, stage by stage. docs/architecture.md describes each."""
 
 import logging
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeAlias
 
+from tensmith.core.machine import Machine
 from tensmith.describe import Interface, describe, format_plan
 from tensmith.dumping import Dump
 from tensmith.graph.ir import Graph
@@ -12,11 +15,14 @@ from tensmith.graph.rewrite import everywhere
 from tensmith.kernel.printer import format_kernel
 from tensmith.library.lowering import lower
 from tensmith.options import Options
-from tensmith.passes.fold_constants import fold_constants
+from tensmith.passes.compute_on_codes import compute_on_codes
+from tensmith.passes.fold_constants import fold_all_but_narrow_weights, fold_constants
 from tensmith.passes.fold_scales import fold_scales
 from tensmith.passes.pack_weights import pack_weights
 from tensmith.passes.share import share_subexpressions
 from tensmith.passes.simplify import simplify
+from tensmith.quant.quantise import quantise
+from tensmith.quant.recipe import Recipe
 from tensmith.runtime import host
 from tensmith.runtime.artifact import Artifact, Code
 from tensmith.runtime.threads import resolve_threads
@@ -27,16 +33,26 @@ from tensmith.targets.cpu.toolchain import build_library, build_pool
 
 log = logging.getLogger("tensmith")
 
-PASSES = (
+Pass: TypeAlias = Callable[[Graph], Graph]
+
+# These leave a graph as the quantiser wants to see it.
+FIRST_PASSES: tuple[Pass, ...] = (
     simplify,
-    fold_constants,
+    fold_all_but_narrow_weights,
     simplify,  # again, with the masks and flags that folding has turned into literals
     share_subexpressions,
     fold_scales,
-    pack_weights,
-    fold_constants,
-    simplify,
 )
+
+
+def last_passes(recipe: Recipe, machine: Machine) -> tuple[Pass, ...]:
+    return (
+        partial(quantise, recipe=recipe, machine=machine),
+        partial(compute_on_codes, codes=machine.codes),
+        pack_weights,
+        fold_constants,
+        simplify,
+    )
 
 
 @dataclass(frozen=True)
@@ -46,19 +62,27 @@ class Built:
 
 
 def build(graph: Graph, interface: Interface, options: Options, dump: Dump | None = None) -> Built:
-    isa, dump = options.isa, dump or Dump(options.dump)
-    machine = isa.machine(resolve_threads(options.threads))
-    dump.write("imported.txt", partial(format_graph, graph))
+    dump = dump or Dump(options.dump)
+    return finish(prepare(graph, dump), interface, options, dump)
 
-    log.info("Folding and packing weights")
-    for rewrite in PASSES:
-        graph = everywhere(rewrite, graph)
-        dump.write(f"{rewrite.__name__}.txt", partial(format_graph, graph))
+
+def prepare(graph: Graph, dump: Dump) -> Graph:
+    dump.write("imported.txt", partial(format_graph, graph))
+    log.info("Folding weights")
+    return _run(FIRST_PASSES, graph, dump)
+
+
+def finish(graph: Graph, interface: Interface, options: Options, dump: Dump) -> Built:
+    """Between `prepare` and this, calibration may complete the options' recipe."""
+    machine = options.isa.machine(resolve_threads(options.threads))
+    log.info("Packing weights")
+    graph = _run(last_passes(options.recipe, machine), graph, dump)
 
     log.info("Generating kernels")
     plan = schedule(graph, machine)
     program = lower(plan, machine)
     dump.write("kernels.txt", lambda: "\n\n".join(map(format_kernel, program.kernels)))
+    isa = options.isa.least_for(program)
     storage = allocate(program)
     extents = [extent for node in (*graph.inputs, *graph.outputs) for extent in node.shape]
     emitted = emit(program, storage, isa, list(map(origins, plan.steps)), extents)
@@ -70,3 +94,11 @@ def build(graph: Graph, interface: Interface, options: Options, dump: Dump | Non
     library = build_library(emitted.source, isa.flags)
     code = Code(isa.name, host.system(), host.architecture(), isa.features, library, build_pool())
     return Built(Artifact(manifest, (code,), storage.weights), emitted.source.text)
+
+
+def _run(passes: Iterable[Pass], graph: Graph, dump: Dump) -> Graph:
+    for rewrite in passes:
+        graph = everywhere(rewrite, graph)
+        name = getattr(rewrite, "func", rewrite).__name__
+        dump.write(f"{name}.txt", partial(format_graph, graph))
+    return graph

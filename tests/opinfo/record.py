@@ -37,8 +37,8 @@ and shapes that depend on the data. PyTorch's decompositions lead most other ope
 packed, run as native loops and branches. What is not compiled is refused by name, or left to
 PyTorch by `fallback=True`.
 
-The types are bool, uint8, int8 to int64, float16, bfloat16, float32, float64, and the four FP8 types
-e4m3fn, e5m2, e4m3fnuz and e5m2fnuz. Floats narrower than float32 are computed in it, so
+The types are bool, uint8, int8 to int64, float16, bfloat16, float32, float64, and FP8 as e4m3fn,
+e5m2, e4m3fnuz and e5m2fnuz. Floats narrower than float32 are computed in it, so
 they escape the roundings and overflows that a few of PyTorch's kernels have on the way.
 
 ## Where results may differ from eager

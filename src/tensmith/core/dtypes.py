@@ -26,6 +26,7 @@ BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
 
+BYTES = (UINT8, INT8)
 INTEGERS = (UINT8, INT8, INT16, INT32, INT64)
 FLOATS = (FLOAT32, FLOAT64)
 NUMBERS = (*INTEGERS, *FLOATS)

@@ -12,11 +12,16 @@ from typing import Any
 import numpy as np
 
 from tensmith.core.dtypes import (
+    BFLOAT16,
     BOOL,
     DTYPES,
+    FLOAT32,
     FLOATS,
+    INT8,
+    INT32,
     INTEGERS,
     NUMBERS,
+    UINT8,
     Array,
     DType,
     Number,
@@ -31,6 +36,7 @@ class Function:
     meaning: Callable[..., Any]
     compares: bool = False  # so the result is bool
     cost: int = 1  # roughly, in instructions
+    words: int = 0  # how many of the first operands are instead int32s that hold narrower numbers
 
 
 def _fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
@@ -40,6 +46,17 @@ def _fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
 def _quotient(a: Array, b: Array) -> Array:
     divisor = np.where(b == 0, 1, b).astype(b.dtype)
     return np.asarray((a - np.fmod(a, divisor)) // divisor)
+
+
+def _dot(left: DType, right: DType, total: DType, paired: bool = False) -> Function:
+    def meaning(a: Array, b: Array, c: Array) -> Array:
+        x, y = (np.array(w)[..., None].view(t).astype(total) for w, t in ((a, left), (b, right)))
+        products = x * y
+        if paired:
+            products = (products[..., ::2] + products[..., 1::2]).astype(np.int16)
+        return np.asarray(c + products.sum(-1, total))
+
+    return Function(3, (total,), meaning, words=2)
 
 
 _BITS = (BOOL, *INTEGERS)
@@ -63,6 +80,13 @@ FUNCTIONS = {
     "at_most": Function(2, NUMBERS, lambda x, bound: np.where(x > bound, bound, x)),
     # a*b + c, rounded once where the target has the instruction and twice elsewhere.
     "fma": Function(3, FLOATS, _fused_multiply_add),
+    # c plus the products of the numbers in word a and those in word b, which are signed.
+    "dot_u8": _dot(UINT8, INT8, INT32),
+    "dot_s8": _dot(INT8, INT8, INT32),
+    "dot_bf16": _dot(BFLOAT16, BFLOAT16, FLOAT32),
+    # The same where the sum of each pair of products is known to fit in 16 bits.
+    "dot_u8_pairs": _dot(UINT8, INT8, INT32, paired=True),
+    "dot_s8_pairs": _dot(INT8, INT8, INT32, paired=True),
     "sqrt": Function(1, FLOATS, np.sqrt, cost=5),
     "round": Function(1, FLOATS, np.rint, cost=5),  # ties go to the even neighbour
     "floor": Function(1, FLOATS, np.floor, cost=8),
@@ -95,7 +119,9 @@ def result_dtype(name: str, operands: Sequence[DType]) -> DType | None:
     function = FUNCTIONS[name]
     if len(operands) != function.arity or (name == "select" and operands[0] != BOOL):
         return None
-    first, *others = operands[1:] if name == "select" else operands
+    if any(word != INT32 for word in operands[: function.words]):
+        return None
+    first, *others = operands[1 if name == "select" else function.words :]
     if first not in function.dtypes or any(other != first for other in others):
         return None
     return BOOL if function.compares else first

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from tensmith.core.dtypes import UINT8, DType
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -9,3 +11,5 @@ class Machine:
     registers: int  # vector registers
     cache_bytes: int  # of the largest cache that a core has to itself
     threads: int = 1  # expected at run time; any other number gives the same results
+    dots: frozenset[str] = frozenset()  # the products of words that take one instruction
+    codes: DType = UINT8  # the bytes that it multiplies by signed ones the fastest

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 import torch
+import torch.ao.quantization.fx._decomposed  # which defines PT2E's operators
 from torch import Tensor, fx, nn
 from torch._decomp import get_decompositions
 from torch._dynamo.exc import UserError

@@ -1,8 +1,8 @@
 """Runs a graph in NumPy: the oracle for every later stage."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -11,20 +11,36 @@ from tensmith.core.symbolic import Symbol, evaluate
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node, Resolve
 
+# Gives a node's value from those of its operands.
+Evaluate: TypeAlias = Callable[[Node, Resolve, Sequence[Array]], Array]
 
-def interpret(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+
+def by_definition(node: Node, resolve: Resolve, operands: Sequence[Array]) -> Array:
+    return node.op.evaluate(resolve, *operands)
+
+
+def interpret(
+    graph: Graph, inputs: Sequence[Array], compute: Evaluate = by_definition
+) -> list[Array]:
+    resolve = partial(evaluate, values=bind_dimensions(graph, inputs))
     with np.errstate(all="ignore"):
-        return _run(partial(evaluate, values=bind_dimensions(graph, inputs)), graph, inputs)
+        return _run(resolve, compute, graph, inputs)
 
 
-def _run(resolve: Resolve, graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+def _run(resolve: Resolve, compute: Evaluate, graph: Graph, inputs: Sequence[Array]) -> list[Array]:
     values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
+    last_readers = {x: node for node in graph.nodes for x in node.operands}
+    for output in graph.outputs:
+        last_readers.pop(output, None)
     for node in graph.nodes:
-        operands = (values[x] for x in node.operands)
+        operands = [values[x] for x in node.operands]
         if isinstance(node.op, ops.Control):
-            values[node] = node.op.run(resolve, partial(_run, resolve), *operands)
+            values[node] = node.op.run(resolve, partial(_run, resolve, compute), *operands)
         elif node not in values:
-            values[node] = node.op.evaluate(resolve, *operands)
+            values[node] = compute(node, resolve, operands)
+        for x in node.operands:
+            if last_readers.get(x) is node:
+                values.pop(x, None)
     return [values[output] for output in graph.outputs]
 
 

@@ -14,9 +14,10 @@ from tensmith.frontend.calls import bind
 from tensmith.frontend.problems import SOURCE_NOTE, origin_of
 from tensmith.frontend.user_passes import PassFailed
 from tensmith.interface.aliases import Aliases
-from tensmith.interface.compiled import KEPT_BUILDS, CompiledModel, compile, warn_caller
+from tensmith.interface.compiled import KEPT_BUILDS, CompiledModel, compile
+from tensmith.interface.remarks import warn_caller
 
-_OPTIONS = ("threads", "passes", "fallback", "dump")
+_OPTIONS = ("threads", "precision", "passes", "fallback", "dump")
 _NEEDS_GRADIENTS = (
     "Tensmith compiles for inference, and this call needs gradients, so it runs in PyTorch. "
     "For compiled code, call the model under torch.no_grad() or torch.inference_mode()."

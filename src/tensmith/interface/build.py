@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,16 +17,23 @@ from tensmith.errors import TensmithError
 from tensmith.frontend.calls import Call
 from tensmith.frontend.capture import Boundary, capture_model, capture_program
 from tensmith.frontend.dtypes import to_array, to_memory, to_tensor
-from tensmith.frontend.dynamic import Axes
+from tensmith.frontend.dynamic import Axes, Axis
 from tensmith.frontend.importer import CannotCompile, import_graph
 from tensmith.frontend.partition import Part, partition
 from tensmith.frontend.problems import Problem, tabulate
+from tensmith.frontend.sizes import LARGEST_EXTENT, Range
 from tensmith.frontend.trees import flatten
 from tensmith.frontend.user_passes import apply_passes
+from tensmith.graph.ir import Graph
+from tensmith.interface.accuracy import Report, Trials
+from tensmith.interface.batches import Sample, check_data, samples_of
+from tensmith.interface.calibration import Graphs
 from tensmith.interface.comparison import disagreement
 from tensmith.interface.effects import overwrite, undone
 from tensmith.interface.fallback import Mixture
+from tensmith.interface.precision import Tuner
 from tensmith.options import Options
+from tensmith.quant.recipe import Recipe
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.instance import refuse_overlap
@@ -37,14 +44,19 @@ Shapes = tuple[torch.Size, ...]
 
 class Build:
     def __init__(
-        self, model: Callable[..., Any] | ExportedProgram, call: Call, axes: Axes, options: Options
+        self,
+        model: Callable[..., Any] | ExportedProgram,
+        call: Call,
+        axes: Axes,
+        options: Options,
+        tuner: Tuner,
     ) -> None:
         if isinstance(model, ExportedProgram):
             traced = capture_program(model, call)
         else:
             traced = capture_model(model, call, axes)
         self.capture = apply_passes(traced, options.passes)
-        self.options = options
+        self.model, self.options, self.tuner = model, options, tuner
         # Enough to trace again, without keeping the caller's data alive.
         shapes = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in call.tensors]
         self.call = dataclasses.replace(call, tensors=shapes)
@@ -53,10 +65,9 @@ class Build:
         self.pack()
         if axes and not isinstance(model, ExportedProgram):
             lowest = self.capture.sizes.lowest()
-            # A pass may change the results on purpose, so then it is the trace that is compared.
-            compute = (
-                functools.partial(_interpret, traced.boundary) if options.passes else self._compute
-            )
+            # Passes and precision change results on purpose, so then the trace is what is compared.
+            is_exact = not options.passes and options.recipe.precision == "fp32"
+            compute = self._compute if is_exact else functools.partial(_interpret, traced.boundary)
             self.distrusted = [at for at in lowest if self._differs(compute, model, call, at)]
             if self.distrusted:
                 self.pack()
@@ -69,9 +80,13 @@ class Build:
         dump.write("aten.txt", lambda: boundary.module.print_readable(print_output=False))
         try:
             graph = import_graph(capture, self.distrusted)
-        except CannotCompile:
+        except CannotCompile as error:
             if not self.options.fallback:
                 raise
+            if self.tuner.has_data:
+                raise TensmithError(
+                    f"calibration needs a model that is compiled whole, but {error}"
+                ) from None
             parts = partition(capture, self.distrusted)
             mixture = Mixture(capture, parts, self.options)
             self.left_to_pytorch, self._artifact = parts.problems, None
@@ -84,7 +99,7 @@ class Build:
             names = [f"output.{name}" if name[0].isdigit() else name for name in names]
             trees = capture.arguments.tree(), capture.results.tree()
             interface = Interface(*trees, names, len(boundary.state), boundary.updates)
-            built = pipeline.build(graph, interface, self.options, dump)
+            built = self._build(pipeline.prepare(graph, dump), interface, dump)
             self._artifact, self.source = built.artifact, built.source
             self.plan = built.artifact.manifest.steps
             self._runner = Executable(built.artifact, self.options.threads)
@@ -95,7 +110,75 @@ class Build:
         ]
         self.conditions: list[Condition] = list(dict.fromkeys(needed))
         self.sizes_for = functools.lru_cache(1024)(self._sizes_for)
+        self.recipe, self.calibration = self.tuner.recipe, self.tuner.calibration
         capture.watch.accept(versions)
+
+    def report(self, data: Iterable[Any] | None) -> Report:
+        if self.recipe.precision == "fp32" or not isinstance(self._runner, Executable):
+            raise TensmithError(
+                "a report needs a model that is compiled whole, in a lower precision"
+            )
+        if data is not None:
+            check_data(data, "the data")
+        elif not (self.calibration and self.calibration.held_out):
+            raise TensmithError("no calibration data was held out: pass some batches to report()")
+        graphs = self._graphs(
+            pipeline.prepare(import_graph(self.capture, self.distrusted), Dump(None))
+        )
+        held_out = self.calibration.held_out if self.calibration else ()
+        trials = self._trials(
+            graphs, held_out if data is None else list(samples_of(data, self.call, "report"))
+        )
+        error = trials.error(self.recipe, self._runner.run)
+        return Report(error, len(trials.samples), tuple(trials.damages(self.recipe)))
+
+    def _build(self, graph: Graph, interface: Interface, dump: Dump) -> pipeline.Built:
+        tuner, attempts = self.tuner, list[pipeline.Built]()
+
+        def build(recipe: Recipe) -> pipeline.Built:
+            options = dataclasses.replace(self.options, recipe=recipe)
+            attempts[:] = [pipeline.finish(graph, interface, options, dump)]
+            return attempts[0]
+
+        def real_error(recipe: Recipe) -> float:
+            return trials.error(
+                recipe, Executable(build(recipe).artifact, self.options.threads).run
+            )
+
+        if tuner.recipe.precision != "fp32":
+            graphs = self._graphs(graph)
+            tuner.calibrate(graphs, self.call)
+            if tuner.calibration and not tuner.is_settled:
+                trials = self._trials(graphs, tuner.calibration.held_out)
+                tuner.meet_max_error(trials, real_error)
+        return attempts[0] if attempts else build(tuner.recipe)
+
+    def _trials(self, graphs: Graphs, samples: Sequence[Sample]) -> Trials:
+        boundary = self.capture.boundary
+        return Trials(
+            graphs,
+            samples,
+            len(boundary.outputs) - len(boundary.updates),
+            self.options.isa.machine(1),
+        )
+
+    def _graphs(self, graph: Graph) -> Graphs:
+        return Graphs(graph, self.capture.boundary.state, self._trace)
+
+    def _trace(self, tensors: Sequence[Tensor]) -> Graph:
+        """The float graph for other shapes, in which the axes that differ may vary further."""
+        if isinstance(self.model, ExportedProgram):
+            raise TensmithError("an exported program has its shapes")
+        axes = {
+            (number, axis): Axis(Range(f"size_{number}_{axis}", 1, LARGEST_EXTENT), "", True)
+            for number, (tensor, example) in enumerate(zip(tensors, self.call.tensors, strict=True))
+            for axis, extent in enumerate(tensor.shape)
+            if 1 < extent != example.shape[axis]
+        }
+        capture = capture_model(self.model, dataclasses.replace(self.call, tensors=tensors), axes)
+        return pipeline.prepare(
+            import_graph(apply_passes(capture, self.options.passes)), Dump(None)
+        )
 
     def artifact(self) -> Artifact:
         if self._artifact is None:

@@ -1,10 +1,8 @@
 """`tensmith.compile`, and the callable that it returns."""
 
-import inspect
 import os
 import threading
-import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +19,11 @@ from tensmith.frontend.internals import is_traced
 from tensmith.frontend.problems import tabulate
 from tensmith.frontend.tracing import TRACING
 from tensmith.frontend.watch import Change
+from tensmith.interface.accuracy import Report
 from tensmith.interface.build import Build
 from tensmith.interface.effects import overwrite
+from tensmith.interface.precision import Tuner, recipe_from
+from tensmith.interface.remarks import warn_caller
 from tensmith.options import Options
 from tensmith.runtime.artifact import write_artifact
 from tensmith.runtime.manifest import Step
@@ -43,6 +44,10 @@ def compile(
     example_kwargs: Mapping[str, Any] | None = None,
     target: str = "native",
     threads: int | None = None,
+    precision: str | None = None,
+    calibration: Iterable[Any] | None = None,
+    keep_float: Sequence[str] | None = None,
+    max_error: float | None = None,
     dynamic_shapes: Any = None,
     passes: Sequence[Callable[[fx.Graph], fx.Graph | None]] | None = None,
     fallback: bool = False,
@@ -67,8 +72,11 @@ def compile(
         raise TensmithError(f"dump must be the path of a folder, got {type(dump).__name__}")
     threads = None if threads is None else resolve_threads(threads)
     folder = None if dump is None else Path(dump)
-    options = Options(native_isa(), threads, bool(fallback), folder, _checked_passes(passes))
-    compiled = CompiledModel(model, options, dynamic_shapes)
+    recipe = recipe_from(precision, keep_float, max_error)
+    options = Options(
+        native_isa(), threads, bool(fallback), folder, _checked_passes(passes), recipe
+    )
+    compiled = CompiledModel(model, options, dynamic_shapes, Tuner(recipe, calibration, max_error))
     if example_inputs is not None or example_kwargs is not None:
         compiled._build_for(bind(compiled._signature, *examples(example_inputs, example_kwargs)))
     return compiled
@@ -97,7 +105,8 @@ def examples(args: object, kwargs: object) -> tuple[Sequence[Any], Mapping[str, 
 class CompiledModel:
     """Call it as the model is called. `plan`, `source` and `save` are of the build last used."""
 
-    def __init__(self, model: Model, options: Options, dynamic_shapes: Any) -> None:
+    def __init__(self, model: Model, options: Options, dynamic_shapes: Any, tuner: Tuner) -> None:
+        self._tuner = tuner
         self._model, self._options, self._dynamic_shapes = model, options, dynamic_shapes
         is_exported = isinstance(model, ExportedProgram)
         self._signature = signature_of_program(model) if is_exported else signature_of(model)  # type: ignore[arg-type]
@@ -131,6 +140,11 @@ class CompiledModel:
         with self._turn:
             artifact = build.artifact()
         write_artifact(artifact, path)
+
+    def report(self, data: Iterable[Any] | None = None) -> Report:
+        """The error that the lower precision makes, on `data` or on what calibration held out."""
+        with TRACING, self._turn:
+            return self._build_for(self._current("report").call).report(data)
 
     def reset_state(self) -> None:
         """Gives the buffers that the model updates the values that they had when it was built."""
@@ -201,6 +215,8 @@ class CompiledModel:
             with TRACING:  # Another thread may be doing the same, so look again.
                 build = self._builds.get(key)
                 change = build.capture.watch.change() if build else Change.STRUCTURE
+                if build and change and build.calibration is self._tuner.calibration:
+                    self._tuner.weights_changed()
                 if build is None or change is Change.STRUCTURE:
                     build = self._add_build(key, call, axes)
                 elif change:
@@ -212,7 +228,7 @@ class CompiledModel:
         with hooks.around_build(), self._turn:
             find_compiler()  # before the slow part
             pipeline.log.info("Tracing the model")
-            build = Build(self._model, call, axes, self._options)
+            build = Build(self._model, call, axes, self._options, self._tuner)
             self._signatures_built += key not in self._builds
             self._builds[key] = build
             self._latest = self._latest or build
@@ -250,11 +266,3 @@ class CompiledModel:
         if message not in self._warned:
             self._warned.add(message)
             warn_caller(message)
-
-
-def warn_caller(message: str) -> None:
-    """Warns at the nearest line outside Tensmith."""
-    level, frame = 1, inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("tensmith."):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, stacklevel=level)

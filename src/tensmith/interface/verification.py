@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from tensmith.errors import TensmithError
 from tensmith.frontend import internals
 from tensmith.frontend.calls import bind, signature_of
 from tensmith.frontend.trees import flatten
@@ -71,6 +72,8 @@ def verify(
     **options: Any,
 ) -> Verdict:
     """Compares with eager, module by module. The options are those of `compile`."""
+    if options.get("precision") not in (None, "fp32") or options.get("max_error") is not None:
+        raise TensmithError("a lower precision differs from eager by design: use .report() for it")
     args, kwargs = examples(inputs, example_kwargs)
     fast = compile(model, args, example_kwargs=kwargs, **options)
     capture = fast._current("capture").capture

@@ -198,8 +198,8 @@ class KernelBuilder:
     def scratch(self, dtype: DType, size: Size) -> Buffer:
         return Buffer(dtype, size, ir.Space.SHARED)
 
-    def load(self, buffer: Buffer, offset: Size) -> Register:
-        result = Register(buffer.dtype, ir.lane_of(offset) is not None)
+    def load(self, buffer: Buffer, offset: Size, word: bool = False) -> Register:
+        result = Register(INT32 if word else buffer.dtype, ir.lane_of(offset) is not None)
         self._buffers[buffer] = None
         self._emit(ir.Load(result, buffer, offset, self.origin))
         return result

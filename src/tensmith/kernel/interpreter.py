@@ -100,6 +100,10 @@ class _Machine:
                 case ir.ToIndex(symbol, value):
                     used = self._lanes_in_use(symbol.expr)
                     self._bind(symbol, self._get(value)[used] if value.vector else self._get(value))
+                case ir.Load(result, buffer, offset) if result.dtype != buffer.dtype:
+                    count = result.dtype.itemsize // buffer.dtype.itemsize
+                    parts = self._load(buffer, offset + ir.Lane(count).expr)
+                    self._set(result, parts.view(result.dtype)[0])
                 case ir.Load(result, buffer, offset):
                     self._set_lanes(result, self._load(buffer, offset))
                 case ir.Store(buffer, offset, value):

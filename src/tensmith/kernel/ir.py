@@ -118,7 +118,10 @@ class ToIndex:
 
 @dataclass(frozen=True)
 class Load:
-    """Lanes that are not in use read nothing, and give zero."""
+    """Lanes that are not in use read nothing, and give zero.
+
+    A scalar that is wider than the buffer's elements takes several, the first in its lowest bits.
+    """
 
     result: Register
     buffer: Buffer

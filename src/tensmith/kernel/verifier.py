@@ -1,7 +1,7 @@
 """Checks that a kernel is well formed: scopes, types, and scalars against vectors."""
 
 from tensmith.core import functions
-from tensmith.core.dtypes import BOOL, INT64
+from tensmith.core.dtypes import BOOL, INT32, INT64
 from tensmith.core.symbolic import Size, symbols
 from tensmith.errors import CompilerBug
 from tensmith.kernel import ir
@@ -64,7 +64,8 @@ def _describe(statement: ir.Statement) -> tuple[list[object], list[Size], list[o
                 value.dtype == INT64 and value.vector == _varies(symbol.expr),
             )
         case ir.Load(result, buffer, offset):
-            typed = result.dtype == buffer.dtype and result.vector == _varies(offset)
+            is_word = result.dtype == INT32 and buffer.dtype.itemsize < 4 and not result.vector
+            typed = (result.dtype == buffer.dtype or is_word) and result.vector == _varies(offset)
             return [buffer], [offset], [result], typed
         case ir.Store(buffer, offset, value):
             typed = value.dtype == buffer.dtype and value.vector <= _varies(offset)

@@ -77,7 +77,7 @@ def emit_attention(site: Site) -> None:
                 rows=height,
                 columns=key_count,
                 depth=(width,),
-                left=lambda row, step: site.read(queries, (*query(row), *step)),
+                left=lambda row, step, _: site.read(queries, (*query(row), *step)),
                 right=lambda step, key: k.load(
                     packed_keys.buffer, packed_keys.offset(step[0], key)
                 ),
@@ -91,7 +91,7 @@ def emit_attention(site: Site) -> None:
                 rows=height,
                 columns=value_width,
                 depth=(key_count,),
-                left=lambda row, step: k.load(scores, row * pitch + step[0]),
+                left=lambda row, step, _: k.load(scores, row * pitch + step[0]),
                 right=lambda step, c: k.load(
                     packed_values.buffer, packed_values.offset(step[0], c)
                 ),

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
-from tensmith.core.shapes import Index, unflatten
+from tensmith.core.shapes import Index, replaced, unflatten
 from tensmith.core.symbolic import Size, product
 from tensmith.graph import ops
 from tensmith.library import gemm
+from tensmith.library.arithmetic import Arithmetic
 from tensmith.library.loops import merge_axes
 from tensmith.library.site import Row, Site
 
@@ -15,7 +16,12 @@ def emit_convolution(site: Site, row: Row | None) -> None:
     assert node is not None and isinstance(node.op, ops.PackedConv)
     x, weights = node.operands
     window, groups, columns = node.op.window, node.op.groups, node.op.columns
-    channels = x.shape[1] // groups
+    channels = weights.shape[-2]  # or the words that hold them
+
+    spread = x.shape[1] // (groups * channels)
+
+    def probe(index: Index) -> list[Size]:
+        return site.probe([x], replaced(index, 1, index[1] * spread))
 
     def source(group: Size, pixel: Index, tap: Index) -> Index:
         return (pixel[0], group * channels + tap[-1], *window.locate(pixel[1:], tap[:-1]))
@@ -23,7 +29,7 @@ def emit_convolution(site: Site, row: Row | None) -> None:
     # In channels-last, a row of the window is one stretch of memory, and so one loop.
     taps = (*window.size, channels)
     origin = (0,) * (node.rank - 1)
-    runs = merge_axes(taps, range(len(taps)), lambda tap: site.probe([x], source(0, origin, tap)))
+    runs = merge_axes(taps, range(len(taps)), lambda tap: probe(source(0, origin, tap)))
 
     def tap_at(step: Index) -> Index:
         tap: Index = (0,) * len(taps)
@@ -33,9 +39,7 @@ def emit_convolution(site: Site, row: Row | None) -> None:
 
     pixels = (node.shape[0], *node.shape[2:])
     no_tap = (0,) * len(taps)
-    lines = merge_axes(
-        pixels, range(len(pixels)), lambda pixel: site.probe([x], source(0, pixel, no_tap))
-    )
+    lines = merge_axes(pixels, range(len(pixels)), lambda pixel: probe(source(0, pixel, no_tap)))
 
     def problem(group: Size, count: Size, pixel: Callable[[Size], Index]) -> gemm.Product:
         def weight(step: Index, column: Size) -> Index:
@@ -49,11 +53,13 @@ def emit_convolution(site: Site, row: Row | None) -> None:
             rows=count,
             columns=columns,
             depth=tuple(run.extent for run in runs),
-            left=lambda number, step: site.read(x, source(group, pixel(number), tap_at(step))),
+            left=lambda number, step, part: site.read_step(
+                x, source(group, pixel(number), tap_at(step)), 1, part
+            ),
             right=lambda step, column: site.read(weights, weight(step, column)),
             finish=lambda number, column, value: site.finish(result(number, column), value),
             finish_cost=site.cost,
-            dtype=node.dtype,
+            arithmetic=Arithmetic.of(node),
             line=lines[-1].extent if len(lines) > 1 and not row else None,
             panel=lambda column: site.address(weights, weight((0,) * len(runs), column)),
         )

@@ -50,7 +50,7 @@ def _tile(site: Site, line: Index, first: Size, count: int) -> None:
         for _, pairs in sorted(readers.items()):
             for pixel, tap in pairs:
                 place = window.locate((*position, first + pixel), (*outer, tap))
-                value = site.read(x, (image, channel, *place))
+                value = site.read_as(node.dtype, x, (image, channel, *place))
                 weight = site.read(
                     weights, (channel // ops.PANEL, *outer, tap, channel % ops.PANEL)
                 )

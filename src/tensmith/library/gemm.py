@@ -7,17 +7,16 @@ left operand is read one element at a time, so it needs no packing, and may be a
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from tensmith.core.dtypes import FLOAT32, DType
 from tensmith.core.machine import Machine
 from tensmith.core.shapes import Index, Shape, flatten, unflatten
 from tensmith.core.symbolic import Size, ceil_divide, maximum, minimum, product, round_up, typical
 from tensmith.graph.ops import PANEL
 from tensmith.kernel.builder import KernelBuilder, Span
 from tensmith.kernel.ir import Buffer, Register
-from tensmith.library import maths
+from tensmith.library.arithmetic import Arithmetic
 from tensmith.library.tiles import MOST_SCATTERED_ROWS, Tile, choose_tile
 
 _UNROLL = 2
@@ -35,11 +34,11 @@ class Product:
     rows: Size
     columns: Size
     depth: Shape  # the loops of the reduction, outermost first
-    left: Callable[[Size, Index], Register]
+    left: Callable[[Size, Index, int], Register]  # of a row, a step and a part of that
     right: Callable[[Index, Size], Register]  # may be read up to the end of the last panel
     finish: Callable[[Size, Size, Register], None]
     finish_cost: int = 1
-    dtype: DType = FLOAT32
+    arithmetic: Arithmetic = field(default_factory=Arithmetic)
     line: Size | None = None  # how many rows at a time are evenly spaced in memory, if not all
     # Where the panel of packed weights that holds a column starts.
     panel: Callable[[Size], tuple[Buffer, Size] | None] = lambda column: None
@@ -51,9 +50,8 @@ class Product:
         )
 
     def tile(self, machine: Machine) -> Tile:
-        if self.dtype != FLOAT32:  # A vector may take two registers, and products need more.
-            machine = replace(machine, registers=machine.registers // 3)
-        return choose_tile(machine, self.rows, self.columns, product(self.depth), self.line)
+        depth, work = product(self.depth), self.arithmetic.work(machine)
+        return choose_tile(machine, self.rows, self.columns, depth, self.line, work)
 
 
 @dataclass(frozen=True)
@@ -136,7 +134,7 @@ def _multiply_in_parts(
         Span.part(p.rows, height, row_part),
         Span.part(p.columns, tile.columns, column_part),
     )
-    sums = k.scratch(p.dtype, product(outer) * height * tile.columns)
+    sums = k.scratch(p.arithmetic.dtype, product(outer) * height * tile.columns)
 
     def cell(part: Size, row: Size, column: Size) -> Size:
         return (part * height + row - rows.start) * tile.columns + column - columns.start
@@ -154,7 +152,7 @@ def _multiply_in_parts(
         piece = replace(
             p,
             depth=inner,
-            left=lambda row, step: p.left(row, whole(step)),
+            left=lambda row, step, part: p.left(row, whole(step), part),
             right=lambda step, column: p.right(whole(step), column),
             finish=lambda row, column, value: k.store(sums, cell(part, row, column), value),
             finish_cost=1,
@@ -166,7 +164,7 @@ def _multiply_in_parts(
         multiply_part(part)
     for row in k.loop(rows.start, rows.stop):
         for column in k.vectors(columns):
-            total = k.variable(k.immediate(0, p.dtype), vector=True)
+            total = k.variable(k.immediate(0, p.arithmetic.dtype), vector=True)
             for part in k.loop(0, product(outer)):
                 k.assign(total, k.apply("add", total, k.load(sums, cell(part, row, column))))
             p.finish(row, column, total)
@@ -221,7 +219,7 @@ def _multiply_tile(
         # Rows that overhang repeat the last one.
         return minimum(first + number, p.rows - 1) if overhangs else first + number
 
-    zero = k.immediate(0, p.dtype)
+    zero = k.immediate(0, p.arithmetic.dtype)
     sums = [[k.variable(zero, vector=True) for _ in columns] for _ in range(height)]
     panels = list(filter(None, map(p.panel, columns[:: max(1, PANEL // lanes)])))
     for steps in _steps(k, p.depth):
@@ -232,11 +230,13 @@ def _multiply_tile(
             soon = (flatten(step, p.depth) + _LOOK_AHEAD) * PANEL
             for buffer, panel in panels if tile.streams else ():
                 k.prefetch(buffer, panel + soon, near=True)
-            rights = [p.right(step, c + k.lane()) for c in columns]
-            for number, row_sums in enumerate(sums):
-                left = p.left(row(number), step)
-                for total, right in zip(row_sums, rights, strict=True):
-                    k.assign(total, maths.multiply_add(k, left, right, total))
+            loaded = [p.right(step, c + k.lane()) for c in columns]
+            for part in range(p.arithmetic.parts):
+                rights = [p.arithmetic.weights(k, x, part) for x in loaded]
+                for number, row_sums in enumerate(sums):
+                    left = p.left(row(number), step, part)
+                    for total, right in zip(row_sums, rights, strict=True):
+                        k.assign(total, p.arithmetic.add(k, left, right, total))
 
     def finish(number: Size, values: Iterable[Register]) -> None:
         for start, value in zip(starts, values, strict=True):
@@ -248,7 +248,7 @@ def _multiply_tile(
         for number, row_sums in enumerate(sums):
             finish(number, row_sums)
         return
-    spill = k.scratch(p.dtype, height * len(columns) * lanes)
+    spill = k.scratch(p.arithmetic.dtype, height * len(columns) * lanes)
 
     def cell(number: Size, vector: int) -> Size:
         return (number * len(columns) + vector) * lanes + k.lane()

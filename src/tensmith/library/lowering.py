@@ -17,13 +17,14 @@ from tensmith.library.convolution import emit_convolution
 from tensmith.library.depthwise import emit_depthwise
 from tensmith.library.elementwise import emit_border, emit_box, emit_map
 from tensmith.library.matmul import emit_matmul
-from tensmith.library.reduction import emit_reduction, emit_scan
+from tensmith.library.reduction import emit_reduction, emit_row_group, emit_scan
 from tensmith.library.scatter import emit_scatter
 from tensmith.library.site import Placement, Row, Site
 from tensmith.library.sorting import emit_sort
 from tensmith.schedule.chains import ROW_AXIS, Chain
 from tensmith.schedule.layout import Layout
 from tensmith.schedule.overwriting import find_heirs, updated_inputs
+from tensmith.schedule.row_groups import RowGroup
 from tensmith.schedule.steps import Nesting, Schedule, corners, schedule
 
 
@@ -57,11 +58,7 @@ class _Lowering:
         """A graph inside a loop or a branch is `given` the places of its inputs and outputs."""
         self.plan, self.machine, self.constants = plan, machine, constants
         chains = [chain for step in plan.steps for chain in step]
-        self.rings = {
-            stage.root: band.height
-            for chain in chains
-            for stage, band in zip(chain.stages[:-1], chain.bands, strict=False)
-        }
+        self.rings = {node: rows for chain in chains for node, rows in chain.rings.items()}
         roots = {stage.root for chain in chains for stage in chain.stages}
         self.results = {
             node: list(map(_whole, node.op.results))
@@ -113,6 +110,11 @@ class _Lowering:
         stage, root = chain.stages[-1], chain.stages[-1].root
         if isinstance(root.op, ops.Control):
             yield from self._lower_control(root)
+            return
+        if isinstance(chain, RowGroup):
+            k = KernelBuilder(chain.name, self.machine)
+            emit_row_group([Site(k, member, self.placements) for member in chain.stages])
+            yield k.finish()
             return
         if root.type.size == 0 or (root.op == ops.Elementwise("copy") and self._is_in_place(root)):
             return

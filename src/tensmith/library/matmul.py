@@ -4,6 +4,7 @@ from tensmith.core.shapes import Index, broadcast_index, unflatten
 from tensmith.core.symbolic import Size, product
 from tensmith.graph.ops import PANEL
 from tensmith.library import gemm
+from tensmith.library.arithmetic import Arithmetic
 from tensmith.library.site import Site
 
 
@@ -29,12 +30,14 @@ def emit_matmul(site: Site) -> None:
         return gemm.Product(
             rows=product(rows),
             columns=node.shape[-1],
-            depth=a.shape[-1:],
-            left=lambda row, step: site.read(a, broadcast_index((*leading(row), *step), a.shape)),
+            depth=b.shape[-2:-1],
+            left=lambda row, step, part: site.read_step(
+                a, broadcast_index((*leading(row), *step), a.shape), -1, part
+            ),
             right=lambda step, column: site.read(b, weight(step[0], column)),
             finish=lambda row, column, value: site.finish((*leading(row), column), value),
             finish_cost=site.cost,
-            dtype=node.dtype,
+            arithmetic=Arithmetic.of(node),
             panel=lambda column: site.address(b, weight(0, column)),
         )
 

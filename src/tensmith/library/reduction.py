@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from tensmith.core import functions
 from tensmith.core.dtypes import FLOAT32, FLOAT64
-from tensmith.core.shapes import Index, broadcast_index, dense_strides, replaced
-from tensmith.core.symbolic import Size, bounds, product, typical
+from tensmith.core.shapes import Index, broadcast_index, dense_strides, replaced, unflatten
+from tensmith.core.symbolic import Size, bounds, ceil_divide, product, typical
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.kernel import ir
@@ -23,6 +23,7 @@ _ACCUMULATORS = 4  # independent ones, to hide the latency of an addition
 _LONGEST_FLOAT32_SUM = 256  # terms in one accumulator; a longer sum is kept in float64
 _COSTLY = 10  # instructions, from which a value is better kept than computed in two passes
 _LONGEST_KEPT_ROW = 1 << 18
+_GROUP_ELEMENTS = 1 << 11  # in the rows of a task, which stay in the first cache
 
 
 def emit_reduction(site: Site, order: Order) -> None:
@@ -44,14 +45,32 @@ def emit_reduction(site: Site, order: Order) -> None:
     length = max(1, typical(product(run.extent for run in row)))
     spans = share_out(k, rows, length * (site.cost + len(reduced)), across_rows)
     for start in sweep(k, rows, (0,) * root.rank, across_rows, spans):
-        site.kept.clear()
-        for node in stage.per_row:
-            if isinstance(node.op, ops.Reduce):
-                site.given[node] = _reduce(site, node, row, start, along_row)
-            else:
-                site.read(node, start)  # once, outside the passes that use it
-        for index in sweep(k, row if root.shape == frame.shape else [], start, along_row):
-            site.write(index)
+        _emit_row(site, row, start, along_row)
+
+
+def emit_row_group(sites: Sequence[Site]) -> None:
+    """Stage after stage, on the few rows that a task has."""
+    k, rows = sites[0].k, sites[0].stage.root.shape[:-1]
+    lengths = [(site.stage.frame or site.stage.root).shape[-1] for site in sites]
+    count, size = product(rows), max(1, _GROUP_ELEMENTS // max(map(typical, lengths)))
+    span = Span.part(count, size, *k.tasks(ceil_divide(count, size)))
+    for site, length in zip(sites, lengths, strict=True):
+        row = [Run((len(rows),), (length,))] * (length != 1)
+        for number in k.loop(span.start, span.stop):
+            _emit_row(site, row, (*unflatten(number, rows), 0), along_row=bool(row))
+
+
+def _emit_row(site: Site, row: Sequence[Run], start: Index, along_row: bool) -> None:
+    stage = site.stage
+    site.kept.clear()
+    for node in stage.per_row:
+        if isinstance(node.op, ops.Reduce):
+            site.given[node] = _reduce(site, node, row, start, along_row)
+        else:
+            site.read(node, start)  # once, outside the passes that use it
+    is_full = stage.frame is None or stage.root.shape == stage.frame.shape
+    for index in sweep(site.k, row if is_full else [], start, along_row):
+        site.write(index)
 
 
 def _reduce(

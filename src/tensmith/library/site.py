@@ -9,14 +9,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensmith.core import functions
+from tensmith.core.dtypes import FLOAT32, INT32, DType, unsigned
 from tensmith.core.shapes import Index, Shape, broadcast_index, dot, reindex, replaced
-from tensmith.core.symbolic import Expr, Size, at_most
+from tensmith.core.symbolic import Expr, Size, at_most, minimum
 from tensmith.errors import CompilerBug
 from tensmith.graph import ops
-from tensmith.graph.ir import Node
+from tensmith.graph.ir import Node, Op
 from tensmith.kernel import ir
 from tensmith.kernel.builder import KernelBuilder
 from tensmith.library import maths
+from tensmith.library.maths.quantising import dequantize, quantize
 from tensmith.schedule.chains import ROW_AXIS
 from tensmith.schedule.fusion import Stage
 from tensmith.schedule.layout import Order
@@ -62,13 +64,31 @@ class Site:
     @property
     def cost(self) -> int:
         """Roughly the instructions that the fused functions take for each element."""
-        elementwise = (node.op for node in self.stage.nodes if isinstance(node.op, ops.Elementwise))
-        return 1 + sum(functions.FUNCTIONS[op.function].cost for op in elementwise)
+        return 1 + sum(_cost_of(node.op) for node in self.stage.nodes)
 
     def read(self, node: Node, index: Index) -> ir.Register:
         if node in self.given:
             return self.given[node]
         return self.k.once((self, node, index), lambda: self._fetch(node, index))
+
+    def read_as(self, dtype: DType, node: Node, index: Index) -> ir.Register:
+        key = self, dtype, node, index
+        return self.k.once(key, lambda: maths.cast(self.k, self.read(node, index), dtype))
+
+    def read_step(self, x: Node, index: Index, axis: int, part: int) -> ir.Register:
+        """The left operand of the anchor, at an index that counts steps of its reduction."""
+        anchor = self.stage.anchor
+        assert anchor is not None and isinstance(anchor.op, ops.PackedMatMul | ops.PackedConv)
+        if anchor.op.narrow is None or x.dtype == INT32:
+            return self.read(x, index)
+        index = replaced(index, axis, index[axis] * anchor.op.narrow.steps + part)
+        if x.dtype == FLOAT32:
+            return self.read(x, index)
+        count = anchor.op.narrow.steps
+        places = [self.address(x, replaced(index, axis, index[axis] + n)) for n in range(count)]
+        if (first := places[0]) and places == [(first[0], first[1] + n) for n in range(count)]:
+            return self.k.load(*first, word=True)
+        return self._word(x, index, axis)
 
     def write(self, index: Index, value: ir.Register | None = None) -> None:
         """Stores one element of the root: `value`, or else what the root computes there."""
@@ -156,11 +176,42 @@ class Site:
             case ops.Elementwise(function):
                 operands = [self.read(x, broadcast_index(index, x.shape)) for x in node.operands]
                 return maths.apply(k, function, *operands)
+            case ops.Quantize() | ops.Dequantize() as op:
+                terms = [
+                    maths.term(k, self.read(x, broadcast_index(index, x.shape)))
+                    for x in node.operands
+                ]
+                result: ir.Register = (
+                    dequantize(*terms)
+                    if isinstance(op, ops.Dequantize)
+                    else quantize(k, op, *terms)
+                ).value
+                return result
+            case ops.Words(axis):
+                (x,) = node.operands
+                return self._word(
+                    x, replaced(index, axis, index[axis] * (4 // x.dtype.itemsize)), axis
+                )
             case ops.Gather():
                 return self._gather(node, index)
             case ops.Pool():
                 return self._pool(node, index)
         raise CompilerBug(f"{node} is neither stored nor can it be computed in place")
+
+    def _word(self, x: Node, index: Index, axis: int) -> ir.Register:
+        """The elements from `index` on that fill an int32, read one by one."""
+        k, width, last = self.k, 8 * x.dtype.itemsize, x.shape[axis] - 1
+        word = maths.term(k, k.immediate(0, INT32))
+        for number in range(32 // width):
+            position = index[axis] + number
+            if not at_most(last + 1, position):
+                value = self.read(x, replaced(index, axis, minimum(position, last)))
+                bits = maths.term(k, k.bitcast(value, unsigned(x.dtype))).to(INT32)
+                if not at_most(position, last):
+                    bits = (maths.term(k, k.from_index(last - position)) < 0).pick(0, bits)
+                word = word | bits << number * width
+        result: ir.Register = word.value
+        return result
 
     def _gather(self, node: Node, index: Index) -> ir.Register:
         table, *indices = node.operands
@@ -180,9 +231,16 @@ class Site:
         start = k.immediate(functions.identity(function, node.dtype), node.dtype)
         result = k.variable(start, vector=ir.lane_of(*index) is not None)
         for tap in k.nest(window.size):
-            value = self.read(node.operands[0], (*index[:2], *window.locate(index[2:], tap)))
+            place = (*index[:2], *window.locate(index[2:], tap))
+            value = self.read_as(node.dtype, node.operands[0], place)
             k.assign(result, maths.apply(k, function, result, value))
         return result
+
+
+def _cost_of(op: Op) -> int:
+    if isinstance(op, ops.Elementwise):
+        return functions.FUNCTIONS[op.function].cost
+    return {ops.Quantize: 6, ops.Dequantize: 2}.get(type(op), 0)
 
 
 def _counting_axis(node: Node, index: Index, extent: Size) -> Index | None:

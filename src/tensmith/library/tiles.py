@@ -25,8 +25,26 @@ class Tile:
     streams: bool  # whether the weights are too many to stay in the first cache
 
 
+@dataclass(frozen=True)
+class Work:
+    """What a step takes."""
+
+    each: int = 1  # instructions for each accumulator
+    widening: int = 0  # instructions for each vector of weights
+    copies: int = 1  # registers for each vector of weights
+    spare: int = 0  # further registers
+
+
+_PLAIN = Work()
+
+
 def choose_tile(
-    machine: Machine, rows: Size, columns: Size, depth: Size, line: Size | None = None
+    machine: Machine,
+    rows: Size,
+    columns: Size,
+    depth: Size,
+    line: Size | None = None,
+    work: Work = _PLAIN,
 ) -> Tile:
     """`line` is the number of rows at a time that are evenly spaced in memory, if not all are."""
     is_exact = isinstance(rows, int)
@@ -39,12 +57,18 @@ def choose_tile(
     tallest = min(rows, _MOST_ROWS) if isinstance(rows, int) else _MOST_ROWS
     heights = [h for h in range(tallest, 0, -1) if h <= MOST_SCATTERED_ROWS or shares_address(h)]
     sizes = (max(1, typical(size)) for size in (rows, columns, depth))
-    return _fastest(machine, tuple(heights), is_exact, *sizes)
+    return _fastest(machine, work, tuple(heights), is_exact, *sizes)
 
 
 @cache
 def _fastest(
-    machine: Machine, heights: tuple[int, ...], is_exact: bool, rows: int, columns: int, depth: int
+    machine: Machine,
+    work: Work,
+    heights: tuple[int, ...],
+    is_exact: bool,
+    rows: int,
+    columns: int,
+    depth: int,
 ) -> Tile:
     """For a core that starts two multiply-adds and two loads in each cycle."""
     needed = math.ceil(columns / machine.lanes)
@@ -55,7 +79,8 @@ def _fastest(
             return 0
         loads = height + vectors
         waiting = streams * _CYCLES_PER_LINE * vectors * machine.lanes / PANEL
-        return max(height * vectors / 2, loads / 2, _FMA_LATENCY) + loads / 20 + waiting
+        instructions = (height * work.each + work.widening) * vectors
+        return max(instructions / 2, loads / 2, _FMA_LATENCY) + loads / 20 + waiting
 
     def total(height: int, vectors: int) -> float:
         strips = [(needed // vectors, vectors), (1, needed % vectors)]
@@ -67,7 +92,7 @@ def _fastest(
 
     def suits(height: int, vectors: int) -> bool:
         width = vectors * machine.lanes
-        fits = (height + 1) * vectors + 1 <= machine.registers
+        fits = (height + work.copies) * vectors + 1 + work.spare <= machine.registers
         whole_panels = width % PANEL == 0 or PANEL % width == 0 or vectors == needed
         # Weights that are read again for each row of tiles should stay in the core's cache.
         stays = width <= PANEL or height >= rows or 8 * width * depth <= machine.cache_bytes

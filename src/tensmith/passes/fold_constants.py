@@ -4,10 +4,11 @@ x @ permute(weights)   ->   x @ constant
 """
 
 import operator
+from collections.abc import Callable
 
 import numpy as np
 
-from tensmith.core.dtypes import BOOL, NARROW_FLOATS, Array
+from tensmith.core.dtypes import BOOL, FLOAT8S, NARROW_FLOATS, Array
 from tensmith.core.symbolic import Expr, NotStatic
 from tensmith.errors import TensmithError
 from tensmith.graph import ops
@@ -20,6 +21,21 @@ _GROWTH_LIMIT = 1 << 18
 
 
 def fold_constants(graph: Graph) -> Graph:
+    return _fold(graph, lambda node: False)
+
+
+def fold_all_but_narrow_weights(graph: Graph) -> Graph:
+    """Leaves their widening, which a product may yet take over."""
+    return _fold(graph, _widens_weights)
+
+
+def _widens_weights(node: Node) -> bool:
+    if isinstance(node.op, ops.Cast):
+        return node.rank >= 2 and node.operands[0].dtype in FLOAT8S
+    return node.rank >= 2 and isinstance(node.op, ops.Dequantize)
+
+
+def _fold(graph: Graph, is_spared: Callable[[Node], bool]) -> Graph:
     values: dict[Node, Array] = {}  # by node of the old graph
     stored: dict[Node, int] = {}  # how many elements of storage are behind each value
     weights: set[Node] = set()  # the values that come from data and not only from literals
@@ -31,7 +47,7 @@ def fold_constants(graph: Graph) -> Graph:
             return None
         size, available = node.type.size, sum(stored[x] for x in node.operands)
         is_view = isinstance(node.op, ops.Broadcast | ops.Permute | ops.Slice | ops.Strided)
-        if isinstance(size, Expr):
+        if isinstance(size, Expr) or is_spared(node):
             return None
         # Padding weights up to a whole panel has to be folded however much it adds.
         allowed = available * ops.PANEL if isinstance(node.op, ops.Pad) else available

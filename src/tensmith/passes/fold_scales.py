@@ -26,7 +26,7 @@ def fold_scales(graph: Graph) -> Graph:
             run = [node]
             while run[-1] not in outputs and len(users[run[-1]]) == 1:
                 (user,) = users[run[-1]]
-                if not _is_channel_step(user, run[-1], _channel_axis(node)):
+                if not is_channel_step(user, run[-1], channel_axis(node)):
                     break
                 run.append(user)
             scales = any(step.op == ops.Elementwise("multiply") for step in run)
@@ -59,12 +59,12 @@ def _has_plain_weights(product: Node) -> bool:
     return isinstance(weights.op, ops.Constant) and weights.dtype in FLOATS and not is_batched
 
 
-def _channel_axis(product: Node) -> int:
+def channel_axis(product: Node) -> int:
     """Counted from the end, as broadcasting does."""
     return 1 - product.rank if isinstance(product.op, ops.Conv) else -1
 
 
-def _is_channel_step(step: Node, x: Node, axis: int) -> bool:
+def is_channel_step(step: Node, x: Node, axis: int) -> bool:
     """Whether `step` adds to `x`, or multiplies it by, one constant for each channel."""
     if step.op not in (ops.Elementwise("add"), ops.Elementwise("multiply")) or step.type != x.type:
         return False

@@ -6,10 +6,13 @@ Packing is made of ordinary operators. Constant folding evaluates them for weigh
 other operand they become a kernel.
 """
 
-from tensmith.core.symbolic import ceil_divide
+import numpy as np
+
+from tensmith.core.dtypes import BYTES, FLOAT32, INT16, UINT8
+from tensmith.core.symbolic import at_most, ceil_divide
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
-from tensmith.graph.ir import Graph, Node
+from tensmith.graph.ir import Graph, Node, Op
 from tensmith.graph.rewrite import rewrite
 
 
@@ -20,19 +23,71 @@ def pack_weights(graph: Graph) -> Graph:
 def _pack(builder: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node | None:
     if isinstance(node.op, ops.MatMul):
         a, b = operands
-        return builder.add(ops.PackedMatMul(b.shape[-1]), a, _panels(builder, b, b.rank - 2))
+        narrow = None
+        if node.op.sums is not None:
+            narrow, b = _narrow(a, b, b.rank - 2), builder.add(ops.Words(b.rank - 2), b)
+            a = _fill_words(builder, a, a.rank - 1, 1, narrow)
+        return builder.add(
+            ops.PackedMatMul(b.shape[-1], narrow), a, _panels(builder, b, b.rank - 2)
+        )
     if not isinstance(node.op, ops.Conv):
         return None
     x, weights = operands
-    window, groups = node.op.window, node.op.groups
+    window, groups, narrow = node.op.window, node.op.groups, None
     columns = weights.shape[0] // groups
     assert isinstance(columns, int)
-    if groups > 1 and columns == 1 and weights.shape[1] == 1:
-        taps = builder.move_axis(builder.reshape(weights, (groups, *window.size)), 0, -1)
+    if is_depthwise(node.op, weights) and (node.op.sums is None or node.dtype == FLOAT32):
+        wide = builder.cast(weights, node.dtype)
+        taps = builder.move_axis(builder.reshape(wide, (groups, *window.size)), 0, -1)
         return builder.add(ops.DepthwiseConv(window, groups), x, _panels(builder, taps, 0))
+    if node.op.sums is not None:
+        narrow, weights = _narrow(x, weights, 1), builder.add(ops.Words(1), weights)
+        x = _fill_words(builder, x, 1, groups, narrow)
     grouped = builder.reshape(weights, (groups, columns, *weights.shape[1:]))
     taps = builder.permute(grouped, (0, *range(3, grouped.rank), 2, 1))
-    return builder.add(ops.PackedConv(window, groups, columns), x, _panels(builder, taps, 1))
+    op = ops.PackedConv(window, groups, columns, narrow)
+    return builder.add(op, x, _panels(builder, taps, 1))
+
+
+def is_depthwise(op: Op, weights: Node) -> bool:
+    return isinstance(op, ops.Conv) and op.groups > 1 and weights.shape[:2] == (op.groups, 1)
+
+
+def _narrow(x: Node, weights: Node, axis: int) -> ops.Narrow:
+    if x.dtype not in BYTES or not isinstance(weights.op, ops.Constant):
+        return ops.Narrow(x.dtype, weights.dtype)
+    rows = np.moveaxis(weights.op.array, axis, 0)
+    even, odd = rows[: len(rows) - 1 : 2].astype(INT16), rows[1::2]
+    if x.dtype == UINT8:
+        fits = np.abs(even + odd).max(initial=0) <= 128  # times 255
+    else:
+        fits = (even + odd).min(initial=0) > -256  # times -128
+    return ops.Narrow(x.dtype, weights.dtype, bool(fits))
+
+
+def _fill_words(builder: GraphBuilder, x: Node, axis: int, groups: int, narrow: ops.Narrow) -> Node:
+    """`x` with a whole number of words in each group along an axis.
+
+    An image's few channels lie apart in memory, so they are joined too.
+    """
+    depth, is_read_in_words = x.shape[axis] // groups, x.dtype != FLOAT32
+    is_few = is_read_in_words and axis != x.rank - 1 and at_most(x.shape[axis], narrow.steps)
+    if depth % narrow.steps == 0 and not is_few:
+        return x
+    if is_read_in_words and isinstance(x.op, ops.Pad) and x.op.margins[axis] == (0, 0):
+        inner, fill = x.operands
+        builder.follow(x.after)
+        word = builder.add(ops.Words(0), builder.broadcast(fill, [narrow.steps]))
+        return builder.add(
+            x.op, _fill_words(builder, inner, axis, groups, narrow), builder.reshape(word, ())
+        )
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    split = builder.reshape(x, (*before, groups, depth, *after)) if groups > 1 else x
+    if is_read_in_words:
+        whole = builder.add(ops.Words(axis + (groups > 1)), split)
+    else:
+        whole = builder.pad(split, [(0, -depth % narrow.steps), *[(0, 0)] * len(after)])
+    return builder.reshape(whole, (*before, groups * whole.shape[axis + (groups > 1)], *after))
 
 
 def _panels(builder: GraphBuilder, x: Node, axis: int) -> Node:

@@ -38,8 +38,17 @@ class Chain:
 
     @property
     def name(self) -> str:
-        names = [stage.name for stage in self.stages]
-        return "_".join([name for name in names if name != "pad"] or names)
+        names = [stage.name for stage in self.stages if stage.name != "pad"] or ["pad"]
+        precision = "_int8" * all(name.endswith("_int8") for name in names)
+        return "_".join(name.removesuffix(precision) for name in names) + precision
+
+    @property
+    def rings(self) -> dict[Node, int]:
+        """The tensors that never exist whole, and how many rows of each are kept."""
+        return {
+            stage.root: band.height
+            for stage, band in zip(self.stages[:-1], self.bands, strict=False)
+        }
 
     @property
     def bands(self) -> list[Band]:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
+from tensmith.core.dtypes import BFLOAT16, BYTES, INT8
 from tensmith.core.shapes import Shape
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
@@ -16,7 +17,7 @@ from tensmith.schedule.ordering import Precedence, data_keeps_order
 
 # These have a kernel of their own, which takes the rest of the stage as its epilogue.
 ANCHORS = (ops.PackedMatMul, ops.PackedConv, ops.DepthwiseConv, ops.Pool, ops.Attention)
-_POINTWISE = (ops.Elementwise, ops.Cast, ops.Bitcast, ops.Checked)
+
 # These write their result piece by piece, so they are always a root.
 _ASSEMBLERS = (ops.Concat, ops.Pad, ops.Scan, ops.Scatter, ops.Order, ops.Control)
 _KERNEL_NAMES: dict[type, str] = {
@@ -61,7 +62,20 @@ class Stage:
     def name(self) -> str:
         """The kind of kernel that computes it."""
         kind = type((self.anchor or self.root).op)
-        return _KERNEL_NAMES.get(kind, "reduce" if self.frame else "elementwise")
+        if self.anchor and len(self.anchor.operands) <= 2:
+            return _KERNEL_NAMES[kind] + _precision_of(self.anchor)
+        if kind in _KERNEL_NAMES or any(isinstance(x.op, ops.Reduce) for x in self.nodes):
+            return _KERNEL_NAMES.get(kind, "reduce")
+        if kind is ops.Dequantize:
+            return "dequantize"
+        if any(isinstance(node.op, ops.Quantize) for node in self.nodes):
+            is_coded = any(
+                x.dtype.kind in "iu" and x.rank
+                for x in self.reads
+                if not isinstance(x.op, ops.Constant)
+            )
+            return "requantize" if is_coded and not self.frame else "quantize"
+        return "reduce" if self.frame else "elementwise"
 
     @property
     def reads(self) -> list[Node]:
@@ -69,6 +83,14 @@ class Stage:
         inside = set(self.nodes)
         operands = (x for node in self.nodes for x in node.operands if x not in inside)
         return list(dict.fromkeys(operands))
+
+
+def _precision_of(anchor: Node) -> str:
+    narrow = anchor.op.narrow if isinstance(anchor.op, ops.PackedMatMul | ops.PackedConv) else None
+    if narrow is None:
+        is_coded = anchor.operands[0].dtype in BYTES and anchor.dtype != anchor.operands[0].dtype
+        return "_int8" * is_coded
+    return {INT8: "_int8", BFLOAT16: "_bf16"}.get(narrow.right, "_fp8")
 
 
 @dataclass(frozen=True)
@@ -88,7 +110,7 @@ class _Use:
         op, operand = node.op, node.operands[position]
         use = replace(self, depth=self.depth + 1)
         grows = operand.type.size != node.type.size
-        if isinstance(op, _POINTWISE):
+        if isinstance(op, ops.POINTWISE):
             return replace(use, aligned=use.aligned and not grows, repeated=use.repeated or grows)
         if isinstance(op, ops.Reduce):
             return replace(use, aligned=False)
@@ -190,7 +212,7 @@ def _find_row_values(graph: Graph) -> dict[Node, Frame]:
     for node in graph.nodes:
         if isinstance(node.op, ops.Reduce):
             frames[node] = Frame(node.operands[0].shape, node.op.axes)
-        elif isinstance(node.op, _POINTWISE):
+        elif isinstance(node.op, ops.POINTWISE):
             for operand in node.operands:
                 if operand in frames and operand.shape == node.shape:
                     frames[node] = frames[operand]
@@ -200,10 +222,11 @@ def _find_row_values(graph: Graph) -> dict[Node, Frame]:
 def _find_epilogues(graph: Graph, stored: Collection[Node]) -> set[Node]:
     """The nodes that are better computed as an anchor writes than as the next stage reads."""
     users = graph.users()
-    followers = (*_POINTWISE, ops.Reshape)
+    followers = (*ops.POINTWISE, ops.Reshape)
     epilogues: set[Node] = set()
     for node in graph.nodes:
-        if (isinstance(node.op, ANCHORS) or node in epilogues) and node not in stored:
+        is_end = node in stored or isinstance(node.op, ops.Quantize)  # Codes are made to be stored.
+        if (isinstance(node.op, ANCHORS) or node in epilogues) and not is_end:
             size = node.type.size
             if all(isinstance(x.op, followers) and x.type.size == size for x in users[node]):
                 epilogues.update(users[node])

@@ -64,10 +64,24 @@ def choose_layouts(graph: Graph) -> Layouts:
             layouts.of[node] = Layout(order, _gap(node, order))
         if isinstance(node.op, ops.Control):
             layouts.stored.update(node.operands)
+        if node in outputs and isinstance(node.op, ops.Dequantize) and _ends_integers(node):
+            layouts.stored.add(node.operands[0])
         for operand, order in _awkward_views(node, layouts):
             layouts.stored.add(operand)
             layouts.of[operand] = Layout(order)
     return layouts
+
+
+def _ends_integers(node: Node) -> bool:
+    """Such a `Dequantize` is a step of its own, so that all before it is integer code."""
+    codes, scale, _ = node.operands
+    return codes.dtype.kind in "iu" and isinstance(scale.op, ops.Source)
+
+
+def _reads_words(node: Node) -> bool:
+    if not isinstance(node.op, ops.PackedMatMul | ops.PackedConv):
+        return False
+    return node.op.narrow is not None and node.operands[0].dtype.itemsize < 4
 
 
 def _row_major(node: Node) -> Order:
@@ -90,8 +104,10 @@ def _wanted_order(node: Node, users: list[Node]) -> Order | None:
         return None
     for user in users:
         is_window_input = isinstance(user.op, _WINDOWED) and user.operands[0] is node
-        if is_window_input and typical(node.shape[1]) >= _FEW_CHANNELS:
+        if is_window_input and (typical(node.shape[1]) >= _FEW_CHANNELS or _reads_words(user)):
             return _channels_last(node)
+        if _reads_words(user):
+            return _row_major(node)
     # As when attention's heads are merged: written this way, the permutation is free.
     match users:
         case [Node(op=ops.Permute(axes))] if axes[-1] == node.rank - 1:
@@ -146,9 +162,11 @@ def _awkward_views(node: Node, layouts: Layouts) -> list[tuple[Node, Order]]:
     x_strides, weight_strides = map(layouts.strides, node.operands)
     awkward = []
     if isinstance(node.op, ops.PackedMatMul):
-        if x_strides[-1] is None:
+        if x_strides[-1] is None or (_reads_words(node) and x_strides[-1] != 1):
             awkward.append((x, _row_major(x)))
-    elif None in x_strides or (isinstance(node.op, ops.DepthwiseConv) and x_strides[1] != 1):
+    elif None in x_strides or (
+        (isinstance(node.op, ops.DepthwiseConv) or _reads_words(node)) and x_strides[1] != 1
+    ):
         awkward.append((x, _channels_last(x)))
     if weight_strides[-1] != 1 or weight_strides[-2] not in (0, ops.PANEL):
         awkward.append((weights, _row_major(weights)))

@@ -16,6 +16,7 @@ from tensmith.graph.rewrite import rewrite
 from tensmith.schedule.chains import Chain, form_chains
 from tensmith.schedule.fusion import fuse
 from tensmith.schedule.layout import Layout, choose_layouts
+from tensmith.schedule.row_groups import group_rows
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Schedule:
 def schedule(graph: Graph, machine: Machine) -> Schedule:
     graph = _separate_outputs(_store_control_operands(graph))
     layouts = choose_layouts(graph)
-    chains = form_chains(graph, *fuse(graph, layouts.stored), machine)
+    chains = group_rows(form_chains(graph, *fuse(graph, layouts.stored), machine), layouts.of)
     return Schedule(graph, layouts.of, _nest(graph, chains), _gather_steps(graph, chains))
 
 
@@ -93,7 +94,7 @@ def _nest(graph: Graph, chains: Sequence[Chain]) -> dict[Node, Nesting]:
     outputs = set(graph.outputs)
     # The chain whose ring holds each stored node, or None if the node exists whole.
     rings = {
-        stage.root: None if stage is chain.stages[-1] else chain
+        stage.root: chain if stage.root in chain.rings else None
         for chain in chains
         for stage in chain.stages
     }
@@ -135,4 +136,4 @@ def _gather_steps(graph: Graph, chains: Sequence[Chain]) -> tuple[tuple[Chain, .
 
 def _only_moves_data(chain: Chain) -> bool:
     nodes = (node for stage in chain.stages for node in stage.nodes)
-    return all(isinstance(node.op, ops.View | ops.Pad) for node in nodes)
+    return all(isinstance(node.op, ops.View | ops.Pad | ops.Words) for node in nodes)

@@ -9,6 +9,7 @@ from tensmith.frontend.aten import (  # noqa: F401 (importing them fills the tab
     ordering,
     pointwise,
     pooling,
+    quantised,
     reductions,
     resizing,
     scalars,

@@ -3,16 +3,21 @@
 from tensmith.graph.ops.arithmetic import Bitcast, Cast, Checked, Elementwise, Order, Reduce, Scan
 from tensmith.graph.ops.control import COUNT, FLAG, Branch, Control, Loop, Result
 from tensmith.graph.ops.movement import Concat, Gather, Pad, Scatter
-from tensmith.graph.ops.packed import PANEL, DepthwiseConv, PackedConv, PackedMatMul
+from tensmith.graph.ops.packed import PANEL, DepthwiseConv, Narrow, PackedConv, PackedMatMul, Words
 from tensmith.graph.ops.products import Attention, MatMul
+from tensmith.graph.ops.quantised import Dequantize, Quantize, Rounding
 from tensmith.graph.ops.sources import Constant, Input, Iota, Literal, Source
 from tensmith.graph.ops.views import Broadcast, Permute, Reshape, Slice, Strided, View
 from tensmith.graph.ops.windows import Conv, Pool, Window
+
+# Each element of the result depends only on the operands' elements at its own place.
+POINTWISE = (Elementwise, Cast, Bitcast, Checked, Quantize, Dequantize)
 
 __all__ = [
     "COUNT",
     "FLAG",
     "PANEL",
+    "POINTWISE",
     "Attention",
     "Bitcast",
     "Branch",
@@ -24,6 +29,7 @@ __all__ = [
     "Control",
     "Conv",
     "DepthwiseConv",
+    "Dequantize",
     "Elementwise",
     "Gather",
     "Input",
@@ -31,15 +37,18 @@ __all__ = [
     "Literal",
     "Loop",
     "MatMul",
+    "Narrow",
     "Order",
     "PackedConv",
     "PackedMatMul",
     "Pad",
     "Permute",
     "Pool",
+    "Quantize",
     "Reduce",
     "Reshape",
     "Result",
+    "Rounding",
     "Scan",
     "Scatter",
     "Slice",
@@ -47,4 +56,5 @@ __all__ = [
     "Strided",
     "View",
     "Window",
+    "Words",
 ]

@@ -3,14 +3,16 @@
 Output channels are cut into panels, the last one filled up with zeros. Within a panel, the
 weights of one step of the reduction are adjacent: one cache line. Every instruction set reads
 this one format, and a wider tile reads several panels.
+
+Narrow weights of neighbouring steps share a 32-bit word, and so a lane of a vector.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from tensmith.core.dtypes import Array
-from tensmith.core.shapes import Shape
+from tensmith.core.dtypes import BYTES, FLOAT32, INT32, Array, DType
+from tensmith.core.shapes import Shape, replaced
 from tensmith.core.symbolic import Size, ceil_divide
 from tensmith.graph.ir import Op, Resolve, TensorType, require
 from tensmith.graph.ops.products import MatMul
@@ -20,22 +22,74 @@ PANEL = 16
 
 
 @dataclass(frozen=True)
+class Narrow:
+    """What a product's words hold. A left operand that is not float32 is read in words too."""
+
+    left: DType
+    right: DType
+    # Whatever the left operand is, two neighbouring products add up within 16 bits.
+    pairs_fit: bool = False
+
+    @property
+    def steps(self) -> int:
+        """Of the reduction, in each word."""
+        return 4 // self.right.itemsize
+
+    @property
+    def sums(self) -> DType:
+        return INT32 if self.left in BYTES else FLOAT32
+
+    def opened(self, x: TensorType, axis: int, dtype: DType) -> TensorType:
+        """With any words along an axis as the numbers that they hold."""
+        shape = replaced(x.shape, axis, x.shape[axis] * self.steps)
+        return TensorType(dtype, shape) if x.dtype == INT32 else x
+
+
+@dataclass(frozen=True)
+class Words(Op):
+    """Joins neighbours along an axis into int32s, the last one filled up with zeros."""
+
+    axis: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        require(x.dtype.itemsize < 4, "only narrow numbers share a word")
+        count = ceil_divide(x.shape[self.axis], 4 // x.dtype.itemsize)
+        return TensorType(INT32, replaced(x.shape, self.axis, count))
+
+    def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
+        rows = np.moveaxis(operands[0], self.axis, -1)
+        count = rows.shape[-1]
+        whole = np.zeros((*rows.shape[:-1], count + -count % (4 // rows.itemsize)), rows.dtype)
+        whole[..., :count] = rows
+        return np.moveaxis(whole.view(INT32), -1, self.axis)
+
+
+@dataclass(frozen=True)
 class PackedMatMul(Op):
     """`MatMul` with a right operand of `[..., panels, K, PANEL]`."""
 
     columns: Size
+    narrow: Narrow | None = None
 
     def infer(self, *operands: TensorType) -> TensorType:
-        a, b = operands
-        _require_panels(b.shape, -3, self.columns)
-        return MatMul().infer(a, TensorType(b.dtype, (*b.shape[:-3], b.shape[-2], self.columns)))
+        a, packed = operands
+        _require_panels(packed.shape, -3, self.columns)
+        b = TensorType(packed.dtype, (*packed.shape[:-3], packed.shape[-2], self.columns))
+        if narrow := self.narrow:
+            a, b = narrow.opened(a, -1, narrow.left), narrow.opened(b, -2, narrow.right)
+        return MatMul(_sums(self.narrow)).infer(a, b)
 
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
         a, b = operands
-        return MatMul().evaluate(resolve, a, _unpack(b, b.ndim - 3, resolve(self.columns)))
+        b = _unpack(b, b.ndim - 3, resolve(self.columns))
+        if narrow := self.narrow:
+            a, b = _opened(a, -1, narrow.left), _opened(b, -2, narrow.right)
+        return MatMul(_sums(self.narrow)).evaluate(resolve, a, b)
 
     def flops(self, result: TensorType, *operands: TensorType) -> Size:
-        return MatMul().flops(result, *operands)
+        a = self.narrow.opened(operands[0], -1, self.narrow.left) if self.narrow else operands[0]
+        return MatMul().flops(result, a)
 
 
 @dataclass(frozen=True)
@@ -45,26 +99,40 @@ class PackedConv(Op):
     window: Window
     groups: int
     columns: int  # output channels in each group
+    narrow: Narrow | None = None
+
+    @property
+    def _plain(self) -> Conv:
+        return Conv(self.window, self.groups, _sums(self.narrow))
 
     def infer(self, *operands: TensorType) -> TensorType:
-        x, weights = operands
-        _require_panels(weights.shape, 1, self.columns)
-        plain = (self.groups * self.columns, weights.shape[-2], *weights.shape[2:-2])
-        return Conv(self.window, self.groups).infer(x, TensorType(weights.dtype, plain))
+        x, packed = operands
+        _require_panels(packed.shape, 1, self.columns)
+        shape = (self.groups * self.columns, packed.shape[-2], *packed.shape[2:-2])
+        weights = TensorType(packed.dtype, shape)
+        if narrow := self.narrow:
+            x, weights = narrow.opened(x, 1, narrow.left), narrow.opened(weights, 1, narrow.right)
+        return self._plain.infer(x, weights)
 
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
-        x, weights = operands
-        plain = np.moveaxis(_unpack(weights, 1, self.columns), (-1, -2), (1, 2))
-        plain = plain.reshape(self.groups * self.columns, *plain.shape[2:])
-        return Conv(self.window, self.groups).evaluate(resolve, x, plain)
+        x, packed = operands
+        weights = np.moveaxis(_unpack(packed, 1, self.columns), (-1, -2), (1, 2))
+        weights = weights.reshape(self.groups * self.columns, *weights.shape[2:])
+        if narrow := self.narrow:
+            x, weights = _opened(x, 1, narrow.left), _opened(weights, 1, narrow.right)
+        return self._plain.evaluate(resolve, x, weights)
 
     def flops(self, result: TensorType, *operands: TensorType) -> Size:
-        return Conv(self.window, self.groups).flops(result, *operands)
+        x = self.narrow.opened(operands[0], 1, self.narrow.left) if self.narrow else operands[0]
+        return self._plain.flops(result, x)
 
 
 @dataclass(frozen=True)
 class DepthwiseConv(Op):
-    """`Conv` with a group for each channel, and weights of `[panels, *window, PANEL]`."""
+    """`Conv` with a group for each channel, and weights of `[panels, *window, PANEL]`.
+
+    The input may be narrower than the weights, and is widened to their type.
+    """
 
     window: Window
     channels: int
@@ -73,12 +141,13 @@ class DepthwiseConv(Op):
         x, weights = operands
         _require_panels(weights.shape, 0, self.channels)
         plain = (self.channels, 1, *weights.shape[1:-1])
-        return Conv(self.window, self.channels).infer(x, TensorType(weights.dtype, plain))
+        wide = TensorType(weights.dtype, x.shape)
+        return Conv(self.window, self.channels).infer(wide, TensorType(weights.dtype, plain))
 
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
         x, weights = operands
         plain = np.moveaxis(_unpack(weights, 0, self.channels), -1, 0)[:, None]
-        return Conv(self.window, self.channels).evaluate(resolve, x, plain)
+        return Conv(self.window, self.channels).evaluate(resolve, x.astype(plain.dtype), plain)
 
     def flops(self, result: TensorType, *operands: TensorType) -> Size:
         return Conv(self.window, self.channels).flops(result, *operands)
@@ -93,3 +162,13 @@ def _unpack(packed: Array, axis: int, columns: int) -> Array:
     """Joins the panels, which lie along `axis`, into a last axis of `columns`."""
     joined = np.moveaxis(packed, axis, -2)
     return joined.reshape(*joined.shape[:-2], joined.shape[-2] * PANEL)[..., :columns]
+
+
+def _opened(x: Array, axis: int, dtype: DType) -> Array:
+    if x.dtype != INT32:
+        return x
+    return np.moveaxis(np.moveaxis(x, axis, -1).copy().view(dtype), -1, axis)
+
+
+def _sums(narrow: Narrow | None) -> DType | None:
+    return narrow.sums if narrow else None

@@ -4,38 +4,59 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensmith.core.dtypes import FLOAT32, FLOAT64, INT64, NUMBERS, Array
+from tensmith.core.dtypes import (
+    BYTES,
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT32,
+    INT64,
+    INTEGERS,
+    NUMBERS,
+    Array,
+    DType,
+)
 from tensmith.core.shapes import broadcast_shapes
 from tensmith.core.symbolic import Size, product
 from tensmith.graph.ir import IllTyped, Op, Resolve, TensorType, require
 
 
-def require_numbers(a: TensorType, b: TensorType) -> None:
-    require(a.dtype == b.dtype and a.dtype in NUMBERS, "both must be numbers of one type")
+def type_of_sums(a: TensorType, b: TensorType, sums: DType | None) -> DType:
+    """Operands may be narrower than the `sums` of their products, if those are named."""
+    if sums is None:
+        require(a.dtype == b.dtype and a.dtype in NUMBERS, "both must be numbers of one type")
+        return a.dtype
+    require(b.dtype.itemsize < 4 and sums in (INT32, FLOAT32), "the weights must be narrow")
+    require(sums == FLOAT32 or (a.dtype in BYTES and b.dtype == INT8), "integer sums take bytes")
+    return sums
 
 
 def exactly(x: Array) -> Array:
     """In a type that sums its products well: integers wrap as their own type would."""
-    return x.astype(FLOAT64 if x.dtype.kind == "f" else INT64)
+    return x.astype(INT64 if x.dtype in INTEGERS else FLOAT64)
 
 
 @dataclass(frozen=True)
 class MatMul(Op):
     """`[..., M, K] @ [..., K, N]`. The leading axes broadcast."""
 
+    sums: DType | None = None
+
     def infer(self, *operands: TensorType) -> TensorType:
         a, b = operands
-        require_numbers(a, b)
+        dtype = type_of_sums(a, b, self.sums)
         require(len(a.shape) >= 2 and len(b.shape) >= 2, "both operands need two axes")
         require(a.shape[-1] == b.shape[-2], "the inner extents must agree")
         batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
         if batch is None:
             raise IllTyped("the leading axes do not broadcast")
-        return TensorType(a.dtype, (*batch, a.shape[-2], b.shape[-1]))
+        return TensorType(dtype, (*batch, a.shape[-2], b.shape[-1]))
 
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
         a, b = operands
-        return np.asarray(exactly(a) @ b).astype(a.dtype)
+        return np.asarray(exactly(a) @ exactly(b)).astype(
+            a.dtype if self.sums is None else self.sums
+        )
 
     def flops(self, result: TensorType, *operands: TensorType) -> Size:
         return 2 * result.size * operands[0].shape[-1]

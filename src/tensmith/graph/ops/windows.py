@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensmith.core import functions
-from tensmith.core.dtypes import Array
+from tensmith.core.dtypes import Array, DType
 from tensmith.core.shapes import Index, Shape
 from tensmith.core.symbolic import Size, at_most
 from tensmith.graph.ir import Op, Resolve, TensorType, require
-from tensmith.graph.ops.products import exactly, require_numbers
+from tensmith.graph.ops.products import exactly, type_of_sums
 
 
 def _last_axes(x: Array, picks: Sequence[int | slice]) -> Array:
@@ -68,15 +68,16 @@ class Conv(Op):
 
     window: Window
     groups: int
+    sums: DType | None = None
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, weights = operands
-        require_numbers(x, weights)
+        dtype = type_of_sums(x, weights, self.sums)
         require(isinstance(weights.size, int), "the weights must have a static shape")
         require(weights.shape[2:] == self.window.size, "the weights must fill the window")
         require(x.shape[1] == weights.shape[1] * self.groups, "the channels must agree")
         require(weights.shape[0] % self.groups == 0, "the groups must be equally large")
-        return TensorType(x.dtype, (x.shape[0], weights.shape[0], *self.window.positions(x.shape)))
+        return TensorType(dtype, (x.shape[0], weights.shape[0], *self.window.positions(x.shape)))
 
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
         x, weights = operands
@@ -85,9 +86,10 @@ class Conv(Op):
         matrices = (len(x), self.groups, weights.shape[1], math.prod(positions))
         sums = sum(
             _last_axes(grouped, tap) @ under.reshape(matrices)
-            for tap, under in self.window.slide(x)
+            for tap, under in self.window.slide(exactly(x))
         )
-        return np.asarray(sums).astype(x.dtype).reshape(len(x), len(weights), *positions)
+        dtype = x.dtype if self.sums is None else self.sums
+        return np.asarray(sums).astype(dtype).reshape(len(x), len(weights), *positions)
 
     def flops(self, result: TensorType, *operands: TensorType) -> Size:
         return 2 * result.size * self.window.taps * (operands[0].shape[1] // self.groups)
@@ -99,13 +101,18 @@ class Pool(Op):
 
     function: str  # add or maximum
     window: Window
+    sums: DType | None = None  # a wider type to add in
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
-        return TensorType(x.dtype, (*x.shape[:2], *self.window.positions(x.shape)))
+        return TensorType(
+            x.dtype if self.sums is None else self.sums,
+            (*x.shape[:2], *self.window.positions(x.shape)),
+        )
 
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
-        result, *others = (under for _, under in self.window.slide(operands[0]))
+        x = operands[0] if self.sums is None else operands[0].astype(self.sums)
+        result, *others = (under for _, under in self.window.slide(x))
         for under in others:
             result = functions.apply(self.function, (result, under))
         return result

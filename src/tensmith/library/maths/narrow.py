@@ -83,3 +83,17 @@ def narrow(k: KernelBuilder, x: Term, dtype: DType) -> Term:
 
 def _shift_rounding(bits: Term, count: int) -> Term:
     return bits + ((1 << count - 1) - 1) + ((bits >> count) & 1) >> count
+
+
+def from_word(k: KernelBuilder, word: Term, dtype: DType, part: int) -> Term:
+    """One of the numbers in an int32, as a float32. It must be finite."""
+    width = 8 * dtype.itemsize
+    top = word << 32 - width * (part + 1)
+    if dtype == INT8:
+        return (top >> 24).to(FLOAT32)
+    if dtype == BFLOAT16:
+        return reinterpret(k, top & -(1 << 16) if part else top, FLOAT32)
+    # With its fields in a float32's places, it lacks only a power of two, subnormal or not.
+    form = _format_of(dtype)
+    fields = top >> 24 - form.dropped & (_SIGN | form.sign - 1 << form.dropped)
+    return reinterpret(k, fields, FLOAT32) * 2.0 ** (126 + form.lowest_exponent)

@@ -1,16 +1,19 @@
 """Instruction sets, as data. To add one, give it an entry here.
 
-An entry needs no instructions to be correct: whatever it leaves out is written in portable C
-(`spelling.py`, which also says what each of these names means).
+An entry needs no instructions (`instructions.py`) to be correct: whatever it leaves out is written
+in portable C (`spelling.py`, which also says what each of their names means).
 """
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from tensmith.core.dtypes import INT8, UINT8, DType
 from tensmith.core.machine import Machine
 from tensmith.errors import TensmithError
+from tensmith.kernel import ir
 from tensmith.runtime import host
+from tensmith.targets.cpu import instructions
 
 
 @dataclass(frozen=True)
@@ -24,43 +27,36 @@ class Isa:
     flags: tuple[str, ...] = ()
     instructions: Mapping[str, str] = field(default_factory=dict, repr=False)
 
+    codes: DType = UINT8  # like the next, as `Machine` has them
+    dots: frozenset[str] = frozenset()
+    base: "Isa | None" = field(default=None, repr=False)  # what it extends
+
+    def extended(self, name: str, feature: str, dots: Mapping[str, str]) -> "Isa":
+        """With instructions for products of words."""
+        return replace(
+            self,
+            name=name,
+            features=(*self.features, feature),
+            instructions={**self.instructions, **dots},
+            dots=self.dots | {helper.rpartition("_")[0] for helper in dots},
+            base=self,
+        )
+
+    def least_for(self, program: ir.Program) -> "Isa":
+        """Without extensions that the program makes no use of, so that more CPUs run it."""
+        if self.base is None:
+            return self
+        added = self.dots - self.base.dots
+        statements = (x for kernel in program.kernels for x in ir.walk(kernel.body))
+        is_used = any(isinstance(x, ir.Compute) and x.function in added for x in statements)
+        return self if is_used else self.base.least_for(program)
+
     def runs_here(self) -> bool:
         fits = self.architecture in (None, host.architecture())
         return fits and host.features().issuperset(self.features)
 
     def machine(self, threads: int) -> Machine:
-        return Machine(self.lanes, self.registers, self.cache_bytes, threads)
-
-
-def _assembly(name: str, parameters: str, text: str, register: str) -> str:
-    """A function of one instruction, in which %0 is the result and %1 is the first parameter."""
-    declared = ", ".join(f"f32v {parameter}" for parameter in parameters.split())
-    inputs = ", ".join(f'"{register}"({parameter})' for parameter in parameters.split())
-    return (
-        f"INLINE f32v {name}({declared}) {{\n"
-        f'  f32v result;\n  __asm__("{text}" : "={register}"(result) : {inputs});\n'
-        "  return result;\n}"
-    )
-
-
-_SCALAR_FMA = {
-    "fma_f32": "#define fma_f32 __builtin_fmaf",
-    "fma_f64": "#define fma_f64 __builtin_fma",
-}
-
-
-def _x86(fma: str) -> dict[str, str]:
-    return _SCALAR_FMA | {
-        "fma_f32v": (
-            "#if __has_builtin(__builtin_elementwise_fma)\n"
-            "#define fma_f32v __builtin_elementwise_fma\n"
-            f"#else\n#define fma_f32v(a, b, c) {fma}\n#endif"
-        ),
-        # With the operands in this order, a NaN in x is the result.
-        "at_least_f32v": _assembly("at_least_f32v", "x bound", "vmaxps %1, %2, %0", "v"),
-        "at_most_f32v": _assembly("at_most_f32v", "x bound", "vminps %1, %2, %0", "v"),
-        "sqrt_f32v": _assembly("sqrt_f32v", "x", "vsqrtps %1, %0", "v"),
-    }
+        return Machine(self.lanes, self.registers, self.cache_bytes, threads, self.dots, self.codes)
 
 
 AVX512 = Isa(
@@ -71,18 +67,10 @@ AVX512 = Isa(
     cache_bytes=1 << 20,
     features=("avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl"),
     flags=("-mavx2", "-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"),
-    instructions=_x86("__builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4)")
-    | {
-        "load_first_f32v": (
-            "#define load_first_f32v(p, n) "
-            "__builtin_ia32_loadups512_mask(p, (f32v){0}, (1 << (n)) - 1)"
-        ),
-        "store_first_f32v": (
-            "#define store_first_f32v(p, n, x) "
-            "__builtin_ia32_storeups512_mask(p, x, (1 << (n)) - 1)"
-        ),
-    },
+    instructions=instructions.AVX512,
 )
+AVX512_VNNI = AVX512.extended("avx512_vnni", "avx512_vnni", instructions.AVX512_VNNI)
+AVX512_BF16 = AVX512_VNNI.extended("avx512_bf16", "avx512_bf16", instructions.AVX512_BF16)
 
 AVX2 = Isa(
     "avx2",
@@ -92,18 +80,9 @@ AVX2 = Isa(
     cache_bytes=512 << 10,
     features=("avx2", "fma"),
     flags=("-mavx2", "-mfma"),
-    instructions=_x86("__builtin_ia32_vfmaddps256(a, b, c)")
-    | {
-        "load_first_f32v": (
-            "#define load_first_f32v(p, n) "
-            "__builtin_ia32_maskloadps256((const f32v *)(p), LANES < (i32)(n))"
-        ),
-        "store_first_f32v": (
-            "#define store_first_f32v(p, n, x) "
-            "__builtin_ia32_maskstoreps256((f32v *)(p), LANES < (i32)(n), x)"
-        ),
-    },
+    instructions=instructions.AVX2,
 )
+AVX2_VNNI = AVX2.extended("avx2_vnni", "avx_vnni", instructions.AVX2_VNNI)
 
 NEON = Isa(
     "neon",
@@ -111,23 +90,16 @@ NEON = Isa(
     lanes=4,
     registers=32,
     cache_bytes=512 << 10,
-    instructions=_SCALAR_FMA
-    | {
-        "fma_f32v": (
-            "INLINE f32v fma_f32v(f32v a, f32v b, f32v c) {\n"
-            '  __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));\n'
-            "  return c;\n}"
-        ),
-        "at_least_f32v": _assembly("at_least_f32v", "x bound", "fmax %0.4s, %1.4s, %2.4s", "w"),
-        "at_most_f32v": _assembly("at_most_f32v", "x bound", "fmin %0.4s, %1.4s, %2.4s", "w"),
-        "sqrt_f32v": _assembly("sqrt_f32v", "x", "fsqrt %0.4s, %1.4s", "w"),
-    },
+    instructions=instructions.NEON,
+    codes=INT8,
 )
+NEON_DOT = NEON.extended("neon_dot", "asimddp", instructions.NEON_DOT)
 
 # One register is kept free, for the product that a separate addition then takes.
 GENERIC = Isa("generic", None, lanes=4, registers=15, cache_bytes=256 << 10)
 
-ISAS = (AVX512, AVX2, NEON, GENERIC)  # the best first
+# The best first.
+ISAS = (AVX512_BF16, AVX512_VNNI, AVX512, AVX2_VNNI, AVX2, NEON_DOT, NEON, GENERIC)
 
 
 def native_isa() -> Isa:

@@ -130,7 +130,9 @@ class _Writer:
 
     def _load(self, result: ir.Register, buffer: ir.Buffer, offset: Size) -> None:
         dtype, lane = in_memory(buffer.dtype), ir.lane_of(offset)
-        if lane is None:
+        if result.dtype != buffer.dtype:
+            dtype, value = result.dtype, f"WORD_AT({self._address(buffer, offset)})"
+        elif lane is None:
             value = self._element_at(buffer, offset)
         elif _lane_stride(offset, lane) != 1:
             value = self._lane_by_lane(

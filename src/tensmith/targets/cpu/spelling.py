@@ -14,6 +14,7 @@ import numpy as np
 
 from tensmith.core.dtypes import (
     BOOL,
+    BYTES,
     FLOAT32,
     FLOATS,
     INT32,
@@ -42,6 +43,17 @@ _OPERATORS = {
 }
 _COMPARISONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<="}
 
+
+def _dot(kind: str, total: str) -> str:
+    """A product of two bytes fits in half a lane."""
+    return (
+        "INLINE i32v $N(i32v a, i32v b, i32v c) {\n"
+        f"  const halves even = EVEN_{kind}(a) * EVEN_SIGNED(b);\n"
+        f"  const halves odd = ODD_{kind}(a) * ODD_SIGNED(b);\n"
+        f"  return c + {total};\n}}"
+    )
+
+
 # Portable definitions. $N is the name, $T the type of an element, and $M a mask as wide as $T.
 # A macro, which costs a compiler less than a function, uses each argument once.
 _SCALAR_HELPERS = {
@@ -66,6 +78,15 @@ _VECTOR_HELPERS = {
     "splat": "#define $N(x) ((${T})(x) - (${T}v){0})",
     "load": "#define $N(p) (*(const ${T}u *)(p))",
     "store": "#define $N(p, x) (*(${T}u *)(p) = (x))",
+    "dot_u8": _dot("UNSIGNED", "JOINED(even) + JOINED(odd)"),
+    "dot_s8": _dot("SIGNED", "JOINED(even) + JOINED(odd)"),
+    "dot_u8_pairs": _dot("UNSIGNED", "JOINED(even + odd)"),
+    "dot_s8_pairs": _dot("SIGNED", "JOINED(even + odd)"),
+    "dot_bf16": (
+        "INLINE f32v $N(i32v a, i32v b, f32v c) {\n"
+        "  return c + (f32v)(a & -65536) * (f32v)(b & -65536)\n"
+        "           + (f32v)(a << 16) * (f32v)(b << 16);\n}"
+    ),
     # These two touch only the first n elements.
     "load_first": (
         "INLINE ${T}v $N(const $T *p, i64 n) {\n"
@@ -93,6 +114,17 @@ _BASICS = """\
 #define SHUFFLE(M, a, b, ...) __builtin_shuffle(a, b, (M){__VA_ARGS__})
 #endif
 typedef __UINT64_TYPE__ u64;
+"""
+
+_WORDS = """\
+typedef i32 word __attribute__((aligned(1)));
+typedef i16 halves __attribute__((vector_size(sizeof(i32v))));
+#define WORD_AT(p) (*(const word *)(p))
+#define EVEN_UNSIGNED(x) ((halves)(x) & 255)
+#define ODD_UNSIGNED(x) ((halves)(x) >> 8 & 255)
+#define EVEN_SIGNED(x) ((halves)(x) << 8 >> 8)
+#define ODD_SIGNED(x) ((halves)(x) >> 8)
+#define JOINED(x) (((i32v)(x) << 16 >> 16) + ((i32v)(x) >> 16))
 """
 
 _INDEX_FUNCTIONS = """\
@@ -145,6 +177,7 @@ class Speller:
                 abi,
                 _BASICS + "".join(map(self._declare, NUMBERS + WIDE_UNSIGNED)),
                 f"#define LANES ((i32v){{{numbers}}})",
+                _WORDS,
                 _INDEX_FUNCTIONS,
                 *(text for _, text in sorted(self._definitions.items())),
             ]
@@ -202,6 +235,13 @@ class Speller:
             return self.cast(self.cast(value, source, INT32, vector), INT32, target, vector)
         if not vector:
             return f"({c_type(target)}){value}"
+        if source in BYTES and target == FLOAT32:  # Compilers find no good way in one step.
+            return self.cast(self.cast(value, source, INT32, True), INT32, target, True)
+        if (
+            source != BOOL
+            and f"to_{c_type(target)}_{c_type(source, True)}" in self.isa.instructions
+        ):
+            return self.call(f"to_{c_type(target)}", source, True, value)
         return f"CONVERT({'-' * (source == BOOL)}{value}, {c_type(target, True)})"
 
     def _declare(self, dtype: DType) -> str:

@@ -1,0 +1,135 @@
+"""Runs data through a float graph, once, to learn the ranges of its activations."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from tensmith.core.dtypes import Array
+from tensmith.core.symbolic import evaluate
+from tensmith.errors import TensmithError
+from tensmith.frontend.dtypes import to_array
+from tensmith.graph.interpreter import interpret
+from tensmith.graph.ir import Graph, Node, Resolve
+from tensmith.interface.batches import Sample
+from tensmith.interface.evaluation import by_pytorch
+from tensmith.quant.layers import Layers
+from tensmith.quant.statistics import Observer, Profile
+
+# Some samples are kept from calibration, so that its error can be measured on them.
+_FIRST_HELD, _HELD_EVERY, _MOST_HELD = 3, 8, 8
+_MOST_TRACES = 8
+
+
+class Graphs:
+    """A build's float graph, and others for the shapes of data that it does not take."""
+
+    def __init__(
+        self, graph: Graph, state: Sequence[Tensor], trace: Callable[[Sequence[Tensor]], Graph]
+    ) -> None:
+        self.own = Layers(graph)
+        self._all, self._state, self._trace = [self.own], state, trace
+
+    def find(self, sample: Sample) -> tuple[Layers, list[Array]]:
+        """A graph that takes the sample, and its inputs."""
+        arrays = list(map(to_array, (*sample.tensors, *self._state)))
+        for layers in self._all:
+            if _takes(layers.graph, arrays):
+                return layers, arrays
+        got = ", ".join(str(tuple(x.shape)) for x in sample.tensors)
+        wanted = ", ".join(str(x.shape) for x in self.own.graph.inputs[: len(sample.tensors)])
+        problem = f"{sample.name} has the shapes {got}, but the model takes {wanted}"
+        if len(self._all) > _MOST_TRACES:
+            raise TensmithError(f"{problem}, and is traced for {_MOST_TRACES} others at the most")
+        try:
+            self._all.append(Layers(self._trace(sample.tensors)))
+        except TensmithError as error:
+            raise TensmithError(problem) from error
+        if not _takes(self._all[-1].graph, arrays):
+            raise TensmithError(problem)
+        return self._all[-1], arrays
+
+
+def _takes(graph: Graph, arrays: Sequence[Array]) -> bool:
+    pairs = [
+        pair
+        for x, y in zip(graph.inputs, arrays, strict=True)
+        for pair in zip(x.shape, y.shape, strict=True)
+    ]
+    values = {d: dict(pairs).get(d.expr, -1) for d in graph.dimensions}
+    return (
+        all(d.low <= value <= d.high for d, value in values.items())
+        and all(evaluate(expected, values) == extent for expected, extent in pairs)
+        and all(evaluate(condition.slack, values) >= 0 for condition in graph.conditions)
+    )
+
+
+@dataclass(frozen=True)
+class Calibration:
+    profiles: Mapping[Hashable, Profile]
+    held_out: Sequence[Sample]
+
+
+def calibrate(
+    graphs: Graphs, samples: Iterable[Sample], is_wanted: Callable[[str], bool], must_hold_out: bool
+) -> Calibration:
+    """Only the inputs of the modules that `is_wanted` have to be finite."""
+    observers: dict[Hashable, Observer] = {}
+    held: list[Sample] = []
+    waiting, count = None, 0  # The latest sample, which is held out if no other has been.
+    for count, sample in enumerate(samples, 1):
+        copy = replace(sample, tensors=[tensor.clone() for tensor in sample.tensors])
+        graphs.find(copy)
+        if (count - 1) % _HELD_EVERY == _FIRST_HELD and len(held) < _MOST_HELD:
+            held.append(copy)
+            continue
+        if waiting:
+            _observe(graphs, waiting, observers, is_wanted)
+        waiting = copy
+    if waiting and not held and count > 2 - must_hold_out:
+        held.append(waiting)
+    elif waiting:
+        _observe(graphs, waiting, observers, is_wanted)
+    profiles = {name: profile for name, x in observers.items() if (profile := x.profile())}
+    return Calibration(profiles, held)
+
+
+def _observe(
+    graphs: Graphs,
+    sample: Sample,
+    observers: dict[Hashable, Observer],
+    is_wanted: Callable[[str], bool],
+) -> None:
+    layers, arrays = graphs.find(sample)
+    if not any(is_wanted(layer.module) for layer in layers.all):
+        return
+    sites = defaultdict(list)
+    for site in layers.names:
+        sites[site.node].append(site)
+
+    def look(node: Node, value: Array) -> Array:
+        for site in sites.get(node, ()):
+            observer = observers.setdefault(layers.names[site], Observer(site.axis))
+            if not observer.add(value):
+                readers = [x.module for x in layers.readers.get(site, ()) if is_wanted(x.module)]
+                if readers:
+                    raise TensmithError(
+                        f"it makes the input of {readers[0] or 'a layer'} infinite or NaN"
+                    )
+        return value
+
+    def compute(node: Node, resolve: Resolve, operands: Sequence[Array]) -> Array:
+        return look(node, by_pytorch(node, resolve, operands))
+
+    with blaming(sample):
+        interpret(layers.graph, list(map(look, layers.graph.inputs, arrays)), compute)
+
+
+@contextmanager
+def blaming(sample: Sample) -> Iterator[None]:
+    try:
+        yield
+    except (TensmithError, IndexError) as error:
+        raise TensmithError(f"{sample.name}: {error}") from None

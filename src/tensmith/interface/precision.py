@@ -1,0 +1,135 @@
+"""Carries out the options that lower a model's precision, for each of its builds."""
+
+import bisect
+import math
+import numbers
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from tensmith import pipeline
+from tensmith.errors import TensmithError
+from tensmith.frontend.calls import Call
+from tensmith.graph import ops
+from tensmith.graph.ops.control import with_inner_nodes
+from tensmith.interface.accuracy import Trials
+from tensmith.interface.batches import check_data, samples_of
+from tensmith.interface.calibration import Calibration, Graphs, calibrate
+from tensmith.interface.remarks import warn_caller
+from tensmith.quant.layers import Layers
+from tensmith.quant.recipe import PRECISIONS, Recipe, matches
+
+
+def recipe_from(precision: object, keep_float: object, max_error: object) -> Recipe:
+    precision = precision if precision is not None else "fp32" if max_error is None else "int8"
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise TensmithError(f"precision must be one of {', '.join(PRECISIONS)}, got {precision!r}")
+    patterns = () if keep_float is None else keep_float
+    if not isinstance(patterns, list | tuple | set) or not all(
+        isinstance(x, str) for x in patterns
+    ):
+        raise TensmithError(
+            f"keep_float must be a list of patterns for modules, got {keep_float!r}"
+        )
+    return Recipe(precision, tuple(patterns))
+
+
+class Tuner:
+    """Calibrates a model once. Its builds for other shapes share the scales, and so agree."""
+
+    def __init__(self, recipe: Recipe, data: Iterable[Any] | None, max_error: Any) -> None:
+        if data is not None:
+            check_data(data, "calibration")
+            if recipe.precision == "fp32":
+                raise TensmithError('calibration needs a lower precision, such as precision="int8"')
+        if max_error is not None:
+            if not isinstance(max_error, numbers.Real) or not 0 <= float(max_error) < math.inf:
+                raise TensmithError(f"max_error must be a number from 0 up, got {max_error!r}")
+            if data is None:
+                raise TensmithError("max_error needs calibration data, to measure the error on")
+        self._asked, self._data = recipe, data
+        self.max_error: float | None = None if max_error is None else float(max_error)
+        self.recipe = recipe
+        self.calibration: Calibration | None = None
+        self.is_settled = False  # on a mix of precisions
+        self._is_read = False
+
+    @property
+    def has_data(self) -> bool:
+        return self._data is not None
+
+    def weights_changed(self) -> None:
+        if self.calibration and isinstance(self._data, Iterator):
+            warn_caller(
+                "the model has changed, but its calibration data was an iterator and is used up, so "
+                "the old ranges stay. Pass a list or a DataLoader to have it calibrated again."
+            )
+        else:
+            self.recipe, self.calibration = self._asked, None
+
+    def calibrate(self, graphs: Graphs, call: Call) -> None:
+        _check_patterns(graphs.own, self._asked)
+        if self._data is None:
+            _refuse_uncalibrated(graphs.own, self._asked)
+        if self._data is None or self.calibration:
+            return
+        if self._is_read and isinstance(self._data, Iterator):
+            raise TensmithError(
+                "a build that failed has used up the calibration data: compile again"
+            )
+        self._is_read = True
+        pipeline.log.info("Calibrating")
+        samples = samples_of(self._data, call, "calibration")
+        self.calibration = calibrate(
+            graphs,
+            samples,
+            lambda name: self._asked.precision_of(name) == "int8",
+            self.max_error is not None,
+        )
+        self.recipe = replace(self._asked, profiles=self.calibration.profiles)
+        self.is_settled = self.max_error is None
+
+    def meet_max_error(self, trials: Trials, real_error: Callable[[Recipe], float]) -> None:
+        """Settles on the cheapest recipe that does. The last call of `real_error` is for that one."""
+        limit = self.max_error
+        assert limit is not None
+        if not trials.samples:
+            raise TensmithError("max_error needs two samples or more, so that one can be held out")
+        if trials.error(self.recipe) <= limit and real_error(self.recipe) <= limit:
+            self.is_settled = True
+            return
+        pipeline.log.info("Choosing precisions")
+        ladder = trials.ladder(self.recipe)[1:]
+        start = bisect.bisect_left(ladder, True, key=lambda recipe: trials.error(recipe) <= limit)
+        # A build rounds in other places than a trial, and so may need a step or two more.
+        for number in dict.fromkeys(min(start + 2**n - 1, len(ladder) - 1) for n in range(32)):
+            if start < len(ladder) and real_error(ladder[number]) <= limit:
+                self.recipe, self.is_settled = ladder[number], True
+                return
+        closest = ladder[-1] if ladder else self.recipe
+        left = ", ".join(
+            f"{m or 'the model'} in {p}" for m, p in trials.narrow_modules(closest).items()
+        )
+        raise TensmithError(
+            f"no mix of precisions meets max_error={limit:g}: the closest, with only {left}, has an "
+            f"error of {trials.error(closest):.2g}. Raise max_error, or leave the model in float32."
+        )
+
+
+def _check_patterns(layers: Layers, recipe: Recipe) -> None:
+    nodes = with_inner_nodes(layers.graph.nodes)
+    modules = {origin.module for node in nodes for origin in node.origins}
+    for pattern in recipe.keep_float:
+        if not any(matches(module, pattern) for module in modules):
+            some = ", ".join(list(dict.fromkeys(repr(x.module) for x in layers.all))[:3])
+            raise TensmithError(
+                f"keep_float: {pattern!r} matches no module; there are such as {some}"
+            )
+
+
+def _refuse_uncalibrated(layers: Layers, recipe: Recipe) -> None:
+    """A convolution's scales must be known ahead. A few such layers simply stay as they are."""
+    wanted = [x for x in layers.all if recipe.precision_of(x.module) == "int8"]
+    convolutions = sum(x.cost for x in wanted if isinstance(x.node.op, ops.Conv))
+    if 2 * convolutions > sum(x.cost for x in wanted):
+        raise TensmithError("convolutions in int8 need data: pass some real inputs as calibration")

@@ -1,0 +1,59 @@
+"""How a step of a product multiplies and adds, in each precision."""
+
+from dataclasses import dataclass
+
+from tensmith.core.dtypes import BFLOAT16, FLOAT32, INT8, UINT8, DType
+from tensmith.core.machine import Machine
+from tensmith.graph import ops
+from tensmith.graph.ir import Node
+from tensmith.kernel.builder import KernelBuilder
+from tensmith.kernel.ir import Register
+from tensmith.library import maths
+from tensmith.library.maths.narrow import from_word
+from tensmith.library.tiles import Work
+
+_DOTS = {UINT8: "dot_u8", INT8: "dot_s8", BFLOAT16: "dot_bf16"}
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """With narrow weights a step takes a word of them: at once, or part by part as floats."""
+
+    dtype: DType = FLOAT32  # of the sums
+    narrow: ops.Narrow | None = None
+
+    @staticmethod
+    def of(product: Node) -> "Arithmetic":
+        assert isinstance(product.op, ops.PackedMatMul | ops.PackedConv)
+        return Arithmetic(product.dtype, product.op.narrow)
+
+    @property
+    def parts(self) -> int:
+        return self.narrow.steps if self.narrow and self.narrow.left == FLOAT32 else 1
+
+    def weights(self, k: KernelBuilder, loaded: Register, part: int) -> Register:
+        if self.narrow is None or self.parts == 1:
+            return loaded
+        result: Register = from_word(k, maths.term(k, loaded), self.narrow.right, part).value
+        return result
+
+    def add(self, k: KernelBuilder, left: Register, right: Register, total: Register) -> Register:
+        if self.narrow is None or self.parts > 1:
+            return maths.multiply_add(k, left, right, total)
+        function = _DOTS[self.narrow.left]
+        by_pairs = self.narrow.pairs_fit and function not in k.machine.dots
+        return k.apply(function + "_pairs" * by_pairs, left, right, total)
+
+    def work(self, machine: Machine) -> Work:
+        narrow = self.narrow
+        if narrow is None:  # A vector of another type may take two registers, and products more.
+            return Work() if self.dtype == FLOAT32 else Work(spare=machine.registers * 2 // 3)
+        if self.parts > 1:
+            return Work(
+                widening=1 if narrow.right == BFLOAT16 else 4,
+                copies=2,
+                spare=1 + 2 * (narrow.right != BFLOAT16),
+            )
+        if _DOTS[narrow.left] in machine.dots:
+            return Work()
+        return Work(each=3, spare=2) if narrow.pairs_fit else Work(4, 3, copies=2, spare=4)

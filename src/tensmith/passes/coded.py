@@ -1,0 +1,86 @@
+"""A dequantised tensor taken apart, for the rules that move work onto its codes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from tensmith.core import functions
+from tensmith.core.dtypes import BYTES, INT32, Array
+from tensmith.core.symbolic import Expr
+from tensmith.graph import ops
+from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.ir import Node
+
+
+@dataclass(frozen=True)
+class Coded:
+    """The operands of a `Dequantize`."""
+
+    codes: Node
+    scale: Node
+    zero: Node
+
+    @staticmethod
+    def of(node: Node) -> "Coded | None":
+        return Coded(*node.operands) if isinstance(node.op, ops.Dequantize) else None
+
+    @property
+    def is_bytes(self) -> bool:
+        return self.codes.dtype in BYTES
+
+    @property
+    def is_centred(self) -> bool:
+        """Whether its zero is known to be 0."""
+        zero = known(self.zero)
+        return zero is not None and not zero.any()
+
+    @property
+    def varying_axes(self) -> set[int]:
+        """Those of the codes along which the scale or the zero may change."""
+        rank = self.codes.rank
+        axes = (enumerate(x.shape, rank - x.rank) for x in (self.scale, self.zero))
+        return {axis for extents in axes for axis, extent in extents if extent != 1}
+
+    def holding(self, codes: Node) -> Self:
+        return replace(self, codes=codes)
+
+    def build(self, g: GraphBuilder) -> Node:
+        return g.add(ops.Dequantize(), self.codes, self.scale, self.zero)
+
+
+def known(node: Node) -> Array | None:
+    """The value of a constant, in a shape that broadcasts to the node's."""
+    match node.op:
+        case ops.Constant(array):
+            return array
+        case ops.Literal(value, dtype) if not isinstance(value, Expr):
+            return np.asarray(value, dtype)
+        case ops.Broadcast():
+            return known(node.operands[0])
+    return None
+
+
+def combined(g: GraphBuilder, function: str, a: Node, b: Node) -> Node:
+    """An elementwise function of two nodes, as a constant if both are."""
+    first, second = known(a), known(b)
+    if first is None or second is None:
+        return g.apply(function, a, b)
+    return g.constant(functions.apply(function, (first, second)))
+
+
+def with_rank(g: GraphBuilder, x: Node, rank: int, axes: Sequence[int] | None = None) -> Node:
+    """A scale or a zero with an axis for each of its codes', and those in another order."""
+    value, order = known(x), range(rank) if axes is None else axes
+    if value is None:
+        return g.permute(g.reshape(x, (1,) * (rank - x.rank) + x.shape), order)
+    return g.constant(value.reshape((1,) * (rank - value.ndim) + value.shape).transpose(order))
+
+
+def scalar(g: GraphBuilder, x: Node) -> Node:
+    """A tensor of one element, without its axes."""
+    value = known(x)
+    if value is None or not x.rank:
+        return g.reshape(x, ())
+    return g.literal(value.item(), x.dtype) if x.dtype == INT32 else g.constant(value.reshape(()))

@@ -1,0 +1,85 @@
+"""Products of dequantised operands, computed on their codes.
+
+dequantize(x) @ dequantize(w)   ->   dequantize(x @ w - zero * sum(w))
+x @ dequantize(w)               ->   dequantize(x @ w)
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tensmith.core.dtypes import FLOAT8S, FLOAT32, INT8, INT32, INT64, Array
+from tensmith.graph import ops
+from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.ir import Node
+from tensmith.passes.coded import Coded, combined, known
+from tensmith.passes.pack_weights import is_depthwise
+
+Product = ops.MatMul | ops.Conv
+
+_WIDEST_CODE = 255  # away from its zero
+_SAFE_DEPTH = 1 << 16  # products of bytes that an int32 can always hold
+
+
+def narrow_product(g: GraphBuilder, op: Product, x: Node, weights: Node) -> Node | None:
+    right, is_conv = Coded.of(weights), isinstance(op, ops.Conv)
+    if right is None or op.sums is not None or not _suits(right, 0 if is_conv else 1):
+        return None
+    array, scales = known(right.codes), known(right.scale)
+    assert array is not None and scales is not None
+    trailing = (1,) * (x.rank - 2) * is_conv
+    scale, no_zero = g.constant(scales.reshape(-1, *trailing)), g.literal(0, INT32)
+    left = Coded.of(x)
+    shared = {0} if is_conv else set(range(x.rank - 1))  # axes that no sum runs along
+    if left and left.is_bytes and array.dtype == INT8 and left.varying_axes <= shared:
+        sums = _integer_sums(g, op, left, array)
+        return sums and Coded(sums, combined(g, "multiply", left.scale, scale), no_zero).build(g)
+    if is_depthwise(op, weights):
+        return None  # Its weights are too few to matter.
+    return Coded(g.add(replace(op, sums=FLOAT32), x, right.codes), scale, no_zero).build(g)
+
+
+def _suits(weights: Coded, output_axis: int) -> bool:
+    """Whether the scale can be applied after the sums, and kernels can widen the codes."""
+    codes, scale = weights.codes, known(weights.scale)
+    return bool(
+        isinstance(codes.op, ops.Constant)
+        and (output_axis == 0 or codes.rank == 2)
+        and (codes.dtype == INT8 or (codes.dtype in FLOAT8S and np.isfinite(codes.op.array).all()))
+        and weights.is_centred
+        and weights.varying_axes <= {output_axis}
+        and scale is not None
+        and np.isfinite(scale).all()
+    )
+
+
+def _integer_sums(g: GraphBuilder, op: Product, x: Coded, weights: Array) -> Node | None:
+    """Exact ones: a reduction that could overflow is cut into parts, which are added in int64."""
+    is_conv = isinstance(op, ops.Conv)
+    axes = tuple(range(1, weights.ndim)) if is_conv else (0,)
+    bound = _WIDEST_CODE * int(np.abs(weights.astype(np.int16)).sum(axes, INT64).max())
+
+    def sums(codes: Node, part: Array, dtype: np.dtype) -> Node:
+        total = g.add(replace(op, sums=dtype), codes, g.constant(part))
+        if x.is_centred:
+            return total
+        columns = -part.sum(axes, INT64).reshape(-1, *(1,) * (part.ndim - 2) * is_conv)
+        zero = known(x.zero)
+        zeros = g.cast(x.zero, dtype) if zero is None else g.constant(zero.astype(dtype))
+        offset = combined(g, "multiply", zeros, g.constant(columns.astype(dtype)))
+        return g.apply("add", total, offset)
+
+    # Floats hold small sums exactly, and need no neighbouring channels to fill an instruction.
+    if bound < 1 << 24 and is_depthwise(op, g.constant(weights)):
+        return sums(x.codes, weights, FLOAT32)
+    if bound < 1 << 31:
+        return sums(x.codes, weights, INT32)
+    step = _SAFE_DEPTH // (op.window.taps if isinstance(op, ops.Conv) else 1) // 4 * 4
+    if not step or (isinstance(op, ops.Conv) and op.groups > 1):
+        return None
+    result = g.literal(0, INT64)
+    for start in range(0, weights.shape[axes[0]], step):
+        part = weights[:, start : start + step] if is_conv else weights[start : start + step]
+        codes = g.slice(x.codes, 1 if is_conv else x.codes.rank - 1, start, part.shape[axes[0]])
+        result = g.apply("add", result, g.cast(sums(codes, part, INT32), INT64))
+    return result

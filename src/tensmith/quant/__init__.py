@@ -1,0 +1,1 @@
+"""Post-training quantisation: which tensors get fewer bits, and with what scales."""

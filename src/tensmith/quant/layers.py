@@ -1,0 +1,159 @@
+"""Finds the layers that have weights to narrow, and the activations that need a scale."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensmith.core.dtypes import FLOAT32, Array
+from tensmith.core.symbolic import typical
+from tensmith.graph import ops
+from tensmith.graph.ir import Graph, Node
+from tensmith.passes.coded import known
+from tensmith.passes.fold_scales import channel_axis, is_channel_step
+
+_SMALLEST_TABLE = 1 << 12  # elements; a smaller one is not worth any error
+
+
+@dataclass(frozen=True)
+class Site:
+    """An activation, with the axis that its channels lie along."""
+
+    node: Node
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A product with constant weights, or a table whose rows are looked up."""
+
+    node: Node
+    weights: Array  # `[outputs, inputs, *window]`, or the table
+    source: Site | None = None  # what a product reads, before any padding
+    bias: Node | None = None  # the addition of one that follows it
+    # Its input is made of tokens, whose sizes differ too much for one scale, so each gets its own.
+    by_token: bool = False
+
+    @property
+    def module(self) -> str:
+        return self.node.origins[0].module
+
+    @property
+    def cost(self) -> int:
+        """Roughly in multiply-adds, of which fetching a weight is worth several."""
+        flops = self.node.op.flops(self.node.type, *(x.type for x in self.node.operands))
+        return typical(flops) // 2 + 8 * self.weights.size * (self.source is not None) + 1
+
+
+class Layers:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self._users = graph, graph.users()
+        self.all: list[Layer] = []
+        tokens: set[Node] = set()
+        for node in graph.nodes:
+            is_row_sum = isinstance(node.op, ops.Reduce) and node.op.axes == (node.rank - 1,)
+            is_mixer = isinstance(node.op, ops.Attention | ops.Control) or _is_lookup(node)
+            if is_row_sum or is_mixer or not tokens.isdisjoint(node.operands):
+                tokens.add(node)
+            if layer := self._layer_at(node, node in tokens):
+                self.all.append(layer)
+        self.readers: defaultdict[Site, list[Layer]] = defaultdict(list)
+        for layer in self.all:
+            if layer.source:
+                self.readers[layer.source].append(layer)
+        fixed = [layer for layer in self.all if layer.source and not layer.by_token]
+        sites = {*self.readers, *self.stored_between(fixed).values()}
+        # A name for each site that is the same in a graph for other shapes.
+        self.names: dict[Site, Hashable] = {}
+        position, counts = {node: n for n, node in enumerate(graph.nodes)}, Counter[Hashable]()
+        for site in sorted(sites, key=lambda site: (position[site.node], site.axis)):
+            first = self.readers[site][0].node if self.readers.get(site) else site.node
+            place = first.origins[-1], first is site.node, site.axis
+            counts[place] += 1
+            self.names[site] = place, counts[place]
+
+    def stored_between(self, layers: Collection[Layer]) -> dict[Node, Site]:
+        """The tensors that go to memory on the way from one of these products to another."""
+        products, outputs = {layer.node for layer in layers}, set(self.graph.outputs)
+        after, stored = set(products), set[Node]()
+        homes: dict[Node, int] = {}  # the position of the node in whose kernel each is computed
+        for position, node in enumerate(self.graph.nodes):
+            operands = [x for x in node.operands if x in homes]
+            if _passes_on(node) and not after.isdisjoint(operands):
+                after.add(node)
+            if isinstance(node.op, (*ops.POINTWISE, ops.Reshape)) and operands:
+                homes[node] = max(homes[x] for x in operands)
+            elif not isinstance(node.op, ops.Constant | ops.Literal):
+                homes[node] = position
+            if not isinstance(node.op, ops.Concat):  # whose parts are written straight into it
+                stored.update(x for x in operands if homes[x] != homes[node])
+        before: set[Node] = set()
+        for node in reversed(self.graph.nodes):
+            users = self._users[node]
+            is_exempt = any(
+                isinstance(x.op, ops.Conv | ops.MatMul) and x not in products for x in users
+            )
+            if not is_exempt and any(
+                x in products or (x in before and _passes_on(x)) for x in users
+            ):
+                before.add(node)
+        sources = {layer.source.node: layer.source for layer in layers if layer.source}
+        return {
+            node: sources.get(node, Site(node, 1 if node.rank > 1 else -1))
+            for node in (stored & after & before) - outputs
+            if node.dtype == FLOAT32 and node.rank and not isinstance(node.op, ops.Pad)
+        }
+
+    def _layer_at(self, node: Node, is_tokens: bool) -> Layer | None:
+        if node.dtype != FLOAT32 or node.type.size == 0:
+            return None
+        if _is_lookup(node):
+            table = known(node.operands[0])
+            assert table is not None
+            fits = table.size >= _SMALLEST_TABLE and np.isfinite(table).all()
+            return Layer(node, table) if fits else None
+        if not isinstance(node.op, ops.Conv | ops.MatMul) or node.op.sums is not None:
+            return None
+        (x, weights), is_conv = node.operands, isinstance(node.op, ops.Conv)
+        if not isinstance(weights.op, ops.Constant) or not (is_conv or weights.rank == 2):
+            return None
+        if not np.isfinite(weights.op.array).all():
+            return None
+        users = self._users[node]
+        is_biased = (
+            len(users) == 1
+            and node not in self.graph.outputs
+            and users[0].op == ops.Elementwise("add")
+            and is_channel_step(users[0], node, channel_axis(node))
+        )
+        by_token = is_tokens and not is_conv
+        source = (
+            Site(unpadded(x, 0), 1) if is_conv else Site(_unflattened(x) if by_token else x, -1)
+        )
+        array = weights.op.array if is_conv else weights.op.array.T
+        return Layer(node, array, source, users[0] if is_biased else None, by_token)
+
+
+def unpadded(x: Node, fill: float) -> Node:
+    """What lies inside a border of this value."""
+    is_border = isinstance(x.op, ops.Pad) and x.op.margins[:2] == ((0, 0),) * 2
+    return x.operands[0] if is_border and known(x.operands[1]) == fill else x
+
+
+def _unflattened(x: Node) -> Node:
+    has_same_rows = isinstance(x.op, ops.Reshape) and x.operands[0].shape[-1:] == x.shape[-1:]
+    return x.operands[0] if has_same_rows else x
+
+
+def _is_lookup(node: Node) -> bool:
+    if not isinstance(node.op, ops.Gather) or len(node.operands) != 2:
+        return False
+    return isinstance(node.operands[0].op, ops.Constant) and node.operands[0].rank == 2
+
+
+def _passes_on(node: Node) -> bool:
+    """Whether it is among what an integer network has between its products."""
+    if isinstance(node.op, ops.Reduce):
+        return node.op.function == "add" and node.op.axes[0] >= 2
+    return isinstance(node.op, (*ops.POINTWISE, ops.View, ops.Pad, ops.Concat, ops.Pool))

@@ -1,0 +1,253 @@
+"""Puts `Quantize` and `Dequantize` into a float graph, as a recipe says.
+
+The result means what the narrow model computes. `passes/compute_on_codes.py` makes it fast.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tensmith.core.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT32, UINT8, Array
+from tensmith.core.machine import Machine
+from tensmith.graph import ops
+from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.ir import Graph, Node, Op
+from tensmith.graph.rewrite import rewrite
+from tensmith.passes.coded import Coded, known
+from tensmith.passes.pack_weights import is_depthwise
+from tensmith.quant import scales
+from tensmith.quant.layers import Layer, Layers, Site, unpadded
+from tensmith.quant.recipe import Recipe
+from tensmith.quant.scales import LEVELS, Grid
+from tensmith.quant.statistics import Profile
+
+_CODES = ops.Quantize(UINT8, 0, LEVELS)
+X = scales.X
+
+
+def quantise(graph: Graph, recipe: Recipe, machine: Machine, layers: Layers | None = None) -> Graph:
+    if recipe.precision == "fp32" and not recipe.exceptions:
+        return graph
+    return rewrite(graph, _Quantiser(layers or Layers(graph), recipe, machine).rule)
+
+
+def precision_of(layer: Layer, layers: Layers, recipe: Recipe) -> str:
+    """What a layer gets, which is float32 where the recipe's choice does not apply."""
+    wanted, is_conv = recipe.precision_of(layer.module), isinstance(layer.node.op, ops.Conv)
+    if wanted == "int8":
+        is_calibrated = layer.source and layers.names[layer.source] in recipe.profiles
+        return wanted if is_calibrated or not is_conv else "fp32"
+    # A convolution with few channels for each output has few weights, and fills no words.
+    return "fp32" if is_conv and layer.weights.shape[1] < 4 else wanted
+
+
+class _Quantiser:
+    def __init__(self, layers: Layers, recipe: Recipe, machine: Machine) -> None:
+        self.layers, self.recipe, self.machine = layers, recipe, machine
+        self.chosen = {x.node: (x, precision_of(x, layers, recipe)) for x in layers.all}
+        self.fixed = {
+            layer
+            for layer, precision in self.chosen.values()
+            if precision == "int8" and not layer.by_token and self._profile(layer.source)
+        }
+        between = layers.stored_between(self.fixed)
+        self.stored = {node: site for node, site in between.items() if self._profile(site)}
+        self.new: dict[Node, Node] = {}
+        self.codes: dict[tuple[Site, str], Coded] = {}  # by precision
+        self.corrections: dict[Node, Array] = {}  # for the additions of biases
+        self.grid = functools.cache(self._grid)
+
+    def rule(self, g: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node:
+        layer, precision = self.chosen.get(node, (None, "fp32"))
+        if layer and precision != "fp32":
+            result = self._lower(g, layer, precision, *operands)
+        elif node in self.corrections:
+            bias = known(operands[1]) + self.corrections[node]
+            result = g.apply("add", operands[0], g.constant(bias.astype(FLOAT32)))
+        else:
+            result = g.add(node.op, *operands)
+        self.new[node] = result
+        if site := self.stored.get(node):
+            steps = g.constant(_along(self.grid(site).steps, site))
+            result = self.new[node] = replace(self._on_grid(g, site), scale=steps).build(g)
+        return result
+
+    def _profile(self, site: Site | None) -> Profile | None:
+        return self.recipe.profiles.get(self.layers.names.get(site)) if site else None
+
+    def _lower(self, g: GraphBuilder, layer: Layer, precision: str, x: Node, other: Node) -> Node:
+        op, weights = layer.node.op, layer.weights
+        if layer.source is None:
+            if precision == "bf16":
+                return g.cast(g.add(op, g.constant(_to_bf16(weights)), other), FLOAT32)
+            table = scales.to_fp8(weights) if precision == "fp8" else scales.to_int8(weights, False)
+            return g.add(op, _dequantized(g, *table), other)
+        assert isinstance(op, ops.Conv | ops.MatMul)
+        if precision == "int8":
+            return self._in_integers(g, layer, x)
+        if precision == "fp8":
+            return g.add(op, x, _dequantized(g, *_as_operand(op, *scales.to_fp8(weights))))
+        if "dot_bf16" in self.machine.dots:  # Without, rounding the activations would only cost.
+            x = self._like(g, x, self._rounded(g, layer.source))
+        return g.add(replace(op, sums=FLOAT32), x, g.constant(*_as_operand(op, _to_bf16(weights))))
+
+    def _in_integers(self, g: GraphBuilder, layer: Layer, x: Node) -> Node:
+        """The product reads codes with one scale; its weights take those of the channels."""
+        op, site, profile = layer.node.op, layer.source, self._profile(layer.source)
+        assert site is not None
+        factors: Array | None
+        if layer in self.fixed:
+            coded, factors = self._on_grid(g, site), self.grid(site).steps
+        else:
+            coded, factors = self._by_token(g, site), self._token_factors(site)
+        weights = layer.weights if factors is None else layer.weights * _by_input(layer, factors)
+        codes, steps = scales.to_int8(weights, pairs=True)
+        result = g.add(op, self._like(g, x, coded), _dequantized(g, *_as_operand(op, codes, steps)))
+        if profile is None or factors is None:
+            return result
+        # What the mean of the input gives: with the tokens' mean taken out, all of it, and
+        # otherwise what rounding the weights has lost.
+        lost = weights - codes * steps if layer in self.fixed else weights
+        terms = lost * _by_input(layer, (profile.mean / factors).astype(FLOAT32))
+        correction = terms.sum(tuple(range(1, terms.ndim)), FLOAT64) * (
+            X("BC", 1) if layer in self.fixed else 1
+        )
+        correction = correction.reshape(-1, *(1,) * (terms.ndim - 2))
+        if layer.bias:
+            self.corrections[layer.bias] = correction
+            return result
+        return g.apply("add", result, g.constant(correction.astype(FLOAT32)))
+
+    def _like(self, g: GraphBuilder, x: Node, source: Coded | Node) -> Node:
+        """A product's source, padded or flattened as its operand `x` is."""
+        inner = source.codes if isinstance(source, Coded) else source
+        g.follow(x.after)
+        if isinstance(x.op, ops.Pad) and x.shape != inner.shape:
+            value = source.build(g) if isinstance(source, Coded) else source
+            fill = g.constant(np.zeros((), BFLOAT16)) if value.dtype == BFLOAT16 else x.operands[1]
+            return g.add(x.op, value, fill)
+        if not isinstance(source, Coded):
+            return g.reshape(source, x.shape)
+        if x.shape == inner.shape:
+            return source.build(g)
+        scale, zero = (g.reshape(y, (*x.shape[:-1], 1)) for y in (source.scale, source.zero))
+        return Coded(g.reshape(inner, x.shape), scale, zero).build(g)
+
+    def _rounded(self, g: GraphBuilder, site: Site) -> Node:
+        if (site, "bf16") not in self.codes:
+            x, one = self.new[site.node], g.literal(1, FLOAT32)
+            self.codes[site, "bf16"] = Coded(g.cast(x, BFLOAT16), one, g.literal(0, INT32))
+        return self.codes[site, "bf16"].codes
+
+    def _grid(self, site: Site) -> Grid:
+        node, profile = site.node, self._profile(site)
+        assert profile is not None
+        if isinstance(node.op, ops.Pool) and node.op.function == "maximum":
+            source = self.stored.get(unpadded(node.operands[0], -np.inf))
+            if source and source.axis == site.axis:
+                return self.grid(source)
+        readers = [
+            x
+            for x in self.layers.readers.get(site, ())
+            if not is_depthwise(x.node.op, x.node.operands[1])
+        ]
+        peaks = np.maximum(profile.high, -profile.low)
+        share = X("DENSE", 0.5) if readers else X("FREE", 1)
+        return scales.choose_grid(profile, scales.balance(peaks, _weight_sizes(readers), share))
+
+    def _on_grid(self, g: GraphBuilder, site: Site) -> Coded:
+        """With a scale of 1."""
+        if (site, "grid") not in self.codes:
+            grid = self.grid(site)
+            multiplier, zero = g.constant(_along(1 / grid.steps, site)), g.literal(grid.zero, INT32)
+            with _quantising(g, site.node in self.stored):
+                codes = g.add(_CODES, self.new[site.node], multiplier, zero)
+            self.codes[site, "grid"] = Coded(codes, g.literal(1, FLOAT32), zero)
+        return self.codes[site, "grid"]
+
+    def _token_factors(self, site: Site) -> Array | None:
+        if (profile := self._profile(site)) is None:
+            return None
+        peaks = np.maximum(profile.high - profile.mean, profile.mean - profile.low)
+        return scales.balance(
+            peaks, _weight_sizes(self.layers.readers[site]), X("TOK", 0.5)
+        ).astype(FLOAT32)
+
+    def _by_token(self, g: GraphBuilder, site: Site) -> Coded:
+        """Each row gets the range that it has at run time, so none depends on another."""
+        if (site, "token") not in self.codes:
+            with _quantising(g, False):
+                x, profile, factors = (
+                    g.term(self.new[site.node]),
+                    self._profile(site),
+                    self._token_factors(site),
+                )
+                if profile and factors is not None:
+                    mean, inverse = (
+                        g.term(g.constant(y.astype(FLOAT32))) for y in (profile.mean, 1 / factors)
+                    )
+                    x = (x - mean) * inverse
+                low, high = (
+                    g.term(g.reduce(f, x.value, [x.value.rank - 1])) for f in ("minimum", "maximum")
+                )
+                low = low.call("at_most", 0)
+                # A row with a NaN or an infinity has such a step, which spoils all of its results.
+                step = ((high.call("at_least", 0) - low) / LEVELS).call(
+                    "at_least", scales.SMALLEST_SCALE
+                )
+                zero = g.add(_CODES, (-low).value, (1 / step).value, g.literal(0, INT32))
+                zero = g.cast(zero, INT32)
+                codes = g.add(replace(_CODES, meets_nan=False), x.value, (1 / step).value, zero)
+            self.codes[site, "token"] = Coded(codes, step.value, zero)
+        return self.codes[site, "token"]
+
+
+@contextmanager
+def _quantising(g: GraphBuilder, is_part_of_producer: bool) -> Iterator[None]:
+    """Work that the model does not have gets an origin of its own, and serves all readers."""
+    origins, after = g.origins, g.after
+    if not is_part_of_producer:
+        g.origins, g.after = (replace(origins[0], op="quantize"),), ()
+    yield
+    g.origins, g.after = origins, after
+
+
+def _along(values: Array, site: Site) -> Array:
+    """One for each channel, shaped to broadcast."""
+    return values.reshape(-1, *(1,) * (site.node.rank - 2) * (site.axis == 1))
+
+
+def _by_input(layer: Layer, values: Array) -> Array:
+    """One for each input channel, shaped to broadcast to the weights."""
+    outputs, inputs, *window = layer.weights.shape
+    groups = values.reshape(-1, inputs, *(1,) * len(window))
+    return groups if len(groups) == 1 else groups.repeat(outputs // len(groups), 0)
+
+
+def _weight_sizes(layers: Sequence[Layer]) -> Array | None:
+    """The root mean square of the weights that read each channel."""
+    total: Any = 0
+    for layer in layers:
+        groups = layer.node.op.groups if isinstance(layer.node.op, ops.Conv) else 1
+        weights = layer.weights.reshape(
+            groups, -1, layer.weights.shape[1], math.prod(layer.weights.shape[2:])
+        )
+        total = total + np.einsum("goct,goct->gc", weights, weights).ravel()
+    return np.sqrt(total) if layers else None
+
+
+def _as_operand(op: Op, *arrays: Array) -> tuple[Array, ...]:
+    return arrays if isinstance(op, ops.Conv) else tuple(array.T for array in arrays)
+
+
+def _dequantized(g: GraphBuilder, codes: Array, steps: Array) -> Node:
+    return Coded(g.constant(codes), g.constant(steps), g.literal(0, INT32)).build(g)
+
+
+def _to_bf16(weights: Array) -> Array:
+    return weights.astype(BFLOAT16)

@@ -1,0 +1,79 @@
+"""What calibration learns of a tensor, in memory that does not grow with the data."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensmith.core.dtypes import FLOAT64, Array
+
+_BUCKETS = 32
+_KEPT_ELEMENTS = 1 << 13  # in each bucket
+_FEWEST_KEPT_ROWS = 8
+# A bucket whose peak is this many times the usual one has met a freak sample, and is left out.
+_FREAK = 8
+
+
+@dataclass
+class Profile:
+    """A value for each channel; and rows of such values, drawn at random from the data."""
+
+    low: Array
+    high: Array
+    mean: Array
+    rows: Array
+    samples: int = 1
+
+    @property
+    def peak(self) -> float:
+        return float(max(self.high.max(), -self.low.min()))
+
+
+class Observer:
+    """Deals samples out to buckets, so that the buckets can outvote one that holds an outlier."""
+
+    def __init__(self, axis: int) -> None:
+        self._axis, self._count = axis, 0
+        self._buckets: list[Profile] = []
+        self._random = np.random.default_rng(0)
+
+    def add(self, values: Array) -> bool:
+        """Tells whether the values are finite. If not, they are left out."""
+        if not values.size:
+            return True
+        moved = np.moveaxis(values, self._axis, -1)[None]
+        axes, places = tuple(range(moved.ndim - 1)), math.prod(moved.shape[:-1])
+        count = max(_FEWEST_KEPT_ROWS, _KEPT_ELEMENTS // moved.shape[-1])
+        picks = (
+            self._random.integers(places, size=count)
+            if places > count
+            else np.arange(count) % places
+        )
+        rows = moved[np.unravel_index(picks, moved.shape[:-1])]
+        new = Profile(moved.min(axes), moved.max(axes), moved.mean(axes).astype(FLOAT64), rows)
+        if not (np.isfinite(new.low).all() and np.isfinite(new.high).all()):
+            return False
+        if len(self._buckets) < _BUCKETS:
+            self._buckets.append(new)
+        else:
+            old = self._buckets[self._count % _BUCKETS]
+            self._count, old.samples = self._count + 1, old.samples + 1
+            old.low, old.high = np.minimum(old.low, new.low), np.maximum(old.high, new.high)
+            old.mean += (new.mean - old.mean) / old.samples
+            replaced = self._random.random(count) * old.samples < 1
+            old.rows[replaced] = rows[replaced]
+        return True
+
+    def profile(self) -> Profile | None:
+        if not self._buckets:
+            return None
+        peaks = [bucket.peak for bucket in self._buckets if bucket.peak] or [0.0]
+        usual = sorted(peaks)[len(peaks) // 2]
+        kept = [bucket for bucket in self._buckets if bucket.peak <= _FREAK * usual]
+        return Profile(
+            np.min([bucket.low for bucket in kept], 0),
+            np.max([bucket.high for bucket in kept], 0),
+            np.average([bucket.mean for bucket in kept], 0, [bucket.samples for bucket in kept]),
+            np.concatenate([bucket.rows for bucket in kept]),
+            sum(bucket.samples for bucket in kept),
+        )

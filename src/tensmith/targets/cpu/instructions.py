@@ -1,0 +1,160 @@
+"""What each instruction set has for the helpers that `spelling.py` defines portably.
+
+Products of words are assembly, so that they need no newer compiler, nor any flag.
+"""
+
+
+def _assembly(name: str, parameters: str, text: str, register: str) -> str:
+    """A function of one instruction, in which %0 is the result and %1 is the first parameter."""
+    declared = ", ".join(f"f32v {parameter}" for parameter in parameters.split())
+    inputs = ", ".join(f'"{register}"({parameter})' for parameter in parameters.split())
+    return (
+        f"INLINE f32v {name}({declared}) {{\n"
+        f'  f32v result;\n  __asm__("{text}" : "={register}"(result) : {inputs});\n'
+        "  return result;\n}"
+    )
+
+
+_SCALAR_FMA = {
+    "fma_f32": "#define fma_f32 __builtin_fmaf",
+    "fma_f64": "#define fma_f64 __builtin_fma",
+}
+
+
+def _x86(fma: str) -> dict[str, str]:
+    return _SCALAR_FMA | {
+        "fma_f32v": (
+            "#if __has_builtin(__builtin_elementwise_fma)\n"
+            "#define fma_f32v __builtin_elementwise_fma\n"
+            f"#else\n#define fma_f32v(a, b, c) {fma}\n#endif"
+        ),
+        # With the operands in this order, a NaN in x is the result.
+        "at_least_f32v": _assembly("at_least_f32v", "x bound", "vmaxps %1, %2, %0", "v"),
+        "at_most_f32v": _assembly("at_most_f32v", "x bound", "vminps %1, %2, %0", "v"),
+        "sqrt_f32v": _assembly("sqrt_f32v", "x", "vsqrtps %1, %0", "v"),
+    }
+
+
+def _dot(
+    name: str, lines: str, register: str, total: str = "i32v", operands: str = ""
+) -> dict[str, str]:
+    """Adds to %[c] what it makes of %[a] and %[b]. It may use %[t] and %[u] on the way."""
+    spare = [temporary for temporary in "tu" if f"%[{temporary}]" in lines]
+    outputs = [f'[c] "+{register}"(c)', *(f'[{x}] "=&{register}"({x})' for x in spare)]
+    inputs = [f'[{x}] "{register}"({x})' for x in "ab"] + [operands] * bool(operands)
+    text = "\\n".join(lines.split("; "))
+    return {
+        f"{name}_{total}": (
+            f"INLINE {total} {name}_{total}(i32v a, i32v b, {total} c) {{\n"
+            + "".join(f"  i32v {x};\n" for x in spare)
+            + f'  __asm__("{text}"\n          : {", ".join(outputs)} : {", ".join(inputs)});\n'
+            "  return c;\n}"
+        )
+    }
+
+
+def _for_gcc(name: str, text: str) -> dict[str, str]:
+    """A conversion that clang finds by itself. The name is `to_TARGET_SOURCEv`."""
+    _, target, source = name.split("_")
+    return {
+        name: (
+            f"#ifdef __clang__\n#define {name}(x) CONVERT(x, {target}v)\n#else\n"
+            f"INLINE {target}v {name}({source} x) {{\n"
+            f"  {target}v y;\n  {text};\n  return y;\n}}\n#endif"
+        )
+    }
+
+
+_X86_BYTES = {
+    **_dot(
+        "dot_u8_pairs",
+        "vpmaddubsw %[b], %[a], %[t]; vpmaddwd %[ones], %[t], %[t]; vpaddd %[t], %[c], %[c]",
+        "v",
+        operands='[ones] "v"((halves){0} + 1)',
+    ),
+    # vpmaddubsw would saturate, so the bytes are widened first.
+    "dot_u8_i32v": (
+        "INLINE i32v dot_u8_i32v(i32v a, i32v b, i32v c) {\n  i32v t;\n"
+        '  __asm__("vpmaddwd %2, %3, %1\\nvpaddd %1, %0, %0\\n"\n'
+        '          "vpmaddwd %4, %5, %1\\nvpaddd %1, %0, %0"\n'
+        '          : "+&v"(c), "=&v"(t)\n'
+        '          : "v"(EVEN_UNSIGNED(a)), "v"(EVEN_SIGNED(b)),\n'
+        '            "v"(ODD_UNSIGNED(a)), "v"(ODD_SIGNED(b)));\n'
+        "  return c;\n}"
+    ),
+    **_for_gcc("to_i32_u8v", '__asm__("vpmovzxbd %1, %0" : "=v"(y) : "vm"(x))'),
+    **_for_gcc("to_i32_i8v", '__asm__("vpmovsxbd %1, %0" : "=v"(y) : "vm"(x))'),
+}
+
+AVX512 = {
+    **_x86("__builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4)"),
+    **_X86_BYTES,
+    **_for_gcc("to_u8_i32v", '__asm__("vpmovdb %1, %0" : "=vm"(y) : "v"(x))'),
+    **_for_gcc("to_i8_i32v", '__asm__("vpmovdb %1, %0" : "=vm"(y) : "v"(x))'),
+    **_for_gcc("to_i16_i32v", '__asm__("vpmovdw %1, %0" : "=vm"(y) : "v"(x))'),
+    "load_first_f32v": (
+        "#define load_first_f32v(p, n) __builtin_ia32_loadups512_mask(p, (f32v){0}, (1 << (n)) - 1)"
+    ),
+    "store_first_f32v": (
+        "#define store_first_f32v(p, n, x) __builtin_ia32_storeups512_mask(p, x, (1 << (n)) - 1)"
+    ),
+    "load_first_i32v": (
+        "#define load_first_i32v(p, n) "
+        "(i32v)__builtin_ia32_loadups512_mask((const f32 *)(p), (f32v){0}, (1 << (n)) - 1)"
+    ),
+    "load_first_u8v": (
+        "typedef char bytes __attribute__((vector_size(16)));\n"
+        "#define load_first_u8v(p, n) "
+        "(u8v)__builtin_ia32_loaddquqi128_mask((const void *)(p), (bytes){0}, (1 << (n)) - 1)"
+    ),
+    "store_first_u8v": (
+        "typedef char bytes __attribute__((vector_size(16)));\n"
+        "#define store_first_u8v(p, n, x) "
+        "__builtin_ia32_storedquqi128_mask((void *)(p), (bytes)(x), (1 << (n)) - 1)"
+    ),
+}
+AVX512_VNNI = _dot("dot_u8", "vpdpbusd %[b], %[a], %[c]", "v")
+AVX512_BF16 = _dot("dot_bf16", "vdpbf16ps %[b], %[a], %[c]", "v", "f32v")
+
+AVX2 = {
+    **_x86("__builtin_ia32_vfmaddps256(a, b, c)"),
+    **_X86_BYTES,
+    **_for_gcc(
+        "to_u8_i32v",
+        "i32v t, u;\n"
+        '  __asm__("vpshufb %4, %3, %1\\nvextracti128 $1, %1, %x2\\nvpunpckldq %x2, %x1, %x0"\n'
+        '          : "=x"(y), "=x"(t), "=x"(u) : "x"(x), "xm"((i32v){0} + 0x0c080400))',
+    ),
+    "load_first_f32v": (
+        "#define load_first_f32v(p, n) "
+        "__builtin_ia32_maskloadps256((const f32v *)(p), LANES < (i32)(n))"
+    ),
+    "store_first_f32v": (
+        "#define store_first_f32v(p, n, x) "
+        "__builtin_ia32_maskstoreps256((f32v *)(p), LANES < (i32)(n), x)"
+    ),
+}
+AVX2_VNNI = _dot("dot_u8", "%{vex%} vpdpbusd %[b], %[a], %[c]", "x")
+
+_PRODUCTS = "smull %[t].8h, %[a].8b, %[b].8b; smull2 %[u].8h, %[a].16b, %[b].16b"
+NEON = {
+    **_SCALAR_FMA,
+    "fma_f32v": (
+        "INLINE f32v fma_f32v(f32v a, f32v b, f32v c) {\n"
+        '  __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));\n'
+        "  return c;\n}"
+    ),
+    "at_least_f32v": _assembly("at_least_f32v", "x bound", "fmax %0.4s, %1.4s, %2.4s", "w"),
+    "at_most_f32v": _assembly("at_most_f32v", "x bound", "fmin %0.4s, %1.4s, %2.4s", "w"),
+    "sqrt_f32v": _assembly("sqrt_f32v", "x", "fsqrt %0.4s, %1.4s", "w"),
+    **_dot(
+        "dot_s8_pairs", f"{_PRODUCTS}; addp %[t].8h, %[t].8h, %[u].8h; sadalp %[c].4s, %[t].8h", "w"
+    ),
+    **_dot(
+        "dot_s8",
+        f"{_PRODUCTS}; saddlp %[t].4s, %[t].8h; saddlp %[u].4s, %[u].8h; "
+        "addp %[t].4s, %[t].4s, %[u].4s; add %[c].4s, %[c].4s, %[t].4s",
+        "w",
+    ),
+}
+NEON_DOT = _dot("dot_s8", ".arch armv8.2-a+dotprod; sdot %[c].4s, %[a].16b, %[b].16b", "w")
