@@ -1,6 +1,7 @@
-"""Times Tensmith beside its peers in float32 at batch 1. Run it on an otherwise idle machine."""
+"""Times Tensmith beside its peers at batch 1. Run it on an otherwise idle machine."""
 
 import argparse
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -14,11 +15,14 @@ from benchmarks.engines import ENGINES, OURS, Settings
 from benchmarks.models import MODELS
 from tensmith.runtime.threads import default_threads
 
+PRECISIONS = ENGINES[OURS].precisions
+
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--turns", type=int, default=10, help="bursts of calls for each engine")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
@@ -41,12 +45,12 @@ def main() -> int:
     console.print(", ".join(f"{package} {version}" for package, version in versions.items()), "\n")
 
     comparisons = []
-    for model in arguments.models:
+    for precision, model in itertools.product(arguments.precisions, arguments.models):
         # Plain lines, as a spinner's thread would compete with the engines.
         comparison = compare(
             model,
             arguments.engines,
-            settings,
+            Settings(settings.threads, precision),
             arguments.turns,
             announce=lambda stage: print(stage, file=sys.stderr),
         )

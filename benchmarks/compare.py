@@ -13,13 +13,14 @@ import torch
 
 import tensmith
 from benchmarks import models
-from benchmarks.engines import OURS, Settings
+from benchmarks.engines import ENGINES, OURS, Settings
 from benchmarks.peak import peak_multiply_adds
 from benchmarks.worker import EngineFailed, Session, Worker
 from tensmith.cli.timing import wait_until_idle
 
 # A result further than this from eager's is wrong, and its speed does not count.
 TOLERANCE = 1e-4
+NARROW_TOLERANCE = 1.0  # for lower precisions, where only an error as large as the result is
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Measurement:
 @dataclass
 class Comparison:
     model: str
+    precision: str
     multiply_adds: int
     engines: dict[str, Measurement]
     peak: float = 0.0  # multiply-adds per second, measured between the turns as it drifts
@@ -75,10 +77,12 @@ def compare(
 ) -> Comparison:
     workload = models.load(model)
     with torch.no_grad():
-        reference = workload.module(*workload.unseen).numpy()
-        check_reference(reference, workload.module(*workload.example).numpy())
+        unseen = [workload.unseen] if settings.precision == "fp32" else workload.held_out
+        reference = np.concatenate([workload.module(*inputs).numpy() for inputs in unseen])
+        check_reference(reference[:1], workload.module(*workload.example).numpy())
+    engines = [name for name in engines if settings.precision in ENGINES[name].precisions]
     measurements = {name: Measurement() for name in engines}
-    comparison = Comparison(model, models.multiply_adds(workload), measurements)
+    comparison = Comparison(model, settings.precision, models.multiply_adds(workload), measurements)
     wait_until_idle()
 
     @contextmanager
@@ -112,22 +116,21 @@ def compare(
             measured = measurements[name]
             measured.seconds = statistics.median(calls[name])
             with noting_failure(name):
-                measured.error = relative_error(worker.ask(Session.result_on_unseen), reference)
-                require_close(measured.error, "its result")
+                results = worker.ask(Session.results_on, unseen)
+                measured.error = error_of(results, reference, settings.precision, "its result")
                 if name == OURS:
-                    check_saved(comparison, worker.ask(Session.save), workload, reference)
+                    check_saved(comparison, worker.ask(Session.save), unseen, reference)
     return comparison
 
 
 def check_saved(
-    comparison: Comparison, path: Path, workload: models.Workload, reference: np.ndarray
+    comparison: Comparison, path: Path, unseen: list[models.Inputs], reference: np.ndarray
 ) -> None:
     loaded = tensmith.load(path)
     manifest = loaded._instance.manifest
     comparison.arena_over_live = manifest.arena_bytes / manifest.live_bytes
-    result = loaded(*(tensor.numpy() for tensor in workload.unseen))
-    comparison.saved_error = relative_error(result, reference)
-    require_close(comparison.saved_error, "the saved file's result")
+    result = np.concatenate([loaded(*(tensor.numpy() for tensor in inputs)) for inputs in unseen])
+    comparison.saved_error = error_of(result, reference, comparison.precision, "the file's result")
 
 
 def check_reference(reference: np.ndarray, on_other_inputs: np.ndarray) -> None:
@@ -146,9 +149,18 @@ def relative_error(result: np.ndarray, reference: np.ndarray) -> float:
     return float(np.abs(result - reference).max() / np.abs(reference).max())
 
 
-def require_close(error: float, what: str) -> None:
-    if error >= TOLERANCE:
-        raise EngineFailed(f"{what} is further than {TOLERANCE:.0e} from eager's")
+def error_of(result: np.ndarray, reference: np.ndarray, precision: str, what: str) -> float:
+    """In float32 it goes by the largest difference, and otherwise by their norm."""
+    error, limit = relative_error(result, reference), TOLERANCE
+    if precision != "fp32":
+        difference = result.astype(np.float64) - reference
+        error, limit = (
+            float(np.sqrt(np.mean(difference**2) / np.mean(reference**2, dtype=np.float64))),
+            NARROW_TOLERANCE,
+        )
+    if error >= limit:
+        raise EngineFailed(f"{what} is {error:.1e} from eager's, over the limit of {limit:.0e}")
+    return error
 
 
 def tiny_call_seconds(settings: Settings) -> float:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from benchmarks.models import Inputs
+from benchmarks import quantising
+from benchmarks.models import Workload
 
 # The whole call as a user makes it: from the model's own tensors to a tensor or an array.
 Call = Callable[..., Any]
@@ -17,40 +18,47 @@ Call = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Settings:
-    """What every engine in one comparison is held to. All compute in float32."""
+    """What every engine in one comparison is held to."""
 
     threads: int
+    precision: str = "fp32"
 
 
 @dataclass(frozen=True)
 class Engine:
-    # Takes the model, its example inputs, the settings and an empty folder.
-    prepare: Callable[[nn.Module, Inputs, Settings, Path], Call]
+    prepare: Callable[[Workload, Settings, Path], Call]  # The last is an empty folder.
     # Imported before the clock starts. The first is the package whose version is reported.
     imports: tuple[str, ...]
+    precisions: tuple[str, ...] = ("fp32",)
 
     def import_modules(self) -> None:
         for name in self.imports:
             importlib.import_module(name)
 
 
-def with_tensmith(module: nn.Module, example: Inputs, settings: Settings, folder: Path) -> Call:
+def with_tensmith(workload: Workload, settings: Settings, folder: Path) -> Call:
     import tensmith
 
-    return tensmith.compile(module, example, threads=settings.threads)
+    return tensmith.compile(
+        workload.module,
+        workload.example,
+        threads=settings.threads,
+        precision=settings.precision,
+        calibration=workload.calibration if settings.precision == "int8" else None,
+    )
 
 
-def with_eager(module: nn.Module, example: Inputs, settings: Settings, folder: Path) -> Call:
-    return torch.inference_mode()(module)
+def with_eager(workload: Workload, settings: Settings, folder: Path) -> Call:
+    return torch.inference_mode()(workload.module)
 
 
-def with_inductor(module: nn.Module, example: Inputs, settings: Settings, folder: Path) -> Call:
+def with_inductor(workload: Workload, settings: Settings, folder: Path) -> Call:
     torch._inductor.config.freezing = True
     torch._inductor.config.cpp_wrapper = True
-    return torch.no_grad()(torch.compile(module, fullgraph=True, dynamic=False))
+    return torch.no_grad()(torch.compile(workload.module, fullgraph=True, dynamic=False))
 
 
-def with_onnxruntime(module: nn.Module, example: Inputs, settings: Settings, folder: Path) -> Call:
+def with_onnxruntime(workload: Workload, settings: Settings, folder: Path) -> Call:
     import onnxruntime
     from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
@@ -61,17 +69,20 @@ def with_onnxruntime(module: nn.Module, example: Inputs, settings: Settings, fol
 
     def new_session(program: Any, path: Path) -> Any:
         program.save(path)
+        if settings.precision == "int8":
+            path = quantising.for_onnxruntime(path, workload)
         return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
     def export() -> Any:
-        return torch.onnx.export(module, example, dynamo=True, verbose=False)
+        return torch.onnx.export(workload.module, workload.example, dynamo=True, verbose=False)
 
     # Its own fusions make transformers a tenth faster, but of GPT-2 a graph that it then rejects.
     fused = export()
-    optimize_for_ort(fused.model)
+    if settings.precision == "fp32" or workload.is_transformer:
+        optimize_for_ort(fused.model)
     try:
         session = new_session(fused, folder / "fused.onnx")
-    except onnxruntime.capi.onnxruntime_pybind11_state.Fail:
+    except (onnxruntime.capi.onnxruntime_pybind11_state.Fail, RuntimeError):
         session = new_session(export(), folder / "plain.onnx")
     names = [argument.name for argument in session.get_inputs()]
 
@@ -82,18 +93,22 @@ def with_onnxruntime(module: nn.Module, example: Inputs, settings: Settings, fol
     return call
 
 
-def with_openvino(module: nn.Module, example: Inputs, settings: Settings, folder: Path) -> Call:
+def with_openvino(workload: Workload, settings: Settings, folder: Path) -> Call:
     import openvino
 
-    shapes = [list(tensor.shape) for tensor in example]
-    model = openvino.convert_model(module, example_input=example, input=shapes)
+    shapes = [list(tensor.shape) for tensor in workload.example]
+    model = openvino.convert_model(workload.module, example_input=workload.example, input=shapes)
+    if settings.precision == "int8":
+        model = quantising.for_openvino(model, workload)
+    # Left alone, it takes bf16 or fp16 where it can.
+    wanted = openvino.Type.bf16 if settings.precision == "bf16" else openvino.Type.f32
     options = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": settings.threads,
-        "INFERENCE_PRECISION_HINT": "f32",  # left alone, it takes bf16 or fp16 where it can
+        "INFERENCE_PRECISION_HINT": wanted,
     }
     compiled = openvino.Core().compile_model(model, "CPU", options)
-    if (precision := compiled.get_property("INFERENCE_PRECISION_HINT")) != openvino.Type.f32:
+    if (precision := compiled.get_property("INFERENCE_PRECISION_HINT")) != wanted:
         raise RuntimeError(f"it chose to compute in {precision}")
     request = compiled.create_infer_request()
 
@@ -105,12 +120,14 @@ def with_openvino(module: nn.Module, example: Inputs, settings: Settings, folder
     return call
 
 
-def with_xnnpack(module: nn.Module, example: Inputs, settings: Settings, folder: Path) -> Call:
+def with_xnnpack(workload: Workload, settings: Settings, folder: Path) -> Call:
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import to_edge_transform_and_lower
     from executorch.extension.pybindings import portable_lib
 
-    exported = torch.export.export(module, example)
+    exported = torch.export.export(workload.module, workload.example)
+    if settings.precision == "int8":
+        exported = quantising.for_xnnpack(exported, workload)
     lowered = to_edge_transform_and_lower(exported, partitioner=[XnnpackPartitioner()])
     path = folder / "model.pte"
     path.write_bytes(lowered.to_executorch().buffer)
@@ -121,13 +138,15 @@ def with_xnnpack(module: nn.Module, example: Inputs, settings: Settings, folder:
 
 OURS = "tensmith"
 ENGINES = {
-    OURS: Engine(with_tensmith, ("tensmith",)),
+    OURS: Engine(with_tensmith, ("tensmith",), ("fp32", "int8", "bf16")),
     "eager": Engine(with_eager, ("torch",)),
     "torch.compile": Engine(with_inductor, ("torch", "torch._inductor.compile_fx")),
     "onnxruntime": Engine(
-        with_onnxruntime, ("onnxruntime", "onnxscript.rewriter.ort_fusions", "torch.onnx")
+        with_onnxruntime,
+        ("onnxruntime", "onnxscript.rewriter.ort_fusions", "torch.onnx"),
+        ("fp32", "int8"),
     ),
-    "openvino": Engine(with_openvino, ("openvino",)),
+    "openvino": Engine(with_openvino, ("openvino",), ("fp32", "int8", "bf16")),
     "xnnpack": Engine(
         with_xnnpack,
         (
@@ -135,5 +154,6 @@ ENGINES = {
             "executorch.backends.xnnpack.partition.xnnpack_partitioner",
             "executorch.extension.pybindings.portable_lib",
         ),
+        ("fp32", "int8"),
     ),
 }

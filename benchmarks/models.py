@@ -26,6 +26,10 @@ class Workload(NamedTuple):
     calibration: list[Inputs]
     held_out: list[Inputs]
 
+    @property
+    def is_transformer(self) -> bool:
+        return any(isinstance(module, nn.LayerNorm) for module in self.module.modules())
+
 
 def load(name: str) -> Workload:
     """The workload of this name in `MODELS`. It is the same in every process."""

@@ -44,8 +44,8 @@ def new_table(title: str, label: str, *figures: str) -> Table:
 def engines_table(comparison: Comparison) -> Table:
     floor = comparison.multiply_adds / comparison.peak
     title = (
-        f"{comparison.model}: {comparison.multiply_adds / 1e9:.2f} GMAC, "
-        f"{floor * 1e3:.1f} ms at the peak of {comparison.peak / 1e9:.1f} GMAC/s"
+        f"{comparison.model} in {comparison.precision}: {comparison.multiply_adds / 1e9:.2f} GMAC, "
+        f"{floor * 1e3:.1f} ms at the float32 peak of {comparison.peak / 1e9:.1f} GMAC/s"
     )
     table = new_table(title, "engine", "median ms", "turns, ms", "of peak", "error", "ready s")
     failed = any(measured.failure for measured in comparison.engines.values())
@@ -66,13 +66,24 @@ def engines_table(comparison: Comparison) -> Table:
 
 
 def summary_table(comparisons: Iterable[Comparison]) -> Table:
-    headings = ("fastest peer", "its time / ours", "of peak", "saved error", "arena / live")
+    headings = (
+        "precision",
+        "fastest peer",
+        "its time / ours",
+        "its error",
+        "of peak",
+        "saved error",
+        "arena / live",
+    )
     table = new_table("Tensmith", "model", *headings)
     for comparison in comparisons:
+        peer = comparison.fastest_peer
         table.add_row(
             comparison.model,
-            comparison.fastest_peer or "-",
+            comparison.precision,
+            peer or "-",
             figure(comparison.speed_over_fastest_peer, ".2f"),
+            figure(comparison.engines[peer].error if peer else None, ".1e"),
             figure(comparison.share_of_peak(OURS), ".0%"),
             figure(comparison.saved_error, ".1e"),
             figure(comparison.arena_over_live, ".2f"),

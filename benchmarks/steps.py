@@ -10,8 +10,10 @@ from rich.console import Console
 
 import tensmith
 from benchmarks import models, report
+from benchmarks.engines import Settings, with_tensmith
 from benchmarks.peak import peak_multiply_adds
 from tensmith.cli.timing import wait_until_idle
+from tensmith.quant.recipe import PRECISIONS
 from tensmith.runtime.threads import default_threads
 
 TRIALS = 15
@@ -21,17 +23,21 @@ CALLS = 3  # in each trial
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.steps", description=__doc__)
     parser.add_argument("model", choices=models.MODELS)
+    parser.add_argument("--precision", choices=PRECISIONS, default="fp32")
     parser.add_argument("--threads", type=int, default=default_threads())
     arguments = parser.parse_args()
 
-    module, example, *_ = models.load(arguments.model)
+    workload, settings = (
+        models.load(arguments.model),
+        Settings(arguments.threads, arguments.precision),
+    )
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.tsm")
-        tensmith.compile(module, example, threads=arguments.threads).save(path)
+        with_tensmith(workload, settings, path.parent).save(path)
         loaded = tensmith.load(path)
     wait_until_idle()
     peak_flops = 2 * peak_multiply_adds(arguments.threads)
-    arrays = [tensor.numpy() for tensor in example]
+    arrays = [tensor.numpy() for tensor in workload.example]
     trials = [loaded._instance.executable.time_steps(arrays, CALLS) for _ in range(TRIALS)]
     medians = [statistics.median(step) for step in zip(*trials, strict=True)]
     total = sum(medians)

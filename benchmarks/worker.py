@@ -47,13 +47,12 @@ class Session:
         # The exporter imports much of itself at its first use.
         torch.export.export(torch.nn.Linear(1, 1), (torch.ones(1, 1),)).run_decompositions()
         start = time.perf_counter()
-        module, example, *_ = self.workload
-        self.call = ENGINES[engine].prepare(module, example, settings, self.folder)
-        self.call(*example)
+        self.call = ENGINES[engine].prepare(self.workload, settings, self.folder)
+        self.call(*self.workload.example)
         return time.perf_counter() - start
 
-    def result_on_unseen(self) -> np.ndarray:
-        return np.asarray(self.call(*self.workload.unseen))
+    def results_on(self, calls: list[models.Inputs]) -> np.ndarray:
+        return np.concatenate([np.array(np.asarray(self.call(*inputs))) for inputs in calls])
 
     def save(self) -> Path:
         path = self.folder / "model.tsm"
