@@ -1,15 +1,18 @@
 """Runs generated code as a program of its own: on another CPU, or under sanitizers."""
 
 import dataclasses
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from oracle import FLOATS, optimised
 
 from tensmith.core.symbolic import bounds
 from tensmith.library.lowering import lower
+from tensmith.runtime import host
 from tensmith.schedule.steps import schedule
 from tensmith.targets.cpu.emit import emit
 from tensmith.targets.cpu.storage import allocate
@@ -20,6 +23,10 @@ ZIG = (sys.executable, "-m", "ziglang", "cc")
 SANITIZING = ("cc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 # Older sanitizers clash with newer kernels' random addresses.
 UNRANDOMISED = ("env", "ASAN_OPTIONS=detect_leaks=0", "setarch", "-R")
+
+_IS_ARM = host.architecture() == "aarch64"
+FOR_ARM = (*ZIG, "-target", "aarch64-linux-musl"), () if _IS_ARM else ("qemu-aarch64",)
+needs_arm = pytest.mark.skipif(not (_IS_ARM or shutil.which("qemu-aarch64")), reason="needs QEMU")
 
 _MAIN = """
 #include <stdio.h>

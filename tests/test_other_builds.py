@@ -1,15 +1,12 @@
 """One model with every kind of kernel: on NEON, under sanitizers, and through other compilers."""
 
-import shutil
-
 import pytest
 import torch
 import torch.nn.functional as F
 from oracle import RUNNABLE, assert_same, eager, graph_of, native
-from standalone import SANITIZING, UNRANDOMISED, ZIG, run_standalone
+from standalone import FOR_ARM, SANITIZING, UNRANDOMISED, ZIG, needs_arm, run_standalone
 from torch import nn
 
-from tensmith.runtime import host
 from tensmith.targets.cpu.isa import NEON
 
 
@@ -41,14 +38,10 @@ def case():
     return graph_of(model, *inputs), [x.numpy() for x in inputs], eager(model, *inputs)
 
 
-@pytest.mark.skipif(
-    host.architecture() != "aarch64" and not shutil.which("qemu-aarch64"), reason="needs QEMU"
-)
+@needs_arm
 def test_neon(case, tmp_path):
     graph, arrays, references = case
-    runner = () if host.architecture() == "aarch64" else ("qemu-aarch64",)
-    compiler = (*ZIG, "-target", "aarch64-linux-musl")
-    assert_same(run_standalone(graph, NEON, arrays, tmp_path, compiler, runner), references)
+    assert_same(run_standalone(graph, NEON, arrays, tmp_path, *FOR_ARM), references)
     assert "fmla" in (tmp_path / "neon.c").read_text()
 
 

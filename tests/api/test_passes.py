@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 from torch.export import Dim
+from torch.fx.passes.infra.pass_base import PassResult
 
 import tensmith
 from tensmith import TensmithError
@@ -87,6 +88,47 @@ def test_new_nodes_may_be_any_call_and_need_no_shapes(inputs, tmp_path):
         np.testing.assert_allclose(loaded(a.numpy(), b.numpy()), expected(a, b), atol=1e-6)
 
 
+@pytest.mark.parametrize("through_dynamo", [False, True])
+def test_a_pass_that_takes_the_value_of_a_dynamic_size_is_run_for_each(through_dynamo):
+    def divide_by_rows(graph):
+        relu = first(graph, aten.relu.default)
+        with graph.inserting_before(relu):
+            rows = int(relu.meta["val"].shape[0])
+            relu.args = (graph.call_function(aten.div.Tensor, (relu.args[0], rows)),)
+
+    torch.compiler.reset()
+    if through_dynamo:
+        options = {"passes": [divide_by_rows]}
+        fast = torch.compile(model, backend="tensmith", dynamic=True, options=options)
+    else:
+        axes = {0: Dim("rows", max=9)}
+        with pytest.warns(UserWarning, match="does not serve the whole range"):
+            fast = tensmith.compile(
+                model,
+                (*torch.randn(2, 4, 5),),
+                passes=[divide_by_rows],
+                dynamic_shapes=(axes, axes),
+            )
+    for count in (4, 7):
+        a, b = torch.randn(count, 5), torch.randn(count, 5)
+        torch.testing.assert_close(fast(a, b), model(a, b) / count)
+
+
+def test_a_pass_may_add_a_batch_norm_and_return_a_pass_result(inputs):
+    norm = nn.BatchNorm1d(5).eval()
+    norm.running_mean.normal_()
+
+    def extend(graph):
+        graph.owning_module.norm = norm
+        relu = first(graph, aten.relu.default)
+        with graph.inserting_before(relu):
+            relu.args = (graph.call_module("norm", relu.args),)
+        return PassResult(graph.owning_module, True)
+
+    a, b = inputs
+    torch.testing.assert_close(tensmith.compile(model, passes=[extend])(a, b), norm(a + b).relu())
+
+
 def test_a_pass_can_replace_what_cannot_be_compiled(inputs):
     def replace(graph):
         first(graph, aten.erfinv.default).target = aten.tanh.default
@@ -132,6 +174,11 @@ def adds_an_input(graph):
         graph.placeholder("extra")
 
 
+def swaps_the_inputs(graph):
+    a, b = graph.find_nodes(op="placeholder")
+    a.prepend(b)
+
+
 def breaks_a_shape(graph):
     first(graph, aten.add.Tensor).target = aten.mm.default
 
@@ -161,6 +208,7 @@ def returns_text(graph):
         (uses_too_early, "relu uses add before it is computed"),
         (drops_the_output, "output node"),
         (adds_an_input, "3 placeholders in place of 2"),
+        (swaps_the_inputs, "has taken the place of"),
         (breaks_a_shape, "add cannot be computed"),
         (changes_the_result, r"gives \(float32\[\]\) in place of \(float32\[4, 5\]\)"),
         (mutates, "must stay functional"),
@@ -186,3 +234,5 @@ def test_torch_compile_runs_passes_and_does_not_hide_their_errors(inputs):
     assert torch.equal(fast(a, b), model(a, -b))
     with pytest.raises(TensmithError, match="raises"):
         torch.compile(model, backend="tensmith", options={"passes": [raises]})(a, b)
+    with pytest.warns(UserWarning, match="without your passes"):
+        fast(a.requires_grad_(), b)

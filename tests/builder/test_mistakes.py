@@ -1,5 +1,7 @@
 """Each mistake is named, at the line that made it."""
 
+import operator
+
 import numpy as np
 import pytest
 
@@ -31,6 +33,7 @@ def test_operations():
         refused(lambda: ops.host_load(sink), "must be a HostToDeviceStream")
         refused(lambda: ops.host_store(sink, x), r"float32\[2, 3\].*'sink'.*takes float32\[2\]")
         refused(lambda: x + x.T, r"add\(float32\[2, 3\], float32\[3, 2\]\).*broadcast")
+        refused(lambda: operator.setitem(x, 0, 1), "ops.slice_")
         refused(lambda: x @ x, "inner extents")
         refused(lambda: x + n, "one type")
         refused(lambda: n * 0.5, "0.5 does not fit in int32")

@@ -198,3 +198,14 @@ def test_changes_in_place_reach_aliases_and_not_copies(compute):
     copy, row, x, last = compute(change, np.float32([[0, 1, 2], [3, 4, 5]]))
     assert copy.tolist() == [[0, 1], [2, 3], [4, 5]] and row.tolist() == [[22, 52]]
     assert x.tolist() == [[3, 22, 5], [6, 52, 8]] and last.tolist() == [[0, 17, 0], [1, 47, 3]]
+
+
+def test_a_counter_of_bytes_does_not_wrap_before_its_modulus(compute):
+    (result,) = compute(lambda x: [ops.increment_mod(x, 100, 250)], np.array([200, 7], np.uint8))
+    assert result.tolist() == [50, 107]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_empty_tensors_are_joined(compute, dtype):
+    (result,) = compute(lambda x: [ops.concat([x, x], 0)], np.zeros((3, 0), dtype))
+    assert (result.shape, result.dtype) == ((6, 0), dtype)

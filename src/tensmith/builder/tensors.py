@@ -43,7 +43,7 @@ class Tensor:
         self._data: Array | None = None  # of a variable or a constant
         self._is_constant = False
         # An alias has no value of its own, but shows that of its base.
-        self._base, self._view = self, _unchanged
+        self._base, self._views = self, tuple[View, ...]()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -67,6 +67,10 @@ class Tensor:
     def __bool__(self) -> bool:
         reason = f"the value of {self} is not known before run time: use ops.conditional"
         raise mistake(caller("bool"), reason)
+
+    def __setitem__(self, index: object, value: object) -> None:
+        reason = f"indexing copies from {self}: change it through ops.slice_ or ops.dynamic_update_"
+        raise mistake(caller("[]"), reason)
 
     @public
     def __len__(self) -> int:
@@ -95,7 +99,9 @@ class Tensor:
     T, T_ = property(transpose), property(transpose_)
 
 
-def _unchanged(node: Node) -> Node:
+def _seen_through(tensor: Tensor, node: Node) -> Node:
+    for view in tensor._views:
+        node = view(node)
     return node
 
 
@@ -106,8 +112,7 @@ def read(tensor: Any, what: str = "an operand") -> Node:
     whose = f"{tensor._graph} of another Ir" if tensor._graph.ir is not graph.ir else tensor._graph
     advice = ": pass it as an argument" * (tensor._graph.ir is graph.ir)
     require(tensor._graph is graph, f"{tensor} belongs to {whose}, and not to {graph}{advice}")
-    node: Node = tensor._view(tensor._base._node)
-    return node
+    return _seen_through(tensor, tensor._base._node)
 
 
 def write(tensor: Tensor, value: Node) -> Tensor:
@@ -117,7 +122,7 @@ def write(tensor: Tensor, value: Node) -> Tensor:
     require(value.type == type_of(tensor.spec), f"{tensor} cannot hold {spec_of(value.type)}")
     if tensor is not base and base.nelms:
         flat = g.reshape(base._node, [base.nelms])
-        places = tensor._view(g.reshape(g.iota(base.nelms), base.shape))
+        places = _seen_through(tensor, g.reshape(g.iota(base.nelms), base.shape))
         value = g.reshape(g.add(ops.Scatter(None, False), flat, value, places), base.shape)
     base._node = value if base.nelms else base._node
     return tensor
@@ -126,7 +131,7 @@ def write(tensor: Tensor, value: Node) -> Tensor:
 def alias(tensor: Tensor, view: View) -> Tensor:
     """A view through which changes in place pass, in both directions."""
     result = Tensor(view(read(tensor)))
-    result._base, result._view = tensor._base, lambda node: view(tensor._view(node))
+    result._base, result._views = tensor._base, (*tensor._views, view)
     return result
 
 

@@ -1,4 +1,4 @@
-"""The `tensmith` command. Only `cli.models` imports torch, and only when a model is compiled."""
+"""The `tensmith` command. It imports torch only when a model is compiled."""
 
 import os
 import sys

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from tensmith.cli.commands import bench, compile, inspect, run, targets
+from tensmith.cli.precision import add_lowering
 from tensmith.cli.shapes import InputShape, parse_input_shape
 from tensmith.cli.terminal import complain
 from tensmith.errors import TensmithError
@@ -50,6 +51,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command.add_argument(
         "--dump", type=Path, metavar="DIR", help="write each stage's IR, the plan and the C here"
     )
+    add_lowering(command)
 
     command = add("run", run.main, "run a compiled model on arrays in files")
     command.add_argument("artifact", metavar="FILE.tsm")
@@ -65,6 +67,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command.add_argument("model", metavar="MODEL", help=f"FILE.tsm, {_MODELS}")
     _add_input_shapes(command)
     _add_threads(command)
+    add_lowering(command)
 
     command = add("inspect", inspect.main, "describe a compiled model without running its code")
     command.add_argument("artifact", metavar="FILE.tsm")

@@ -12,15 +12,21 @@ from tensmith.errors import TensmithError
 from tensmith.runtime.files import replacing
 
 
-def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
-    """The array of an `.npy` file, or those of an `.npz` file by name, whatever it is called."""
+def read_arrays(path: Path, mapped: bool = False) -> np.ndarray | dict[str, np.ndarray]:
+    """The array of an `.npy` file, or those of an `.npz` file by name, whatever it is called.
+
+    A `mapped` array is read from its `.npy` file only as it is used.
+    """
     problem = f"cannot read {str(path)!r}"
     try:
         if path.exists() and not path.is_file():  # Opening a pipe could wait for ever.
             raise TensmithError(f"{problem}: it is not a regular file")
         with path.open("rb") as file:
-            if not file.read(len(MAGIC_PREFIX)).startswith((MAGIC_PREFIX, b"PK")):
+            start = file.read(len(MAGIC_PREFIX))
+            if not start.startswith((MAGIC_PREFIX, b"PK")):
                 raise TensmithError(f"{problem}: it is not an .npy or .npz file")
+            if mapped and start == MAGIC_PREFIX:
+                return np.asarray(np.load(path, "r", allow_pickle=False))
             file.seek(0)
             contents = np.load(file, allow_pickle=False)
             if isinstance(contents, np.ndarray):
@@ -32,7 +38,7 @@ def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
     except OSError as error:
         raise TensmithError(f"{problem}: {error.strerror or error}") from None
     except Exception as error:  # NumPy, zipfile and zlib have a dozen kinds for a damaged file.
-        if "allow_pickle" in str(error):
+        if "allow_pickle" in str(error) or "Python objects" in str(error):
             raise TensmithError(f"{problem}: it holds Python objects, not numbers") from None
         reason = str(error).partition("\n")[0]
         raise TensmithError(f"{problem}: it is damaged ({reason})") from None

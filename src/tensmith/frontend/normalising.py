@@ -105,7 +105,9 @@ def _trace(node: fx.Node) -> fx.GraphModule:
         values = internals.tree_map_only(
             Tensor, Tensor.detach, list(map(examples.example_of, operands))
         )
-        traced: fx.GraphModule = make_fx(torch.func.functionalize(call), decompositions())(*values)
+        # Export would have replaced this operator before it got to decomposing.
+        table = decompositions() | internals.further_decompositions("native_batch_norm")
+        traced: fx.GraphModule = make_fx(torch.func.functionalize(call), table)(*values)
     return traced
 
 

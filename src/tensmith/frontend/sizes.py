@@ -70,14 +70,17 @@ class Sizes:
             )
             for n, tensor in enumerate(inputs)
         ]
-        self._traced = list(symbolic.values())[:1]
+        self._traced = [(symbolic[place], expressions[place]) for place in ranges]
         self.note_guards()
 
     def note_guards(self) -> None:
         """Takes on all that the tracer has assumed so far."""
-        for extent in self._traced:
+        for extent, _ in self._traced[:1]:
             for guard in internals.guards_beside(extent):
                 self.assume(guard)
+        # It keeps an equality by replacing a symbol, as when a pass takes `int` of a size.
+        for extent, first in self._traced:
+            self.assume(sympy.Eq(first, internals.expression_of(extent)))
 
     def size(self, size: int | torch.SymInt) -> Size:
         return size if isinstance(size, int) else self._translate(internals.expression_of(size))

@@ -65,7 +65,8 @@ def _reason(error: Exception) -> str:
 
 
 def _module_of(result: object, module: fx.GraphModule) -> fx.GraphModule:
-    """A bool is what FX's own editing methods return."""
+    """A bool is what FX's own editing methods return, and a `PassResult` what its passes do."""
+    result = getattr(result, "graph_module", result)
     if result is None or isinstance(result, bool):
         return module
     if isinstance(result, fx.GraphModule):
@@ -84,7 +85,10 @@ def _check_structure(graph: fx.Graph, original: fx.Graph) -> None:
     inputs, expected = (g.find_nodes(op="placeholder") for g in (graph, original))
     if len(inputs) != len(expected):
         raise TensmithError(f"it has {len(inputs)} placeholders in place of {len(expected)}")
+    names = {node.name for node in expected}
     for node, old in zip(inputs, expected, strict=True):
+        if node.name in names and node.name != old.name:
+            raise TensmithError(f"the placeholder {node.name} has taken the place of {old.name}")
         node.meta["val"] = old.meta.get("val")
     position = {node: number for number, node in enumerate(nodes)}
     for node in nodes:

@@ -19,7 +19,7 @@ from tensmith.interface.remarks import warn_caller
 
 _OPTIONS = ("threads", "precision", "passes", "fallback", "dump")
 _NEEDS_GRADIENTS = (
-    "Tensmith compiles for inference, and this call needs gradients, so it runs in PyTorch. "
+    "Tensmith compiles for inference, and this call needs gradients, so it runs in {}. "
     "For compiled code, call the model under torch.no_grad() or torch.inference_mode()."
 )
 
@@ -43,9 +43,13 @@ def compile_graph(
     if any(isinstance(x, Tensor) and x.grad_fn is not None for x in values) or any(
         isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled() for x in examples
     ):
-        warn_caller(_NEEDS_GRADIENTS)
+        warn_caller(_NEEDS_GRADIENTS.format(_elsewhere(settings)))
         return graph.forward
     return _Runner(graph, example_inputs, settings)
+
+
+def _elsewhere(settings: Mapping[str, Any]) -> str:
+    return "PyTorch" + ", without your passes" * bool(settings.get("passes"))
 
 
 class _Bound(nn.Module):
@@ -120,7 +124,7 @@ class _Runner:
             if not self.settings["fallback"] or isinstance(error, PassFailed):
                 raise
             self.gave_up = True
-            warn_caller(f"a graph runs in PyTorch, because {error}")
+            warn_caller(f"a graph runs in {_elsewhere(self.settings)}, because {error}")
             return self.graph(*arguments)
         return self.aliases.restore(arguments, model._run(build, call))
 

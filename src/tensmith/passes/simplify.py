@@ -99,7 +99,8 @@ def _skip_function(node: Node, operands: Operands) -> Node | None:
 
 def _drop_empty_parts(builder: GraphBuilder, node: Node, operands: Operands) -> Node | None:
     assert isinstance(node.op, ops.Concat)
-    return builder.concat([part for part in operands if part.type.size != 0], node.op.axis)
+    parts = [part for part in operands if part.type.size != 0]
+    return builder.concat(parts, node.op.axis) if parts else None
 
 
 def _join_pads(builder: GraphBuilder, node: Node, operands: Operands) -> Node | None:

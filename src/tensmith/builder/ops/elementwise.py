@@ -10,7 +10,17 @@ from tensmith.builder import dtypes
 from tensmith.builder.graphs import operation, recorder
 from tensmith.builder.ops.operands import alike, in_place, narrowed, terms
 from tensmith.builder.tensors import Tensor, read
-from tensmith.core.dtypes import BOOL, FLOAT8S, FLOAT16, FLOAT32, FLOAT64, FLOATS, DType, working
+from tensmith.core.dtypes import (
+    BOOL,
+    FLOAT8S,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT64,
+    DType,
+    working,
+)
 from tensmith.core.terms import Term
 from tensmith.graph import formulas
 from tensmith.graph.ir import Node, require
@@ -135,7 +145,11 @@ def scaled_add(X: Tensor, Y: Any, a: Any = 1, b: Any = 1) -> Tensor:
 
 @operation
 def increment_mod(t: Tensor, increment: Any, modulus: Any) -> Tensor:
-    return fmod(add(t, increment), modulus)
+    """The sum of narrow integers does not wrap."""
+    x, step, limit = terms(t, increment, modulus)
+    wide = x.dtype if x.dtype in FLOATS else INT64
+    rest = (x.to(wide) + step.to(wide)).call("remainder", _divisor(limit.to(wide)))
+    return narrowed(rest.to(x.dtype), t)
 
 
 @operation

@@ -4,6 +4,7 @@ import argparse
 
 import numpy as np
 
+from tensmith.cli.precision import Lowering, read_lowering
 from tensmith.cli.sources import is_artifact, parse_source
 from tensmith.cli.terminal import counted, note, say, show_table, spell_seconds
 from tensmith.cli.timing import median_seconds
@@ -24,6 +25,8 @@ def main(arguments: argparse.Namespace) -> None:
 def _time_artifact(arguments: argparse.Namespace) -> None:
     if arguments.shapes:
         raise TensmithError("a compiled model carries its shapes: leave out --input-shape")
+    if read_lowering(arguments) != Lowering():
+        raise TensmithError("a compiled model carries its precision: leave out --precision")
     instance = Instance(read_artifact(arguments.model), arguments.threads)
     sizes = {
         size.name: min(max(size.low, _TIMED_SIZE), size.high) for size in instance.manifest.sizes
@@ -36,7 +39,7 @@ def _time_artifact(arguments: argparse.Namespace) -> None:
 
 
 def _time_beside_eager(arguments: argparse.Namespace) -> None:
-    source = parse_source(arguments.model)
+    source, lowering = parse_source(arguments.model), read_lowering(arguments)
     threads = resolve_threads(arguments.threads)
 
     import torch
@@ -44,7 +47,7 @@ def _time_beside_eager(arguments: argparse.Namespace) -> None:
     from tensmith.cli.models.build import build_checked
 
     torch.set_num_threads(threads)
-    subject, compiled = build_checked(source, arguments.shapes, threads)
+    subject, compiled = build_checked(source, arguments.shapes, threads, lowering)
     eager, (args, kwargs) = subject.eager, subject.inputs
     note("Timing")
     with torch.inference_mode():

@@ -12,24 +12,33 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 import tensmith
+from tensmith.cli.calibration.data import read_batches
 from tensmith.cli.models.blame import blaming
 from tensmith.cli.models.example import example
 from tensmith.cli.models.exported import from_pt2
 from tensmith.cli.models.factory import from_factory
 from tensmith.cli.models.subject import Inputs, Subject
+from tensmith.cli.precision import Lowering
 from tensmith.cli.shapes import InputShape, join_sizes, spell_shape
 from tensmith.cli.sources import ModelSource
 from tensmith.cli.terminal import counted, progress, say
 from tensmith.errors import TensmithError
+from tensmith.frontend.calls import bind, signature_of
+from tensmith.frontend.dtypes import to_array
 from tensmith.frontend.internals import tree_leaves, tree_map_only
+from tensmith.interface.accuracy import Tally
 from tensmith.interface.comparison import disagreement, is_degenerate, relative_error
+from tensmith.interface.compiled import CompiledModel
 from tensmith.interface.effects import undone
+
+_LARGE_ERROR = 0.2
 
 
 def build_checked(
     source: ModelSource,
     shapes: Sequence[InputShape],
     threads: int | None,
+    lowering: Lowering,
     verify: bool = False,
     dump: Path | None = None,
 ) -> tuple[Subject, Any]:
@@ -47,26 +56,69 @@ def build_checked(
         args, kwargs = _copied(subject.inputs)
         options: dict[str, Any] = {"example_kwargs": kwargs, "threads": threads}
         options["dynamic_shapes"] = _dynamic_shapes(subject, shapes)
-        compiled = tensmith.compile(model, args, dump=dump, **options)
+        is_dynamic = bool(options["dynamic_shapes"] or subject.exported)
+        compiled = tensmith.compile(
+            model,
+            args,
+            precision=lowering.precision,
+            calibration=read_batches(lowering, subject, is_dynamic)
+            if lowering.calibration
+            else None,
+            keep_float=lowering.keep_float,
+            max_error=lowering.max_error,
+            dump=dump,
+            **options,
+        )
         seconds = time.perf_counter() - start
         verdict = tensmith.verify(model, args, **options) if verify else None
     for remark in (*subject.remarks, *dict.fromkeys(str(warning.message) for warning in warned)):
         say(remark)
     steps = counted(len(compiled.plan), "step")
     say(f"Compiled for ({_spelled(subject.inputs)}) to {steps} in {seconds:.1f} s.")
+    is_exact = lowering.precision == "fp32"
     results = _results(compiled, subject.inputs)
     compiled.reset_state()
-    how = disagreement(results, references)
+    how = disagreement(results, references) if is_exact else None
     if how or (verify and not verdict):
         detail = str(verdict) if verify else f"{how}\nTo find the module, add --verify."
         raise TensmithError(f"the compiled model disagrees with eager, and is discarded: {detail}")
-    error = max(map(relative_error, results, references), default=0)
-    say(f"Relative error against eager: {error:.1e}")
+    if is_exact:
+        error = max(map(relative_error, results, references), default=0)
+        say(f"Relative error against eager: {error:.1e}")
+    else:
+        _show_accuracy(subject, compiled, lowering.report)
     if verify:
-        say(f"Verified: {verdict}.")
+        say(f"Verified{'' if is_exact else ' in float32'}: {verdict}.")
     if all(map(is_degenerate, references)):
         say("That shows little: on these inputs, eager gives only zeros, infinities or NaNs.")
     return subject, compiled
+
+
+def _show_accuracy(subject: Subject, compiled: CompiledModel, is_ranked: bool) -> None:
+    """A lower precision is meant to differ from eager. How much is too much, its user must say."""
+    build, tally = compiled._current("error"), Tally()
+    held_out = build.calibration.held_out if build.calibration else ()
+    batches = [build.call.arguments.build(iter(sample.tensors)) for sample in held_out]
+    calls = [Inputs(tuple(args), kwargs) for args, kwargs in map(build.call.unpack, batches)]
+    for inputs in calls or [subject.inputs]:
+        both = []
+        for model in (compiled, subject.eager):
+            with _state_kept(subject.eager):
+                both.append([to_array(x.contiguous()) for x in _results(model, inputs)])
+            compiled.reset_state()
+        tally.add(*both)
+    data = f"{counted(len(calls), 'sample')} kept from calibration" if calls else "the example"
+    say(f"Relative error against eager: {tally.error:.1e}, on {data}")
+    if is_ranked:
+        example = bind(signature_of(subject.eager), *subject.inputs)
+        with progress("Ranking the modules"):
+            report = compiled.report(
+                None if calls else [example.arguments.build(iter(example.tensors))]
+            )
+        for line in str(report).splitlines()[1:]:
+            say(line)
+    elif not tally.error <= _LARGE_ERROR:
+        say("That is large. --report finds the modules to blame, and --max-error widens them.")
 
 
 def _state_kept(model: object) -> AbstractContextManager[object]:

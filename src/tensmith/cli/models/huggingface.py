@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,7 +31,9 @@ def from_transformers(location: str, shapes: Sequence[InputShape]) -> Subject:
         network = _load(repository, folder, with_head=pipeline is None)
         model = SentenceEncoder(network, pipeline).eval() if pipeline else network
         parameters = list(inspect.signature(model.forward).parameters)
-        wanted = _complete(shapes, network, parameters, repository)
+        has_images = network.main_input_name == "pixel_values"
+        image_settings = (has_images and repository.json("", "preprocessor_config.json")) or {}
+        wanted = _complete(shapes, network, parameters, image_settings)
 
     config = network.config
     values = Values(network, getattr(config.get_text_config(), "vocab_size", None))
@@ -46,7 +49,26 @@ def from_transformers(location: str, shapes: Sequence[InputShape]) -> Subject:
             "Every token is taken to be of the first segment. "
             "For pairs of texts, give an --input-shape for token_type_ids too."
         )
-    return Subject(model, Inputs((), kwargs), remarks=tuple(remarks), shapes=used)
+    return Subject(
+        model,
+        Inputs((), kwargs),
+        remarks=tuple(remarks),
+        shapes=used,
+        load_tokenizer=partial(_load_tokenizer, location, folder)
+        if "input_ids" in kwargs
+        else None,
+        image_settings=image_settings,
+    )
+
+
+def _load_tokenizer(location: str, folder: str) -> Any:
+    with blaming(f"cannot load the tokenizer of {location}"):
+        loader: Any = transformers.AutoTokenizer
+        tokenizer = loader.from_pretrained(location, subfolder=folder, trust_remote_code=False)
+    # Where its files are missing, transformers makes up one that knows no word.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise TensmithError(f"{location} has no tokenizer: calibrate on arrays of tokens instead")
+    return tokenizer
 
 
 def _load(repository: Repository, folder: str, with_head: bool) -> Any:
@@ -95,7 +117,10 @@ def _load(repository: Repository, folder: str, with_head: bool) -> Any:
 
 
 def _complete(
-    shapes: Sequence[InputShape], network: Any, parameters: Sequence[str], repository: Repository
+    shapes: Sequence[InputShape],
+    network: Any,
+    parameters: Sequence[str],
+    preprocessor: dict[str, Any],
 ) -> dict[str, InputShape]:
     """The shape of each input by name: those given, and those that follow from the model."""
     main: str = network.main_input_name
@@ -109,7 +134,7 @@ def _complete(
     wanted |= {name: replace(shape, name=name) for name, shape in zip(free, unnamed, strict=False)}
 
     if main == "pixel_values" and main not in wanted:
-        size = _image_size(network.config, repository.json("", "preprocessor_config.json") or {})
+        size = _image_size(network.config, preprocessor)
         if size:
             wanted[main] = InputShape(main, (1, getattr(network.config, "num_channels", 3), *size))
     needed = [main]

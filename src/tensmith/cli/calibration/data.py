@@ -1,0 +1,86 @@
+"""Tells the kinds of calibration data apart, and makes up the one that is no file."""
+
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tensmith.cli.calibration.arrays import SUFFIXES as ARRAY_SUFFIXES
+from tensmith.cli.calibration.arrays import array_batches
+from tensmith.cli.calibration.images import SUFFIXES as IMAGE_SUFFIXES
+from tensmith.cli.calibration.images import image_batches
+from tensmith.cli.calibration.slots import Slots
+from tensmith.cli.calibration.texts import text_batches
+from tensmith.cli.models.subject import Subject
+from tensmith.cli.precision import RANDOM, Lowering
+from tensmith.cli.terminal import counted
+from tensmith.errors import TensmithError
+from tensmith.interface.batches import Named
+
+_RANDOM_BATCHES = 16
+
+
+def read_batches(lowering: Lowering, subject: Subject, is_dynamic: bool) -> Iterator[Named]:
+    assert lowering.calibration is not None
+    slots, path = Slots(subject, is_dynamic), Path(lowering.calibration)
+    if lowering.calibration == RANDOM:
+        warnings.warn(
+            "Calibrated on random numbers: the speed is real, but accuracy will suffer. "
+            "Before you ship the model, calibrate it on real inputs.",
+            stacklevel=1,
+        )
+        return _random_batches(slots)
+    files = list(_files_in(path)) if path.is_dir() else [path]
+    arrays, images = (
+        [file for file in files if file.suffix.lower() in suffixes]
+        for suffixes in (ARRAY_SUFFIXES, IMAGE_SUFFIXES)
+    )
+    if chosen := max(arrays, images, key=len):
+        _mention_others(files, chosen)
+        if chosen is arrays:
+            return array_batches(arrays, slots)
+        return image_batches(images, slots, lowering, subject.image_settings)
+    if path.is_dir():
+        raise TensmithError(f"the folder {str(path)!r} has no images, and no .npy or .npz files")
+    if subject.load_tokenizer is None:
+        raise TensmithError(
+            f"{str(path)!r} is not an .npy or .npz file or an image, "
+            "and only a transformers model of text is calibrated on a text file"
+        )
+    return text_batches(path, slots, subject.load_tokenizer())
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    """In its subfolders too, but not what is hidden."""
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        paths = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+        yield from filter(Path.is_file, paths)
+
+
+def _mention_others(files: Sequence[Path], chosen: Sequence[Path]) -> None:
+    if others := sorted(set(files).difference(chosen)):
+        message = f"Left out {counted(len(others), 'file')} of other kinds, such as {others[0]}."
+        warnings.warn(message, stacklevel=1)
+
+
+def _random_batches(slots: Slots) -> Iterator[Named]:
+    generator = torch.Generator().manual_seed(1)
+
+    def like(name: str, example: Tensor) -> Tensor:
+        if name.endswith(("mask", "position_ids")) or example.dtype == torch.bool:
+            return example
+        if not example.numel():
+            return example
+        if not example.is_floating_point():
+            low, high = int(example.min()), int(example.max())
+            return torch.randint(low, high + 1, example.shape, generator=generator)
+        spread, mean = torch.std_mean(example.float(), correction=0)
+        return mean + (spread or 1) * torch.randn(example.shape, generator=generator)
+
+    for number in range(_RANDOM_BATCHES):
+        made = {name: like(name, example) for name, example in slots.examples.items()}
+        yield slots.batch(f"random batch {number}", made)

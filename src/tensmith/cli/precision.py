@@ -1,0 +1,77 @@
+"""The options that lower a model's precision."""
+
+import argparse
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensmith.errors import TensmithError
+from tensmith.quant.recipe import PRECISIONS
+
+RANDOM = "random"
+
+
+@dataclass(frozen=True)
+class Lowering:
+    precision: str = "fp32"
+    calibration: str | None = None
+    keep_float: tuple[str, ...] = ()
+    max_error: float | None = None
+    report: bool = False
+    pixel_mean: tuple[float, ...] | None = None
+    pixel_std: tuple[float, ...] | None = None
+
+
+def add_lowering(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("lower precision").add_argument
+    add("--precision", choices=PRECISIONS, help="by default fp32, or int8 with --max-error")
+    add(
+        "--calibration",
+        metavar="DATA",
+        help=f"an .npy or .npz file, a folder of those or of images, a text file, or {RANDOM}",
+    )
+    add(
+        "--keep-float",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="leave these modules in float32, such as 'encoder.layer.0.*'; may be repeated",
+    )
+    add("--max-error", type=float, metavar="E", help="widen modules until the error is this low")
+    add("--report", action="store_true", help="rank the modules by the error that each makes")
+    for name, verb in (("mean", "subtract from"), ("std", "divide")):
+        meaning = f"what to {verb} the values of calibration images, which run from 0 to 1"
+        add(f"--pixel-{name}", type=_numbers, metavar="R,G,B", help=meaning)
+
+
+def read_lowering(arguments: argparse.Namespace) -> Lowering:
+    """Reports a slip before torch is imported."""
+    lowering = Lowering(
+        arguments.precision or ("fp32" if arguments.max_error is None else "int8"),
+        arguments.calibration,
+        tuple(arguments.keep_float),
+        arguments.max_error,
+        arguments.report,
+        arguments.pixel_mean,
+        arguments.pixel_std,
+    )
+    if lowering.precision == "fp32" and lowering != Lowering():
+        raise TensmithError("these options need a lower precision, such as --precision int8")
+    data = lowering.calibration
+    if data is not None and data != RANDOM and not (data and Path(data).exists()):
+        raise TensmithError(f"--calibration: there is no file or folder {data!r}")
+    if data is None and lowering.max_error is not None:
+        raise TensmithError("--max-error needs --calibration, to measure the error on")
+    if 0 in (lowering.pixel_std or ()):
+        raise TensmithError("--pixel-std must not be 0")
+    return lowering
+
+
+def _numbers(text: str) -> tuple[float, ...]:
+    try:
+        numbers = tuple(map(float, text.split(",")))
+    except ValueError:
+        numbers = ()
+    if len(numbers) not in (1, 3) or not all(map(math.isfinite, numbers)):
+        raise argparse.ArgumentTypeError(f"give one number or three, not {text!r}")
+    return numbers

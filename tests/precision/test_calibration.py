@@ -1,0 +1,123 @@
+"""Calibration data, and the ranges that come of it."""
+
+import tracemalloc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from networks import Convnet, Encoder, images, relative, sentences
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import tensmith
+from tensmith import TensmithError
+from tensmith.quant import scales
+from tensmith.quant.statistics import Observer
+
+
+def quantised(model, example, data):
+    return tensmith.compile(model, example, precision="int8", calibration=data)
+
+
+def small():
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 1)).requires_grad_(False)
+
+
+def test_every_form_of_the_same_data_gives_the_same_model():
+    model, data, x = small(), images(10), images(1)
+    forms = [
+        DataLoader(TensorDataset(data, torch.arange(10)), batch_size=4),
+        iter([data[:1], data[1:]]),
+        list(data),
+        [{"input": data, "label": "cat"}],
+        [(data.double().numpy(), ["a"] * 10)],
+    ]
+    first, *others = (quantised(model, (x,), form)(x) for form in forms)
+    assert relative(first, model(x)) < 0.03
+    assert all(torch.equal(first, other) for other in others)
+
+
+def test_texts_may_vary_in_length_and_come_as_dicts():
+    model, inputs = Encoder(), sentences(1)
+    data = [dict(zip(("ids", "mask"), sentences(n, 5 * n), strict=True), y=n) for n in range(1, 12)]
+    assert relative(quantised(model, inputs, data)(*inputs), model(*inputs)) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ([], "calibration data is empty"),
+        ([torch.ones(0, 3, 32, 32)], "calibration data is empty"),
+        ([torch.ones(1, 3, 32, 32), torch.full((1, 3, 32, 32), torch.nan)], "batch 1: .* a NaN"),
+        ([torch.full((1, 3, 32, 32), torch.inf)], "batch 0: .*infinite"),
+        ([torch.ones(1, 3, 32, 32), torch.ones(1, 4, 32, 32)], r"batch 1 has .*\(1, 4, 32, 32\)"),
+        ([torch.ones(32)], r"batch 0: input 'input' has shape \(32,\)"),
+        ([torch.ones(1, 3, 32, 32, dtype=torch.uint8)], "batch 0: .* got torch.uint8"),
+        (["cat.jpg"], "batch 0: .* must be a tensor"),
+        ([{"image": torch.ones(1, 3, 32, 32)}], "batch 0: it has nothing for input 'input'"),
+    ],
+)
+def test_bad_data_names_its_batch(data, message):
+    with pytest.raises(TensmithError, match=message):
+        quantised(small(), (images(1),), data)
+
+
+@pytest.mark.parametrize("value", [0.0, 2.5, -1e-30])
+def test_constant_data_and_dead_layers_break_no_scale(value):
+    model, x = small(), torch.full((1, 3, 8, 8), value)
+    model[0].weight[:3], model[0].bias[:2] = 0, 0
+    assert relative(quantised(model, (x,), [x, x])(x), model(x)) < 0.02
+    model[0].weight.zero_(), model[0].bias.zero_()
+    assert relative(quantised(model, (x,), [x, x])(x), model(x)) < 0.02
+
+
+@pytest.mark.parametrize("freak", [lambda x: x[5, 1, 7, 7].fill_(1e4), lambda x: x[5].mul_(1e3)])
+def test_an_outlier_in_the_data_costs_little(freak):
+    model, data, x = Convnet(), images(32), images(8)
+    clean = relative(quantised(model, (x[:1],), [data])(x), model(x))
+    freak(data)
+    assert relative(quantised(model, (x[:1],), [data])(x), model(x)) < 1.5 * clean
+
+
+def test_bias_correction_takes_out_the_mean_of_the_error():
+    """One large weight in each row leaves the others, which are all alike, to round the same way."""
+    model, x = nn.Linear(256, 8).requires_grad_(False), torch.rand(64, 256) + 1
+    model.weight[:], model.weight[:, 0] = 0.0035, 1
+    lost = 255 * 0.0035 * 1.5
+    assert (quantised(model, (x,), [x])(x) - model(x)).mean().abs() < lost / 20
+
+
+def test_data_is_streamed():
+    alive, most = weakref.WeakSet(), 0
+
+    def batches():
+        nonlocal most
+        for _ in range(50):
+            alive.add(batch := images(1))
+            most = max(most, len(alive))
+            yield batch
+
+    quantised(small(), (images(1),), batches())
+    assert 0 < most <= 3
+
+
+def test_the_memory_of_statistics_does_not_grow():
+    observer, rng, sizes = Observer(1), np.random.default_rng(0), []
+    tracemalloc.start()
+    for _ in range(2):
+        for _ in range(200):
+            observer.add(rng.standard_normal((1, 8, 40, 40), np.float32))
+        sizes.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert sizes[1] < 1.02 * sizes[0]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_weights_come_back_within_half_a_step_and_pairs_fit_in_16_bits(seed):
+    rng = np.random.default_rng(seed)
+    shape = rng.integers(1, 9, rng.integers(2, 5))
+    weights = (rng.standard_normal(shape) * 10.0 ** rng.integers(-9, 9)).astype(np.float32)
+    codes, steps = scales.to_int8(weights, pairs=True)
+    assert (np.abs(codes * steps - weights) <= 0.5001 * steps).all()
+    assert np.abs(codes[:, :-1:2].astype(int) + codes[:, 1::2]).max(initial=0) * 255 < 2**15

@@ -1,0 +1,213 @@
+"""Products of narrow numbers, against integer arithmetic, on every instruction set."""
+
+import math
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from networks import Convnet, Encoder, images, sentences
+from oracle import FLOATS, assert_same, graph_of, native, optimised, small_integers
+from standalone import FOR_ARM, SANITIZING, UNRANDOMISED, ZIG, needs_arm, run_standalone
+
+import tensmith
+from tensmith.core.dtypes import FLOAT32, INT8, INT32, UINT8
+from tensmith.core.origin import Origin
+from tensmith.graph import ops
+from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.interpreter import interpret
+from tensmith.kernel import interpreter as kernel_interpreter
+from tensmith.kernel.verifier import verify_program
+from tensmith.library.lowering import lower
+from tensmith.quant.recipe import Recipe
+from tensmith.schedule.steps import schedule
+from tensmith.targets.cpu.emit import emit
+from tensmith.targets.cpu.isa import AVX512_BF16, GENERIC, ISAS, NEON, NEON_DOT
+from tensmith.targets.cpu.storage import allocate
+
+HERE = [isa for isa in ISAS if isa.runs_here()]
+EMULATED = [pytest.param(isa, marks=needs_arm) for isa in (NEON, NEON_DOT) if isa not in HERE]
+
+
+@pytest.fixture(params=[*HERE, *EMULATED], ids=lambda isa: isa.name)
+def run(request, tmp_path):
+    def run(graph, arrays, recipe=FLOATS):
+        if request.param.runs_here():
+            return native(graph, request.param, recipe=recipe).run(arrays)
+        return run_standalone(graph, request.param, arrays, tmp_path, *FOR_ARM, recipe)
+
+    return run
+
+
+class Products:
+    """A graph of products of codes with scales of 1, and what they must give."""
+
+    def __init__(self):
+        self.g, self.arrays, self.outputs, self.expected = GraphBuilder(), [], [], []
+        self.g.origins = (Origin("product"),)
+
+    def add(self, x, zero, weights, stride=1, groups=1, dilation=1):
+        g, centred = self.g, torch.from_numpy(x.astype(float) - zero)
+        left = self._real(g.input(f"x{len(self.arrays)}", x.dtype, x.shape), zero)
+        right, wide = self._real(g.constant(weights), 0), torch.from_numpy(weights.astype(float))
+        if weights.ndim == 2:
+            self.outputs.append(g.add(ops.MatMul(), left, right))
+            exact = centred @ wide
+        else:
+            window = ops.Window(weights.shape[2:], (stride,) * 2, (dilation,) * 2)
+            margin = weights.shape[-1] // 2
+            padded = g.pad(left, [(margin, margin)] * 2)
+            self.outputs.append(g.add(ops.Conv(window, groups), padded, right))
+            exact = F.conv2d(centred, wide, None, stride, margin, dilation, groups)
+        self.arrays.append(x)
+        self.expected.append(exact.float().numpy())
+
+    def _real(self, codes, zero):
+        settings = self.g.literal(1, FLOAT32), self.g.literal(zero, INT32)
+        return self.g.add(ops.Dequantize(), codes, *settings)
+
+    def check(self, run):
+        assert_same(run(self.g.finish(self.outputs), self.arrays), self.expected, tolerance=0)
+
+
+def test_sums_of_bytes_are_exact(run):
+    rng, products = np.random.default_rng(0), Products()
+
+    def codes(dtype, *shape):
+        """Mostly the extremes, with which 16-bit sums would saturate."""
+        limits = np.iinfo(dtype)
+        return (
+            rng.integers(4 * limits.min - 400, 4 * limits.max, shape)
+            .clip(limits.min, limits.max)
+            .astype(dtype)
+        )
+
+    products.add(codes(UINT8, 15, 67), 3, codes(INT8, 67, 35))
+    products.add(codes(INT8, 2, 5, 64), -7, codes(INT8, 64, 16) // 2)
+    products.add(codes(UINT8, 1, 3, 17, 15), 128, codes(INT8, 20, 3, 3, 3), stride=2)
+    products.add(codes(INT8, 2, 12, 6, 7), 5, codes(INT8, 10, 6, 3, 3), groups=2)
+    products.add(codes(UINT8, 1, 70, 9, 19), 9, codes(INT8, 70, 1, 3, 3), groups=70)
+    products.add(codes(UINT8, 2, 64, 9, 14), 0, codes(INT8, 64, 1, 3, 3), stride=2, groups=64)
+    products.add(codes(INT8, 1, 24, 11, 11), -3, codes(INT8, 24, 1, 5, 5), groups=24)
+    products.add(codes(UINT8, 1, 16, 9, 9), 200, codes(INT8, 16, 1, 3, 3), groups=16, dilation=2)
+    products.check(run)
+
+
+def test_a_sum_too_large_for_int32_is_split(run):
+    products, depth = Products(), 70_001
+    weights = np.stack([np.full(depth, x, INT8) for x in (127, -128, 1)], 1)
+    products.add(np.full((2, depth), 255, UINT8), 0, weights)
+    assert products.expected[0].max() > 2**31
+    products.check(run)
+
+
+def test_ties_nan_and_infinity_at_a_quantize(run):
+    g, values = GraphBuilder(), [0.25, 0.75, -0.25, -0.75, math.nan, math.inf, -math.inf, 3e38]
+    g.origins = (Origin("quantize"),)
+    x, factor, zero = g.input("x", FLOAT32, (40,)), g.literal(2, FLOAT32), g.literal(10, INT32)
+    kinds = ops.Quantize(UINT8, 0, 255), ops.Quantize(INT8, -127, 127)
+    graph = g.finish([g.add(op, x, factor, zero) for op in kinds])
+    arrays = [np.array(values * 5, FLOAT32)]
+    for unsigned, signed in (run(graph, arrays), interpret(graph, arrays)):
+        assert unsigned.tolist() == [10, 12, 10, 8, 10, 255, 0, 255] * 5
+        assert signed.tolist() == [10, 12, 10, 8, 10, 127, -127, 127] * 5
+
+
+def by_tflite(x, multiplier, rounding):
+    """From the definitions, in fractions."""
+    fraction, exponent = math.frexp(multiplier)
+    half = Fraction(1, 2)
+    exact = Fraction(x * math.floor(fraction * 2**31 + 0.5), 2**31)
+    if rounding is ops.Rounding.TFLITE_ONCE:
+        return math.floor(exact * Fraction(2) ** exponent + half)
+    high = math.floor(exact * 2 ** max(exponent, 0) + half)
+    return int(math.copysign(math.floor(Fraction(abs(high), 2 ** max(-exponent, 0)) + half), high))
+
+
+@pytest.mark.parametrize("rounding", [ops.Rounding.TFLITE_ONCE, ops.Rounding.TFLITE_TWICE])
+def test_the_roundings_of_tflite(rounding, run):
+    multipliers = np.array([0.25, 0.5, 0.1, 0.0123, 1 - 2**-40, 1.5, 3e-5, 0.75])
+    sums = np.concatenate([np.arange(-40, 40), np.arange(-40, 40) * 49_999])
+    x = np.repeat(sums[:, None], len(multipliers), 1).astype(INT32)
+    g = GraphBuilder()
+    g.origins = (Origin("requantize"),)
+    operands = g.input("x", INT32, x.shape), g.constant(multipliers), g.literal(-3, INT32)
+    graph = g.finish([g.add(ops.Quantize(INT8, -128, 127, rounding), *operands)])
+    expected = [[by_tflite(int(n), m, rounding) - 3 for m in multipliers] for n in sums]
+    for (result,) in (run(graph, [x]), interpret(graph, [x])):
+        np.testing.assert_array_equal(result, np.clip(expected, -128, 127))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_numbers_that_a_narrow_float_holds_give_exact_products(precision, run):
+    matrix, filters = small_integers(37, 21), small_integers(20, 6, 3, 3)
+    matrix[0], filters[:, 0, 0, 0] = 448, 448  # so that each scale is 1
+
+    def model(x, image):
+        return x @ matrix, F.conv2d(image, filters, padding=1)
+
+    inputs = small_integers(9, 37), small_integers(1, 6, 7, 8)
+    results = run(graph_of(model, *inputs), [x.numpy() for x in inputs], Recipe(precision))
+    assert_same(results, [y.numpy() for y in model(*inputs)], tolerance=0)
+
+
+@pytest.fixture(scope="module")
+def network():
+    torch.manual_seed(0)
+    model, x = Convnet(), images(2)
+    fast = tensmith.compile(model, (x,), precision="int8", calibration=[images(16)], threads=3)
+    return graph_of(model, x), [x.numpy()], fast._current("recipe").recipe, [fast(x).numpy()]
+
+
+def test_an_integer_network_gives_the_same_bits_everywhere(network, run):
+    graph, arrays, recipe, expected = network
+    assert_same(run(graph, arrays, recipe), expected, tolerance=0)
+
+
+def test_and_in_both_interpreters_and_through_clang_on_one_thread(network, monkeypatch):
+    graph, arrays, recipe, expected = network
+    final, machine = optimised(graph, AVX512_BF16, recipe), AVX512_BF16.machine(2)
+    assert_same(interpret(final, arrays), expected, tolerance=0)
+    program = lower(schedule(final, machine), machine)
+    verify_program(program)
+    assert_same(kernel_interpreter.interpret(program, arrays, {}), [expected[0].ravel()], 0)
+    monkeypatch.setenv("CC", " ".join(ZIG))
+    assert_same(native(graph, HERE[0], 1, recipe).run(arrays), expected, tolerance=0)
+
+
+@pytest.mark.parametrize("isa", [HERE[0], GENERIC], ids=lambda isa: isa.name)
+def test_no_access_leaves_its_tensor(network, isa, tmp_path):
+    graph, arrays, recipe, expected = network
+    results = run_standalone(graph, isa, arrays, tmp_path, SANITIZING, UNRANDOMISED, recipe)
+    assert_same(results, expected, tolerance=0)
+
+
+@pytest.mark.parametrize("precision", ["int8", "bf16", "fp8"])
+def test_a_transformer_means_the_same_at_every_stage(precision, tmp_path):
+    inputs, recipe = sentences(2, 7), Recipe(precision)
+    graph, arrays = graph_of(Encoder(), *inputs), [x.numpy() for x in inputs]
+    expected = interpret(optimised(graph, HERE[0], recipe), arrays)
+    results = run_standalone(graph, HERE[0], arrays, tmp_path, SANITIZING, UNRANDOMISED, recipe)
+    # A sum in another order may move a number to the next code.
+    assert_same(results, expected, tolerance=2e-5 if precision == "fp8" else 5e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "instruction"),
+    [
+        ("avx512_vnni", "int8", "vpdpbusd"),
+        ("avx2_vnni", "int8", "vpdpbusd"),
+        ("avx2", "int8", "vpmaddubsw"),
+        ("neon_dot", "int8", "sdot"),
+        ("neon", "int8", "smull"),
+        ("avx512_bf16", "bf16", "vdpbf16ps"),
+    ],
+)
+def test_each_instruction_set_uses_its_instruction(name, precision, instruction):
+    isa = next(isa for isa in ISAS if isa.name == name)
+    machine, graph = isa.machine(2), graph_of(Encoder(), *sentences(1))
+    program = lower(schedule(optimised(graph, isa, Recipe(precision)), machine), machine)
+    assert isa.least_for(program) is isa
+    source = emit(program, allocate(program), isa, [()] * len(program.steps), ()).source
+    assert instruction in source.text
