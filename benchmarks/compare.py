@@ -13,7 +13,7 @@ import torch
 
 import tensmith
 from benchmarks import models
-from benchmarks.engines import ENGINES, OURS, Settings
+from benchmarks.engines import ENGINES, OUR_FILE, OURS, Settings
 from benchmarks.peak import peak_multiply_adds
 from benchmarks.worker import EngineFailed, Session, Worker
 from tensmith.cli.timing import wait_until_idle
@@ -55,13 +55,16 @@ class Comparison:
 
     @property
     def fastest_peer(self) -> str | None:
-        peers = {name: seconds for name, seconds in self.valid_seconds.items() if name != OURS}
+        peers = {
+            name: seconds
+            for name, seconds in self.valid_seconds.items()
+            if name not in (OURS, OUR_FILE)
+        }
         return min(peers, key=peers.__getitem__, default=None)
 
-    @property
-    def speed_over_fastest_peer(self) -> float | None:
+    def speed_over_fastest_peer(self, engine: str) -> float | None:
         seconds, peer = self.valid_seconds, self.fastest_peer
-        return seconds[peer] / seconds[OURS] if peer and OURS in seconds else None
+        return seconds[peer] / seconds[engine] if peer and engine in seconds else None
 
     def share_of_peak(self, engine: str) -> float | None:
         seconds = self.valid_seconds.get(engine)

@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -84,6 +85,18 @@ def backend(names: list[str]) -> None:
     show("with Dynamo", ("tensmith.compile", "torch.compile"), [direct, whole])
 
 
+def fp8(names: list[str]) -> None:
+    """One token, for which a decoder does little but read its weights."""
+    model, (ids,), *_ = models.load("distilgpt2")
+    builds = [tensmith.compile(model, (ids[:, :1],), precision=x) for x in ("fp32", "fp8")]
+    show("distilgpt2 1", ("fp32", "fp8"), [partial(f, ids[:, :1]) for f in builds])
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, name) for name in ("fp32", "fp8")]
+        for build, path in zip(builds, paths, strict=True):
+            build.save(path)
+        print(*(f"{path.name} {path.stat().st_size / 1e6:.0f} MB" for path in paths), sep="   ")
+
+
 def depth(names: list[str]) -> None:
     """Cold builds of a graph, and of one ten times as long."""
     tensmith.compile(nn.ReLU(), (torch.ones(1),))  # imports what tracing needs
@@ -120,7 +133,7 @@ def _first_output(session: builder.Session, feed: dict[Any, Any]) -> Tensor:
     return torch.from_numpy(next(iter(session.run(feed).values())))
 
 
-PARTS = {part.__name__: part for part in (architectures, dynamic, backend, by_hand, depth)}
+PARTS = {part.__name__: part for part in (architectures, dynamic, backend, by_hand, fp8, depth)}
 
 
 def main() -> None:

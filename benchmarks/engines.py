@@ -48,6 +48,15 @@ def with_tensmith(workload: Workload, settings: Settings, folder: Path) -> Call:
     )
 
 
+def with_saved_file(workload: Workload, settings: Settings, folder: Path) -> Call:
+    """Like the peers' exported models, a file does not look for changed weights before a call."""
+    import tensmith
+
+    with_tensmith(workload, settings, folder).save(folder / "model.tsm")
+    loaded = tensmith.load(folder / "model.tsm")
+    return lambda *inputs: loaded(*[tensor.numpy() for tensor in inputs])
+
+
 def with_eager(workload: Workload, settings: Settings, folder: Path) -> Call:
     return torch.inference_mode()(workload.module)
 
@@ -136,9 +145,10 @@ def with_xnnpack(workload: Workload, settings: Settings, folder: Path) -> Call:
     return lambda *inputs: program.forward(inputs, clone_outputs=False)[0]
 
 
-OURS = "tensmith"
+OURS, OUR_FILE = "tensmith", "tensmith-file"
 ENGINES = {
     OURS: Engine(with_tensmith, ("tensmith",), ("fp32", "int8", "bf16")),
+    OUR_FILE: Engine(with_saved_file, ("tensmith",), ("fp32", "int8", "bf16")),
     "eager": Engine(with_eager, ("torch",)),
     "torch.compile": Engine(with_inductor, ("torch", "torch._inductor.compile_fx")),
     "onnxruntime": Engine(

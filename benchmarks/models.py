@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 Inputs = tuple[Tensor, ...]
 
-CALIBRATION_SIZE, HELD_OUT_SIZE = 32, 8
+CALIBRATION_SIZE, HELD_OUT_SIZE = 32, 32
 
 
 class Workload(NamedTuple):

@@ -49,7 +49,7 @@ def last_passes(recipe: Recipe, machine: Machine) -> tuple[Pass, ...]:
     return (
         partial(quantise, recipe=recipe, machine=machine),
         partial(compute_on_codes, codes=machine.codes),
-        pack_weights,
+        partial(pack_weights, machine=machine),
         fold_constants,
         simplify,
     )

@@ -81,10 +81,10 @@ def test_an_outlier_in_the_data_costs_little(freak):
 
 
 def test_bias_correction_takes_out_the_mean_of_the_error():
-    """One large weight in each row leaves the others, which are all alike, to round the same way."""
-    model, x = nn.Linear(256, 8).requires_grad_(False), torch.rand(64, 256) + 1
+    """Beside one large weight, the others all round to 0."""
+    model, x = nn.Linear(600, 8).requires_grad_(False), torch.rand(64, 600) + 1
     model.weight[:], model.weight[:, 0] = 0.0035, 1
-    lost = 255 * 0.0035 * 1.5
+    lost = 599 * 0.0035 * 1.5
     assert (quantised(model, (x,), [x])(x) - model(x)).mean().abs() < lost / 20
 
 
@@ -121,3 +121,17 @@ def test_weights_come_back_within_half_a_step_and_pairs_fit_in_16_bits(seed):
     codes, steps = scales.to_int8(weights, pairs=True)
     assert (np.abs(codes * steps - weights) <= 0.5001 * steps).all()
     assert np.abs(codes[:, :-1:2].astype(int) + codes[:, 1::2]).max(initial=0) * 255 < 2**15
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_weights_that_are_rounded_together_err_less_on_related_inputs(seed):
+    rng = np.random.default_rng(seed)
+    inputs = rng.standard_normal((500, 4)) @ rng.standard_normal((4, 25))
+    inputs += 0.1 * rng.standard_normal(inputs.shape)
+    weights = rng.standard_normal((40, 25)).astype(np.float32)
+    errors = []
+    for known in (None, inputs):
+        codes, steps = scales.to_int8(weights, True, known)
+        assert np.abs(codes[:, :-1:2].astype(int) + codes[:, 1::2]).max() <= 128
+        errors.append(np.linalg.norm(inputs @ (codes * steps - weights).T))
+    assert errors[1] < errors[0] / 2

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
-from tensmith.core.dtypes import UINT8, DType
+from tensmith.core.dtypes import BFLOAT16, INT8, UINT8, DType
+
+# The function that multiplies words of each type by those of weights.
+DOTS = {UINT8: "dot_u8", INT8: "dot_s8", BFLOAT16: "dot_bf16"}
 
 
 @dataclass(frozen=True)
@@ -13,3 +16,6 @@ class Machine:
     threads: int = 1  # expected at run time; any other number gives the same results
     dots: frozenset[str] = frozenset()  # the products of words that take one instruction
     codes: DType = UINT8  # the bytes that it multiplies by signed ones the fastest
+
+    def has_dot(self, dtype: DType) -> bool:
+        return DOTS[dtype] in self.dots

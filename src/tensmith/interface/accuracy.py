@@ -116,7 +116,7 @@ class Trials:
         return {module: precision for module, precision in chosen if precision != "fp32"}
 
     def ladder(self, recipe: Recipe) -> list[Recipe]:
-        """Ever dearer recipes. Each widens one more module: that which does most damage for its cost."""
+        """Ever dearer recipes. Each also widens the module that does most damage for its cost."""
         costs = Counter[str]()
         for layer in self.graphs.own.all:
             costs[layer.module] += layer.cost

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from tensmith.core.dtypes import Array
-from tensmith.core.symbolic import evaluate
+from tensmith.core.symbolic import Symbol, evaluate
 from tensmith.errors import TensmithError
 from tensmith.frontend.dtypes import to_array
 from tensmith.graph.interpreter import interpret
@@ -58,7 +58,7 @@ def _takes(graph: Graph, arrays: Sequence[Array]) -> bool:
         for x, y in zip(graph.inputs, arrays, strict=True)
         for pair in zip(x.shape, y.shape, strict=True)
     ]
-    values = {d: dict(pairs).get(d.expr, -1) for d in graph.dimensions}
+    values: dict[Symbol, int] = {d: dict(pairs).get(d.expr, -1) for d in graph.dimensions}
     return (
         all(d.low <= value <= d.high for d, value in values.items())
         and all(evaluate(expected, values) == extent for expected, extent in pairs)

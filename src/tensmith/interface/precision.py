@@ -61,8 +61,8 @@ class Tuner:
     def weights_changed(self) -> None:
         if self.calibration and isinstance(self._data, Iterator):
             warn_caller(
-                "the model has changed, but its calibration data was an iterator and is used up, so "
-                "the old ranges stay. Pass a list or a DataLoader to have it calibrated again."
+                "the model has changed, but its calibration data was an iterator and is used up, "
+                "so the old ranges stay. Pass a list or a DataLoader to have it calibrated again."
             )
         else:
             self.recipe, self.calibration = self._asked, None
@@ -90,7 +90,7 @@ class Tuner:
         self.is_settled = self.max_error is None
 
     def meet_max_error(self, trials: Trials, real_error: Callable[[Recipe], float]) -> None:
-        """Settles on the cheapest recipe that does. The last call of `real_error` is for that one."""
+        """Settles on the cheapest recipe that does. `real_error` is last called for that one."""
         limit = self.max_error
         assert limit is not None
         if not trials.samples:
@@ -111,8 +111,8 @@ class Tuner:
             f"{m or 'the model'} in {p}" for m, p in trials.narrow_modules(closest).items()
         )
         raise TensmithError(
-            f"no mix of precisions meets max_error={limit:g}: the closest, with only {left}, has an "
-            f"error of {trials.error(closest):.2g}. Raise max_error, or leave the model in float32."
+            f"no mix of precisions meets max_error={limit:g}: the closest, with only {left}, has "
+            f"an error of {trials.error(closest):.2g}. Raise max_error, or stay in float32."
         )
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from tensmith.core.dtypes import BFLOAT16, FLOAT32, INT8, UINT8, DType
-from tensmith.core.machine import Machine
+from tensmith.core.dtypes import BFLOAT16, FLOAT32, DType
+from tensmith.core.machine import DOTS, Machine
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.kernel.builder import KernelBuilder
@@ -11,8 +11,6 @@ from tensmith.kernel.ir import Register
 from tensmith.library import maths
 from tensmith.library.maths.narrow import from_word
 from tensmith.library.tiles import Work
-
-_DOTS = {UINT8: "dot_u8", INT8: "dot_s8", BFLOAT16: "dot_bf16"}
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,7 @@ class Arithmetic:
 
     @staticmethod
     def of(product: Node) -> "Arithmetic":
-        assert isinstance(product.op, ops.PackedMatMul | ops.PackedConv)
+        assert isinstance(product.op, ops.PACKED)
         return Arithmetic(product.dtype, product.op.narrow)
 
     @property
@@ -40,9 +38,8 @@ class Arithmetic:
     def add(self, k: KernelBuilder, left: Register, right: Register, total: Register) -> Register:
         if self.narrow is None or self.parts > 1:
             return maths.multiply_add(k, left, right, total)
-        function = _DOTS[self.narrow.left]
-        by_pairs = self.narrow.pairs_fit and function not in k.machine.dots
-        return k.apply(function + "_pairs" * by_pairs, left, right, total)
+        by_pairs = self.narrow.pairs_fit and not k.machine.has_dot(self.narrow.left)
+        return k.apply(DOTS[self.narrow.left] + "_pairs" * by_pairs, left, right, total)
 
     def work(self, machine: Machine) -> Work:
         narrow = self.narrow
@@ -54,6 +51,6 @@ class Arithmetic:
                 copies=2,
                 spare=1 + 2 * (narrow.right != BFLOAT16),
             )
-        if _DOTS[narrow.left] in machine.dots:
+        if machine.has_dot(narrow.left):
             return Work()
         return Work(each=3, spare=2) if narrow.pairs_fit else Work(4, 3, copies=2, spare=4)

@@ -1,9 +1,10 @@
 """Depthwise convolution, with channels in the lanes.
 
 A tile is one vector of channels at several neighbouring pixels. Each input is loaded once for a
-row of the window, and goes into every pixel that sees it.
+row of the window, and goes into every pixel that sees it. Bytes go four rows at a time, as a word.
 """
 
+import operator
 from collections import defaultdict
 
 import numpy as np
@@ -12,7 +13,9 @@ from tensmith.core.shapes import Index
 from tensmith.core.symbolic import Size, typical
 from tensmith.graph import ops
 from tensmith.kernel.builder import Span
+from tensmith.kernel.ir import Register
 from tensmith.library import maths
+from tensmith.library.arithmetic import Arithmetic
 from tensmith.library.site import Row, Site
 
 _PIXELS = 8  # accumulators: enough to keep two multiply-add units busy
@@ -40,20 +43,32 @@ def _tile(site: Site, line: Index, first: Size, count: int) -> None:
     x, weights = node.operands
     window = node.op.window
     image, channel, *position = line
-    *outer_size, width = window.size
-    sums = [k.variable(k.immediate(0, node.dtype), vector=True) for _ in range(count)]
-    unrolled = window.taps <= _MOST_UNROLLED_TAPS
+    arithmetic, steps = Arithmetic.of(node), node.op.narrow.steps if node.op.narrow else 1
+
+    def read(outer: Index, pixel: Size, tap: int) -> Register:
+        def at(taps: Index) -> Index:
+            return (image, channel, *window.locate((*position, pixel), (*taps, tap)))
+
+        if steps == 1:
+            return site.read_as(node.dtype, x, at(outer))
+        rows = range(window.size[0])[operator.index(outer[0]) * steps :][:steps]
+        return k.once(
+            (site, at(outer)), lambda: maths.to_word(k, [site.read(x, at((n,))) for n in rows])
+        )
+
+    *outer_size, width = map(operator.index, weights.shape[1:-1])
+    sums = [k.variable(site.start((*line, first)), vector=True) for _ in range(count)]
+    unrolled = steps > 1 or window.taps <= _MOST_UNROLLED_TAPS
     for outer in np.ndindex(*outer_size) if unrolled else k.nest(outer_size):
         readers: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
         for pixel, tap in np.ndindex(count, width):
             readers[pixel * window.stride[-1] + tap * window.dilation[-1]].append((pixel, tap))
         for _, pairs in sorted(readers.items()):
             for pixel, tap in pairs:
-                place = window.locate((*position, first + pixel), (*outer, tap))
-                value = site.read_as(node.dtype, x, (image, channel, *place))
+                value = read(outer, first + pixel, tap)
                 weight = site.read(
                     weights, (channel // ops.PANEL, *outer, tap, channel % ops.PANEL)
                 )
-                k.assign(sums[pixel], maths.multiply_add(k, value, weight, sums[pixel]))
+                k.assign(sums[pixel], arithmetic.add(k, value, weight, sums[pixel]))
     for pixel, total in enumerate(sums):
         site.finish((*line, first + pixel), total)

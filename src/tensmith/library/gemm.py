@@ -38,6 +38,7 @@ class Product:
     right: Callable[[Index, Size], Register]  # may be read up to the end of the last panel
     finish: Callable[[Size, Size, Register], None]
     finish_cost: int = 1
+    start: Callable[[Size], Register] | None = None  # of the sums in a column, if not 0
     arithmetic: Arithmetic = field(default_factory=Arithmetic)
     line: Size | None = None  # how many rows at a time are evenly spaced in memory, if not all
     # Where the panel of packed weights that holds a column starts.
@@ -48,6 +49,9 @@ class Product:
         return (
             steps * _CACHE_BYTES_PER_STEP > 2 * machine.cache_bytes and typical(self.rows) > PANEL
         )
+
+    def first_sum(self, k: KernelBuilder, column: Size) -> Register:
+        return self.start(column) if self.start else k.immediate(0, self.arithmetic.dtype)
 
     def tile(self, machine: Machine) -> Tile:
         depth, work = product(self.depth), self.arithmetic.work(machine)
@@ -156,6 +160,7 @@ def _multiply_in_parts(
             right=lambda step, column: p.right(whole(step), column),
             finish=lambda row, column, value: k.store(sums, cell(part, row, column), value),
             finish_cost=1,
+            start=None,
             panel=panel,
         )
         multiply_block(k, piece, tile, rows, columns, _Ahead(partial(panel, later=1), turns))
@@ -164,7 +169,7 @@ def _multiply_in_parts(
         multiply_part(part)
     for row in k.loop(rows.start, rows.stop):
         for column in k.vectors(columns):
-            total = k.variable(k.immediate(0, p.arithmetic.dtype), vector=True)
+            total = k.variable(p.first_sum(k, column), vector=True)
             for part in k.loop(0, product(outer)):
                 k.assign(total, k.apply("add", total, k.load(sums, cell(part, row, column))))
             p.finish(row, column, total)
@@ -219,8 +224,9 @@ def _multiply_tile(
         # Rows that overhang repeat the last one.
         return minimum(first + number, p.rows - 1) if overhangs else first + number
 
-    zero = k.immediate(0, p.arithmetic.dtype)
-    sums = [[k.variable(zero, vector=True) for _ in columns] for _ in range(height)]
+    counts = (minimum(width - start, lanes) for start in starts)
+    firsts = [p.first_sum(k, c + k.lane(n)) for c, n in zip(columns, counts, strict=True)]
+    sums = [[k.variable(x, vector=True) for x in firsts] for _ in range(height)]
     panels = list(filter(None, map(p.panel, columns[:: max(1, PANEL // lanes)])))
     for steps in _steps(k, p.depth):
         if ahead:

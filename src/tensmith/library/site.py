@@ -60,6 +60,7 @@ class Site:
         self.given: dict[Node, ir.Register] = {}
         # Fused nodes that the kernel has put in scratch, so as not to compute them again.
         self.kept: dict[Node, Placement] = {}
+        self._biased = _biased(stage)
 
     @property
     def cost(self) -> int:
@@ -98,14 +99,23 @@ class Site:
         self.k.origin = root.origins[-1]
         self.k.store(placement.buffer, placement.offset(index), value)
 
+    def start(self, index: Index) -> ir.Register:
+        """What a sum of the anchor starts at. Integers may take their bias first, for nothing."""
+        anchor = self.stage.anchor
+        assert anchor is not None
+        if self._biased is None:
+            return self.k.immediate(0, anchor.dtype)
+        bias = self._biased.operands[1]
+        return self.read(bias, broadcast_index(index, bias.shape))
+
     def finish(self, index: Index, value: ir.Register) -> None:
-        """Takes one element of the anchor through the epilogue, and stores the result."""
+        """Takes a sum of the anchor through the epilogue, and stores the result."""
         anchor = self.stage.anchor
         assert anchor is not None
         index = reindex(index, anchor.shape, self.stage.root.shape)
         # Along an axis of extent 1, the one lane in use may be simplified out of the index.
         is_scalar = value.vector and ir.lane_of(*index) is None
-        self.given[anchor] = self.k.first(value) if is_scalar else value
+        self.given[self._biased or anchor] = self.k.first(value) if is_scalar else value
         self.write(index)
 
     def locate(self, node: Node, indices: Sequence[Node], shape: Shape, place: Index) -> Index:
@@ -200,18 +210,16 @@ class Site:
 
     def _word(self, x: Node, index: Index, axis: int) -> ir.Register:
         """The elements from `index` on that fill an int32, read one by one."""
-        k, width, last = self.k, 8 * x.dtype.itemsize, x.shape[axis] - 1
-        word = maths.term(k, k.immediate(0, INT32))
-        for number in range(32 // width):
-            position = index[axis] + number
+        k, last, values = self.k, x.shape[axis] - 1, []
+        for position in (index[axis] + number for number in range(4 // x.dtype.itemsize)):
             if not at_most(last + 1, position):
                 value = self.read(x, replaced(index, axis, minimum(position, last)))
-                bits = maths.term(k, k.bitcast(value, unsigned(x.dtype))).to(INT32)
+                value = k.bitcast(value, unsigned(x.dtype))
                 if not at_most(position, last):
-                    bits = (maths.term(k, k.from_index(last - position)) < 0).pick(0, bits)
-                word = word | bits << number * width
-        result: ir.Register = word.value
-        return result
+                    is_past = k.apply("less", k.from_index(last - position), 0)
+                    value = k.apply("select", is_past, 0, value)
+                values.append(value)
+        return maths.to_word(k, values)
 
     def _gather(self, node: Node, index: Index) -> ir.Register:
         table, *indices = node.operands
@@ -235,6 +243,24 @@ class Site:
             value = self.read_as(node.dtype, node.operands[0], place)
             k.assign(result, maths.apply(k, function, result, value))
         return result
+
+
+def _biased(stage: Stage) -> Node | None:
+    """The addition of a constant for each channel that is all that reads integer sums."""
+    anchor = stage.anchor
+    if not anchor or anchor.dtype != INT32 or isinstance(anchor.op, ops.Pool):
+        return None
+    match [node for node in stage.nodes if anchor in node.operands]:
+        case [
+            Node(op=ops.Elementwise("add"), operands=(_, Node(op=ops.Constant()) as bias)) as add
+        ]:
+            channels = (
+                anchor.shape[-1:]
+                if isinstance(anchor.op, ops.PackedMatMul)
+                else (anchor.shape[1], *(1,) * (anchor.rank - 2))
+            )
+            return add if bias.shape == channels else None
+    return None
 
 
 def _cost_of(op: Op) -> int:

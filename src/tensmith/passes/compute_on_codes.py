@@ -25,6 +25,7 @@ from tensmith.core.dtypes import (
     DType,
     extremes,
 )
+from tensmith.core.shapes import Shape
 from tensmith.core.symbolic import bounds, product
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
@@ -228,6 +229,10 @@ def _quantize(g: GraphBuilder, op: ops.Quantize, x: Node, multiplier: Node, zero
         return _quantize(g, narrower, x.operands[0], multiplier, zero)
     if isinstance(x.op, ops.Concat):
         return _quantize_parts(g, op, x, with_rank(g, multiplier, x.rank), zero)
+    if isinstance(x.op, ops.Reshape) and _without_ones(x.shape) == _without_ones(
+        x.operands[0].shape
+    ):
+        return _quantize_first(g, op, x, factor, zero)
     source = Coded.of(x)
     if (
         source
@@ -279,6 +284,19 @@ def _quantize_parts(
         g.after = after
     g.origins = (*x.origins, *origins)
     return g.add(x.op, *parts)
+
+
+def _without_ones(shape: Shape) -> Shape:
+    return tuple(extent for extent in shape if extent != 1)
+
+
+def _quantize_first(g: GraphBuilder, op: ops.Quantize, x: Node, factor: Array, zero: Node) -> Node:
+    """Before a reshape that only adds or drops axes of one, so that it joins the producer."""
+    (inner,), extents = x.operands, (1,) * (x.rank - factor.ndim) + factor.shape
+    kept = (n for n, extent in zip(extents, x.shape, strict=True) if extent != 1)
+    factor = factor.reshape([1 if extent == 1 else next(kept) for extent in inner.shape])
+    g.follow(x.after)
+    return g.add(x.op, _quantize(g, op, inner, g.constant(factor), scalar(g, zero)))
 
 
 def _is_finite(x: Node, depth: int = 8) -> bool:

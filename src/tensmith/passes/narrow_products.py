@@ -59,21 +59,18 @@ def _integer_sums(g: GraphBuilder, op: Product, x: Coded, weights: Array) -> Nod
     axes = tuple(range(1, weights.ndim)) if is_conv else (0,)
     bound = _WIDEST_CODE * int(np.abs(weights.astype(np.int16)).sum(axes, INT64).max())
 
-    def sums(codes: Node, part: Array, dtype: np.dtype) -> Node:
-        total = g.add(replace(op, sums=dtype), codes, g.constant(part))
+    def sums(codes: Node, part: Array) -> Node:
+        total = g.add(replace(op, sums=INT32), codes, g.constant(part))
         if x.is_centred:
             return total
         columns = -part.sum(axes, INT64).reshape(-1, *(1,) * (part.ndim - 2) * is_conv)
         zero = known(x.zero)
-        zeros = g.cast(x.zero, dtype) if zero is None else g.constant(zero.astype(dtype))
-        offset = combined(g, "multiply", zeros, g.constant(columns.astype(dtype)))
+        zeros = x.zero if zero is None else g.constant(zero)
+        offset = combined(g, "multiply", zeros, g.constant(columns.astype(INT32)))
         return g.apply("add", total, offset)
 
-    # Floats hold small sums exactly, and need no neighbouring channels to fill an instruction.
-    if bound < 1 << 24 and is_depthwise(op, g.constant(weights)):
-        return sums(x.codes, weights, FLOAT32)
     if bound < 1 << 31:
-        return sums(x.codes, weights, INT32)
+        return sums(x.codes, weights)
     step = _SAFE_DEPTH // (op.window.taps if isinstance(op, ops.Conv) else 1) // 4 * 4
     if not step or (isinstance(op, ops.Conv) and op.groups > 1):
         return None
@@ -81,5 +78,5 @@ def _integer_sums(g: GraphBuilder, op: Product, x: Coded, weights: Array) -> Nod
     for start in range(0, weights.shape[axes[0]], step):
         part = weights[:, start : start + step] if is_conv else weights[start : start + step]
         codes = g.slice(x.codes, 1 if is_conv else x.codes.rank - 1, start, part.shape[axes[0]])
-        result = g.apply("add", result, g.cast(sums(codes, part, INT32), INT64))
+        result = g.apply("add", result, g.cast(sums(codes, part), INT64))
     return result

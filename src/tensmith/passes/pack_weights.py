@@ -6,21 +6,29 @@ Packing is made of ordinary operators. Constant folding evaluates them for weigh
 other operand they become a kernel.
 """
 
+from functools import partial
+
 import numpy as np
 
 from tensmith.core.dtypes import BYTES, FLOAT32, INT16, UINT8
+from tensmith.core.machine import Machine
 from tensmith.core.symbolic import at_most, ceil_divide
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node, Op
 from tensmith.graph.rewrite import rewrite
 
+_MOST_EXACT_TAPS = 1 << 9  # products of bytes that a float32 can add up
+_MOST_JOINED_TAPS = 49  # for their kernel is unrolled
 
-def pack_weights(graph: Graph) -> Graph:
-    return rewrite(graph, _pack)
+
+def pack_weights(graph: Graph, machine: Machine) -> Graph:
+    return rewrite(graph, partial(_pack, machine))
 
 
-def _pack(builder: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node | None:
+def _pack(
+    machine: Machine, builder: GraphBuilder, node: Node, operands: tuple[Node, ...]
+) -> Node | None:
     if isinstance(node.op, ops.MatMul):
         a, b = operands
         narrow = None
@@ -36,10 +44,17 @@ def _pack(builder: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node
     window, groups, narrow = node.op.window, node.op.groups, None
     columns = weights.shape[0] // groups
     assert isinstance(columns, int)
-    if is_depthwise(node.op, weights) and (node.op.sums is None or node.dtype == FLOAT32):
-        wide = builder.cast(weights, node.dtype)
-        taps = builder.move_axis(builder.reshape(wide, (groups, *window.size)), 0, -1)
-        return builder.add(ops.DepthwiseConv(window, groups), x, _panels(builder, taps, 0))
+    is_integer = node.op.sums is not None and x.dtype in BYTES
+    if is_depthwise(node.op, weights) and not (is_integer and window.taps > _MOST_EXACT_TAPS):
+        taps = builder.move_axis(builder.reshape(weights, (groups, *window.size)), 0, -1)
+        # Bytes of neighbouring rows fill a word. Without a dot product, floats are faster.
+        has_rows = len(window.size) == 2 and window.size[0] > 1 and window.taps <= _MOST_JOINED_TAPS
+        if is_integer and has_rows and machine.has_dot(x.dtype):
+            narrow, taps = ops.Narrow(x.dtype, weights.dtype), builder.add(ops.Words(0), taps)
+        elif node.op.sums is not None:
+            taps = builder.cast(taps, FLOAT32)
+        sums = builder.add(ops.DepthwiseConv(window, groups, narrow), x, _panels(builder, taps, 0))
+        return builder.cast(sums, node.dtype)
     if node.op.sums is not None:
         narrow, weights = _narrow(x, weights, 1), builder.add(ops.Words(1), weights)
         x = _fill_words(builder, x, 1, groups, narrow)

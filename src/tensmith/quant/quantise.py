@@ -5,15 +5,15 @@ The result means what the narrow model computes. `passes/compute_on_codes.py` ma
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from tensmith.core.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT32, UINT8, Array
 from tensmith.core.machine import Machine
+from tensmith.core.terms import Term
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node, Op
@@ -27,7 +27,10 @@ from tensmith.quant.scales import LEVELS, Grid
 from tensmith.quant.statistics import Profile
 
 _CODES = ops.Quantize(UINT8, 0, LEVELS)
-X = scales.X
+# A few channels often reach far beyond the rest, and would leave those only a few codes. These
+# shares of that imbalance move to the weights that read them. A fixed range takes less, because a
+# channel that seemed narrow would be clipped on other data.
+_FIXED_SHARE, _TOKEN_SHARE = 0.25, 0.35
 
 
 def quantise(graph: Graph, recipe: Recipe, machine: Machine, layers: Layers | None = None) -> Graph:
@@ -60,7 +63,7 @@ class _Quantiser:
         self.new: dict[Node, Node] = {}
         self.codes: dict[tuple[Site, str], Coded] = {}  # by precision
         self.corrections: dict[Node, Array] = {}  # for the additions of biases
-        self.grid = functools.cache(self._grid)
+        self.grid, self.smoothing = functools.cache(self._grid), functools.cache(self._smoothing)
 
     def rule(self, g: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node:
         layer, precision = self.chosen.get(node, (None, "fp32"))
@@ -92,7 +95,7 @@ class _Quantiser:
             return self._in_integers(g, layer, x)
         if precision == "fp8":
             return g.add(op, x, _dequantized(g, *_as_operand(op, *scales.to_fp8(weights))))
-        if "dot_bf16" in self.machine.dots:  # Without, rounding the activations would only cost.
+        if self.machine.has_dot(BFLOAT16):  # Without, rounding the activations would only cost.
             x = self._like(g, x, self._rounded(g, layer.source))
         return g.add(replace(op, sums=FLOAT32), x, g.constant(*_as_operand(op, _to_bf16(weights))))
 
@@ -104,19 +107,19 @@ class _Quantiser:
         if layer in self.fixed:
             coded, factors = self._on_grid(g, site), self.grid(site).steps
         else:
-            coded, factors = self._by_token(g, site), self._token_factors(site)
+            coded, factors = self._by_token(g, site), self.smoothing(site)
         weights = layer.weights if factors is None else layer.weights * _by_input(layer, factors)
-        codes, steps = scales.to_int8(weights, pairs=True)
+        inputs = profile.rows / factors if profile and layer in self.fixed else None
+        codes, steps = scales.to_int8(weights, True, inputs)
         result = g.add(op, self._like(g, x, coded), _dequantized(g, *_as_operand(op, codes, steps)))
         if profile is None or factors is None:
             return result
-        # What the mean of the input gives: with the tokens' mean taken out, all of it, and
-        # otherwise what rounding the weights has lost.
-        lost = weights - codes * steps if layer in self.fixed else weights
-        terms = lost * _by_input(layer, (profile.mean / factors).astype(FLOAT32))
-        correction = terms.sum(tuple(range(1, terms.ndim)), FLOAT64) * (
-            X("BC", 1) if layer in self.fixed else 1
-        )
+        if layer in self.fixed:  # what rounding the weights loses, on average
+            lost, usual = weights - codes * steps, profile.mean
+        else:  # what was taken out of the tokens
+            lost, usual = weights, profile.centre
+        terms = lost * _by_input(layer, (usual / factors).astype(FLOAT32))
+        correction = terms.sum(tuple(range(1, terms.ndim)), FLOAT64)
         correction = correction.reshape(-1, *(1,) * (terms.ndim - 2))
         if layer.bias:
             self.corrections[layer.bias] = correction
@@ -151,14 +154,12 @@ class _Quantiser:
             source = self.stored.get(unpadded(node.operands[0], -np.inf))
             if source and source.axis == site.axis:
                 return self.grid(source)
-        readers = [
-            x
-            for x in self.layers.readers.get(site, ())
-            if not is_depthwise(x.node.op, x.node.operands[1])
-        ]
-        peaks = np.maximum(profile.high, -profile.low)
-        share = X("DENSE", 0.5) if readers else X("FREE", 1)
-        return scales.choose_grid(profile, scales.balance(peaks, _weight_sizes(readers), share))
+        top = known(node.operands[1]) if node.op == ops.Elementwise("minimum") else None
+        ceiling = float(top.max()) if top is not None and top.max() > 0 else math.inf
+        readers = (layer.node for layer in self.layers.readers.get(site, ()))
+        # Weights that read one channel each can take all of it.
+        is_free = all(is_depthwise(x.op, x.operands[1]) for x in readers)
+        return scales.choose_grid(profile, 1 if is_free else _FIXED_SHARE, ceiling)
 
     def _on_grid(self, g: GraphBuilder, site: Site) -> Coded:
         """With a scale of 1."""
@@ -170,41 +171,39 @@ class _Quantiser:
             self.codes[site, "grid"] = Coded(codes, g.literal(1, FLOAT32), zero)
         return self.codes[site, "grid"]
 
-    def _token_factors(self, site: Site) -> Array | None:
+    def _smoothing(self, site: Site) -> Array | None:
+        """What each channel of a token is divided by. One with large weights gets finer steps."""
         if (profile := self._profile(site)) is None:
             return None
-        peaks = np.maximum(profile.high - profile.mean, profile.mean - profile.low)
-        return scales.balance(
-            peaks, _weight_sizes(self.layers.readers[site]), X("TOK", 0.5)
-        ).astype(FLOAT32)
+        peaks = np.maximum(profile.high - profile.centre, profile.centre - profile.low)
+        readers = (layer.weights for layer in self.layers.readers[site])
+        sizes = np.sqrt(sum(np.einsum("oc,oc->c", weights, weights) for weights in readers))
+        ratios = scales.imbalance(peaks) / scales.imbalance(sizes)
+        return np.asarray(ratios**_TOKEN_SHARE, FLOAT32)
 
     def _by_token(self, g: GraphBuilder, site: Site) -> Coded:
-        """Each row gets the range that it has at run time, so none depends on another."""
         if (site, "token") not in self.codes:
+            x, profile, factors = (
+                g.term(self.new[site.node]),
+                self._profile(site),
+                self.smoothing(site),
+            )
             with _quantising(g, False):
-                x, profile, factors = (
-                    g.term(self.new[site.node]),
-                    self._profile(site),
-                    self._token_factors(site),
-                )
                 if profile and factors is not None:
-                    mean, inverse = (
-                        g.term(g.constant(y.astype(FLOAT32))) for y in (profile.mean, 1 / factors)
-                    )
-                    x = (x - mean) * inverse
-                low, high = (
-                    g.term(g.reduce(f, x.value, [x.value.rank - 1])) for f in ("minimum", "maximum")
-                )
-                low = low.call("at_most", 0)
-                # A row with a NaN or an infinity has such a step, which spoils all of its results.
-                step = ((high.call("at_least", 0) - low) / LEVELS).call(
-                    "at_least", scales.SMALLEST_SCALE
-                )
-                zero = g.add(_CODES, (-low).value, (1 / step).value, g.literal(0, INT32))
-                zero = g.cast(zero, INT32)
-                codes = g.add(replace(_CODES, meets_nan=False), x.value, (1 / step).value, zero)
-            self.codes[site, "token"] = Coded(codes, step.value, zero)
+                    x = (x - g.term(g.constant(profile.centre))) * g.term(g.constant(1 / factors))
+                self.codes[site, "token"] = _by_row(g, x)
         return self.codes[site, "token"]
+
+
+def _by_row(g: GraphBuilder, x: Term) -> Coded:
+    """Each row gets the range that it has at run time, so none depends on another."""
+    low, high = (g.term(g.reduce(f, x.value, [x.value.rank - 1])) for f in ("minimum", "maximum"))
+    low = low.call("at_most", 0)
+    # A row with a NaN or an infinity has such a step, which spoils all of its results.
+    step = ((high.call("at_least", 0) - low) / LEVELS).call("at_least", scales.SMALLEST_SCALE)
+    zero = g.cast(g.add(_CODES, (-low).value, (1 / step).value, g.literal(0, INT32)), INT32)
+    codes = g.add(replace(_CODES, meets_nan=False), x.value, (1 / step).value, zero)
+    return Coded(codes, step.value, zero)
 
 
 @contextmanager
@@ -227,18 +226,6 @@ def _by_input(layer: Layer, values: Array) -> Array:
     outputs, inputs, *window = layer.weights.shape
     groups = values.reshape(-1, inputs, *(1,) * len(window))
     return groups if len(groups) == 1 else groups.repeat(outputs // len(groups), 0)
-
-
-def _weight_sizes(layers: Sequence[Layer]) -> Array | None:
-    """The root mean square of the weights that read each channel."""
-    total: Any = 0
-    for layer in layers:
-        groups = layer.node.op.groups if isinstance(layer.node.op, ops.Conv) else 1
-        weights = layer.weights.reshape(
-            groups, -1, layer.weights.shape[1], math.prod(layer.weights.shape[2:])
-        )
-        total = total + np.einsum("goct,goct->gc", weights, weights).ravel()
-    return np.sqrt(total) if layers else None
 
 
 def _as_operand(op: Op, *arrays: Array) -> tuple[Array, ...]:

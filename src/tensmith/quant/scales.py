@@ -1,24 +1,23 @@
 """Chooses the scales of activations and weights."""
 
-import os
+import math
 from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 
 from tensmith.core.dtypes import FLOAT8_E4M3FN, FLOAT32, FLOAT64, INT8, Array
+from tensmith.quant.rounding import round_together
 from tensmith.quant.statistics import Profile
 
 LEVELS = 255
 SMALLEST_SCALE = 1e-30
 
-X = lambda name, default: float(os.environ.get(name, default))
-# No channel is taken to be narrower than this share of the usual one. It may only have been quiet
-# in the data.
-_QUIETEST = X("QUIET", 0.5)
 # A value this many times beyond all but a thousandth of the others is an outlier, and is clipped.
 _OUTLIER = 16
-_CLIPPING_WEIGHT = X("CLIP", 2)  # Unlike that of rounding, its error has one sign and adds up.
+_CLIPPING_WEIGHT = 2  # Unlike that of rounding, its error has one sign and adds up.
+_DOUBT = 6  # The fewer values a channel has had, the likelier larger ones are; this leaves room.
+_MOST_JOINT_TERMS = 512  # Longer sums take too long to round together, and gain little.
 
 
 @dataclass(frozen=True)
@@ -29,38 +28,33 @@ class Grid:
     zero: int
 
 
-def balance(peaks: Array, weights: Array | None, share: float) -> Array:
-    """What to divide each channel by, and so to multiply the weights that read it by.
+def imbalance(sizes: Array) -> Array:
+    """How far each channel reaches beyond the usual one.
 
-    Few channels often reach far beyond the rest, and would leave those only a few codes. This moves
-    a `share` of that imbalance to the weights, given as the size of those for each channel.
+    None is taken to be narrower than that, for it may only have been quiet in the data.
     """
-    factors = _floored(peaks) ** share
-    return factors if weights is None else factors / _floored(weights) ** ((1 - share) * X("W", 1))
+    usual = float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
+    return np.asarray(np.maximum(sizes.astype(FLOAT64) / usual, 1))
 
 
-def _floored(sizes: Array) -> Array:
-    usual = np.median(sizes[sizes > 0]) if sizes.any() else 1.0
-    return np.asarray(np.maximum(sizes, _QUIETEST * usual), FLOAT64) / usual
+def choose_grid(profile: Profile, share: float, ceiling: float) -> Grid:
+    """The range with the least squared error, of rounding inside it and of clipping outside.
 
-
-def choose_grid(profile: Profile, factors: Array) -> Grid:
-    """The range with the least squared error, of rounding inside it and of clipping outside."""
+    The channels' steps follow their imbalance to the power of `share`. No value is over `ceiling`.
+    """
+    factors = imbalance(np.maximum(profile.high, -profile.low)) ** share
     values = (profile.rows / factors.astype(FLOAT32)).ravel()
     values = values[values != 0]
-    ends = [
-        max(0.0, float((-profile.low / factors).max())),
-        max(0.0, float((profile.high / factors).max())),
-    ]
+    below, above = (max(0.0, float((end / factors).max())) for end in (-profile.low, profile.high))
     if values.size:
         limit = _OUTLIER * float(np.quantile(np.abs(values), 0.999, method="lower"))
-        ends = [min(end, limit) for end in ends]
-        for side, sign in ((1, 1), (0, -1)):
-            ends[side] = _best_end(sign * values, ends[side], ends[1 - side])
-    below, above = ends
+        above = _best_end(values, min(above, limit), min(below, limit))
+        below = _best_end(-values, min(below, limit), above)
+    below, above = (end * (1 + _DOUBT / math.sqrt(profile.count)) for end in (below, above))
     # With nothing but zeros to go by, any range is a guess.
-    step = max((below + above) / LEVELS, SMALLEST_SCALE) if below + above else 1 / LEVELS
-    return Grid((step * factors).astype(FLOAT32), round(below / step))
+    step = (below + above) / LEVELS if below + above else 1 / LEVELS
+    steps = step * factors if below else np.minimum(step * factors, ceiling / LEVELS)
+    return Grid(np.maximum(steps, SMALLEST_SCALE).astype(FLOAT32), round(below / step))
 
 
 def _best_end(values: Array, end: float, other_end: float) -> float:
@@ -76,17 +70,20 @@ def _best_end(values: Array, end: float, other_end: float) -> float:
     return float(candidates[np.argmin(_CLIPPING_WEIGHT * clipping + rounding)])
 
 
-def to_int8(weights: Array, pairs: bool) -> tuple[Array, Array]:
+def to_int8(weights: Array, pairs: bool, inputs: Array | None = None) -> tuple[Array, Array]:
     """Codes, and a scale for each entry of the first axis.
 
     With `pairs`, two neighbours along the second axis add up to 128 at the most. A CPU with no dot
     product can then add their products with bytes in 16 bits, and is a third faster.
+    With rows of likely `inputs`, the rounding errors of a short sum are made to cancel on those.
     """
     peaks = _peaks(weights)
-    if pairs and weights.shape[1] > 1 and X("PAIRS", 1):
+    if pairs and weights.shape[1] > 1:
         peaks = np.maximum(peaks, _peaks(weights[:, :-1:2] + weights[:, 1::2]))
     scales = _scales(peaks, 127)
     scaled = weights / scales
+    if inputs is not None and scaled[0].size <= _MOST_JOINT_TERMS:
+        return round_together(scaled, inputs), scales
     return np.rint(scaled, out=scaled).astype(INT8), scales
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -22,7 +23,12 @@ class Profile:
     high: Array
     mean: Array
     rows: Array
-    samples: int = 1
+    count: int  # of the values that each channel has had
+
+    @cached_property
+    def centre(self) -> Array:
+        """Unlike the mean, this stays put when a few tokens are a thousand times the others."""
+        return np.asarray(np.median(self.rows, 0))
 
     @property
     def peak(self) -> float:
@@ -50,17 +56,19 @@ class Observer:
             else np.arange(count) % places
         )
         rows = moved[np.unravel_index(picks, moved.shape[:-1])]
-        new = Profile(moved.min(axes), moved.max(axes), moved.mean(axes).astype(FLOAT64), rows)
+        new = Profile(
+            moved.min(axes), moved.max(axes), moved.mean(axes).astype(FLOAT64), rows, places
+        )
         if not (np.isfinite(new.low).all() and np.isfinite(new.high).all()):
             return False
         if len(self._buckets) < _BUCKETS:
             self._buckets.append(new)
         else:
             old = self._buckets[self._count % _BUCKETS]
-            self._count, old.samples = self._count + 1, old.samples + 1
+            self._count, old.count = self._count + 1, old.count + places
             old.low, old.high = np.minimum(old.low, new.low), np.maximum(old.high, new.high)
-            old.mean += (new.mean - old.mean) / old.samples
-            replaced = self._random.random(count) * old.samples < 1
+            old.mean += (new.mean - old.mean) * places / old.count
+            replaced = self._random.random(count) * old.count < places
             old.rows[replaced] = rows[replaced]
         return True
 
@@ -73,7 +81,7 @@ class Observer:
         return Profile(
             np.min([bucket.low for bucket in kept], 0),
             np.max([bucket.high for bucket in kept], 0),
-            np.average([bucket.mean for bucket in kept], 0, [bucket.samples for bucket in kept]),
+            np.average([bucket.mean for bucket in kept], 0, [bucket.count for bucket in kept]),
             np.concatenate([bucket.rows for bucket in kept]),
-            sum(bucket.samples for bucket in kept),
+            sum(bucket.count for bucket in kept),
         )

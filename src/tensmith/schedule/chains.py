@@ -38,7 +38,8 @@ class Chain:
 
     @property
     def name(self) -> str:
-        names = [stage.name for stage in self.stages if stage.name != "pad"] or ["pad"]
+        names = [stage.name for stage in self.stages if not stage.name.startswith("pad")]
+        names = names or [self.stages[-1].name]
         precision = "_int8" * all(name.endswith("_int8") for name in names)
         return "_".join(name.removesuffix(precision) for name in names) + precision
 

@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
-from tensmith.core.dtypes import BFLOAT16, BYTES, INT8
 from tensmith.core.shapes import Shape
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
+from tensmith.schedule.naming import name_of
 from tensmith.schedule.ordering import Precedence, data_keeps_order
 
 # These have a kernel of their own, which takes the rest of the stage as its epilogue.
@@ -20,20 +20,6 @@ ANCHORS = (ops.PackedMatMul, ops.PackedConv, ops.DepthwiseConv, ops.Pool, ops.At
 
 # These write their result piece by piece, so they are always a root.
 _ASSEMBLERS = (ops.Concat, ops.Pad, ops.Scan, ops.Scatter, ops.Order, ops.Control)
-_KERNEL_NAMES: dict[type, str] = {
-    ops.PackedMatMul: "matmul",
-    ops.PackedConv: "conv",
-    ops.DepthwiseConv: "depthwise",
-    ops.Pool: "pool",
-    ops.Attention: "attention",
-    ops.Concat: "concat",
-    ops.Pad: "pad",
-    ops.Scan: "scan",
-    ops.Scatter: "scatter",
-    ops.Order: "sort",
-    ops.Loop: "loop",
-    ops.Branch: "branch",
-}
 # Bounds the recursion of kernel building, and the C compiler's time for one function.
 _DEPTH_LIMIT = 64
 
@@ -60,22 +46,7 @@ class Stage:
 
     @property
     def name(self) -> str:
-        """The kind of kernel that computes it."""
-        kind = type((self.anchor or self.root).op)
-        if self.anchor and len(self.anchor.operands) <= 2:
-            return _KERNEL_NAMES[kind] + _precision_of(self.anchor)
-        if kind in _KERNEL_NAMES or any(isinstance(x.op, ops.Reduce) for x in self.nodes):
-            return _KERNEL_NAMES.get(kind, "reduce")
-        if kind is ops.Dequantize:
-            return "dequantize"
-        if any(isinstance(node.op, ops.Quantize) for node in self.nodes):
-            is_coded = any(
-                x.dtype.kind in "iu" and x.rank
-                for x in self.reads
-                if not isinstance(x.op, ops.Constant)
-            )
-            return "requantize" if is_coded and not self.frame else "quantize"
-        return "reduce" if self.frame else "elementwise"
+        return name_of(self.anchor, self.nodes, self.frame is not None)
 
     @property
     def reads(self) -> list[Node]:
@@ -83,14 +54,6 @@ class Stage:
         inside = set(self.nodes)
         operands = (x for node in self.nodes for x in node.operands if x not in inside)
         return list(dict.fromkeys(operands))
-
-
-def _precision_of(anchor: Node) -> str:
-    narrow = anchor.op.narrow if isinstance(anchor.op, ops.PackedMatMul | ops.PackedConv) else None
-    if narrow is None:
-        is_coded = anchor.operands[0].dtype in BYTES and anchor.dtype != anchor.operands[0].dtype
-        return "_int8" * is_coded
-    return {INT8: "_int8", BFLOAT16: "_bf16"}.get(narrow.right, "_fp8")
 
 
 @dataclass(frozen=True)

@@ -156,7 +156,7 @@ def _order_with(strides: list[Size | None]) -> Order | None:
 
 def _awkward_views(node: Node, layouts: Layouts) -> list[tuple[Node, Order]]:
     """The operands that a product's inner loop could not step through, and the order they need."""
-    if not isinstance(node.op, ops.PackedMatMul | ops.PackedConv | ops.DepthwiseConv):
+    if not isinstance(node.op, ops.PACKED):
         return []
     x, weights = node.operands
     x_strides, weight_strides = map(layouts.strides, node.operands)

@@ -41,7 +41,7 @@ def _by_input(
     if all(f"arr_{number}" in arrays for number in range(len(names))):
         return [{name: arrays[f"arr_{number}"] for number, name in enumerate(names)}]
     raise TensmithError(
-        f"calibration {source} must be an .npz file with an array for each input: {', '.join(names)}"
+        f"calibration {source} must be an .npz file with an array for each of {', '.join(names)}"
     )
 
 

@@ -27,7 +27,7 @@ class Slots:
             if not self.fits(name, value.shape):
                 raise TensmithError(
                     f"calibration {source} has the shape {spell_shape(value.shape)}, but input "
-                    f"{name!r} takes {spell_shape(self.examples[name].shape)}, in batches of any size"
+                    f"{name!r} takes {spell_shape(self.examples[name].shape)}, at any batch size"
                 )
         return Named(source, self._call.arguments.build(iter({**self.examples, **given}.values())))
 

@@ -3,7 +3,15 @@
 from tensmith.graph.ops.arithmetic import Bitcast, Cast, Checked, Elementwise, Order, Reduce, Scan
 from tensmith.graph.ops.control import COUNT, FLAG, Branch, Control, Loop, Result
 from tensmith.graph.ops.movement import Concat, Gather, Pad, Scatter
-from tensmith.graph.ops.packed import PANEL, DepthwiseConv, Narrow, PackedConv, PackedMatMul, Words
+from tensmith.graph.ops.packed import (
+    PACKED,
+    PANEL,
+    DepthwiseConv,
+    Narrow,
+    PackedConv,
+    PackedMatMul,
+    Words,
+)
 from tensmith.graph.ops.products import Attention, MatMul
 from tensmith.graph.ops.quantised import Dequantize, Quantize, Rounding
 from tensmith.graph.ops.sources import Constant, Input, Iota, Literal, Source
@@ -16,6 +24,7 @@ POINTWISE = (Elementwise, Cast, Bitcast, Checked, Quantize, Dequantize)
 __all__ = [
     "COUNT",
     "FLAG",
+    "PACKED",
     "PANEL",
     "POINTWISE",
     "Attention",

@@ -131,26 +131,35 @@ class PackedConv(Op):
 class DepthwiseConv(Op):
     """`Conv` with a group for each channel, and weights of `[panels, *window, PANEL]`.
 
-    The input may be narrower than the weights, and is widened to their type.
+    An input that is narrower than the weights is widened to their type. Narrow weights share a
+    word along the first axis of the window.
     """
 
     window: Window
     channels: int
+    narrow: Narrow | None = None
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, weights = operands
         _require_panels(weights.shape, 0, self.channels)
-        plain = (self.channels, 1, *weights.shape[1:-1])
+        rows = ceil_divide(self.window.size[0], self.narrow.steps if self.narrow else 1)
+        require(weights.shape[1:-1] == (rows, *self.window.size[1:]), "the window must be filled")
+        plain = (self.channels, 1, *self.window.size)
         wide = TensorType(weights.dtype, x.shape)
         return Conv(self.window, self.channels).infer(wide, TensorType(weights.dtype, plain))
 
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
         x, weights = operands
         plain = np.moveaxis(_unpack(weights, 0, self.channels), -1, 0)[:, None]
+        if self.narrow:
+            plain = _opened(plain, 2, self.narrow.right)[:, :, : self.window.size[0]].astype(INT32)
         return Conv(self.window, self.channels).evaluate(resolve, x.astype(plain.dtype), plain)
 
     def flops(self, result: TensorType, *operands: TensorType) -> Size:
         return Conv(self.window, self.channels).flops(result, *operands)
+
+
+PACKED = (PackedMatMul, PackedConv, DepthwiseConv)
 
 
 def _require_panels(shape: Shape, axis: int, columns: Size) -> None:

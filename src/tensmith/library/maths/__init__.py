@@ -3,10 +3,10 @@
 `tests/test_maths.py` holds the error of each, in units in the last place.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from tensmith.core.dtypes import FLOAT32, NARROW_FLOATS, DType, Number
+from tensmith.core.dtypes import FLOAT32, INT32, NARROW_FLOATS, DType, Number, unsigned
 from tensmith.core.terms import Term
 from tensmith.kernel.builder import KernelBuilder
 from tensmith.kernel.ir import Register
@@ -59,6 +59,16 @@ def multiply_add(k: KernelBuilder, a: Register, b: Register, c: Register) -> Reg
     if c.dtype.kind == "f":
         return k.apply("fma", a, b, c)
     return k.apply("add", k.apply("multiply", a, b), c)
+
+
+def to_word(k: KernelBuilder, values: Sequence[Register]) -> Register:
+    """Narrow numbers side by side in an int32, the first one lowest."""
+    word = term(k, k.immediate(0, INT32))
+    for number, value in enumerate(values):
+        bits = term(k, k.bitcast(value, unsigned(value.dtype))).to(INT32)
+        word = word | bits << 8 * number * value.dtype.itemsize
+    result: Register = word.value
+    return result
 
 
 def exp_of_nonpositive(k: KernelBuilder, x: Register) -> Register:

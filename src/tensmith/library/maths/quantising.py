@@ -14,9 +14,12 @@ def quantize(k: KernelBuilder, op: Quantize, x: Term, multiplier: Term, zero: Te
     y = x.to(FLOAT32) * multiplier
     if op.meets_nan and x.dtype in FLOATS:
         y = y.differs(y).pick(0, y)
-    low, high = ((end - zero).to(FLOAT32) for end in (op.low, op.high))
-    rounded = y.call("at_least", low).call("at_most", high) + FORMATS[FLOAT32].magic
-    return (bits_of(k, rounded) + zero).to(op.dtype)
+    # These bits are in the order of the numbers, however large. Clamping them as integers leaves
+    # the multipliers free for the next tile's products.
+    magic = y.like(k.immediate(FORMATS[FLOAT32].magic, FLOAT32))
+    rounded, origin = bits_of(k, y + magic), bits_of(k, magic) - zero
+    code = rounded.call("at_least", origin + op.low).call("at_most", origin + op.high) + zero
+    return code.to(op.dtype)
 
 
 def dequantize(codes: Term, scale: Term, zero: Term) -> Term:

@@ -4,13 +4,13 @@ Products of words are assembly, so that they need no newer compiler, nor any fla
 """
 
 
-def _assembly(name: str, parameters: str, text: str, register: str) -> str:
+def _assembly(name: str, parameters: str, text: str, register: str, kind: str = "f32v") -> str:
     """A function of one instruction, in which %0 is the result and %1 is the first parameter."""
-    declared = ", ".join(f"f32v {parameter}" for parameter in parameters.split())
+    declared = ", ".join(f"{kind} {parameter}" for parameter in parameters.split())
     inputs = ", ".join(f'"{register}"({parameter})' for parameter in parameters.split())
     return (
-        f"INLINE f32v {name}({declared}) {{\n"
-        f'  f32v result;\n  __asm__("{text}" : "={register}"(result) : {inputs});\n'
+        f"INLINE {kind} {name}({declared}) {{\n"
+        f'  {kind} result;\n  __asm__("{text}" : "={register}"(result) : {inputs});\n'
         "  return result;\n}"
     )
 
@@ -31,6 +31,8 @@ def _x86(fma: str) -> dict[str, str]:
         # With the operands in this order, a NaN in x is the result.
         "at_least_f32v": _assembly("at_least_f32v", "x bound", "vmaxps %1, %2, %0", "v"),
         "at_most_f32v": _assembly("at_most_f32v", "x bound", "vminps %1, %2, %0", "v"),
+        "at_least_i32v": _assembly("at_least_i32v", "x bound", "vpmaxsd %1, %2, %0", "v", "i32v"),
+        "at_most_i32v": _assembly("at_most_i32v", "x bound", "vpminsd %1, %2, %0", "v", "i32v"),
         "sqrt_f32v": _assembly("sqrt_f32v", "x", "vsqrtps %1, %0", "v"),
     }
 
@@ -146,6 +148,8 @@ NEON = {
     ),
     "at_least_f32v": _assembly("at_least_f32v", "x bound", "fmax %0.4s, %1.4s, %2.4s", "w"),
     "at_most_f32v": _assembly("at_most_f32v", "x bound", "fmin %0.4s, %1.4s, %2.4s", "w"),
+    "at_least_i32v": _assembly("at_least_i32v", "x bound", "smax %0.4s, %1.4s, %2.4s", "w", "i32v"),
+    "at_most_i32v": _assembly("at_most_i32v", "x bound", "smin %0.4s, %1.4s, %2.4s", "w", "i32v"),
     "sqrt_f32v": _assembly("sqrt_f32v", "x", "fsqrt %0.4s, %1.4s", "w"),
     **_dot(
         "dot_s8_pairs", f"{_PRODUCTS}; addp %[t].8h, %[t].8h, %[u].8h; sadalp %[c].4s, %[t].8h", "w"
