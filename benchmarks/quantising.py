@@ -67,11 +67,9 @@ def for_xnnpack(program: ExportedProgram, workload: Workload) -> ExportedProgram
     config = xnnpack.get_symmetric_quantization_config(
         is_per_channel=True, is_dynamic=workload.is_transformer
     )
-    quantiser = xnnpack.XNNPACKQuantizer()
-    if workload.is_transformer:  # Given all operators, it observes integers too, and fails.
-        quantiser.set_operator_type(torch.ops.aten.linear.default, config)
-    else:
-        quantiser.set_global(config)
+    quantiser = xnnpack.XNNPACKQuantizer().set_global(config)
+    if workload.is_transformer:  # This step would turn the integers that it adds into floats.
+        quantiser.transform_for_annotation = lambda module: module
     prepared = prepare_pt2e(program.module(), quantiser)
     with torch.no_grad():
         for inputs in workload.calibration[: 1 if workload.is_transformer else None]:

@@ -11,7 +11,7 @@ from rich import box
 from rich.table import Table
 
 from benchmarks.compare import Comparison
-from benchmarks.engines import ENGINES, OURS
+from benchmarks.engines import ENGINES, OUR_FILE, OURS
 
 
 def processor() -> str:
@@ -58,7 +58,7 @@ def engines_table(comparison: Comparison) -> Table:
             figure(measured.seconds and measured.seconds * 1e3, ".2f"),
             f"{min(turns):.1f}-{max(turns):.1f}" if turns else "-",
             figure(comparison.share_of_peak(name), ".0%"),
-            figure(measured.error, ".1e"),
+            figure(measured.error, ".2e"),
             figure(measured.ready_seconds, ".1f"),
             *([measured.failure] if failed else []),
         )
@@ -70,6 +70,7 @@ def summary_table(comparisons: Iterable[Comparison]) -> Table:
         "precision",
         "fastest peer",
         "its time / ours",
+        "/ our file's",
         "its error",
         "of peak",
         "saved error",
@@ -82,10 +83,10 @@ def summary_table(comparisons: Iterable[Comparison]) -> Table:
             comparison.model,
             comparison.precision,
             peer or "-",
-            figure(comparison.speed_over_fastest_peer, ".2f"),
-            figure(comparison.engines[peer].error if peer else None, ".1e"),
+            *(figure(comparison.speed_over_fastest_peer(x), ".2f") for x in (OURS, OUR_FILE)),
+            figure(comparison.engines[peer].error if peer else None, ".2e"),
             figure(comparison.share_of_peak(OURS), ".0%"),
-            figure(comparison.saved_error, ".1e"),
+            figure(comparison.saved_error, ".2e"),
             figure(comparison.arena_over_live, ".2f"),
         )
     return table
@@ -94,7 +95,7 @@ def summary_table(comparisons: Iterable[Comparison]) -> Table:
 def as_json(comparison: Comparison) -> dict[str, Any]:
     return asdict(comparison) | {
         "fastest_peer": comparison.fastest_peer,
-        "speed_over_fastest_peer": comparison.speed_over_fastest_peer,
+        "speed_over_fastest_peer": comparison.speed_over_fastest_peer(OURS),
         "share_of_peak": comparison.share_of_peak(OURS),
     }
 
