@@ -24,6 +24,7 @@ lint: .venv/dev
 bench: .venv/bench
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.coverage
+	$(BIN)/python -m benchmarks.profiling
 
 # Each of these files records that an extra is installed.
 .venv/dev .venv/bench: pyproject.toml constraints.txt | $(BIN)/python

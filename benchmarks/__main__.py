@@ -13,6 +13,7 @@ from benchmarks import report
 from benchmarks.compare import compare, tiny_call_seconds
 from benchmarks.engines import ENGINES, OURS, Settings
 from benchmarks.models import MODELS
+from tensmith.runtime.host import processor
 from tensmith.runtime.threads import default_threads
 
 PRECISIONS = ENGINES[OURS].precisions
@@ -41,7 +42,7 @@ def main() -> int:
     settings = Settings(arguments.threads)
     torch.set_num_threads(settings.threads)
     versions = report.versions(arguments.engines)
-    console.print(f"{report.processor()}, {settings.threads} threads")
+    console.print(f"{processor()}, {settings.threads} threads")
     console.print(", ".join(f"{package} {version}" for package, version in versions.items()), "\n")
 
     comparisons = []
@@ -67,7 +68,7 @@ def main() -> int:
 
     if arguments.json:
         figures = {
-            "processor": report.processor(),
+            "processor": processor(),
             "threads": settings.threads,
             "versions": versions,
             "tiny_call_seconds": tiny_call,

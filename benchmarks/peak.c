@@ -11,7 +11,7 @@ enum { LANES = 4, CHAINS = 12 };
 
 typedef float vector __attribute__((vector_size(4 * LANES)));
 
-/* Reiterations how many scalar multiply-adds it did. There are enough independent chains to hide the
+/* Returns how many scalar multiply-adds it did. There are enough independent chains to hide the
    latency, and few enough to stay in registers. */
 __attribute__((visibility("default"))) long long multiply_add(long long iterations) {
   volatile vector opaque = (vector){0} + 1e-12f; /* so small that no sum ever grows */

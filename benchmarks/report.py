@@ -1,10 +1,8 @@
 """Puts the measurements in words, tables and JSON."""
 
-import platform
 from collections.abc import Iterable
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -12,15 +10,6 @@ from rich.table import Table
 
 from benchmarks.compare import Comparison
 from benchmarks.engines import ENGINES, OUR_FILE, OURS
-
-
-def processor() -> str:
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        lines = []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
 
 
 def versions(engines: Iterable[str]) -> dict[str, str]:

@@ -7,6 +7,7 @@ from tensmith.errors import TensmithError
 from tensmith.extras import require
 from tensmith.hooks import register_post_compile_hook, register_pre_compile_hook
 from tensmith.runtime.model import load
+from tensmith.runtime.observing import unobserved
 
 __all__ = [
     "TensmithError",
@@ -25,13 +26,16 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        """These are imported when they are first used, because they alone need PyTorch."""
+        """These are imported when they are first used, for some need PyTorch."""
         modules = {
             "compile": "interface.compiled",
             "preserve_node_ordering": "frontend.ordering",
             "verify": "interface.verification",
         }
+        if name in ("builder", "profiler"):
+            return importlib.import_module(f"tensmith.{name}")
         if name not in modules:
             raise AttributeError(f"module 'tensmith' has no attribute {name!r}")
         require("torch", "torch", "compiling a model")
-        return getattr(importlib.import_module(f"tensmith.{modules[name]}"), name)
+        with unobserved():
+            return getattr(importlib.import_module(f"tensmith.{modules[name]}"), name)

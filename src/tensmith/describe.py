@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensmith.core.symbolic import Size, bounds, total
+from tensmith.core.symbolic import Size, bounds
+from tensmith.costs import Cost
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
 from tensmith.kernel import ir
 from tensmith.runtime.manifest import Manifest, SizeRange, Step, TensorSpec, Tree
 from tensmith.schedule.chains import Chain
 from tensmith.schedule.steps import Schedule, origins
-from tensmith.targets.cpu.kernels import tensors_of
 from tensmith.targets.cpu.storage import Storage
 
 
@@ -37,6 +37,7 @@ def describe(
     plan: Schedule,
     program: ir.Program,
     storage: Storage,
+    costs: Sequence[Cost],
     failures: tuple[str, ...],
     threads: int | None,
 ) -> Manifest:
@@ -53,7 +54,7 @@ def describe(
         arguments=interface.arguments,
         results=interface.results,
         sizes=tuple(SizeRange(d.name, d.low, d.high) for d in graph.dimensions),
-        steps=tuple(map(_step, plan.steps, program.steps)),
+        steps=tuple(map(_step, plan.steps, costs)),
         failures=failures,
         arena_bytes=_largest(storage.arena.bytes),
         live_bytes=storage.arena.live_bytes,
@@ -75,14 +76,8 @@ def _spec(name: str, node: Node) -> TensorSpec:
     return TensorSpec(name, node.dtype.name, shape)
 
 
-def _step(chains: Sequence[Chain], launches: Sequence[ir.Launch]) -> Step:
-    nodes = [node for chain in chains for stage in chain.stages for node in stage.nodes]
-    flops = total(node.op.flops(node.type, *(x.type for x in node.operands)) for node in nodes)
-    tensors = dict.fromkeys(
-        buffer for kernel in ir.kernels_in(launches) for buffer in tensors_of(kernel)
-    )
-    traffic = total(buffer.bytes for buffer in tensors)
-    return Step(chains[-1].name, origins(chains), _largest(flops), _largest(traffic))
+def _step(chains: Sequence[Chain], cost: Cost) -> Step:
+    return Step(chains[-1].name, origins(chains), _largest(cost.flops), _largest(cost.bytes))
 
 
 def _largest(size: Size) -> int:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TypeAlias
 
 from tensmith.core.machine import Machine
+from tensmith.costs import costs_of
 from tensmith.describe import Interface, describe, format_plan
 from tensmith.dumping import Dump
 from tensmith.graph.ir import Graph
@@ -23,13 +24,12 @@ from tensmith.passes.share import share_subexpressions
 from tensmith.passes.simplify import simplify
 from tensmith.quant.quantise import quantise
 from tensmith.quant.recipe import Recipe
-from tensmith.runtime import host
-from tensmith.runtime.artifact import Artifact, Code
+from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.threads import resolve_threads
 from tensmith.schedule.steps import origins, schedule
 from tensmith.targets.cpu.emit import emit
 from tensmith.targets.cpu.storage import allocate
-from tensmith.targets.cpu.toolchain import build_library, build_pool
+from tensmith.targets.cpu.toolchain import build_code
 
 log = logging.getLogger("tensmith")
 
@@ -85,14 +85,14 @@ def finish(graph: Graph, interface: Interface, options: Options, dump: Dump) -> 
     isa = options.isa.least_for(program)
     storage = allocate(program)
     extents = [extent for node in (*graph.inputs, *graph.outputs) for extent in node.shape]
-    emitted = emit(program, storage, isa, list(map(origins, plan.steps)), extents)
-    manifest = describe(interface, plan, program, storage, emitted.failures, options.threads)
+    costs = costs_of(plan, program)
+    emitted = emit(program, storage, isa, list(map(origins, plan.steps)), extents, costs)
+    manifest = describe(interface, plan, program, storage, costs, emitted.failures, options.threads)
     dump.write("plan.txt", partial(format_plan, manifest.steps))
     dump.write("model.c", lambda: emitted.source.text)
 
     log.info("Running the C compiler")
-    library = build_library(emitted.source, isa.flags)
-    code = Code(isa.name, host.system(), host.architecture(), isa.features, library, build_pool())
+    code = build_code(emitted.source, isa)
     return Built(Artifact(manifest, (code,), storage.weights), emitted.source.text)
 
 

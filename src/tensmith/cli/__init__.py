@@ -21,7 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             arguments = parse(argv)
             arguments.command(arguments)
         finally:
-            sys.stdout.flush()
+            if sys.stdout and not sys.stdout.closed:  # as a profiled script may leave it
+                sys.stdout.flush()
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:

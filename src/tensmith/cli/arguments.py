@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from tensmith.cli.commands import bench, compile, inspect, run, targets
+from tensmith.cli.commands import bench, compile, inspect, profile, run, targets, view
 from tensmith.cli.precision import add_lowering
+from tensmith.cli.profiling import add_recording, add_viewing
 from tensmith.cli.shapes import InputShape, parse_input_shape
 from tensmith.cli.terminal import complain
 from tensmith.errors import TensmithError
@@ -73,6 +74,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command.add_argument("artifact", metavar="FILE.tsm")
     command.add_argument("--json", action="store_true", help="print JSON")
 
+    command = add("profile", profile.main, "record where a script's or a model's time goes")
+    add_recording(command, _add_threads)
+    add_viewing(add("view", view.main, "show a profile as a tree and a ranking, or as a page"))
+
     add("targets", targets.main, "list the instruction sets, and what a build here would use")
     return parser.parse_args(argv)
 
@@ -95,7 +100,7 @@ def _add_input_shapes(command: _Parser) -> None:
     )
 
 
-def _add_threads(command: _Parser) -> None:
+def _add_threads(command: argparse.ArgumentParser) -> None:
     def count(text: str) -> int:
         try:
             return resolve_threads(int(text))

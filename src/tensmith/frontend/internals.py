@@ -27,6 +27,7 @@ Operator: TypeAlias = OpOverload
 ExportRefusal = UserError
 symbolic_root = torch._sym_sqrt  # type: ignore[attr-defined]
 promise: Callable[[Any], None] = torch._check  # tells the tracer a fact about sizes
+unseen_by_modes = torch._C._DisableTorchDispatch
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 

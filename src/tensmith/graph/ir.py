@@ -75,6 +75,10 @@ class Node:
         return self.type.dtype
 
     @property
+    def flops(self) -> Size:
+        return self.op.flops(self.type, *(x.type for x in self.operands))
+
+    @property
     def rank(self) -> int:
         return len(self.type.shape)
 

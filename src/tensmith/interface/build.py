@@ -14,6 +14,7 @@ from tensmith.core.symbolic import Condition, Symbol, evaluate
 from tensmith.describe import Interface
 from tensmith.dumping import Dump
 from tensmith.errors import TensmithError
+from tensmith.frontend import internals
 from tensmith.frontend.calls import Call
 from tensmith.frontend.capture import Boundary, capture_model, capture_program
 from tensmith.frontend.dtypes import to_array, to_memory, to_tensor
@@ -210,7 +211,8 @@ class Build:
         """The results and the updates, from the arguments and the state. It changes nothing."""
         runner = self._runner
         if isinstance(runner, Executable):
-            return list(map(to_tensor, runner.run(list(map(to_array, tensors)))))
+            with internals.unseen_by_modes():  # To a profiler, converting would be operators.
+                return list(map(to_tensor, runner.run(list(map(to_array, tensors)))))
         sizes = self.sizes_for(tuple(tensor.shape for tensor in tensors))
         if sizes is None:
             shapes = [tuple(tensor.shape) for tensor in tensors]

@@ -27,6 +27,7 @@ from tensmith.interface.remarks import warn_caller
 from tensmith.options import Options
 from tensmith.runtime.artifact import write_artifact
 from tensmith.runtime.manifest import Step
+from tensmith.runtime.observing import unobserved
 from tensmith.runtime.threads import resolve_threads
 from tensmith.targets.cpu.isa import native_isa
 from tensmith.targets.cpu.toolchain import find_compiler
@@ -143,7 +144,7 @@ class CompiledModel:
 
     def report(self, data: Iterable[Any] | None = None) -> Report:
         """The error that the lower precision makes, on `data` or on what calibration held out."""
-        with TRACING, self._turn:
+        with TRACING, self._turn, unobserved():
             return self._build_for(self._current("report").call).report(data)
 
     def reset_state(self) -> None:
@@ -159,7 +160,7 @@ class CompiledModel:
             return build.run(call.tensors)
 
     def _repack(self) -> None:
-        with TRACING:
+        with TRACING, unobserved():
             for build in self._builds.values():
                 if build.capture.watch.change() is not Change.STRUCTURE:
                     build.pack()
@@ -212,7 +213,7 @@ class CompiledModel:
     def _find(self, key: Hashable, call: Call, axes: dynamic.Axes) -> Build:
         build = self._builds.get(key)
         if build is None or build.capture.watch.change():
-            with TRACING:  # Another thread may be doing the same, so look again.
+            with TRACING, unobserved():  # Another thread may be doing the same, so look again.
                 build = self._builds.get(key)
                 change = build.capture.watch.change() if build else Change.STRUCTURE
                 if build and change and build.calibration is self._tuner.calibration:

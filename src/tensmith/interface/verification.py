@@ -16,6 +16,7 @@ from tensmith.frontend.trees import flatten
 from tensmith.interface.comparison import disagreement, relative_error
 from tensmith.interface.compiled import compile, examples
 from tensmith.interface.effects import undone
+from tensmith.runtime.observing import unobserved
 
 _WHOLE = "(model)"
 
@@ -64,6 +65,7 @@ class _Tapped(nn.Module):
         return [*taps, (_WHOLE, _tensors(result))]
 
 
+@unobserved()
 def verify(
     model: Callable[..., Any] | ExportedProgram,
     inputs: Sequence[Any] | Tensor | None = None,

@@ -42,8 +42,7 @@ class Layer:
     @property
     def cost(self) -> int:
         """Roughly in multiply-adds, of which fetching a weight is worth several."""
-        flops = self.node.op.flops(self.node.type, *(x.type for x in self.node.operands))
-        return typical(flops) // 2 + 8 * self.weights.size * (self.source is not None) + 1
+        return typical(self.node.flops) // 2 + 8 * self.weights.size * (self.source is not None) + 1
 
 
 class Layers:

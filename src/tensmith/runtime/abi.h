@@ -42,4 +42,8 @@ __attribute__((visibility("default"))) tsm_int tensmith_run(tsm_context *context
    of a condition that the sizes break, in which case the model must not be run. */
 __attribute__((visibility("default"))) tsm_int tensmith_measure(const tsm_int *sizes, tsm_int *out);
 
+/* For these sizes, writes four numbers for each step: its flops, its bytes, the bytes of weights
+   among those, and the width in bits of most of its arithmetic. Older models lack this function. */
+__attribute__((visibility("default"))) void tensmith_costs(const tsm_int *sizes, tsm_int *out);
+
 #endif

@@ -1,9 +1,11 @@
 """A model's native code, loaded and ready to run on flat lists of arrays."""
 
 import ctypes
+import functools
 import itertools
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -13,13 +15,15 @@ from tensmith.errors import TensmithError
 from tensmith.runtime import native
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.memory import address_of, aligned_bytes
+from tensmith.runtime.observing import Cost, Detail, Timing, Workload, observers
 from tensmith.runtime.signature import Shape, as_input, bind_sizes, dtype_of, fits, wrong_shape
 from tensmith.runtime.threads import resolve_threads
 
 MAX_LAYOUTS = 1024
+_MOST_SHARES = 1 << 16  # that are traced in one call
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Layout:
     """All that follows from the shapes of a call's inputs."""
 
@@ -27,18 +31,26 @@ class _Layout:
     arena_bytes: int
     scratch_bytes: int
     outputs: tuple[tuple[Shape, np.dtype], ...]
+    workload: Workload | None = None  # once a profiler has asked
 
 
 class _Workspace:
     """The memory of one call at a time. It grows to the largest layout that it has served."""
 
-    def __init__(self, context: native.Context, tensors: int) -> None:
+    def __init__(self, context: native.Tracer, tensors: int) -> None:
         self.context = context
         self.address = ctypes.addressof(context)
         self.tensors = (ctypes.c_void_p * tensors)()
         context.tensors = ctypes.addressof(self.tensors)
         self.layout: _Layout | None = None
         self._arena = self._scratch = aligned_bytes(0)
+
+    @functools.cached_property
+    def shares(self) -> np.ndarray:
+        """Room for the tracer's notes."""
+        rows = aligned_bytes(64 * _MOST_SHARES).view(np.int64).reshape(_MOST_SHARES, -1)
+        self.context.shares, self.context.capacity = address_of(rows), _MOST_SHARES
+        return rows[:, :4]
 
     def adopt(self, layout: _Layout) -> None:
         self.layout = None  # in case an allocation fails
@@ -63,26 +75,35 @@ class Executable:
         self._weights = artifact.weights if artifact.weights.size else aligned_bytes(0)
         code = native.best_code(artifact.code)
         self._library = native.ModelLibrary(code.library)
-        self._pool = native.shared_pool(code.pool)
+        self._pool, self._pool_code = native.shared_pool(code.pool), code.pool
         # Each use of these two is one atomic operation, so there is no lock for a fork to catch.
         self._layouts: dict[tuple[Shape, ...], _Layout] = {}
         self._idle: list[_Workspace] = []
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """One inference. The outputs are new arrays."""
-        return self._call(arrays, None)
+        if observers:
+            for observer in observers[:1]:
+                if detail := observer.detail():
+                    return self._call(arrays, detail, observer.record)
+        return self._call(arrays)
 
     def time_steps(self, arrays: Sequence[np.ndarray], calls: int) -> list[float]:
         """The mean seconds that each step of the plan takes, over `calls` inferences."""
         if calls < 1:
             raise TensmithError(f"timing needs at least one call, got {calls}")
         self.run(arrays)  # The first call pays for page faults and for starting threads.
-        nanoseconds = np.zeros(len(self.manifest.steps), np.int64)
+        timings: list[Timing] = []
         for _ in range(calls):
-            self._call(arrays, address_of(nanoseconds))
-        return [int(total) / calls / 1e9 for total in nanoseconds]
+            self._call(arrays, Detail.STEPS, timings.append)
+        return [int(total) / calls / 1e9 for total in np.sum([x.steps for x in timings], 0)]
 
-    def _call(self, arrays: Sequence[np.ndarray], timings: int | None) -> list[np.ndarray]:
+    def _call(
+        self,
+        arrays: Sequence[np.ndarray],
+        detail: Detail = Detail.NONE,
+        record: Callable[[Timing], None] | None = None,
+    ) -> list[np.ndarray]:
         # Plain loops and few calls: for a small model this function is most of the cost.
         dtypes = self._input_dtypes
         if len(arrays) != len(dtypes):
@@ -113,25 +134,58 @@ class Executable:
                 workspace.adopt(layout)
             for index, array in enumerate(tensors):
                 workspace.tensors[index] = address_of(array)
-            workspace.context.timings = timings
             workspace.context.failure = 0
-            if self.manifest.may_not_end:
-                status = self._run_interruptibly(workspace)
+            if record is None:
+                workspace.context.timings = None
+                status = self._launch(workspace, self._library.run)
             else:
-                status = self._library.run(workspace.address)
+                status = self._launch_timed(workspace, layout, detail, record)
         finally:
             self._idle.append(workspace)
         if status:
             raise TensmithError(self._explain(status))
         return tensors[len(dtypes) :]
 
-    def _run_interruptibly(self, workspace: _Workspace) -> int:
-        """Python handles no signal while its main thread is in native code, so that one waits."""
-        if threading.current_thread() is not threading.main_thread():
-            return int(self._library.run(workspace.address))
+    def _launch_timed(
+        self,
+        workspace: _Workspace,
+        layout: _Layout,
+        detail: Detail,
+        record: Callable[[Timing], None],
+    ) -> int:
+        context, steps = workspace.context, np.zeros(len(self.manifest.steps), np.int64)
+        layout.workload = workload = layout.workload or self._workload(layout)
+        context.timings = address_of(steps)
+        if detail is Detail.THREADS and (tracer := native.tracer_in(self._pool_code)):
+            shares = workspace.shares
+            status = self._launch(workspace, lambda address: tracer(address, self._library.run))
+            shares = shares[: context.used]
+            record(Timing(workload, steps, context.start, shares[shares[:, 3] > 0]))
+        else:
+            start = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
+            status = self._launch(workspace, self._library.run)
+            record(Timing(workload, steps, start))
+        return status
+
+    def _workload(self, layout: _Layout) -> Workload:
+        steps = self.manifest.steps
+        table = np.zeros((len(steps), len(Cost._fields)), np.int64)
+        if self._library.costs:
+            self._library.costs(address_of(layout.sizes), address_of(table))
+        elif steps and not self.manifest.sizes:  # Else the manifest has those of the largest sizes.
+            table[:] = [(step.flops, step.bytes, 0, 32) for step in steps]
+        return Workload(steps, [*map(Cost._make, table.tolist())], self.threads, self._weights.size)
+
+    def _launch(self, workspace: _Workspace, run: Callable[[int], int]) -> int:
+        if (
+            not self.manifest.may_not_end
+            or threading.current_thread() is not threading.main_thread()
+        ):
+            return run(workspace.address)
+        # Python handles no signal while its main thread is in native code, so that one waits.
         with ThreadPoolExecutor(1) as helper:
             try:
-                return int(helper.submit(self._library.run, workspace.address).result())
+                return helper.submit(run, workspace.address).result()
             except BaseException:
                 workspace.context.failure = native.INTERRUPTED
                 raise
@@ -161,7 +215,7 @@ class Executable:
         return layout
 
     def _new_workspace(self) -> _Workspace:
-        context = native.Context(
+        context = native.Tracer(
             version=native.ABI_VERSION,
             threads=self.threads,
             weights=address_of(self._weights),

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from tensmith.errors import TensmithError
+
 PARTIAL_NAME = r"\.tensmith-[0-9a-f]{16}\.partial"  # the pattern of a file that is being written
 
 
@@ -35,3 +37,16 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         with contextlib.suppress(OSError):
             partial.unlink()
         raise
+
+
+def check_writable(path: Path) -> None:
+    """Finds out before long work, not after it, that its result could not be written."""
+    if not path.parent.is_dir():
+        problem = "its folder does not exist"
+    elif path.exists() and not path.is_file():
+        problem = "it is not a regular file"
+    elif not os.access(path.resolve().parent, os.W_OK):
+        problem = "its folder is not writable"
+    else:
+        return
+    raise TensmithError(f"cannot write {str(path)!r}: {problem}")

@@ -45,15 +45,7 @@ def features() -> frozenset[str]:
 
 
 def _listed() -> set[str]:
-    try:
-        with Path("/proc/cpuinfo").open(errors="replace") as lines:
-            for line in lines:
-                label, _, names = line.partition(":")
-                if label.strip() in ("flags", "Features"):
-                    return set(names.split())
-    except OSError:
-        pass
-    return set()
+    return set(_described("flags", "Features").split())
 
 
 def _probed() -> dict[str, bool]:
@@ -63,3 +55,20 @@ def _probed() -> dict[str, bool]:
         return {}
     spellings = {name: name.lower() for name in _SAME_SPELLING} | _SPELLINGS
     return {ours: table[theirs] for theirs, ours in spellings.items() if theirs in table}
+
+
+def processor() -> str:
+    """The CPU's name for people."""
+    return _described("model name") or platform.processor() or architecture()
+
+
+def _described(*labels: str) -> str:
+    try:
+        with Path("/proc/cpuinfo").open(errors="replace") as lines:
+            for line in lines:
+                label, _, value = line.partition(":")
+                if label.strip() in labels:
+                    return value.strip()
+    except OSError:
+        pass
+    return ""

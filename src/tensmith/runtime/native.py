@@ -2,13 +2,14 @@
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_int64, c_void_p
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensmith.errors import TensmithError
 from tensmith.runtime import host
@@ -38,6 +39,19 @@ class Context(ctypes.Structure):
     )
 
 
+class Tracer(ctypes.Structure):
+    """`tracer` in tracer.c."""
+
+    _fields_ = (
+        *Context._fields_,
+        ("shares", c_void_p),
+        ("capacity", c_int64),
+        ("used", c_int64),
+        ("start", c_int64),
+        ("_own", c_void_p * 2),
+    )
+
+
 class Pool(NamedTuple):
     """The addresses of the thread pool's functions."""
 
@@ -56,6 +70,7 @@ class ModelLibrary:
         self.measure = ctypes.CFUNCTYPE(c_int64, c_void_p, c_void_p)(
             _symbol(library, "tensmith_measure")
         )
+        self.costs = _optional(library, "tensmith_costs", None)
 
 
 _dlclose = ctypes.CFUNCTYPE(ctypes.c_int, c_void_p)(("dlclose", ctypes.CDLL(None)))
@@ -70,6 +85,12 @@ def shared_pool(code: bytes) -> Pool:
         pool = Pool(_symbol(library, "tensmith_parallel_for"), _symbol(library, "tensmith_clock"))
         _pools.setdefault(ABI_VERSION, pool)
     return _pools[ABI_VERSION]
+
+
+@functools.cache
+def tracer_in(pool: bytes) -> Callable[..., int] | None:
+    """From a model's own copy of the pool, as the one in use may be older. It stays loaded."""
+    return _optional(_open(pool), "tensmith_trace", c_int64)
 
 
 def best_code(variants: Sequence[Code]) -> Code:
@@ -123,3 +144,10 @@ def _symbol(library: ctypes.CDLL, name: str) -> int:
         return c_void_p.from_buffer(library[name]).value or 0
     except AttributeError:
         raise TensmithError(f"the model's native code has no function {name}") from None
+
+
+def _optional(library: ctypes.CDLL, name: str, result: Any) -> Callable[..., int] | None:
+    """A function of two pointers that files from before the profiler do not have."""
+    if not hasattr(library, name):
+        return None
+    return ctypes.CFUNCTYPE(result, c_void_p, c_void_p)(_symbol(library, name))

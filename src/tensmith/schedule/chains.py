@@ -147,7 +147,7 @@ def _overhead(chain: Chain, machine: Machine) -> float:
     for stage, band in zip(chain.stages, chain.bands, strict=True):
         node = _window_node(stage)
         rows = max(1, typical(node.shape[0] * node.shape[ROW_AXIS]))
-        flops = typical(node.op.flops(node.type, *(x.type for x in node.operands)))
+        flops = typical(node.flops)
         repeated_rows = max(0, band.height - band.step) * machine.threads
         cycles += repeated_rows * flops / rows / (4 * machine.lanes)
         resident += sum(map(_bytes, node.operands[1:]))

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tensmith.core.dtypes import BOOL, INT64, Array
-from tensmith.core.symbolic import Size
+from tensmith.core.symbolic import Size, total
 from tensmith.errors import CompilerBug
 from tensmith.graph.ir import Graph, Node, Op, Resolve, TensorType, require
 
@@ -99,6 +99,10 @@ class Loop(Control):
             state = given[:kept]
             turns.append(given[kept:])
         return [*state[1:], *map(np.stack, zip(*turns, strict=True))]
+
+    def flops(self, result: TensorType, *operands: TensorType) -> Size:
+        """None are counted where the data decides how many turns there are."""
+        return (self.limit or 0) * total(node.flops for node in self.graphs[0].nodes)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Writes a program as C: each distinct kernel once, and the two entry points of `abi.h`."""
+"""Writes a program as C: each distinct kernel once, and the entry points of `abi.h`."""
 
 import re
 from collections import Counter
@@ -51,8 +51,9 @@ def emit(
     isa: Isa,
     origins: Sequence[Sequence[Origin]],
     extents: Sequence[Size],
+    costs: Sequence[Sequence[Size]] = (),
 ) -> Emitted:
-    """`origins` has an entry for each step, and `extents` for each axis of an input or output."""
+    """`origins` and `costs` are by step, and `extents` by axis of the inputs and outputs."""
     speller = Speller(isa)
     messages = dict.fromkeys(condition.message for condition in program.conditions)
     codes = {message: code for code, message in enumerate(messages, 1)}
@@ -77,6 +78,7 @@ def emit(
     parts += [
         _Entry(program, storage, names).run(origins),
         _measure(program, storage, extents, codes),
+        _costs(program, costs),
     ]
     return Emitted(Source(prelude + declarations, tuple(parts)), tuple(codes))
 
@@ -158,6 +160,22 @@ def _measure(
     ]
     body = [*_arena_offsets(program, storage), *indices.start.lines, *lines, "return 0;"]
     return _function("i64 tensmith_measure(const i64 *sizes, i64 *out)", body)
+
+
+def _costs(program: ir.Program, costs: Sequence[Sequence[Size]]) -> str:
+    """Plain numbers go in a table, which costs a compiler less than statements do."""
+    indices = Indices({symbol: f"sizes[{n}]" for n, symbol in enumerate(program.dimensions)})
+    values = [size for cost in costs for size in cost]
+    fixed = ", ".join(str(size if isinstance(size, int) else 0) for size in values)
+    lines = [
+        f"out[{n}] = {indices.spell(x)};" for n, x in enumerate(values) if not isinstance(x, int)
+    ]
+    body = [
+        f"static const volatile i64 fixed[] = {{{fixed or 0}}};",
+        f"for (i64 n = 0; n < {len(values)}; n++) out[n] = fixed[n];",
+    ]
+    head = "void tensmith_costs(const i64 *sizes, i64 *out)"
+    return _function(head, [*body, *indices.start.lines, *lines])
 
 
 def _sizes(program: ir.Program, storage: Storage) -> Indices:

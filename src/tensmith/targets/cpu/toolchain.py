@@ -15,8 +15,10 @@ from pathlib import Path
 
 from tensmith.errors import TensmithError
 from tensmith.runtime import host
+from tensmith.runtime.artifact import Code
 from tensmith.runtime.threads import default_threads
 from tensmith.targets.cpu.cache import default_cache
+from tensmith.targets.cpu.isa import Isa
 from tensmith.targets.cpu.processes import run_together
 from tensmith.targets.cpu.source import Source
 
@@ -66,6 +68,11 @@ def find_compiler() -> Compiler:
     raise TensmithError(f"compiling a model needs a C compiler, and none was found: {_INSTALL}")
 
 
+def build_code(source: Source, isa: Isa) -> Code:
+    library = build_library(source, isa.flags)
+    return Code(isa.name, host.system(), host.architecture(), isa.features, library, build_pool())
+
+
 def build_library(
     source: Source, flags: Sequence[str] = (), *, compiler: Compiler | None = None
 ) -> bytes:
@@ -74,10 +81,12 @@ def build_library(
 
 
 def build_pool(compiler: Compiler | None = None) -> bytes:
-    """The thread pool, for every CPU of the compiler's architecture."""
+    """The thread pool and its tracer, for every CPU of the compiler's architecture."""
     runtime = importlib.resources.files("tensmith.runtime")
-    header, pool = (runtime.joinpath(name).read_text("utf-8") for name in ("abi.h", "pool.c"))
-    source = Source(pool.replace('#include "abi.h"', header), ())
+    header, *parts = (
+        runtime.joinpath(name).read_text("utf-8") for name in ("abi.h", "pool.c", "tracer.c")
+    )
+    source = Source("".join(parts).replace('#include "abi.h"', header), ())
     return _build_cached(source, _POOL_FLAGS, compiler or find_compiler())
 
 

@@ -1,0 +1,69 @@
+"""`tensmith profile`."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import FrameType
+
+from tensmith.cli.inputs import made_up_inputs, read_inputs
+from tensmith.cli.target import check_target, run_target
+from tensmith.cli.terminal import counted, say
+from tensmith.errors import TensmithError
+from tensmith.profiler import scope
+from tensmith.profiler.recorder import RECORDER
+from tensmith.profiler.recording import Recording
+from tensmith.runtime.artifact import read_artifact
+from tensmith.runtime.instance import Instance
+
+_CALLS, _WARMING_CALLS = 50, 3
+
+
+def main(arguments: argparse.Namespace) -> None:
+    words: list[str] = arguments.target
+    words = words[1:] if words[:1] == ["--"] else words
+    if not words:
+        raise TensmithError("name what to profile: SCRIPT.py, pytest or FILE.tsm")
+    if Path(words[0]).suffix == ".tsm":
+        inputs = arguments.parse_options(words[1:], arguments)
+        _profile_artifact(words[0], inputs, arguments)
+        return
+    if arguments.calls or arguments.threads:
+        raise TensmithError("--calls and --threads are for a .tsm file; a script sets its own")
+    check_target(words[0])
+    recording = Recording(arguments.name, arguments.context, arguments.data, is_outermost=True)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _write_and_die)
+    RECORDER.begin(recording)
+    # The profile is written as Python exits, after the target's threads and its own exit handlers.
+    sys.exit(run_target(words))  # type: ignore[arg-type]
+
+
+def _write_and_die(number: int, frame: FrameType | None) -> None:
+    try:
+        RECORDER.end(RECORDER.recordings)
+    finally:
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
+def _profile_artifact(path: str, files: Sequence[str], arguments: argparse.Namespace) -> None:
+    recording = Recording(arguments.name, arguments.context, arguments.data)
+    instance = Instance(read_artifact(path), arguments.threads)
+    inputs, where = (
+        (read_inputs(files, instance.manifest), "") if files else made_up_inputs(instance.manifest)
+    )
+    for _ in range(_WARMING_CALLS):
+        instance.run(inputs)
+    calls, each = arguments.calls or _CALLS, scope(Path(path).stem)
+    RECORDER.begin(recording)
+    try:
+        for _ in range(calls):
+            with each:
+                instance.run(inputs)
+    finally:
+        RECORDER.end([recording])
+    threads = counted(instance.executable.threads, "thread")
+    say(f"Wrote {recording.path.name}, of {counted(calls, 'call')} on {threads}{where}.")

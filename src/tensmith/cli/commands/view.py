@@ -1,0 +1,114 @@
+"""`tensmith view`."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tensmith.cli.destination import check_destination
+from tensmith.cli.terminal import say, show_table, spell_seconds
+from tensmith.errors import TensmithError
+from tensmith.profiler import tree
+from tensmith.profiler.hatchet import Profile, read_hatchet
+from tensmith.profiler.page import write_page
+from tensmith.profiler.summary import Entry, Filter, ranked, roofline_for, summarise
+from tensmith.profiler.tree import Node
+
+_FIGURES = ("time", "share", "count", "GFLOP/s", "GB/s", "roofline")
+_CHANGES = ("before", "after", "change", "ratio", "count")
+
+
+def main(arguments: argparse.Namespace) -> None:
+    path: Path = arguments.profile
+    page = path.with_suffix(".html") if arguments.html is True and path.name else arguments.html
+    if page and arguments.diff:
+        raise TensmithError("--html shows one profile: leave out --diff")
+    profile = read_hatchet(path)
+    wanted = Filter(arguments.include, arguments.exclude, arguments.threshold / 100)
+    if arguments.diff:
+        _show_changes(read_hatchet(arguments.diff), profile, wanted, arguments.depth, arguments.top)
+        return
+    if page:
+        check_destination(page, ".html", ".htm")
+    roofline, remark = roofline_for(profile)
+    root = wanted.apply(summarise(profile.root, roofline))
+    if page:
+        write_page(page, path.name, root, roofline, remark, arguments.depth)
+        say(f"Wrote {page}.")
+        return
+    rows = [
+        (label, *_figures(entry, root), spell_seconds(entry.host_time) if entry.host_time else "")
+        for label, entry in _outline(root, arguments.depth)
+    ]
+    show_table(("tree", *_FIGURES, "own host time"), rows, (*_FIGURES, "own host time"))
+    say()
+    rows = [
+        (*_figures(_alone(entry), root), _title(entry), entry.text(tree.SOURCE).partition(", ")[0])
+        for entry in ranked(root)
+        if wanted.shows(entry)
+    ]
+    show_table((*_FIGURES, "ranked", "source"), rows[: arguments.top], _FIGURES)
+    say()
+    say(remark)
+
+
+def _outline(entry: Entry, depth: int | None, indent: str = "") -> Iterator[tuple[str, Entry]]:
+    """A module with nothing but one child shares that one's line."""
+    names = [entry.node.name]
+    while entry.path and len(entry.children) == 1 and not entry.node.metrics:
+        if entry.children[0].time != entry.time or len(entry.path) == depth:
+            break
+        (entry,) = entry.children
+        names.append(entry.node.name)
+    yield indent + ".".join(names), entry
+    for child in entry.children if len(entry.path) != depth else ():
+        yield from _outline(child, depth, indent + "  ")
+
+
+def _alone(entry: Entry) -> Entry:
+    return Entry(entry.path, entry.node, entry.own_time) if entry.node.children else entry
+
+
+def _title(entry: Entry) -> str:
+    return (".".join(entry.path) or entry.node.name) + " (host)" * bool(entry.host_time)
+
+
+def _figures(entry: Entry, root: Entry) -> Sequence[str]:
+    flops, size, floor = map(entry.rate, (entry.flops, entry.bytes, entry.floor))
+    return (
+        spell_seconds(entry.time),
+        f"{entry.time / root.time:.1%}" if root.time else "",
+        str(entry.count or ""),
+        *(f"{rate / 1e9:.1f}" if rate else "" for rate in (flops, size)),
+        f"{floor:.0%}" if floor else "",
+    )
+
+
+def _show_changes(old: Profile, new: Profile, wanted: Filter, depth: int | None, top: int) -> None:
+    both = Node(new.root.name)
+    both.merge(old.root)
+    both.merge(new.root)
+    root = wanted.apply(summarise(both))
+    before, after = ({x.path: x for x in summarise(side.root).walk()} for side in (old, new))
+
+    def pair(entry: Entry) -> list[Entry]:
+        return [side.get(entry.path) or Entry(entry.path, Node("")) for side in (before, after)]
+
+    rows = [(label, *_changes(*pair(entry))) for label, entry in _outline(root, depth)]
+    show_table(("tree", *_CHANGES), rows, _CHANGES)
+    say()
+    entries = sorted(
+        filter(wanted.shows, ranked(root)),
+        key=lambda entry: -abs(pair(entry)[1].own_time - pair(entry)[0].own_time),
+    )
+    rows = [(*_changes(*map(_alone, pair(entry))), _title(entry)) for entry in entries[:top]]
+    show_table((*_CHANGES, "ranked"), rows, _CHANGES)
+
+
+def _changes(old: Entry, new: Entry) -> Sequence[str]:
+    change = new.time - old.time
+    return (
+        *(spell_seconds(entry.time) if entry.time else "-" for entry in (old, new)),
+        ("-" if change < 0 else "+") + spell_seconds(abs(change)),
+        f"{new.time / old.time:.2f}" if old.time and new.time else "",
+        str(new.count or "") if old.count == new.count else f"{old.count} -> {new.count}",
+    )

@@ -1,0 +1,81 @@
+"""Arrays for a compiled model's inputs: from files, or made up."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tensmith.cli.arrays import read_arrays
+from tensmith.cli.terminal import counted
+from tensmith.core.dtypes import EXOTIC, unsigned
+from tensmith.errors import TensmithError
+from tensmith.runtime.manifest import Manifest, TensorSpec
+from tensmith.runtime.signature import dtype_of
+
+_TIMED_SIZE = 64  # of a dynamic size, or as near as its range allows
+
+
+def read_inputs(texts: Sequence[str], manifest: Manifest) -> list[np.ndarray]:
+    inputs = _bind(texts, [spec.name for spec in manifest.inputs])
+    for number, spec in enumerate(manifest.inputs):
+        if spec.dtype in EXOTIC and inputs[number].dtype == unsigned(EXOTIC[spec.dtype]):
+            inputs[number] = inputs[number].view(EXOTIC[spec.dtype])
+    return inputs
+
+
+def made_up_inputs(manifest: Manifest) -> tuple[list[np.ndarray], str]:
+    """With the end of a sentence, which names the dynamic sizes."""
+    sizes = {size.name: min(max(size.low, _TIMED_SIZE), size.high) for size in manifest.sizes}
+    where = "".join(f", {name} = {size}" for name, size in sizes.items())
+    return [_made_up(spec, sizes) for spec in manifest.inputs], where
+
+
+def _made_up(spec: TensorSpec, sizes: dict[str, int]) -> np.ndarray:
+    """A file does not say which integers are valid, but 0 is an index into any table."""
+    shape = [extent if isinstance(extent, int) else sizes.get(extent, -1) for extent in spec.shape]
+    if -1 in shape:
+        raise TensmithError(f"cannot make up input {spec.name!r}, as its shape is a formula")
+    dtype = dtype_of(spec)
+    if "mask" in spec.name:
+        return np.ones(shape, dtype)
+    if dtype.kind == "f":
+        return np.random.default_rng(0).random(shape).astype(dtype)
+    return np.zeros(shape, dtype)
+
+
+def _bind(texts: Sequence[str], names: Sequence[str]) -> list[np.ndarray]:
+    """An array for each input. Those without a name go, in order, to the inputs that are left."""
+    takes = f"the model takes {counted(len(names), 'input')} ({', '.join(names)})"
+    named: dict[str, np.ndarray] = {}
+    unnamed = []
+    for text in texts:
+        for name, array in _arrays_in(text):
+            if name is None:
+                unnamed.append(array)
+            elif name not in names:
+                raise TensmithError(f"{takes}, but {text!r} gives one named {name!r}")
+            elif name in named:
+                raise TensmithError(f"input {name!r} is given twice")
+            else:
+                named[name] = array
+    left = [name for name in names if name not in named]
+    if len(unnamed) > len(left):
+        raise TensmithError(f"{takes}, but got {len(named) + len(unnamed)}")
+    if missing := left[len(unnamed) :]:
+        raise TensmithError(f"{takes}, but got nothing for {', '.join(missing)}")
+    named.update(zip(left, unnamed, strict=True))
+    return [named[name] for name in names]
+
+
+def _arrays_in(text: str) -> Iterator[tuple[str | None, np.ndarray]]:
+    has_name = "=" in text and not Path(text).exists()
+    name, path = text.split("=", 1) if has_name else (None, text)
+    contents = read_arrays(Path(path))
+    if isinstance(contents, np.ndarray):
+        yield name, contents
+    elif name is not None:
+        raise TensmithError(f"{path!r} is an .npz file, which names its own arrays: drop {name}=")
+    elif list(contents) == [f"arr_{index}" for index in range(len(contents))]:
+        yield from ((None, array) for array in contents.values())  # as `np.savez(file, a, b)` has
+    else:
+        yield from contents.items()

@@ -1,0 +1,115 @@
+"""Puts a listener for eager operators into each thread, if and when PyTorch is imported."""
+
+import contextlib
+import importlib.util
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ModuleSpec
+from types import FrameType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from tensmith.profiler.recording import Operator
+
+if TYPE_CHECKING:
+    from tensmith.profiler.eager import Listener
+
+
+class Attachments:
+    """PyTorch keeps listeners by thread, and only a thread itself can add or remove its own.
+
+    So a thread gets one as it starts or meets a scope, and keeps it, idle, until it ends.
+    """
+
+    def __init__(self, is_wanted: Callable[[], bool], record: Callable[[Operator], None]) -> None:
+        self._settings, self._own = (is_wanted, record), threading.local()
+        self._is_on = self._has_torch = False
+        self._finder = _AfterImport("torch", self._found_torch)
+        self._earlier_hook: Any = None
+
+    def begin(self) -> None:
+        self._is_on, self._earlier_hook = True, threading.getprofile()
+        threading.setprofile(self._in_new_thread)
+        if sys.modules.get("torch"):
+            self._found_torch()
+        else:
+            sys.meta_path.insert(0, self._finder)
+
+    def end(self) -> None:
+        self._is_on = False
+        if threading.getprofile() == self._in_new_thread:
+            threading.setprofile(self._earlier_hook)
+        with contextlib.suppress(ValueError):
+            sys.meta_path.remove(self._finder)
+        self._detach()
+
+    def attach(self) -> None:
+        if self._is_on and self._has_torch and not vars(self._own):
+            from tensmith.profiler.eager import Listener
+
+            self._own.attachment = _Attachment(Listener(*self._settings))
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        """PyTorch's tracers are to work just as they do without a profile."""
+        self._detach()
+        was_lifted, self._own.is_lifted = bool(vars(self._own)), True
+        try:
+            yield
+        finally:
+            if not was_lifted:
+                del self._own.is_lifted
+                self.attach()
+
+    def _detach(self) -> None:
+        if attachment := vars(self._own).pop("attachment", None):
+            attachment.listener.remove()
+
+    def _found_torch(self) -> None:
+        self._has_torch = True
+        self.attach()
+
+    def _in_new_thread(self, frame: FrameType, event: str, argument: object) -> None:
+        sys.setprofile(self._earlier_hook)
+        self.attach()
+
+
+class _Attachment:
+    """Python drops it as its thread ends, which is sooner and safer than PyTorch would."""
+
+    def __init__(self, listener: "Listener") -> None:
+        self.listener = listener
+        listener.insert()
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self.listener.remove()
+
+
+class _AfterImport:
+    """An entry for `sys.meta_path` that has a function called once a module has been run."""
+
+    def __init__(self, name: str, then: Callable[[], None]) -> None:
+        self._name, self._then, self._is_looking = name, then, False
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self._name or self._is_looking:
+            return None
+        self._is_looking = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_looking = False
+        if spec and spec.loader:
+            loader: Any = spec.loader
+            run = loader.exec_module
+
+            def run_and_tell(module: ModuleType) -> None:
+                del loader.exec_module
+                run(module)
+                self._then()
+
+            loader.exec_module = run_and_tell
+        return spec

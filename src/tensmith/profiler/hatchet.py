@@ -1,0 +1,119 @@
+"""Writes and reads `.hatchet` files, which are Proton's. docs/profiler.md describes them."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tensmith.errors import TensmithError
+from tensmith.profiler import tree
+from tensmith.profiler.tree import Node, Value
+from tensmith.runtime import host
+from tensmith.runtime.encoding import nesting
+from tensmith.runtime.files import replacing
+
+MAX_BYTES = 256 << 20
+MAX_DEPTH = 300  # of the tree
+
+_NANOSECONDS = {"ns": 1, "us": 1e3, "ms": 1e6, "s": 1e9}
+_ALWAYS = (tree.TIME, tree.HOST_TIME, tree.COUNT, tree.FLOPS, f"{tree.FLOPS}32", tree.BYTES)
+
+
+@dataclass(frozen=True)
+class Profile:
+    root: Node
+    device: str  # a CPU's name, a type of device such as CUDA, or nothing if the file does not say
+    threads: int | None
+
+
+def write_hatchet(path: Path, root: Node, threads: int) -> None:
+    # A reader adds up only the metrics that the root has, and fails on a text among them.
+    values = [pair for node in root.walk() for pair in node.metrics.items()]
+    others = {*tree.OWN, *(name for name, value in values if isinstance(value, str))}
+    sums = (*_ALWAYS, *(name for name, _ in values if name not in others))
+    root.metrics = dict.fromkeys(sums, 0) | root.metrics
+    device = {"arch": host.architecture(), "processor": host.processor(), "num_sms": threads}
+    text = json.dumps([_as_json(root), {"CPU": {"0": device}}], separators=(",", ":"))
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def _as_json(node: Node) -> dict[str, Any]:
+    return {
+        "frame": {"name": node.name, "type": "function"},
+        "metrics": node.metrics,
+        "children": [*map(_as_json, node.children.values())],
+    }
+
+
+def read_hatchet(path: Path) -> Profile:
+    name = repr(str(path))
+    try:
+        if path.exists() and not path.is_file():  # Opening a pipe could wait for ever.
+            raise TensmithError(f"cannot read {name}: it is not a regular file")
+        if path.stat().st_size > MAX_BYTES:
+            raise TensmithError(
+                f"cannot read {name}: it is over the limit of {MAX_BYTES >> 20} MiB"
+            )
+        text = path.read_bytes()
+    except OSError as error:
+        raise TensmithError(f"cannot read {name}: {error.strerror}") from None
+    try:
+        return _parse(text)
+    except _Malformed as error:
+        raise TensmithError(f"{name} is not a profile: {error}") from None
+
+
+class _Malformed(Exception):
+    pass
+
+
+def _parse(text: bytes) -> Profile:
+    if text.startswith(b"PK"):
+        raise _Malformed("if it is a compiled model, give it to `tensmith profile` first")
+    if nesting(text) > 2 * MAX_DEPTH + 3:
+        raise _Malformed(f"it nests deeper than the limit of {MAX_DEPTH} levels")
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError):
+        raise _Malformed("it is not JSON, or is cut short" if text else "it is empty") from None
+    root = Node(tree.ROOT)
+    match document:
+        case {"traceEvents": _}:
+            raise _Malformed("it is a trace, which Perfetto opens")
+        case [{"frame": {"name": str(root.name)}} as first, *others]:
+            _fill(root, first)
+        case _:
+            raise _Malformed("it holds no tree of frames")
+    match others:
+        case [{"CPU": {"0": {"processor": str(name), "num_sms": int(threads)}}}] if threads > 0:
+            return Profile(root, name, threads)
+        case [dict(devices)]:
+            return Profile(root, " and ".join(kind for kind in devices if kind != "CPU"), None)
+    return Profile(root, "", None)
+
+
+def _fill(node: Node, entry: dict[str, Any]) -> None:
+    metrics, children = entry.get("metrics", {}), entry.get("children", [])
+    if not isinstance(metrics, dict) or not isinstance(children, list):
+        raise _Malformed(f"frame {node.name!r} has invalid metrics or children")
+    node.add(dict(_metric(node, name, value) for name, value in metrics.items()))
+    for child in children:
+        match child:
+            case {"frame": {"name": str(name)}}:
+                _fill(node.at([name]), child)
+            case _:
+                raise _Malformed(f"a child of frame {node.name!r} has no name")
+
+
+def _metric(node: Node, name: str, value: object) -> tuple[str, Value]:
+    """Older versions of Proton have capitals."""
+    unit = re.fullmatch(r"time(?: \((ns|us|ms|s)\))?", name.lower())
+    name = tree.COUNT if name == "Count" else name
+    is_number = isinstance(value, int | float) and abs(value) < 1e100
+    if unit:
+        if not (isinstance(value, int | float) and is_number and value >= 0):
+            raise _Malformed(f"frame {node.name!r} has a time of {str(value)[:40]}")
+        return tree.TIME, value * _NANOSECONDS[unit[1] or "s"]
+    return name, value if isinstance(value, int | float) and is_number else str(value)

@@ -1,0 +1,41 @@
+"""A profile as one page that needs nothing else."""
+
+import importlib.resources
+import json
+from pathlib import Path
+from typing import Any
+
+from tensmith.errors import TensmithError
+from tensmith.profiler import tree
+from tensmith.profiler.roofline import Roofline
+from tensmith.profiler.summary import Entry
+from tensmith.runtime.files import replacing
+
+
+def write_page(
+    path: Path, title: str, root: Entry, roofline: Roofline | None, remark: str, depth: int | None
+) -> None:
+    roofs = roofline and {"flops": dict(roofline.flops), "bandwidths": dict(roofline.bandwidths)}
+    data = {"title": title, "remark": remark, "roofline": roofs, "root": _as_json(root, depth)}
+    folder = importlib.resources.files("tensmith.profiler")
+    page, script = (folder.joinpath(name).read_text("utf-8") for name in ("page.html", "page.js"))
+    # Without a "<", no name can end the element that holds it. The script shows names only as text.
+    text = json.dumps(data).replace("<", "\\u003c")
+    try:
+        with replacing(path) as file:
+            file.write(page.replace("/*script*/", script).replace("/*data*/", text).encode())
+    except OSError as error:
+        raise TensmithError(f"cannot write {str(path)!r}: {error.strerror}") from None
+
+
+def _as_json(entry: Entry, depth: int | None) -> dict[str, Any]:
+    is_cut = len(entry.path) == depth and bool(entry.children)
+    return {
+        "name": entry.node.name,
+        **{key: getattr(entry, key) for key in ("time", "count", "flops", "bytes", "floor")},
+        "own": entry.time if is_cut else entry.own_time,
+        "host": 0 if is_cut else entry.host_time,
+        "isLeaf": is_cut or not (entry.node.children or entry.host_time),
+        **{key: entry.text(key) for key in (tree.SOURCE, tree.MODULES, tree.OPERATORS)},
+        "children": [] if is_cut else [_as_json(child, depth) for child in entry.children],
+    }

@@ -1,0 +1,106 @@
+"""Passes what the process does on to the profiles that are running."""
+
+import atexit
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+
+from tensmith.errors import TensmithError
+from tensmith.profiler.attaching import Attachments
+from tensmith.profiler.context import Names
+from tensmith.profiler.recording import Operator, Recording
+from tensmith.profiler.tree import Value
+from tensmith.runtime.observing import Detail, Timing, observers
+
+
+class _Pauses(threading.local):
+    depth = 0
+
+
+class Recorder:
+    """There may be several, as when a script that profiles itself is run by `tensmith profile`."""
+
+    def __init__(self) -> None:
+        self.recordings: tuple[Recording, ...] = ()
+        self._pauses, self._turn = _Pauses(), threading.RLock()
+        self._eager = Attachments(self.is_listening, self._record_operator)
+
+    def begin(self, recording: Recording) -> None:
+        with self._turn:
+            if any(
+                other.path == recording.path for other in self.recordings if not other.is_outermost
+            ):
+                raise TensmithError(
+                    f"{recording.path} is being recorded already: finalize it first"
+                )
+            if not self.recordings:
+                self._eager.begin()
+                observers.append(self)
+                atexit.register(self._end_all)
+            recording.begin()
+            self.recordings += (recording,)
+
+    def end(self, recordings: Sequence[Recording]) -> None:
+        """Each is written, whatever happens to the others."""
+        with self._turn:
+            ending = [recording for recording in self.recordings if recording in recordings]
+            for recording in ending:
+                recording.clock.stop()
+            self._forget(ending)
+        with contextlib.ExitStack() as stack:
+            for recording in ending:
+                stack.callback(recording.write)
+
+    def is_listening(self) -> bool:
+        return self.detail() is not Detail.NONE
+
+    def detail(self) -> Detail:
+        detail = Detail.NONE
+        for recording in () if self._pauses.depth else self.recordings:
+            if recording.clock.is_running:
+                detail = max(detail, recording.detail)
+        return detail
+
+    def record(self, timing: Timing) -> None:
+        for recording in self.recordings:
+            recording.add_call(timing)
+
+    def move(self, old: Names, new: Names, metrics: Mapping[str, Value] | None) -> None:
+        """This thread enters a scope or, with no `metrics`, leaves one."""
+        if not self._pauses.depth:
+            self._eager.attach()
+            for recording in self.recordings:
+                recording.move(old, new, metrics)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self._pauses.depth += 1
+        try:
+            with self._eager.lifted():
+                yield
+        finally:
+            self._pauses.depth -= 1
+
+    def _record_operator(self, operator: Operator) -> None:
+        for recording in self.recordings:
+            recording.add_operator(operator)
+
+    def _forget(self, recordings: Sequence[Recording]) -> None:
+        self.recordings = tuple(x for x in self.recordings if x not in recordings)
+        if recordings and not self.recordings:
+            atexit.unregister(self._end_all)
+            observers.clear()
+            self._eager.end()
+
+    def _end_all(self) -> None:
+        self.end(self.recordings)
+
+    def _after_fork(self) -> None:
+        """A child must not write over its parent's file."""
+        self._turn = threading.RLock()
+        self._forget(self.recordings)
+
+
+RECORDER = Recorder()
+os.register_at_fork(after_in_child=RECORDER._after_fork)

@@ -1,0 +1,200 @@
+"""One running profile. Each thread adds to totals of its own, which are joined at the end."""
+
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tensmith.errors import TensmithError
+from tensmith.profiler import tree
+from tensmith.profiler.context import DEEPEST, SCOPES, Names, python_frames
+from tensmith.profiler.hatchet import write_hatchet
+from tensmith.profiler.steps import describe_step
+from tensmith.profiler.trace import Trace
+from tensmith.profiler.tree import Node, Value
+from tensmith.runtime.files import check_writable
+from tensmith.runtime.observing import Detail, Timing, Workload
+
+CONTEXTS = ("shadow", "python")
+SUFFIXES = {"tree": ".hatchet", "trace": ".chrome_trace"}  # by kind of data
+
+_MOST_PENDING = 64  # workloads whose totals are not yet in a thread's tree
+
+
+def now() -> int:
+    """By the runtime's clock."""
+    return time.clock_gettime_ns(time.CLOCK_MONOTONIC)
+
+
+class Operator(NamedTuple):
+    """One call of an eager operator."""
+
+    name: str
+    start: int
+    end: int
+    flops: int
+    bytes: int
+    bits: int
+    threads: int
+
+
+class Clock:
+    """Counts the nanoseconds for which a profile has been active."""
+
+    def __init__(self) -> None:
+        self._state: tuple[int, int | None] = 0, None  # the count, and since when it has grown
+
+    @property
+    def is_running(self) -> bool:
+        return self._state[1] is not None
+
+    def read(self) -> int:
+        count, since = self._state
+        return count if since is None else count + now() - since
+
+    def stop(self) -> None:
+        self._state = self.read(), None
+
+    def resume(self) -> None:
+        self._state = self.read(), now()
+
+
+@dataclass(slots=True)
+class _Calls:
+    nanoseconds: np.ndarray  # for each step
+    count: int = 0
+
+
+class _Lane:
+    """What one thread has done. Its lock is only ever contended as the profile ends."""
+
+    def __init__(self, mark: int, is_first: bool) -> None:
+        self.thread, self.lock = threading.current_thread(), threading.RLock()
+        self.root, self.threads = Node(tree.ROOT), 1
+        self.scopes, self._mark, self._is_first = SCOPES.get()[:DEEPEST], mark, is_first
+        # For each scope: its time outside the scopes in it, less that of its steps and operators.
+        self.host = Counter[Names]()
+        self.pending: dict[tuple[Names, Names, Workload], _Calls] = {}
+
+    def charge(self, scopes: Names, mark: int) -> None:
+        """Outside any scope, only the first thread's time counts. Others may be idle."""
+        if scopes or self._is_first:
+            self.host[scopes] += mark - self._mark
+        self._mark = mark
+
+    def settle_calls(self) -> None:
+        for (scopes, frames, workload), calls in self.pending.items():
+            self.host[scopes] -= int(calls.nanoseconds.sum())
+            self.threads = max(self.threads, workload.threads)
+            for number, nanoseconds in enumerate(calls.nanoseconds.tolist()):
+                names, metrics = describe_step(workload, number, calls.count)
+                self.root.at((*scopes, *frames, *names)).add({tree.TIME: nanoseconds, **metrics})
+        self.pending.clear()
+
+    def finish(self, mark: int) -> Node:
+        with self.lock:
+            self.charge(self.scopes if self.thread.is_alive() else (), mark)
+            self.settle_calls()
+            for scopes, nanoseconds in self.host.items():
+                if nanoseconds > 0:
+                    self.root.at(scopes).add({tree.TIME: nanoseconds, tree.HOST_TIME: nanoseconds})
+            root, self.root = self.root, Node(tree.ROOT)
+            self.host.clear()
+            return root
+
+
+class Recording:
+    def __init__(self, name: object, context: str, data: str, is_outermost: bool = False) -> None:
+        """The outermost one is the command's, which the script's own `finalize` leaves running."""
+        if context not in CONTEXTS:
+            raise TensmithError(f"context must be {' or '.join(CONTEXTS)}, got {context!r}")
+        if not isinstance(data, str) or data not in SUFFIXES:
+            raise TensmithError(f"data must be {' or '.join(SUFFIXES)}, got {data!r}")
+        text = os.fsdecode(name) if isinstance(name, str | os.PathLike) else ""
+        if not text or text.endswith(os.sep) or "\0" in text:
+            raise TensmithError(f"a profile's name must be the path of a file, got {name!r}")
+        path = Path(text.removesuffix(SUFFIXES[data]) + SUFFIXES[data])
+        check_writable(path)
+        self.path, self.is_outermost = path.absolute(), is_outermost
+        self.clock, self._has_frames = Clock(), context == "python"
+        self._trace = Trace() if data == "trace" else None
+        self.detail = Detail.THREADS if self._trace else Detail.STEPS
+        self._own, self._turn = threading.local(), threading.RLock()
+        self._lanes: list[_Lane] = []
+        self._finished, self._threads = Node(tree.ROOT), 1
+
+    def begin(self) -> None:
+        self._lane(is_first=True)
+        self.clock.resume()
+
+    def move(self, old: Names, new: Names, metrics: Mapping[str, Value] | None) -> None:
+        lane = self._lane()
+        with lane.lock:
+            lane.charge(old, self.clock.read())
+            lane.scopes = new
+            if metrics is not None and self.clock.is_running:
+                lane.root.at(new).add({tree.ENTRIES: 1, **metrics})
+        if self._trace:
+            self._trace.move(old, new, metrics, now(), self.clock.is_running)
+
+    def add_call(self, timing: Timing) -> None:
+        if not self.clock.is_running:
+            return
+        lane, frames = self._lane(), python_frames() if self._has_frames else ()
+        if self._trace:
+            self._trace.add_call(timing, frames)
+            return
+        key = SCOPES.get()[:DEEPEST], frames, timing.workload
+        with lane.lock:
+            if (calls := lane.pending.get(key)) is None:
+                if len(lane.pending) == _MOST_PENDING:
+                    lane.settle_calls()
+                calls = lane.pending[key] = _Calls(np.zeros_like(timing.steps))
+            calls.nanoseconds += timing.steps
+            calls.count += 1
+
+    def add_operator(self, operator: Operator) -> None:
+        if not self.clock.is_running:
+            return
+        lane, frames = self._lane(), python_frames() if self._has_frames else ()
+        metrics = tree.work(1, operator.flops, operator.bytes, operator.bits)
+        if self._trace:
+            self._trace.add_operator(operator.name, operator.start, operator.end, metrics, frames)
+            return
+        scopes, nanoseconds = SCOPES.get()[:DEEPEST], operator.end - operator.start
+        with lane.lock:
+            lane.root.at((*scopes, *frames, operator.name)).add({tree.TIME: nanoseconds, **metrics})
+            lane.host[scopes] -= nanoseconds
+            lane.threads = max(lane.threads, operator.threads)
+
+    def write(self) -> None:
+        try:
+            if self._trace:
+                self._trace.write(self.path, now())
+                return
+            with self._turn:
+                self._retire(list(self._lanes))
+            write_hatchet(self.path, self._finished, self._threads)
+        except OSError as error:
+            raise TensmithError(f"cannot write {str(self.path)!r}: {error.strerror}") from None
+
+    def _lane(self, is_first: bool = False) -> _Lane:
+        lane: _Lane | None = getattr(self._own, "lane", None)
+        if lane is None:
+            lane = self._own.lane = _Lane(self.clock.read(), is_first)
+            with self._turn:  # So a server with a thread for each request takes no more memory.
+                self._retire([other for other in self._lanes if not other.thread.is_alive()])
+                self._lanes.append(lane)
+        return lane
+
+    def _retire(self, lanes: list[_Lane]) -> None:
+        for lane in lanes:
+            self._finished.merge(lane.finish(self.clock.read()))
+            self._threads = max(self._threads, lane.threads)
+            self._lanes.remove(lane)

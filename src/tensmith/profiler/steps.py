@@ -1,0 +1,25 @@
+"""A native step in the model's own terms."""
+
+import itertools
+
+from tensmith.profiler import tree
+from tensmith.profiler.context import Names
+from tensmith.runtime.observing import Workload
+
+
+def describe_step(
+    workload: Workload, number: int, count: int
+) -> tuple[Names, dict[str, tree.Value]]:
+    """Its path, which leads through the module that holds all of it, and `count` runs' metrics."""
+    step, cost = workload.steps[number], workload.costs[number]
+    levels = zip(*(module.split(".") for module in step.modules), strict=False)
+    parent = [names[0] for names in itertools.takewhile(lambda x: len(set(x)) == 1, levels)]
+    positions = dict.fromkeys(origin.position for origin in step.origins if origin.position)
+    return (*filter(None, parent), f"{step.name}#{number}"), {
+        **tree.work(count, cost.flops, cost.bytes, cost.bits),
+        tree.WEIGHT_BYTES: count * cost.weight_bytes,
+        tree.MODEL_BYTES: workload.weight_bytes,
+        tree.SOURCE: ", ".join(positions),
+        tree.MODULES: ", ".join(filter(None, step.modules)),
+        tree.OPERATORS: ", ".join(dict.fromkeys(step.ops)),
+    }

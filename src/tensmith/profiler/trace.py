@@ -1,0 +1,130 @@
+"""A profile as a timeline, in Chrome's trace format."""
+
+import json
+import os
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensmith.profiler.context import Names
+from tensmith.profiler.steps import describe_step
+from tensmith.profiler.tree import Value
+from tensmith.runtime.files import replacing
+from tensmith.runtime.observing import Timing
+
+MAX_EVENTS = 1_000_000
+
+_FIRST_WORKER = 1 << 24  # as a thread's id; real ones are smaller
+
+
+class _Span(NamedTuple):
+    lane: int
+    category: str
+    name: str
+    start: int
+    end: int
+    details: Mapping[str, Any]
+
+
+class Trace:
+    """A call is kept as the runtime gave it, and becomes events only when it is written."""
+
+    def __init__(self) -> None:
+        self._spans: list[_Span] = []
+        self._calls: list[tuple[int, Timing, Names]] = []
+        self._open: dict[tuple[int, Names], list[_Span]] = {}  # the scopes that threads are in
+        self._lanes: dict[int, str] = {}
+        self._events = 0
+
+    def move(
+        self, old: Names, new: Names, metrics: Mapping[str, Value] | None, now: int, is_active: bool
+    ) -> None:
+        lane = self._lane()
+        if metrics is None and (entered := self._open.get((lane, old))):
+            self._spans.append(entered.pop()._replace(end=now))
+        elif metrics is not None and is_active and self._has_room(1):
+            span = _Span(lane, "scope", new[-1], now, now, metrics)
+            self._open.setdefault((lane, new), []).append(span)
+
+    def add_operator(
+        self, name: str, start: int, end: int, metrics: Mapping[str, Value], frames: Names
+    ) -> None:
+        if self._has_room(1):
+            self._spans.append(
+                _Span(self._lane(), "operator", name, start, end, _with(metrics, frames))
+            )
+
+    def add_call(self, timing: Timing, frames: Names) -> None:
+        if self._has_room(len(timing.steps) + (0 if timing.shares is None else len(timing.shares))):
+            self._calls.append((self._lane(), timing, frames))
+
+    def write(self, path: Path, now: int) -> None:
+        spans = list(self._spans)
+        spans += [x._replace(end=now) for entered in list(self._open.values()) for x in entered]
+        for call in list(self._calls):
+            spans += self._spans_of(*call)
+        spans.sort(key=lambda span: (span.start, -span.end))
+        with replacing(path) as file:
+            file.write(b'{"displayTimeUnit":"ns","traceEvents":[')
+            for number, event in enumerate(self._events_of(spans)):
+                file.write(b"," * bool(number) + b"\n" + json.dumps(event).encode())
+            file.write(b"\n]}\n")
+        if self._events > MAX_EVENTS:
+            warnings.warn(f"{path} has only the first {MAX_EVENTS:,} events", stacklevel=1)
+
+    def _has_room(self, events: int) -> bool:
+        self._events += events
+        return self._events <= MAX_EVENTS
+
+    def _lane(self) -> int:
+        lane = threading.get_native_id()
+        if self._events <= MAX_EVENTS:
+            self._lanes[lane] = threading.current_thread().name
+        return lane
+
+    def _spans_of(self, lane: int, timing: Timing, frames: Names) -> Iterator[_Span]:
+        """The steps in the caller's lane, and what each thread did of them in its own."""
+        ends, names = timing.start + timing.steps.cumsum(), []
+        starts = ends - timing.steps
+        bounds = list(zip(starts.tolist(), ends.tolist(), strict=True))
+        for number, (start, end) in enumerate(bounds):
+            (*_, name), metrics = describe_step(timing.workload, number, 1)
+            names.append(name)
+            yield _Span(lane, "step", name, start, end, _with(metrics, frames))
+        for thread, start, end, tasks in () if timing.shares is None else timing.shares.tolist():
+            number = min(int(np.searchsorted(ends, (start + end) // 2)), len(ends) - 1)
+            # The steps' times are laid end to end from a start that was read a moment early.
+            start, end = (min(max(x, bounds[number][0]), bounds[number][1]) for x in (start, end))
+            own = _FIRST_WORKER + thread if thread else lane
+            self._lanes.setdefault(own, f"worker {thread}")
+            yield _Span(own, "tasks", names[number], start, end, {"tasks": tasks})
+
+    def _events_of(self, spans: list[_Span]) -> Iterator[dict[str, Any]]:
+        process, origin = os.getpid(), spans[0].start if spans else 0
+        for lane, name in list(self._lanes.items()):
+            yield {
+                "ph": "M",
+                "pid": process,
+                "tid": lane,
+                "name": "thread_name",
+                "args": {"name": name},
+            }
+        for span in spans:
+            yield {
+                "ph": "X",
+                "pid": process,
+                "tid": span.lane,
+                "cat": span.category,
+                "name": span.name,
+                "ts": (span.start - origin) / 1e3,
+                "dur": (span.end - span.start) / 1e3,
+                "args": dict(span.details),
+            }
+
+
+def _with(metrics: Mapping[str, Value], frames: Names) -> Mapping[str, Any]:
+    return {**metrics, "call_stack": frames} if frames else metrics

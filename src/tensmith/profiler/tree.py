@@ -1,0 +1,76 @@
+"""A profile's tree, and the names of its metrics."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+Value: TypeAlias = int | float | str
+
+ROOT = "ROOT"
+
+# Proton's names.
+TIME, COUNT, FLOPS, BYTES = "time (ns)", "count", "flops", "bytes"
+DEVICE_ID, DEVICE_TYPE = "device_id", "device_type"
+WIDTHS = (8, 16, 32, 64)  # There is a metric such as `flops32` for each.
+# Ours.
+HOST_TIME = "host_time (ns)"  # the part of a scope's time that no step or operator accounts for
+WEIGHT_BYTES = "weight_bytes"
+ENTRIES = "entries"  # into a scope
+MODEL_BYTES = "model_bytes"  # of all the weights of a step's model
+SOURCE, MODULES, OPERATORS = "source", "modules", "operators"
+
+# Numbers that mean nothing when added to those of other nodes.
+OWN = (ENTRIES, MODEL_BYTES)
+# A scope may add to `flops` and `bytes`, as in Proton. `name` and `type` are columns in Hatchet.
+RESERVED = (TIME, HOST_TIME, COUNT, DEVICE_ID, DEVICE_TYPE, *OWN, "name", "type", "node", "time")
+
+
+@dataclass(eq=False)
+class Node:
+    """It holds only its own values. Readers add up those of its children."""
+
+    name: str
+    metrics: dict[str, Value] = field(default_factory=dict)
+    children: dict[str, "Node"] = field(default_factory=dict)
+
+    def at(self, names: Iterable[str]) -> "Node":
+        """The node at the end of this path, which is made if it is missing."""
+        node = self
+        for name in names:
+            node = node.children.get(name) or node.children.setdefault(name, Node(name))
+        return node
+
+    def add(self, metrics: Mapping[str, Value]) -> None:
+        for name, value in metrics.items():
+            old = self.metrics.get(name)
+            if isinstance(value, str) or isinstance(old, str | None) or name == MODEL_BYTES:
+                self.metrics[name] = value
+            else:
+                self.metrics[name] = old + value
+
+    def merge(self, other: "Node") -> None:
+        self.add(other.metrics)
+        for name, child in other.children.items():
+            self.at([name]).merge(child)
+
+    def walk(self) -> Iterator["Node"]:
+        waiting = [self]
+        while waiting:
+            yield (node := waiting.pop())
+            waiting += node.children.values()
+
+    def number(self, name: str) -> float:
+        value = self.metrics.get(name, 0)
+        return 0 if isinstance(value, str) else value
+
+
+def work(count: int, flops: int, size: int, bits: int) -> dict[str, Value]:
+    """The metrics of a leaf that ran `count` times, all but its time."""
+    return {
+        COUNT: count,
+        FLOPS: count * flops,
+        f"{FLOPS}{bits if bits in WIDTHS else 32}": count * flops,
+        BYTES: count * size,
+        DEVICE_ID: "0",
+        DEVICE_TYPE: "CPU",
+    }
