@@ -106,8 +106,8 @@ def test_the_memory_of_statistics_does_not_grow():
     observer, rng, sizes = Observer(1), np.random.default_rng(0), []
     tracemalloc.start()
     for _ in range(2):
-        for _ in range(200):
-            observer.add(rng.standard_normal((1, 8, 40, 40), np.float32))
+        for number in range(200):
+            observer.add(number, rng.standard_normal((1, 8, 40, 40), np.float32))
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert sizes[1] < 1.02 * sizes[0]

@@ -29,6 +29,7 @@ def test_a_network_stays_in_integers_through_adds_concats_and_pools():
     model, x = Convnet(), images(4)
     fast = tensmith.compile(model, (x,), precision="int8", calibration=[images(64)])
     assert_all_integer(fast)
+    assert [step.modules.count("stem.2") for step in fast.plan].count(1) == 1
     assert 1e-4 < relative(fast(x), model(x)) < ERRORS["int8"]
 
 

@@ -60,7 +60,7 @@ def test_a_build_is_host_time_and_eager_operators_are_leaves():
     root = read("p")
     assert set(root.children) == {"aten.zeros.default", "test"}
     (step,) = root["test"].children.values()
-    assert step.metrics["count"] == 1
+    assert step.metrics["count"] == 1 and step.metrics["source"].startswith("test_recording.py:")
     assert root["test"].metrics[HOST] > 100 * step.metrics[TIME]
     assert torch._C._len_torch_dispatch_stack() == 0
 
@@ -236,14 +236,15 @@ def test_memory_does_not_grow_with_calls_threads_or_loads(saved, loaded):
         for _ in range(3000):
             request(loaded)
         gc.collect()
-        return tracemalloc.get_traced_memory()[0]
+        ours = [tracemalloc.Filter(True, f"*/tensmith/{x}*") for x in ("profiler", "runtime/exec")]
+        return sum(x.size for x in tracemalloc.take_snapshot().filter_traces(ours).traces)
 
     profiler.start("p")
     tracemalloc.start()
-    first, second, third = (held_after_more() for _ in range(3))
+    first, _, third = (held_after_more() for _ in range(3))
     tracemalloc.stop()
     profiler.finalize()
-    assert third - second < 20_000 < first
+    assert first > 0 and third - first < 20_000
     assert read("p")["request"]["head"].total("count") == 3 * 3198
 
 

@@ -111,7 +111,7 @@ def test_the_tree_and_the_ranking(view, handmade):
         "copy 2.50 ms 25.0% 1 8.0 80%",
         "dot 500.0 us 5.0% 1 100.0 25%",
         "",
-        "time share count GFLOP/s GB/s roofline ranked source",
+        "time share count GFLOP/s GB/s roofline ranked source fuses",
         "4.00 ms 40.0% 2 50.0 0.2 50% serve.conv m.py:3",
         "3.00 ms 30.0% serve (host)",
         "2.50 ms 25.0% 1 8.0 80% serve.deep.copy",

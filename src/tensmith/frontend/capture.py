@@ -130,7 +130,10 @@ def _capture(
         ]
         marked = (dynamic.markers(axes, len(examples)),) if axes else None
         try:
-            program = torch.export.export(flat, (examples,), dynamic_shapes=marked, strict=False)
+            with fx.traceback.preserve_node_meta():  # or the nodes would lose their source notes
+                program = torch.export.export(
+                    flat, (examples,), dynamic_shapes=marked, strict=False
+                )
         except internals.ExportRefusal as refusal:
             dynamic.explain_fixed(axes, str(refusal))
             raise

@@ -23,14 +23,6 @@ def _memory(node: object) -> set[int]:
     return {internals.memory_of(x) for x in examples if isinstance(x, Tensor) and not x.is_sparse}
 
 
-class _Noting(fx.Interpreter):
-    """Hands each node's notes, with its module and line, on to what is traced of it."""
-
-    def run_node(self, n: fx.Node) -> Any:
-        with fx.traceback.annotate(n.meta.get("custom", {})):
-            return super().run_node(n)
-
-
 class Aliases:
     def __init__(self, module: fx.GraphModule) -> None:
         self.module = module
@@ -59,7 +51,7 @@ class Aliases:
 
     def compute(self, arguments: Sequence[Any]) -> list[Any]:
         """The results that have memory of their own. This is what is traced."""
-        interpreter = _Noting(self.module, garbage_collect_values=False)
+        interpreter = fx.Interpreter(self.module, garbage_collect_values=False)
         interpreter.extra_traceback = False
         interpreter.run(*arguments)
         return [interpreter.env[node] for node in self.computed]

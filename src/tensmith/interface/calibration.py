@@ -1,5 +1,6 @@
 """Runs data through a float graph, once, to learn the ranges of its activations."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -77,7 +78,7 @@ def calibrate(
 ) -> Calibration:
     """Only the inputs of the modules that `is_wanted` have to be finite."""
     observers: dict[Hashable, Observer] = {}
-    held: list[Sample] = []
+    held, numbers = list[Sample](), itertools.count()
     waiting, count = None, 0  # The latest sample, which is held out if no other has been.
     for count, sample in enumerate(samples, 1):
         copy = replace(sample, tensors=[tensor.clone() for tensor in sample.tensors])
@@ -86,19 +87,21 @@ def calibrate(
             held.append(copy)
             continue
         if waiting:
-            _observe(graphs, waiting, observers, is_wanted)
+            _observe(graphs, waiting, next(numbers), observers, is_wanted)
         waiting = copy
     if waiting and not held and count > 2 - must_hold_out:
         held.append(waiting)
     elif waiting:
-        _observe(graphs, waiting, observers, is_wanted)
-    profiles = {name: profile for name, x in observers.items() if (profile := x.profile())}
+        _observe(graphs, waiting, next(numbers), observers, is_wanted)
+    freaks = {number for observer in observers.values() for number in observer.freaks()}
+    profiles = {name: profile for name, x in observers.items() if (profile := x.profile(freaks))}
     return Calibration(profiles, held)
 
 
 def _observe(
     graphs: Graphs,
     sample: Sample,
+    number: int,
     observers: dict[Hashable, Observer],
     is_wanted: Callable[[str], bool],
 ) -> None:
@@ -112,7 +115,7 @@ def _observe(
     def look(node: Node, value: Array) -> Array:
         for site in sites.get(node, ()):
             observer = observers.setdefault(layers.names[site], Observer(site.axis))
-            if not observer.add(value):
+            if not observer.add(number, value):
                 readers = [x.module for x in layers.readers.get(site, ()) if is_wanted(x.module)]
                 if readers:
                     raise TensmithError(

@@ -82,7 +82,11 @@ def _afresh(g: GraphBuilder, node: Node) -> Node:
     x = Coded.of(node)
     if x is None or not x.is_bytes or known(x.codes) is not None:
         return node
-    own, g.origins = g.origins, node.origins
+    # What made the codes is no part of this reader.
+    own, g.origins = (
+        g.origins,
+        tuple(o for o in node.origins if o not in x.codes.origins) or g.origins,
+    )
     result, g.origins = x.build(g), own
     return result
 

@@ -45,9 +45,9 @@ def precision_of(layer: Layer, layers: Layers, recipe: Recipe) -> str:
     if wanted == "int8":
         is_calibrated = layer.source and layers.names[layer.source] in recipe.profiles
         return wanted if is_calibrated or not is_conv else "fp32"
-    # A convolution with few channels for each output has few weights, and leaves words empty.
-    fewest = 2 if wanted == "bf16" else 4
-    return "fp32" if is_conv and layer.weights.shape[1] < fewest else wanted
+    # With few channels for each output, words would be part empty. Only a large window repays that.
+    channels, terms = layer.weights.shape[1], layer.weights[0].size
+    return "fp32" if is_conv and channels < 4 and (channels == 1 or terms < 64) else wanted
 
 
 class _Quantiser:

@@ -39,11 +39,10 @@ class Observer:
     """Deals samples out to buckets, so that the buckets can outvote one that holds an outlier."""
 
     def __init__(self, axis: int) -> None:
-        self._axis, self._count = axis, 0
-        self._buckets: list[Profile] = []
-        self._random = np.random.default_rng(0)
+        self._axis, self._random = axis, np.random.default_rng(0)
+        self._buckets: dict[int, Profile] = {}
 
-    def add(self, values: Array) -> bool:
+    def add(self, sample: int, values: Array) -> bool:
         """Tells whether the values are finite. If not, they are left out."""
         if not values.size:
             return True
@@ -61,23 +60,24 @@ class Observer:
         )
         if not (np.isfinite(new.low).all() and np.isfinite(new.high).all()):
             return False
-        if len(self._buckets) < _BUCKETS:
-            self._buckets.append(new)
-        else:
-            old = self._buckets[self._count % _BUCKETS]
-            self._count, old.count = self._count + 1, old.count + places
+        if (old := self._buckets.setdefault(sample % _BUCKETS, new)) is not new:
+            old.count += places
             old.low, old.high = np.minimum(old.low, new.low), np.maximum(old.high, new.high)
             old.mean += (new.mean - old.mean) * places / old.count
             replaced = self._random.random(count) * old.count < places
             old.rows[replaced] = rows[replaced]
         return True
 
-    def profile(self) -> Profile | None:
+    def freaks(self) -> set[int]:
+        peaks = sorted(bucket.peak for bucket in self._buckets.values() if bucket.peak) or [0.0]
+        return {n for n, x in self._buckets.items() if x.peak > _FREAK * peaks[len(peaks) // 2]}
+
+    def profile(self, suspects: set[int]) -> Profile | None:
+        """A sample that is a freak in one tensor spoils the others too, though it may not show."""
         if not self._buckets:
             return None
-        peaks = [bucket.peak for bucket in self._buckets if bucket.peak] or [0.0]
-        usual = sorted(peaks)[len(peaks) // 2]
-        kept = [bucket for bucket in self._buckets if bucket.peak <= _FREAK * usual]
+        left_out = suspects if 4 * len(suspects) <= len(self._buckets) else self.freaks()
+        kept = [bucket for number, bucket in self._buckets.items() if number not in left_out]
         return Profile(
             np.min([bucket.low for bucket in kept], 0),
             np.max([bucket.high for bucket in kept], 0),

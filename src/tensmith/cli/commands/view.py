@@ -42,11 +42,11 @@ def main(arguments: argparse.Namespace) -> None:
     show_table(("tree", *_FIGURES, "own host time"), rows, (*_FIGURES, "own host time"))
     say()
     rows = [
-        (*_figures(_alone(entry), root), _title(entry), entry.text(tree.SOURCE).partition(", ")[0])
+        (*_figures(_alone(entry), root), _title(entry), *_whereabouts(entry))
         for entry in ranked(root)
         if wanted.shows(entry)
     ]
-    show_table((*_FIGURES, "ranked", "source"), rows[: arguments.top], _FIGURES)
+    show_table((*_FIGURES, "ranked", "source", "fuses"), rows[: arguments.top], _FIGURES)
     say()
     say(remark)
 
@@ -70,6 +70,14 @@ def _alone(entry: Entry) -> Entry:
 
 def _title(entry: Entry) -> str:
     return (".".join(entry.path) or entry.node.name) + " (host)" * bool(entry.host_time)
+
+
+def _whereabouts(entry: Entry) -> tuple[str, str]:
+    """The first line of a step, and the ends of its list of modules if it has several."""
+    modules = entry.text(tree.MODULES).split(", ")
+    if len(modules) > 3:
+        modules = [modules[0], f"{len(modules) - 2} more", modules[-1]]
+    return entry.text(tree.SOURCE).partition(", ")[0], ", ".join(modules) * (len(modules) > 1)
 
 
 def _figures(entry: Entry, root: Entry) -> Sequence[str]:

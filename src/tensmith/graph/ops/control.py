@@ -102,7 +102,8 @@ class Loop(Control):
 
     def flops(self, result: TensorType, *operands: TensorType) -> Size:
         """None are counted where the data decides how many turns there are."""
-        return (self.limit or 0) * total(node.flops for node in self.graphs[0].nodes)
+        turns = 0 if self.limit is None else self.limit
+        return turns * total(node.flops for node in self.graphs[0].nodes)
 
 
 @dataclass(frozen=True)
