@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 import tensmith
 from benchmarks import models
 from benchmarks.engines import Settings, with_tensmith
@@ -16,6 +18,7 @@ from tensmith.cli.timing import wait_until_idle
 from tensmith.profiler import tree
 from tensmith.profiler.hatchet import read_hatchet
 from tensmith.quant.recipe import PRECISIONS
+from tensmith.runtime.executable import Executable
 from tensmith.runtime.threads import default_threads
 
 PAIRS, CALLS = 200, 10
@@ -38,15 +41,28 @@ def show_cost(label: str, call: Callable[[], object], name: Path, data: str) -> 
         timed(call)
         off = timed(call)
         profiler.start(name, data=data)
-        on = timed(call)
+        call()  # The first pays for the profile's start.
+        with profiler.scope("timed"):
+            on = timed(call)
         profiler.finalize()
         ratios.append(statistics.median(on) / statistics.median(off))
         if data == "tree":
-            nodes = read_hatchet(name.with_suffix(".hatchet")).root.walk()
+            nodes = read_hatchet(name.with_suffix(".hatchet")).root.children["timed"].walk()
             steps = sum(x.number(tree.TIME) for x in nodes if tree.OPERATORS in x.metrics)
             shares.append(steps / 1e9 / sum(on))
     share = f"   steps / call {statistics.median(shares):.3f}" if shares else ""
     print(f"{label:26} on / off {statistics.median(ratios):.3f}{share}", flush=True)
+
+
+def show_idle_cost(label: str, executable: Executable, array: np.ndarray) -> None:
+    """With no profile, `run` is `_call` after one test of a list."""
+    hooked, bare = (partial(call, [array]) for call in (executable.run, executable._call))
+    turns = [
+        [statistics.median(timed(x)) for x in (hooked, bare, bare, hooked)] for _ in range(PAIRS)
+    ]
+    print(
+        f"{label:26} off / bare {statistics.median((a + d) / (b + c) for a, b, c, d in turns):.3f}"
+    )
 
 
 def main() -> None:
@@ -64,14 +80,7 @@ def main() -> None:
             show_cost(f"{precision}, file", partial(loaded, array), name, "tree")
             show_cost(f"{precision}, file, trace", partial(loaded, array), name, "trace")
             show_cost(f"{precision}, in process", partial(fast, x), name, "tree")
-        # With no profile, all that is left of the profiler is a scope, and one test before `_call`.
-        executable = loaded._instance.executable
-        hooked = profiler.scope("call")(partial(executable.run, [array]))
-        calls = hooked, partial(executable._call, [array])
-        pairs = [[statistics.median(timed(call)) for call in calls] for _ in range(PAIRS)]
-        print(
-            f"{precision + ', file':26} off / bare {statistics.median(a / b for a, b in pairs):.3f}"
-        )
+        show_idle_cost(f"{precision}, file", loaded._instance.executable, array)
 
 
 if __name__ == "__main__":
