@@ -1,5 +1,7 @@
 """Takes a model through the compiler stage by stage, and compares each stage with eager."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -16,6 +18,7 @@ from tensmith.kernel import interpreter as kernel_interpreter
 from tensmith.kernel.verifier import verify_program
 from tensmith.library.lowering import lower
 from tensmith.options import Options
+from tensmith.quant.quantise import quantise
 from tensmith.quant.recipe import Recipe
 from tensmith.runtime.executable import Executable
 from tensmith.schedule.steps import schedule
@@ -41,8 +44,13 @@ def eager(model, *inputs):
 
 
 def optimised(graph, isa=AVX512, recipe=FLOATS):
-    for rewrite in (*pipeline.FIRST_PASSES, *pipeline.last_passes(recipe, isa.machine(2))):
-        graph = everywhere(rewrite, graph)
+    machine = isa.machine(2)
+    first, last = (
+        [partial(everywhere, rewrite) for rewrite in passes]
+        for passes in (pipeline.FIRST_PASSES, pipeline.last_passes(machine))
+    )
+    for rewrite in (*first, partial(quantise, recipe=recipe, machine=machine), *last):
+        graph = rewrite(graph)
         verify_graph(graph)
     return graph
 

@@ -23,7 +23,6 @@ from tensmith.passes.pack_weights import pack_weights
 from tensmith.passes.share import share_subexpressions
 from tensmith.passes.simplify import simplify
 from tensmith.quant.quantise import quantise
-from tensmith.quant.recipe import Recipe
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.threads import resolve_threads
 from tensmith.schedule.steps import origins, schedule
@@ -45,9 +44,8 @@ FIRST_PASSES: tuple[Pass, ...] = (
 )
 
 
-def last_passes(recipe: Recipe, machine: Machine) -> tuple[Pass, ...]:
+def last_passes(machine: Machine) -> tuple[Pass, ...]:
     return (
-        partial(quantise, recipe=recipe, machine=machine),
         partial(compute_on_codes, codes=machine.codes),
         partial(pack_weights, machine=machine),
         fold_constants,
@@ -76,7 +74,9 @@ def finish(graph: Graph, interface: Interface, options: Options, dump: Dump) -> 
     """Between `prepare` and this, calibration may complete the options' recipe."""
     machine = options.isa.machine(resolve_threads(options.threads))
     log.info("Packing weights")
-    graph = _run(last_passes(options.recipe, machine), graph, dump)
+    graph = quantise(graph, options.recipe, machine)  # but not inside loops and branches
+    dump.write("quantise.txt", partial(format_graph, graph))
+    graph = _run(last_passes(machine), graph, dump)
 
     log.info("Generating kernels")
     plan = schedule(graph, machine)

@@ -1,5 +1,6 @@
 """Calibration data, and the ranges that come of it."""
 
+import copy
 import tracemalloc
 import weakref
 
@@ -77,7 +78,66 @@ def test_an_outlier_in_the_data_costs_little(freak):
     model, data, x = Convnet(), images(32), images(8)
     clean = relative(quantised(model, (x[:1],), [data])(x), model(x))
     freak(data)
-    assert relative(quantised(model, (x[:1],), [data])(x), model(x)) < 1.5 * clean
+    with pytest.warns(UserWarning, match="Left out of the ranges"):
+        assert relative(quantised(model, (x[:1],), [data])(x), model(x)) < 1.5 * clean
+
+
+def test_a_loud_minority_is_no_outlier():
+    model, data = small(), images(32)
+    data[12:] /= 20
+    assert relative(quantised(model, (data[:1],), [data])(data[:1]), model(data[:1])) < 0.03
+
+
+def test_state_is_carried_from_sample_to_sample():
+    class Leaky(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b, self.h = nn.Linear(8, 8), nn.Linear(8, 8), nn.Buffer(torch.zeros(4, 8))
+
+        def forward(self, x):
+            return self.b(self.h.copy_(0.95 * self.h + self.a(x)))
+
+    model, data = Leaky().requires_grad_(False), list(torch.randn(40, 4, 8))
+    twin, fast = copy.deepcopy(model), quantised(model, (data[0],), data)
+    assert not model.h.any()
+    assert max(relative(fast(x), twin(x)) for x in data) < 0.04
+
+
+def test_only_channels_get_scales_of_their_own():
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b, self.c = nn.Linear(8, 16), nn.Linear(8, 16), nn.Conv1d(16, 4, 1)
+
+        def forward(self, x):
+            y = nn.functional.silu(self.a(x)) * self.b(x)
+            return self.c(y.mT + y.flatten(1).tanh().view_as(y).mT)
+
+    model, axes = Gated(), {1: torch.export.Dim("L", max=99)}
+    data = [torch.randn(8, length, 8) for length in (30, 20, 50)]
+    fast = tensmith.compile(model, precision="int8", calibration=data, dynamic_shapes=(axes,))
+    x = torch.randn(2, 1, 8).repeat(1, 41, 1)
+    assert torch.equal(fast(x), fast(x)[..., :1].expand(-1, -1, 41))
+    assert relative(fast(data[0][:2]), model(data[0][:2])) < 0.04
+
+
+def test_a_loop_stays_in_floats_and_a_model_of_nothing_else_warns():
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.memory, self.head = nn.GRU(8, 16, batch_first=True), nn.Linear(16, 4)
+
+        def forward(self, x):
+            return self.head(self.memory(x)[0])
+
+    model, data = (
+        Tagger(),
+        np.random.default_rng(0).standard_normal((8, 5, 8)).astype(np.longdouble),
+    )
+    fast = quantised(model, (torch.ones(1, 5, 8),), [data])
+    assert 0 < fast.report().error < 0.03
+    with pytest.warns(UserWarning, match="nothing became int8"):
+        tensmith.compile(model.head.double(), (torch.ones(16).double(),), precision="int8")
 
 
 def test_bias_correction_takes_out_the_mean_of_the_error():

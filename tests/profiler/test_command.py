@@ -87,7 +87,7 @@ def test_a_script_runs_as_it_does_alone(ending):
     assert list(read("tensmith").children) == ["at exit"] * (ending != "if")
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -15)])
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, -2), (signal.SIGTERM, -15)])
 def test_the_profile_is_written_when_the_script_is_interrupted(number, status):
     write(
         "script.py",

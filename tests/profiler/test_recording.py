@@ -1,6 +1,7 @@
 """`tensmith.profiler`."""
 
 import asyncio
+import contextvars
 import gc
 import json
 import threading
@@ -77,6 +78,110 @@ def test_eager_products_have_the_flops_that_pytorch_counts(mode):
     profiler.finalize()
     torch.testing.assert_close(result, expected)
     assert read("p").total("flops") == counter.get_total_flops()
+
+
+class Image(torch.Tensor):
+    pass
+
+
+def inferring(function):
+    return torch.inference_mode()(function)
+
+
+def version_after_foreach(x):
+    torch._foreach_add_([x], 1)
+    return torch.tensor(x._version > 0)
+
+
+@inferring
+def under_autocast(x):
+    with torch.autocast("cpu"):
+        return torch.einsum("ij,jk", x, x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.linalg.pinv(torch.complex(x, x.T)),
+        inferring(lambda x: torch.linalg.vecdot(*[torch.complex(x, x.T)] * 2)),
+        inferring(lambda x: torch.fft.hfft(torch.complex(x, x.T))),
+        lambda x: x.as_subclass(Image) + 1,
+        lambda x: torch.func.jvp(lambda y: y * x, (x,), (x,))[1],
+        version_after_foreach,
+        under_autocast,
+    ],
+)
+def test_watching_changes_no_result(function):
+    x = torch.randn(4, 4)
+    expected = function(x.clone())
+    profiler.start("p")
+    result = function(x.clone())
+    profiler.finalize()
+    torch.testing.assert_close(result, expected)
+    assert type(result) is type(expected)
+
+
+def test_a_thread_that_deactivates_has_no_mode():
+    profiler.start("p")
+    profiler.deactivate()
+    image = Image([1.0, 2.0])
+    profiler.activate()
+    image.neg()
+    profiler.finalize()
+    assert list(read("p").children) == ["aten.neg.default"]
+
+
+def test_an_operator_counts_only_the_bytes_that_it_touches():
+    x, row, index = torch.ones(100, 100), torch.ones(1, 100), torch.tensor([3])
+    profiler.start("p")
+    x.t_(), x.new_zeros(1), x.index_copy_(0, index, row), x.view(-1, 100), x + row.expand(100, 100)
+    profiler.finalize()
+    sizes = {name.split(".")[1]: x.total("bytes") for name, x in read("p").children.items()}
+    assert sizes == {
+        "t_": 0,
+        "new_zeros": 4,
+        "index_copy_": 808,
+        "view": 0,
+        "expand": 0,
+        "add": 80_400,
+    }
+
+
+def test_a_scope_does_not_keep_torch_compile_from_compiling():
+    @scope("outer")
+    def function(x):
+        with scope("inner", {"n": 1}):
+            return x.sin() + 1
+
+    graphs = []
+    torch.compiler.reset()
+    torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)(
+        rows()
+    )
+    assert len(graphs) == 1
+
+
+def test_steps_of_different_models_stay_apart():
+    x = rows()
+    models = tensmith.compile(lambda x: x.sin(), (x,)), tensmith.compile(lambda x: x.exp(), (x,))
+    profiler.start("p")
+    for model in models * 2:
+        model(x)
+    profiler.finalize()
+    assert {x.name: (x.metrics["operators"], x.metrics["count"]) for x in read("p").steps} == {
+        "elementwise#0": ("aten.sin.default", 2),
+        "elementwise#0 (2)": ("aten.exp.default", 2),
+    }
+
+
+def test_an_idle_thread_adds_nothing_to_a_scope_that_it_inherited(clock):
+    profiler.start("p")
+    with ThreadPoolExecutor(1) as pool:
+        with scope("request"):
+            pool.submit(contextvars.copy_context().run, scope("part")(int)).result()
+        clock.append(1000)
+        profiler.finalize()
+    assert (read("p")["request"].total(), read("p").total()) == (0, 1000)
 
 
 def test_torch_compile_fallback_and_the_builder_are_seen():
@@ -273,7 +378,9 @@ def test_the_file_goes_where_the_name_pointed_at_the_start(monkeypatch):
         (lambda: (profiler.start("p"), profiler.start("p.hatchet")), "already"),
         (lambda: scope(print), "must be a string"),
         (lambda: scope("a", {"count": 1}), "'count' cannot be"),
-        (lambda: scope("a", {"n": [1]}), "a number or a string"),
+        (lambda: scope("a", {"n": [1]}), "must be a number"),
+        (lambda: scope("a", {"flops": "many"}), "must be a number"),
+        (lambda: scope("a", {"Time (ms)": 1}), "cannot be"),
         (lambda: scope("a")(lambda: (yield)), "generator"),
     ],
 )
@@ -314,6 +421,23 @@ def test_a_trace_has_a_lane_for_each_worker():
     tasks = [sum(e["args"]["tasks"] for e in shares if is_inside(e, step)) for step in steps]
     assert len(set(tasks)) == 1 and tasks[0] > 3
     assert all(is_inside(e, outer) for e in events)
+
+
+def test_scopes_that_do_not_nest_are_traced_apart():
+    def generator():
+        with scope("first"):
+            yield
+
+    profiler.start("p", data="trace")
+    next(running := generator())
+    with scope("second"):
+        list(running)
+    with scope("third"):
+        pass
+    profiler.finalize()
+    _, *events = json.loads(Path("p.chrome_trace").read_text())["traceEvents"]
+    assert [x["name"] + x["ph"] for x in events] == ["firstX", "secondb", "seconde", "thirdX"]
+    assert events[0]["ts"] + events[0]["dur"] < events[2]["ts"] < events[3]["ts"]
 
 
 def test_a_trace_stops_at_its_limit(loaded, monkeypatch):

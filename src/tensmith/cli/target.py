@@ -12,8 +12,6 @@ from types import ModuleType
 from tensmith.errors import TensmithError
 from tensmith.extras import require
 
-_INTERRUPTED = 130
-
 
 def check_target(name: str) -> None:
     if _is_pytest(name):
@@ -43,7 +41,9 @@ def run_target(words: Sequence[str]) -> object:
     except BaseException as error:
         frames = error.__traceback__ and error.__traceback__.tb_next  # without this one
         sys.excepthook(type(error), error.with_traceback(frames), frames)
-        return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
+        if isinstance(error, KeyboardInterrupt):
+            raise
+        return 1
     return 0
 
 

@@ -24,6 +24,7 @@ class Named:
 class Sample:
     name: str  # of the batch that it is part of
     tensors: Sequence[Tensor]  # in the order of the call's
+    state: Sequence[np.ndarray] = ()  # that the model has when it gets them
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,8 @@ def _pick(template: Any, value: Any, place: str, found: dict[int, Any]) -> None:
 
 def _like(value: Any, example: Tensor, name: str) -> Tensor:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        value = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
+        dtype = value.dtype.newbyteorder("=") if value.itemsize <= 8 else np.float64
+        value = torch.from_numpy(value.astype(dtype, order="C"))
     if not isinstance(value, Tensor) or not is_ordinary(value):
         raise TensmithError(
             f"input {name!r} must be a tensor on the CPU, got {type(value).__name__}"

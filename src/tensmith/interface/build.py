@@ -128,7 +128,10 @@ class Build:
         )
         held_out = self.calibration.held_out if self.calibration else ()
         trials = self._trials(
-            graphs, held_out if data is None else list(samples_of(data, self.call, "report"))
+            graphs,
+            held_out
+            if data is None
+            else list(graphs.in_turn(samples_of(data, self.call, "report"))),
         )
         error = trials.error(self.recipe, self._runner.run)
         return Report(error, len(trials.samples), tuple(trials.damages(self.recipe)))
@@ -152,6 +155,7 @@ class Build:
             if tuner.calibration and not tuner.is_settled:
                 trials = self._trials(graphs, tuner.calibration.held_out)
                 tuner.meet_max_error(trials, real_error)
+            tuner.warn_if_idle(graphs.own)
         return attempts[0] if attempts else build(tuner.recipe)
 
     def _trials(self, graphs: Graphs, samples: Sequence[Sample]) -> Trials:
@@ -164,7 +168,7 @@ class Build:
         )
 
     def _graphs(self, graph: Graph) -> Graphs:
-        return Graphs(graph, self.capture.boundary.state, self._trace)
+        return Graphs(graph, self.capture.boundary, self._trace)
 
     def _trace(self, tensors: Sequence[Tensor]) -> Graph:
         """The float graph for other shapes, in which the axes that differ may vary further."""
@@ -196,7 +200,8 @@ class Build:
             self._refuse_strides(tensors)
         if boundary.updates:
             names, arrays = [name for name, _ in boundary.inputs], [*tensors, *boundary.state]
-            refuse_overlap(names, list(map(to_memory, arrays)), boundary.updates)
+            with internals.unseen_by_modes():
+                refuse_overlap(names, list(map(to_memory, arrays)), boundary.updates)
 
     def run(self, tensors: Sequence[Tensor]) -> Any:
         boundary = self.capture.boundary
@@ -204,7 +209,8 @@ class Build:
             return self.capture.results.build(iter(self._compute(tensors)))
         tensors = [*tensors, *boundary.state]
         results = self._compute(tensors)
-        overwrite([tensors[n] for n in boundary.updates], results[-len(boundary.updates) :])
+        with internals.unseen_by_modes():
+            overwrite([tensors[n] for n in boundary.updates], results[-len(boundary.updates) :])
         return self.capture.results.build(iter(results))
 
     def _compute(self, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -6,18 +6,21 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+import numpy as np
 from torch import Tensor
 
 from tensmith.core.dtypes import Array
 from tensmith.core.symbolic import Symbol, evaluate
 from tensmith.errors import TensmithError
+from tensmith.frontend.capture import Boundary
 from tensmith.frontend.dtypes import to_array
 from tensmith.graph.interpreter import interpret
 from tensmith.graph.ir import Graph, Node, Resolve
 from tensmith.interface.batches import Sample
 from tensmith.interface.evaluation import by_pytorch
+from tensmith.interface.remarks import warn_caller
 from tensmith.quant.layers import Layers
-from tensmith.quant.statistics import Observer, Profile
+from tensmith.quant.statistics import FREAK, Observer, Profile
 
 # Some samples are kept from calibration, so that its error can be measured on them.
 _FIRST_HELD, _HELD_EVERY, _MOST_HELD = 3, 8, 8
@@ -28,14 +31,33 @@ class Graphs:
     """A build's float graph, and others for the shapes of data that it does not take."""
 
     def __init__(
-        self, graph: Graph, state: Sequence[Tensor], trace: Callable[[Sequence[Tensor]], Graph]
+        self, graph: Graph, boundary: Boundary, trace: Callable[[Sequence[Tensor]], Graph]
     ) -> None:
         self.own = Layers(graph)
-        self._all, self._state, self._trace = [self.own], state, trace
+        self._all, self._boundary, self._trace = [self.own], boundary, trace
+
+    def in_turn(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        """Each with the state that those before it leave. The model's own stays as it is."""
+        state = first = [np.array(to_array(x)) for x in self._boundary.state]
+        for sample in samples:
+            if first:
+                try:
+                    sample, state = self._advance(replace(sample, state=state))
+                except TensmithError:  # as when a cache of keys is full
+                    sample, state = self._advance(replace(sample, state=first))
+            yield sample
+
+    def _advance(self, sample: Sample) -> tuple[Sample, list[Array]]:
+        (layers, arrays), updates = self.find(sample), self._boundary.updates
+        with blaming(sample):
+            results = interpret(layers.graph, arrays, by_pytorch)
+        for number, new in zip(updates, results[len(results) - len(updates) :], strict=True):
+            arrays[number] = np.array(new)
+        return sample, arrays[len(sample.tensors) :]
 
     def find(self, sample: Sample) -> tuple[Layers, list[Array]]:
         """A graph that takes the sample, and its inputs."""
-        arrays = list(map(to_array, (*sample.tensors, *self._state)))
+        arrays = [*map(to_array, sample.tensors), *sample.state]
         for layers in self._all:
             if _takes(layers.graph, arrays):
                 return layers, arrays
@@ -80,7 +102,7 @@ def calibrate(
     observers: dict[Hashable, Observer] = {}
     held, numbers = list[Sample](), itertools.count()
     waiting, count = None, 0  # The latest sample, which is held out if no other has been.
-    for count, sample in enumerate(samples, 1):
+    for count, sample in enumerate(graphs.in_turn(samples), 1):
         copy = replace(sample, tensors=[tensor.clone() for tensor in sample.tensors])
         graphs.find(copy)
         if (count - 1) % _HELD_EVERY == _FIRST_HELD and len(held) < _MOST_HELD:
@@ -94,6 +116,11 @@ def calibrate(
     elif waiting:
         _observe(graphs, waiting, next(numbers), observers, is_wanted)
     freaks = {number for observer in observers.values() for number in observer.freaks()}
+    if freaks:
+        warn_caller(
+            f"Left out of the ranges: calibration data that makes values over {FREAK} times the "
+            f"rest, in {len(freaks)} or more samples. If such inputs are real, give more of them."
+        )
     profiles = {name: profile for name, x in observers.items() if (profile := x.profile(freaks))}
     return Calibration(profiles, held)
 

@@ -29,8 +29,8 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 
 def by_pytorch(node: Node, resolve: Resolve, operands: Sequence[Array]) -> Array:
     """Integer sums go through float32, which is close enough to tell their error."""
-    function = _function_for(node) if all(x.size for x in operands) else None
-    if function is None:
+    function = _function_for(node)
+    if function is None or not all(x.size for x in operands):
         return by_definition(node, resolve, operands)
     with warnings.catch_warnings(), torch.autocast("cpu", enabled=False):
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")

@@ -17,6 +17,7 @@ from tensmith.interface.batches import check_data, samples_of
 from tensmith.interface.calibration import Calibration, Graphs, calibrate
 from tensmith.interface.remarks import warn_caller
 from tensmith.quant.layers import Layers
+from tensmith.quant.quantise import precision_of
 from tensmith.quant.recipe import PRECISIONS, Recipe, matches
 
 
@@ -89,13 +90,21 @@ class Tuner:
         self.recipe = replace(self._asked, profiles=self.calibration.profiles)
         self.is_settled = self.max_error is None
 
+    def warn_if_idle(self, layers: Layers) -> None:
+        if not any(precision_of(x, layers, self.recipe) != "fp32" for x in layers.all):
+            warn_caller(
+                f"nothing became {self.recipe.precision}: that takes convolutions, products or "
+                "embeddings with constant float32 weights, outside any loop or branch"
+            )
+
     def meet_max_error(self, trials: Trials, real_error: Callable[[Recipe], float]) -> None:
         """Settles on the cheapest recipe that does. `real_error` is last called for that one."""
         limit = self.max_error
         assert limit is not None
         if not trials.samples:
             raise TensmithError("max_error needs two samples or more, so that one can be held out")
-        if trials.error(self.recipe) <= limit and real_error(self.recipe) <= limit:
+        is_float = not trials.narrow_modules(self.recipe)
+        if is_float or (trials.error(self.recipe) <= limit and real_error(self.recipe) <= limit):
             self.is_settled = True
             return
         pipeline.log.info("Choosing precisions")
@@ -123,7 +132,7 @@ def _check_patterns(layers: Layers, recipe: Recipe) -> None:
         if not any(matches(module, pattern) for module in modules):
             some = ", ".join(list(dict.fromkeys(repr(x.module) for x in layers.all))[:3])
             raise TensmithError(
-                f"keep_float: {pattern!r} matches no module; there are such as {some}"
+                f"keep_float: {pattern!r} matches no module that is called; some are {some}"
             )
 
 

@@ -23,10 +23,8 @@ def finalize() -> None:
 
 def deactivate() -> None:
     """Stops the clock and records nothing, in any thread, until `activate`."""
-    for recording in RECORDER.recordings:
-        recording.clock.stop()
+    RECORDER.set_active(False)
 
 
 def activate() -> None:
-    for recording in RECORDER.recordings:
-        recording.clock.resume()
+    RECORDER.set_active(True)

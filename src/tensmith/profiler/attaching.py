@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
@@ -22,13 +22,13 @@ class Attachments:
     """
 
     def __init__(self, is_wanted: Callable[[], bool], record: Callable[[Operator], None]) -> None:
-        self._settings, self._own = (is_wanted, record), threading.local()
-        self._is_on = self._has_torch = False
+        self._is_wanted, self._record, self._own = is_wanted, record, threading.local()
+        self._has_torch = False
         self._finder = _AfterImport("torch", self._found_torch)
         self._earlier_hook: Any = None
 
     def begin(self) -> None:
-        self._is_on, self._earlier_hook = True, threading.getprofile()
+        self._earlier_hook = threading.getprofile()
         threading.setprofile(self._in_new_thread)
         if sys.modules.get("torch"):
             self._found_torch()
@@ -36,32 +36,19 @@ class Attachments:
             sys.meta_path.insert(0, self._finder)
 
     def end(self) -> None:
-        self._is_on = False
         if threading.getprofile() == self._in_new_thread:
             threading.setprofile(self._earlier_hook)
         with contextlib.suppress(ValueError):
             sys.meta_path.remove(self._finder)
-        self._detach()
+        self.detach()
 
     def attach(self) -> None:
-        if self._is_on and self._has_torch and not vars(self._own):
+        if self._has_torch and not vars(self._own) and self._is_wanted():
             from tensmith.profiler.eager import Listener
 
-            self._own.attachment = _Attachment(Listener(*self._settings))
+            self._own.attachment = _Attachment(Listener(self._is_wanted, self._record))
 
-    @contextlib.contextmanager
-    def lifted(self) -> Iterator[None]:
-        """PyTorch's tracers are to work just as they do without a profile."""
-        self._detach()
-        was_lifted, self._own.is_lifted = bool(vars(self._own)), True
-        try:
-            yield
-        finally:
-            if not was_lifted:
-                del self._own.is_lifted
-                self.attach()
-
-    def _detach(self) -> None:
+    def detach(self) -> None:
         if attachment := vars(self._own).pop("attachment", None):
             attachment.listener.remove()
 

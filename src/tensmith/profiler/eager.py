@@ -1,23 +1,23 @@
-"""Times the operators that PyTorch runs by itself.
+"""Times the operators that PyTorch runs by itself, and takes care not to change what they do.
 
 It uses private names of PyTorch's itself, because `frontend/internals.py` is slow to import.
 """
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch._C import DispatchKey, DispatchKeySet
+from torch._C._dynamo import eval_frame
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tensmith.profiler.eager_work import bytes_of, flops_of
 from tensmith.profiler.recording import Operator, now
 
 # What `x.numpy()` and its like call. They do no work.
 _BOOKKEEPING = ("detach", "alias", "lift_fresh", "resolve_conj", "resolve_neg")
-# Where the left operand is, among the arguments.
-_PRODUCTS = {"mm": 0, "bmm": 0, "matmul": 0, "linear": 0, "mv": 0, "addmm": 1, "baddbmm": 1}
-_CONVOLUTIONS = ("convolution", "_convolution", "conv1d", "conv2d", "conv3d")
 
 
 class Listener(TorchDispatchMode):
@@ -32,6 +32,11 @@ class Listener(TorchDispatchMode):
         """Else torch.compile would compile nothing."""
         return True
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """PyTorch's own way imports Dynamo, which takes seconds. Ours follows this class."""
+        return False
+
     def insert(self) -> None:
         """Below any modes of the user's, which may end before this does."""
         _replace_modes(lambda modes: [self, *modes])
@@ -42,19 +47,54 @@ class Listener(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        start = now()
-        result = func(*args, **(kwargs or {}))
-        end = now()
+        with _as_without_a_mode(func):
+            start = now()
+            result = func(*args, **(kwargs or {}))
+            end = now()
         name = func.__name__.partition(".")[0]
-        is_work = name not in _BOOKKEEPING and func.namespace != "prim"
+        is_work = name not in _BOOKKEEPING and func.namespace not in ("prim", "profiler")
         if is_work and self._is_wanted() and not _is_tracing():
-            tensors = {id(x): x for x in _dense_tensors((*args, result))}.values()
-            is_view = getattr(func, "is_view", False) or name.startswith("empty")
-            size = 0 if is_view else _bytes(name, list(tensors))
-            flops, bits = _flops(name, args, result)
-            threads = torch.get_num_threads()
-            self._record(Operator(str(func), start, end, flops, size, bits, threads))
+            (flops, bits), size = flops_of(name, args, result), bytes_of(name, func, args, result)
+            self._record(
+                Operator(str(func), start, end, flops, size, bits, torch.get_num_threads())
+            )
         return result
+
+
+_SKIP = eval_frame._FrameAction.SKIP
+eval_frame.set_code_exec_strategy(
+    Listener.__torch_dispatch__.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP)
+)
+
+
+def _as_without_a_mode(func: Any) -> contextlib.AbstractContextManager[Any]:
+    """A mode runs with the dispatcher's upper layers off, though an operator's insides use some."""
+    keys, may_cast = _layers_inside(func)
+    if may_cast:
+        with torch.overrides.enable_reentrant_dispatch():
+            is_casting = torch.is_autocast_enabled("cpu")
+        keys = keys.add(DispatchKey.AutocastCPU) if is_casting else keys
+    included, excluded = (
+        torch._C._dispatch_tls_local_include_set(),
+        torch._C._dispatch_tls_local_exclude_set(),
+    )
+    return torch._C._ForceDispatchKeyGuard(included, excluded - keys)
+
+
+@functools.cache
+def _layers_inside(func: Any) -> tuple[DispatchKeySet, bool]:
+    """Those that it needs, and whether the operators in it are subject to autocast."""
+    keys = (
+        DispatchKeySet(DispatchKey.Conjugate).add(DispatchKey.Negative).add(DispatchKey.ZeroTensor)
+    )
+    if not hasattr(func, "_schema") or not torch._C._dispatch_has_kernel(func.name()):
+        return keys, False
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
+    is_composite = has(DispatchKey.CompositeImplicitAutograd) and not has(DispatchKey.CPU)
+    # Such an operator leaves it to those in it to count the versions of what they change.
+    if (is_composite or func._schema.is_mutable) and not has(DispatchKey.ADInplaceOrView):
+        keys = keys.add(DispatchKey.ADInplaceOrView)
+    return keys, is_composite and not has(DispatchKey.AutocastCPU)
 
 
 def _replace_modes(change: Callable[[list[Any]], list[Any]]) -> None:
@@ -67,39 +107,3 @@ def _replace_modes(change: Callable[[list[Any]], list[Any]]) -> None:
 
 def _is_tracing() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-
-
-def _is_dense(value: object) -> bool:
-    is_plain = isinstance(value, Tensor) and type(value) in (Tensor, nn.Parameter)
-    return is_plain and value.layout is torch.strided and not value.is_nested  # type: ignore[attr-defined]
-
-
-def _dense_tensors(values: Sequence[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, list | tuple):
-            yield from _dense_tensors(value)
-        elif _is_dense(value):
-            yield value
-
-
-def _bytes(name: str, tensors: Sequence[Tensor]) -> int:
-    sizes = [x.nbytes for x in tensors]
-    if sizes and name in ("embedding", "index_select", "index", "gather"):
-        sizes[0] = min(sizes[0], sizes[-1])  # Only what is picked is read.
-    return sum(sizes)
-
-
-def _flops(name: str, args: Sequence[Any], result: Any) -> tuple[int, int]:
-    """Those of products, with the width of their numbers. Other operators count as none."""
-    output = result[0] if isinstance(result, tuple) and result else result
-    if not (_is_dense(output) and all(_is_dense(x) for x in args if isinstance(x, Tensor))):
-        return 0, 32
-    terms = 0
-    if name in _PRODUCTS:
-        terms = output.numel() * args[_PRODUCTS[name]].shape[-1]
-    elif name in _CONVOLUTIONS or name.startswith("conv_transpose"):
-        is_transposed = "transpose" in name or (name.endswith("convolution") and args[6])
-        terms = (args[0] if is_transposed else output).numel() * math.prod(args[1].shape[1:])
-    elif "scaled_dot_product" in name and "backward" not in name:
-        terms = (args[0].numel() + output.numel()) * args[1].shape[-2]
-    return 2 * terms, 8 * output.itemsize

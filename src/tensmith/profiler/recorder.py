@@ -40,6 +40,7 @@ class Recorder:
                 atexit.register(self._end_all)
             recording.begin()
             self.recordings += (recording,)
+            self._eager.attach()
 
     def end(self, recordings: Sequence[Recording]) -> None:
         """Each is written, whatever happens to the others."""
@@ -51,6 +52,11 @@ class Recorder:
         with contextlib.ExitStack() as stack:
             for recording in ending:
                 stack.callback(recording.write)
+
+    def set_active(self, is_active: bool) -> None:
+        for recording in self.recordings:
+            (recording.clock.resume if is_active else recording.clock.stop)()
+        (self._eager.attach if is_active else self._eager.detach)()
 
     def is_listening(self) -> bool:
         return self.detail() is not Detail.NONE
@@ -75,12 +81,14 @@ class Recorder:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
+        """PyTorch's tracers are to work just as they do without a profile."""
         self._pauses.depth += 1
         try:
-            with self._eager.lifted():
-                yield
+            self._eager.detach()
+            yield
         finally:
             self._pauses.depth -= 1
+            self._eager.attach()
 
     def _record_operator(self, operator: Operator) -> None:
         for recording in self.recordings:

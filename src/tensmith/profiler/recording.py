@@ -15,7 +15,7 @@ from tensmith.errors import TensmithError
 from tensmith.profiler import tree
 from tensmith.profiler.context import DEEPEST, SCOPES, Names, python_frames
 from tensmith.profiler.hatchet import write_hatchet
-from tensmith.profiler.steps import describe_step
+from tensmith.profiler.steps import StepNames, describe_step
 from tensmith.profiler.trace import Trace
 from tensmith.profiler.tree import Node, Value
 from tensmith.runtime.files import check_writable
@@ -74,17 +74,18 @@ class _Calls:
 class _Lane:
     """What one thread has done. Its lock is only ever contended as the profile ends."""
 
-    def __init__(self, mark: int, is_first: bool) -> None:
+    def __init__(self, mark: int, is_first: bool, namer: StepNames) -> None:
         self.thread, self.lock = threading.current_thread(), threading.RLock()
         self.root, self.threads = Node(tree.ROOT), 1
         self.scopes, self._mark, self._is_first = SCOPES.get()[:DEEPEST], mark, is_first
+        self.depth, self._namer = 0, namer  # `depth` counts the scopes that it has entered itself.
         # For each scope: its time outside the scopes in it, less that of its steps and operators.
         self.host = Counter[Names]()
         self.pending: dict[tuple[Names, Names, Workload], _Calls] = {}
 
     def charge(self, scopes: Names, mark: int) -> None:
-        """Outside any scope, only the first thread's time counts. Others may be idle."""
-        if scopes or self._is_first:
+        """Outside scopes of its own, only the first thread's time counts. Others may be idle."""
+        if self.depth > 0 or self._is_first:
             self.host[scopes] += mark - self._mark
         self._mark = mark
 
@@ -94,12 +95,14 @@ class _Lane:
             self.threads = max(self.threads, workload.threads)
             for number, nanoseconds in enumerate(calls.nanoseconds.tolist()):
                 names, metrics = describe_step(workload, number, calls.count)
-                self.root.at((*scopes, *frames, *names)).add({tree.TIME: nanoseconds, **metrics})
+                names = self._namer.distinct((*scopes, *frames, *names), workload, number)
+                self.root.at(names).add({tree.TIME: nanoseconds, **metrics})
         self.pending.clear()
 
     def finish(self, mark: int) -> Node:
         with self.lock:
-            self.charge(self.scopes if self.thread.is_alive() else (), mark)
+            if self.thread.is_alive() or self._is_first:
+                self.charge(self.scopes, mark)
             self.settle_calls()
             for scopes, nanoseconds in self.host.items():
                 if nanoseconds > 0:
@@ -127,6 +130,7 @@ class Recording:
         self.detail = Detail.THREADS if self._trace else Detail.STEPS
         self._own, self._turn = threading.local(), threading.RLock()
         self._lanes: list[_Lane] = []
+        self._namer = StepNames()
         self._finished, self._threads = Node(tree.ROOT), 1
 
     def begin(self) -> None:
@@ -137,7 +141,7 @@ class Recording:
         lane = self._lane()
         with lane.lock:
             lane.charge(old, self.clock.read())
-            lane.scopes = new
+            lane.scopes, lane.depth = new, max(0, lane.depth + len(new) - len(old))
             if metrics is not None and self.clock.is_running:
                 lane.root.at(new).add({tree.ENTRIES: 1, **metrics})
         if self._trace:
@@ -187,7 +191,7 @@ class Recording:
     def _lane(self, is_first: bool = False) -> _Lane:
         lane: _Lane | None = getattr(self._own, "lane", None)
         if lane is None:
-            lane = self._own.lane = _Lane(self.clock.read(), is_first)
+            lane = self._own.lane = _Lane(self.clock.read(), is_first, self._namer)
             with self._turn:  # So a server with a thread for each request takes no more memory.
                 self._retire([other for other in self._lanes if not other.thread.is_alive()])
                 self._lanes.append(lane)

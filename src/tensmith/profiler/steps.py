@@ -1,6 +1,7 @@
 """A native step in the model's own terms."""
 
 import itertools
+from collections.abc import Hashable
 
 from tensmith.profiler import tree
 from tensmith.profiler.context import Names
@@ -23,3 +24,15 @@ def describe_step(
         tree.MODULES: ", ".join(filter(None, step.modules)),
         tree.OPERATORS: ", ".join(dict.fromkeys(step.ops)),
     }
+
+
+class StepNames:
+    """Keeps the steps of different models apart, where they would have the same path."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Names, dict[Hashable, int]] = {}
+
+    def distinct(self, path: Names, workload: Workload, number: int) -> Names:
+        seen = self._seen.setdefault(path, {})
+        count = seen.setdefault((workload.steps[number], workload.weight_bytes), len(seen) + 1)
+        return path if count == 1 else (*path[:-1], f"{path[-1]} ({count})")

@@ -4,6 +4,7 @@ import json
 import os
 import threading
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,9 +45,14 @@ class Trace:
         self, old: Names, new: Names, metrics: Mapping[str, Value] | None, now: int, is_active: bool
     ) -> None:
         lane = self._lane()
-        if metrics is None and (entered := self._open.get((lane, old))):
-            self._spans.append(entered.pop()._replace(end=now))
-        elif metrics is not None and is_active and self._has_room(1):
+        if metrics is None:
+            # A generator may leave a scope that is not the innermost.
+            depth = next((n for n, name in enumerate(new) if name != old[n]), len(new))
+            if entered := self._open.get((lane, old[: depth + 1])):
+                self._spans.append(entered.pop()._replace(end=now))
+            for inner in range(depth + 1, len(old)):
+                self._open[lane, new[:inner]] = self._open.pop((lane, old[: inner + 1]), [])
+        elif is_active and self._has_room(1):
             span = _Span(lane, "scope", new[-1], now, now, metrics)
             self._open.setdefault((lane, new), []).append(span)
 
@@ -113,17 +119,20 @@ class Trace:
                 "name": "thread_name",
                 "args": {"name": name},
             }
-        for span in spans:
-            yield {
-                "ph": "X",
-                "pid": process,
-                "tid": span.lane,
-                "cat": span.category,
-                "name": span.name,
-                "ts": (span.start - origin) / 1e3,
-                "dur": (span.end - span.start) / 1e3,
-                "args": dict(span.details),
-            }
+        ends: defaultdict[int, list[int]] = defaultdict(list)  # of the spans around, by lane
+        for number, span in enumerate(spans):
+            event = {"pid": process, "tid": span.lane, "cat": span.category, "name": span.name}
+            event |= {"ts": (span.start - origin) / 1e3, "args": dict(span.details)}
+            around = ends[span.lane]
+            while around and around[-1] <= span.start:
+                around.pop()
+            if span.category == "scope" and around and around[-1] < span.end:
+                # Those of asyncio tasks need not nest, and then get a track of their own.
+                yield event | {"ph": "b", "id": number}
+                yield event | {"ph": "e", "id": number, "ts": (span.end - origin) / 1e3}
+            else:
+                around.append(span.end)
+                yield event | {"ph": "X", "dur": (span.end - span.start) / 1e3}
 
 
 def _with(metrics: Mapping[str, Value], frames: Names) -> Mapping[str, Any]:

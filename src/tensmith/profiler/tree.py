@@ -1,5 +1,6 @@
 """A profile's tree, and the names of its metrics."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -22,7 +23,9 @@ SOURCE, MODULES, OPERATORS = "source", "modules", "operators"
 # Numbers that mean nothing when added to those of other nodes.
 OWN = (ENTRIES, MODEL_BYTES)
 # A scope may add to `flops` and `bytes`, as in Proton. `name` and `type` are columns in Hatchet.
-RESERVED = (TIME, HOST_TIME, COUNT, DEVICE_ID, DEVICE_TYPE, *OWN, "name", "type", "node", "time")
+RESERVED = re.compile(
+    r"(?i)(host_)?time *(\(.*)?|count|device_(id|type)|entries|(model|weight)_bytes|name|type|node|"
+)
 
 
 @dataclass(eq=False)

@@ -1,7 +1,7 @@
 """Finds the layers that have weights to narrow, and the activations that need a scale."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,10 +18,10 @@ _SMALLEST_TABLE = 1 << 12  # elements; a smaller one is not worth any error
 
 @dataclass(frozen=True)
 class Site:
-    """An activation, with the axis that its channels lie along."""
+    """An activation, with the axis that its channels lie along: 1, -1, or none that is known."""
 
     node: Node
-    axis: int
+    axis: int | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,8 +49,10 @@ class Layers:
     def __init__(self, graph: Graph) -> None:
         self.graph, self._users = graph, graph.users()
         self.all: list[Layer] = []
+        self._axes: dict[Node, int | None] = {}
         tokens: set[Node] = set()
         for node in graph.nodes:
+            self._axes[node] = _channel_axis(node, self._axes)
             is_row_sum = isinstance(node.op, ops.Reduce) and node.op.axes == (node.rank - 1,)
             is_mixer = isinstance(node.op, ops.Attention | ops.Control) or _is_lookup(node)
             if is_row_sum or is_mixer or not tokens.isdisjoint(node.operands):
@@ -66,7 +68,7 @@ class Layers:
         # A name for each site that is the same in a graph for other shapes.
         self.names: dict[Site, Hashable] = {}
         position, counts = {node: n for n, node in enumerate(graph.nodes)}, Counter[Hashable]()
-        for site in sorted(sites, key=lambda site: (position[site.node], site.axis)):
+        for site in sorted(sites, key=lambda site: (position[site.node], site.axis or 0)):
             first = self.readers[site][0].node if self.readers.get(site) else site.node
             place = first.origins[-1], first is site.node, site.axis
             counts[place] += 1
@@ -99,7 +101,7 @@ class Layers:
                 before.add(node)
         sources = {layer.source.node: layer.source for layer in layers if layer.source}
         return {
-            node: sources.get(node, Site(node, 1 if node.rank > 1 else -1))
+            node: sources.get(node, Site(node, self._axes[node]))
             for node in (stored & after & before) - outputs
             if node.dtype == FLOAT32 and node.rank and not isinstance(node.op, ops.Pad)
         }
@@ -138,6 +140,30 @@ def unpadded(x: Node, fill: float) -> Node:
     """What lies inside a border of this value."""
     is_border = isinstance(x.op, ops.Pad) and x.op.margins[:2] == ((0, 0),) * 2
     return x.operands[0] if is_border and known(x.operands[1]) == fill else x
+
+
+def _channel_axis(node: Node, earlier: Mapping[Node, int | None]) -> int | None:
+    """Where the outputs of the products before it lie. No other axis may have scales of its own."""
+    if isinstance(node.op, ops.Conv | ops.MatMul):
+        axis = 1 if isinstance(node.op, ops.Conv) else -1
+    else:
+        axes = {
+            earlier[x]
+            for x in node.operands
+            if x.rank == node.rank or isinstance(node.op, ops.Reshape)
+        }
+        found = [axis for axis in axes if axis is not None]
+        if len(found) != 1 or not (_passes_on(node) and node.rank > 1):
+            return None
+        (axis,) = found
+        before, after = (
+            x.shape[:2] if axis == 1 else x.shape[-1:] for x in (node.operands[0], node)
+        )
+        if isinstance(node.op, ops.Permute):
+            return {1: 1, node.rank - 1: -1}.get(node.op.axes.index(axis % node.rank))
+        if isinstance(node.op, ops.Reshape | ops.Strided) and before != after:
+            return None
+    return axis if isinstance(node.shape[axis], int) else None
 
 
 def _unflattened(x: Node) -> Node:

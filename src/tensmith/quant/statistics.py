@@ -11,8 +11,9 @@ from tensmith.core.dtypes import FLOAT64, Array
 _BUCKETS = 32
 _KEPT_ELEMENTS = 1 << 13  # in each bucket
 _FEWEST_KEPT_ROWS = 8
-# A bucket whose peak is this many times the usual one has met a freak sample, and is left out.
-_FREAK = 8
+# A bucket whose peak is this many times the others' has met a freak sample, and is left out.
+FREAK = 8
+_RARE = 8  # What is in more than one bucket of this many is no freak, but a kind of data.
 
 
 @dataclass
@@ -38,7 +39,7 @@ class Profile:
 class Observer:
     """Deals samples out to buckets, so that the buckets can outvote one that holds an outlier."""
 
-    def __init__(self, axis: int) -> None:
+    def __init__(self, axis: int | None) -> None:
         self._axis, self._random = axis, np.random.default_rng(0)
         self._buckets: dict[int, Profile] = {}
 
@@ -46,7 +47,11 @@ class Observer:
         """Tells whether the values are finite. If not, they are left out."""
         if not values.size:
             return True
-        moved = np.moveaxis(values, self._axis, -1)[None]
+        moved = (
+            values[None, ..., None]
+            if self._axis is None
+            else np.moveaxis(values, self._axis, -1)[None]
+        )
         axes, places = tuple(range(moved.ndim - 1)), math.prod(moved.shape[:-1])
         count = max(_FEWEST_KEPT_ROWS, _KEPT_ELEMENTS // moved.shape[-1])
         picks = (
@@ -69,8 +74,9 @@ class Observer:
         return True
 
     def freaks(self) -> set[int]:
-        peaks = sorted(bucket.peak for bucket in self._buckets.values() if bucket.peak) or [0.0]
-        return {n for n, x in self._buckets.items() if x.peak > _FREAK * peaks[len(peaks) // 2]}
+        peaks = sorted((bucket.peak for bucket in self._buckets.values()), reverse=True)
+        usual = peaks[len(peaks) // _RARE] if peaks else 0
+        return {n for n, bucket in self._buckets.items() if bucket.peak > FREAK * usual > 0}
 
     def profile(self, suspects: set[int]) -> Profile | None:
         """A sample that is a freak in one tensor spoils the others too, though it may not show."""

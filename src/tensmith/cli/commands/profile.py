@@ -1,11 +1,15 @@
 """`tensmith profile`."""
 
 import argparse
+import atexit
+import os
 import signal
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from tensmith.cli.inputs import made_up_inputs, read_inputs
 from tensmith.cli.target import check_target, run_target
@@ -33,17 +37,31 @@ def main(arguments: argparse.Namespace) -> None:
         raise TensmithError("--calls and --threads are for a .tsm file; a script sets its own")
     check_target(words[0])
     recording = Recording(arguments.name, arguments.context, arguments.data, is_outermost=True)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, _write_and_die)
+    _swap_handlers(signal.SIG_DFL, _write_and_die)
+    os.register_at_fork(after_in_child=partial(_swap_handlers, _write_and_die, signal.SIG_DFL))
+    ending: list[object] = []
+    atexit.register(lambda: ending == [signal.SIGINT] and _write_and_die(signal.SIGINT, None))
     RECORDER.begin(recording)
     # The profile is written as Python exits, after the target's threads and its own exit handlers.
-    sys.exit(run_target(words))  # type: ignore[arg-type]
+    try:
+        sys.exit(run_target(words))  # type: ignore[arg-type]
+    except KeyboardInterrupt:
+        ending.append(
+            signal.SIGINT
+        )  # Python ends by that signal itself, so that a shell stops too.
+        raise
 
 
-def _write_and_die(number: int, frame: FrameType | None) -> None:
+def _swap_handlers(old: Any, new: Any) -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == old:
+            signal.signal(number, new)
+
+
+def _write_and_die(number: int, frame: FrameType | None) -> Any:
     try:
         RECORDER.end(RECORDER.recordings)
+        sys.stdout.flush()
     finally:
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)

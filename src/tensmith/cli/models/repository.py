@@ -28,7 +28,9 @@ class Repository:
         except LocalEntryNotFoundError:
             # The hub is out of reach, but the cache also remembers the files that it lacked.
             if try_to_load_from_cache(self.location, str(relative)) is None:
-                raise
+                raise TensmithError(
+                    f"the hub is out of reach, and the cache lacks {relative} of {self.location}"
+                ) from None
         except EntryNotFoundError:
             pass
         return None
