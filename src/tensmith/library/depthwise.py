@@ -19,6 +19,7 @@ from tensmith.library.arithmetic import Arithmetic
 from tensmith.library.site import Row, Site
 
 _PIXELS = 8  # accumulators: enough to keep two multiply-add units busy
+_PIXELS_OF_WORDS = 14  # Joining a word costs more than using it, and a longer tile shares more.
 _MOST_UNROLLED_TAPS = 9
 
 
@@ -28,7 +29,8 @@ def emit_depthwise(site: Site, row: Row | None) -> None:
     image, *line = (row.image, row.y) if row else k.tasks(node.shape[0], *node.shape[2:-1])
     width = node.shape[-1]
     # Tiles of nearly equal length, so that the last one is not left with a pixel or two.
-    tiles = -(-typical(width) // _PIXELS)
+    is_long = Arithmetic.of(node).narrow and k.machine.registers >= 2 * _PIXELS_OF_WORDS
+    tiles = -(-typical(width) // (_PIXELS_OF_WORDS if is_long else _PIXELS))
     length = -(-width // tiles) if isinstance(width, int) else _PIXELS
     for first, count in k.strips(Span.whole(width), length):
         # A dynamic remainder goes pixel by pixel.
