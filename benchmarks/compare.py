@@ -157,10 +157,8 @@ def error_of(result: np.ndarray, reference: np.ndarray, precision: str, what: st
     error, limit = relative_error(result, reference), TOLERANCE
     if precision != "fp32":
         difference = result.astype(np.float64) - reference
-        error, limit = (
-            float(np.sqrt(np.mean(difference**2) / np.mean(reference**2, dtype=np.float64))),
-            NARROW_TOLERANCE,
-        )
+        error = float(np.linalg.norm(difference) / np.linalg.norm(reference.astype(np.float64)))
+        limit = NARROW_TOLERANCE
     if error >= limit:
         raise EngineFailed(f"{what} is {error:.1e} from eager's, over the limit of {limit:.0e}")
     return error

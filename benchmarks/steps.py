@@ -27,10 +27,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=default_threads())
     arguments = parser.parse_args()
 
-    workload, settings = (
-        models.load(arguments.model),
-        Settings(arguments.threads, arguments.precision),
-    )
+    workload = models.load(arguments.model)
+    settings = Settings(arguments.threads, arguments.precision)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.tsm")
         with_tensmith(workload, settings, path.parent).save(path)

@@ -20,7 +20,7 @@ def check_target(name: str) -> None:
         raise TensmithError(f"there is no script {name!r}")
 
 
-def run_target(words: Sequence[str]) -> object:
+def run_target(words: Sequence[str]) -> str | int | None:
     """Gives what `sys.exit` should be called with."""
     sys.argv = list(words)
     try:

@@ -28,8 +28,8 @@ def emit_depthwise(site: Site, row: Row | None) -> None:
     assert node is not None
     image, *line = (row.image, row.y) if row else k.tasks(node.shape[0], *node.shape[2:-1])
     width = node.shape[-1]
-    # Tiles of nearly equal length, so that the last one is not left with a pixel or two.
     is_long = Arithmetic.of(node).narrow and k.machine.registers >= 2 * _PIXELS_OF_WORDS
+    # Tiles of nearly equal length, so that the last one is not left with a pixel or two.
     tiles = -(-typical(width) // (_PIXELS_OF_WORDS if is_long else _PIXELS))
     length = -(-width // tiles) if isinstance(width, int) else _PIXELS
     for first, count in k.strips(Span.whole(width), length):

@@ -250,17 +250,12 @@ def _biased(stage: Stage) -> Node | None:
     anchor = stage.anchor
     if not anchor or anchor.dtype != INT32 or isinstance(anchor.op, ops.Pool):
         return None
-    match [node for node in stage.nodes if anchor in node.operands]:
-        case [
-            Node(op=ops.Elementwise("add"), operands=(_, Node(op=ops.Constant()) as bias)) as add
-        ]:
-            channels = (
-                anchor.shape[-1:]
-                if isinstance(anchor.op, ops.PackedMatMul)
-                else (anchor.shape[1], *(1,) * (anchor.rank - 2))
-            )
-            return add if bias.shape == channels else None
-    return None
+    add, *others = [node for node in stage.nodes if anchor in node.operands] or [anchor]
+    if others or add.op != ops.Elementwise("add"):
+        return None
+    is_matrix, bias = isinstance(anchor.op, ops.PackedMatMul), add.operands[1]
+    channels = anchor.shape[-1:] if is_matrix else (anchor.shape[1], *(1,) * (anchor.rank - 2))
+    return add if isinstance(bias.op, ops.Constant) and bias.shape == channels else None
 
 
 def _cost_of(op: Op) -> int:

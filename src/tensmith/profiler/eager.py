@@ -74,10 +74,8 @@ def _as_without_a_mode(func: Any) -> contextlib.AbstractContextManager[Any]:
         with torch.overrides.enable_reentrant_dispatch():
             is_casting = torch.is_autocast_enabled("cpu")
         keys = keys.add(DispatchKey.AutocastCPU) if is_casting else keys
-    included, excluded = (
-        torch._C._dispatch_tls_local_include_set(),
-        torch._C._dispatch_tls_local_exclude_set(),
-    )
+    included = torch._C._dispatch_tls_local_include_set()
+    excluded = torch._C._dispatch_tls_local_exclude_set()
     return torch._C._ForceDispatchKeyGuard(included, excluded - keys)
 
 

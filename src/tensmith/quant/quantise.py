@@ -62,7 +62,8 @@ class _Quantiser:
         between = layers.stored_between(self.fixed)
         self.stored = {node: site for node, site in between.items() if self._profile(site)}
         self.new: dict[Node, Node] = {}
-        self.codes: dict[tuple[Site, str], Coded] = {}  # by precision
+        self.codes: dict[tuple[Site, str], Coded] = {}  # on a "grid" or by "token"
+        self.halves: dict[Site, Node] = {}
         self.corrections: dict[Node, Array] = {}  # for the additions of biases
         self.grid, self.smoothing = functools.cache(self._grid), functools.cache(self._smoothing)
 
@@ -88,7 +89,7 @@ class _Quantiser:
         op, weights = layer.node.op, layer.weights
         if layer.source is None:
             if precision == "bf16":
-                return g.cast(g.add(op, g.constant(_to_bf16(weights)), other), FLOAT32)
+                return g.cast(g.add(op, g.constant(weights.astype(BFLOAT16)), other), FLOAT32)
             table = scales.to_fp8(weights) if precision == "fp8" else scales.to_int8(weights, False)
             return g.add(op, _dequantized(g, *table), other)
         assert isinstance(op, ops.Conv | ops.MatMul)
@@ -98,7 +99,9 @@ class _Quantiser:
             return g.add(op, x, _dequantized(g, *_as_operand(op, *scales.to_fp8(weights))))
         if self.machine.has_dot(BFLOAT16):  # Without, rounding the activations would only cost.
             x = self._like(g, x, self._rounded(g, layer.source))
-        return g.add(replace(op, sums=FLOAT32), x, g.constant(*_as_operand(op, _to_bf16(weights))))
+        return g.add(
+            replace(op, sums=FLOAT32), x, g.constant(*_as_operand(op, weights.astype(BFLOAT16)))
+        )
 
     def _in_integers(self, g: GraphBuilder, layer: Layer, x: Node) -> Node:
         """The product reads codes with one scale; its weights take those of the channels."""
@@ -143,10 +146,9 @@ class _Quantiser:
         return Coded(g.reshape(inner, x.shape), scale, zero).build(g)
 
     def _rounded(self, g: GraphBuilder, site: Site) -> Node:
-        if (site, "bf16") not in self.codes:
-            x, one = self.new[site.node], g.literal(1, FLOAT32)
-            self.codes[site, "bf16"] = Coded(g.cast(x, BFLOAT16), one, g.literal(0, INT32))
-        return self.codes[site, "bf16"].codes
+        if site not in self.halves:
+            self.halves[site] = g.cast(self.new[site.node], BFLOAT16)
+        return self.halves[site]
 
     def _grid(self, site: Site) -> Grid:
         node, profile = site.node, self._profile(site)
@@ -184,11 +186,8 @@ class _Quantiser:
 
     def _by_token(self, g: GraphBuilder, site: Site) -> Coded:
         if (site, "token") not in self.codes:
-            x, profile, factors = (
-                g.term(self.new[site.node]),
-                self._profile(site),
-                self.smoothing(site),
-            )
+            x = g.term(self.new[site.node])
+            profile, factors = self._profile(site), self.smoothing(site)
             with _quantising(g, False):
                 if profile and factors is not None:
                     x = (x - g.term(g.constant(profile.centre))) * g.term(g.constant(1 / factors))
@@ -235,7 +234,3 @@ def _as_operand(op: Op, *arrays: Array) -> tuple[Array, ...]:
 
 def _dequantized(g: GraphBuilder, codes: Array, steps: Array) -> Node:
     return Coded(g.constant(codes), g.constant(steps), g.literal(0, INT32)).build(g)
-
-
-def _to_bf16(weights: Array) -> Array:
-    return weights.astype(BFLOAT16)

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from types import FrameType
@@ -14,6 +15,7 @@ from typing import Any
 from tensmith.cli.inputs import made_up_inputs, read_inputs
 from tensmith.cli.target import check_target, run_target
 from tensmith.cli.terminal import counted, say
+from tensmith.cli.timing import burst
 from tensmith.errors import TensmithError
 from tensmith.profiler import scope
 from tensmith.profiler.recorder import RECORDER
@@ -21,7 +23,7 @@ from tensmith.profiler.recording import Recording
 from tensmith.runtime.artifact import read_artifact
 from tensmith.runtime.instance import Instance
 
-_CALLS, _WARMING_CALLS = 50, 3
+_CALLS = 50
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -35,20 +37,22 @@ def main(arguments: argparse.Namespace) -> None:
         return
     if arguments.calls or arguments.threads:
         raise TensmithError("--calls and --threads are for a .tsm file; a script sets its own")
+    _profile_target(words, arguments)
+
+
+def _profile_target(words: Sequence[str], arguments: argparse.Namespace) -> None:
+    """The profile is written as Python exits, after the target's threads and exit handlers."""
     check_target(words[0])
     recording = Recording(arguments.name, arguments.context, arguments.data, is_outermost=True)
     _swap_handlers(signal.SIG_DFL, _write_and_die)
     os.register_at_fork(after_in_child=partial(_swap_handlers, _write_and_die, signal.SIG_DFL))
-    ending: list[object] = []
-    atexit.register(lambda: ending == [signal.SIGINT] and _write_and_die(signal.SIGINT, None))
+    last_words = ExitStack()
+    atexit.register(last_words.close)
     RECORDER.begin(recording)
-    # The profile is written as Python exits, after the target's threads and its own exit handlers.
     try:
-        sys.exit(run_target(words))  # type: ignore[arg-type]
-    except KeyboardInterrupt:
-        ending.append(
-            signal.SIGINT
-        )  # Python ends by that signal itself, so that a shell stops too.
+        sys.exit(run_target(words))
+    except KeyboardInterrupt:  # Python ends by that signal itself, so that a shell stops too.
+        last_words.callback(_write_and_die, signal.SIGINT, None)
         raise
 
 
@@ -58,7 +62,7 @@ def _swap_handlers(old: Any, new: Any) -> None:
             signal.signal(number, new)
 
 
-def _write_and_die(number: int, frame: FrameType | None) -> Any:
+def _write_and_die(number: int, frame: FrameType | None) -> None:
     try:
         RECORDER.end(RECORDER.recordings)
         sys.stdout.flush()
@@ -73,8 +77,7 @@ def _profile_artifact(path: str, files: Sequence[str], arguments: argparse.Names
     inputs, where = (
         (read_inputs(files, instance.manifest), "") if files else made_up_inputs(instance.manifest)
     )
-    for _ in range(_WARMING_CALLS):
-        instance.run(inputs)
+    burst(partial(instance.run, inputs))  # until the caches are warm and the threads have cores
     calls, each = arguments.calls or _CALLS, scope(Path(path).stem)
     RECORDER.begin(recording)
     try:

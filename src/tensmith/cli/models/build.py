@@ -57,13 +57,12 @@ def build_checked(
         options: dict[str, Any] = {"example_kwargs": kwargs, "threads": threads}
         options["dynamic_shapes"] = _dynamic_shapes(subject, shapes)
         is_dynamic = bool(options["dynamic_shapes"] or subject.exported)
+        batches = read_batches(lowering, subject, is_dynamic) if lowering.calibration else None
         compiled = tensmith.compile(
             model,
             args,
             precision=lowering.precision,
-            calibration=read_batches(lowering, subject, is_dynamic)
-            if lowering.calibration
-            else None,
+            calibration=batches,
             keep_float=lowering.keep_float,
             max_error=lowering.max_error,
             dump=dump,
@@ -111,10 +110,9 @@ def _show_accuracy(subject: Subject, compiled: CompiledModel, is_ranked: bool) -
     say(f"Relative error against eager: {tally.error:.1e}, on {data}")
     if is_ranked:
         example = bind(signature_of(subject.eager), *subject.inputs)
+        batch = example.arguments.build(iter(example.tensors))
         with progress("Ranking the modules"):
-            report = compiled.report(
-                None if calls else [example.arguments.build(iter(example.tensors))]
-            )
+            report = compiled.report(None if calls else [batch])
         for line in str(report).splitlines()[1:]:
             say(line)
     elif not tally.error <= _LARGE_ERROR:
