@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 import transformers
 
 import tensmith
+from tensmith.cli.models import repository
 from tensmith.cli.models.huggingface import from_transformers
 from tensmith.cli.shapes import parse_input_shape
 
@@ -172,3 +174,17 @@ def test_a_damaged_folder_is_explained(cli):
     assert "cannot load tiny" in cli.fails("compile", "tiny", "--input-shape", "1x4")
     Path("tiny/config.json").write_text("{")
     assert "is not JSON" in cli.fails("compile", "tiny", "--input-shape", "1x4")
+
+
+def test_a_mirror_that_lacks_a_file_is_told_from_one_that_fails(monkeypatch):
+    def download(*_):
+        cause = OSError()
+        cause.response = SimpleNamespace(status_code=status)
+        raise repository.LocalEntryNotFoundError("not here") from cause
+
+    monkeypatch.setattr(repository, "hf_hub_download", download)
+    status = 404
+    assert repository.Repository("nobody/nothing").json("", "modules.json") is None
+    status = 503
+    with pytest.raises(tensmith.TensmithError, match=r"out of reach.*modules\.json"):
+        repository.Repository("nobody/nothing").json("", "modules.json")

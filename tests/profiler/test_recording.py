@@ -401,7 +401,7 @@ def test_a_trace_has_a_lane_for_each_worker():
     expected = fast(x)
     profiler.start("p", data="trace")
     with scope("calls", {"n": 2}):
-        results = [fast(x) for _ in range(20)]
+        results = [fast(x) for _ in range(60)]
         x.sum()
     profiler.finalize()
     assert all(torch.equal(result, expected) for result in results)
@@ -412,7 +412,7 @@ def test_a_trace_has_a_lane_for_each_worker():
         {"n": 2},
         "aten.sum.default",
     )
-    assert [e["name"] for e in steps] == ["matmul#0", "matmul#1"] * 20
+    assert [e["name"] for e in steps] == ["matmul#0", "matmul#1"] * 60
     assert {e["lane"] for e in shares} == {outer["lane"], "worker 1", "worker 2"}
 
     def is_inside(a, b):

@@ -25,7 +25,10 @@ class Repository:
             return path if path.is_file() else None
         try:
             return Path(hf_hub_download(self.location, str(relative)))
-        except LocalEntryNotFoundError:
+        except LocalEntryNotFoundError as error:
+            # A mirror's plain 404 lacks the header by which the library knows a missing file.
+            if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+                return None
             # The hub is out of reach, but the cache also remembers the files that it lacked.
             if try_to_load_from_cache(self.location, str(relative)) is None:
                 raise TensmithError(
