@@ -67,7 +67,7 @@ def test_round_trip_without_weights(tmp_path):
 def test_file_is_a_plain_deterministic_zip(path):
     with zipfile.ZipFile(path) as archive:
         assert archive.testzip() is None
-        assert json.loads(archive.read("tensmith.json"))["format"] == 1
+        assert json.loads(archive.read("tensmith.json"))["format"] == 2
         assert {entry.date_time[0] for entry in archive.infolist()} == {1980}
     write_artifact(read_artifact(path), path.with_name("again.tsm"))
     assert path.with_name("again.tsm").read_bytes() == path.read_bytes()
@@ -110,11 +110,11 @@ def test_what_is_not_a_model(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "reason"),
     [
-        (b'"format":1', b'"format":2,"more":0', "format version 2, newer"),
-        (b'"format":1', b'"format":true', "no format version"),
-        (b'"format":1', b'"format":', "not JSON"),
-        (b'"format":1', b'"format":' + b"[" * 100_000, "nests deeper than the limit"),
-        (b'"format":1', b'"format":1,"more":0', "invalid"),
+        (b'"format":2', b'"format":3,"more":0', "format version 3, newer"),
+        (b'"format":2', b'"format":true', "no format version"),
+        (b'"format":2', b'"format":', "not JSON"),
+        (b'"format":2', b'"format":' + b"[" * 100_000, "nests deeper than the limit"),
+        (b'"format":2', b'"format":1,"more":0', "invalid"),
         (b'"line":7', b'"line":"7"', "invalid Origin.line"),
         (b'"kind":"tuple"', b'"kind":"set"', "invalid Tree.kind"),
         (b'"kind":"tensor"', b'"kind":"constant"', "do not match its inputs"),

@@ -4,7 +4,7 @@
 
 #define TSM_ABI_VERSION 1
 
-typedef __INT64_TYPE__ tsm_int;
+typedef __PTRDIFF_TYPE__ tsm_int; /* 64 bits, except on a microcontroller */
 typedef struct tsm_context tsm_context;
 
 /* One task of a kernel. `thread` is below the context's `threads`, and no other task of this
@@ -34,16 +34,20 @@ struct tsm_context {
 
 #define TSM_WRONG_VERSION (-1)
 
+#ifndef TSM_EMBEDDED /* in a C interface, which keeps these to itself */
+#define TSM_ENTRY __attribute__((visibility("default")))
+
 /* Runs the model. Returns 0, an error code of the model, or TSM_WRONG_VERSION. */
-__attribute__((visibility("default"))) tsm_int tensmith_run(tsm_context *context);
+TSM_ENTRY tsm_int tensmith_run(tsm_context *context);
 
 /* For these sizes, writes the bytes of the arena, the bytes of scratch for one thread (a multiple
    of 64), and then each dimension of each input and each output. Returns 0, or the error code
    of a condition that the sizes break, in which case the model must not be run. */
-__attribute__((visibility("default"))) tsm_int tensmith_measure(const tsm_int *sizes, tsm_int *out);
+TSM_ENTRY tsm_int tensmith_measure(const tsm_int *sizes, tsm_int *out);
 
 /* For these sizes, writes four numbers for each step: its flops, its bytes, the bytes of weights
    among those, and the width in bits of most of its arithmetic. Older models lack this function. */
-__attribute__((visibility("default"))) void tensmith_costs(const tsm_int *sizes, tsm_int *out);
+TSM_ENTRY void tensmith_costs(const tsm_int *sizes, tsm_int *out);
+#endif
 
 #endif

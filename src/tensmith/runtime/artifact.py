@@ -3,7 +3,9 @@
 import json
 import os
 import stat
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +14,15 @@ from tensmith.errors import CompilerBug, TensmithError
 from tensmith.runtime.container import Malformed, Members, starts_with_member, write_members
 from tensmith.runtime.encoding import fields_of, from_json, nesting
 from tensmith.runtime.files import replacing
-from tensmith.runtime.manifest import Manifest, Tree
+from tensmith.runtime.manifest import Manifest, Plan, Tree
 from tensmith.runtime.memory import ALIGNMENT, address_of
 from tensmith.runtime.signature import fixed_bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_MANIFEST_BYTES = 32 << 20
 MAX_MANIFEST_NESTING = 100
 MAX_VARIANTS = 64
+MAX_CODE_BYTES = 256 << 20
 
 _MANIFEST = "tensmith.json"
 _WEIGHTS = "weights.bin"
@@ -36,6 +39,7 @@ class Code:
     features: tuple[str, ...]  # that the CPU must have, as `host.features` names them
     library: bytes = field(repr=False)
     pool: bytes = field(repr=False)
+    plan: Plan | None = field(default=None, repr=False)  # if it is not the manifest's
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,25 +76,12 @@ class _Contents:
 def write_artifact(artifact: Artifact, path: str | os.PathLike[str]) -> None:
     """Saves a model. If that fails or is interrupted, the folder is left as it was."""
     name = _quoted(path)
-    variants = tuple(
-        _Variant(code.isa, code.system, code.architecture, code.features) for code in artifact.code
-    )
-    contents = _Contents(FORMAT_VERSION, variants, artifact.manifest)
     try:
-        text = json.dumps(contents, default=fields_of, separators=(",", ":")).encode()
-    except RecursionError:
-        raise TensmithError(f"cannot write {name}: {_TOO_DEEP}") from None
-    members: dict[str, bytes | memoryview] = {_MANIFEST: text}
-    for index, code in enumerate(artifact.code):
-        members[f"code/{index}/model.so"] = code.library
-        members[f"code/{index}/pool.so"] = code.pool
-    members |= {f"state/{index}.bin": data for index, data in enumerate(artifact.state)}
-    members[_WEIGHTS] = artifact.weights.data
-    try:
-        _check_size(len(text))
-        _parse(text, name)  # Never write what could not be read.
+        members = _members_of(artifact, name)
+        # Each variant is mostly the others over again, and only one of them will be loaded.
+        deflated = [x for x in members if x.startswith("code/") and len(artifact.code) > 1]
         with replacing(path) as file:
-            write_members(file, members)
+            write_members(file, members, deflated)
     except Malformed as error:
         raise TensmithError(f"cannot write {name}: {error}") from None
     except OSError as error:
@@ -108,16 +99,9 @@ def read_artifact(path: str | os.PathLike[str]) -> Artifact:
             if not starts_with_member(file, _MANIFEST):
                 raise TensmithError(f"{name} is not a Tensmith model (a .tsm file)")
             members = Members(file)
-        _check_size(members.size(_MANIFEST))
+        _check_sizes({_MANIFEST: members.size(_MANIFEST)})
         contents = _parse(bytes(members.read(_MANIFEST)), name)
-        code = tuple(
-            Code(
-                **fields_of(variant),
-                library=bytes(members.read(f"code/{index}/model.so")),
-                pool=bytes(members.read(f"code/{index}/pool.so")),
-            )
-            for index, variant in enumerate(contents.code)
-        )
+        code = tuple(_read_code(members, contents))
         specs = contents.model.state
         state = tuple(members.read(f"state/{index}.bin") for index in range(len(specs)))
         if [len(data) for data in state] != [fixed_bytes(spec) for spec in specs]:
@@ -139,18 +123,71 @@ def _quoted(path: object) -> str:
     return repr(text)
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_MANIFEST_BYTES:
-        raise Malformed(f"its manifest is over the limit of {MAX_MANIFEST_BYTES >> 20} MiB")
+def _members_of(artifact: Artifact, name: str) -> dict[str, bytes | memoryview]:
+    """In the oldest format that holds them. What could not be read is never written."""
+    variants = tuple(
+        _Variant(code.isa, code.system, code.architecture, code.features) for code in artifact.code
+    )
+    is_plain = len(variants) == 1 and artifact.code[0].plan is None
+    text = _spelled(_Contents(1 if is_plain else 2, variants, artifact.manifest))
+    members: dict[str, bytes | memoryview] = {_MANIFEST: text}
+    for index, code in enumerate(artifact.code):
+        members[f"code/{index}/model.so"] = code.library
+        is_repeated = index and code.pool == artifact.code[index - 1].pool
+        members[f"code/{index}/pool.so"] = b"" if is_repeated else code.pool
+        if not is_plain:
+            members[f"code/{index}/plan.json"] = _spelled(code.plan)
+    _check_sizes({member: len(data) for member, data in members.items()})
+    _parse(text, name)
+    members |= {f"state/{index}.bin": data for index, data in enumerate(artifact.state)}
+    return members | {_WEIGHTS: artifact.weights.data}
 
 
-def _parse(text: bytes, name: str) -> _Contents:
+def _read_code(members: Members, contents: _Contents) -> Iterator[Code]:
+    names = [
+        [f"code/{index}/{part}" for part in ("model.so", "pool.so", "plan.json")]
+        for index in range(len(contents.code))
+    ]
+    _check_sizes({x: members.size(x) for x in chain([_MANIFEST], *names) if x in members})
+
+    def read(name: str) -> bytes:
+        return bytes(members.read(name, may_be_deflated=contents.format > 1))
+
+    pool = b""
+    for variant, (library, own_pool, plan) in zip(contents.code, names, strict=True):
+        pool = read(own_pool) or pool
+        document = _document(read(plan)) if contents.format > 1 else None
+        own_plan = None if document is None else from_json(Plan, document)
+        yield Code(**fields_of(variant), library=read(library), pool=pool, plan=own_plan)
+
+
+def _check_sizes(sizes: Mapping[str, int]) -> None:
+    for what, suffix, limit in (
+        ("manifest", ".json", MAX_MANIFEST_BYTES),
+        ("code", ".so", MAX_CODE_BYTES),
+    ):
+        if sum(size for name, size in sizes.items() if name.endswith(suffix)) > limit:
+            raise Malformed(f"its {what} is over the limit of {limit >> 20} MiB")
+
+
+def _spelled(record: object) -> bytes:
+    try:
+        return json.dumps(record, default=fields_of, separators=(",", ":")).encode()
+    except RecursionError:
+        raise Malformed(_TOO_DEEP) from None
+
+
+def _document(text: bytes) -> object:
     if nesting(text) > MAX_MANIFEST_NESTING:
         raise Malformed(_TOO_DEEP)
     try:
-        document = json.loads(text.decode())
+        return json.loads(text.decode())
     except ValueError:
         raise Malformed("its manifest is not JSON") from None
+
+
+def _parse(text: bytes, name: str) -> _Contents:
+    document = _document(text)
     version = document.get("format") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
         raise Malformed("its manifest has no format version")

@@ -68,12 +68,12 @@ class Executable:
     """Any number of threads may call one at once. Dropping it unloads the code."""
 
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
-        self.manifest = artifact.manifest
+        code = native.best_code(artifact.code)
+        self.manifest = artifact.manifest.following(code.plan)
         self.threads = resolve_threads(threads, self.manifest.threads)
         self._input_dtypes = [dtype_of(spec) for spec in self.manifest.native_inputs]
         self._output_dtypes = [dtype_of(spec) for spec in self.manifest.native_outputs]
         self._weights = artifact.weights if artifact.weights.size else aligned_bytes(0)
-        code = native.best_code(artifact.code)
         self._library = native.ModelLibrary(code.library)
         self._pool, self._pool_code = native.shared_pool(code.pool), code.pool
         # Each use of these two is one atomic operation, so there is no lock for a fork to catch.

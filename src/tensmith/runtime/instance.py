@@ -19,7 +19,8 @@ _OVERLAP_EFFORT = 100_000  # candidates that NumPy may try, before overlap is as
 
 class Instance:
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
-        self.executable, self.manifest = Executable(artifact, threads), artifact.manifest
+        self.executable = Executable(artifact, threads)
+        self.manifest = self.executable.manifest
         self._initial = [
             np.frombuffer(data, dtype_of(spec)).reshape(spec.shape)  # type: ignore[arg-type]
             for data, spec in zip(artifact.state, self.manifest.state, strict=True)

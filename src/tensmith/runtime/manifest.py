@@ -1,6 +1,6 @@
 """Everything about a compiled model except its code and its weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Literal
 
 from tensmith.core.origin import Origin
@@ -57,6 +57,16 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Plan:
+    """The fields of a manifest that depend on the instruction set."""
+
+    steps: tuple[Step, ...]
+    arena_bytes: int
+    live_bytes: int
+    scratch_bytes: int
+
+
+@dataclass(frozen=True)
 class Manifest:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
@@ -74,6 +84,13 @@ class Manifest:
     state: tuple[TensorSpec, ...] = ()
     updates: tuple[int, ...] = ()
     may_not_end: bool = False  # It has a loop that the data ends.
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(**{field.name: getattr(self, field.name) for field in fields(Plan)})
+
+    def following(self, plan: Plan | None) -> "Manifest":
+        return self if plan is None else replace(self, **vars(plan))
 
     @property
     def native_inputs(self) -> tuple[TensorSpec, ...]:

@@ -14,7 +14,8 @@
 
 #include "abi.h"
 
-#define EXPORT __attribute__((visibility("default")))
+/* Weak, so that the models in one C program, which each carry a pool, all use the first. */
+#define EXPORT __attribute__((weak, visibility("default")))
 /* Two lines of 64 bytes, because x86 fetches them in pairs. */
 #define OWN_LINE _Alignas(128)
 
