@@ -1,4 +1,7 @@
 import pytest
+from runtime.handmade import with_manifest
+
+from tensmith.runtime.artifact import write_artifact
 
 
 @pytest.fixture(scope="session")
@@ -10,3 +13,12 @@ def runtime_cache(tmp_path_factory):
 def plain_environment(monkeypatch, runtime_cache):
     monkeypatch.setenv("TENSMITH_CACHE_DIR", str(runtime_cache))
     monkeypatch.delenv("TENSMITH_THREADS", raising=False)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(artifact, name="m.tsm", **fields):
+        write_artifact(with_manifest(artifact, **fields), tmp_path / name)
+        return tmp_path / name
+
+    return save

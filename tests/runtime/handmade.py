@@ -1,5 +1,6 @@
 """Small models written in C, so that the runtime is tested without the compiler."""
 
+import dataclasses
 import functools
 import os
 import shutil
@@ -49,7 +50,7 @@ def make_artifact(text, inputs, outputs, weights=b"", **fields):
 
 
 @functools.cache
-def offset_model(offset=1):
+def offset_model(offset=1, more=""):
     """x + offset, for a float32 x of shape (2, 3)."""
     text = f"""
     tsm_int tensmith_run(tsm_context *context) {{
@@ -64,7 +65,7 @@ def offset_model(offset=1):
       return 0;
     }}"""
     x, y = (TensorSpec(name, "float32", (2, 3)) for name in "xy")
-    return make_artifact(text, (x,), (y,))
+    return make_artifact(text + more, (x,), (y,))
 
 
 @functools.cache
@@ -118,6 +119,37 @@ def lookup_model():
         steps=(Step("gather", (origin,), 1, 2), Step("spread", (), 3, 4)),
         failures=("an index is out of range", "memory is not aligned"),
     )
+
+
+@functools.cache
+def counter_model(weight_bytes=8):
+    """Adds its first weight, 1, to its state, which starts at 100, and gives the sum.
+
+    Given a gate of 1, it sets that to 2 and waits, holding the pool, until someone changes it.
+    """
+    text = """
+    static void wait(tsm_context *context, void *const *buffers, tsm_int task, tsm_int thread,
+                     tsm_int follows) {
+      volatile tsm_int *gate = buffers[0];
+      if (task || *gate != 1) return;
+      tsm_int deadline = context->clock() + 40000000000;
+      for (*gate = 2; *gate == 2 && context->clock() < deadline;) {}
+    }
+    tsm_int tensmith_run(tsm_context *context) {
+      tsm_int *const *tensors = (tsm_int *const *)context->tensors;
+      *tensors[2] = *tensors[3] = *tensors[1] + *context->weights;
+      context->parallel_for(context, wait, context->tensors, 2);
+      return 0;
+    }
+    tsm_int tensmith_measure(const tsm_int *sizes, tsm_int *out) { return out[0] = out[1] = 0; }"""
+    gate, total, count = (TensorSpec(name, "int64", ()) for name in ("gate", "total", "count"))
+    weights = b"\1" * weight_bytes
+    artifact = make_artifact(text, (gate,), (count,), weights, state=(total,), updates=(1,))
+    return dataclasses.replace(artifact, state=(np.int64(100).tobytes(),))
+
+
+def with_manifest(artifact, **fields):
+    return dataclasses.replace(artifact, manifest=dataclasses.replace(artifact.manifest, **fields))
 
 
 def lookup(index, scale, pairs, gain):

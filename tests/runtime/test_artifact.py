@@ -12,7 +12,7 @@ from tensmith import TensmithError
 from tensmith.errors import CompilerBug
 from tensmith.runtime.artifact import MAX_MANIFEST_BYTES, Code, read_artifact, write_artifact
 from tensmith.runtime.container import write_members
-from tensmith.runtime.encoding import nesting
+from tensmith.runtime.encoding import brackets
 from tensmith.runtime.manifest import Tree
 from tensmith.runtime.model import load
 
@@ -140,7 +140,7 @@ def test_nesting_ignores_brackets_in_text():
         for _ in range(depth):
             text = "".join(choices.choices('[]{}"\\', k=5))
             value = choices.choice([[text, value], {text: value}])
-        assert nesting(json.dumps(value).encode()) == depth
+        assert brackets(json.dumps(value).encode()) == (depth, depth)
 
 
 def test_what_could_not_be_read_is_not_written(tmp_path):

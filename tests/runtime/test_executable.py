@@ -1,6 +1,5 @@
 import ctypes
-import dataclasses
-import hashlib
+import gc
 import os
 import re
 import tempfile
@@ -16,6 +15,7 @@ from runtime.handmade import (
     lookup_model,
     make_artifact,
     offset_model,
+    with_manifest,
 )
 
 from tensmith import TensmithError
@@ -26,10 +26,6 @@ from tensmith.targets.cpu.source import Source
 from tensmith.targets.cpu.toolchain import build_library
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
-
-
-def edited(artifact, **fields):
-    return dataclasses.replace(artifact, manifest=dataclasses.replace(artifact.manifest, **fields))
 
 
 def test_context_matches_the_header():
@@ -54,7 +50,7 @@ def test_sizes_change_from_call_to_call(threads):
 
 
 def test_threads_asked_for_when_compiling():
-    assert Executable(edited(offset_model(), threads=3)).threads == 3
+    assert Executable(with_manifest(offset_model(), threads=3)).threads == 3
 
 
 def test_inputs_in_any_layout():
@@ -106,7 +102,7 @@ def test_wrong_inputs(inputs, message):
     ],
 )
 def test_wrong_dynamic_sizes(lengths, message):
-    model = Executable(edited(lookup_model(), sizes=(SizeRange("n", 2, 8),)))
+    model = Executable(with_manifest(lookup_model(), sizes=(SizeRange("n", 2, 8),)))
     *vectors, gain = lookup_inputs(20)
     inputs = [vector[:length] for vector, length in zip(vectors, lengths, strict=True)]
     with pytest.raises(TensmithError, match=re.escape(message)):
@@ -115,9 +111,11 @@ def test_wrong_dynamic_sizes(lengths, message):
 
 def test_manifest_that_is_not_the_codes():
     with pytest.raises(TensmithError, match="disagree"):
-        Executable(edited(offset_model(), outputs=(TensorSpec("y", "float32", (2, 2)),))).run([X])
+        Executable(
+            with_manifest(offset_model(), outputs=(TensorSpec("y", "float32", (2, 2)),))
+        ).run([X])
     with pytest.raises(TensmithError, match="not supported"):
-        Executable(edited(offset_model(), outputs=(TensorSpec("y", "object", (2, 3)),)))
+        Executable(with_manifest(offset_model(), outputs=(TensorSpec("y", "object", (2, 3)),)))
 
 
 def test_model_works_after_it_fails():
@@ -198,19 +196,20 @@ def test_code_is_its_own_and_leaves_nothing_behind(from_memory, monkeypatch, tmp
     if not from_memory:
         monkeypatch.delattr(os, "memfd_create")
 
-    def mapped(offset):
-        digest = hashlib.sha256(artifacts[offset].code[0].library).hexdigest()[:32]
-        return digest in Path("/proc/self/maps").read_text()
+    def libraries():
+        return set(re.findall("tensmith-[0-9a-f]{32}", Path("/proc/self/maps").read_text()))
 
-    descriptors = set(Path("/proc/self/fd").iterdir())
+    Executable(offset_model())  # The pool stays.
+    gc.collect()
+    descriptors, before = set(Path("/proc/self/fd").iterdir()), libraries()
     models = {offset: Executable(artifact) for offset, artifact in artifacts.items()}
     twin = Executable(artifacts[11])
     assert [models[offset].run([X])[0][0, 0] for offset in models] == [11, 12, 13]
-    assert all(map(mapped, artifacts))
+    assert len(libraries() - before) == 4
     assert set(Path("/proc/self/fd").iterdir()) <= descriptors
     assert list(tmp_path.iterdir()) == []
     del models
-    assert [mapped(offset) for offset in artifacts] == [True, False, False]
+    assert len(libraries() - before) == 1
     assert twin.run([X])[0][0, 0] == 11
     del twin
-    assert not mapped(11)
+    assert libraries() == before

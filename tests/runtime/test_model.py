@@ -1,4 +1,3 @@
-import dataclasses
 import re
 from collections import UserDict
 
@@ -16,23 +15,12 @@ from runtime.handmade import (
 )
 
 from tensmith import TensmithError
-from tensmith.runtime.artifact import write_artifact
 from tensmith.runtime.manifest import Tree
 from tensmith.runtime.model import load
 
 INDEX, SCALE, PAIRS, GAIN = lookup_inputs(5)
 EXPECTED = lookup(INDEX, SCALE, PAIRS, GAIN)
 PAIR, MORE = (INDEX, SCALE), {"pairs": PAIRS, "gain": GAIN}
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(artifact, **fields):
-        manifest = dataclasses.replace(artifact.manifest, **fields)
-        write_artifact(dataclasses.replace(artifact, manifest=manifest), tmp_path / "m.tsm")
-        return tmp_path / "m.tsm"
-
-    return save
 
 
 @pytest.fixture

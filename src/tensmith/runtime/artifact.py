@@ -2,21 +2,20 @@
 
 import json
 import os
-import stat
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 
 from tensmith.errors import CompilerBug, TensmithError
 from tensmith.runtime.container import Malformed, Members, starts_with_member, write_members
-from tensmith.runtime.encoding import fields_of, from_json, nesting
-from tensmith.runtime.files import replacing
-from tensmith.runtime.manifest import Manifest, Plan, Tree
+from tensmith.runtime.encoding import brackets, fields_of, from_json
+from tensmith.runtime.files import mapped, replacing
+from tensmith.runtime.manifest import Manifest, Plan
 from tensmith.runtime.memory import ALIGNMENT, address_of
 from tensmith.runtime.signature import fixed_bytes
+from tensmith.runtime.validation import check_manifest, check_plan
 
 FORMAT_VERSION = 2
 MAX_MANIFEST_BYTES = 32 << 20
@@ -24,6 +23,8 @@ MAX_MANIFEST_NESTING = 100
 MAX_VARIANTS = 64
 MAX_CODE_BYTES = 256 << 20
 
+# A true manifest spends more than 16 bytes on each list and dict. Parsed, each takes up to 200.
+_MAX_CONTAINERS = MAX_MANIFEST_BYTES // 16
 _MANIFEST = "tensmith.json"
 _WEIGHTS = "weights.bin"
 _TOO_DEEP = f"its manifest nests deeper than the limit of {MAX_MANIFEST_NESTING}"
@@ -91,27 +92,35 @@ def write_artifact(artifact: Artifact, path: str | os.PathLike[str]) -> None:
 
 def read_artifact(path: str | os.PathLike[str]) -> Artifact:
     """Reads and checks a saved model, for any machine. It runs none of the code."""
+    return parse_artifact(*map_artifact(path))
+
+
+def map_artifact(path: str | os.PathLike[str]) -> tuple[memoryview, str]:
+    """A file's bytes, unchecked, and what errors call it."""
     name = _quoted(path)
     try:
-        if not stat.S_ISREG(Path(path).stat().st_mode):  # Opening a pipe could wait for ever.
-            raise TensmithError(f"cannot read {name}: it is not a regular file")
-        with Path(path).open("rb") as file:
-            if not starts_with_member(file, _MANIFEST):
-                raise TensmithError(f"{name} is not a Tensmith model (a .tsm file)")
-            members = Members(file)
+        return mapped(path), name
+    except OSError as error:
+        raise TensmithError(f"cannot read {name}: {error.strerror}") from None
+
+
+def parse_artifact(data: memoryview, name: str) -> Artifact:
+    """Checks the bytes of a file, which must be aligned. Weights and state are views of them."""
+    if not starts_with_member(data, _MANIFEST):
+        raise TensmithError(f"{name} is not a Tensmith model (a .tsm file)")
+    try:
+        members = Members(data)
         _check_sizes({_MANIFEST: members.size(_MANIFEST)})
         contents = _parse(bytes(members.read(_MANIFEST)), name)
         code = tuple(_read_code(members, contents))
         specs = contents.model.state
         state = tuple(members.read(f"state/{index}.bin") for index in range(len(specs)))
-        if [len(data) for data in state] != [fixed_bytes(spec) for spec in specs]:
+        if list(map(len, state)) != [fixed_bytes(spec) for spec in specs]:
             raise Malformed("its state does not match its manifest")
         weights = np.frombuffer(members.read(_WEIGHTS), np.uint8)
         return Artifact(contents.model, code, weights, state)
     except Malformed as error:
         raise TensmithError(f"{name} is damaged: {error}") from None
-    except OSError as error:
-        raise TensmithError(f"cannot read {name}: {error.strerror}") from None
 
 
 def _quoted(path: object) -> str:
@@ -158,6 +167,8 @@ def _read_code(members: Members, contents: _Contents) -> Iterator[Code]:
         pool = read(own_pool) or pool
         document = _document(read(plan)) if contents.format > 1 else None
         own_plan = None if document is None else from_json(Plan, document)
+        if own_plan is not None:
+            check_plan(own_plan)
         yield Code(**fields_of(variant), library=read(library), pool=pool, plan=own_plan)
 
 
@@ -178,8 +189,11 @@ def _spelled(record: object) -> bytes:
 
 
 def _document(text: bytes) -> object:
-    if nesting(text) > MAX_MANIFEST_NESTING:
+    containers, depth = brackets(text)
+    if depth > MAX_MANIFEST_NESTING:
         raise Malformed(_TOO_DEEP)
+    if containers > _MAX_CONTAINERS:
+        raise Malformed("its manifest has too many lists and dicts")
     try:
         return json.loads(text.decode())
     except ValueError:
@@ -199,29 +213,5 @@ def _parse(text: bytes, name: str) -> _Contents:
     contents = from_json(_Contents, document)
     if not 1 <= len(contents.code) <= MAX_VARIANTS:
         raise Malformed(f"it must have from 1 to {MAX_VARIANTS} variants of its code")
-    _check_manifest(contents.model)
+    check_manifest(contents.model)
     return contents
-
-
-def _check_manifest(manifest: Manifest) -> None:
-    tensors = _count_tensors(manifest.arguments), _count_tensors(manifest.results)
-    specs = len(manifest.inputs), len(manifest.outputs)
-    if manifest.arguments.kind != "dict" or tensors != specs:
-        raise Malformed("its arguments and results do not match its inputs and outputs")
-    extents = [n for spec in manifest.native_inputs + manifest.outputs for n in spec.shape]
-    if not set(manifest.updates) <= set(range(len(manifest.native_inputs))) or any(
-        isinstance(extent, str) for spec in manifest.state for extent in spec.shape
-    ):
-        raise Malformed("its manifest has invalid state")
-    if any(isinstance(extent, int) and extent < 0 for extent in extents) or any(
-        not 0 <= size.low <= size.high for size in manifest.sizes
-    ):
-        raise Malformed("its manifest has an impossible size")
-
-
-def _count_tensors(tree: Tree) -> int:
-    keys = len(tree.children) if tree.kind == "dict" else 0
-    is_leaf = tree.kind in ("tensor", "constant")
-    if not len(tree.keys) == len(set(tree.keys)) == keys or (is_leaf and tree.children):
-        raise Malformed(f"its manifest has an invalid {tree.kind} of arguments or results")
-    return (tree.kind == "tensor") + sum(map(_count_tensors, tree.children))

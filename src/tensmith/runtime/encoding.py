@@ -13,6 +13,10 @@ from tensmith.runtime.container import Malformed
 
 Record = TypeVar("Record")
 
+_MARKS = b'[{"}]'
+_MOVES = bytes.maketrans(_MARKS, np.array([1, 1, 0, -1, -1], np.int8).tobytes())
+_OTHER_BYTES = bytes(set(range(256)) - set(_MARKS))
+
 
 def fields_of(record: Any) -> dict[str, Any]:
     """The `default` that lets `json.dumps` write a dataclass."""
@@ -25,14 +29,13 @@ def from_json(kind: type[Record], value: object) -> Record:
     return record
 
 
-def nesting(text: bytes) -> int:
-    """How deep JSON's brackets go, found without the recursion that parsing it would need."""
+def brackets(text: bytes) -> tuple[int, int]:
+    """How many lists and dicts JSON has, and how deep they nest, found without making them."""
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    outside_strings = b"".join(unescaped.split(b'"')[::2])
-    moves = np.zeros(256, np.int8)
-    moves[list(b"[{")], moves[list(b"]}")] = 1, -1
-    depths = moves[np.frombuffer(outside_strings, np.uint8)].cumsum(dtype=np.int32)
-    return int(depths.max(initial=0))
+    marks = np.frombuffer(unescaped.translate(_MOVES, _OTHER_BYTES), np.int8)
+    moves = marks * ~np.logical_xor.accumulate(marks == 0)  # Those in strings do not count.
+    depths = moves.astype(np.int32)
+    return int(np.count_nonzero(moves == 1)), int(depths.cumsum(out=depths).max(initial=0))
 
 
 def _decoder(kind: Any, place: str) -> Callable[[Any], Any]:

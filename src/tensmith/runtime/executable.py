@@ -3,10 +3,11 @@
 import ctypes
 import functools
 import itertools
+import math
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,8 +41,8 @@ class _Workspace:
     def __init__(self, context: native.Tracer, tensors: int) -> None:
         self.context = context
         self.address = ctypes.addressof(context)
-        self.tensors = (ctypes.c_void_p * tensors)()
-        context.tensors = ctypes.addressof(self.tensors)
+        pointers = np.zeros(tensors, np.uintp)
+        self.tensors, context.tensors = pointers.data, address_of(pointers)
         self.layout: _Layout | None = None
         self._arena = self._scratch = aligned_bytes(0)
 
@@ -183,9 +184,15 @@ class Executable:
         ):
             return run(workspace.address)
         # Python handles no signal while its main thread is in native code, so that one waits.
+        from concurrent.futures import ThreadPoolExecutor  # Slow to import, and rarely needed.
+
         with ThreadPoolExecutor(1) as helper:
             try:
-                return helper.submit(run, workspace.address).result()
+                try:
+                    call = helper.submit(run, workspace.address)
+                except RuntimeError:  # No thread can start, as when memory is short.
+                    return run(workspace.address)
+                return call.result()
             except BaseException:
                 workspace.context.failure = native.INTERRUPTED
                 raise
@@ -206,9 +213,14 @@ class Executable:
         for spec, shape, expected in zip(inputs, shapes, measured, strict=False):
             if shape != expected:
                 raise wrong_shape(spec, shape, expected)
+        if arena_bytes < 0 and self.manifest.arena_bytes > sys.maxsize:  # It has wrapped around.
+            raise MemoryError(f"cannot allocate the arena for inputs of shapes {list(shapes)}")
         if answers.min() < 0:
             raise TensmithError(f"the model cannot run on inputs of shapes {list(shapes)}")
         results = tuple(zip(measured[len(inputs) :], self._output_dtypes, strict=True))
+        for shape, dtype in results:
+            if math.prod(filter(None, shape)) * dtype.itemsize > sys.maxsize:  # NumPy's limit
+                raise MemoryError(f"cannot allocate a {dtype} output of shape {shape}")
         if len(self._layouts) >= MAX_LAYOUTS:
             self._layouts.clear()
         layout = self._layouts[shapes] = _Layout(sizes, arena_bytes, scratch_bytes, results)

@@ -1,7 +1,8 @@
-"""Writes a file whole or not at all."""
+"""Maps a file, and writes one whole or not at all, so that its mappings stay as they were."""
 
 import contextlib
 import errno
+import mmap
 import os
 import stat
 from collections.abc import Iterator
@@ -11,6 +12,22 @@ from typing import BinaryIO
 from tensmith.errors import TensmithError
 
 PARTIAL_NAME = r"\.tensmith-[0-9a-f]{16}\.partial"  # the pattern of a file that is being written
+
+
+def mapped(path: str | os.PathLike[str]) -> memoryview:
+    """A file's bytes, read-only. They stay valid after it is removed or replaced."""
+    if not stat.S_ISREG(Path(path).stat().st_mode):  # Opening a pipe could wait for ever.
+        raise OSError(errno.EINVAL, "it is not a regular file")
+    with Path(path).open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        try:
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        except ValueError:  # It is empty.
+            return memoryview(b"")
+        except OSError as error:
+            if error.errno == errno.ENOMEM:
+                raise MemoryError(f"cannot map the {size:,} bytes of {file.name!r}") from None
+            raise
 
 
 @contextlib.contextmanager

@@ -4,7 +4,9 @@ Native code has none. It gives the new values as further outputs, which take eff
 if the whole call succeeds.
 """
 
+import os
 import threading
+import weakref
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -21,19 +23,27 @@ class Instance:
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
         self.executable = Executable(artifact, threads)
         self.manifest = self.executable.manifest
-        self._initial = [
-            np.frombuffer(data, dtype_of(spec)).reshape(spec.shape)  # type: ignore[arg-type]
-            for data, spec in zip(artifact.state, self.manifest.state, strict=True)
-        ]
-        self._state = list(self._initial)
+        self._state = self._initial = self._as_state(artifact.state)  # replaced, never changed
         self._turn = threading.Lock()
-        self.run = self._run_with_effects if self.manifest.updates else self.executable.run
+        _instances.add(self)
 
     def reset_state(self) -> None:
         with self._turn:
-            self._state = list(self._initial)
+            self._state = self._initial
 
-    def _run_with_effects(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def get_state(self) -> tuple[bytes, ...]:
+        """As the last call to finish left it."""
+        return tuple(array.tobytes() for array in self._state)
+
+    def set_state(self, state: Sequence[bytes]) -> None:
+        if list(map(len, state)) != [array.nbytes for array in self._initial]:
+            raise TensmithError("the state does not have the sizes of the model's")
+        with self._turn:
+            self._state = self._as_state(state)
+
+    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if not self.manifest.updates:
+            return self.executable.run(arrays)
         manifest, count = self.manifest, len(self.manifest.inputs)
         names = [spec.name for spec in manifest.inputs]
         if len(arrays) != count:
@@ -61,6 +71,22 @@ class Instance:
                 state[number - len(inputs)] = new
         self._state = state
         return results[:count]
+
+    def _as_state(self, state: Sequence[bytes | memoryview]) -> list[np.ndarray]:
+        return [
+            np.frombuffer(data, dtype_of(spec)).reshape(spec.shape)  # type: ignore[arg-type]
+            for data, spec in zip(state, self.manifest.state, strict=True)
+        ]
+
+
+def _renew_turns() -> None:
+    """A forked child lacks the threads that were in a call, so nobody would end their turns."""
+    for instance in _instances:
+        instance._turn = threading.Lock()
+
+
+_instances: weakref.WeakSet[Instance] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_renew_turns)
 
 
 def refuse_overlap(

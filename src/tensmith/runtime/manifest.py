@@ -98,4 +98,5 @@ class Manifest:
 
     @property
     def native_outputs(self) -> tuple[TensorSpec, ...]:
-        return self.outputs + tuple(self.native_inputs[number] for number in self.updates)
+        inputs = self.native_inputs
+        return self.outputs + tuple(inputs[number] for number in self.updates)

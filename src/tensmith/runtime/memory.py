@@ -30,6 +30,14 @@ def aligned_bytes(count: int) -> np.ndarray:
     return _aligned_part(np.frombuffer(pages, np.uint8), count, _HUGE_PAGE)
 
 
+def aligned_copy(data: bytes | memoryview) -> memoryview:
+    """A read-only copy that starts at a multiple of 64."""
+    source = np.frombuffer(data, np.uint8)
+    copy = aligned_bytes(len(source))
+    copy[:] = source
+    return copy.data.toreadonly()
+
+
 def address_of(array: np.ndarray) -> int:
     """`array.ctypes.data`, which alone would cost as much as the rest of a small model's call."""
     return _pointer_at(id(array) + _DATA_OFFSET).value or 0

@@ -1,23 +1,27 @@
 """A compiled model as its users call it: with nested arguments, by position or by name."""
 
+import operator
 import os
+import pickle
 import reprlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, SupportsIndex
 
 import numpy as np
 
 from tensmith.errors import TensmithError
-from tensmith.runtime.artifact import read_artifact
+from tensmith.runtime.artifact import map_artifact, parse_artifact
 from tensmith.runtime.instance import Instance
 from tensmith.runtime.manifest import Step, Tree
+from tensmith.runtime.memory import aligned_copy
 
 
 class LoadedModel:
     """Call it with NumPy arrays, or DLPack objects, as the original model was called."""
 
-    def __init__(self, instance: Instance) -> None:
-        self._instance = instance
+    def __init__(self, file: memoryview, name: str, threads: int | None) -> None:
+        self._instance = instance = Instance(parse_artifact(file, name), threads)
+        self._file, self._threads = file, None if threads is None else int(threads)
         arguments = instance.manifest.arguments
         self._parameters = dict(zip(map(str, arguments.keys), arguments.children, strict=True))
         self._results = instance.manifest.results
@@ -37,6 +41,17 @@ class LoadedModel:
     def reset_state(self) -> None:
         """Gives the buffers that the model updates the values that they were saved with."""
         self._instance.reset_state()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        can_lend = operator.index(protocol) >= 5
+        file = pickle.PickleBuffer(self._file) if can_lend else bytes(self._file)
+        return unpickle, (file, self._instance.get_state(), self._threads)
+
+    def __copy__(self) -> "LoadedModel":
+        """Shares everything, the state too. Without this, `copy` would take the way of a pickle."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def __repr__(self) -> str:
         return f"<tensmith model ({', '.join(self._parameters)}), {len(self.plan)} steps>"
@@ -69,7 +84,14 @@ class LoadedModel:
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> LoadedModel:
     """Loads a saved model. The file holds native code, so load only one that you trust."""
-    return LoadedModel(Instance(read_artifact(path), threads))
+    return LoadedModel(*map_artifact(path), threads)
+
+
+def unpickle(file: bytes | memoryview, state: Sequence[bytes], threads: int | None) -> LoadedModel:
+    """Stored pickles call this, so its module, its name and its arguments must not change."""
+    model = LoadedModel(aligned_copy(file), "the pickled model", threads)
+    model._instance.set_state(state)
+    return model
 
 
 def _flatten(tree: Tree, value: Any, place: str, arrays: list[Any]) -> None:

@@ -1,19 +1,16 @@
-"""The Python side of abi.h, and the loading of native code from bytes."""
+"""The Python side of abi.h."""
 
-import contextlib
 import ctypes
 import functools
-import hashlib
-import os
 import weakref
 from collections.abc import Callable, Sequence
 from ctypes import c_int64, c_void_p
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensmith.errors import TensmithError
 from tensmith.runtime import host
 from tensmith.runtime.artifact import Code
+from tensmith.runtime.linking import close_library, find_symbol, open_library
 
 ABI_VERSION = 1
 WRONG_VERSION = -1
@@ -63,9 +60,9 @@ class ModelLibrary:
     """A model's entry points. They can be called for as long as this object lives."""
 
     def __init__(self, code: bytes) -> None:
-        library = _open(code)
+        library = open_library(code)
         # Not at exit, when a daemon thread may still be running the code.
-        weakref.finalize(self, _dlclose, library._handle).atexit = False
+        weakref.finalize(self, close_library, library).atexit = False
         self.run = ctypes.CFUNCTYPE(c_int64, c_void_p)(_symbol(library, "tensmith_run"))
         self.measure = ctypes.CFUNCTYPE(c_int64, c_void_p, c_void_p)(
             _symbol(library, "tensmith_measure")
@@ -73,7 +70,6 @@ class ModelLibrary:
         self.costs = _optional(library, "tensmith_costs", None)
 
 
-_dlclose = ctypes.CFUNCTYPE(ctypes.c_int, c_void_p)(("dlclose", ctypes.CDLL(None)))
 _pools: dict[int, Pool] = {}  # by ABI version
 
 
@@ -81,7 +77,7 @@ def shared_pool(code: bytes) -> Pool:
     """The process's pool, which is `code` if there is none yet. It is never unloaded."""
     if ABI_VERSION not in _pools:
         # Without a lock, which a fork could leave held. The loser of a race is never called.
-        library = _open(code)
+        library = open_library(code)
         pool = Pool(_symbol(library, "tensmith_parallel_for"), _symbol(library, "tensmith_clock"))
         _pools.setdefault(ABI_VERSION, pool)
     return _pools[ABI_VERSION]
@@ -90,7 +86,7 @@ def shared_pool(code: bytes) -> Pool:
 @functools.cache
 def tracer_in(pool: bytes) -> Callable[..., int] | None:
     """From a model's own copy of the pool, as the one in use may be older. It stays loaded."""
-    return _optional(_open(pool), "tensmith_trace", c_int64)
+    return _optional(open_library(pool), "tensmith_trace", c_int64)
 
 
 def best_code(variants: Sequence[Code]) -> Code:
@@ -109,45 +105,14 @@ def best_code(variants: Sequence[Code]) -> Code:
     raise TensmithError(f"the model {problem}: compile it again for this machine")
 
 
-def _open(code: bytes) -> ctypes.CDLL:
-    # dlopen answers a name that it has seen with the earlier library, so names spell the content.
-    digest = hashlib.sha256(code).hexdigest()[:32]
-    if hasattr(os, "memfd_create"):
-        with contextlib.suppress(OSError):  # A sandbox may forbid it, or have no /proc.
-            return _open_from_memory(code, digest)
-    try:
-        return _open_from_disk(code, digest)
-    except OSError as error:
-        raise TensmithError(f"cannot load the model's native code: {error}") from None
+def _symbol(library: int, name: str) -> int:
+    address = find_symbol(library, name)
+    if address is None:
+        raise TensmithError(f"the model's native code has no function {name}")
+    return address
 
 
-def _open_from_memory(code: bytes, digest: str) -> ctypes.CDLL:
-    with os.fdopen(os.memfd_create(f"tensmith-{digest}"), "wb") as file:
-        file.write(code)
-        file.flush()
-        # Descriptors are reused, so the digest goes into the path, in steps that lead nowhere.
-        detour = "".join("./" if bit == "1" else "/" for bit in f"{int(digest, 16):b}")
-        return ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}", os.RTLD_LOCAL)
-
-
-def _open_from_disk(code: bytes, digest: str) -> ctypes.CDLL:
-    import tempfile  # Slow to import, and rarely needed.
-
-    with tempfile.TemporaryDirectory(prefix="tensmith-") as folder:
-        path = Path(folder, f"tensmith-{digest}.so")
-        path.write_bytes(code)
-        return ctypes.CDLL(str(path), os.RTLD_LOCAL)
-
-
-def _symbol(library: ctypes.CDLL, name: str) -> int:
-    try:
-        return c_void_p.from_buffer(library[name]).value or 0
-    except AttributeError:
-        raise TensmithError(f"the model's native code has no function {name}") from None
-
-
-def _optional(library: ctypes.CDLL, name: str, result: Any) -> Callable[..., int] | None:
+def _optional(library: int, name: str, result: Any) -> Callable[..., int] | None:
     """A function of two pointers that files from before the profiler do not have."""
-    if not hasattr(library, name):
-        return None
-    return ctypes.CFUNCTYPE(result, c_void_p, c_void_p)(_symbol(library, name))
+    address = find_symbol(library, name)
+    return None if address is None else ctypes.CFUNCTYPE(result, c_void_p, c_void_p)(address)

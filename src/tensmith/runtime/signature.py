@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensmith.core.dtypes import EXOTIC
 from tensmith.errors import TensmithError
 from tensmith.runtime.manifest import Manifest, TensorSpec
 
@@ -13,13 +12,15 @@ Shape = tuple[int, ...]
 
 
 def dtype_of(spec: TensorSpec) -> np.dtype:
-    if spec.dtype in EXOTIC:
-        return EXOTIC[spec.dtype]
     # Looked up, not parsed: NumPy would also read text that describes objects or records.
     scalar = np.sctypeDict.get(spec.dtype)
-    if scalar is None or np.dtype(scalar).kind not in "biufc":
+    if scalar is not None and np.dtype(scalar).kind in "biufc":
+        return np.dtype(scalar)
+    from tensmith.core.dtypes import EXOTIC  # ml_dtypes takes longer to import than NumPy.
+
+    if spec.dtype not in EXOTIC:
         raise TensmithError(f"{spec.name!r} has dtype {spec.dtype!r}, which is not supported")
-    return np.dtype(scalar)
+    return EXOTIC[spec.dtype]
 
 
 def as_input(value: object, spec: TensorSpec) -> np.ndarray:

@@ -1,0 +1,59 @@
+"""Refuses a manifest whose fields have the right types, but that describes no model."""
+
+import math
+
+from tensmith.runtime.container import Malformed
+from tensmith.runtime.manifest import Manifest, Plan, TensorSpec, Tree
+from tensmith.runtime.threads import MAX_THREADS
+
+# What NumPy can describe, in its widest type.
+_MAX_RANK = 64
+_MAX_ELEMENTS = (1 << 59) - 1
+# A plan's figures are for the largest sizes, so they may pass 64 bits. Their sum must fit a float.
+_MAX_FIGURE = 1 << 960
+
+_IMPOSSIBLE_SIZE = "its manifest has an impossible size"
+
+
+def check_manifest(manifest: Manifest) -> None:
+    tensors = _count_tensors(manifest.arguments), _count_tensors(manifest.results)
+    specs = len(manifest.inputs), len(manifest.outputs)
+    if manifest.arguments.kind != "dict" or tensors != specs:
+        raise Malformed("its arguments and results do not match its inputs and outputs")
+    updated = set(manifest.updates) & set(range(len(manifest.native_inputs)))
+    if len(updated) != len(manifest.updates) or any(
+        isinstance(extent, str) for spec in manifest.state for extent in spec.shape
+    ):
+        raise Malformed("its manifest has invalid state")
+    if not all(map(_is_possible, manifest.native_inputs + manifest.outputs)) or any(
+        not 0 <= size.low <= size.high for size in manifest.sizes
+    ):
+        raise Malformed(_IMPOSSIBLE_SIZE)
+    if manifest.threads is not None and not 1 <= manifest.threads <= MAX_THREADS:
+        raise Malformed("its manifest has an impossible number of threads")
+    check_plan(manifest.plan)
+
+
+def check_plan(plan: Plan) -> None:
+    figures = [plan.arena_bytes, plan.live_bytes, plan.scratch_bytes]
+    figures += [figure for step in plan.steps for figure in (step.flops, step.bytes)]
+    if max(map(abs, figures)) > _MAX_FIGURE:
+        raise Malformed(_IMPOSSIBLE_SIZE)
+
+
+def _is_possible(spec: TensorSpec) -> bool:
+    if len(spec.shape) > _MAX_RANK:
+        return False
+    extents = [extent for extent in spec.shape if isinstance(extent, int)]
+    return (
+        all(0 <= extent <= _MAX_ELEMENTS for extent in extents)
+        and math.prod(filter(None, extents)) <= _MAX_ELEMENTS
+    )
+
+
+def _count_tensors(tree: Tree) -> int:
+    keys = len(tree.children) if tree.kind == "dict" else 0
+    is_leaf = tree.kind in ("tensor", "constant")
+    if not len(tree.keys) == len(set(tree.keys)) == keys or (is_leaf and tree.children):
+        raise Malformed(f"its manifest has an invalid {tree.kind} of arguments or results")
+    return (tree.kind == "tensor") + sum(map(_count_tensors, tree.children))
