@@ -25,6 +25,7 @@ bench: .venv/bench
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.coverage
 	$(BIN)/python -m benchmarks.profiling
+	$(BIN)/python -m benchmarks.serving
 
 # Each of these files records that an extra is installed.
 .venv/dev .venv/bench: pyproject.toml constraints.txt | $(BIN)/python
