@@ -10,7 +10,7 @@ from tensmith.errors import TensmithError
 from tensmith.profiler import tree
 from tensmith.profiler.tree import Node, Value
 from tensmith.runtime import host
-from tensmith.runtime.encoding import nesting
+from tensmith.runtime.encoding import brackets
 from tensmith.runtime.files import replacing
 
 MAX_BYTES = 256 << 20
@@ -72,7 +72,7 @@ class _Malformed(Exception):
 def _parse(text: bytes) -> Profile:
     if text.startswith(b"PK"):
         raise _Malformed("if it is a compiled model, give it to `tensmith profile` first")
-    if nesting(text) > 2 * MAX_DEPTH + 3:
+    if brackets(text)[1] > 2 * MAX_DEPTH + 3:
         raise _Malformed(f"it nests deeper than the limit of {MAX_DEPTH} levels")
     try:
         document = json.loads(text)

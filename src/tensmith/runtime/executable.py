@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import itertools
-import math
 import sys
 import threading
 import time
@@ -17,7 +16,15 @@ from tensmith.runtime import native
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.memory import address_of, aligned_bytes
 from tensmith.runtime.observing import Cost, Detail, Timing, Workload, observers
-from tensmith.runtime.signature import Shape, as_input, bind_sizes, dtype_of, fits, wrong_shape
+from tensmith.runtime.signature import (
+    Shape,
+    as_input,
+    bind_sizes,
+    dtype_of,
+    fits,
+    is_addressable,
+    wrong_shape,
+)
 from tensmith.runtime.threads import resolve_threads
 
 MAX_LAYOUTS = 1024
@@ -219,7 +226,7 @@ class Executable:
             raise TensmithError(f"the model cannot run on inputs of shapes {list(shapes)}")
         results = tuple(zip(measured[len(inputs) :], self._output_dtypes, strict=True))
         for shape, dtype in results:
-            if math.prod(filter(None, shape)) * dtype.itemsize > sys.maxsize:  # NumPy's limit
+            if not is_addressable(shape, dtype):
                 raise MemoryError(f"cannot allocate a {dtype} output of shape {shape}")
         if len(self._layouts) >= MAX_LAYOUTS:
             self._layouts.clear()

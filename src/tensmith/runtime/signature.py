@@ -1,6 +1,7 @@
 """Checks a call's arrays against the inputs that a model was compiled for."""
 
 import math
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -76,6 +77,11 @@ def fits(spec: TensorSpec, shape: Shape) -> bool:
         isinstance(expected, str) or expected == extent
         for expected, extent in zip(spec.shape, shape, strict=True)
     )
+
+
+def is_addressable(shape: Sequence[int], dtype: np.dtype) -> bool:
+    """Whether NumPy would try to allocate such an array. It counts an empty axis as 1."""
+    return math.prod(filter(None, shape)) * dtype.itemsize <= sys.maxsize
 
 
 def wrong_shape(spec: TensorSpec, shape: Shape, measured: Shape | None = None) -> TensmithError:

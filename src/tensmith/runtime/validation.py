@@ -1,14 +1,13 @@
 """Refuses a manifest whose fields have the right types, but that describes no model."""
 
-import math
+import sys
 
 from tensmith.runtime.container import Malformed
 from tensmith.runtime.manifest import Manifest, Plan, TensorSpec, Tree
+from tensmith.runtime.signature import dtype_of, is_addressable
 from tensmith.runtime.threads import MAX_THREADS
 
-# What NumPy can describe, in its widest type.
-_MAX_RANK = 64
-_MAX_ELEMENTS = (1 << 59) - 1
+_MAX_RANK = 64  # NumPy's
 # A plan's figures are for the largest sizes, so they may pass 64 bits. Their sum must fit a float.
 _MAX_FIGURE = 1 << 960
 
@@ -42,12 +41,11 @@ def check_plan(plan: Plan) -> None:
 
 
 def _is_possible(spec: TensorSpec) -> bool:
-    if len(spec.shape) > _MAX_RANK:
-        return False
     extents = [extent for extent in spec.shape if isinstance(extent, int)]
     return (
-        all(0 <= extent <= _MAX_ELEMENTS for extent in extents)
-        and math.prod(filter(None, extents)) <= _MAX_ELEMENTS
+        len(spec.shape) <= _MAX_RANK
+        and all(0 <= extent <= sys.maxsize for extent in extents)
+        and is_addressable(extents, dtype_of(spec))
     )
 
 
