@@ -23,6 +23,7 @@ from tensmith.quant.recipe import Recipe
 from tensmith.runtime.executable import Executable
 from tensmith.schedule.steps import schedule
 from tensmith.targets.cpu.isa import AVX512, ISAS
+from tensmith.targets.cpu.target import Target
 
 RUNNABLE = [isa for isa in ISAS if isa.runs_here() and isa.base is None]  # for floats
 FLOATS = Recipe()
@@ -56,7 +57,7 @@ def optimised(graph, isa=AVX512, recipe=FLOATS):
 
 
 def native(graph, isa, threads=2, recipe=FLOATS):
-    options = Options(isa, threads, recipe=recipe)
+    options = Options(Target.here(isa), threads, recipe=recipe)
     return Executable(pipeline.build(graph, Interface.flat(graph), options).artifact)
 
 

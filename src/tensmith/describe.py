@@ -24,6 +24,13 @@ class Interface:
     state: int = 0  # how many of the last inputs are state
     updates: Sequence[int] = ()  # for each of the last outputs, the input that it overwrites
 
+    def plain_ends(self, graph: Graph) -> dict[int, str]:
+        """The names of the tensors that only go in or only come out, by position among both."""
+        inputs = graph.inputs[: len(graph.inputs) - self.state]
+        names = {n: x.op.name for n, x in enumerate(inputs) if isinstance(x.op, ops.Input)}
+        names |= dict(enumerate(self.output_names, len(graph.inputs)))
+        return {position: name for position, name in names.items() if position not in self.updates}
+
     @staticmethod
     def flat(graph: Graph) -> "Interface":
         tensors, count = (Tree("tensor"),), len(graph.inputs)

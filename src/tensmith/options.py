@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from tensmith.quant.recipe import Recipe
-from tensmith.targets.cpu.isa import Isa
+from tensmith.targets.cpu.target import Target
 
 
 @dataclass(frozen=True)
 class Options:
-    isa: Isa
+    target: Target
     threads: int | None  # None leaves it to the machine that runs the model
     fallback: bool = False
     dump: Path | None = None

@@ -2,18 +2,19 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
 from tensmith.core.machine import Machine
+from tensmith.core.symbolic import bounds
 from tensmith.costs import costs_of
 from tensmith.describe import Interface, describe, format_plan
 from tensmith.dumping import Dump
 from tensmith.graph.ir import Graph
 from tensmith.graph.printer import format_graph
 from tensmith.graph.rewrite import everywhere
-from tensmith.kernel.printer import format_kernel
+from tensmith.kernel.printer import format_program
 from tensmith.library.lowering import lower
 from tensmith.options import Options
 from tensmith.passes.compute_on_codes import compute_on_codes
@@ -22,13 +23,15 @@ from tensmith.passes.fold_scales import fold_scales
 from tensmith.passes.pack_weights import pack_weights
 from tensmith.passes.share import share_subexpressions
 from tensmith.passes.simplify import simplify
+from tensmith.quant.ends import choose_scales, with_coded_ends
 from tensmith.quant.quantise import quantise
 from tensmith.runtime.artifact import Artifact
-from tensmith.runtime.threads import resolve_threads
+from tensmith.runtime.manifest import Manifest
 from tensmith.schedule.steps import origins, schedule
 from tensmith.targets.cpu.emit import emit
-from tensmith.targets.cpu.storage import allocate
-from tensmith.targets.cpu.toolchain import build_code
+from tensmith.targets.cpu.generated import Generated, Variant
+from tensmith.targets.cpu.peak import at_peak
+from tensmith.targets.cpu.storage import Weights, allocate
 
 log = logging.getLogger("tensmith")
 
@@ -55,8 +58,12 @@ def last_passes(machine: Machine) -> tuple[Pass, ...]:
 
 @dataclass(frozen=True)
 class Built:
-    artifact: Artifact
-    source: str
+    generated: Generated  # for the target
+    artifact: Artifact  # for this machine
+
+    @property
+    def source(self) -> str:
+        return self.generated.variants[0].code.source.text
 
 
 def build(graph: Graph, interface: Interface, options: Options, dump: Dump | None = None) -> Built:
@@ -72,28 +79,55 @@ def prepare(graph: Graph, dump: Dump) -> Graph:
 
 def finish(graph: Graph, interface: Interface, options: Options, dump: Dump) -> Built:
     """Between `prepare` and this, calibration may complete the options' recipe."""
-    machine = options.isa.machine(resolve_threads(options.threads))
-    log.info("Packing weights")
-    graph = quantise(graph, options.recipe, machine)  # but not inside loops and branches
-    dump.write("quantise.txt", partial(format_graph, graph))
-    graph = _run(last_passes(machine), graph, dump)
-
-    log.info("Generating kernels")
-    plan = schedule(graph, machine)
-    program = lower(plan, machine)
-    dump.write("kernels.txt", lambda: "\n\n".join(map(format_kernel, program.kernels)))
-    isa = options.isa.least_for(program)
-    storage = allocate(program)
-    extents = [extent for node in (*graph.inputs, *graph.outputs) for extent in node.shape]
-    costs = costs_of(plan, program)
-    emitted = emit(program, storage, isa, list(map(origins, plan.steps)), extents, costs)
-    manifest = describe(interface, plan, program, storage, costs, emitted.failures, options.threads)
-    dump.write("plan.txt", partial(format_plan, manifest.steps))
-    dump.write("model.c", lambda: emitted.source.text)
-
+    generated = here = generate(graph, interface, options, dump)
+    if not options.target.runs_here:
+        here = generate(graph, interface, replace(options, target=options.target.stand_in()))
     log.info("Running the C compiler")
-    code = build_code(emitted.source, isa)
-    return Built(Artifact(manifest, (code,), storage.weights), emitted.source.text)
+    return Built(generated, here.artifact_for_here())
+
+
+def generate(
+    graph: Graph,
+    interface: Interface,
+    options: Options,
+    dump: Dump | None = None,
+    takes_codes: bool = False,
+) -> Generated:
+    """A variant for each of the target's instruction sets that the model has a use for."""
+    dump, target, recipe = dump or Dump(None), options.target, options.recipe
+    ends = interface.plain_ends(graph) if recipe.int8_ends else {}
+    scales = choose_scales(graph, recipe.profiles, ends)
+    coded_inputs = {x: scales[n] for n, x in enumerate(graph.inputs) if n in scales}
+    weights, variants, manifests = Weights(), list[Variant](), list[Manifest]()
+    isas = list(target.isas)
+    while isas:
+        machine = isas[0].machine(target.threads(options.threads))
+        log.info("Packing weights")
+        final = quantise(graph, recipe, machine, inputs=coded_inputs)  # but not inside loops
+        final = with_coded_ends(final, scales, takes_codes) if scales else final
+        dump.write("quantise.txt", partial(format_graph, final))
+        final = _run(last_passes(machine), final, dump)
+
+        log.info("Generating kernels")
+        plan = schedule(final, machine)
+        program = lower(plan, machine)
+        dump.write("kernels.txt", partial(format_program, program))
+        isa = isas[0].least_for(program)
+        isas = [other for other in isas[1:] if not set(other.features) >= set(isa.features)]
+        storage = allocate(program, weights)
+        extents = [extent for node in (*final.inputs, *final.outputs) for extent in node.shape]
+        costs, failures = costs_of(plan, program), variants[-1].code.failures if variants else ()
+        code = emit(program, storage, isa, list(map(origins, plan.steps)), extents, costs, failures)
+        manifests.append(describe(interface, plan, program, storage, costs, (), options.threads))
+        dump.write("plan.txt", partial(format_plan, manifests[-1].steps))
+        dump.write("model.c", partial(str, code.source.text))
+        peak = tuple(at_peak(program, storage)) if target.part else ()
+        variants.append(Variant(code, manifests[-1].plan, peak))
+
+    manifest = replace(manifests[0], failures=variants[-1].code.failures)
+    sizes = tuple(bounds(x.bytes)[1] for x in (*program.inputs, *program.outputs))
+    stated = scales if takes_codes else {}
+    return Generated(target, manifest, tuple(variants), weights.joined(), sizes, stated)
 
 
 def _run(passes: Iterable[Pass], graph: Graph, dump: Dump) -> Graph:

@@ -73,6 +73,19 @@ def test_file_is_a_plain_deterministic_zip(path):
     assert path.with_name("again.tsm").read_bytes() == path.read_bytes()
 
 
+def test_round_trip_with_the_fields_of_a_file_of_gigabytes(path, small, monkeypatch):
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 8)
+    write_artifact(small, path)
+    assert b"PK\6\6" in path.read_bytes()
+    assert contents(read_artifact(path)) == contents(small)
+
+
+def test_a_comment_on_the_zip_is_ignored(path, small):
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.comment = b"approved"
+    assert contents(read_artifact(path)) == contents(small)
+
+
 def test_every_flipped_byte_is_refused_or_changes_nothing(path, small):
     original, bits, refused = path.read_bytes(), random.Random(0), 0
     with path.open("r+b", buffering=0) as file:

@@ -35,8 +35,9 @@ def test_pool(plain, check):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+# The sanitizer cannot start threads after a fork, and would take minutes over 2**27 tasks.
 @pytest.mark.parametrize(
-    "check", ["each_task_runs_once", "concurrent_callers", "workers_sleep_and_wake"]
+    "check", [x for x in CHECKS if not x.startswith(("fork_during", "more_tasks"))]
 )
 def test_pool_has_no_data_race(sanitized, check):
     # Older sanitizers cannot place their shadow memory under a kernel's widest randomisation.

@@ -23,7 +23,7 @@ from tensmith.runtime.artifact import write_artifact
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.manifest import Step
 from tensmith.runtime.threads import resolve_threads
-from tensmith.targets.cpu.isa import native_isa
+from tensmith.targets.cpu.target import target_named
 
 _DEVICES = ("cpu", "ipu_model", "reference")
 
@@ -45,7 +45,9 @@ class Session:
         require(
             self._device in _DEVICES, f"the device must be one of {choices}, got {self._device!r}"
         )
-        self._options = Options(native_isa(), None if threads is None else resolve_threads(threads))
+        self._options = Options(
+            target_named("native"), None if threads is None else resolve_threads(threads)
+        )
         self._program = Program(
             ir.main_graph._body(),
             tuple(s for s in ir._streams if isinstance(s, HostToDeviceStream)),

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from tensmith.cli.commands import bench, compile, inspect, profile, run, targets, view
+from tensmith.cli.deployment import add_deployment
 from tensmith.cli.precision import add_lowering
 from tensmith.cli.profiling import add_recording, add_viewing
 from tensmith.cli.shapes import InputShape, parse_input_shape
@@ -42,7 +43,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command = add("compile", compile.main, "compile a model, check it against eager, and save it")
     command.add_argument("model", metavar="MODEL", help=_MODELS)
     command.add_argument(
-        "-o", "--output", type=Path, metavar="FILE.tsm", help="by default, named after the model"
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="FILE.tsm, or for C programs FILE.so or FILE.c",
     )
     _add_input_shapes(command)
     _add_threads(command)
@@ -53,6 +58,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--dump", type=Path, metavar="DIR", help="write each stage's IR, the plan and the C here"
     )
     add_lowering(command)
+    add_deployment(command)
 
     command = add("run", run.main, "run a compiled model on arrays in files")
     command.add_argument("artifact", metavar="FILE.tsm")
@@ -78,7 +84,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add_recording(command, _add_threads)
     add_viewing(add("view", view.main, "show a profile as a tree and a ranking, or as a page"))
 
-    add("targets", targets.main, "list the instruction sets, and what a build here would use")
+    add(
+        "targets",
+        targets.main,
+        "list the targets and instruction sets, and what a build here would use",
+    )
     return parser.parse_args(argv)
 
 

@@ -17,5 +17,10 @@ class Machine:
     dots: frozenset[str] = frozenset()  # the products of words that take one instruction
     codes: DType = UINT8  # the bytes that it multiplies by signed ones the fastest
 
+    @property
+    def is_scalar(self) -> bool:
+        """A microcontroller's core: one instruction at a time, and no cache to fetch into."""
+        return self.lanes == 1
+
     def has_dot(self, dtype: DType) -> bool:
         return DOTS[dtype] in self.dots

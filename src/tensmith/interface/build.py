@@ -39,6 +39,8 @@ from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.instance import refuse_overlap
 from tensmith.runtime.manifest import Step
+from tensmith.targets.cpu.generated import Generated
+from tensmith.targets.cpu.target import Target
 
 Shapes = tuple[torch.Size, ...]
 
@@ -67,7 +69,7 @@ class Build:
         if axes and not isinstance(model, ExportedProgram):
             lowest = self.capture.sizes.lowest()
             # Passes and precision change results on purpose, so then the trace is what is compared.
-            is_exact = not options.passes and options.recipe.precision == "fp32"
+            is_exact = not options.passes and options.recipe.is_exact
             compute = self._compute if is_exact else functools.partial(_interpret, traced.boundary)
             self.distrusted = [at for at in lowest if self._differs(compute, model, call, at)]
             if self.distrusted:
@@ -84,13 +86,17 @@ class Build:
         except CannotCompile as error:
             if not self.options.fallback:
                 raise
+            if self.options.recipe.int8_ends:
+                raise TensmithError(
+                    f"io needs a model that is compiled whole, but {error}"
+                ) from None
             if self.tuner.has_data:
                 raise TensmithError(
                     f"calibration needs a model that is compiled whole, but {error}"
                 ) from None
             parts = partition(capture, self.distrusted)
             mixture = Mixture(capture, parts, self.options)
-            self.left_to_pytorch, self._artifact = parts.problems, None
+            self.left_to_pytorch, self._built = parts.problems, None
             self.plan: tuple[Step, ...] = tuple(mixture.plan)
             self.source = "\n".join(mixture.sources)
             self._runner: Mixture | Executable = mixture
@@ -99,10 +105,10 @@ class Build:
             names = [name or "output" for name in capture.results.tensor_names("")]
             names = [f"output.{name}" if name[0].isdigit() else name for name in names]
             trees = capture.arguments.tree(), capture.results.tree()
-            interface = Interface(*trees, names, len(boundary.state), boundary.updates)
-            built = self._build(pipeline.prepare(graph, dump), interface, dump)
-            self._artifact, self.source = built.artifact, built.source
-            self.plan = built.artifact.manifest.steps
+            self._interface = Interface(*trees, names, len(boundary.state), boundary.updates)
+            built = self._build(pipeline.prepare(graph, dump), self._interface, dump)
+            self._built, self.source = built, built.source
+            self.plan = built.generated.manifest.steps
             self._runner = Executable(built.artifact, self.options.threads)
             graphs = [graph]
         needed = [
@@ -123,9 +129,7 @@ class Build:
             check_data(data, "the data")
         elif not (self.calibration and self.calibration.held_out):
             raise TensmithError("no calibration data was held out: pass some batches to report()")
-        graphs = self._graphs(
-            pipeline.prepare(import_graph(self.capture, self.distrusted), Dump(None))
-        )
+        graphs = self._graphs(self._float_graph())
         held_out = self.calibration.held_out if self.calibration else ()
         trials = self._trials(
             graphs,
@@ -164,7 +168,7 @@ class Build:
             graphs,
             samples,
             len(boundary.outputs) - len(boundary.updates),
-            self.options.isa.machine(1),
+            self.options.target.isas[0].machine(1),
         )
 
     def _graphs(self, graph: Graph) -> Graphs:
@@ -186,12 +190,28 @@ class Build:
         )
 
     def artifact(self) -> Artifact:
-        if self._artifact is None:
+        built = self.whole()
+        is_same = self.options.target.name == "native"
+        artifact = built.artifact if is_same else built.generated.artifact()
+        return dataclasses.replace(artifact, state=self.state())
+
+    def on_codes(self, target: Target) -> Generated:
+        """Without the first `quantize` and the last `dequantize`, as C programs get it."""
+        options = dataclasses.replace(self.options, recipe=self.recipe, target=target)
+        return pipeline.generate(self._float_graph(), self._interface, options, takes_codes=True)
+
+    def state(self) -> tuple[bytes, ...]:
+        return tuple(to_array(tensor).tobytes() for tensor in self.capture.boundary.state)
+
+    def whole(self) -> pipeline.Built:
+        if self._built is None:
             count, lines = tabulate(self.left_to_pytorch)
             head = f"the model cannot be saved, because it leaves {count} to PyTorch"
             raise TensmithError("\n".join([head, *lines]))
-        state = tuple(to_array(tensor).tobytes() for tensor in self.capture.boundary.state)
-        return dataclasses.replace(self._artifact, state=state)
+        return self._built
+
+    def _float_graph(self) -> Graph:
+        return pipeline.prepare(import_graph(self.capture, self.distrusted), Dump(None))
 
     def check_memory(self, tensors: Sequence[Tensor]) -> None:
         """Refuses arguments that lie in memory in a way that would change eager's result."""

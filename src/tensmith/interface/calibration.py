@@ -19,6 +19,7 @@ from tensmith.graph.ir import Graph, Node, Resolve
 from tensmith.interface.batches import Sample
 from tensmith.interface.evaluation import by_pytorch
 from tensmith.interface.remarks import warn_caller
+from tensmith.quant.ends import float_ends
 from tensmith.quant.layers import Layers
 from tensmith.quant.statistics import FREAK, Observer, Profile
 
@@ -96,7 +97,11 @@ class Calibration:
 
 
 def calibrate(
-    graphs: Graphs, samples: Iterable[Sample], is_wanted: Callable[[str], bool], must_hold_out: bool
+    graphs: Graphs,
+    samples: Iterable[Sample],
+    is_wanted: Callable[[str], bool],
+    must_hold_out: bool,
+    with_ends: bool = False,
 ) -> Calibration:
     """Only the inputs of the modules that `is_wanted` have to be finite."""
     observers: dict[Hashable, Observer] = {}
@@ -109,12 +114,12 @@ def calibrate(
             held.append(copy)
             continue
         if waiting:
-            _observe(graphs, waiting, next(numbers), observers, is_wanted)
+            _observe(graphs, waiting, next(numbers), observers, is_wanted, with_ends)
         waiting = copy
     if waiting and not held and count > 2 - must_hold_out:
         held.append(waiting)
     elif waiting:
-        _observe(graphs, waiting, next(numbers), observers, is_wanted)
+        _observe(graphs, waiting, next(numbers), observers, is_wanted, with_ends)
     freaks = {number for observer in observers.values() for number in observer.freaks()}
     if freaks:
         warn_caller(
@@ -131,9 +136,10 @@ def _observe(
     number: int,
     observers: dict[Hashable, Observer],
     is_wanted: Callable[[str], bool],
+    with_ends: bool,
 ) -> None:
     layers, arrays = graphs.find(sample)
-    if not any(is_wanted(layer.module) for layer in layers.all):
+    if not with_ends and not any(is_wanted(layer.module) for layer in layers.all):
         return
     sites = defaultdict(list)
     for site in layers.names:
@@ -154,7 +160,9 @@ def _observe(
         return look(node, by_pytorch(node, resolve, operands))
 
     with blaming(sample):
-        interpret(layers.graph, list(map(look, layers.graph.inputs, arrays)), compute)
+        results = interpret(layers.graph, list(map(look, layers.graph.inputs, arrays)), compute)
+    for position, _ in float_ends(layers.graph) if with_ends else ():
+        observers.setdefault(position, Observer(None)).add(number, [*arrays, *results][position])
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from tensmith.frontend.watch import Change
 from tensmith.interface.accuracy import Report
 from tensmith.interface.build import Build
 from tensmith.interface.effects import overwrite
+from tensmith.interface.exporting import export
 from tensmith.interface.precision import Tuner, recipe_from
 from tensmith.interface.remarks import warn_caller
 from tensmith.options import Options
@@ -29,8 +30,9 @@ from tensmith.runtime.artifact import write_artifact
 from tensmith.runtime.manifest import Step
 from tensmith.runtime.observing import unobserved
 from tensmith.runtime.threads import resolve_threads
-from tensmith.targets.cpu.isa import native_isa
-from tensmith.targets.cpu.toolchain import find_compiler
+from tensmith.targets.c.footprint import Footprint
+from tensmith.targets.cpu.target import target_named
+from tensmith.targets.cpu.toolchain import compiler_for, find_compiler
 
 MANY_BUILDS = 8
 KEPT_BUILDS = 32  # each holds its own packed weights
@@ -49,12 +51,13 @@ def compile(
     calibration: Iterable[Any] | None = None,
     keep_float: Sequence[str] | None = None,
     max_error: float | None = None,
+    io: str | None = None,
     dynamic_shapes: Any = None,
     passes: Sequence[Callable[[fx.Graph], fx.Graph | None]] | None = None,
     fallback: bool = False,
     dump: str | os.PathLike[str] | None = None,
 ) -> "CompiledModel":
-    """Compiles a module, a function or an exported program for this CPU.
+    """Compiles a module, a function or an exported program, by default for this CPU.
 
     With examples it builds now, and otherwise at the first call.
     """
@@ -63,8 +66,6 @@ def compile(
         raise TensmithError(
             f"the model must be an nn.Module, a function or an ExportedProgram, got {got}"
         )
-    if target != "native":
-        raise TensmithError(f"target must be 'native', got {target!r}")
     if isinstance(model, ExportedProgram) and dynamic_shapes is not None:
         raise TensmithError(
             "an exported program has its shapes: pass dynamic_shapes to torch.export"
@@ -73,9 +74,9 @@ def compile(
         raise TensmithError(f"dump must be the path of a folder, got {type(dump).__name__}")
     threads = None if threads is None else resolve_threads(threads)
     folder = None if dump is None else Path(dump)
-    recipe = recipe_from(precision, keep_float, max_error)
+    recipe = recipe_from(precision, keep_float, max_error, io)
     options = Options(
-        native_isa(), threads, bool(fallback), folder, _checked_passes(passes), recipe
+        target_named(target), threads, bool(fallback), folder, _checked_passes(passes), recipe
     )
     compiled = CompiledModel(model, options, dynamic_shapes, Tuner(recipe, calibration, max_error))
     if example_inputs is not None or example_kwargs is not None:
@@ -137,10 +138,27 @@ class CompiledModel:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file that `tensmith.load` runs, with the weights and the state of now."""
+        if (target := self._options.target).part:
+            raise TensmithError(f"{target.name} cannot load a .tsm file: use export('model.c')")
         build = self._build_for(self._current("file").call)
-        with self._turn:
+        with self._turn, unobserved():
             artifact = build.artifact()
         write_artifact(artifact, path)
+        if Path(os.fsdecode(path)).suffix in (".c", ".so"):
+            self._warn("save() writes a .tsm file under any name. For C programs, use export().")
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        ram: int | None = None,
+        flash: int | None = None,
+        test_vector: Sequence[Tensor] | None = None,
+    ) -> Footprint | None:
+        """Writes a `.c` or a `.so` file and its header. It tells what a microcontroller needs."""
+        build = self._build_for(self._current("file").call)
+        with TRACING, self._turn, unobserved():
+            return export(build, path, ram, flash, test_vector)
 
     def report(self, data: Iterable[Any] | None = None) -> Report:
         """The error that the lower precision makes, on `data` or on what calibration held out."""
@@ -227,7 +245,8 @@ class CompiledModel:
     def _add_build(self, key: Hashable, call: Call, axes: dynamic.Axes) -> Build:
         dynamic.check_extents(axes, [tensor.shape for tensor in call.tensors])
         with hooks.around_build(), self._turn:
-            find_compiler()  # before the slow part
+            find_compiler()  # before the slow part, like the next
+            compiler_for(self._options.target)
             pipeline.log.info("Tracing the model")
             build = Build(self._model, call, axes, self._options, self._tuner)
             self._signatures_built += key not in self._builds

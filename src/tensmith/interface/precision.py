@@ -21,7 +21,9 @@ from tensmith.quant.quantise import precision_of
 from tensmith.quant.recipe import PRECISIONS, Recipe, matches
 
 
-def recipe_from(precision: object, keep_float: object, max_error: object) -> Recipe:
+def recipe_from(
+    precision: object, keep_float: object, max_error: object, io: object = None
+) -> Recipe:
     precision = precision if precision is not None else "fp32" if max_error is None else "int8"
     if not isinstance(precision, str) or precision not in PRECISIONS:
         raise TensmithError(f"precision must be one of {', '.join(PRECISIONS)}, got {precision!r}")
@@ -32,7 +34,9 @@ def recipe_from(precision: object, keep_float: object, max_error: object) -> Rec
         raise TensmithError(
             f"keep_float must be a list of patterns for modules, got {keep_float!r}"
         )
-    return Recipe(precision, tuple(patterns))
+    if io is not None and (not isinstance(io, str) or io != "int8"):
+        raise TensmithError(f"io must be 'int8' or None, got {io!r}")
+    return Recipe(precision, tuple(patterns), int8_ends=io is not None)
 
 
 class Tuner:
@@ -86,6 +90,7 @@ class Tuner:
             samples,
             lambda name: self._asked.precision_of(name) == "int8",
             self.max_error is not None,
+            self._asked.int8_ends,
         )
         self.recipe = replace(self._asked, profiles=self.calibration.profiles)
         self.is_settled = self.max_error is None

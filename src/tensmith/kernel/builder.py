@@ -212,8 +212,9 @@ class KernelBuilder:
         self._emit(ir.Store(buffer, offset, value, self.origin))
 
     def prefetch(self, buffer: Buffer, offset: Size, near: bool) -> None:
-        self._buffers[buffer] = None
-        self._emit(ir.Prefetch(buffer, offset, near))
+        if not self.machine.is_scalar:
+            self._buffers[buffer] = None
+            self._emit(ir.Prefetch(buffer, offset, near))
 
     def _compute(self, function: str, dtype: DType, *operands: Register) -> Register:
         result = Register(dtype, any(operand.vector for operand in operands))

@@ -80,3 +80,7 @@ class _Printer:
             case ir.When(amount):
                 return f"if {size(amount)} > 0:"
         assert_never(statement)
+
+
+def format_program(program: ir.Program) -> str:
+    return "\n\n".join(map(format_kernel, program.kernels))

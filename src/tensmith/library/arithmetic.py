@@ -51,6 +51,6 @@ class Arithmetic:
                 copies=2,
                 spare=1 + 2 * (narrow.right != BFLOAT16),
             )
-        if machine.has_dot(narrow.left):
-            return Work()
+        if machine.has_dot(narrow.left):  # A scalar core takes a word as two pairs of halves.
+            return Work(2, 3, copies=2, spare=1, spreading=3) if machine.is_scalar else Work()
         return Work(each=3, spare=2) if narrow.pairs_fit else Work(4, 3, copies=2, spare=4)

@@ -29,9 +29,10 @@ def emit_depthwise(site: Site, row: Row | None) -> None:
     image, *line = (row.image, row.y) if row else k.tasks(node.shape[0], *node.shape[2:-1])
     width = node.shape[-1]
     is_long = Arithmetic.of(node).narrow and k.machine.registers >= 2 * _PIXELS_OF_WORDS
+    pixels = _PIXELS // 2 if k.machine.is_scalar else _PIXELS
     # Tiles of nearly equal length, so that the last one is not left with a pixel or two.
-    tiles = -(-typical(width) // (_PIXELS_OF_WORDS if is_long else _PIXELS))
-    length = -(-width // tiles) if isinstance(width, int) else _PIXELS
+    tiles = -(-typical(width) // (_PIXELS_OF_WORDS if is_long else pixels))
+    length = -(-width // tiles) if isinstance(width, int) else pixels
     for first, count in k.strips(Span.whole(width), length):
         # A dynamic remainder goes pixel by pixel.
         for start in [first] if isinstance(count, int) else k.loop(first, width):

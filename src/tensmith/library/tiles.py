@@ -33,6 +33,7 @@ class Work:
     widening: int = 0  # instructions for each vector of weights
     copies: int = 1  # registers for each vector of weights
     spare: int = 0  # further registers
+    spreading: int = 0  # instructions for each value of the left operand
 
 
 _PLAIN = Work()
@@ -79,7 +80,7 @@ def _fastest(
             return 0
         loads = height + vectors
         waiting = streams * _CYCLES_PER_LINE * vectors * machine.lanes / PANEL
-        instructions = (height * work.each + work.widening) * vectors
+        instructions = (height * work.each + work.widening) * vectors + height * work.spreading
         return max(instructions / 2, loads / 2, _FMA_LATENCY) + loads / 20 + waiting
 
     def total(height: int, vectors: int) -> float:

@@ -21,7 +21,8 @@ from tensmith.runtime.manifest import Manifest, Step, TensorSpec, Tree
 from tensmith.runtime.memory import aligned_bytes
 from tensmith.targets.cpu.emit import emit
 from tensmith.targets.cpu.isa import Isa, native_isa
-from tensmith.targets.cpu.storage import allocate
+from tensmith.targets.cpu.storage import Weights, allocate
+from tensmith.targets.cpu.target import Target
 from tensmith.targets.cpu.toolchain import build_code
 
 _TURNS = 100_000  # of a loop of multiply-adds: under a millisecond
@@ -126,7 +127,7 @@ def _executable(
 ) -> Executable:
     """With a step for each kernel."""
     program = ir.Program(tuple((kernel,) for kernel in kernels), (data,), (sink,), {}, (), ())
-    storage = allocate(program)
+    storage = allocate(program, Weights())
     source = emit(program, storage, isa, [()] * len(kernels), (data.size, sink.size)).source
     inputs, outputs = (
         (TensorSpec("", x.dtype.name, (operator.index(x.size),)),) for x in (data, sink)
@@ -135,5 +136,5 @@ def _executable(
     manifest = Manifest(
         inputs, outputs, Tree("dict"), Tree("tensor"), (), steps, (), 0, 0, 0, threads
     )
-    code = build_code(source, isa)
-    return Executable(Artifact(manifest, (code,), storage.weights), threads)
+    code = build_code(source, isa, Target.here(isa))
+    return Executable(Artifact(manifest, (code,), Weights().joined()), threads)

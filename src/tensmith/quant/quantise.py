@@ -5,7 +5,7 @@ The result means what the narrow model computes. `passes/compute_on_codes.py` ma
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -21,6 +21,7 @@ from tensmith.graph.rewrite import rewrite
 from tensmith.passes.coded import Coded, known
 from tensmith.passes.pack_weights import is_depthwise
 from tensmith.quant import scales
+from tensmith.quant.ends import Scale, viewed
 from tensmith.quant.layers import Layer, Layers, Site, unpadded
 from tensmith.quant.recipe import Recipe
 from tensmith.quant.scales import LEVELS, Grid
@@ -33,10 +34,17 @@ _CODES = ops.Quantize(UINT8, 0, LEVELS)
 _FIXED_SHARE, _TOKEN_SHARE = 0.25, 0.35
 
 
-def quantise(graph: Graph, recipe: Recipe, machine: Machine, layers: Layers | None = None) -> Graph:
+def quantise(
+    graph: Graph,
+    recipe: Recipe,
+    machine: Machine,
+    layers: Layers | None = None,
+    inputs: Mapping[Node, Scale] | None = None,
+) -> Graph:
+    """`inputs` are those that will come as codes, which a layer can then read as they are."""
     if recipe.precision == "fp32" and not recipe.exceptions:
         return graph
-    return rewrite(graph, _Quantiser(layers or Layers(graph), recipe, machine).rule)
+    return rewrite(graph, _Quantiser(layers or Layers(graph), recipe, machine, inputs or {}).rule)
 
 
 def precision_of(layer: Layer, layers: Layers, recipe: Recipe) -> str:
@@ -51,8 +59,11 @@ def precision_of(layer: Layer, layers: Layers, recipe: Recipe) -> str:
 
 
 class _Quantiser:
-    def __init__(self, layers: Layers, recipe: Recipe, machine: Machine) -> None:
+    def __init__(
+        self, layers: Layers, recipe: Recipe, machine: Machine, inputs: Mapping[Node, Scale]
+    ) -> None:
         self.layers, self.recipe, self.machine = layers, recipe, machine
+        self.inputs = inputs
         self.chosen = {x.node: (x, precision_of(x, layers, recipe)) for x in layers.all}
         self.fixed = {
             layer
@@ -153,6 +164,8 @@ class _Quantiser:
     def _grid(self, site: Site) -> Grid:
         node, profile = site.node, self._profile(site)
         assert profile is not None
+        if scale := self.inputs.get(viewed(node)):
+            return Grid(np.full(profile.low.shape, scale.step, FLOAT32), scale.zero + 128)
         if isinstance(node.op, ops.Pool) and node.op.function == "maximum":
             source = self.stored.get(unpadded(node.operands[0], -np.inf))
             if source and source.axis == site.axis:

@@ -15,6 +15,11 @@ class Recipe:
     keep_float: Sequence[str] = ()
     exceptions: Mapping[str, str] = field(default_factory=dict)  # a precision by module
     profiles: Mapping[Hashable, Profile] = field(default_factory=dict, repr=False)  # by site
+    int8_ends: bool = False  # whether float inputs and outputs are rounded to int8
+
+    @property
+    def is_exact(self) -> bool:
+        return self.precision == "fp32" and not self.int8_ends
 
     def precision_of(self, module: str) -> str:
         if any(matches(module, pattern) for pattern in self.keep_float):

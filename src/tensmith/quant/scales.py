@@ -17,6 +17,7 @@ SMALLEST_SCALE = 1e-30
 _OUTLIER = 16
 _CLIPPING_WEIGHT = 2  # Unlike that of rounding, its error has one sign and adds up.
 _DOUBT = 6  # The fewer values a channel has had, the likelier larger ones are; this leaves room.
+_MOST_ROOM = 0.25
 _MOST_JOINT_TERMS = 512  # Longer sums take too long to round together, and gain little.
 
 
@@ -55,6 +56,14 @@ def choose_grid(profile: Profile, share: float, ceiling: float) -> Grid:
     step = (below + above) / LEVELS if below + above else 1 / LEVELS
     steps = step * factors if below else np.minimum(step * factors, ceiling / LEVELS)
     return Grid(np.maximum(steps, SMALLEST_SCALE).astype(FLOAT32), round(below / step))
+
+
+def cover(profile: Profile) -> Grid:
+    """One step for all channels, and a range that clips nothing that calibration has seen."""
+    room = 1 + min(_DOUBT / math.sqrt(profile.count), _MOST_ROOM)
+    below, above = (max(0.0, float(end.max())) * room for end in (-profile.low, profile.high))
+    step = max((below + above) / LEVELS if below + above else 1 / LEVELS, SMALLEST_SCALE)
+    return Grid(np.full(1, step, FLOAT32), round(below / step))
 
 
 def _best_end(values: Array, end: float, other_end: float) -> float:

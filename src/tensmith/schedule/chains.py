@@ -148,7 +148,10 @@ def _overhead(chain: Chain, machine: Machine) -> float:
         node = _window_node(stage)
         rows = max(1, typical(node.shape[0] * node.shape[ROW_AXIS]))
         flops = typical(node.flops)
-        repeated_rows = max(0, band.height - band.step) * machine.threads
+        # A microcontroller has one thread, which repeats nothing, and memory is what it lacks.
+        repeated_rows = (
+            0 if machine.is_scalar else max(0, band.height - band.step) * machine.threads
+        )
         cycles += repeated_rows * flops / rows / (4 * machine.lanes)
         resident += sum(map(_bytes, node.operands[1:]))
         if not isinstance(node.op, ops.Pad) or stage is first:

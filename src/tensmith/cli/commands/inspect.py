@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from tensmith.cli.shapes import spell_shape
-from tensmith.cli.terminal import counted, say, show_table, spell_bytes
+from tensmith.cli.terminal import counted, say, show_table
+from tensmith.core.units import spell_bytes
 from tensmith.runtime.artifact import Artifact, read_artifact
 from tensmith.runtime.manifest import Step
 from tensmith.runtime.signature import fixed_bytes

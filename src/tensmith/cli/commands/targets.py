@@ -9,6 +9,7 @@ from tensmith.runtime.threads import resolve_threads
 
 def main(arguments: argparse.Namespace) -> None:
     from tensmith.targets.cpu.isa import ISAS, native_isa
+    from tensmith.targets.cpu.target import NAMES
     from tensmith.targets.cpu.toolchain import find_compiler
 
     chosen, threads = native_isa(), resolve_threads(None)
@@ -17,7 +18,7 @@ def main(arguments: argparse.Namespace) -> None:
     except TensmithError as error:  # Without one, compiled models still run.
         compiler = str(error)
     show_table(
-        ("target", "architecture", "float32 lanes", "runs here", ""),
+        ("instructions", "architecture", "float32 lanes", "runs here", ""),
         (
             (
                 isa.name,
@@ -31,5 +32,6 @@ def main(arguments: argparse.Namespace) -> None:
         figures=("float32 lanes",),
     )
     say()
+    say(f"Targets: {', '.join(NAMES)}")
     say(f"C compiler: {compiler}")
     say(f"Default threads: {threads}")

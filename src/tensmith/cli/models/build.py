@@ -13,6 +13,7 @@ from torch.export import Dim
 
 import tensmith
 from tensmith.cli.calibration.data import read_batches
+from tensmith.cli.deployment import Deployment
 from tensmith.cli.models.blame import blaming
 from tensmith.cli.models.example import example
 from tensmith.cli.models.exported import from_pt2
@@ -41,6 +42,7 @@ def build_checked(
     lowering: Lowering,
     verify: bool = False,
     dump: Path | None = None,
+    deployment: Deployment | None = None,
 ) -> tuple[Subject, Any]:
     shapes = join_sizes(shapes)
     with progress("Loading the model"), warnings.catch_warnings(record=True) as warned:
@@ -66,6 +68,7 @@ def build_checked(
             keep_float=lowering.keep_float,
             max_error=lowering.max_error,
             dump=dump,
+            **vars(deployment or Deployment()),
             **options,
         )
         seconds = time.perf_counter() - start

@@ -72,9 +72,7 @@ class Indices:
             if ir.lane_of(atom.expr):
                 return text
             self._names[atom] = self.fresh("n")
-            self._last_binding(atom.symbols).lines.append(
-                f"const i64 {self._names[atom]} = {text};"
-            )
+            self._last_binding(atom.symbols).lines.append(f"const ix {self._names[atom]} = {text};")
         return self._names[atom]
 
     def _function(self, atom: Opaque) -> str:
@@ -88,4 +86,4 @@ class Indices:
             return f"floor_{'quotient' if atom.function == '//' else 'remainder'}({left}, {right})"
         width = "u32" if max(high, bounds(atom.right)[1]) < 2**32 else "u64"
         divisor = right if isinstance(atom.right, int) else f"({width})({right})"
-        return f"(i64)(({width})({left}) {atom.function[0]} {divisor})"
+        return f"(ix)(({width})({left}) {atom.function[0]} {divisor})"

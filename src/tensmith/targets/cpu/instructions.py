@@ -15,6 +15,16 @@ def _assembly(name: str, parameters: str, text: str, register: str, kind: str = 
     )
 
 
+def _roots(register: str, **texts: str) -> dict[str, str]:
+    """By type. The compilers' own would call the maths library, unless a flag forbade it."""
+    return {
+        f"sqrt_{kind}": _assembly(f"sqrt_{kind}", "x", text, register, kind)
+        for kind, text in texts.items()
+    }
+
+
+SSE2 = _roots("x", f32="sqrtss %1, %0", f64="sqrtsd %1, %0", f32v="sqrtps %1, %0")
+
 _SCALAR_FMA = {
     "fma_f32": "#define fma_f32 __builtin_fmaf",
     "fma_f64": "#define fma_f64 __builtin_fma",
@@ -33,7 +43,7 @@ def _x86(fma: str) -> dict[str, str]:
         "at_most_f32v": _assembly("at_most_f32v", "x bound", "vminps %1, %2, %0", "v"),
         "at_least_i32v": _assembly("at_least_i32v", "x bound", "vpmaxsd %1, %2, %0", "v", "i32v"),
         "at_most_i32v": _assembly("at_most_i32v", "x bound", "vpminsd %1, %2, %0", "v", "i32v"),
-        "sqrt_f32v": _assembly("sqrt_f32v", "x", "vsqrtps %1, %0", "v"),
+        **_roots("v", f32="vsqrtss %1, %1, %0", f64="vsqrtsd %1, %1, %0", f32v="vsqrtps %1, %0"),
     }
 
 
@@ -150,7 +160,7 @@ NEON = {
     "at_most_f32v": _assembly("at_most_f32v", "x bound", "fmin %0.4s, %1.4s, %2.4s", "w"),
     "at_least_i32v": _assembly("at_least_i32v", "x bound", "smax %0.4s, %1.4s, %2.4s", "w", "i32v"),
     "at_most_i32v": _assembly("at_most_i32v", "x bound", "smin %0.4s, %1.4s, %2.4s", "w", "i32v"),
-    "sqrt_f32v": _assembly("sqrt_f32v", "x", "fsqrt %0.4s, %1.4s", "w"),
+    **_roots("w", f32="fsqrt %s0, %s1", f64="fsqrt %d0, %d1", f32v="fsqrt %0.4s, %1.4s"),
     **_dot(
         "dot_s8_pairs", f"{_PRODUCTS}; addp %[t].8h, %[t].8h, %[u].8h; sadalp %[c].4s, %[t].8h", "w"
     ),
@@ -162,3 +172,22 @@ NEON = {
     ),
 }
 NEON_DOT = _dot("dot_s8", ".arch armv8.2-a+dotprod; sdot %[c].4s, %[a].16b, %[b].16b", "w")
+
+# A compiler spreads each word once, however many products it is in.
+_SMLAD = """(i32v a, i32v b, i32v c) {
+  i32 a02, a13, b02, b13, sum = c[0];
+  __asm__("sxtb16 %0, %1" : "=r"(a02) : "r"(a[0]));
+  __asm__("sxtb16 %0, %1, ror #8" : "=r"(a13) : "r"(a[0]));
+  __asm__("sxtb16 %0, %1" : "=r"(b02) : "r"(b[0]));
+  __asm__("sxtb16 %0, %1, ror #8" : "=r"(b13) : "r"(b[0]));
+  __asm__("smlad %0, %1, %2, %0" : "+r"(sum) : "r"(a02), "r"(b02));
+  __asm__("smlad %0, %1, %2, %0" : "+r"(sum) : "r"(a13), "r"(b13));
+  return (i32v){sum};
+}"""
+ARM_DSP = {
+    "dot_s8_i32v": f"INLINE i32v dot_s8_i32v{_SMLAD}",
+    "sqrt_f32": (
+        f"#if __ARM_FP & 4\n{_assembly('sqrt_f32', 'x', 'vsqrt.f32 %0, %1', 't', 'f32')}\n"
+        "#else\n#define sqrt_f32 __builtin_sqrtf\n#endif"
+    ),
+}

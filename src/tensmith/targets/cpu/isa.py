@@ -26,6 +26,7 @@ class Isa:
     features: tuple[str, ...] = ()  # as `host.features` names them
     flags: tuple[str, ...] = ()
     instructions: Mapping[str, str] = field(default_factory=dict, repr=False)
+    guard: str = ""  # For the preprocessor. Where it fails, portable C replaces the instructions.
 
     codes: DType = UINT8  # like the next, as `Machine` has them
     dots: frozenset[str] = frozenset()
@@ -96,16 +97,42 @@ NEON = Isa(
 NEON_DOT = NEON.extended("neon_dot", "asimddp", instructions.NEON_DOT)
 
 # One register is kept free, for the product that a separate addition then takes.
-GENERIC = Isa("generic", None, lanes=4, registers=15, cache_bytes=256 << 10)
+GENERIC = Isa(
+    "generic",
+    None,
+    lanes=4,
+    registers=15,
+    cache_bytes=256 << 10,
+    instructions=instructions.SSE2,
+    guard="defined(__x86_64__)",
+)
+
+# A vector is one of the core's own registers, some of which hold addresses. Its guard lets the
+# host run the very same source. There is no cache: the figure limits the rings of a chain.
+ARM_DSP = Isa(
+    "arm_dsp",
+    None,
+    lanes=1,
+    registers=10,
+    cache_bytes=512 << 10,
+    instructions=instructions.ARM_DSP,
+    guard="defined(__arm__) && defined(__ARM_FEATURE_DSP)",
+    codes=INT8,
+    dots=frozenset({"dot_s8"}),
+)
 
 # The best first.
 ISAS = (AVX512_BF16, AVX512_VNNI, AVX512, AVX2_VNNI, AVX2, NEON_DOT, NEON, GENERIC)
 
 
-def native_isa() -> Isa:
-    """The best that this CPU runs, and no better than TENSMITH_ISA names."""
+def allowed_isas() -> tuple[Isa, ...]:
+    """Those that are no better than TENSMITH_ISA names."""
     names = [isa.name for isa in ISAS]
     cap = os.environ.get("TENSMITH_ISA", "").strip().lower() or names[0]
     if cap not in names:
         raise TensmithError(f"TENSMITH_ISA must be one of {', '.join(names)}, but is {cap!r}")
-    return next(isa for isa in ISAS[names.index(cap) :] if isa.runs_here())
+    return ISAS[names.index(cap) :]
+
+
+def native_isa() -> Isa:
+    return next(isa for isa in allowed_isas() if isa.runs_here())

@@ -47,7 +47,7 @@ class _Writer:
 
     def write(self) -> str:
         for number in range(len(self.surroundings.dimensions)):
-            self._line(f"const i64 size{number} = context->sizes[{number}];")
+            self._line(f"const ix size{number} = context->sizes[{number}];")
         for number, buffer in enumerate(tensors_of(self.kernel)):
             self.names[buffer] = f"tensor{number}"
             self._line(f"{_element(buffer)} *const tensor{number} = buffers[{number}];")
@@ -85,7 +85,8 @@ class _Writer:
             case ir.FromIndex(result, index):
                 self._from_index(result, index)
             case ir.ToIndex(symbol, value):
-                self._line(self.indices.bind(symbol, self._copy(value) + "[lane]" * value.vector))
+                name = f"(ix){self._copy(value)}{'[lane]' * value.vector}"
+                self._line(self.indices.bind(symbol, name))
             case ir.Load(result, buffer, offset):
                 self._load(result, buffer, offset)
             case ir.Store(buffer, offset, value):
@@ -105,7 +106,7 @@ class _Writer:
                 self._line(f"{each}if ({self._name(fault)}{'[lane]' * fault.vector}) {fail}")
             case ir.Loop(symbol, start, stop, body):
                 i = self.indices.fresh("j")
-                head = f"for (i64 {i} = {spell(start)}; {i} < {spell(stop)}; {i}++)"
+                head = f"for (ix {i} = {spell(start)}; {i} < {spell(stop)}; {i}++)"
                 self._nested(head, body, self.indices.bind(symbol, i))
             case ir.When(amount, body):
                 self._nested(f"if ({spell(amount)} > 0)", body)

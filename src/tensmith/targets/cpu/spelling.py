@@ -7,6 +7,7 @@ A narrow float is carried as its bits.
 
 import importlib.resources
 import math
+import re
 from collections.abc import Sequence
 from string import Template
 
@@ -16,6 +17,7 @@ from tensmith.core.dtypes import (
     BOOL,
     BYTES,
     FLOAT32,
+    FLOAT64,
     FLOATS,
     INT32,
     INT64,
@@ -41,6 +43,8 @@ _OPERATORS = {
     "shift_left": "<<",
     "shift_right": ">>",
 }
+_DECLARED = NUMBERS + WIDE_UNSIGNED
+_OVERFLOWING = ("add", "subtract", "multiply", "shift_left")
 _COMPARISONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<="}
 
 
@@ -54,26 +58,27 @@ def _dot(kind: str, total: str) -> str:
     )
 
 
-# Portable definitions. $N is the name, $T the type of an element, and $M a mask as wide as $T.
+# Portable definitions. $N is the name, $T the type of an element, and $M a mask as wide as that.
 # A macro, which costs a compiler less than a function, uses each argument once.
 _SCALAR_HELPERS = {
-    "abs": "INLINE $T $N($T x) { return x <= 0 ? 0 - x : x; }",
+    "abs": "INLINE $T $N($T x) { return x <= 0 ? ($U)0 - x : x; }",
     "at_least": "INLINE $T $N($T x, $T bound) { return x < bound ? bound : x; }",
     "at_most": "INLINE $T $N($T x, $T bound) { return x > bound ? bound : x; }",
     "fma": "#define $N(a, b, c) ((a) * (b) + (c))",
     "sqrt": "#define $N $SQRT",
 }
 _VECTOR_HELPERS = {
-    "abs": "INLINE ${T}v $N(${T}v x) { return BLEND($T, $M, x <= 0, 0 - x, x); }",
-    "at_least": "INLINE ${T}v $N(${T}v x, ${T}v low) { return BLEND($T, $M, x < low, low, x); }",
-    "at_most": "INLINE ${T}v $N(${T}v x, ${T}v top) { return BLEND($T, $M, x > top, top, x); }",
+    "abs": "INLINE ${T}v $N(${T}v x) { return BLEND(${T}v, $M, x <= 0, 0 - x, x); }",
+    "at_least": "INLINE ${T}v $N(${T}v x, ${T}v y) { return BLEND(${T}v, $M, x < y, y, x); }",
+    "at_most": "INLINE ${T}v $N(${T}v x, ${T}v y) { return BLEND(${T}v, $M, x > y, y, x); }",
     "fma": "#define $N(a, b, c) ((a) * (b) + (c))",
     "sqrt": (
-        "INLINE ${T}v $N(${T}v x) {\n  FOR_LANES($LANES) x[lane] = $SQRT(x[lane]);\n  return x;\n}"
+        "INLINE ${T}v $N(${T}v x) {\n"
+        "  FOR_LANES($LANES) x[lane] = sqrt_$T(x[lane]);\n  return x;\n}"
     ),
     "select": (
         "INLINE ${T}v $N(i32v mask, ${T}v a, ${T}v b) {\n"
-        "  return BLEND($T, $M, CONVERT(mask, ${M}v), a, b);\n}"
+        "  return BLEND(${T}v, $M, CONVERT(mask, $M), a, b);\n}"
     ),
     "splat": "#define $N(x) ((${T})(x) - (${T}v){0})",
     "load": "#define $N(p) (*(const ${T}u *)(p))",
@@ -89,12 +94,12 @@ _VECTOR_HELPERS = {
     ),
     # These two touch only the first n elements.
     "load_first": (
-        "INLINE ${T}v $N(const $T *p, i64 n) {\n"
+        "INLINE ${T}v $N(const $T *p, ix n) {\n"
         "  ${T}v x = {0};\n  UNROLLED FOR_LANES($LANES) if (lane < n) x[lane] = p[lane];\n"
         "  return x;\n}"
     ),
     "store_first": (
-        "INLINE void $N($T *p, i64 n, ${T}v x) {\n"
+        "INLINE void $N($T *p, ix n, ${T}v x) {\n"
         "  UNROLLED FOR_LANES($LANES) if (lane < n) p[lane] = x[lane];\n}"
     ),
 }
@@ -105,21 +110,25 @@ _BASICS = """\
 #endif
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
-#define FOR_LANES(n) for (i64 lane = 0; lane < (n); lane++)
+#define FOR_LANES(n) for (ix lane = 0; lane < (n); lane++)
 #define CONVERT __builtin_convertvector
-#define BLEND(T, M, mask, a, b) ((T##v)(((M##v)(mask) & (M##v)(a)) | (~(M##v)(mask) & (M##v)(b))))
+#define BLEND(T, M, mask, a, b) ((T)(((M)(mask) & (M)(a)) | (~(M)(mask) & (M)(b))))
 #if __has_builtin(__builtin_shufflevector)
 #define SHUFFLE(M, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
 #define SHUFFLE(M, a, b, ...) __builtin_shuffle(a, b, (M){__VA_ARGS__})
 #endif
+#ifdef __clang__ /* which has no pragma for -fno-strict-aliasing */
+#define ALIASING __attribute__((may_alias))
+#else
+#define ALIASING
+#endif
 typedef __UINT64_TYPE__ u64;
+typedef tsm_int ix;
 """
 
-_WORDS = """\
-typedef i32 word __attribute__((aligned(1)));
+_HALVES = """\
 typedef i16 halves __attribute__((vector_size(sizeof(i32v))));
-#define WORD_AT(p) (*(const word *)(p))
 #define EVEN_UNSIGNED(x) ((halves)(x) & 255)
 #define ODD_UNSIGNED(x) ((halves)(x) >> 8 & 255)
 #define EVEN_SIGNED(x) ((halves)(x) << 8 >> 8)
@@ -127,11 +136,13 @@ typedef i16 halves __attribute__((vector_size(sizeof(i32v))));
 #define JOINED(x) (((i32v)(x) << 16 >> 16) + ((i32v)(x) >> 16))
 """
 
-_INDEX_FUNCTIONS = """\
-INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
-INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
-INLINE i64 floor_quotient(i64 a, i64 b) { return a / b - (a % b < 0); }
-INLINE i64 floor_remainder(i64 a, i64 b) { return a % b + (a % b < 0) * b; }
+_SCALAR_FUNCTIONS = """\
+typedef i32 word __attribute__((aligned(1)));
+#define WORD_AT(p) (*(const word *)(p))
+INLINE ix min(ix a, ix b) { return a < b ? a : b; }
+INLINE ix max(ix a, ix b) { return a > b ? a : b; }
+INLINE ix floor_quotient(ix a, ix b) { return a / b - (a % b < 0); }
+INLINE ix floor_remainder(ix a, ix b) { return a % b + (a % b < 0) * b; }
 """
 
 
@@ -161,6 +172,17 @@ def c_number(value: Number, dtype: DType) -> str:
     return f"(-{size})" if math.copysign(1, value) < 0 else size
 
 
+def common_prelude() -> str:
+    """What is the same for every instruction set."""
+    abi = importlib.resources.files("tensmith.runtime").joinpath("abi.h").read_text("utf-8")
+    types = "".join(f"typedef {_builtin(x)} {c_type(x)} ALIASING;\n" for x in _DECLARED)
+    return "\n".join([abi, _BASICS + types, _SCALAR_FUNCTIONS])
+
+
+def _builtin(dtype: DType) -> str:
+    return {FLOAT32: "float", FLOAT64: "double"}.get(dtype, f"__{dtype.name.upper()}_TYPE__")
+
+
 class Speller:
     """Writes expressions for one instruction set, and keeps the definitions that they need."""
 
@@ -169,33 +191,43 @@ class Speller:
         self._definitions: dict[str, str] = {}
 
     def prelude(self) -> str:
-        """All that must precede the expressions written so far."""
-        abi = importlib.resources.files("tensmith.runtime").joinpath("abi.h").read_text("utf-8")
+        """All that must follow `common_prelude`, and precede the expressions written so far."""
         numbers = ", ".join(map(str, range(self.isa.lanes)))
         return "\n".join(
             [
-                abi,
-                _BASICS + "".join(map(self._declare, NUMBERS + WIDE_UNSIGNED)),
-                f"#define LANES ((i32v){{{numbers}}})",
-                _WORDS,
-                _INDEX_FUNCTIONS,
+                "".join(map(self._declare, _DECLARED)) + f"#define LANES ((i32v){{{numbers}}})",
+                _HALVES,
                 *(text for _, text in sorted(self._definitions.items())),
             ]
         )
 
+    def names(self) -> list[str]:
+        """All that the prelude defines."""
+        vectors = (f"{c_type(dtype)}{kind}" for dtype in _DECLARED for kind in "vu")
+        macros = re.findall(r"#define (\w+)", _HALVES)
+        return [*vectors, "LANES", "halves", *macros, *self._definitions]
+
     def call(self, helper: str, dtype: DType, vector: bool, *arguments: str) -> str:
         name = f"{helper}_{c_type(dtype, vector)}"
         if name not in self._definitions:
-            self._definitions[name] = self.isa.instructions.get(name) or Template(
-                (_VECTOR_HELPERS if vector else _SCALAR_HELPERS)[helper]
-            ).substitute(
-                N=name,
-                T=c_type(dtype),
-                M=f"i{8 * dtype.itemsize}",
-                LANES=self.isa.lanes,
-                SQRT="__builtin_sqrt" + "f" * (dtype == FLOAT32),
-            )
+            self._definitions[name] = self._define(name, helper, dtype, vector)
         return f"{name}({', '.join(arguments)})"
+
+    def _define(self, name: str, helper: str, dtype: DType, vector: bool) -> str:
+        own, guard = self.isa.instructions.get(name), self.isa.guard
+        if own and not guard:
+            return own
+        if helper == "sqrt" and vector:
+            self.call(helper, dtype, False)
+        portable = Template((_VECTOR_HELPERS if vector else _SCALAR_HELPERS)[helper]).substitute(
+            N=name,
+            T=c_type(dtype),
+            U=c_type(dtype).replace("i", "u"),
+            M=f"i{8 * dtype.itemsize}v",
+            LANES=self.isa.lanes,
+            SQRT="__builtin_sqrt" + "f" * (dtype == FLOAT32),
+        )
+        return f"#if {guard}\n{own}\n#else\n{portable}\n#endif" if own else portable
 
     def splat(self, scalar: str, dtype: DType) -> str:
         if dtype == BOOL:
@@ -215,6 +247,11 @@ class Speller:
             return self.call(function, INT32 if dtype == BOOL else dtype, True, *args)
         if function == "select":
             return f"({args[0]} ? {args[1]} : {args[2]})"
+        if dtype in (INT32, INT64) and not vector and function in (*_OVERFLOWING, "negate"):
+            # These must wrap, and clang has no pragma for -fwrapv. Its vectors always do.
+            a, b = args if function != "negate" else ("0", *args)
+            sign = _OPERATORS.get(function, "-")
+            return f"({c_type(dtype)})((u{8 * dtype.itemsize}){a} {sign} {b})"
         if function in _OPERATORS:
             text = f"({args[0]} {_OPERATORS[function]} {args[1]})"
         elif function == "not":
@@ -245,12 +282,11 @@ class Speller:
         return f"CONVERT({'-' * (source == BOOL)}{value}, {c_type(target, True)})"
 
     def _declare(self, dtype: DType) -> str:
-        """A type, a vector of it, and the same vector at any address."""
+        """A vector of a type, and the same vector at any address."""
         name, size = c_type(dtype), f"vector_size({self.isa.lanes * dtype.itemsize})"
-        builtin = {"f32": "float", "f64": "double"}.get(name, f"__{dtype.name.upper()}_TYPE__")
         return (
-            f"typedef {builtin} {name}, {name}v __attribute__(({size})),\n"
-            f"  {name}u __attribute__(({size}, aligned(1)));\n"
+            f"typedef {_builtin(dtype)} {name}v __attribute__(({size})),\n"
+            f"  {name}u __attribute__(({size}, aligned(1))) ALIASING;\n"
         )
 
 

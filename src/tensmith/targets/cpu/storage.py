@@ -1,7 +1,9 @@
 """Gives every buffer of a program its place: among the weights, in the arena or in scratch."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -11,19 +13,44 @@ from tensmith.kernel import ir
 from tensmith.runtime.memory import ALIGNMENT, aligned_bytes
 from tensmith.schedule.memory import Arena, Lifetime, plan_arena
 
+_SAMPLED_BYTES = 256
+
+
+class Weights:
+    """The constants of all variants of a model. Those with equal bytes are held once."""
+
+    def __init__(self) -> None:
+        self._placed: defaultdict[tuple[int, bytes], list[tuple[int, Array]]] = defaultdict(list)
+        self._end = 0
+
+    def place(self, array: Array) -> int:
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        alike = self._placed[data.size, data[:: data.size // _SAMPLED_BYTES | 1].tobytes()]
+        for offset, other in alike:
+            if np.array_equal(data, other):
+                return offset
+        alike.append((self._end, data))
+        self._end += -(-data.size // ALIGNMENT) * ALIGNMENT
+        return alike[-1][0]
+
+    def joined(self) -> Array:
+        whole = aligned_bytes(self._end)
+        for offset, data in chain.from_iterable(self._placed.values()):
+            whole[offset : offset + data.size] = data
+        return whole
+
 
 @dataclass(frozen=True)
 class Storage:
     """All offsets are in bytes."""
 
-    weights: Array
     weight_offsets: Mapping[ir.Buffer, int]
     arena: Arena[ir.Buffer]
     scratch_offsets: Mapping[ir.Kernel, Mapping[ir.Buffer, Size]]
     scratch_bytes: tuple[Size, ...]  # a thread needs the largest of these
 
 
-def allocate(program: ir.Program) -> Storage:
+def allocate(program: ir.Program, weights: Weights) -> Storage:
     scratch_offsets: dict[ir.Kernel, dict[ir.Buffer, Size]] = {}
     scratch_bytes: dict[Size, None] = {}
     for kernel in program.kernels:
@@ -34,12 +61,16 @@ def allocate(program: ir.Program) -> Storage:
                 scratch_offsets[kernel][buffer] = end
                 end = end + round_up(buffer.bytes, ALIGNMENT)
         scratch_bytes[end] = None
-    weights, weight_offsets = _join_weights(program)
-    arena = plan_arena(_lifetimes(program))
-    return Storage(weights, weight_offsets, arena, scratch_offsets, tuple(scratch_bytes))
+    # In order of use, so that a prefetch past the end of one layer's weights finds the next's.
+    used = dict.fromkeys(buffer for kernel in program.kernels for buffer in kernel.buffers)
+    weight_offsets = {
+        x: weights.place(program.constants[x]) for x in used if x in program.constants
+    }
+    arena = plan_arena(lifetimes_in(program))
+    return Storage(weight_offsets, arena, scratch_offsets, tuple(scratch_bytes))
 
 
-def _lifetimes(program: ir.Program) -> dict[ir.Buffer, Lifetime]:
+def lifetimes_in(program: ir.Program) -> dict[ir.Buffer, Lifetime]:
     external = {*program.inputs, *program.outputs, *program.constants}
     lifetimes: dict[ir.Buffer, Lifetime] = {}
 
@@ -59,20 +90,3 @@ def _lifetimes(program: ir.Program) -> dict[ir.Buffer, Lifetime]:
             for moment in (now, now + len(list(ir.walk_launches(launch.body)))):
                 touch([launch.flag, launch.count, *used], moment)
     return lifetimes
-
-
-def _join_weights(program: ir.Program) -> tuple[Array, dict[ir.Buffer, int]]:
-    """In order of use, so that a prefetch past the end of one layer's weights finds the next's."""
-    offsets: dict[ir.Buffer, int] = {}
-    end = 0
-    for kernel in program.kernels:
-        for buffer in kernel.buffers:
-            if buffer in program.constants and buffer not in offsets:
-                offsets[buffer] = end
-                end += -(-program.constants[buffer].nbytes // ALIGNMENT) * ALIGNMENT
-    weights = aligned_bytes(end)
-    for buffer, offset in offsets.items():
-        array = program.constants[buffer]
-        place = weights[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape)
-        np.copyto(place, array)
-    return weights, offsets

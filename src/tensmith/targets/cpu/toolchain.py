@@ -14,22 +14,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tensmith.errors import TensmithError
+from tensmith.extras import require
 from tensmith.runtime import host
 from tensmith.runtime.artifact import Code
+from tensmith.runtime.manifest import Plan
 from tensmith.runtime.threads import default_threads
 from tensmith.targets.cpu.cache import default_cache
 from tensmith.targets.cpu.isa import Isa
 from tensmith.targets.cpu.processes import run_together
-from tensmith.targets.cpu.source import Source
+from tensmith.targets.cpu.source import Source, c_string
+from tensmith.targets.cpu.target import Target
 
 # -fno-fast-math overrules $CC. It comes early because it also resets the flags of a model.
 _COMMON_FLAGS = ("-O2", "-g0", "-std=gnu11", "-fPIC", "-fvisibility=hidden", "-fno-fast-math")
-_MODEL_FLAGS = (
-    *_COMMON_FLAGS,
-    *("-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing"),
-    *("-ffreestanding", "-fno-stack-protector"),
-)
+_EXACT_FLAGS = ("-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing")
+_MODEL_FLAGS = (*_COMMON_FLAGS, *_EXACT_FLAGS, "-ffreestanding", "-fno-stack-protector")
 _POOL_FLAGS = (*_COMMON_FLAGS, "-pthread")
+
+_BASELINES = {"x86_64": "-march=x86-64", "aarch64": "-march=armv8-a"}
+_ZIG_SYSTEMS = {"linux": "linux-gnu.2.17", "darwin": "macos", "freestanding": "freestanding-eabihf"}
 
 _UNIT_CHARACTERS = 8_000  # Less source than this does not repay a process and a link.
 _OUTPUT_LINES = 20  # of a compiler's complaints, in an error
@@ -44,6 +47,10 @@ class Compiler:
     """A program that takes gcc's options, with any arguments that come before them."""
 
     command: tuple[str, ...]
+
+    @property
+    def is_zig(self) -> bool:
+        return any(Path(word).name in ("zig", "ziglang", "python-zig") for word in self.command)
 
     def __str__(self) -> str:
         return shlex.join(self.command)
@@ -68,9 +75,24 @@ def find_compiler() -> Compiler:
     raise TensmithError(f"compiling a model needs a C compiler, and none was found: {_INSTALL}")
 
 
-def build_code(source: Source, isa: Isa) -> Code:
-    library = build_library(source, isa.flags)
-    return Code(isa.name, host.system(), host.architecture(), isa.features, library, build_pool())
+def compiler_for(target: Target) -> Compiler:
+    """This machine's own if that can serve, and else zig. It runs neither."""
+    if target.name == "native":
+        return find_compiler()
+    if target.is_here:  # Distributions raise their compilers' baselines.
+        own = find_compiler()
+        flag = "-mcpu=baseline" if own.is_zig else _BASELINES[target.architecture]
+        return Compiler((*own.command, flag))
+    require("ziglang", "toolchain", f"compiling for {target.name}")
+    triple = f"{target.architecture}-{_ZIG_SYSTEMS[target.system]}"
+    cpu = target.part.cpu if target.part else "baseline"
+    return Compiler((_packaged_zig() or "zig", "cc", "-target", triple, f"-mcpu={cpu}"))
+
+
+def build_code(source: Source, isa: Isa, target: Target, plan: Plan | None = None) -> Code:
+    compiler = compiler_for(target)
+    library, pool = build_library(source, isa.flags, compiler=compiler), build_pool(compiler)
+    return Code(isa.name, target.system, target.architecture, isa.features, library, pool, plan)
 
 
 def build_library(
@@ -82,12 +104,28 @@ def build_library(
 
 def build_pool(compiler: Compiler | None = None) -> bytes:
     """The thread pool and its tracer, for every CPU of the compiler's architecture."""
-    runtime = importlib.resources.files("tensmith.runtime")
-    header, *parts = (
-        runtime.joinpath(name).read_text("utf-8") for name in ("abi.h", "pool.c", "tracer.c")
-    )
-    source = Source("".join(parts).replace('#include "abi.h"', header), ())
-    return _build_cached(source, _POOL_FLAGS, compiler or find_compiler())
+    text = "".join(map(runtime_source, ("abi.h", "pool.c", "tracer.c", "glibc.h")))
+    return _build_cached(Source(text, ()), _POOL_FLAGS, compiler or find_compiler())
+
+
+def build_standalone(text: str, name: str, weights: memoryview, compiler: Compiler) -> bytes:
+    """A shared library for C programs. The text may `.incbin` the macro WEIGHTS_FILE."""
+    # The pool's threads outlive any call, so their code must stay.
+    flags = (*_POOL_FLAGS, *_EXACT_FLAGS, "-Wl,-z,nodelete", "-Xlinker", f"-soname={name}")
+    source = Source(text + runtime_source("glibc.h"), ())
+    return _build_explained([source], flags, compiler, weights)
+
+
+def build_object(text: str, compiler: Compiler) -> bytes:
+    """An ELF object for a microcontroller, which lists the stack that each function takes."""
+    flags = ("-O2", "-g0", "-ffreestanding", "-fno-stack-protector", "-fstack-size-section", "-c")
+    return _build_cached(Source(text, ()), (*flags, "-fno-unwind-tables"), compiler)
+
+
+def runtime_source(name: str) -> str:
+    """A file of `runtime/`, to be pasted in after `abi.h`."""
+    text = importlib.resources.files("tensmith.runtime").joinpath(name).read_text("utf-8")
+    return text.replace('#include "abi.h"\n', "")
 
 
 def split(source: Source, cores: int) -> list[Source]:
@@ -104,22 +142,35 @@ def split(source: Source, cores: int) -> list[Source]:
 
 
 def _build_cached(source: Source, flags: tuple[str, ...], compiler: Compiler) -> bytes:
-    flags = (*_baseline_flags(compiler), *flags)
     recipe = (host.system(), host.architecture(), compiler.command, _identity(compiler), flags)
     key = f"{recipe!r}\n{source.text}"
     cache = default_cache()
     library = cache.get(key)
     if library is None:
-        try:
-            library = _build(split(source, default_threads()), flags, compiler)
-        except subprocess.CalledProcessError as failure:
-            raise _explain(failure, flags, compiler) from None
+        library = _build_explained(split(source, default_threads()), flags, compiler)
         cache.put(key, library)
     return library
 
 
-def _build(units: Sequence[Source], flags: Sequence[str], compiler: Compiler) -> bytes:
-    driver = (*compiler.command, *flags)
+def _build_explained(
+    units: Sequence[Source],
+    flags: Sequence[str],
+    compiler: Compiler,
+    weights: memoryview | None = None,
+) -> bytes:
+    try:
+        return _build(units, flags, compiler, weights)
+    except subprocess.CalledProcessError as failure:
+        raise _explain(failure, flags, compiler) from None
+
+
+def _build(
+    units: Sequence[Source],
+    flags: Sequence[str],
+    compiler: Compiler,
+    weights: memoryview | None = None,
+) -> bytes:
+    driver = (*compiler.command, *_baseline_flags(compiler), *flags)
     try:
         with tempfile.TemporaryDirectory(prefix="tensmith-") as folder:
             # The compiler's own temporary files go here too, in case it is killed.
@@ -128,6 +179,10 @@ def _build(units: Sequence[Source], flags: Sequence[str], compiler: Compiler) ->
                 "ZIG_LOCAL_CACHE_DIR": folder,
                 "LC_ALL": "C",
             }
+            if weights is not None:
+                Path(folder, "weights").write_bytes(weights)
+                path = c_string(c_string(os.fsencode(f"{folder}/weights")).encode())
+                driver += (f"-DWEIGHTS_FILE={path}",)  # quoted for C, and for the assembler
             inputs = [f"{folder}/unit{index}.c" for index in range(len(units))]
             for name, unit in zip(inputs, units, strict=True):
                 Path(name).write_text(unit.text + "\n", "utf-8", errors="backslashreplace")
@@ -136,7 +191,8 @@ def _build(units: Sequence[Source], flags: Sequence[str], compiler: Compiler) ->
                 run_together(compiles, environment)
                 inputs = [f"{name}.o" for name in inputs]
             output = Path(folder, "library.so")
-            run_together([(*driver, "-shared", *inputs, "-o", str(output))], environment)
+            shared = [] if "-c" in flags else ["-shared"]
+            run_together([(*driver, *shared, *inputs, "-o", str(output))], environment)
             if not output.exists() or not output.stat().st_size:
                 raise _broken(compiler, "it reported success but wrote no library")
             return output.read_bytes()
@@ -199,9 +255,8 @@ def _identity(compiler: Compiler) -> list[tuple[str, int, int]]:
 
 def _baseline_flags(compiler: Compiler) -> tuple[str, ...]:
     """Unlike gcc and clang, zig uses all of this CPU's instructions unless it is told not to."""
-    is_zig = any(Path(word).name in ("zig", "ziglang", "python-zig") for word in compiler.command)
     names_cpu = any(word.startswith(("-mcpu", "-march")) for word in compiler.command)
-    return ("-mcpu=baseline",) if is_zig and not names_cpu else ()
+    return ("-mcpu=baseline",) if compiler.is_zig and not names_cpu else ()
 
 
 def _packaged_zig() -> str | None:

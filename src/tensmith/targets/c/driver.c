@@ -1,0 +1,117 @@
+/* One call, from its checks to its effects. The model's tables and the system's part come first. */
+
+enum { ALIGNMENT = 64, NO_VARIANT = -1 };
+
+/* All that follows from a call's sizes. Memory holds the arena, the scratch, and the new values of
+   the tensors that the model updates, which take effect only if the call succeeds. */
+typedef struct {
+  const variant *code;
+  tsm_int sizes[SIZES + 1], measured[2 + EXTENTS], threads;
+  size_t bytes[TENSORS + UPDATES + 1], memory_bytes;
+} layout;
+
+static size_t aligned(size_t bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
+
+static int best_variant(void) {
+  const unsigned features = cpu_features();
+  for (int n = 0; n < VARIANTS; n++)
+    if (!(variants[n].features & ~features)) return n;
+  return NO_VARIANT;
+}
+
+static int lay_out(const int64_t *sizes, int threads, layout *to) {
+  const int best = best_variant();
+  if (best == NO_VARIANT) return TENSMITH_WRONG_CPU;
+  to->code = &variants[best];
+  to->threads = count_threads(threads);
+  if (to->threads < 1) return TENSMITH_BAD_ARGUMENT;
+  for (int n = 0; n < SIZES; n++) {
+    if (sizes[n] < ranges[n].low || sizes[n] > ranges[n].high) return TENSMITH_BAD_SIZE;
+    to->sizes[n] = (tsm_int)sizes[n];
+  }
+  const tsm_int broken = to->code->measure(to->sizes, to->measured);
+  if (broken) return (int)broken;
+
+  const tsm_int *extent = to->measured + 2;
+  int overflows = to->measured[0] < 0 || to->measured[1] < 0;
+  for (int n = 0; n < TENSORS + UPDATES; n++) {
+    to->bytes[n] = tensors[n].element_bytes;
+    for (int axis = 0; axis < tensors[n].rank; axis++) {
+      if (*extent < 0) return TENSMITH_BAD_SIZE;
+      overflows |= __builtin_mul_overflow(to->bytes[n], (size_t)*extent++, &to->bytes[n]);
+    }
+  }
+  size_t total;
+  overflows |= __builtin_mul_overflow((size_t)to->measured[1], (size_t)to->threads, &total);
+  overflows |= __builtin_add_overflow(total, aligned((size_t)to->measured[0]) + ALIGNMENT, &total);
+  for (int n = TENSORS; n < TENSORS + UPDATES; n++)
+    overflows |= __builtin_add_overflow(total, aligned(to->bytes[n]), &total);
+  to->memory_bytes = total;
+  return overflows ? TENSMITH_NO_MEMORY : TENSMITH_OK;
+}
+
+static int overlap(const void *a, size_t a_bytes, const void *b, size_t b_bytes) {
+  return a_bytes && b_bytes &&
+         ((uintptr_t)a - (uintptr_t)b < b_bytes || (uintptr_t)b - (uintptr_t)a < a_bytes);
+}
+
+static int check_pointers(void *const *pointers, const layout *sized, const void *arena) {
+  for (int n = 0; n < TENSORS; n++) {
+    if (sized->bytes[n] && (!pointers[n] || (uintptr_t)pointers[n] % tensors[n].element_bytes))
+      return TENSMITH_BAD_ARGUMENT;
+    if (arena && overlap(pointers[n], sized->bytes[n], arena, sized->memory_bytes))
+      return TENSMITH_OVERLAP;
+    for (int other = 0; other < n; other++)
+      if ((tensors[n].is_written || tensors[other].is_written) &&
+          overlap(pointers[n], sized->bytes[n], pointers[other], sized->bytes[other]))
+        return TENSMITH_OVERLAP;
+  }
+  return TENSMITH_OK;
+}
+
+static int run_within(char *memory, void **pointers, const layout *sized) {
+  tsm_context context = {.version = TSM_ABI_VERSION,
+                         .threads = sized->threads,
+                         .tensors = pointers,
+                         .sizes = sized->sizes,
+                         .scratch_bytes = sized->measured[1],
+                         .weights = weight_bytes,
+                         .parallel_for = PARALLEL_FOR};
+  context.arena = memory + -(uintptr_t)memory % ALIGNMENT;
+  context.scratch = context.arena + aligned((size_t)sized->measured[0]);
+  char *spare = context.scratch + sized->threads * context.scratch_bytes;
+  for (int n = TENSORS; n < TENSORS + UPDATES; spare += aligned(sized->bytes[n++]))
+    pointers[n] = spare;
+  const tsm_int failure = sized->code->run(&context);
+  for (int n = TENSORS; !failure && n < TENSORS + UPDATES; n++)
+    if (sized->bytes[n]) __builtin_memcpy(pointers[tensors[n].updates], pointers[n], sized->bytes[n]);
+  return (int)failure;
+}
+
+static int call(const int64_t *sizes, void **pointers, const tensmith_options *options) {
+  layout sized;
+  char *const given = options ? (char *)options->arena : 0;
+  int status = lay_out(sizes, options ? options->threads : 0, &sized);
+  if (!status && given && options->arena_bytes < sized.memory_bytes) status = TENSMITH_SMALL_ARENA;
+  if (!status) status = check_pointers(pointers, &sized, given);
+  if (status) return status;
+  char *const memory = given ? given : take_memory(sized.memory_bytes);
+  if (!memory) return TENSMITH_NO_MEMORY;
+  status = run_within(memory, pointers, &sized);
+  if (!given) return_memory(memory);
+  return status;
+}
+
+static const char *explain(int code) {
+  switch (code) {
+    case TENSMITH_OK: return "no error";
+    case TENSMITH_BAD_ARGUMENT:
+      return "a pointer is null or misaligned, or the number of threads is out of range";
+    case TENSMITH_BAD_SIZE: return "a dynamic size is out of its range";
+    case TENSMITH_OVERLAP: return "something that the call writes overlaps another argument";
+    case TENSMITH_SMALL_ARENA: return "the arena is too small";
+    case TENSMITH_NO_MEMORY: return "out of memory";
+    case TENSMITH_WRONG_CPU: return "this CPU lacks instructions that the model was built for";
+  }
+  return code > 0 && code <= FAILURES ? failures[code - 1] : "unknown error code";
+}

@@ -1,0 +1,118 @@
+"""The flash and the RAM that a model takes on a microcontroller."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tensmith.core.units import spell_bytes
+from tensmith.errors import TensmithError
+from tensmith.targets.c.header import memory_bytes
+from tensmith.targets.c.signature import Signature
+from tensmith.targets.c.unit import WEIGHTS_ELSEWHERE, unit
+from tensmith.targets.cpu.generated import Generated
+from tensmith.targets.cpu.toolchain import build_object, compiler_for
+
+_DEEPEST_CALLS = 7  # from the model's function, through the driver and a section, to a kernel
+_MOST_NAMED = 8
+
+_SECTION = struct.Struct("<III4xII16x")  # of ELF32: its name, type, flags, offset and size
+_IS_LOADED, _HOLDS_NOTHING = 2, 8
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes. The code and the stack are as zig's clang builds them, with -O2."""
+
+    weights: int
+    code: int
+    arena: int
+    tensors: int  # the inputs, the outputs and the state, which the caller holds
+    stack: int
+
+    @property
+    def flash(self) -> int:
+        return self.weights + self.code
+
+    @property
+    def ram(self) -> int:
+        return self.arena + self.tensors + self.stack
+
+    def __str__(self) -> str:
+        size = {name: spell_bytes(count) for name, count in vars(self).items()}
+        return (
+            f"Flash {spell_bytes(self.flash)}: weights {size['weights']}, code {size['code']}\n"
+            f"RAM {spell_bytes(self.ram)}: arena {size['arena']}, "
+            f"inputs, outputs and state {size['tensors']}, stack {size['stack']}"
+        )
+
+
+def fit(
+    model: Generated, signature: Signature, state: Sequence[bytes], ram: int, flash: int
+) -> Footprint:
+    """Refuses a model that is over either limit, if it can before running the compiler."""
+    tensors = sum(x.largest_bytes for x in signature.tensors)
+    weights, arena = model.weights.size, memory_bytes(model, signature)
+    footprint = Footprint(weights, 0, arena, tensors, 0)
+    if footprint.ram <= ram and footprint.flash <= flash:
+        text = unit(model, signature, state, WEIGHTS_ELSEWHERE)
+        code, stack = _measure(build_object(text, compiler_for(model.target)))
+        footprint = Footprint(weights, code, arena, tensors, stack)
+    problems, least = [], "at least " * (not footprint.code)
+    if footprint.flash > flash:
+        problems.append(
+            f"it needs {least}{_exactly(footprint.flash)} of flash, and has {_exactly(flash)}. "
+            f"The weights take {spell_bytes(weights)}"
+        )
+    if footprint.ram > ram:
+        problems.append(
+            f"it needs {least}{_exactly(footprint.ram)} of RAM, and has {_exactly(ram)}. "
+            "At the peak, that holds:" + "".join(f"\n  {x}" for x in _largest(model, signature))
+        )
+    if problems:
+        raise TensmithError(
+            f"the model does not fit {model.target.name}: " + "\nAlso, ".join(problems)
+        )
+    return footprint
+
+
+def _exactly(count: int) -> str:
+    return f"{spell_bytes(count)} ({count:,} bytes)" if count >= 1024 else f"{count} bytes"
+
+
+def _largest(model: Generated, signature: Signature) -> Iterator[str]:
+    roles = {"input": signature.inputs, "output": signature.outputs, "state": signature.state}
+    held = [
+        (x.largest_bytes, f"{x.spec.dtype} {role} {x.spec.name!r}")
+        for role, tensors in (roles | {"new value of": signature.updated}).items()
+        for x in tensors
+    ]
+    held = sorted([*held, *model.variants[0].peak], key=lambda entry: -entry[0])
+    if rest := held[_MOST_NAMED:]:
+        held[_MOST_NAMED:] = [(sum(size for size, _ in rest), f"{len(rest)} more")]
+    return (f"{spell_bytes(size):>10}  {what}" for size, what in held)
+
+
+def _measure(elf: bytes) -> tuple[int, int]:
+    """The bytes of code and tables in an object, and the most stack that a call can take."""
+    (start,), (count, names_at) = (
+        struct.unpack_from("<I", elf, 32),
+        struct.unpack_from("<HH", elf, 48),
+    )
+    sections = list(_SECTION.iter_unpack(elf[start : start + count * _SECTION.size]))
+    code, frames = 0, list[int]()
+    for name, kind, flags, offset, size in sections:
+        code += size * (bool(flags & _IS_LOADED) and kind != _HOLDS_NOTHING)
+        if elf.startswith(b".stack_sizes\0", sections[names_at][3] + name):
+            frames += _frames(iter(elf[offset : offset + size]))
+    return code, sum(sorted(frames)[-_DEEPEST_CALLS:])
+
+
+def _frames(data: Iterator[int]) -> Iterator[int]:
+    """Each entry is an address of four bytes, and a size in digits of seven bits."""
+    for _ in zip(*[data] * 4, strict=True):
+        size = 0
+        for place, digit in enumerate(data):
+            size |= (digit & 127) << 7 * place
+            if digit < 128:
+                break
+        yield size

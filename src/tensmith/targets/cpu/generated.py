@@ -1,0 +1,48 @@
+"""A model as C and weights, from which come both a `.tsm` file and the C interface."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tensmith.core.dtypes import Array
+from tensmith.runtime.artifact import Artifact
+from tensmith.runtime.manifest import Manifest, Plan
+from tensmith.targets.cpu.emit import Emitted
+from tensmith.targets.cpu.target import Target
+from tensmith.targets.cpu.toolchain import build_code
+
+
+@dataclass(frozen=True)
+class Variant:
+    code: Emitted
+    plan: Plan
+    peak: Sequence[tuple[int, str]]  # the bytes and the description of all that fills RAM
+
+
+@dataclass(frozen=True)
+class Generated:
+    target: Target
+    manifest: Manifest  # with the plan of the first variant
+    variants: tuple[Variant, ...]  # the best first
+    weights: Array
+    tensor_bytes: tuple[int, ...]  # of the native inputs and outputs, at the largest sizes
+    # The scale and the zero of each of those that has become int8, by its position.
+    scales: Mapping[int, tuple[float, int]] = field(default_factory=dict)
+
+    def artifact(self) -> Artifact:
+        """With all variants, for the target."""
+        return self._built(self.variants, self.target)
+
+    def artifact_for_here(self) -> Artifact:
+        """With the best variant that this machine runs. It builds a microcontroller's C too."""
+        best = next(variant for variant in self.variants if variant.code.isa.runs_here())
+        return self._built(
+            [best], self.target if self.target.is_here else Target.here(best.code.isa)
+        )
+
+    def _built(self, variants: Sequence[Variant], target: Target) -> Artifact:
+        first = variants[0].plan
+        code = (
+            build_code(x.code.source, x.code.isa, target, None if x.plan == first else x.plan)
+            for x in variants
+        )
+        return Artifact(self.manifest.following(first), tuple(code), self.weights)

@@ -1,0 +1,39 @@
+"""Names what fills memory at its fullest, for a user whose model does not fit."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from tensmith.core.symbolic import bounds
+from tensmith.kernel import ir
+from tensmith.targets.cpu.storage import Storage, lifetimes_in
+
+
+def at_peak(program: ir.Program, storage: Storage) -> Iterator[tuple[int, str]]:
+    """The bytes and a description of each tensor in the arena, and of the largest scratch."""
+    lifetimes, loads = lifetimes_in(program), Counter[int]()
+    for span in lifetimes.values():
+        loads.update(dict.fromkeys(range(span.first, span.last + 1), bounds(span.bytes)[1]))
+    for moment, _ in loads.most_common(1):
+        for buffer, span in lifetimes.items():
+            if span.first <= moment <= span.last:
+                writers = [kernel for kernel in program.kernels if buffer in kernel.buffers]
+                yield bounds(span.bytes)[1], f"{buffer.dtype} result of {_writer(writers, buffer)}"
+    sizes = {
+        kernel: sum(bounds(buffer.bytes)[1] for buffer in offsets)
+        for kernel, offsets in storage.scratch_offsets.items()
+    }
+    for kernel, size in Counter(sizes).most_common(1):
+        if size:
+            yield size, f"scratch of {_writer([kernel], None)}"
+
+
+def _writer(kernels: list[ir.Kernel], buffer: ir.Buffer | None) -> str:
+    origins = [
+        statement.origin
+        for kernel in kernels
+        for statement in ir.walk(kernel.body)
+        if isinstance(statement, ir.Store)
+        and statement.origin
+        and buffer in (statement.buffer, None)
+    ]
+    return str(origins[-1]) if origins else "a loop"
