@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -21,3 +22,14 @@ def own_environment(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-programs", action="store_true", help="fail where `needs` skips")
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs"):
+        if missing := [name for name in mark.args if not shutil.which(name)]:
+            stop = pytest.fail if item.config.getoption("--require-programs") else pytest.skip
+            stop(f"needs {' and '.join(missing)}, which .ci/run installs")

@@ -1,7 +1,6 @@
 """Runs generated code as a program of its own: on another CPU, or under sanitizers."""
 
 import dataclasses
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -26,7 +25,7 @@ UNRANDOMISED = ("env", "ASAN_OPTIONS=detect_leaks=0", "setarch", "-R")
 
 _IS_ARM = host.architecture() == "aarch64"
 FOR_ARM = (*ZIG, "-target", "aarch64-linux-musl"), () if _IS_ARM else ("qemu-aarch64",)
-needs_arm = pytest.mark.skipif(not (_IS_ARM or shutil.which("qemu-aarch64")), reason="needs QEMU")
+needs_arm = pytest.mark.needs(*FOR_ARM[1])
 
 _MAIN = """
 #include <stdio.h>

@@ -4,7 +4,6 @@ import html
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -220,7 +219,7 @@ add(document.body, "pre", {}, JSON.stringify(seen));
 </script>"""
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+@pytest.mark.needs("chromium")
 def test_the_page_in_a_browser(view, handmade, tmp_path):
     Path("a.hatchet").write_text(
         Path("a.hatchet").read_text().replace('"conv"', json.dumps(HOSTILE))

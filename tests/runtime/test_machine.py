@@ -1,7 +1,6 @@
 """Thread counts, CPU features and memory."""
 
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -103,7 +102,7 @@ def test_features_agree_with_the_c_compiler(tmp_path):
 
 
 @only_x86
-@pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-user")
+@pytest.mark.needs("qemu-x86_64")
 def test_features_are_those_of_an_emulated_cpu():
     script = "from tensmith.runtime import host; print(*host.features())"
     features = run_python(script, launcher=["qemu-x86_64", "-cpu", "Nehalem"]).split()

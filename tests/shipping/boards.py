@@ -40,15 +40,10 @@ def link(folder, target, ram="7680K", compiler=None):
     (folder / "board.ld").write_text(_SCRIPT.format(vectors=vectors, memory=memory, ram=ram))
     inputs = re.findall(r"model_test_in_\w+", (folder / "model_test.h").read_text())
     compiler = compiler or (*ZIG, "-target", "thumb-freestanding-eabihf", f"-mcpu={cpu}")
-    flags = (
-        "-O2",
-        "-g0",
-        "-ffreestanding",
-        "-I.",
-        f"-DINPUTS={','.join(inputs)}",
-        "-Wl,-T,board.ld",
-    )
-    command = [*compiler, *flags, FIRMWARE, "model.c", "-o", "board.elf"]
+    # Paths are absolute, or zig's cache would take another folder's files for these.
+    flags = ("-O2", "-g0", "-ffreestanding", f"-I{folder}", f"-DINPUTS={','.join(inputs)}")
+    script = f"-Wl,-T,{folder}/board.ld,-e,start"
+    command = [*compiler, *flags, script, FIRMWARE, folder / "model.c", "-o", "board.elf"]
     subprocess.run(command, cwd=folder, check=True)
     return folder / "board.elf"
 

@@ -1,0 +1,196 @@
+"""One file for every CPU of an architecture, whether or not that is this machine's."""
+
+import functools
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from networks import Convnet, Encoder, images, relative, sentences
+from runtime.handmade import run_python
+from shipping.machines import (
+    CPUS,
+    EACH_CPU,
+    assert_portable,
+    compiler_of,
+    emulator,
+    needs_emulator,
+    run_vector,
+)
+from standalone import ZIG
+
+import tensmith
+from tensmith import TensmithError
+from tensmith.cli.models.example import example
+from tensmith.runtime import host, native
+from tensmith.runtime.artifact import read_artifact
+from tensmith.targets.cpu.target import ARCHITECTURES
+from tensmith.targets.cpu.toolchain import Compiler, build_library, build_pool
+
+HERE = host.architecture()
+(FOREIGN,) = set(ARCHITECTURES) - {HERE}
+ERRORS = {"fp32": 1e-5, "int8": 0.06}
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    @functools.cache
+    def build(network, precision, target):
+        torch.manual_seed(0)
+        make = {"cnn": lambda: (images(2),), "transformer": lambda: sentences(2)}[network]
+        model, inputs = {"cnn": Convnet, "transformer": Encoder}[network](), make()
+        data = [make() for _ in range(8)] if precision == "int8" else None
+        fast = tensmith.compile(model, inputs, target=target, precision=precision, calibration=data)
+        path = tmp_path_factory.mktemp(network) / "model.tsm"
+        fast.save(path)
+        return fast, path, inputs, model(*inputs)
+
+    return build
+
+
+@pytest.fixture(scope="module")
+def loader(tmp_path_factory):
+    @functools.cache
+    def build(architecture):
+        path, headers = tmp_path_factory.mktemp("loader") / "loader", Path(native.__file__).parent
+        source = Path(__file__).with_name("loader.c")
+        subprocess.run([*compiler_of(architecture), f"-I{headers}", source, "-o", path], check=True)
+        return path
+
+    return build
+
+
+def run_variant(command, code, weights, inputs, output_bytes, folder):
+    files = {"model.so": code.library, "pool.so": code.pool, "weights.bin": weights.tobytes()}
+    given = {str(number): x.numpy().tobytes() for number, x in enumerate(inputs)}
+    for name, data in (files | given).items():
+        (folder / name).write_bytes(data)
+    command = [*command, str(output_bytes), *given]
+    return subprocess.run(command, cwd=folder, capture_output=True, timeout=300)
+
+
+@pytest.mark.parametrize("cpu", EACH_CPU)
+@pytest.mark.parametrize("precision", ERRORS)
+@pytest.mark.parametrize("network", ["cnn", "transformer"])
+def test_the_chosen_variant_matches_eager(
+    network, precision, cpu, built, loader, tmp_path, monkeypatch
+):
+    architecture, features = CPUS[cpu]
+    fast, path, inputs, reference = built(network, precision, architecture)
+    assert relative(fast(*inputs), reference) < ERRORS[precision]
+
+    artifact, command = read_artifact(path), (*emulator(cpu), loader(architecture))
+    monkeypatch.setattr(host, "architecture", lambda: architecture)
+    monkeypatch.setattr(host, "features", lambda: frozenset(features))
+    chosen = native.best_code(artifact.code)
+    with_dot = "neon_dot" if precision == "int8" else "neon"
+    expected = {"max": with_dot, "cortex-a53": "neon", "Haswell": "avx2", "Nehalem": "generic"}
+    assert chosen.isa == expected[cpu]
+    arguments = artifact.weights, inputs, reference.nbytes, tmp_path
+    done = run_variant(command, chosen, *arguments)
+    assert done.returncode == 0, done.stderr
+    result = np.frombuffer(done.stdout, np.float32).reshape(reference.shape).copy()
+    assert relative(result, reference) < ERRORS[precision]
+    if chosen is not artifact.code[0]:  # The emulated CPU truly lacks something.
+        assert run_variant(command, artifact.code[0], *arguments).returncode == -signal.SIGILL
+
+
+@needs_emulator(HERE)
+def test_python_picks_the_baseline_on_an_old_cpu(built, tmp_path):
+    script = """
+        import sys, numpy, tensmith
+        from tensmith.runtime.artifact import read_artifact
+        from tensmith.runtime.native import best_code
+        numpy.save(sys.argv[2], tensmith.load(sys.argv[1])(numpy.load(sys.argv[2])))
+        print(*best_code(read_artifact(sys.argv[1]).code).features, end="none")
+    """
+    _, path, (x,), reference = built("cnn", "int8", HERE)
+    np.save(tmp_path / "x.npy", x)
+    old = emulator({"x86_64": "Nehalem", "aarch64": "cortex-a53"}[HERE])
+    assert run_python(script, path, tmp_path / "x.npy", launcher=old) == "none"
+    assert relative(np.load(tmp_path / "x.npy"), reference) < ERRORS["int8"]
+
+
+@pytest.mark.parametrize("cpu", EACH_CPU)
+def test_a_shared_library_picks_its_own_variant(cpu, built, tmp_path):
+    architecture = CPUS[cpu][0]
+    fast, _, inputs, reference = built("transformer", "int8", architecture)
+    fast.export(tmp_path / "model.so", test_vector=inputs)
+    assert_portable(tmp_path / "model.so")
+    how = {"compiler": compiler_of(architecture), "runner": emulator(cpu)}
+    result, _ = run_vector(tmp_path / "model.so", **how)
+    assert relative(result.copy(), reference.flatten()) < ERRORS["int8"]
+
+
+def test_each_variant_brings_its_own_plan(built, monkeypatch):
+    _, path, (x,), reference = built("cnn", "int8", HERE)
+    artifact, has = read_artifact(path), host.features()
+    runnable = [code for code in artifact.code if has.issuperset(code.features)]
+    for code in runnable:
+        monkeypatch.setattr(host, "features", functools.partial(frozenset, code.features))
+        model = tensmith.load(path)
+        assert model.plan == (code.plan or artifact.manifest).steps
+        assert relative(model(x.numpy()), reference) < ERRORS["int8"]
+    assert runnable[-1].features == ()
+
+
+def test_the_variants_add_little_to_the_file(tmp_path, monkeypatch):
+    """In int8, where the weights are smallest and the variants most."""
+    subject = example(())
+    (x,) = subject.inputs.args
+    options = {"target": "x86_64", "precision": "int8", "calibration": [x]}
+    tensmith.compile(subject.eager, (x,), **options).save(tmp_path / "all.tsm")
+    artifact = read_artifact(tmp_path / "all.tsm")
+    isas = "avx512_vnni", "avx512", "avx2_vnni", "avx2", "generic"
+    assert tuple(code.isa for code in artifact.code) == isas
+    monkeypatch.setenv("TENSMITH_ISA", "generic")
+    tensmith.compile(subject.eager, (x,), **options).save(tmp_path / "one.tsm")
+    assert len(read_artifact(tmp_path / "one.tsm").code) == 1
+    assert (tmp_path / "all.tsm").stat().st_size < 1.2 * (tmp_path / "one.tsm").stat().st_size
+
+
+@pytest.mark.parametrize("target", ["native", *ARCHITECTURES])
+def test_the_code_needs_no_glibc_newer_than_manylinux(target, built, tmp_path):
+    for code in read_artifact(built("cnn", "fp32", target)[1]).code:
+        for library in (code.library, code.pool):
+            (tmp_path / "library.so").write_bytes(library)
+            assert_portable(tmp_path / "library.so")
+
+
+def test_a_foreign_file_is_refused_by_name(built):
+    with pytest.raises(TensmithError, match=f"built for {FOREIGN} linux, but this is {HERE}"):
+        tensmith.load(built("cnn", "fp32", FOREIGN)[1])
+
+
+def test_cross_compiling_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    with pytest.raises(TensmithError, match=rf"{FOREIGN}.*\[toolchain\]"):
+        tensmith.compile(torch.relu, (torch.ones(3),), target=FOREIGN)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_everything_builds_for_macos(architecture, built, tmp_path):
+    """None of it is run."""
+    fast = built("cnn", "int8", architecture)[0]
+    compiler = Compiler((*ZIG, "-target", f"{architecture}-macos"))
+    code = fast._latest.whole().generated.variants[0].code
+    libraries = [
+        build_pool(compiler),
+        build_library(code.source, code.isa.flags, compiler=compiler),
+    ]
+    fast.export(tmp_path / "model.c")
+    command = [
+        *compiler.command,
+        "-O1",
+        "-g0",
+        "-shared",
+        tmp_path / "model.c",
+        "-o",
+        "model.dylib",
+    ]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    for library in (*libraries, (tmp_path / "model.dylib").read_bytes()):
+        assert library.startswith(bytes.fromhex("cffaedfe"))  # Mach-O
