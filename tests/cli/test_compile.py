@@ -204,3 +204,29 @@ def test_verify_names_the_module_behind_a_disagreement(cli, write):
     )
     assert "--verify" in cli.fails("compile", "net.py:build")
     assert "1 is the first module" in cli.fails("compile", "net.py:build", "--verify")
+
+
+def test_for_a_microcontroller(cli, write):
+    write("net.py", LINEAR)
+    words = "compile", "net.py:build", "--input-shape", "2x4", "--target", "cortex-m33"
+    assert "bytes) of RAM, and has 100 bytes" in cli.fails(*words, "--ram", "100")
+    assert "of flash, and has 1.0 KiB" in cli.fails(*words, "--flash", "1kB", "-o", "m.c")
+    output = cli.succeeds(*words, "--ram", "0.5M", "--test-vector", "-o", "m.c")
+    assert re.search(r"Flash .*: weights .*\nRAM .*: arena .*\nWrote m.c .*, m.h, m_test.h", output)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--target z80", "target must be one of native, x86_64, aarch64, cortex-m33"),
+        ("--target cortex-m33 -o m.tsm", ".c"),
+        ("--ram 1M", "need a microcontroller"),
+        ("--target cortex-m33 --ram lots", "such as 65536, 512K or 7.5M"),
+        ("--target cortex-m33 --flash 0", "such as 65536"),
+        ("--test-vector", "write a .c or a .so file"),
+        ("--io int8 -o m.c", "calibration"),
+    ],
+)
+def test_deployment_options_that_do_not_go_together(cli, write, options, message):
+    write("net.py", LINEAR)
+    assert message in cli.fails("compile", "net.py:build", "--input-shape", "2x4", *options.split())

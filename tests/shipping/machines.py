@@ -94,6 +94,7 @@ def assert_portable(library):
     """It needs only libc and threads, as glibc 2.17 has them."""
     needed, _, imported = dynamic_section(library)
     assert needed <= {"libc.so.6", "libpthread.so.0"}
+    assert ("libpthread.so.0" in needed) == any(x.startswith("pthread_create") for x in imported)
     for symbol in imported:
         version = symbol.partition("@GLIBC_")[2]
         assert version and tuple(map(int, version.split("."))) <= (2, 17), symbol

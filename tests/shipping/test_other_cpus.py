@@ -27,8 +27,9 @@ from tensmith import TensmithError
 from tensmith.cli.models.example import example
 from tensmith.runtime import host, native
 from tensmith.runtime.artifact import read_artifact
+from tensmith.targets.cpu.compilers import Compiler
 from tensmith.targets.cpu.target import ARCHITECTURES
-from tensmith.targets.cpu.toolchain import Compiler, build_library, build_pool
+from tensmith.targets.cpu.toolchain import build_library, build_pool
 
 HERE = host.architecture()
 (FOREIGN,) = set(ARCHITECTURES) - {HERE}
@@ -158,6 +159,11 @@ def test_the_code_needs_no_glibc_newer_than_manylinux(target, built, tmp_path):
         for library in (code.library, code.pool):
             (tmp_path / "library.so").write_bytes(library)
             assert_portable(tmp_path / "library.so")
+
+
+def test_zig_needs_no_newer_glibc_for_this_machine_either(tmp_path):
+    (tmp_path / "pool.so").write_bytes(build_pool(Compiler(ZIG)))
+    assert_portable(tmp_path / "pool.so")
 
 
 def test_a_foreign_file_is_refused_by_name(built):

@@ -17,8 +17,9 @@ from runtime.handmade import on_small_disk, python_command, run_python
 from tensmith import TensmithError
 from tensmith.runtime import host
 from tensmith.targets.cpu import toolchain
+from tensmith.targets.cpu.compilers import Compiler, find_compiler
 from tensmith.targets.cpu.source import Source
-from tensmith.targets.cpu.toolchain import Compiler, build_library, build_pool, find_compiler, split
+from tensmith.targets.cpu.toolchain import build_library, build_pool, split
 
 EXPORT = '__attribute__((visibility("default")))'
 PADDING = f"/* {'.' * 9000} */"

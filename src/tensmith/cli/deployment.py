@@ -32,8 +32,8 @@ def add_deployment(command: argparse.ArgumentParser) -> None:
 def choose_outputs(arguments: argparse.Namespace, name: str) -> list[Path]:
     """The files to write, the main one first. It reports a slip before torch is imported."""
     from tensmith.targets.c.files import paths_for
+    from tensmith.targets.cpu.compilers import compiler_for
     from tensmith.targets.cpu.target import target_named
-    from tensmith.targets.cpu.toolchain import compiler_for
 
     target = target_named(arguments.target)
     output: Path = arguments.output or Path(name + (".c" if target.part else ".tsm"))

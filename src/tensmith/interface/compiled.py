@@ -31,8 +31,8 @@ from tensmith.runtime.manifest import Step
 from tensmith.runtime.observing import unobserved
 from tensmith.runtime.threads import resolve_threads
 from tensmith.targets.c.footprint import Footprint
+from tensmith.targets.cpu.compilers import compiler_for, find_compiler
 from tensmith.targets.cpu.target import target_named
-from tensmith.targets.cpu.toolchain import compiler_for, find_compiler
 
 MANY_BUILDS = 8
 KEPT_BUILDS = 32  # each holds its own packed weights

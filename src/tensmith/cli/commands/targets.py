@@ -8,9 +8,9 @@ from tensmith.runtime.threads import resolve_threads
 
 
 def main(arguments: argparse.Namespace) -> None:
+    from tensmith.targets.cpu.compilers import find_compiler
     from tensmith.targets.cpu.isa import ISAS, native_isa
     from tensmith.targets.cpu.target import NAMES
-    from tensmith.targets.cpu.toolchain import find_compiler
 
     chosen, threads = native_isa(), resolve_threads(None)
     try:

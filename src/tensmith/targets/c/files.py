@@ -14,9 +14,10 @@ from tensmith.targets.c.footprint import Footprint, fit
 from tensmith.targets.c.header import header, vector_header
 from tensmith.targets.c.signature import Signature
 from tensmith.targets.c.unit import WEIGHTS_FROM_FILE, unit, weights_as_text
+from tensmith.targets.cpu.compilers import compiler_for
 from tensmith.targets.cpu.generated import Generated
 from tensmith.targets.cpu.target import Target
-from tensmith.targets.cpu.toolchain import build_standalone, compiler_for
+from tensmith.targets.cpu.toolchain import build_standalone
 
 # A compiler takes several times the memory of its source, and code reaches only 2 GiB around it.
 _MOST_WEIGHTS = {".c": 256 << 20, ".so": 1900 << 20}

@@ -9,8 +9,9 @@ from tensmith.errors import TensmithError
 from tensmith.targets.c.header import memory_bytes
 from tensmith.targets.c.signature import Signature
 from tensmith.targets.c.unit import WEIGHTS_ELSEWHERE, unit
+from tensmith.targets.cpu.compilers import compiler_for
 from tensmith.targets.cpu.generated import Generated
-from tensmith.targets.cpu.toolchain import build_object, compiler_for
+from tensmith.targets.cpu.toolchain import build_object
 
 _DEEPEST_CALLS = 7  # from the model's function, through the driver and a section, to a kernel
 _MOST_NAMED = 8

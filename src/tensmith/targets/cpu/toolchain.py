@@ -1,25 +1,30 @@
-"""Finds a C compiler, and builds shared libraries with it."""
+"""Builds shared libraries and objects with a C compiler."""
 
 import errno
 import importlib.resources
 import importlib.util
 import os
+import platform
 import re
-import shlex
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from tensmith.errors import TensmithError
-from tensmith.extras import require
 from tensmith.runtime import host
 from tensmith.runtime.artifact import Code
 from tensmith.runtime.manifest import Plan
 from tensmith.runtime.threads import default_threads
 from tensmith.targets.cpu.cache import default_cache
+from tensmith.targets.cpu.compilers import (
+    INSTALL_ADVICE,
+    Compiler,
+    baseline_flags,
+    compiler_for,
+    find_compiler,
+    identity,
+)
 from tensmith.targets.cpu.isa import Isa
 from tensmith.targets.cpu.processes import run_together
 from tensmith.targets.cpu.source import Source, c_string
@@ -29,64 +34,17 @@ from tensmith.targets.cpu.target import Target
 _COMMON_FLAGS = ("-O2", "-g0", "-std=gnu11", "-fPIC", "-fvisibility=hidden", "-fno-fast-math")
 _EXACT_FLAGS = ("-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing")
 _MODEL_FLAGS = (*_COMMON_FLAGS, *_EXACT_FLAGS, "-ffreestanding", "-fno-stack-protector")
-_POOL_FLAGS = (*_COMMON_FLAGS, "-pthread")
+# -S drops the debugging data in zig's own part of libc, which names a folder of the builder's.
+_POOL_FLAGS = (*_COMMON_FLAGS, "-pthread", "-Wl,-S")
 
-_BASELINES = {"x86_64": "-march=x86-64", "aarch64": "-march=armv8-a"}
-_ZIG_SYSTEMS = {"linux": "linux-gnu.2.17", "darwin": "macos", "freestanding": "freestanding-eabihf"}
+_OLDEST_GLIBC = {"x86_64": "2.2.5", "aarch64": "2.17"}
+_MOVED_INTO_LIBC = ("pthread_create", "pthread_attr_setstacksize", "pthread_sigmask")
 
 _UNIT_CHARACTERS = 8_000  # Less source than this does not repay a process and a link.
 _OUTPUT_LINES = 20  # of a compiler's complaints, in an error
 
-_INSTALL = "install gcc or clang, or run: pip install ziglang"
 _DISK_FULL = re.compile("No space left|NoSpaceLeft|quota exceeded|File too large|File size limit")
 _CHILD_KILLED = re.compile("signal terminated program|command failed due to signal|: Killed")
-
-
-@dataclass(frozen=True)
-class Compiler:
-    """A program that takes gcc's options, with any arguments that come before them."""
-
-    command: tuple[str, ...]
-
-    @property
-    def is_zig(self) -> bool:
-        return any(Path(word).name in ("zig", "ziglang", "python-zig") for word in self.command)
-
-    def __str__(self) -> str:
-        return shlex.join(self.command)
-
-
-def find_compiler() -> Compiler:
-    """`$CC`, else `cc`, else the ziglang package. It runs none of them."""
-    if setting := os.environ.get("CC", "").strip():
-        try:
-            command = shlex.split(setting)
-        except ValueError as error:
-            raise TensmithError(f"CC is {setting!r}, which is not a command: {error}") from None
-        if shutil.which(command[0]) is None:
-            raise TensmithError(
-                f"CC is {setting!r}, but there is no program {command[0]!r}: correct or unset CC"
-            )
-        return Compiler(tuple(command))
-    if path := shutil.which("cc"):
-        return Compiler((path,))
-    if path := _packaged_zig():
-        return Compiler((path, "cc"))
-    raise TensmithError(f"compiling a model needs a C compiler, and none was found: {_INSTALL}")
-
-
-def compiler_for(target: Target) -> Compiler:
-    """This machine's own if that can serve, and else zig. It runs neither."""
-    if target.name == "native":
-        return find_compiler()
-    if target.is_here:  # Distributions raise their compilers' baselines.
-        own = find_compiler()
-        flag = "-mcpu=baseline" if own.is_zig else _BASELINES[target.architecture]
-        return Compiler((*own.command, flag))
-    require("ziglang", "toolchain", f"compiling for {target.name}")
-    triple = f"{target.architecture}-{_ZIG_SYSTEMS[target.system]}"
-    cpu = target.part.cpu if target.part else "baseline"
-    return Compiler((_packaged_zig() or "zig", "cc", "-target", triple, f"-mcpu={cpu}"))
 
 
 def build_code(source: Source, isa: Isa, target: Target, plan: Plan | None = None) -> Code:
@@ -104,16 +62,16 @@ def build_library(
 
 def build_pool(compiler: Compiler | None = None) -> bytes:
     """The thread pool and its tracer, for every CPU of the compiler's architecture."""
-    text = "".join(map(runtime_source, ("abi.h", "pool.c", "tracer.c", "glibc.h")))
-    return _build_cached(Source(text, ()), _POOL_FLAGS, compiler or find_compiler())
+    compiler = compiler or find_compiler()
+    text = "".join(map(runtime_source, ("abi.h", "pool.c", "tracer.c")))
+    return _build_cached(Source(text, ()), _POOL_FLAGS, compiler, _old_threads(compiler))
 
 
 def build_standalone(text: str, name: str, weights: memoryview, compiler: Compiler) -> bytes:
     """A shared library for C programs. The text may `.incbin` the macro WEIGHTS_FILE."""
     # The pool's threads outlive any call, so their code must stay.
     flags = (*_POOL_FLAGS, *_EXACT_FLAGS, "-Wl,-z,nodelete", "-Xlinker", f"-soname={name}")
-    source = Source(text + runtime_source("glibc.h"), ())
-    return _build_explained([source], flags, compiler, weights)
+    return _build_explained([Source(text, ())], flags, compiler, _old_threads(compiler), weights)
 
 
 def build_object(text: str, compiler: Compiler) -> bytes:
@@ -141,13 +99,29 @@ def split(source: Source, cores: int) -> list[Source]:
     return [Source(source.prelude, tuple(source.parts[i] for i in sorted(unit))) for unit in units]
 
 
-def _build_cached(source: Source, flags: tuple[str, ...], compiler: Compiler) -> bytes:
-    recipe = (host.system(), host.architecture(), compiler.command, _identity(compiler), flags)
-    key = f"{recipe!r}\n{source.text}"
+def _old_threads(compiler: Compiler) -> tuple[bytes, ...]:
+    """A stand-in for libpthread to link against, as it was before glibc moved it into libc.
+
+    What binds to that loads on old systems and new. zig does the same, given a target.
+    """
+    version = _OLDEST_GLIBC.get(host.architecture())
+    if compiler.is_zig or not version or platform.libc_ver()[0] != "glibc":
+        return ()
+    source = Source("".join(f"void {name}(void) {{}}\n" for name in _MOVED_INTO_LIBC), ())
+    script = f"VERSION {{ GLIBC_{version} {{ global: pthread_*; local: *; }}; }}".encode()
+    flags = ("-fPIC", "-nostdlib", "-Wl,-soname,libpthread.so.0")
+    return (_build_cached(source, flags, compiler, (script,)),)
+
+
+def _build_cached(
+    source: Source, flags: tuple[str, ...], compiler: Compiler, linked: Sequence[bytes] = ()
+) -> bytes:
+    recipe = (host.system(), host.architecture(), compiler.command, identity(compiler), flags)
+    key = f"{recipe!r}\n{linked!r}\n{source.text}"
     cache = default_cache()
     library = cache.get(key)
     if library is None:
-        library = _build_explained(split(source, default_threads()), flags, compiler)
+        library = _build_explained(split(source, default_threads()), flags, compiler, linked)
         cache.put(key, library)
     return library
 
@@ -156,10 +130,11 @@ def _build_explained(
     units: Sequence[Source],
     flags: Sequence[str],
     compiler: Compiler,
+    linked: Sequence[bytes],
     weights: memoryview | None = None,
 ) -> bytes:
     try:
-        return _build(units, flags, compiler, weights)
+        return _build(units, flags, compiler, linked, weights)
     except subprocess.CalledProcessError as failure:
         raise _explain(failure, flags, compiler) from None
 
@@ -168,9 +143,10 @@ def _build(
     units: Sequence[Source],
     flags: Sequence[str],
     compiler: Compiler,
+    linked: Sequence[bytes] = (),
     weights: memoryview | None = None,
 ) -> bytes:
-    driver = (*compiler.command, *_baseline_flags(compiler), *flags)
+    driver = (*compiler.command, *baseline_flags(compiler), *flags)
     try:
         with tempfile.TemporaryDirectory(prefix="tensmith-") as folder:
             # The compiler's own temporary files go here too, in case it is killed.
@@ -190,6 +166,9 @@ def _build(
                 compiles = [(*driver, "-c", name, "-o", f"{name}.o") for name in inputs]
                 run_together(compiles, environment)
                 inputs = [f"{name}.o" for name in inputs]
+            for index, data in enumerate(linked):
+                inputs.append(f"{folder}/linked{index}")
+                Path(inputs[-1]).write_bytes(data)
             output = Path(folder, "library.so")
             shared = [] if "-c" in flags else ["-shared"]
             run_together([(*driver, *shared, *inputs, "-o", str(output))], environment)
@@ -227,7 +206,9 @@ def _explain(
 
 
 def _broken(compiler: Compiler, reason: str, output: str = "") -> TensmithError:
-    advice = "Correct or unset CC" if os.environ.get("CC") else f"To get one that does, {_INSTALL}"
+    advice = (
+        "Correct or unset CC" if os.environ.get("CC") else f"To get one that does, {INSTALL_ADVICE}"
+    )
     return TensmithError(
         f"the C compiler ({compiler}) does not work: {reason}. {advice}{_excerpt(output)}"
     )
@@ -244,23 +225,3 @@ def _excerpt(output: str) -> str:
     # Warnings may come first, in any number.
     first = next((index for index, line in enumerate(lines) if "error" in line), 0)
     return "".join(f"\n  {line[:300]}" for line in lines[max(0, first - 1) :][:_OUTPUT_LINES])
-
-
-def _identity(compiler: Compiler) -> list[tuple[str, int, int]]:
-    """Every program that the command names, so that `ccache gcc` follows both."""
-    programs = [_packaged_zig() if word == "ziglang" else word for word in compiler.command]
-    paths = [Path(path).resolve() for word in programs if word and (path := shutil.which(word))]
-    return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-
-
-def _baseline_flags(compiler: Compiler) -> tuple[str, ...]:
-    """Unlike gcc and clang, zig uses all of this CPU's instructions unless it is told not to."""
-    names_cpu = any(word.startswith(("-mcpu", "-march")) for word in compiler.command)
-    return ("-mcpu=baseline",) if compiler.is_zig and not names_cpu else ()
-
-
-def _packaged_zig() -> str | None:
-    package = importlib.util.find_spec("ziglang")
-    if package is None or package.origin is None:
-        return None
-    return shutil.which("zig", path=Path(package.origin).parent)

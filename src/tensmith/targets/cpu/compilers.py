@@ -1,0 +1,94 @@
+"""Finds the C compiler for a target."""
+
+import importlib.resources
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensmith.errors import TensmithError
+from tensmith.extras import require
+from tensmith.runtime import host
+from tensmith.targets.cpu.target import Target
+
+_BASELINES = {"x86_64": "-march=x86-64", "aarch64": "-march=armv8-a"}
+_ZIG_SYSTEMS = {"linux": "linux-gnu.2.17", "darwin": "macos", "freestanding": "freestanding-eabihf"}
+INSTALL_ADVICE = "install gcc or clang, or run: pip install ziglang"
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """A program that takes gcc's options, with any arguments that come before them."""
+
+    command: tuple[str, ...]
+
+    @property
+    def is_zig(self) -> bool:
+        return any(Path(word).name in ("zig", "ziglang", "python-zig") for word in self.command)
+
+    def __str__(self) -> str:
+        return shlex.join(self.command)
+
+
+def find_compiler() -> Compiler:
+    """`$CC`, else `cc`, else the ziglang package. It runs none of them."""
+    if setting := os.environ.get("CC", "").strip():
+        try:
+            command = shlex.split(setting)
+        except ValueError as error:
+            raise TensmithError(f"CC is {setting!r}, which is not a command: {error}") from None
+        if shutil.which(command[0]) is None:
+            raise TensmithError(
+                f"CC is {setting!r}, but there is no program {command[0]!r}: correct or unset CC"
+            )
+        return Compiler(tuple(command))
+    if path := shutil.which("cc"):
+        return Compiler((path,))
+    if path := _packaged_zig():
+        return Compiler((path, "cc"))
+    raise TensmithError(
+        f"compiling a model needs a C compiler, and none was found: {INSTALL_ADVICE}"
+    )
+
+
+def compiler_for(target: Target) -> Compiler:
+    """This machine's own if that can serve, and else zig. It runs neither."""
+    if target.name == "native":
+        return find_compiler()
+    if target.is_here:  # Distributions raise their compilers' baselines.
+        own = find_compiler()
+        flag = "-mcpu=baseline" if own.is_zig else _BASELINES[target.architecture]
+        return Compiler((*own.command, flag))
+    require("ziglang", "toolchain", f"compiling for {target.name}")
+    triple = f"{target.architecture}-{_ZIG_SYSTEMS[target.system]}"
+    cpu = target.part.cpu if target.part else "baseline"
+    return Compiler((_packaged_zig() or "zig", "cc", "-target", triple, f"-mcpu={cpu}"))
+
+
+def identity(compiler: Compiler) -> list[tuple[str, int, int]]:
+    """Every program that the command names, so that `ccache gcc` follows both."""
+    programs = [_packaged_zig() if word == "ziglang" else word for word in compiler.command]
+    paths = [Path(path).resolve() for word in programs if word and (path := shutil.which(word))]
+    return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+
+
+def baseline_flags(compiler: Compiler) -> tuple[str, ...]:
+    """Unlike gcc and clang, zig takes this CPU's newest instructions, and its newest glibc."""
+
+    def lacks(*options: str) -> bool:
+        return compiler.is_zig and not any(word.startswith(options) for word in compiler.command)
+
+    flags = ["-mcpu=baseline"] * lacks("-mcpu", "-march")
+    if lacks("-target", "--target") and platform.libc_ver()[0] == "glibc":
+        flags += ["-target", f"{host.architecture()}-{_ZIG_SYSTEMS['linux']}"]
+    return tuple(flags)
+
+
+def _packaged_zig() -> str | None:
+    package = importlib.util.find_spec("ziglang")
+    if package is None or package.origin is None:
+        return None
+    return shutil.which("zig", path=Path(package.origin).parent)

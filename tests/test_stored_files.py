@@ -1,0 +1,43 @@
+"""A file of each format, as the release that introduced it wrote it. Never write these again."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tensmith
+from tensmith.cli import main
+from tensmith.runtime import host
+from tensmith.runtime.artifact import FORMAT_VERSION, read_artifact
+
+STORED = Path(__file__).with_name("stored")
+
+
+def counted(x, calls):
+    """What format-2.tsm holds, with `calls` as its state."""
+    return F.linear(x, torch.arange(-32.0, 32).reshape(4, 16) % 7 - 3).relu() + calls
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_each_format_opens_on_any_machine(version, capsys):
+    artifact = read_artifact(path := STORED / f"format-{version}.tsm")
+    assert f'{{"format":{version},'.encode() in path.read_bytes()
+    assert artifact.weights.any() and artifact.code[-1].library.startswith(b"\x7fELF")
+    assert main(["inspect", str(path)]) == 0 and "matmul" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(
+    (host.system(), host.architecture()) != ("linux", "x86_64"), reason="its code is for x86 Linux"
+)
+def test_format_1_runs():
+    result = tensmith.load(STORED / "format-1.tsm")(np.ones((8, 32), np.float32))
+    np.testing.assert_allclose(result[7, :3], [-0.21552145, -0.15207438, 0.09137474], rtol=1e-6)
+
+
+@pytest.mark.skipif(host.system() != "linux", reason="its code is for Linux")
+def test_format_2_runs():
+    model, x = tensmith.load(STORED / "format-2.tsm"), torch.arange(48.0).reshape(3, 16) % 5
+    for calls, rows in ((11, 3), (12, 1)):
+        assert np.array_equal(model(x[:rows].numpy()), counted(x[:rows], calls))
