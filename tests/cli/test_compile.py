@@ -209,7 +209,7 @@ def test_verify_names_the_module_behind_a_disagreement(cli, write):
 def test_for_a_microcontroller(cli, write):
     write("net.py", LINEAR)
     words = "compile", "net.py:build", "--input-shape", "2x4", "--target", "cortex-m33"
-    assert "bytes) of RAM, and has 100 bytes" in cli.fails(*words, "--ram", "100")
+    assert "of RAM, and has 100 bytes" in cli.fails(*words, "--ram", "100")
     assert "of flash, and has 1.0 KiB" in cli.fails(*words, "--flash", "1kB", "-o", "m.c")
     output = cli.succeeds(*words, "--ram", "0.5M", "--test-vector", "-o", "m.c")
     assert re.search(r"Flash .*: weights .*\nRAM .*: arena .*\nWrote m.c .*, m.h, m_test.h", output)
