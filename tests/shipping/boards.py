@@ -38,7 +38,9 @@ def link(folder, target, ram="7680K", compiler=None):
     """With no C library, so that any use of a heap fails here."""
     _, cpu, vectors, memory = BOARDS[target]
     (folder / "board.ld").write_text(_SCRIPT.format(vectors=vectors, memory=memory, ram=ram))
-    inputs = re.findall(r"model_test_in_\w+", (folder / "model_test.h").read_text())
+    inputs = re.findall(
+        r"MODEL_TEST_N_\w+|model_test_in_\w+", (folder / "model_test.h").read_text()
+    )
     compiler = compiler or (*ZIG, "-target", "thumb-freestanding-eabihf", f"-mcpu={cpu}")
     # Paths are absolute, or zig's cache would take another folder's files for these.
     flags = ("-O2", "-g0", "-ffreestanding", f"-I{folder}", f"-DINPUTS={','.join(inputs)}")

@@ -40,7 +40,16 @@ def encoder():
     [
         ("cc", *STRICT),
         ("cc", *STRICT, "-std=c11", "-O3", "-march=native", "-ffp-contract=fast"),
-        (*ZIG, *STRICT, "-O2", "-g0", "-ffp-contract=on"),
+        (
+            *ZIG,
+            *STRICT,
+            "-O2",
+            "-g0",
+            "-ffp-contract=on",
+            "-fassociative-math",
+            "-fno-signed-zeros",
+            "-freciprocal-math",
+        ),
     ],
     ids=["plain", "aggressive", "clang"],
 )
@@ -52,9 +61,10 @@ def test_the_flags_of_a_program_change_no_bit(encoder, compiler, tmp_path):
     assert relative(result.copy(), reference.flatten()) < 1e-5
 
 
-def test_fast_math_is_refused(encoder, tmp_path):
+@pytest.mark.parametrize("flag", ["-ffast-math", "-ffinite-math-only"])
+def test_fast_math_is_refused(encoder, flag, tmp_path):
     encoder[0].export(tmp_path / "model.c")
-    command = ["cc", "-ffast-math", "-E", "model.c", "-o", "model.i"]
+    command = ["cc", flag, "-E", "model.c", "-o", "model.i"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode and "-fno-fast-math" in done.stderr
 
@@ -112,6 +122,39 @@ def test_two_models_share_a_program_and_a_pool(suffix, tmp_path):
         }
     """
     assert run_c(tmp_path, PRELUDE + text, "first" + suffix, "second" + suffix) == b"3"
+
+
+def test_a_library_can_be_unloaded_and_replaced(tmp_path):
+    x = torch.ones(1 << 18)
+    for factor in (2, 3):
+        (tmp_path / str(factor)).mkdir()
+        fast = tensmith.compile(lambda x, n=factor: x.abs().sqrt() * n, (x,), threads=3)
+        fast.export(tmp_path / str(factor) / "m.so")
+    script = """
+        import _ctypes, ctypes, os, sys, time, numpy
+        os.chdir(sys.argv[1])
+        x, y = numpy.ones((2, 1 << 18), "float32")
+        alone = len(os.listdir("/proc/self/task"))
+        for factor, pause in (("2", 0), ("3", 0.05)):
+            os.replace(f"{factor}/m.so", "m.so")
+            library = ctypes.CDLL("./m.so")
+            library.m_run(x.ctypes, y.ctypes, None)
+            print(y[-1], len(os.listdir("/proc/self/task")) - alone, end=" ")
+            time.sleep(pause)  # for the workers to fall asleep
+            _ctypes.dlclose(library._handle)
+            while len(os.listdir("/proc/self/task")) > alone:
+                time.sleep(0.001)
+    """
+    assert run_python(script, tmp_path) == "2.0 2 3.0 2"
+
+
+def test_a_vector_goes_with_its_model(encoder, tmp_path):
+    fast, inputs, _ = encoder
+    fast.export(tmp_path / "m.c", test_vector=inputs)
+    with pytest.raises(TensmithError, match=r"m_test.h': it exists"):
+        fast.export(tmp_path / "m_test.c")
+    fast.export(tmp_path / "m.c")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.c", "m.h"]
 
 
 class Tally(nn.Module):
@@ -225,6 +268,7 @@ def test_mistakes_leave_the_folder_as_it_was(encoder, tmp_path):
         ("model.tsm", {}, "must end in .c or .so"),
         ("mine.c", {}, "mine.h': it exists, and Tensmith did not write it"),
         ("nowhere/model.c", {}, "folder"),
+        ("m" * 300 + ".c", {}, "too long"),
         ("model.c", {"ram": 1 << 20}, "ram is a limit for a microcontroller"),
         ("model.c", {"test_vector": [ids]}, "input tensors: 2 here"),
         ("model.c", {"test_vector": [ids, mask.float()]}, "int64"),

@@ -69,6 +69,19 @@ def test_every_kind_of_kernel_with_32_bit_addresses(tmp_path):
 
 
 @needs_board
+def test_numbers_made_of_sizes_have_64_bits(tmp_path):
+    def model(x):
+        n = x.shape[0]
+        numbers = n**3, n * 10**6, n**3 // 10**7, n**3 % 1009, torch.sym_max(n**3, 2**31 - 5)
+        return torch.stack([x[:2].long() + number for number in numbers])
+
+    x, axes = torch.ones(3000), ({0: torch.export.Dim("n", min=2, max=4000)},)
+    fast = tensmith.compile(model, (x[:9],), target="cortex-m33", dynamic_shapes=axes)
+    assert torch.equal(fast(x), model(x))
+    check_on_board(fast, [x], "cortex-m33", tmp_path)
+
+
+@needs_board
 def test_a_quantised_graph_keeps_its_scales_at_its_ends(tmp_path):
     x = torch.randn(1, 3, 9, 9)
     fast = tensmith.compile(Static(torch.uint8), (x,), target="cortex-m33", io="int8")

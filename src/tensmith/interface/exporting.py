@@ -31,7 +31,9 @@ def export(
     for name, limit in (("ram", ram), ("flash", flash)):
         if limit is not None and not target.part:
             raise TensmithError(f"{name} is a limit for a microcontroller, not for {target.name}")
-        if limit is not None and not (isinstance(limit, Integral) and int(limit) > 0):
+        if limit is not None and (
+            limit is True or not isinstance(limit, Integral) or int(limit) < 1
+        ):
             raise TensmithError(f"{name} must be a positive number of bytes, got {limit!r}")
     if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
         raise TensmithError(f"expected the path of a .c or a .so file, got {path!r}")

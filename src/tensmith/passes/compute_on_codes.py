@@ -54,11 +54,11 @@ def compute_on_codes(graph: Graph, codes: DType) -> Graph:
                 moved = replace(op, dtype=codes, low=op.low + shift, high=op.high + shift)
                 x, multiplier, zero = operands
                 result = _quantize(g, moved, x, multiplier, _shifted(g, zero, shift))
-                return _as_type(g, result, op.dtype)
+                return as_type(g, result, op.dtype)
             case ops.Dequantize() if operands[0].dtype in BYTES and known(operands[0]) is None:
                 x, scale, zero = operands
                 return Coded(
-                    _as_type(g, x, codes), scale, _shifted(g, zero, _shift(x.dtype, codes))
+                    as_type(g, x, codes), scale, _shifted(g, zero, _shift(x.dtype, codes))
                 ).build(g)
             case ops.Cast(dtype) if dtype == FLOAT32 and operands[0].dtype in FLOAT8S:
                 if isinstance(operands[0].op, ops.Constant):
@@ -101,7 +101,7 @@ def _shifted(g: GraphBuilder, zero: Node, shift: int) -> Node:
     return combined(g, "add", zero, g.literal(shift, INT32)) if shift else zero
 
 
-def _as_type(g: GraphBuilder, x: Node, dtype: DType) -> Node:
+def as_type(g: GraphBuilder, x: Node, dtype: DType) -> Node:
     """The same codes, moved by 128."""
     if x.dtype == dtype:
         return x

@@ -32,7 +32,7 @@ def narrow_product(g: GraphBuilder, op: Product, x: Node, weights: Node) -> Node
     left = Coded.of(x)
     shared = {0} if is_conv else set(range(x.rank - 1))  # axes that no sum runs along
     if left and left.is_bytes and array.dtype == INT8 and left.varying_axes <= shared:
-        sums = _integer_sums(g, op, left, array)
+        sums = integer_sums(g, op, left, array)
         return sums and Coded(sums, combined(g, "multiply", left.scale, scale), no_zero).build(g)
     if is_depthwise(op, weights):
         return None  # Its weights are too few to matter.
@@ -53,7 +53,7 @@ def _suits(weights: Coded, output_axis: int) -> bool:
     )
 
 
-def _integer_sums(g: GraphBuilder, op: Product, x: Coded, weights: Array) -> Node | None:
+def integer_sums(g: GraphBuilder, op: Product, x: Coded, weights: Array) -> Node | None:
     """Exact ones: a reduction that could overflow is cut into parts, which are added in int64."""
     is_conv = isinstance(op, ops.Conv)
     axes = tuple(range(1, weights.ndim)) if is_conv else (0,)

@@ -52,6 +52,8 @@ def choose_scales(
         own = {_scale_of(x) for x in _readers(node, users)} if is_input else {_scale_of(node)}
         if len(own) == 1 and (scale := own.pop()):
             chosen[position] = scale
+        elif node.type.size == 0:
+            chosen[position] = Scale(1, 0)
         elif profile := profiles.get(position):
             # Clipping a result would tie the classes that matter most.
             grid = scales.choose_grid(profile, 0, np.inf) if is_input else scales.cover(profile)

@@ -60,6 +60,8 @@ def check_writable(path: Path) -> None:
     """Finds out before long work, not after it, that its result could not be written."""
     if not path.parent.is_dir():
         problem = "its folder does not exist"
+    elif len(os.fsencode(path.name)) > os.pathconf(path.parent, "PC_NAME_MAX"):
+        problem = "its name is too long"
     elif path.exists() and not path.is_file():
         problem = "it is not a regular file"
     elif not os.access(path.resolve().parent, os.W_OK):

@@ -45,6 +45,7 @@ typedef struct {
   OWN_LINE uint64_t last_launch; /* with `last_task`, what this thread ran most recently */
   tsm_int last_task;
   OWN_LINE atomic_int asleep;
+  pthread_t handle;
   pthread_mutex_t lock;
   pthread_cond_t wake;
 } member;
@@ -65,7 +66,7 @@ static struct {
     uint64_t launch, float_mode;
   } job;
   OWN_LINE _Atomic uint64_t reported; /* all the tasks that workers have ever finished */
-  OWN_LINE atomic_int sleepers;
+  OWN_LINE atomic_int sleepers, is_closing;
 } pool;
 
 /* Workers copy the caller's rounding and flush-to-zero, or results would depend on scheduling. */
@@ -149,7 +150,7 @@ static void sleep_until_woken(member *self) {
   self->asleep = 1;
   /* `wake_workers` updates this too. Whichever comes second sees what the other stored before. */
   pool.sleepers++;
-  if (has_tasks(self)) self->asleep = 0;
+  if (has_tasks(self) || pool.is_closing) self->asleep = 0;
   while (self->asleep) pthread_cond_wait(&self->wake, &self->lock);
   pool.sleepers--;
   pthread_mutex_unlock(&self->lock);
@@ -168,7 +169,7 @@ static void wake_workers(int threads) {
 
 static void *work(void *argument) {
   member *self = argument;
-  for (;;) {
+  while (!pool.is_closing) {
     waiting wait = {0};
     while (!has_tasks(self) && wait.nanoseconds < SLEEP_AFTER) keep_waiting(&wait);
     if (wait.nanoseconds >= SLEEP_AFTER) sleep_until_woken(self);
@@ -182,7 +183,6 @@ static int start_worker(member *worker) {
   pthread_attr_t attributes;
   if (pthread_attr_init(&attributes)) return 0;
   pthread_attr_setstacksize(&attributes, STACK_BYTES);
-  pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
   worker->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
   worker->wake = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
 
@@ -194,8 +194,7 @@ static int start_worker(member *worker) {
   sigdelset(&blocked, SIGILL);
   sigdelset(&blocked, SIGFPE);
   pthread_sigmask(SIG_SETMASK, &blocked, &before);
-  pthread_t handle;
-  int error = pthread_create(&handle, &attributes, work, worker);
+  int error = pthread_create(&worker->handle, &attributes, work, worker);
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   pthread_attr_destroy(&attributes);
   return !error;
@@ -255,3 +254,14 @@ static void forget_threads(void) {
 __attribute__((constructor)) static void prepare_for_fork(void) {
   pthread_atfork(NULL, NULL, forget_threads);
 }
+
+#ifdef TSM_EMBEDDED
+/* A C program may unload its model, and this code with it. Only at exit can a call be under way. */
+__attribute__((destructor)) static void end_workers(void) {
+  if (atomic_exchange(&pool.held, 1)) return;
+  pool.is_closing = 1;
+  wake_workers(pool.workers + 1);
+  for (; pool.workers; pool.workers--) pthread_join(members[pool.workers].handle, NULL);
+  pool.is_closing = pool.held = 0;
+}
+#endif

@@ -14,6 +14,7 @@ from tensmith.targets.cpu.generated import Generated
 from tensmith.targets.cpu.toolchain import build_object
 
 _DEEPEST_CALLS = 7  # from the model's function, through the driver and a section, to a kernel
+_ROUTINES_STACK = 128  # for the compiler's own, such as a division of 64 bits
 _MOST_NAMED = 8
 
 _SECTION = struct.Struct("<III4xII16x")  # of ELF32: its name, type, flags, offset and size
@@ -105,7 +106,7 @@ def _measure(elf: bytes) -> tuple[int, int]:
         code += size * (bool(flags & _IS_LOADED) and kind != _HOLDS_NOTHING)
         if elf.startswith(b".stack_sizes\0", sections[names_at][3] + name):
             frames += _frames(iter(elf[offset : offset + size]))
-    return code, sum(sorted(frames)[-_DEEPEST_CALLS:])
+    return code, sum(sorted(frames)[-_DEEPEST_CALLS:]) + _ROUTINES_STACK
 
 
 def _frames(data: Iterator[int]) -> Iterator[int]:

@@ -178,7 +178,7 @@ def _measure(
     lines += [f"out[1] = max(out[1], {indices.spell(size)});" for size in storage.scratch_bytes]
     lines += [f"out[{n}] = {indices.spell(extent)};" for n, extent in enumerate(extents, 2)]
     lines += [
-        f"if ({indices.spell(condition.slack)} < 0) return {codes[condition.message]};"
+        f"if ({indices.spell_value(condition.slack)} < 0) return {codes[condition.message]};"
         for condition in program.conditions
     ]
     body = [*_arena_offsets(program, storage), *indices.start.lines, *lines, "return 0;"]

@@ -5,6 +5,7 @@ That keeps the source short, and leaves an inner loop nothing but constant displ
 """
 
 import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -40,6 +41,17 @@ class Indices:
     def spell(self, size: Size) -> str:
         """A size with a lane in it is spelled for one lane, whose number is in `lane`."""
         return spell(size, self._atom)
+
+    def spell_value(self, size: Size) -> str:
+        """Unlike an address, a number that the model computes with may be too large for `ix`."""
+
+        def widened(atom: Atom) -> str:
+            if not isinstance(atom, Opaque) or _fits_32_bits(atom.expr):
+                return f"(i64){self._atom(atom)}"
+            name = {"//": "quotient", "%": "remainder"}.get(atom.function, atom.function)
+            return f"wide_{name}({self.spell_value(atom.left)}, {self.spell_value(atom.right)})"
+
+        return self.spell(size) if _fits_32_bits(size) else spell(size, widened)
 
     def split(self, base: str, element: str, offset: Size) -> tuple[str, Size]:
         """A pointer into `base`, and the rest of the offset: a constant, and what the lanes add."""
@@ -87,3 +99,14 @@ class Indices:
         width = "u32" if max(high, bounds(atom.right)[1]) < 2**32 else "u64"
         divisor = right if isinstance(atom.right, int) else f"({width})({right})"
         return f"(ix)(({width})({left}) {atom.function[0]} {divisor})"
+
+
+def _fits_32_bits(size: Size) -> bool:
+    """Whether every step on the way to its value does."""
+    reach = 0
+    for monomial, coefficient in terms(size):
+        reach += abs(coefficient) * math.prod(max(1, *map(abs, bounds(x.expr))) for x in monomial)
+        inner = (y for x in monomial if isinstance(x, Opaque) for y in (x.left, x.right))
+        if not all(map(_fits_32_bits, inner)):
+            return False
+    return reach < 1 << 31

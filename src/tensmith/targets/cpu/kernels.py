@@ -123,11 +123,11 @@ class _Writer:
     def _from_index(self, result: ir.Register, index: Size) -> None:
         lane = ir.lane_of(index)
         if lane is None:
-            self._define(result, f"({self.indices.spell(index)})")
+            self._define(result, f"({self.indices.spell_value(index)})")
         elif index == lane.expr and lane.count == self.kernel.lanes:
             self._define(result, self.speller.cast("LANES", INT32, INT64, True))
         else:
-            self.names[result] = self._lane_by_lane("i64v", index, self.indices.spell(index))
+            self.names[result] = self._lane_by_lane("i64v", index, self.indices.spell_value(index))
 
     def _load(self, result: ir.Register, buffer: ir.Buffer, offset: Size) -> None:
         dtype, lane = in_memory(buffer.dtype), ir.lane_of(offset)

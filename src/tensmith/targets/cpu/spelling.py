@@ -143,6 +143,10 @@ INLINE ix min(ix a, ix b) { return a < b ? a : b; }
 INLINE ix max(ix a, ix b) { return a > b ? a : b; }
 INLINE ix floor_quotient(ix a, ix b) { return a / b - (a % b < 0); }
 INLINE ix floor_remainder(ix a, ix b) { return a % b + (a % b < 0) * b; }
+INLINE i64 wide_min(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 wide_max(i64 a, i64 b) { return a > b ? a : b; }
+INLINE i64 wide_quotient(i64 a, i64 b) { return b = wide_max(b, 1), a / b - (a % b < 0); }
+INLINE i64 wide_remainder(i64 a, i64 b) { return a - wide_quotient(a, b) * wide_max(b, 1); }
 """
 
 

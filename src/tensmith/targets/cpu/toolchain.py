@@ -38,7 +38,12 @@ _MODEL_FLAGS = (*_COMMON_FLAGS, *_EXACT_FLAGS, "-ffreestanding", "-fno-stack-pro
 _POOL_FLAGS = (*_COMMON_FLAGS, "-pthread", "-Wl,-S")
 
 _OLDEST_GLIBC = {"x86_64": "2.2.5", "aarch64": "2.17"}
-_MOVED_INTO_LIBC = ("pthread_create", "pthread_attr_setstacksize", "pthread_sigmask")
+_MOVED_INTO_LIBC = (
+    "pthread_create",
+    "pthread_join",
+    "pthread_attr_setstacksize",
+    "pthread_sigmask",
+)
 
 _UNIT_CHARACTERS = 8_000  # Less source than this does not repay a process and a link.
 _OUTPUT_LINES = 20  # of a compiler's complaints, in an error
@@ -69,8 +74,7 @@ def build_pool(compiler: Compiler | None = None) -> bytes:
 
 def build_standalone(text: str, name: str, weights: memoryview, compiler: Compiler) -> bytes:
     """A shared library for C programs. The text may `.incbin` the macro WEIGHTS_FILE."""
-    # The pool's threads outlive any call, so their code must stay.
-    flags = (*_POOL_FLAGS, *_EXACT_FLAGS, "-Wl,-z,nodelete", "-Xlinker", f"-soname={name}")
+    flags = (*_POOL_FLAGS, *_EXACT_FLAGS, "-Xlinker", f"-soname={name}")
     return _build_explained([Source(text, ())], flags, compiler, _old_threads(compiler), weights)
 
 
