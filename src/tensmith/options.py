@@ -7,6 +7,7 @@ from typing import Any
 
 from tensmith.quant.recipe import Recipe
 from tensmith.targets.cpu.target import Target
+from tensmith.targets.npu.devices import Npu
 
 
 @dataclass(frozen=True)
@@ -17,3 +18,5 @@ class Options:
     dump: Path | None = None
     passes: tuple[Callable[[Any], Any], ...] = ()  # the user's, on the FX graph
     recipe: Recipe = field(default_factory=Recipe)
+    npu: Npu | None = None  # With one, `target` is what simulates it.
+    requires_full_delegation: bool = False

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
+from tensmith.core.dtypes import INT8
 from tensmith.core.machine import Machine
 from tensmith.core.symbolic import bounds
 from tensmith.costs import costs_of
+from tensmith.delegation import check_delegable, delegate, layers_for_npu
 from tensmith.describe import Interface, describe, format_plan
 from tensmith.dumping import Dump
 from tensmith.graph.ir import Graph
@@ -23,8 +25,11 @@ from tensmith.passes.fold_scales import fold_scales
 from tensmith.passes.pack_weights import pack_weights
 from tensmith.passes.share import share_subexpressions
 from tensmith.passes.simplify import simplify
+from tensmith.passes.unroll import unroll
 from tensmith.quant.ends import choose_scales, with_coded_ends
+from tensmith.quant.layers import Layers
 from tensmith.quant.quantise import quantise
+from tensmith.quant.recipe import Recipe
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.manifest import Manifest
 from tensmith.schedule.steps import origins, schedule
@@ -32,6 +37,9 @@ from tensmith.targets.cpu.emit import emit
 from tensmith.targets.cpu.generated import Generated, Variant
 from tensmith.targets.cpu.peak import at_peak
 from tensmith.targets.cpu.storage import Weights, allocate
+from tensmith.targets.npu.files import Delegated, require_whole
+from tensmith.targets.npu.partition import format_partition
+from tensmith.targets.npu.simulation import simulate
 
 log = logging.getLogger("tensmith")
 
@@ -60,6 +68,7 @@ def last_passes(machine: Machine) -> tuple[Pass, ...]:
 class Built:
     generated: Generated  # for the target
     artifact: Artifact  # for this machine
+    delegated: Delegated | None = None  # of which those two are then a simulation
 
     @property
     def source(self) -> str:
@@ -68,22 +77,48 @@ class Built:
 
 def build(graph: Graph, interface: Interface, options: Options, dump: Dump | None = None) -> Built:
     dump = dump or Dump(options.dump)
-    return finish(prepare(graph, dump), interface, options, dump)
+    return finish(prepare(graph, options, dump), interface, options, dump)
 
 
-def prepare(graph: Graph, dump: Dump) -> Graph:
+def prepare(graph: Graph, options: Options, dump: Dump) -> Graph:
     dump.write("imported.txt", partial(format_graph, graph))
     log.info("Folding weights")
-    return _run(FIRST_PASSES, graph, dump)
+    if not options.npu:
+        return _run(FIRST_PASSES, graph, dump)
+    graph = _run((unroll, *FIRST_PASSES), graph, dump)
+    check_delegable(graph)
+    return graph
+
+
+def layers_of(graph: Graph, options: Options) -> Layers:
+    """What calibration has to watch."""
+    return layers_for_npu(graph) if options.npu else Layers(graph)
+
+
+def narrow(layers: Layers, recipe: Recipe, options: Options) -> Graph:
+    """A graph that means what a build with this recipe computes, for trials of its error."""
+    if options.npu and (recipe.precision != "fp32" or recipe.exceptions):
+        return simulate(delegate(layers, recipe, options.npu, {}).partition, {}, INT8)
+    return quantise(layers.graph, recipe, options.target.isas[0].machine(1), layers)
 
 
 def finish(graph: Graph, interface: Interface, options: Options, dump: Dump) -> Built:
     """Between `prepare` and this, calibration may complete the options' recipe."""
+    delegated = None
+    if options.npu:
+        log.info("Choosing regions for the NPU")
+        ends = interface.plain_ends(graph) if options.recipe.int8_ends else {}
+        delegated = delegate(layers_for_npu(graph), options.recipe, options.npu, ends)
+        if options.requires_full_delegation:
+            require_whole(delegated.partition.left_on_cpu, "full delegation is required")
+        dump.write("regions.txt", partial(format_partition, delegated.partition))
+        graph = simulate(delegated.partition, delegated.ends, options.target.isas[0].codes)
+        graph, options = _run([simplify], graph, dump), replace(options, recipe=Recipe())
     generated = here = generate(graph, interface, options, dump)
     if not options.target.runs_here:
         here = generate(graph, interface, replace(options, target=options.target.stand_in()))
     log.info("Running the C compiler")
-    return Built(generated, here.artifact_for_here())
+    return Built(generated, here.artifact_for_here(), delegated)
 
 
 def generate(

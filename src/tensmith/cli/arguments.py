@@ -41,13 +41,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         return command
 
     command = add("compile", compile.main, "compile a model, check it against eager, and save it")
-    command.add_argument("model", metavar="MODEL", help=_MODELS)
+    command.add_argument("model", metavar="MODEL", help=f"a deferred FILE.pte, {_MODELS}")
     command.add_argument(
         "-o",
         "--output",
         type=Path,
         metavar="FILE",
-        help="FILE.tsm, or for C programs FILE.so or FILE.c",
+        help="FILE.tsm; for C programs FILE.so or FILE.c; for an NPU FILE.pte or FILE.tflite",
     )
     _add_input_shapes(command)
     _add_threads(command)
@@ -77,7 +77,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add_lowering(command)
 
     command = add("inspect", inspect.main, "describe a compiled model without running its code")
-    command.add_argument("artifact", metavar="FILE.tsm")
+    command.add_argument("artifact", metavar="FILE", help="FILE.tsm or FILE.pte")
     command.add_argument("--json", action="store_true", help="print JSON")
 
     command = add("profile", profile.main, "record where a script's or a model's time goes")

@@ -5,10 +5,15 @@ import re
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tensmith.cli.destination import check_destination
 from tensmith.errors import TensmithError
 
+if TYPE_CHECKING:
+    from tensmith.targets.npu.files import Request
+
+_VELA_OPTIONS = ("vela_config", "system_config", "memory_mode")
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 
@@ -16,27 +21,62 @@ _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 class Deployment:
     target: str = "native"
     io: str | None = None
+    delegate: bool = False
+    require_full_delegation: bool = False
 
 
 def add_deployment(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("other machines, and C programs").add_argument
     add("--target", default="native", help="by default this CPU; `tensmith targets` lists them")
-    add("--io", choices=["int8"], help="take and give codes, with their scales in the header")
+    add("--io", choices=["int8"], help="take and give codes, and not floats")
     for name in ("ram", "flash"):
         add(
             f"--{name}", type=_bytes, metavar="SIZE", help=f"a microcontroller's {name}, as in 512K"
         )
     add("--test-vector", action="store_true", help="write an input and its output as C arrays too")
 
+    add = command.add_argument_group("NPUs").add_argument
+    add("--delegate", action="store_true", help="use the target's NPU, through ExecuTorch")
+    add("--require-full-delegation", action="store_true", help="fail if anything stays on the CPU")
+    add("--deferred", action="store_true", help="leave the vendor's compiler for another machine")
+    add("--vela-config", type=Path, metavar="FILE.ini", help="by default, Vela's own Arm/vela.ini")
+    add("--system-config", metavar="NAME", help="a section of that file, to match the firmware")
+    add("--memory-mode", metavar="NAME", help="another section of that file")
+
+
+def read_deployment(arguments: argparse.Namespace) -> Deployment:
+    is_tflite = arguments.output is not None and arguments.output.suffix == ".tflite"
+    delegate = arguments.delegate or is_tflite
+    for name in ("require_full_delegation", "deferred", *_VELA_OPTIONS):
+        if getattr(arguments, name) and not delegate:
+            raise TensmithError(f"--{name.replace('_', '-')} needs --delegate")
+    return Deployment(arguments.target, arguments.io, delegate, arguments.require_full_delegation)
+
+
+def npu_request(arguments: argparse.Namespace, name: str) -> "Request":
+    from tensmith.targets.choice import choose_target
+    from tensmith.targets.npu.files import Request
+    from tensmith.targets.npu.vendor import Settings
+
+    npu = choose_target(arguments.target, delegate=True)[1]
+    assert npu is not None
+    if arguments.test_vector:
+        raise TensmithError("--test-vector is for C programs, not for an NPU")
+    settings = Settings(*(getattr(arguments, option) for option in _VELA_OPTIONS))
+    output = arguments.output or Path(f"{name}.pte")
+    return Request(npu, output, arguments.ram, arguments.flash, arguments.deferred, settings)
+
 
 def choose_outputs(arguments: argparse.Namespace, name: str) -> list[Path]:
-    """The files to write, the main one first. It reports a slip before torch is imported."""
+    """The files for a CPU, the main one first. It reports a slip before torch is imported."""
     from tensmith.targets.c.files import paths_for
+    from tensmith.targets.choice import choose_target
     from tensmith.targets.cpu.compilers import compiler_for
-    from tensmith.targets.cpu.target import target_named
 
-    target = target_named(arguments.target)
+    target, _ = choose_target(arguments.target, delegate=False)
     output: Path = arguments.output or Path(name + (".c" if target.part else ".tsm"))
+    if output.suffix == ".pte":
+        raise TensmithError("a .pte file is for an NPU: give its --target, and --delegate")
     check_destination(output, *([".c"] if target.part else [".tsm", ".so", ".c"]))
     if not target.part and (arguments.ram or arguments.flash):
         raise TensmithError("--ram and --flash need a microcontroller, as in --target cortex-m33")

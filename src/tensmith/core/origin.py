@@ -1,5 +1,6 @@
 """Where a piece of a compiled program came from, in the user's terms."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -21,3 +22,22 @@ class Origin:
     def __str__(self) -> str:
         module = f" in {self.module}" if self.module else ""
         return self.op + module + (f" ({self.position})" if self.position else "")
+
+
+@dataclass(frozen=True)
+class Problem:
+    origin: Origin
+    reason: str
+
+
+def tabulate(problems: Sequence[Problem]) -> tuple[str, list[str]]:
+    """How many operations there are, in words, and a line for each."""
+    rows = list(
+        dict.fromkeys(
+            (p.origin.position, p.origin.module or "(model)", f"{p.origin.op}: {p.reason}")
+            for p in problems
+        )
+    )
+    widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
+    lines = [f"  {at:{widths[0]}}  {module:{widths[1]}}  {what}" for at, module, what in rows]
+    return f"{len(rows)} operation{'s' * (len(rows) != 1)}", lines

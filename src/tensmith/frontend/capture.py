@@ -12,12 +12,12 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
+from tensmith.core.origin import Problem
 from tensmith.errors import TensmithError
 from tensmith.frontend import dynamic, internals
 from tensmith.frontend.attributes import hidden_state
 from tensmith.frontend.calls import Call, bind, signature_of
 from tensmith.frontend.decompositions import decompositions
-from tensmith.frontend.problems import Problem
 from tensmith.frontend.sightings import Sightings
 from tensmith.frontend.sizes import Range, Sizes, bounded
 from tensmith.frontend.tracing import ModelFailed, tracing

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from tensmith.core.dtypes import NARROW_FLOATS, working
-from tensmith.core.origin import Origin
+from tensmith.core.origin import Origin, Problem
 from tensmith.core.shapes import Shape
 from tensmith.core.symbolic import Condition, NotStatic, Symbol
 from tensmith.errors import CompilerBug, TensmithError
@@ -23,7 +23,7 @@ from tensmith.frontend.aten.control import HIGHER_ORDER, Subgraph
 from tensmith.frontend.aten.scalars import PYTHON_FUNCTIONS, takes_varying_numbers
 from tensmith.frontend.capture import Capture
 from tensmith.frontend.dtypes import dtype_of, to_array
-from tensmith.frontend.problems import AFTER_NOTE, Problem, Unsupported, origin_of, report
+from tensmith.frontend.problems import AFTER_NOTE, Unsupported, origin_of, report
 from tensmith.graph.ir import Graph, IllTyped, Node, TensorType
 from tensmith.graph.safety import safety_conditions
 

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from tensmith.core.origin import Problem
 from tensmith.core.symbolic import Symbol
 from tensmith.frontend.capture import Capture
 from tensmith.frontend.importer import Importer
-from tensmith.frontend.problems import AFTER_NOTE, Problem, report
+from tensmith.frontend.problems import AFTER_NOTE, report
 from tensmith.graph.ir import Graph
 
 

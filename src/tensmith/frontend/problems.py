@@ -3,13 +3,12 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import fx
 
-from tensmith.core.origin import Origin
+from tensmith.core.origin import Origin, Problem, tabulate
 from tensmith.errors import TensmithError
 from tensmith.frontend import internals
 from tensmith.frontend.recurrent import NAMES
@@ -26,12 +25,6 @@ _OURS = str(Path(__file__).parent)
 
 class Unsupported(Exception):
     """An operator cannot be compiled with these arguments. The text says why."""
-
-
-@dataclass(frozen=True)
-class Problem:
-    origin: Origin
-    reason: str
 
 
 def origin_of(node: fx.Node, root: str) -> Origin:
@@ -55,19 +48,6 @@ def user_frame(frames: Sequence[tuple[str, int | str | None]]) -> tuple[str, int
     layers = [frame for frame in frames if frame[0].startswith(_LAYERS)]
     file, line = (outside or layers or [("", 0)])[-1]
     return file, int(line or 0)
-
-
-def tabulate(problems: Sequence[Problem]) -> tuple[str, list[str]]:
-    """How many operations there are, in words, and a line for each."""
-    rows = list(
-        dict.fromkeys(
-            (p.origin.position, p.origin.module or "(model)", f"{p.origin.op}: {p.reason}")
-            for p in problems
-        )
-    )
-    widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
-    lines = [f"  {at:{widths[0]}}  {module:{widths[1]}}  {what}" for at, module, what in rows]
-    return f"{len(rows)} operation{'s' * (len(rows) != 1)}", lines
 
 
 def report(problems: Sequence[Problem]) -> TensmithError:

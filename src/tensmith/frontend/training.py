@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import fx
 
+from tensmith.core.origin import Problem
 from tensmith.frontend import internals
-from tensmith.frontend.problems import Problem, origin_of
+from tensmith.frontend.problems import origin_of
 
 _SWITCHES = ("train", "training", "use_input_stats")
 

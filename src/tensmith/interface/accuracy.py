@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tensmith.core.dtypes import FLOAT64, Array
-from tensmith.core.machine import Machine
 from tensmith.graph.interpreter import interpret
-from tensmith.graph.ir import Node, Resolve
+from tensmith.graph.ir import Graph, Node, Resolve
 from tensmith.interface.batches import Sample
 from tensmith.interface.calibration import Graphs, blaming
 from tensmith.interface.evaluation import by_pytorch
-from tensmith.quant.quantise import precision_of, quantise
+from tensmith.quant.layers import Layers
+from tensmith.quant.quantise import precision_of
 from tensmith.quant.recipe import Recipe
 
 _RANKED_ON = 2  # samples; each costs a run of the model for every module
@@ -80,9 +80,15 @@ class Trials:
     """Tries recipes on some samples. `outputs` is how many of the graph's the caller sees."""
 
     def __init__(
-        self, graphs: Graphs, samples: Sequence[Sample], outputs: int, machine: Machine
+        self,
+        graphs: Graphs,
+        samples: Sequence[Sample],
+        outputs: int,
+        narrow: Callable[[Layers, Recipe], Graph],
+        has_bf16: bool,
     ) -> None:
-        self.graphs, self.samples, self.outputs, self.machine = graphs, samples, outputs, machine
+        self.graphs, self.samples, self.outputs = graphs, samples, outputs
+        self._narrow, self._has_bf16 = narrow, has_bf16
         self._references = [self._run(sample, Recipe()) for sample in samples]
 
     def error(
@@ -105,7 +111,7 @@ class Trials:
             interpret(layers.graph, arrays, memory.record)
             for module, precision in narrow.items():
                 alone = replace(recipe, precision="fp32", exceptions={module: precision})
-                graph = quantise(layers.graph, alone, self.machine, layers)
+                graph = self._narrow(layers, alone)
                 tallies[module].add(interpret(graph, arrays, memory.recall), references)
         damages = (Damage(module, narrow[module], tallies[module].error) for module in narrow)
         return sorted(damages, key=lambda damage: -damage.error)
@@ -121,14 +127,14 @@ class Trials:
         for layer in self.graphs.own.all:
             costs[layer.module] += layer.cost
         damages = sorted(self.damages(recipe), key=lambda x: -(x.error**2) / (costs[x.module] or 1))
-        steps = [(x.module, "bf16") for x in damages if x.precision != "bf16"]
+        steps = [(x.module, "bf16") for x in damages if x.precision != "bf16" and self._has_bf16]
         steps += [(x.module, "fp32") for x in damages]
         recipes = (replace(recipe, exceptions=dict(steps[:count])) for count in range(len(steps)))
         return [x for x in recipes if self.narrow_modules(x)]
 
     def _run(self, sample: Sample, recipe: Recipe) -> list[Array]:
         layers, arrays = self.graphs.find(sample)
-        graph = quantise(layers.graph, recipe, self.machine, layers)
+        graph = self._narrow(layers, recipe)
         with blaming(sample):
             return interpret(graph, arrays, by_pytorch)[: self.outputs]
 

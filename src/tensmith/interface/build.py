@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from tensmith import pipeline
+from tensmith.core.origin import Problem, tabulate
 from tensmith.core.symbolic import Condition, Symbol, evaluate
 from tensmith.describe import Interface
 from tensmith.dumping import Dump
@@ -21,7 +22,6 @@ from tensmith.frontend.dtypes import to_array, to_memory, to_tensor
 from tensmith.frontend.dynamic import Axes, Axis
 from tensmith.frontend.importer import CannotCompile, import_graph
 from tensmith.frontend.partition import Part, partition
-from tensmith.frontend.problems import Problem, tabulate
 from tensmith.frontend.sizes import LARGEST_EXTENT, Range
 from tensmith.frontend.trees import flatten
 from tensmith.frontend.user_passes import apply_passes
@@ -34,6 +34,7 @@ from tensmith.interface.effects import overwrite, undone
 from tensmith.interface.fallback import Mixture
 from tensmith.interface.precision import Tuner
 from tensmith.options import Options
+from tensmith.quant.layers import Layers
 from tensmith.quant.recipe import Recipe
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.executable import Executable
@@ -60,6 +61,12 @@ class Build:
             traced = capture_model(model, call, axes)
         self.capture = apply_passes(traced, options.passes)
         self.model, self.options, self.tuner = model, options, tuner
+        if options.npu and (updates := traced.boundary.updates):
+            name = traced.boundary.inputs[updates[0]][0]
+            raise TensmithError(
+                f"a model for an NPU must change nothing, but this one updates {name!r}: "
+                "let it take that as an argument, and return the new value"
+            )
         # Enough to trace again, without keeping the caller's data alive.
         shapes = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in call.tensors]
         self.call = dataclasses.replace(call, tensors=shapes)
@@ -106,7 +113,7 @@ class Build:
             names = [f"output.{name}" if name[0].isdigit() else name for name in names]
             trees = capture.arguments.tree(), capture.results.tree()
             self._interface = Interface(*trees, names, len(boundary.state), boundary.updates)
-            built = self._build(pipeline.prepare(graph, dump), self._interface, dump)
+            built = self._build(pipeline.prepare(graph, self.options, dump), self._interface, dump)
             self._built, self.source = built, built.source
             self.plan = built.generated.manifest.steps
             self._runner = Executable(built.artifact, self.options.threads)
@@ -159,7 +166,8 @@ class Build:
             if tuner.calibration and not tuner.is_settled:
                 trials = self._trials(graphs, tuner.calibration.held_out)
                 tuner.meet_max_error(trials, real_error)
-            tuner.warn_if_idle(graphs.own)
+            if not self.options.npu:
+                tuner.warn_if_idle(graphs.own)
         return attempts[0] if attempts else build(tuner.recipe)
 
     def _trials(self, graphs: Graphs, samples: Sequence[Sample]) -> Trials:
@@ -168,26 +176,26 @@ class Build:
             graphs,
             samples,
             len(boundary.outputs) - len(boundary.updates),
-            self.options.target.isas[0].machine(1),
+            functools.partial(pipeline.narrow, options=self.options),
+            has_bf16=not self.options.npu,
         )
 
     def _graphs(self, graph: Graph) -> Graphs:
-        return Graphs(graph, self.capture.boundary, self._trace)
+        return Graphs(pipeline.layers_of(graph, self.options), self.capture.boundary, self._trace)
 
-    def _trace(self, tensors: Sequence[Tensor]) -> Graph:
-        """The float graph for other shapes, in which the axes that differ may vary further."""
+    def _trace(self, tensors: Sequence[Tensor]) -> Layers:
+        """The float graph for other shapes. For a CPU, the axes that differ may vary further."""
         if isinstance(self.model, ExportedProgram):
             raise TensmithError("an exported program has its shapes")
         axes = {
             (number, axis): Axis(Range(f"size_{number}_{axis}", 1, LARGEST_EXTENT), "", True)
             for number, (tensor, example) in enumerate(zip(tensors, self.call.tensors, strict=True))
             for axis, extent in enumerate(tensor.shape)
-            if 1 < extent != example.shape[axis]
+            if 1 < extent != example.shape[axis] and not self.options.npu
         }
         capture = capture_model(self.model, dataclasses.replace(self.call, tensors=tensors), axes)
-        return pipeline.prepare(
-            import_graph(apply_passes(capture, self.options.passes)), Dump(None)
-        )
+        graph = import_graph(apply_passes(capture, self.options.passes))
+        return pipeline.layers_of(pipeline.prepare(graph, self.options, Dump(None)), self.options)
 
     def artifact(self) -> Artifact:
         built = self.whole()
@@ -211,7 +219,9 @@ class Build:
         return self._built
 
     def _float_graph(self) -> Graph:
-        return pipeline.prepare(import_graph(self.capture, self.distrusted), Dump(None))
+        return pipeline.prepare(
+            import_graph(self.capture, self.distrusted), self.options, Dump(None)
+        )
 
     def check_memory(self, tensors: Sequence[Tensor]) -> None:
         """Refuses arguments that lie in memory in a way that would change eager's result."""

@@ -32,9 +32,9 @@ class Graphs:
     """A build's float graph, and others for the shapes of data that it does not take."""
 
     def __init__(
-        self, graph: Graph, boundary: Boundary, trace: Callable[[Sequence[Tensor]], Graph]
+        self, own: Layers, boundary: Boundary, trace: Callable[[Sequence[Tensor]], Layers]
     ) -> None:
-        self.own = Layers(graph)
+        self.own = own
         self._all, self._boundary, self._trace = [self.own], boundary, trace
 
     def in_turn(self, samples: Iterable[Sample]) -> Iterator[Sample]:
@@ -68,7 +68,7 @@ class Graphs:
         if len(self._all) > _MOST_TRACES:
             raise TensmithError(f"{problem}, and is traced for {_MOST_TRACES} others at the most")
         try:
-            self._all.append(Layers(self._trace(sample.tensors)))
+            self._all.append(self._trace(sample.tensors))
         except TensmithError as error:
             raise TensmithError(problem) from error
         if not _takes(self._all[-1].graph, arrays):
@@ -139,7 +139,9 @@ def _observe(
     with_ends: bool,
 ) -> None:
     layers, arrays = graphs.find(sample)
-    if not with_ends and not any(is_wanted(layer.module) for layer in layers.all):
+    if not (with_ends or layers.watched) and not any(
+        is_wanted(layer.module) for layer in layers.all
+    ):
         return
     sites = defaultdict(list)
     for site in layers.names:

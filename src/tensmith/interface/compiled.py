@@ -10,13 +10,13 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from tensmith import hooks, pipeline
+from tensmith.core.origin import Problem, tabulate
 from tensmith.core.symbolic import evaluate
 from tensmith.errors import TensmithError
 from tensmith.frontend import dynamic
 from tensmith.frontend.calls import Call, bind, signature_of
 from tensmith.frontend.capture import signature_of_program
 from tensmith.frontend.internals import is_traced
-from tensmith.frontend.problems import tabulate
 from tensmith.frontend.tracing import TRACING
 from tensmith.frontend.watch import Change
 from tensmith.interface.accuracy import Report
@@ -31,8 +31,10 @@ from tensmith.runtime.manifest import Step
 from tensmith.runtime.observing import unobserved
 from tensmith.runtime.threads import resolve_threads
 from tensmith.targets.c.footprint import Footprint
+from tensmith.targets.choice import check_for_npu, choose_target
 from tensmith.targets.cpu.compilers import compiler_for, find_compiler
-from tensmith.targets.cpu.target import target_named
+from tensmith.targets.npu.report import Report as NpuReport
+from tensmith.targets.npu.vendor import Settings
 
 MANY_BUILDS = 8
 KEPT_BUILDS = 32  # each holds its own packed weights
@@ -52,6 +54,8 @@ def compile(
     keep_float: Sequence[str] | None = None,
     max_error: float | None = None,
     io: str | None = None,
+    delegate: bool = False,
+    require_full_delegation: bool = False,
     dynamic_shapes: Any = None,
     passes: Sequence[Callable[[fx.Graph], fx.Graph | None]] | None = None,
     fallback: bool = False,
@@ -75,8 +79,20 @@ def compile(
     threads = None if threads is None else resolve_threads(threads)
     folder = None if dump is None else Path(dump)
     recipe = recipe_from(precision, keep_float, max_error, io)
+    cpu, npu = choose_target(target, bool(delegate))
+    if npu:
+        check_for_npu(recipe.precision, calibration is not None, bool(fallback))
+    elif require_full_delegation:
+        raise TensmithError("require_full_delegation needs delegate=True")
     options = Options(
-        target_named(target), threads, bool(fallback), folder, _checked_passes(passes), recipe
+        cpu,
+        threads,
+        bool(fallback),
+        folder,
+        _checked_passes(passes),
+        recipe,
+        npu,
+        bool(require_full_delegation),
     )
     compiled = CompiledModel(model, options, dynamic_shapes, Tuner(recipe, calibration, max_error))
     if example_inputs is not None or example_kwargs is not None:
@@ -136,8 +152,20 @@ class CompiledModel:
         """The generated C."""
         return self._current("source").source
 
+    @property
+    def left_on_cpu(self) -> tuple[Problem, ...]:
+        """The operations that the NPU does not take, each with the rule that it breaks."""
+        if not self._options.npu:
+            raise TensmithError("left_on_cpu is for a model with delegate=True")
+        delegated = self._current("partition").whole().delegated
+        assert delegated is not None
+        return delegated.partition.left_on_cpu
+
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one file that `tensmith.load` runs, with the weights and the state of now."""
+        """Writes one file that `tensmith.load` runs, or an NPU's, with the weights of now."""
+        if self._options.npu:
+            self.export(path)
+            return
         if (target := self._options.target).part:
             raise TensmithError(f"{target.name} cannot load a .tsm file: use export('model.c')")
         build = self._build_for(self._current("file").call)
@@ -154,11 +182,16 @@ class CompiledModel:
         ram: int | None = None,
         flash: int | None = None,
         test_vector: Sequence[Tensor] | None = None,
-    ) -> Footprint | None:
-        """Writes a `.c` or a `.so` file and its header. It tells what a microcontroller needs."""
+        deferred: bool = False,
+        vela_config: str | os.PathLike[str] | None = None,
+        system_config: str | None = None,
+        memory_mode: str | None = None,
+    ) -> Footprint | NpuReport | None:
+        """Writes a `.c`, `.so`, `.pte` or `.tflite` file. It tells what a small part needs."""
+        settings = Settings(vela_config, system_config, memory_mode)
         build = self._build_for(self._current("file").call)
         with TRACING, self._turn, unobserved():
-            return export(build, path, ram, flash, test_vector)
+            return export(build, path, ram, flash, test_vector, bool(deferred), settings)
 
     def report(self, data: Iterable[Any] | None = None) -> Report:
         """The error that the lower precision makes, on `data` or on what calibration held out."""

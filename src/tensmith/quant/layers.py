@@ -1,7 +1,7 @@
 """Finds the layers that have weights to narrow, and the activations that need a scale."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,7 +46,8 @@ class Layer:
 
 
 class Layers:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, watched: Iterable[Node] = ()) -> None:
+        """`watched` are further nodes to calibrate."""
         self.graph, self._users = graph, graph.users()
         self.all: list[Layer] = []
         self._axes: dict[Node, int | None] = {}
@@ -64,13 +65,15 @@ class Layers:
             if layer.source:
                 self.readers[layer.source].append(layer)
         fixed = [layer for layer in self.all if layer.source and not layer.by_token]
-        sites = {*self.readers, *self.stored_between(fixed).values()}
+        read = {site.node: site for site in self.readers}
+        self.watched = {x: read.get(x, Site(x, self._axes[x])) for x in watched}
+        sites = {*self.readers, *self.stored_between(fixed).values(), *self.watched.values()}
         # A name for each site that is the same in a graph for other shapes.
         self.names: dict[Site, Hashable] = {}
         position, counts = {node: n for n, node in enumerate(graph.nodes)}, Counter[Hashable]()
         for site in sorted(sites, key=lambda site: (position[site.node], site.axis or 0)):
             first = self.readers[site][0].node if self.readers.get(site) else site.node
-            place = first.origins[-1], first is site.node, site.axis
+            place = first.origins[-1:], first is site.node, site.axis
             counts[place] += 1
             self.names[site] = place, counts[place]
 

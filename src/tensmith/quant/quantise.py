@@ -123,7 +123,11 @@ class _Quantiser:
             coded, factors = self._on_grid(g, site), self.grid(site).steps
         else:
             coded, factors = self._by_token(g, site), self.smoothing(site)
-        weights = layer.weights if factors is None else layer.weights * _by_input(layer, factors)
+        weights = (
+            layer.weights
+            if factors is None
+            else layer.weights * scales.by_input(layer.weights, factors)
+        )
         inputs = profile.rows / factors if profile and layer in self.fixed else None
         codes, steps = scales.to_int8(weights, True, inputs)
         result = g.add(op, self._like(g, x, coded), _dequantized(g, *_as_operand(op, codes, steps)))
@@ -133,7 +137,7 @@ class _Quantiser:
             lost, usual = weights - codes * steps, profile.mean
         else:  # what was taken out of the tokens
             lost, usual = weights, profile.centre
-        terms = lost * _by_input(layer, (usual / factors).astype(FLOAT32))
+        terms = lost * scales.by_input(layer.weights, (usual / factors).astype(FLOAT32))
         correction = terms.sum(tuple(range(1, terms.ndim)), FLOAT64)
         correction = correction.reshape(-1, *(1,) * (terms.ndim - 2))
         if layer.bias:
@@ -232,13 +236,6 @@ def _quantising(g: GraphBuilder, is_part_of_producer: bool) -> Iterator[None]:
 def _along(values: Array, site: Site) -> Array:
     """One for each channel, shaped to broadcast."""
     return values.reshape(-1, *(1,) * (site.node.rank - 2) * (site.axis == 1))
-
-
-def _by_input(layer: Layer, values: Array) -> Array:
-    """One for each input channel, shaped to broadcast to the weights."""
-    outputs, inputs, *window = layer.weights.shape
-    groups = values.reshape(-1, inputs, *(1,) * len(window))
-    return groups if len(groups) == 1 else groups.repeat(outputs // len(groups), 0)
 
 
 def _as_operand(op: Op, *arrays: Array) -> tuple[Array, ...]:

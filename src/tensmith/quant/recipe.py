@@ -21,10 +21,11 @@ class Recipe:
     def is_exact(self) -> bool:
         return self.precision == "fp32" and not self.int8_ends
 
+    def keeps_float(self, module: str) -> bool:
+        return any(matches(module, pattern) for pattern in self.keep_float)
+
     def precision_of(self, module: str) -> str:
-        if any(matches(module, pattern) for pattern in self.keep_float):
-            return "fp32"
-        return self.exceptions.get(module, self.precision)
+        return "fp32" if self.keeps_float(module) else self.exceptions.get(module, self.precision)
 
 
 def matches(module: str, pattern: str) -> bool:

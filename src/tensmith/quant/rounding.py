@@ -12,7 +12,7 @@ _LIKENESS = 0.9  # the correlation that neighbouring pixels are taken to have
 _DAMPING = 0.01  # the share of an input's variance that is taken to be its own, whatever the data
 
 
-def round_together(weights: Array, inputs: Array) -> Array:
+def round_together(weights: Array, inputs: Array, pairs: bool) -> Array:
     """`weights` are `[outputs, inputs, *window]`, in steps. `inputs` has a row for each sample."""
     outputs, channels, *window = weights.shape
     across = np.eye(channels)  # for groups, each of which has other channels
@@ -32,8 +32,8 @@ def round_together(weights: Array, inputs: Array) -> Array:
     codes, errors = np.zeros_like(wanted), np.zeros_like(wanted)
     for n in range(len(wanted)):
         value = wanted[n] - shares[:n, n] @ errors[:n]
-        # It and its neighbour must still add up within 128.
-        partner = codes[n - 1] if n % channels % 2 else 0
+        # It and its neighbour may have to add up within 128.
+        partner = codes[n - 1] if pairs and n % channels % 2 else 0
         codes[n] = np.rint(value).clip(-128 - partner, 128 - partner).clip(-127, 127)
         errors[n] = value - codes[n]
     return np.moveaxis(codes.T.reshape(outputs, *window, channels), -1, 1).astype(INT8, order="C")

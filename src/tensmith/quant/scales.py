@@ -90,10 +90,24 @@ def to_int8(weights: Array, pairs: bool, inputs: Array | None = None) -> tuple[A
     if pairs and weights.shape[1] > 1:
         peaks = np.maximum(peaks, _peaks(weights[:, :-1:2] + weights[:, 1::2]))
     scales = _scales(peaks, 127)
-    scaled = weights / scales
-    if inputs is not None and scaled[0].size <= _MOST_JOINT_TERMS:
-        return round_together(scaled, inputs), scales
-    return np.rint(scaled, out=scaled).astype(INT8), scales
+    return rounded(weights / scales, inputs, pairs), scales
+
+
+def steps_of(weights: Array) -> Array:
+    return _scales(_peaks(weights), 127)
+
+
+def rounded(steps: Array, inputs: Array | None, pairs: bool) -> Array:
+    if inputs is not None and steps[0].size <= _MOST_JOINT_TERMS:
+        return round_together(steps, inputs, pairs)
+    return np.rint(steps, out=steps).astype(INT8)
+
+
+def by_input(weights: Array, values: Array) -> Array:
+    """One for each input channel, shaped to broadcast to the weights."""
+    outputs, inputs, *window = weights.shape
+    groups = values.reshape(-1, inputs, *(1,) * len(window))
+    return groups if len(groups) == 1 else groups.repeat(outputs // len(groups), 0)
 
 
 def to_fp8(weights: Array) -> tuple[Array, Array]:

@@ -2,47 +2,87 @@
 
 import argparse
 from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
 
-from tensmith.cli.deployment import Deployment, choose_outputs
-from tensmith.cli.precision import read_lowering
-from tensmith.cli.sources import parse_source
+from tensmith.cli.deployment import Deployment, choose_outputs, npu_request, read_deployment
+from tensmith.cli.precision import Lowering, read_lowering
+from tensmith.cli.sources import ModelSource, parse_source
 from tensmith.cli.terminal import progress, say
 from tensmith.core.units import spell_bytes
+from tensmith.errors import TensmithError
 
 
 def main(arguments: argparse.Namespace) -> None:
-    source, lowering = parse_source(arguments.model), read_lowering(arguments)
-    output, *headers = choose_outputs(arguments, source.name)
-    deployment = Deployment(arguments.target, arguments.io)
+    deployment = read_deployment(arguments)
+    if Path(arguments.model).suffix == ".pte":
+        _finish(arguments, deployment)
+    else:
+        (_for_npu if deployment.delegate else _for_cpu)(arguments, parse_source(arguments.model))
 
-    from tensmith.cli.models.build import build_checked
+
+def _for_cpu(arguments: argparse.Namespace, source: ModelSource) -> None:
+    output, *headers = choose_outputs(arguments, source.name)
+    (subject, compiled), footprint = _build(arguments, source), None
+
     from tensmith.frontend.calls import bind
 
-    subject, compiled = build_checked(
-        source,
-        arguments.shapes,
-        arguments.threads,
-        lowering,
-        arguments.verify,
-        arguments.dump,
-        deployment,
-    )
-    footprint = None
-    with (
-        progress(f"Writing {output}") if headers or arguments.target != "native" else nullcontext()
-    ):
+    is_slow = headers or arguments.target != "native"
+    with progress(f"Writing {output}") if is_slow else nullcontext():
         if headers:
-            vector = (
-                bind(compiled._signature, *subject.inputs).tensors
-                if arguments.test_vector
-                else None
-            )
+            vector = bind(compiled._signature, *subject.inputs).tensors
+            limits = {"ram": arguments.ram, "flash": arguments.flash}
             footprint = compiled.export(
-                output, ram=arguments.ram, flash=arguments.flash, test_vector=vector
+                output, test_vector=vector if arguments.test_vector else None, **limits
             )
         else:
             compiled.save(output)
-    for line in str(footprint or "").splitlines():
+    _conclude(footprint, output, *headers)
+
+
+def _for_npu(arguments: argparse.Namespace, source: ModelSource) -> None:
+    from tensmith.targets.choice import check_for_npu
+
+    request, lowering = npu_request(arguments, source.name), read_lowering(arguments)
+    check_for_npu(lowering.precision, lowering.calibration is not None)
+    request.check()
+    _, compiled = _build(arguments, source)
+    with progress(f"Writing {request.path}"):
+        options = {"ram": request.ram, "flash": request.flash, "deferred": request.deferred}
+        report = compiled.export(request.path, **options, **vars(request.settings))
+    _conclude(report, request.path)
+
+
+def _finish(arguments: argparse.Namespace, deployment: Deployment) -> None:
+    """A deferred program, which needs no PyTorch."""
+    from tensmith.targets.npu.files import finish_deferred
+
+    if not deployment.delegate or arguments.output is None:
+        raise TensmithError("to finish a deferred .pte file, give --target, --delegate and -o")
+    others = (arguments.shapes, arguments.threads, arguments.verify, arguments.dump, deployment.io)
+    if any(others) or deployment.require_full_delegation or read_lowering(arguments) != Lowering():
+        raise TensmithError(
+            "a deferred .pte file has its shapes, its scales and its regions already"
+        )
+    request = npu_request(arguments, "")
+    with progress(f"Writing {request.path}"):
+        report = finish_deferred(Path(arguments.model), request)
+    _conclude(report, request.path)
+
+
+def _build(arguments: argparse.Namespace, source: ModelSource) -> tuple[Any, Any]:
+    lowering, deployment = read_lowering(arguments), read_deployment(arguments)
+
+    from tensmith.cli.models.build import build_checked
+
+    shapes, threads = arguments.shapes, arguments.threads
+    return build_checked(
+        source, shapes, threads, lowering, arguments.verify, arguments.dump, deployment
+    )
+
+
+def _conclude(report: object, output: Path, *headers: Path) -> None:
+    for line in str(report or "").splitlines():
         say(line)
     others = "".join(f", {header}" for header in headers)
     say(f"Wrote {output} ({spell_bytes(output.stat().st_size)}){others}.")

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from tensmith.cli.programs import is_program, show_program
 from tensmith.cli.shapes import spell_shape
 from tensmith.cli.terminal import counted, say, show_table
 from tensmith.core.units import spell_bytes
@@ -18,6 +19,9 @@ from tensmith.runtime.threads import resolve_threads
 
 
 def main(arguments: argparse.Namespace) -> None:
+    if is_program(arguments.artifact):
+        show_program(arguments.artifact, arguments.json)
+        return
     artifact = read_artifact(arguments.artifact)
     threads = resolve_threads(None, artifact.manifest.threads)
     sizes = _sizes(artifact, Path(arguments.artifact), threads)

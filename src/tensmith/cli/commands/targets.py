@@ -8,9 +8,10 @@ from tensmith.runtime.threads import resolve_threads
 
 
 def main(arguments: argparse.Namespace) -> None:
+    from tensmith.targets.choice import CPUS
     from tensmith.targets.cpu.compilers import find_compiler
     from tensmith.targets.cpu.isa import ISAS, native_isa
-    from tensmith.targets.cpu.target import NAMES
+    from tensmith.targets.npu.devices import NPUS
 
     chosen, threads = native_isa(), resolve_threads(None)
     try:
@@ -32,6 +33,7 @@ def main(arguments: argparse.Namespace) -> None:
         figures=("float32 lanes",),
     )
     say()
-    say(f"Targets: {', '.join(NAMES)}")
+    say(f"Targets: {', '.join(CPUS)}")
+    say(f"With --delegate: {', '.join(NPUS)}")
     say(f"C compiler: {compiler}")
     say(f"Default threads: {threads}")

@@ -1,5 +1,6 @@
 """Pooling over fixed and adaptive windows."""
 
+import operator
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -112,6 +113,13 @@ def _adaptive_average(g: Builder, x: Node, size: Ints) -> Node:
     x = mean(g, x, [axis for axis in axes if g.shape[axis] == 1])
     if x.shape == g.shape:
         return x
+    sides = [(x.shape[axis], g.shape[axis]) for axis in axes]
+    if all(
+        isinstance(old, int) and isinstance(new, int) and old >= new > 0 == old % new
+        for old, new in sides
+    ):
+        window = [operator.index(old // new) for old, new in sides]
+        return _average_pool(len(size), g, x, window, window, (0,), False, True, None)
     under, inside, _ = _windows(g, x, [_adaptive_places(g, x.shape[a], g.shape[a]) for a in axes])
     sums = g.reduce("add", inside.pick(g.term(under), 0).value, _tap_axes(under, len(size)))
     taps = g.reduce("add", inside.to(x.dtype).value, _tap_axes(inside.value, len(size)))

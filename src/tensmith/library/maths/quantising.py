@@ -9,8 +9,10 @@ from tensmith.library.maths.bits import FORMATS, bits_of
 
 def quantize(k: KernelBuilder, op: Quantize, x: Term, multiplier: Term, zero: Term) -> Term:
     if op.rounding is not Rounding.EVEN:
-        code = _in_fixed_point(k, x.to(INT64), multiplier, op.rounding) + zero.to(INT64)
-        return code.call("at_least", op.low).call("at_most", op.high).to(op.dtype)
+        y = _in_fixed_point(k, x, multiplier, op.rounding)
+        return (y.call("at_least", op.low - zero).call("at_most", op.high - zero) + zero).to(
+            op.dtype
+        )
     y = x.to(FLOAT32) * multiplier
     if op.meets_nan and x.dtype in FLOATS:
         y = y.differs(y).pick(0, y)
@@ -30,15 +32,17 @@ def dequantize(codes: Term, scale: Term, zero: Term) -> Term:
 
 
 def _in_fixed_point(k: KernelBuilder, x: Term, multiplier: Term, rounding: Rounding) -> Term:
+    """Only the product has 64 bits: compilers compare such vectors one lane at a time."""
     # Adding half of the last place that is kept rounds the mantissa, and carries if it must.
     bits = bits_of(k, multiplier) + (1 << 21)
-    exponent = (bits >> 52) - 1022
-    mantissa = (exponent < -31).pick(0, (bits >> 22 & (1 << 30) - 1) | 1 << 30)
-    exponent = exponent.call("at_least", -31)
-    one = exponent.like(k.immediate(1, INT64))
+    exponent = (bits >> 52).to(INT32) - 1022
+    mantissa = (exponent < -31).pick(0, ((bits >> 22).to(INT32) & (1 << 30) - 1) | 1 << 30)
+    up, down = exponent.call("at_least", 0), (-exponent).call("at_least", 0).call("at_most", 31)
+    # What could not be shifted up would give an end of the range anyway.
+    most = exponent.like(k.immediate((1 << 31) - 1, INT32)) >> up
+    product = (x.call("at_least", ~most).call("at_most", most) << up).to(INT64) * mantissa.to(INT64)
     if rounding is Rounding.TFLITE_ONCE:
-        return x * mantissa + (one << 30 - exponent) >> 31 - exponent
-    high = (x << exponent.call("at_least", 0)) * mantissa + (1 << 30) >> 31
-    shift = (-exponent).call("at_least", 0)
-    size = abs(high) + (one << shift >> 1) >> shift
-    return (high < 0).pick(-size, size)
+        return ((product >> (down + 30).to(INT64)) + 1 >> 1).to(INT32)
+    high = (product + (1 << 30) >> 31).to(INT32)
+    mask = ~(down.like(k.immediate(-1, INT32)) << down)
+    return (high >> down) + ((high & mask) > (mask >> 1) - (high >> 31)).to(INT32)

@@ -67,7 +67,7 @@ def write_c(
     signature = Signature(model, path.stem)
     footprint = None
     if part:
-        footprint = fit(model, signature, state, ram or part.ram, flash or part.flash)
+        footprint = fit(model, signature, state, part.memory.limited(ram, flash))
     if model.weights.size > _MOST_WEIGHTS[path.suffix]:
         raise TensmithError(
             f"the weights take {spell_bytes(model.weights.size)}, but a {path.suffix} file holds "

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensmith.core.units import spell_bytes
-from tensmith.errors import TensmithError
+from tensmith.targets.budget import Memory, check_fit
 from tensmith.targets.c.header import memory_bytes
 from tensmith.targets.c.signature import Signature
 from tensmith.targets.c.unit import WEIGHTS_ELSEWHERE, unit
@@ -15,7 +15,6 @@ from tensmith.targets.cpu.toolchain import build_object
 
 _DEEPEST_CALLS = 7  # from the model's function, through the driver and a section, to a kernel
 _ROUTINES_STACK = 128  # for the compiler's own, such as a division of 64 bits
-_MOST_NAMED = 8
 
 _SECTION = struct.Struct("<III4xII16x")  # of ELF32: its name, type, flags, offset and size
 _IS_LOADED, _HOLDS_NOTHING = 2, 8
@@ -48,50 +47,24 @@ class Footprint:
         )
 
 
-def fit(
-    model: Generated, signature: Signature, state: Sequence[bytes], ram: int, flash: int
-) -> Footprint:
+def fit(model: Generated, signature: Signature, state: Sequence[bytes], has: Memory) -> Footprint:
     """Refuses a model that is over either limit, if it can before running the compiler."""
     tensors = sum(x.largest_bytes for x in signature.tensors)
     weights, arena = model.weights.size, memory_bytes(model, signature)
     footprint = Footprint(weights, 0, arena, tensors, 0)
-    if footprint.ram <= ram and footprint.flash <= flash:
+    if has.holds(Memory(footprint.ram, footprint.flash)):
         text = unit(model, signature, state, WEIGHTS_ELSEWHERE)
         code, stack = _measure(build_object(text, compiler_for(model.target)))
         footprint = Footprint(weights, code, arena, tensors, stack)
-    problems, least = [], "at least " * (not footprint.code)
-    if footprint.flash > flash:
-        problems.append(
-            f"it needs {least}{_exactly(footprint.flash)} of flash, and has {_exactly(flash)}. "
-            f"The weights take {spell_bytes(weights)}"
-        )
-    if footprint.ram > ram:
-        problems.append(
-            f"it needs {least}{_exactly(footprint.ram)} of RAM, and has {_exactly(ram)}. "
-            "At the peak, that holds:" + "".join(f"\n  {x}" for x in _largest(model, signature))
-        )
-    if problems:
-        raise TensmithError(
-            f"the model does not fit {model.target.name}: " + "\nAlso, ".join(problems)
-        )
-    return footprint
-
-
-def _exactly(count: int) -> str:
-    return f"{spell_bytes(count)} ({count:,} bytes)" if count >= 1024 else f"{count} bytes"
-
-
-def _largest(model: Generated, signature: Signature) -> Iterator[str]:
     roles = {"input": signature.inputs, "output": signature.outputs, "state": signature.state}
-    held = [
+    peak = [
         (x.largest_bytes, f"{x.spec.dtype} {role} {x.spec.name!r}")
-        for role, tensors in (roles | {"new value of": signature.updated}).items()
-        for x in tensors
+        for role, group in (roles | {"new value of": signature.updated}).items()
+        for x in group
     ]
-    held = sorted([*held, *model.variants[0].peak], key=lambda entry: -entry[0])
-    if rest := held[_MOST_NAMED:]:
-        held[_MOST_NAMED:] = [(sum(size for size, _ in rest), f"{len(rest)} more")]
-    return (f"{spell_bytes(size):>10}  {what}" for size, what in held)
+    needed, peak = Memory(footprint.ram, footprint.flash), [*peak, *model.variants[0].peak]
+    check_fit(model.target.name, has, needed, weights, peak, is_partial=not footprint.code)
+    return footprint
 
 
 def _measure(elf: bytes) -> tuple[int, int]:

@@ -6,12 +6,15 @@ import selectors
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 _POLL_SECONDS = 0.05
 
 
 class _Job:
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], folder: Path | None
+    ) -> None:
         # In a group of its own, so that one signal also reaches a compiler driver's children.
         self.process = subprocess.Popen(
             command,
@@ -19,6 +22,7 @@ class _Job:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             env=environment,
+            cwd=folder,
             process_group=0,
         )
         assert self.process.stdout is not None
@@ -31,6 +35,11 @@ class _Job:
         else:
             self.process.wait()
 
+    def drain(self) -> None:
+        """What it printed just before it ended."""
+        os.set_blocking(self.pipe.fileno(), False)
+        self.output += self.pipe.read() or b""
+
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):  # The group is empty.
             os.killpg(self.process.pid, signal.SIGKILL)
@@ -39,12 +48,15 @@ class _Job:
             self.output += self.process.communicate(timeout=2)[0]
 
 
-def run_together(commands: Sequence[Sequence[str]], environment: Mapping[str, str]) -> None:
-    """Returns when all have succeeded, or raises `CalledProcessError` for the first to fail."""
+def run_together(
+    commands: Sequence[Sequence[str]], environment: Mapping[str, str], folder: Path | None = None
+) -> list[str]:
+    """Returns what each printed, or raises `CalledProcessError` for the first to fail."""
     unfinished: list[_Job] = []
     try:
         for command in commands:
-            unfinished.append(_Job(command, environment))
+            unfinished.append(_Job(command, environment, folder))
+        jobs = list(unfinished)
         failed = _wait_for_failure(unfinished)
     finally:
         for job in unfinished:
@@ -52,6 +64,7 @@ def run_together(commands: Sequence[Sequence[str]], environment: Mapping[str, st
     if failed is not None:
         output = failed.output.decode(errors="replace")
         raise subprocess.CalledProcessError(failed.process.returncode, failed.process.args, output)
+    return [job.output.decode(errors="replace") for job in jobs]
 
 
 def _wait_for_failure(jobs: list[_Job]) -> _Job | None:
@@ -66,6 +79,7 @@ def _wait_for_failure(jobs: list[_Job]) -> _Job | None:
             for job in [job for job in jobs if job.process.poll() is not None]:
                 if job.process.returncode:
                     return job
+                job.drain()
                 jobs.remove(job)
                 selector.unregister(job.pipe)
                 job.pipe.close()

@@ -1,31 +1,30 @@
 """What a user can build for: a system, and the instruction sets to choose among at run time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from tensmith.errors import TensmithError
 from tensmith.runtime import host
 from tensmith.runtime.threads import resolve_threads
+from tensmith.targets.budget import Memory
 from tensmith.targets.cpu.isa import ARM_DSP, Isa, allowed_isas, native_isa
 
 _USUAL_THREADS = 4  # The cores of the machine that builds say nothing of another.
-_ADDRESSABLE = (1 << 31) - 1
 
 
 @dataclass(frozen=True)
 class Microcontroller:
     cpu: str  # as zig names it
-    ram: int = _ADDRESSABLE
-    flash: int = _ADDRESSABLE
+    memory: Memory = field(default_factory=Memory)
 
 
 MICROCONTROLLERS = {
     "cortex-m33": Microcontroller("cortex_m33+dsp+fp_armv8d16sp"),
     "cortex-m55": Microcontroller("cortex_m55+dsp+fp_armv8d16"),
     # Its flash is a chip of its own. This is the one on NXP's evaluation board.
-    "imxrt700": Microcontroller("cortex_m33+dsp+fp_armv8d16sp", ram=7680 << 10, flash=64 << 20),
+    "imxrt700": Microcontroller(
+        "cortex_m33+dsp+fp_armv8d16sp", Memory(ram=7680 << 10, flash=64 << 20)
+    ),
 }
 ARCHITECTURES = ("x86_64", "aarch64")
-NAMES = ("native", *ARCHITECTURES, *MICROCONTROLLERS)
 
 
 @dataclass(frozen=True)
@@ -62,9 +61,7 @@ class Target:
         return Target.here(next(isa for isa in fitting if isa.runs_here()))
 
 
-def target_named(name: object) -> Target:
-    if not isinstance(name, str) or name not in NAMES:
-        raise TensmithError(f"target must be one of {', '.join(NAMES)}, got {name!r}")
+def target_named(name: str) -> Target:
     if name in MICROCONTROLLERS:
         return Target(name, "freestanding", "thumb", (ARM_DSP,), MICROCONTROLLERS[name])
     if name in ARCHITECTURES:

@@ -1,0 +1,48 @@
+"""Writes out each turn of a loop that has a fixed number of them, for targets that have no loops.
+
+loop(3, body)   ->   body(body(body(x)))
+"""
+
+from collections.abc import Sequence
+
+from tensmith.core.dtypes import INT64
+from tensmith.graph import ops
+from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.ir import Graph, Node
+from tensmith.graph.rewrite import rewrite
+from tensmith.passes.coded import known
+
+MOST_TURNS = 512
+
+
+def unroll(graph: Graph) -> Graph:
+    results: dict[Node, list[Node]] = {}
+
+    def rule(g: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node | None:
+        if isinstance(node.op, ops.Result) and node.operands[0] in results:
+            return results[node.operands[0]][node.op.position]
+        if not isinstance(node.op, ops.Loop) or node.op.limit not in range(1, MOST_TURNS + 1):
+            return None
+        (body,), carried = node.op.graphs, node.op.carried
+        if not all(known(flag) == 1 for flag in (operands[0], body.outputs[0])):
+            return None
+        state, fixed, turns = list(operands[1 : 1 + carried]), operands[1 + carried :], []
+        for count in range(node.op.limit):  # type: ignore[arg-type]
+            _, *outputs = _inline(g, body, [g.literal(count, INT64), *state, *fixed])
+            state = outputs[:carried]
+            turns.append([g.reshape(row, (1, *row.shape)) for row in outputs[carried:]])
+        results[node] = [*state, *(g.concat(rows, 0) for rows in zip(*turns, strict=True))]
+        return operands[0]
+
+    return rewrite(graph, rule)
+
+
+def _inline(g: GraphBuilder, body: Graph, arguments: Sequence[Node]) -> list[Node]:
+    values = dict(zip(body.inputs, arguments, strict=True))
+    for node in body.nodes:
+        operands = [values[x] for x in node.operands]
+        if isinstance(node.op, ops.Gather) and operands[1:] == [arguments[0]]:  # this turn's row
+            values[node] = g.reshape(g.slice(operands[0], 0, arguments[0].op.value, 1), node.shape)  # type: ignore[attr-defined]
+        elif node not in values:
+            values[node] = g.add(node.op, *operands)
+    return [values[x] for x in body.outputs]

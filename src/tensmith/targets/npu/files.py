@@ -1,0 +1,173 @@
+"""Writes a delegated model as a `.pte` or a `.tflite` file, whole or not at all."""
+
+import shlex
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from tensmith.core.origin import Problem, tabulate
+from tensmith.errors import TensmithError
+from tensmith.extras import require
+from tensmith.runtime.files import check_writable, replacing
+from tensmith.targets.budget import Memory, check_fit
+from tensmith.targets.executorch import container
+from tensmith.targets.executorch.container import Program
+from tensmith.targets.executorch.summary import Summary, read_program, summarise
+from tensmith.targets.npu.devices import Npu
+from tensmith.targets.npu.partition import Partition
+from tensmith.targets.npu.program import (
+    DEFERRED,
+    check_deferred,
+    deferred_program,
+    finished_program,
+)
+from tensmith.targets.npu.report import Report
+from tensmith.targets.npu.stitching import Scale
+from tensmith.targets.npu.vendor import Payload, Settings, Vendor
+
+
+@dataclass(frozen=True)
+class Delegated:
+    """A partition whose networks are quantised."""
+
+    partition: Partition
+    ends: Mapping[int, Scale]  # as `stitch` has them
+
+
+@dataclass(frozen=True)
+class Request:
+    npu: Npu
+    path: Path
+    ram: int | None = None
+    flash: int | None = None
+    deferred: bool = False
+    settings: Settings = field(default_factory=Settings)
+
+    def check(self) -> Vendor | None:
+        """Raises now what would be raised after long work. It gives any vendor that is needed."""
+        if self.path.suffix not in (".pte", ".tflite"):
+            raise TensmithError(
+                f"cannot write {str(self.path)!r}: for the NPU of {self.npu.name}, "
+                "its name must end in .pte or .tflite"
+            )
+        check_writable(self.path)
+        for package in ("flatbuffers", "tflite"):
+            require(package, "npu", "writing a file for an NPU")
+        if self.path.suffix == ".pte" and not self.deferred:
+            return self.npu.vendor(self.npu.name, self.settings)
+        if self.settings != Settings():
+            raise TensmithError("Vela does not run for this file, so its settings have no effect")
+        if self.path.suffix == ".tflite" and (self.deferred or self.ram):
+            raise TensmithError("a .tflite file has no plan to defer, nor one for its RAM")
+        return None
+
+    @property
+    def memory(self) -> Memory:
+        return self.npu.memory.limited(self.ram, self.flash)
+
+
+def write_for_npu(model: Delegated, names: Sequence[str], request: Request) -> Report | None:
+    """`names` are those of the inputs and then the outputs."""
+    vendor = request.check()
+    if request.path.suffix == ".tflite":
+        data = _whole_network(model, names)
+        check_fit(request.npu.name, request.memory, Memory(0, len(data)), len(data), ())
+        _write(request.path, data)
+        return None
+    program, peak = deferred_program(model.partition, model.ends, request.npu.name)
+    return _write_program(program, request, vendor, peak, model.partition.left_on_cpu)
+
+
+def finish_deferred(source: Path, request: Request) -> Report:
+    vendor, (program, summary) = request.check(), read_program(source)
+    if vendor is None:
+        raise TensmithError("a deferred .pte file can only be finished, as another .pte file")
+    if not any(plan.delegates for plan in summary.plans):
+        raise TensmithError(f"{str(source)!r} has no region to finish")
+    check_deferred(program, repr(str(source)), request.npu.name)
+    return _write_program(program, request, vendor, [(_arena(summary), "the planned arena")], ())
+
+
+def require_whole(left_on_cpu: Sequence[Problem], purpose: str) -> None:
+    if left_on_cpu:
+        count, lines = tabulate(left_on_cpu)
+        raise TensmithError("\n".join([f"{purpose}, but {count} would stay on the CPU", *lines]))
+
+
+def _whole_network(model: Delegated, names: Sequence[str]) -> bytes:
+    from tensmith.targets.npu.tflite_file import serialise, with_float_ends
+
+    require_whole(model.partition.left_on_cpu, "a .tflite file holds only what the NPU takes")
+    graph, networks = model.partition.graph, [x.network for x in model.partition.regions]
+    if len(networks) != 1:
+        raise TensmithError(f"a .tflite file holds one region, and the model has {len(networks)}")
+    (network,) = networks
+    if set(network.inputs) != set(graph.inputs) or sorted(map(id, network.outputs)) != sorted(
+        map(id, graph.outputs)
+    ):
+        raise TensmithError(
+            "in a .tflite file, each input must be used, and each output computed once"
+        )
+    inputs, outputs = (
+        {x: own[x] for x in nodes}
+        for own, nodes in ((network.inputs, graph.inputs), (network.outputs, graph.outputs))
+    )
+    network = replace(network, inputs=inputs, outputs=outputs)
+    return serialise(network if model.ends else with_float_ends(network), names)
+
+
+def _write_program(
+    program: Program,
+    request: Request,
+    vendor: Vendor | None,
+    peak: Sequence[tuple[int, str]],
+    left_on_cpu: Sequence[Problem],
+) -> Report:
+    summary, has = summarise(program), request.memory
+    arena, payloads, estimates = _arena(summary), list[Payload](), Counter[str]()
+    if vendor:
+        program, payloads = finished_program(program, vendor, has.ram - arena)
+    for payload in payloads:
+        estimates.update(payload.estimates)
+    scratch = max((x.scratch for x in payloads), default=0)
+    fast_scratch = max((x.fast_scratch for x in payloads), default=0)
+    remarks = vendor.describe(estimates) if vendor else [_to_finish(request)]
+    remarks += [f"{x.name} is {x.outputs[0].value!r}" for x in summary.plans[1:] if x.outputs]
+    data = container.serialise(program)
+    report = Report(
+        backend=vendor.backend if vendor else DEFERRED,
+        regions=len(summary.plans[0].delegates),
+        flash=len(data),
+        arena=arena,
+        scratch=scratch,
+        fast_scratch=fast_scratch,
+        cycles=round(estimates["cycles"]) if estimates else None,
+        operators=tuple(summary.plans[0].operators),
+        left_on_cpu=left_on_cpu,
+        remarks=tuple(remarks),
+    )
+    peak = [*peak, (scratch, "scratch of the NPU"), (fast_scratch, "fast scratch of the NPU")]
+    weights, needed = sum(map(len, program.segments)), Memory(report.ram, report.flash)
+    check_fit(request.npu.name, has, needed, weights, peak, is_partial=not vendor)
+    _write(request.path, data)
+    return report
+
+
+def _arena(summary: Summary) -> int:
+    return sum(summary.plans[0].arenas)
+
+
+def _to_finish(request: Request) -> str:
+    command = f"tensmith compile {shlex.quote(str(request.path))} --target {request.npu.name}"
+    return (
+        f"It is deferred, and does not run on a board. Finish it: {command} --delegate -o final.pte"
+    )
+
+
+def _write(path: Path, data: bytes) -> None:
+    try:
+        with replacing(path) as file:
+            file.write(data)
+    except OSError as error:
+        raise TensmithError(f"cannot write {str(path)!r}: {error.strerror}") from None

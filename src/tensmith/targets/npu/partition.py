@@ -1,0 +1,141 @@
+"""Divides a graph's operations into as few regions for the NPU as its rules allow.
+
+Work goes in rounds, on the CPU and on the NPU by turns, and each operation takes the first round
+of its kind in which all that it needs is ready. So regions are large, and form no cycle.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from tensmith.core.origin import Problem
+from tensmith.graph.ir import Graph, Node
+from tensmith.targets.npu.lowering import lower
+from tensmith.targets.npu.network import Network, Tensor
+from tensmith.targets.npu.operations import MOVES, Operation
+from tensmith.targets.npu.rules import Rules, broken_rule
+
+
+@dataclass(frozen=True)
+class Region:
+    operations: tuple[Operation, ...]
+    network: Network
+
+
+@dataclass(frozen=True)
+class Partition:
+    graph: Graph
+    steps: tuple[Operation | Region, ...]  # in launch order; an operation runs on the CPU
+    left_on_cpu: tuple[Problem, ...]
+
+    @property
+    def regions(self) -> list[Region]:
+        return [step for step in self.steps if isinstance(step, Region)]
+
+
+def partition(
+    graph: Graph, operations: Sequence[Operation], rules: Rules, barred: Mapping[Operation, str]
+) -> Partition:
+    """`barred` stay on the CPU for the caller's reasons."""
+    links, reasons = _Links(operations), dict(barred)
+    while True:  # Whether a transpose is needed, and so allowed, depends on where regions end.
+        on_cpu = links.whole_operators(reasons)
+        rounds = links.rounds(on_cpu)
+        steps = tuple(_steps(graph, links, rounds))
+        regions = [step for step in steps if isinstance(step, Region)]
+        found = {
+            op.source: text
+            for region in regions
+            for op in region.network.operators
+            if op.source and (text := broken_rule(rules, op))
+        }
+        if not found:
+            idle = (x for region in regions for x in links.idle(region.operations))
+            found = dict.fromkeys(idle, "it only moves data, and nothing beside it is on the NPU")
+        if not found:
+            first = {x.origins[0]: reasons[x] for x in reversed(operations) if x in reasons}
+            origins = dict.fromkeys(x.origins[0] for x in operations if x in reasons)
+            return Partition(graph, steps, tuple(Problem(x, first[x]) for x in origins))
+        reasons |= found
+
+
+def format_partition(partition: Partition) -> str:
+    lines = []
+    for step in partition.steps:
+        if not isinstance(step, Region):
+            lines.append(f"CPU: {step.result.type} from {step.origins[0]}")
+            continue
+        lines.append("NPU:")
+        for op in step.network.operators:
+            shapes = ", ".join(str(list(x.shape)) for x in op.inputs)
+            result = "{} of step {:.3g} and zero {}".format(list(op.output.shape), *op.output.scale)
+            lines.append(f"    {op.kind}({shapes}) -> {result}")
+    return "\n".join(lines)
+
+
+def _steps(
+    graph: Graph, links: "_Links", rounds: Mapping[Operation, int]
+) -> Iterator[Operation | Region]:
+    members, results = defaultdict(list), dict[Node, Tensor]()
+    for operation, number in rounds.items():
+        members[number].append(operation)
+    for number, operations in sorted(members.items()):
+        if number % 2 == 0:
+            yield from operations
+            continue
+        wanted = set(graph.outputs)
+        for x in operations:  # What nothing reads is there to be waited for, and must still run.
+            if {rounds[reader] for reader in links.readers[x]} != {number}:
+                wanted.add(x.result)
+        network = lower(operations, wanted, results)
+        results |= network.outputs
+        yield Region(tuple(operations), network)
+
+
+class _Links:
+    def __init__(self, operations: Sequence[Operation]) -> None:
+        self.operations, makers = operations, {x.result: x for x in operations}
+        self.sources = {x: [makers[y] for y in x.reads if y in makers] for x in operations}
+        self.awaited = {x: [makers[y] for y in x.after if y in makers] for x in operations}
+        self.readers: defaultdict[Operation, list[Operation]] = defaultdict(list)
+        self._bits = {x: 1 << number for number, x in enumerate(operations)}
+        self._ancestors: dict[Operation, int] = {}
+        for x in operations:
+            self._ancestors[x] = self._bits[x]
+            for source in self.sources[x]:
+                self.readers[source].append(x)
+                self._ancestors[x] |= self._ancestors[source]
+
+    def whole_operators(self, refused: Collection[Operation]) -> set[Operation]:
+        """With the other parts of their source operators: int8 between those would be ruinous."""
+        found, waiting = set(refused), list(refused)
+        while waiting:
+            x = waiting.pop()
+            for other in (*self.sources[x], *self.readers[x]):
+                if other not in found and not set(x.origins).isdisjoint(other.origins):
+                    found.add(other)
+                    waiting.append(other)
+        return found
+
+    def rounds(self, on_cpu: Collection[Operation]) -> dict[Operation, int]:
+        """Even for the CPU, and odd for the NPU."""
+        rounds: dict[Operation, int] = {}
+        for x in self.operations:
+            first = max((rounds[source] for source in self.sources[x]), default=0)
+            for other in self.awaited[x]:
+                # A vendor's compiler knows only of data, and may reorder all else in a region.
+                is_free = other not in on_cpu and not self._ancestors[x] & self._bits[other]
+                first = max(first, rounds[other] + is_free)
+            rounds[x] = first + (first % 2 == (x in on_cpu))
+        return rounds
+
+    def idle(self, region: Sequence[Operation]) -> set[Operation]:
+        """Those that move data, and have no link inside the region to one that computes."""
+        idle = {x for x in region if x.kind in MOVES}
+        busy = [x for x in region if x not in idle]
+        while busy:
+            x = busy.pop()
+            linked = idle.intersection((*self.sources[x], *self.readers[x]))
+            idle -= linked
+            busy += linked
+        return idle

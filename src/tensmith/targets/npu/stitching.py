@@ -1,0 +1,63 @@
+"""Joins a partition's steps, with codes between regions and floats around what the CPU does.
+
+The ExecuTorch program and the host's simulation are both made by this, and so agree.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Generic, Protocol, TypeAlias, TypeVar
+
+from tensmith.graph.ir import Node
+from tensmith.targets.npu.network import Network
+from tensmith.targets.npu.partition import Partition, Region
+
+Scale: TypeAlias = tuple[float, int]  # a step and a zero
+Value = TypeVar("Value")
+
+
+class Writer(Protocol[Value]):
+    def compute(self, node: Node, operands: Sequence[Value]) -> Value: ...
+
+    def convert(self, node: Node, x: Value, scale: Scale) -> Value:
+        """The node's value from floats to codes, or from codes to floats."""
+
+    def delegate(self, network: Network, inputs: Sequence[Value]) -> Sequence[Value]: ...
+
+
+def stitch(
+    partition: Partition, writer: Writer[Value], inputs: Sequence[Value], ends: Mapping[int, Scale]
+) -> list[Value]:
+    """`ends` are those that are codes, by their position among the inputs and then the outputs."""
+    graph, values = partition.graph, _Values(writer)
+    for position, (node, value) in enumerate(zip(graph.inputs, inputs, strict=True)):
+        values.held[node] = {ends.get(position): value}
+    for step in partition.steps:
+        if not isinstance(step, Region):
+            values.get(step.result)
+            continue
+        network = step.network
+        given = [values.get(node, x.scale) for node, x in network.inputs.items()]
+        for (node, x), y in zip(
+            network.outputs.items(), writer.delegate(network, given), strict=True
+        ):
+            values.held[node] = {x.scale: y}
+    outputs = enumerate(graph.outputs, len(graph.inputs))
+    return [values.get(node, ends.get(position)) for position, node in outputs]
+
+
+class _Values(Generic[Value]):
+    def __init__(self, writer: Writer[Value]) -> None:
+        self.writer = writer
+        self.held: dict[Node, dict[Scale | None, Value]] = {}  # None is the graph's own type
+
+    def get(self, node: Node, scale: Scale | None = None) -> Value:
+        """What is not there yet is a constant, or a part of the operation that is being written."""
+        if node not in self.held:
+            self.held[node] = {None: self.writer.compute(node, list(map(self.get, node.operands)))}
+        held = self.held[node]
+        if scale not in held and scale:
+            held[scale] = self.writer.convert(node, self.get(node), scale)
+        elif scale not in held:
+            own, codes = next(iter(held.items()))
+            assert own is not None
+            held[None] = self.writer.convert(node, codes, own)
+        return held[scale]

@@ -1,0 +1,72 @@
+"""What is asked of the adapter for a vendor's compiler."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from tensmith.errors import TensmithError
+from tensmith.targets.cpu.processes import run_together
+
+_SHOWN_LINES = 4
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Vela's, which must match the firmware's. None takes the default."""
+
+    vela_config: str | os.PathLike[str] | None = None
+    system_config: str | None = None
+    memory_mode: str | None = None
+
+
+@dataclass(frozen=True)
+class Payload:
+    data: bytes
+    scratch: int  # the bytes that the back end takes from the runtime's temporary allocator
+    fast_scratch: int = 0  # those that the firmware sets aside for it
+    estimates: Mapping[str, float] = field(default_factory=dict)  # which add up over regions
+
+
+class Vendor(Protocol):
+    backend: str  # ExecuTorch's id for it
+    specs: Mapping[str, str]
+
+    def compile(self, network: bytes, scratch: int) -> Payload:
+        """Of a TFLite file. It may give up speed to stay within `scratch` bytes."""
+
+    def describe(self, estimates: Mapping[str, float]) -> list[str]:
+        """Lines for the report."""
+
+
+@contextmanager
+def workspace(network: bytes) -> Iterator[Path]:
+    """The network as a file in a new folder."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="tensmith-") as folder:
+            (path := Path(folder, "region.tflite")).write_bytes(network)
+            yield path
+    except OSError as error:
+        raise TensmithError(f"cannot work in a temporary folder (see TMPDIR): {error}") from None
+
+
+def run_python(tool: str, arguments: Sequence[str | Path], folder: Path) -> str:
+    """In a child, which may die as it likes. It gives what that printed."""
+    command = [sys.executable, "-P", *map(str, arguments)]
+    try:
+        (output,) = run_together([command], os.environ | {"TMPDIR": str(folder)}, folder)
+    except subprocess.CalledProcessError as failure:
+        status = failure.returncode
+        how = f"was killed by signal {-status}" if status < 0 else f"failed with status {status}"
+        raise TensmithError(f"{tool} {how}{last_lines(failure.output)}") from None
+    return output
+
+
+def last_lines(output: str) -> str:
+    lines = [line.strip()[:300] for line in output.splitlines() if line.strip()]
+    return "".join(f"\n  {line}" for line in lines[-_SHOWN_LINES:])

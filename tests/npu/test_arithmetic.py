@@ -1,0 +1,76 @@
+"""One operator at a time, with scales drawn at random, against LiteRT's reference kernels."""
+
+import os
+
+import numpy as np
+import pytest
+from npu.oracles import LiteRT
+
+from tensmith.core.dtypes import INT8, INT32
+from tensmith.graph.interpreter import interpret
+from tensmith.targets.npu import simulation
+from tensmith.targets.npu.network import FIXED_SCALES, Network, Operator, Tensor
+from tensmith.targets.npu.tflite_file import serialise
+
+TRIALS = 10 * int(os.environ.get("RANDOM_GRAPHS", 4))
+SHAPE = 1, 16, 16, 64
+CLAMPS = ["NONE", "RELU", "RELU6", "RELU_N1_TO_1"]
+
+
+def coded(r, step, shape=SHAPE, zero=None):
+    zero = int(r.integers(-128, 128)) if zero is None else zero
+    return Tensor(shape, steps=np.full(1, step, np.float32), zero=zero)
+
+
+def operator(kind, r):
+    step = r.choice([1 / 256, 1 / 128, *np.exp(r.uniform(-7, 0, 6))])
+    x, options = coded(r, step), {}
+    inputs, y = [x], coded(r, step * np.exp(r.uniform(-2, 1)))
+    if kind in FIXED_SCALES:
+        y = coded(r, FIXED_SCALES[kind][0], zero=FIXED_SCALES[kind][1])
+    if kind in ("ADD", "SUB", "MUL"):
+        inputs.append(coded(r, 1 / 64 if kind == "MUL" else step * np.exp(r.uniform(-3, 3))))
+        options = {"fused_activation_function": r.choice(CLAMPS)}
+    if kind == "MEAN":
+        x.shape = 1, *map(int, r.integers(1, 9, 2)), 2000
+        inputs.append(Tensor((2,), INT32, np.array([1, 2], INT32)))
+        y.shape, options = (1, 1, 1, 2000), {"keep_dims": True}
+    options |= {
+        "LEAKY_RELU": {"alpha": float(np.float32(r.random()))},
+        "GELU": {"approximate": bool(r.integers(2))},
+        "SOFTMAX": {"beta": 1.0},
+    }.get(kind, {})
+    return Operator(kind, tuple(inputs), y, options, None)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "ADD",
+        "SUB",
+        "MUL",
+        "MEAN",
+        "SOFTMAX",
+        "QUANTIZE",
+        "RELU",
+        "RELU6",
+        "LEAKY_RELU",
+        "LOGISTIC",
+        "TANH",
+        "HARD_SWISH",
+        "ELU",
+        "GELU",
+    ],
+)
+def test_every_bit(kind):
+    for seed in range(TRIALS):
+        r = np.random.default_rng(seed)
+        op, host = operator(kind, r), simulation._Host(INT8)
+        given = [x for x in op.inputs if x.data is None]
+        network = Network(dict(enumerate(given)), {0: op.output}, (op,))
+        graph = host.g.finish(
+            host.delegate(network, [host.g.input("", INT8, x.shape) for x in given])
+        )
+        arrays = [r.integers(-128, 128, x.shape, INT8) for x in given]
+        expected = LiteRT(serialise(network))(*arrays)
+        np.testing.assert_array_equal(interpret(graph, arrays), expected, f"seed {seed}")
