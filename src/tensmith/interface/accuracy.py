@@ -7,15 +7,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tensmith import pipeline
 from tensmith.core.dtypes import FLOAT64, Array
+from tensmith.core.symbolic import typical
 from tensmith.graph.interpreter import interpret
-from tensmith.graph.ir import Graph, Node, Resolve
+from tensmith.graph.ir import Node, Resolve
 from tensmith.interface.batches import Sample
 from tensmith.interface.calibration import Graphs, blaming
 from tensmith.interface.evaluation import by_pytorch
-from tensmith.quant.layers import Layers
+from tensmith.options import Options
 from tensmith.quant.quantise import precision_of
 from tensmith.quant.recipe import Recipe
+from tensmith.targets.npu.operations import MOVES, recognise
 
 _RANKED_ON = 2  # samples; each costs a run of the model for every module
 _SHOWN = 10
@@ -80,15 +83,17 @@ class Trials:
     """Tries recipes on some samples. `outputs` is how many of the graph's the caller sees."""
 
     def __init__(
-        self,
-        graphs: Graphs,
-        samples: Sequence[Sample],
-        outputs: int,
-        narrow: Callable[[Layers, Recipe], Graph],
-        has_bf16: bool,
+        self, graphs: Graphs, samples: Sequence[Sample], outputs: int, options: Options
     ) -> None:
-        self.graphs, self.samples, self.outputs = graphs, samples, outputs
-        self._narrow, self._has_bf16 = narrow, has_bf16
+        self.graphs, self.samples, self.outputs, self.options = graphs, samples, outputs, options
+        self._costs = Counter[str]()
+        for layer in () if options.npu else graphs.own.all:
+            self._costs[layer.module] += layer.cost
+        for op in (
+            recognise(graphs.own.graph) if options.npu else ()
+        ):  # It narrows more than layers.
+            if op.kind and op.kind not in MOVES:
+                self._costs[op.origins[0].module] += sum(typical(node.flops) for node in op.nodes)
         self._references = [self._run(sample, Recipe()) for sample in samples]
 
     def error(
@@ -111,7 +116,7 @@ class Trials:
             interpret(layers.graph, arrays, memory.record)
             for module, precision in narrow.items():
                 alone = replace(recipe, precision="fp32", exceptions={module: precision})
-                graph = self._narrow(layers, alone)
+                graph = pipeline.narrow(layers, alone, self.options)
                 tallies[module].add(interpret(graph, arrays, memory.recall), references)
         damages = (Damage(module, narrow[module], tallies[module].error) for module in narrow)
         return sorted(damages, key=lambda damage: -damage.error)
@@ -119,22 +124,24 @@ class Trials:
     def narrow_modules(self, recipe: Recipe) -> dict[str, str]:
         layers = self.graphs.own
         chosen = ((layer.module, precision_of(layer, layers, recipe)) for layer in layers.all)
+        if self.options.npu:
+            chosen = ((module, recipe.precision_of(module)) for module in self._costs)
         return {module: precision for module, precision in chosen if precision != "fp32"}
 
     def ladder(self, recipe: Recipe) -> list[Recipe]:
         """Ever dearer recipes. Each also widens the module that does most damage for its cost."""
-        costs = Counter[str]()
-        for layer in self.graphs.own.all:
-            costs[layer.module] += layer.cost
+        costs = self._costs
         damages = sorted(self.damages(recipe), key=lambda x: -(x.error**2) / (costs[x.module] or 1))
-        steps = [(x.module, "bf16") for x in damages if x.precision != "bf16" and self._has_bf16]
+        steps = [
+            (x.module, "bf16") for x in damages if x.precision != "bf16" and not self.options.npu
+        ]
         steps += [(x.module, "fp32") for x in damages]
         recipes = (replace(recipe, exceptions=dict(steps[:count])) for count in range(len(steps)))
         return [x for x in recipes if self.narrow_modules(x)]
 
     def _run(self, sample: Sample, recipe: Recipe) -> list[Array]:
         layers, arrays = self.graphs.find(sample)
-        graph = self._narrow(layers, recipe)
+        graph = pipeline.narrow(layers, recipe, self.options)
         with blaming(sample):
             return interpret(graph, arrays, by_pytorch)[: self.outputs]
 

@@ -172,13 +172,7 @@ class Build:
 
     def _trials(self, graphs: Graphs, samples: Sequence[Sample]) -> Trials:
         boundary = self.capture.boundary
-        return Trials(
-            graphs,
-            samples,
-            len(boundary.outputs) - len(boundary.updates),
-            functools.partial(pipeline.narrow, options=self.options),
-            has_bf16=not self.options.npu,
-        )
+        return Trials(graphs, samples, len(boundary.outputs) - len(boundary.updates), self.options)
 
     def _graphs(self, graph: Graph) -> Graphs:
         return Graphs(pipeline.layers_of(graph, self.options), self.capture.boundary, self._trace)

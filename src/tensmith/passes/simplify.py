@@ -1,6 +1,6 @@
 """Local rewrites that keep every value exactly, NaN, infinity and the sign of zero included.
 
-permute(permute(x))            ->   permute(x)
+reshape(reshape(x))            ->   reshape(x)
 broadcast(a) + broadcast(b)    ->   broadcast(a + b)
 select(true, a, b)             ->   a
 """
@@ -50,9 +50,12 @@ def _join_reshapes(builder: GraphBuilder, node: Node, operands: Operands) -> Nod
 def _join_permutes(builder: GraphBuilder, node: Node, operands: Operands) -> Node | None:
     (x,) = operands
     assert isinstance(node.op, ops.Permute)
-    if isinstance(x.op, ops.Permute):
-        return builder.permute(x.operands[0], [x.op.axes[axis] for axis in node.op.axes])
-    return None
+    if not isinstance(x.op, ops.Permute):
+        return None
+    axes = [x.op.axes[axis] for axis in node.op.axes]
+    # Unless they cancel, each stays with its own operator, which an NPU has to recognise whole.
+    is_joined = axes == sorted(axes) or x.origins == node.origins
+    return builder.permute(x.operands[0], axes) if is_joined else None
 
 
 def _join_broadcasts(builder: GraphBuilder, node: Node, operands: Operands) -> Node | None:

@@ -85,6 +85,7 @@ class PlanBuilder:
         plan |= {"delegates": self._delegates, "arenas": [0, arena.bytes]}
         getters = [_plan(name, [_number(x)], [], [0], []) for name, x in numbers.items()]
         root = {"plans": [plan, *getters], "constants": {"segment": 0, "offsets": offsets}}
+        root |= {"constant_buffers": [], "inline_payloads": []}
         return Program(root, [b"".join(constants), *self._payloads])
 
     def at_peak(self) -> Iterator[tuple[int, str]]:

@@ -22,7 +22,7 @@ _FAR = 1e30
 _PROBES = np.concatenate([np.linspace(0, 12, 97), np.geomspace(1e-4, 1e9, 53), [_FAR]])
 
 
-def _rounded(function: Callable[[float], float]) -> Callable[[Array], Array]:
+def _rounded(function: Any) -> Callable[[Array], Array]:
     """To the operand's type, and alike on every machine."""
     return lambda x: np.asarray(np.vectorize(function)(x.astype(FLOAT64)), x.dtype)
 
@@ -30,7 +30,7 @@ def _rounded(function: Callable[[float], float]) -> Callable[[Array], Array]:
 _exp, _expm1, _tanh, _erfc = map(_rounded, (np.exp, np.expm1, np.tanh, math.erfc))
 
 
-def _gelu(x: Array, approximate: bool) -> Array:
+def _gelu(x: Array, approximate: bool) -> Any:
     if not approximate:
         return 0.5 * x * _erfc(x * -math.sqrt(0.5))
     cube = _rounded(lambda y: y**3)(x)

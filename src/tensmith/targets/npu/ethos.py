@@ -4,6 +4,7 @@ import configparser
 import csv
 import importlib.metadata
 import importlib.util
+import io
 import os
 import re
 import struct
@@ -16,6 +17,7 @@ import numpy as np
 from tensmith.core.units import spell_bytes
 from tensmith.errors import TensmithError
 from tensmith.extras import require
+from tensmith.runtime.files import mapped
 from tensmith.targets.executorch.container import padded
 from tensmith.targets.npu.vendor import Payload, Settings, last_lines, run_python, workspace
 
@@ -27,6 +29,7 @@ _DEFAULTS = {
     "u85": ("Ethos_U85_SYS_DRAM_Mid", "Sram_Only"),
 }
 _MEMORIES = {"sram": "SRAM", "dram": "DRAM", "on_chip_flash": "flash", "off_chip_flash": "flash"}
+_MOST_CONFIG_BYTES = 1 << 20
 _AXES = 6
 _SCRATCH_REGION = 1  # where the back end puts inputs and looks for outputs, whatever it is told
 
@@ -39,14 +42,16 @@ class Vela:
         system, mode = _DEFAULTS[target.split("-")[1]]
         self._settings, self._target = settings, target
         self._system, self._mode = settings.system_config or system, settings.memory_mode or mode
-        self._config = _config_path(settings.vela_config)
-        _check_sections(self._config, {"System_Config": self._system, "Memory_Mode": self._mode})
+        path = _config_path(settings.vela_config)
+        self._config = _read_config(
+            path, {"System_Config": self._system, "Memory_Mode": self._mode}
+        )
         self._flags = [
             f"--accelerator-config={target}",
             f"--system-config={self._system}",
             f"--memory-mode={self._mode}",
         ]
-        flags = " ".join([*self._flags, f"--config={self._config.name}"])
+        flags = " ".join([*self._flags, f"--config={path.name}"])
         self.specs: Mapping[str, str] = {
             "target": target,
             "output_format": "vela",
@@ -88,8 +93,9 @@ class Vela:
         from tensmith.targets.npu.tflite_file import end_sizes
 
         with workspace(network) as path:
-            folder = path.parent
-            arguments = [*self._flags, *options, f"--config={self._config}", "--output-format=raw"]
+            folder, config = path.parent, path.with_suffix(".ini")
+            config.write_text(self._config, "utf-8")
+            arguments = [*self._flags, *options, f"--config={config}", "--output-format=raw"]
             output = run_python(
                 "Vela", ["-m", "ethosu.vela", *arguments, f"--output-dir={folder}", path], folder
             )
@@ -117,10 +123,14 @@ def _config_path(given: str | os.PathLike[str] | None) -> Path:
     return Path(given).absolute()
 
 
-def _check_sections(config: Path, wanted: Mapping[str, object]) -> None:
-    parser = configparser.ConfigParser(interpolation=None)
+def _read_config(config: Path, wanted: Mapping[str, object]) -> str:
+    """It must have these sections. It is written out plainly, for Vela's parser is a simple one."""
+    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"))
+    parser.optionxform = str  # type: ignore[assignment,method-assign]
     try:
-        parser.read_string(config.read_text("utf-8-sig"))
+        if len(data := mapped(config)) > _MOST_CONFIG_BYTES:
+            raise ValueError("it is over the limit of 1 MiB")
+        parser.read_file(io.StringIO(str(data, "utf-8-sig"), newline=None))
     except (OSError, ValueError, configparser.Error) as error:
         reason = getattr(error, "strerror", None) or str(error).splitlines()[0]
         raise TensmithError(f"cannot read Vela's config {str(config)!r}: {reason}") from None
@@ -131,6 +141,8 @@ def _check_sections(config: Path, wanted: Mapping[str, object]) -> None:
                 f"{config.name} has no {kind.replace('_', ' ').lower()} {name!r}; "
                 f"it has {', '.join(names) or 'none'}"
             )
+    parser.write(text := io.StringIO(), space_around_delimiters=False)
+    return text.getvalue()
 
 
 def _estimates(summary: Mapping[str, str]) -> dict[str, float]:

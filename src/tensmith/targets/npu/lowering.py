@@ -28,7 +28,7 @@ from tensmith.targets.npu.resizing import BILINEAR, NEAREST
 Order: TypeAlias = tuple[int, ...]  # the value's axis for each axis of the tensor
 Held: TypeAlias = tuple[Tensor, Order]
 
-_LONGEST_PADDED_STRIDE = 3  # Past it, Ethos-U55 takes only a window that stays inside its tensor.
+_LONG_AXIS = 4096  # Two axes are not made one of this length, which no Ethos-U takes a mean of.
 
 
 def lower(
@@ -44,17 +44,8 @@ def lower(
     for operation in operations:
         if operation.result in wanted:
             region.operation = operation
-            tensor = region.get(operation.result)
-            if tensor in (*region.inputs.values(), *outputs.values()):
-                tensor = region.add("RESHAPE", [tensor, _integers(tensor.shape)], tensor.shape)
-            outputs[operation.result] = tensor
-    live, operators = set(outputs.values()), list[Operator]()
-    for operator in reversed(region.operators):
-        if operator.output in live:
-            live.update(operator.inputs)
-            operators.append(operator)
-    inputs = {node: tensor for node, tensor in region.inputs.items() if tensor in live}
-    return Network(inputs, outputs, tuple(reversed(operators)))
+            outputs[operation.result] = region.output(operation.result, outputs.values())
+    return Network(region.inputs, outputs, tuple(region.operators)).pruned()
 
 
 def _integers(values: Any) -> Tensor:
@@ -88,6 +79,8 @@ class _Region:
         self.held: dict[Node, dict[Order, Tensor]] = {}
         self.operators: list[Operator] = []
         self._unshaped: dict[Tensor, Tensor] = {}
+        self._untransposed: dict[Tensor, Held] = {}
+        self._transposes: dict[Held, Tensor] = {}
 
     def add(
         self, kind: str, inputs: Sequence[Tensor], shape: Sequence[Any], **options: Any
@@ -155,6 +148,13 @@ class _Region:
             held[order] = self._transposed(tensor, [own.index(axis) for axis in order])
         return held[order]
 
+    def output(self, node: Node, others: Collection[Tensor]) -> Tensor:
+        """With a reshape of its own, if any. Vela loses an output that is a step to a transpose."""
+        x = self.get(node)
+        if x in self._unshaped or x in (*self.inputs.values(), *others):
+            return self.add("RESHAPE", [self._unshaped.get(x, x), _integers(x.shape)], x.shape)
+        return x
+
     def reshaped(self, x: Tensor, shape: Sequence[Any]) -> Tensor:
         x = self._unshaped.get(x, x) if x.shape != tuple(shape) else x
         if x.shape == tuple(shape):
@@ -181,10 +181,16 @@ class _Region:
         return self.reshaped(x, _in_order(result.shape, order)), order
 
     def _transposed(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        if x in self._untransposed:
+            x, earlier = self._untransposed[x]
+            axes = _in_order(earlier, axes)
         long, shape = [axis for axis in axes if x.shape[axis] > 1], _in_order(x.shape, axes)
         if long == sorted(long):
             return self.reshaped(x, shape)
-        return self.add("TRANSPOSE", [x, _integers(axes)], shape)
+        if (key := (x, tuple(axes))) not in self._transposes:
+            self._transposes[key] = self.add("TRANSPOSE", [x, _integers(axes)], shape)
+            self._untransposed[self._transposes[key]] = key
+        return self._transposes[key]
 
 
 def _image_shape(x: Node) -> tuple[Any, ...]:
@@ -208,8 +214,7 @@ def _windowed(r: _Region, op: Operation, fill: float) -> tuple[Tensor, ops.Windo
     padding = "VALID"
     if margins != [(0, 0)] * 2:
         # TFLite's average leaves its own padding out of the count.
-        may_name = op.kind != "AVERAGE_POOL_2D" and max(window.stride) <= _LONGEST_PADDED_STRIDE
-        if may_name and margins == same:
+        if margins == same and op.kind != "AVERAGE_POOL_2D":
             padding = "SAME"
         else:
             x = r.padded(x, [(0, 0), *margins, (0, 0)], fill)
@@ -282,7 +287,8 @@ def _mean(r: _Region, op: Operation) -> Held:
     order = r.order_of(x)
     if not _are_together(order, axes, x.shape):
         order = _plain(op.result)
-    if not _are_together(order, axes, x.shape):
+    is_long = order[0] not in axes and math.prod(_in_order(x.shape, axes)) >= _LONG_AXIS
+    if is_long or not _are_together(order, axes, x.shape):
         order = (*axes, *(axis for axis in order if axis not in axes))
     tensor, places = r.get(x, order), sorted(order.index(axis) for axis in axes)
     before, after = math.prod(tensor.shape[: places[0]]), math.prod(tensor.shape[places[-1] + 1 :])

@@ -99,6 +99,27 @@ class Network:
         touched = (x for op in self.operators for x in (*op.inputs, op.output))
         return iter(dict.fromkeys((*self.inputs.values(), *touched)))
 
+    def pruned(self) -> "Network":
+        """Without what no output needs."""
+        live, operators = set(self.outputs.values()), list[Operator]()
+        for op in reversed(self.operators):
+            if op.output in live:
+                live.update(op.inputs)
+                operators.append(op)
+        inputs = {node: x for node, x in self.inputs.items() if x in live}
+        return Network(inputs, self.outputs, tuple(reversed(operators)))
+
+    def twins(self) -> dict[Node, Node]:
+        """For each output that has the very bytes of an input or of an earlier output, that one."""
+        roots: dict[Tensor, Tensor] = {}
+        for op in self.operators:
+            if op.kind == "RESHAPE":
+                roots[op.output] = roots.get(op.inputs[0], op.inputs[0])
+        first: dict[Tensor, Node] = {}
+        ends = (*self.inputs.items(), *self.outputs.items())
+        pairs = ((node, first.setdefault(roots.get(x, x), node)) for node, x in ends)
+        return {node: twin for node, twin in pairs if twin is not node}
+
 
 def same_margins(extent: int, reach: int, stride: int) -> tuple[int, int]:
     """What TFLite's padding SAME adds to an axis."""

@@ -4,6 +4,7 @@ minimum(maximum(conv(pad(x), w) + b, 0), 6)   ->   CONVOLUTION(x), clamped to 0.
 """
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -163,7 +164,7 @@ class _Matcher:
                     sources.add(x)
         nodes.sort(key=self._positions.__getitem__)
         if len(sources) == 1 and (source := sources.pop()).dtype == FLOAT32:
-            obstacle = "TFLite resizes images only, to the nearest pixel or bilinearly in 10 bits"
+            obstacle = "neither of TFLite's ways to resize gives these pixels"
             kind, settings = resizing.identify(source, nodes) or (None, {})
             yield Operation(kind, (source,), tuple(nodes), settings, obstacle=obstacle)
 
@@ -178,12 +179,16 @@ def _single(node: Node) -> Operation:
 
     x, second = node.operands[0], known(node.operands[-1])
     match node.op:
-        case ops.Conv() | ops.MatMul() if not isinstance(node.operands[1].op, ops.Constant):
-            return _unfit(node, "the weights of a product must be constant")
-        case ops.Conv(window, groups):
-            return _sliding("CONVOLUTION", node, window, 0, weights=second, groups=groups)
-        case ops.MatMul() if second is not None and second.ndim == 2:
-            return plain("FULLY_CONNECTED", x, weights=second.T)
+        case ops.Conv() | ops.MatMul():
+            if second is None:
+                return _unfit(node, "the weights of a product must be constant")
+            weights = np.broadcast_to(second, list(map(operator.index, node.operands[1].shape)))
+            if isinstance(op := node.op, ops.Conv):
+                return _sliding(
+                    "CONVOLUTION", node, op.window, 0, weights=weights, groups=op.groups
+                )
+            if weights.ndim == 2:
+                return plain("FULLY_CONNECTED", x, weights=weights.T)
         case ops.Pool("maximum", window):
             return _sliding("MAX_POOL_2D", node, window, -math.inf)
         case ops.Pool("add", window):

@@ -5,6 +5,7 @@ In between, each delegate's payload is its TFLite file. That is what a deferred 
 
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from tensmith.core.dtypes import INT8
 from tensmith.core.origin import Problem, tabulate
@@ -97,10 +98,14 @@ class _Writer:
     def delegate(self, network: Network, inputs: Sequence[Tensor]) -> list[Tensor]:
         from tensmith.targets.npu.tflite_file import serialise
 
-        outputs = [Tensor.new(INT8, x.shape, f"int8 {_label(x)}") for x in network.outputs]
-        data = serialise(network)
-        self.plan.delegate(DEFERRED, data, _specs(data, self._target), [*inputs, *outputs])
-        return outputs
+        # A vendor's compiler would merge twins, and leave the call with an argument too many.
+        tensors, twins = dict(zip(network.inputs, inputs, strict=True)), network.twins()
+        distinct = {node: x for node, x in network.outputs.items() if node not in twins}
+        tensors |= {x: Tensor.new(INT8, x.shape, f"int8 {_label(x)}") for x in distinct}
+        needed = replace(network, outputs=distinct).pruned()
+        data, arguments = serialise(needed), [tensors[x] for x in (*needed.inputs, *distinct)]
+        self.plan.delegate(DEFERRED, data, _specs(data, self._target), arguments)
+        return [tensors[twins.get(x, x)].reshaped(*x.shape) for x in network.outputs]
 
 
 def _label(node: Node) -> str:

@@ -34,7 +34,7 @@ def neighbours(old: int, new: int, align_corners: bool) -> tuple[Array, Array, A
 
 
 def identify(source: Node, nodes: Sequence[Node]) -> tuple[str, Settings] | None:
-    """Its fixed-point weights must be right to within what int8 can tell."""
+    """TFLite's fixed-point weights must be right to within what int8 can tell."""
     old, new = (tuple(map(int, x.shape)) for x in (source, nodes[-1]))
     if len(old) not in (3, 4) or len(old) != len(new) or old[:2] != new[:2]:
         return None

@@ -43,6 +43,10 @@ def _terms(op: Operator) -> int:
     return math.prod(op.inputs[1].shape) // op.output.shape[-1]
 
 
+def _is_padded(op: Operator) -> bool:
+    return op.source is not None and any(map(any, op.source.settings["margins"]))
+
+
 def _factors(op: Operator) -> set[float]:
     """By which an image's sides grow. A side that stays at 1 has none."""
     corner = op.options["align_corners"]
@@ -75,13 +79,17 @@ _ETHOS: Rules = {
     "MAX_POOL_2D": [_ETHOS_POOL],
     "AVERAGE_POOL_2D": [_ETHOS_POOL],
     "MEAN": [
-        Rule("an axis must be shorter than 4,096", lambda op: max(op.inputs[0].shape[1:3]) < 4096),
+        Rule(
+            "an axis must be shorter than 4,096",
+            lambda op: all(op.inputs[0].shape[n] < 4096 for n in op.setting(1)),
+        ),
     ],
     "SOFTMAX": [
         Rule(
             "it must have fewer than 65,536 rows",
             lambda op: math.prod(op.output.shape[:-1]) < 1 << 16,
         ),
+        # TFLite's sum of a row has 12 bits before the point.
         Rule("a row must be shorter than 4,096", lambda op: op.output.shape[-1] < 4096),
     ],
 }
@@ -91,28 +99,33 @@ _BY_2_4_OR_8 = Rule(
     "both sides must grow by the same factor of 2, 4 or 8",
     lambda op: _factors(op) in ({2}, {4}, {8}),
 )
+_PLAIN_IF_LONG = Rule(
+    "with padding or dilation, the stride may be 3 at the most",
+    lambda op: max(op.stride) <= 3 or not (max(op.dilation) > 1 or _is_padded(op)),
+)
+_ONE_IMAGE = Rule("the batch must be 1", lambda op: op.output.shape[0] == 1)
 ETHOS_U55 = _table(
     _ETHOS_KINDS,
     4,
     {
         **_ETHOS,
-        "CONV_2D": [
-            _SHORT_SUMS,
-            Rule(
-                "with dilation, the stride may be 3 at the most",
-                lambda op: max(op.stride) <= 3 or max(op.dilation) == 1,
-            ),
-        ],
+        "CONV_2D": [_SHORT_SUMS, _PLAIN_IF_LONG],
+        "MAX_POOL_2D": [_ETHOS_POOL, _PLAIN_IF_LONG],
+        "AVERAGE_POOL_2D": [_ETHOS_POOL, _PLAIN_IF_LONG],
         "DEPTHWISE_CONV_2D": [
             _SHORT_SUMS,
             Rule("the stride may be 3 at the most", lambda op: max(op.stride) <= 3),
         ],
-        NEAREST: [_BY_2_4_OR_8],
+        NEAREST: [_ONE_IMAGE, _BY_2_4_OR_8],
         BILINEAR: [
+            _ONE_IMAGE,
             _BY_2_4_OR_8,
             Rule(
-                "without align_corners, the factor must be 2",
-                lambda op: op.options["align_corners"] or _factors(op) == {2},
+                "without align_corners, both sides must double",
+                lambda op: (
+                    op.options["align_corners"]
+                    or (_factors(op) == {2} and min(op.output.shape[1:3]) > 1)
+                ),
             ),
         ],
     },

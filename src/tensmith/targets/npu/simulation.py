@@ -60,7 +60,7 @@ class _Host:
         g, values = self.g, dict(zip(network.inputs.values(), inputs, strict=True))
         for op in network.operators:
             g.origins = op.source.origins if op.source else ()
-            tensors = op.inputs[:1] if op.kind in PRODUCTS else op.inputs
+            tensors = op.inputs[:1] if op.kind in _ON_ANY_BYTES else op.inputs
             operands = [
                 values[x] if x.data is None else g.constant(x.data)
                 for x in tensors
@@ -154,7 +154,9 @@ def _sum(g: GraphBuilder, op: Operator, *operands: Node) -> Node:
 def _multiply(g: GraphBuilder, op: Operator, a: Node, b: Node) -> Node:
     left, right = op.inputs
     product = _centred(g, a, left) * _centred(g, b, right)
-    return _as_codes(op, scaled(product, *split(left.step * right.step / op.output.step)))
+    return _as_codes(
+        op, scaled(product, *split(float(left.step) * float(right.step) / float(op.output.step)))
+    )
 
 
 def _mean(g: GraphBuilder, op: Operator, x: Node) -> Node:
@@ -229,8 +231,8 @@ _RULES: dict[str, Callable[..., Node]] = {
     "ADD": _sum,
     "SUB": _sum,
     "MUL": _multiply,
-    "MAXIMUM": lambda g, op, a, b: g.apply("maximum", a, b),
-    "MINIMUM": lambda g, op, a, b: g.apply("minimum", a, b),
+    "MAXIMUM": lambda g, op, *both: g.apply("maximum", *both),
+    "MINIMUM": lambda g, op, *both: g.apply("minimum", *both),
     "MAX_POOL_2D": _pool,
     "AVERAGE_POOL_2D": _pool,
 }
@@ -241,7 +243,7 @@ _AS_THEY_LIE: dict[str, Callable[..., Node]] = {
     "MEAN": _mean,
     "SOFTMAX": _softmax,
     "SLICE": _slice,
-    "RESHAPE": lambda g, op, x: g.reshape(x, op.output.shape),
-    "TRANSPOSE": lambda g, op, x: g.permute(x, op.setting(1)),
+    "RESHAPE": lambda g, op, *x: g.reshape(*x, op.output.shape),
+    "TRANSPOSE": lambda g, op, *x: g.permute(*x, op.setting(1)),
     "CONCATENATION": lambda g, op, *parts: g.concat(parts, op.options["axis"]),
 }

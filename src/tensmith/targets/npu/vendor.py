@@ -1,6 +1,7 @@
 """What is asked of the adapter for a vendor's compiler."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -68,5 +69,7 @@ def run_python(tool: str, arguments: Sequence[str | Path], folder: Path) -> str:
 
 
 def last_lines(output: str) -> str:
+    """Of a Python traceback, only the exception."""
+    output = re.sub(r"(?m)^Traceback .*\n(?: .*\n)*", "", output)
     lines = [line.strip()[:300] for line in output.splitlines() if line.strip()]
     return "".join(f"\n  {line}" for line in lines[-_SHOWN_LINES:])

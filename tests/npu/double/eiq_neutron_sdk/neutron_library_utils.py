@@ -1,0 +1,2 @@
+def isNeutronTarget(name):
+    return name == "imxrt700"

@@ -1,0 +1,164 @@
+"""Deferred programs in the stock ExecuTorch runtime."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from networks import Convnet, Encoder, images, relative, sentences
+from npu.oracles import delegated, run_program
+from torch import nn
+
+from tensmith import TensmithError
+from tensmith.frontend.internals import tree_leaves
+from tensmith.targets.executorch.summary import read_program
+
+pytestmark = pytest.mark.needs("c++")
+
+
+def deferred(fast, folder):
+    report = fast.export(folder / "m.pte", deferred=True)
+    return folder / "m.pte", report
+
+
+def test_an_undelegated_operator_in_the_middle(tmp_path):
+    model = Convnet()
+    model.expand.append(nn.PReLU(40).requires_grad_(False))
+    model.expand.append(nn.Softsign())
+    fast = delegated(model, lambda: (images(1),), "imxrt700", samples=16)
+    path, report = deferred(fast, tmp_path)
+    assert report.regions > 1 and "aten::abs.out" in report.operators
+    for x in (images(1) for _ in range(5)):
+        assert torch.equal(run_program(path, x)[0], fast(x))
+        assert relative(fast(x), model(x)) < 0.1
+
+
+def test_a_transformer(tmp_path):
+    model, inputs = Encoder(), sentences(2)
+    inputs[1][0, 15:] = inputs[1][1] = 0
+    fast = delegated(model, lambda: sentences(2), samples=12)
+    assert relative(run_program(deferred(fast, tmp_path)[0], *inputs)[0], fast(*inputs)) < 2e-3
+    assert relative(fast(*inputs), model(*inputs)) < 0.05
+
+
+def test_int8_ends_need_no_operator_and_have_methods_for_their_scales(tmp_path):
+    fast, x = delegated(Convnet(), lambda: (images(1),), io="int8"), images(1)
+    path, report = deferred(fast, tmp_path)
+    assert read_program(path)[1].plans[0].instructions == ["delegate 0: TfliteBackend"]
+    (step,), (zero,), (last_step,), (last_zero,) = (
+        run_program(path, method=f"{end}0_{name}")
+        for end in ("input", "output")
+        for name in ("scale", "zp")
+    )
+    (codes,) = run_program(path, ((x / step).round() + zero).clamp(-128, 127).to(torch.int8))
+    assert torch.equal((codes.float() - last_zero) * last_step, fast(x))
+    assert f"input0_scale is {step!r}" in str(report) and report.operators == ()
+
+
+def test_outputs_that_share_their_bytes(tmp_path):
+    def model(x, unused):
+        y = x.tanh()
+        return y, y.flatten(), y, x.flatten(), y.mT, x, torch.ones(2)
+
+    inputs = torch.randn(2, 3, 4), torch.zeros(1)
+    fast = delegated(model, lambda: inputs)
+    torch.testing.assert_close(
+        run_program(deferred(fast, tmp_path)[0], *inputs), list(fast(*inputs)), rtol=0, atol=0
+    )
+    assert fast.export(tmp_path / "m.pte").regions == 1
+
+
+PLACES = torch.tensor([[2, 0], [1, -1]])
+ON_THE_CPU = {
+    "functions": lambda x: [
+        f(x.abs() + 1) for f in (torch.sqrt, torch.log, torch.erf, torch.atan, torch.cos)
+    ],
+    "rounding": lambda x: [
+        (x * 3).round(),
+        x.floor(),
+        x.ceil(),
+        x % 0.7,
+        (x * 0).signbit(),
+        F.gelu(x, approximate="tanh"),
+    ],
+    "logic": lambda x: [
+        (x > 0) ^ (x <= 1),
+        ~(x == 0) | (x != x),
+        torch.where(x < 0, x, 2),
+        (x > 2).any(-1),
+    ],
+    "integers": lambda x: [
+        (n := (x * 9).long()) // 4,
+        n << 2,
+        n >> 1,
+        n & 5,
+        n.abs() % 3,
+        n.sum(1),
+        n.to(torch.int8),
+    ],
+    "reductions": lambda x: [
+        x.sum((0, 2)),
+        x.amin(1),
+        x.prod(1),
+        x.argmax(-1),
+        x.cumsum(2),
+        x.var(),
+        *x.topk(2),
+    ],
+    "views": lambda x: [
+        x.flip(1),
+        x[..., 1::2],
+        x.flip(3)[..., ::3],
+        x.expand(2, *x.shape),
+        x.unfold(3, 3, 2),
+        x.permute(2, 0, 3, 1),
+    ],
+    "movement": lambda x: [
+        F.pad(x, (1, 2), value=3),
+        F.pad(x, (1, 1, 2, 0), "reflect"),
+        torch.cat([x, x], 2),
+        x[:, PLACES],
+        x.index_add(1, PLACES[0], x[:, :2]),
+    ],
+    "products": lambda x: [
+        x @ x.mT,
+        x[0, 0] @ x.mT,
+        x @ x[0, 0].T,
+        F.scaled_dot_product_attention(x, x, x, is_causal=True),
+    ],
+    "windows": lambda x: [
+        F.conv2d(x, x[:, :, :2, :3], None, 2, 1),
+        F.conv1d(x[0], x[1, :, :, :2], dilation=2),
+        F.max_pool2d(x, 2, 1, 1, 2),
+        F.avg_pool1d(x[0], 3, 2, 1),
+        F.conv_transpose2d(
+            x, x[:, :2, :2, :2].transpose(0, 1)[:, :1].repeat(2, 1, 1, 1)[:3], stride=2
+        ),
+    ],
+    "layers": lambda x: [
+        F.layer_norm(x, [6]),
+        x.log_softmax(1),
+        F.interpolate(x, (7, 9), mode="bicubic"),
+        x.half().float(),
+        x.double() / 3,
+    ],
+}
+
+
+@pytest.mark.parametrize("name", ON_THE_CPU)
+def test_portable_kernels_agree_with_eager(name, tmp_path):
+    class Model(nn.Module):
+        def forward(self, x):
+            return ON_THE_CPU[name](x)
+
+    model, x = nn.Sequential(Model()), torch.randn(2, 3, 5, 6)
+    path, report = deferred(delegated(model, lambda: (x,), samples=1, keep_float=["0"]), tmp_path)
+    assert report.regions == 0 and "Nothing runs on the NPU" in str(report)
+    torch.testing.assert_close(run_program(path, x), tree_leaves(model(x)))
+
+
+def test_what_has_no_portable_kernel_is_listed(tmp_path):
+    fast = delegated(lambda x: (x.sort().values, x.cumprod(1)), lambda: (torch.randn(3, 4),))
+    with pytest.raises(
+        TensmithError, match=r"2 operations\n.*no stable sort\n.*cumprod.*no other scan"
+    ):
+        fast.save(tmp_path / "m.pte")
+    assert not any(tmp_path.iterdir())
