@@ -169,6 +169,14 @@ def test_a_mask_is_not_quantised(lowest):
     assert len(fast.left_on_cpu) == 2 and relative(fast(x), model(x)) < 0.02
 
 
+def test_small_results_are_not_given_a_fixed_step():
+    def capped(x):
+        return (x / 5000).tanh() * 5000
+
+    fast, (x,) = delegated(capped, noise(6, 60)), noise(6, 60)()
+    assert "a step of 1/128" in reasons(fast)[0] and relative(fast(x), capped(x)) < 0.02
+
+
 def test_a_recurrent_layer_is_unrolled():
     model = nn.LSTM(4, 8, batch_first=True).eval()
     fast, (x,) = delegated(model, noise(2, 5, 4), samples=40), noise(2, 5, 4)()

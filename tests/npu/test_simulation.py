@@ -24,7 +24,10 @@ def test_mobilenetv2(tmp_path):
 def test_a_pretrained_resnet(tmp_path):
     from transformers import AutoModelForImageClassification
 
-    model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+    try:
+        model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+    except OSError as error:
+        pytest.skip(f"needs Hugging Face: {error}")
     fast = delegated(lambda x: model(x).logits, lambda: (images(1, 96),), io="int8")
     x = images(1, 96)
     (codes,) = assert_equals_litert(fast, [x], tmp_path)

@@ -14,12 +14,20 @@ from tensmith.graph.ir import Node
 from tensmith.quant import scales
 from tensmith.quant.scales import LEVELS, SMALLEST_SCALE
 from tensmith.quant.statistics import Profile
-from tensmith.targets.npu.network import KEEP_THE_SCALE, PRODUCTS, Network, Operator, Tensor
+from tensmith.targets.npu.network import (
+    FIXED_SCALES,
+    KEEP_THE_SCALE,
+    PRODUCTS,
+    Network,
+    Operator,
+    Tensor,
+)
 from tensmith.targets.npu.operations import Operation
 
 _LARGEST_BIAS = 1 << 24  # in steps, which leaves the rest of an int32 to 65,536 products
 _MASK = 1e4  # A term this large, and this many times the other, is there to rule elements out.
 _WIDEST_LOGITS = 1e3
+_FEWEST_STEPS = 4
 
 
 class Seen(NamedTuple):
@@ -43,6 +51,11 @@ def obstacle(op: Operation, seen: Mapping[Node, Seen]) -> str | None:
         return f"beside a term of {max(peaks):.3g}, int8 would lose the other"
     if op.kind == "SOFTMAX" and peaks[0] > _WIDEST_LOGITS:
         return f"its input reaches {peaks[0]:.3g}, which leaves int8 too coarse"
+    step, peak = FIXED_SCALES.get(str(op.kind), (0,))[0], seen[op.result].profile.peak
+    if peak < _FEWEST_STEPS * step:
+        return (
+            f"its results stay below {peak:.2g}, and TFLite gives them a step of 1/{1 / step:.0f}"
+        )
     return None
 
 
