@@ -11,8 +11,9 @@ from tensmith.graph.ir import Graph, Node
 from tensmith.passes.unroll import MOST_TURNS
 from tensmith.quant.ends import choose_scales
 from tensmith.quant.layers import Layers
-from tensmith.quant.networks import Seen, obstacle, quantise_networks
+from tensmith.quant.networks import quantise_networks
 from tensmith.quant.recipe import Recipe
+from tensmith.quant.suitability import Seen, delicate, unsuited_values
 from tensmith.targets.npu.devices import Npu
 from tensmith.targets.npu.files import Delegated
 from tensmith.targets.npu.operations import Operation, recognise
@@ -47,7 +48,8 @@ def delegate(layers: Layers, recipe: Recipe, npu: Npu, coded_ends: Mapping[int, 
     """`coded_ends` names the inputs and outputs that are to be int8, by their position."""
     graph, operations = layers.graph, recognise(layers.graph)
     seen = dict(_seen(layers, recipe))
-    barred = {op: reason for op in operations if (reason := _bar(op, recipe, seen))}
+    barred = dict(delicate(operations, graph.outputs))
+    barred |= {op: reason for op in operations if (reason := _bar(op, recipe, seen))}
     divided = partition(graph, operations, npu.rules, barred)
     networks = [region.network for region in divided.regions]
     quantise_networks(networks, seen, graph.outputs, npu.scales_linear_by_channel)
@@ -74,4 +76,4 @@ def _bar(op: Operation, recipe: Recipe, seen: Mapping[Node, Seen]) -> str | None
         return "keep_float names it"
     if recipe.precision_of(op.origins[0].module) != "int8":
         return "it stays in float32, to meet max_error"
-    return obstacle(op, seen)
+    return unsuited_values(op, seen)

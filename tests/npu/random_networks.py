@@ -101,7 +101,8 @@ def resize(r, x, _):
 
 
 def activation(r, x, _):
-    function = r.choice(ACTIVATIONS)
+    slopes = torch.randn(x.shape[1])
+    function = r.choice([*ACTIVATIONS, lambda y: F.prelu(y, slopes)])
     return lambda x, _: function(x)
 
 

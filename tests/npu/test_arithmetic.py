@@ -31,6 +31,8 @@ def operator(kind, r):
     if kind in ("ADD", "SUB", "MUL"):
         inputs.append(coded(r, 1 / 64 if kind == "MUL" else step * np.exp(r.uniform(-3, 3))))
         options = {"fused_activation_function": r.choice(CLAMPS)}
+    if kind == "PRELU":
+        inputs.append(coded(r, r.uniform(1e-3, 1e-2), (1, 1, 1, SHAPE[-1])))
     if kind == "MEAN":
         x.shape = 1, *map(int, r.integers(1, 9, 2)), 2000
         inputs.append(Tensor((2,), INT32, np.array([1, 2], INT32)))
@@ -55,6 +57,7 @@ def operator(kind, r):
         "RELU",
         "RELU6",
         "LEAKY_RELU",
+        "PRELU",
         "LOGISTIC",
         "TANH",
         "HARD_SWISH",

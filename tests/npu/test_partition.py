@@ -45,12 +45,13 @@ def test_a_network_is_transposed_only_at_its_start():
         (lambda x: 1 / (1 + (-x).exp()), "LOGISTIC"),
         (lambda x: torch.maximum(x, x * 0.1), "LEAKY_RELU"),
         (lambda x: x.clamp(max=6).relu(), "RELU6"),
+        (nn.PReLU(50), "PRELU"),
         (F.silu, "LOGISTIC MUL"),
         (F.hardsigmoid, "ADD MUL"),
         (nn.GELU("tanh"), "GELU"),
         (lambda x: x.sigmoid() * 1.001, "LOGISTIC MUL"),
-        (lambda x: x.clamp(0, 6.001), "MAXIMUM MINIMUM"),
-        (lambda x: x.clamp(max=1e7).relu(), "MAXIMUM MINIMUM"),
+        (lambda x: x.clamp(0, 6.001), "QUANTIZE MAXIMUM MINIMUM"),
+        (lambda x: x.clamp(max=1e7).relu(), "QUANTIZE MAXIMUM MINIMUM"),
     ],
 )
 def test_an_activation_is_known_by_its_values(function, kinds):
@@ -158,27 +159,57 @@ def test_keep_float_and_mere_movement_stay_on_the_cpu():
     ]
 
 
-@pytest.mark.parametrize("lowest", [-1e9, -torch.inf])
-def test_a_mask_is_not_quantised(lowest):
-    mask = torch.full((6, 6), lowest).triu(1)
+MASK, TABLE = torch.ones(20, 20).triu(1), torch.arange(99.0)
+DELICATE = {
+    "an infinite mask": lambda x: (x.tanh() + (-MASK / 0).nan_to_num(0, neginf=-torch.inf)).softmax(
+        -1
+    ),
+    "BERT's mask": lambda x: (x * 3 + MASK * -10_000).softmax(-1),
+    "a scaled mask": lambda x: (x.masked_fill(MASK > 0, -1e9) / 2).softmax(-1),
+    "a masked peak": lambda x: x.masked_fill(MASK > 0, -1e9)[None].amax(-1),
+    "a low border": lambda x: F.max_pool2d(F.pad(x[None], (1, 1), value=-1e9), 3),
+    "a far bound": lambda x: torch.minimum(x, x.abs() * 1e4),
+    "a narrow clamp": lambda x: F.hardtanh(x.sin() * 100 + x.cos().floor()).clamp(-0.5, 0.5),
+    "boxes beside scores": lambda x: torch.cat([x * 600, x.sigmoid()])[20:],
+    "a soft cap": lambda x: (x / 5000).tanh() * 5000,
+    "an epsilon": lambda x: (x.relu() + 1e-6).log(),
+    "a floor": lambda x: x.clamp(min=1e-5).log(),
+    "log of softmax": lambda x: (x * 3).softmax(-1).log(),
+    "a norm": lambda x: F.normalize((x - 2).relu()),
+    "RMS": lambda x: x * (x.square().mean(-1, True) * 1e-3 + 1e-6).rsqrt(),
+    "an index": lambda x: TABLE[(x.abs() * 9 + 1).long()],
+    "tiny logits": lambda x: (x * 1e-7).softmax(-1),
+}
 
-    def model(x):
-        return (x.tanh() * 3 + mask).softmax(-1)
 
-    fast, (x,) = delegated(model, noise(6, 6)), noise(6, 6)()
-    assert len(fast.left_on_cpu) == 2 and relative(fast(x), model(x)) < 0.02
-
-
-def test_small_results_are_not_given_a_fixed_step():
-    def capped(x):
-        return (x / 5000).tanh() * 5000
-
-    fast, (x,) = delegated(capped, noise(6, 60)), noise(6, 60)()
-    assert "a step of 1/128" in reasons(fast)[0] and relative(fast(x), capped(x)) < 0.02
+@pytest.mark.parametrize("name", DELICATE)
+def test_what_int8_would_ruin_stays_on_the_cpu(name):
+    model, (x,) = DELICATE[name], noise(20, 20)()
+    result, reference = delegated(model, lambda: (x,), samples=1)(x), model(x)
+    assert (result - reference).norm() < 0.05 * reference.norm()
 
 
-def test_a_recurrent_layer_is_unrolled():
-    model = nn.LSTM(4, 8, batch_first=True).eval()
+def test_an_embedding_is_normalised_on_the_cpu_but_made_on_the_npu():
+    model = Convnet()
+    fast = delegated(lambda x: F.normalize(model(x)), lambda: (images(1),))
+    assert outline(fast)[0].endswith("FULLY_CONNECTED") and not any(
+        map(str.isupper, outline(fast)[1:])
+    )
+
+
+def test_a_clamp_keeps_its_bounds():
+    fast, (x,) = delegated(lambda x: (F.hardtanh(x * 5), x * 5), noise(9, 9)), noise(9, 9)()
+    assert not fast.left_on_cpu and fast(x)[0].abs().max() == pytest.approx(1, abs=0.005)
+
+
+def test_a_large_error_is_not_silent():
+    with pytest.warns(UserWarning, match="the error is .* on calibration data"):
+        delegated(lambda x: (x * 100).sin(), noise(9, 9))
+
+
+@pytest.mark.parametrize("is_bidirectional", [False, True])
+def test_a_recurrent_layer_is_unrolled(is_bidirectional):
+    model = nn.LSTM(4, 8, batch_first=True, bidirectional=is_bidirectional).eval()
     fast, (x,) = delegated(model, noise(2, 5, 4), samples=40), noise(2, 5, 4)()
     assert not fast.left_on_cpu and relative(fast(x)[0], model(x)[0]) < 0.05
 

@@ -20,6 +20,7 @@ from tensmith.quant.quantise import precision_of
 from tensmith.quant.recipe import Recipe
 from tensmith.targets.npu.operations import MOVES, recognise
 
+LARGE_ERROR = 0.2
 _RANKED_ON = 2  # samples; each costs a run of the model for every module
 _SHOWN = 10
 

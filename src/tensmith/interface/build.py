@@ -26,13 +26,14 @@ from tensmith.frontend.sizes import LARGEST_EXTENT, Range
 from tensmith.frontend.trees import flatten
 from tensmith.frontend.user_passes import apply_passes
 from tensmith.graph.ir import Graph
-from tensmith.interface.accuracy import Report, Trials
+from tensmith.interface.accuracy import LARGE_ERROR, Report, Trials
 from tensmith.interface.batches import Sample, check_data, samples_of
 from tensmith.interface.calibration import Graphs
 from tensmith.interface.comparison import disagreement
 from tensmith.interface.effects import overwrite, undone
 from tensmith.interface.fallback import Mixture
 from tensmith.interface.precision import Tuner
+from tensmith.interface.remarks import warn_caller
 from tensmith.options import Options
 from tensmith.quant.layers import Layers
 from tensmith.quant.recipe import Recipe
@@ -168,7 +169,16 @@ class Build:
                 tuner.meet_max_error(trials, real_error)
             if not self.options.npu:
                 tuner.warn_if_idle(graphs.own)
-        return attempts[0] if attempts else build(tuner.recipe)
+        built = attempts[0] if attempts else build(tuner.recipe)
+        if self.options.npu and tuner.calibration and tuner.max_error is None:
+            trials = self._trials(graphs, tuner.calibration.held_out or tuner.calibration.last)
+            error = trials.error(tuner.recipe, Executable(built.artifact, self.options.threads).run)
+            if not error <= LARGE_ERROR:
+                warn_caller(
+                    f"With the NPU's one scale for each tensor, the error is {error:.2g} on "
+                    "calibration data. Set max_error to leave the worst modules on the CPU."
+                )
+        return built
 
     def _trials(self, graphs: Graphs, samples: Sequence[Sample]) -> Trials:
         boundary = self.capture.boundary

@@ -94,6 +94,7 @@ def _takes(graph: Graph, arrays: Sequence[Array]) -> bool:
 class Calibration:
     profiles: Mapping[Hashable, Profile]
     held_out: Sequence[Sample]
+    last: Sequence[Sample] = ()  # of all, for a rough check where none is held out
 
 
 def calibrate(
@@ -127,7 +128,7 @@ def calibrate(
             f"rest, in {len(freaks)} or more samples. If such inputs are real, give more of them."
         )
     profiles = {name: profile for name, x in observers.items() if (profile := x.profile(freaks))}
-    return Calibration(profiles, held)
+    return Calibration(profiles, held, [waiting] if waiting else [])
 
 
 def _observe(

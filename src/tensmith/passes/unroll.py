@@ -17,10 +17,15 @@ MOST_TURNS = 512
 
 def unroll(graph: Graph) -> Graph:
     results: dict[Node, list[Node]] = {}
+    loops = {node.origins for node in graph.nodes if isinstance(node.op, ops.Loop)}
 
     def rule(g: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node | None:
         if isinstance(node.op, ops.Result) and node.operands[0] in results:
             return results[node.operands[0]][node.op.position]
+        if isinstance(op := node.op, ops.Slice) and op.step == -1 and node.origins in loops:
+            rows = range(op.length) if op.length in range(MOST_TURNS + 1) else ()
+            parts = [g.slice(operands[0], op.axis, op.start - n, 1) for n in rows]
+            return g.concat(parts, op.axis) if parts else None  # for a layer that runs backwards
         if not isinstance(node.op, ops.Loop) or node.op.limit not in range(1, MOST_TURNS + 1):
             return None
         (body,), carried = node.op.graphs, node.op.carried

@@ -4,7 +4,6 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,49 +13,17 @@ from tensmith.graph.ir import Node
 from tensmith.quant import scales
 from tensmith.quant.scales import LEVELS, SMALLEST_SCALE
 from tensmith.quant.statistics import Profile
+from tensmith.quant.suitability import Seen
 from tensmith.targets.npu.network import (
-    FIXED_SCALES,
     KEEP_THE_SCALE,
     PRODUCTS,
     Network,
     Operator,
     Tensor,
 )
-from tensmith.targets.npu.operations import Operation
 
 _LARGEST_BIAS = 1 << 24  # in steps, which leaves the rest of an int32 to 65,536 products
-_MASK = 1e4  # A term this large, and this many times the other, is there to rule elements out.
-_WIDEST_LOGITS = 1e3
-_FEWEST_STEPS = 4
-
-
-class Seen(NamedTuple):
-    profile: Profile
-    has_channels: bool  # whether it is by the channels that the tensor's products sum over
-
-
-def obstacle(op: Operation, seen: Mapping[Node, Seen]) -> str | None:
-    """Why its values do not suit int8, if they do not."""
-    constants = [
-        x for x in (*op.operands, *op.settings.values()) if isinstance(x, np.ndarray | float)
-    ]
-    if not all(np.isfinite(x).all() for x in constants):
-        return "it has a constant that is not finite"
-    if any(isinstance(x, Node) and x not in op.reads for x in op.operands):
-        return "its input is a constant"
-    if any(x not in seen for x in (*op.reads, op.result)):
-        return "calibration found no finite range for it"
-    peaks = [seen[x].profile.peak if isinstance(x, Node) else np.abs(x).max() for x in op.operands]
-    if op.kind in ("ADD", "SUB") and max(peaks) >= _MASK * max(1, min(peaks)):
-        return f"beside a term of {max(peaks):.3g}, int8 would lose the other"
-    if op.kind == "SOFTMAX" and peaks[0] > _WIDEST_LOGITS:
-        return f"its input reaches {peaks[0]:.3g}, which leaves int8 too coarse"
-    step, peak = FIXED_SCALES.get(str(op.kind), (0,))[0], seen[op.result].profile.peak
-    if peak < _FEWEST_STEPS * step:
-        return (
-            f"its results stay below {peak:.2g}, and TFLite gives them a step of 1/{1 / step:.0f}"
-        )
-    return None
+_FINEST_LOGITS = 2.0**-25  # Softmax multiplies by 2**26 steps, and that must be over 1.
 
 
 def quantise_networks(
@@ -78,6 +45,8 @@ def quantise_networks(
             ranges = [(float(data.min()), float(data.max()))]
         _assign(family, *fixed or _covering(ranges))
     for op in operators:
+        if op.kind == "SOFTMAX" and (x := op.inputs[0]).step < _FINEST_LOGITS:
+            _assign(families[x], _FINEST_LOGITS, x.zero)
         if op.kind not in KEEP_THE_SCALE and op.output.step < (finest := _finest_step(op)):
             _assign(families[op.output], finest, op.output.zero)
 

@@ -27,12 +27,10 @@ from tensmith.errors import TensmithError
 from tensmith.frontend.calls import bind, signature_of
 from tensmith.frontend.dtypes import to_array
 from tensmith.frontend.internals import tree_leaves, tree_map_only
-from tensmith.interface.accuracy import Tally
+from tensmith.interface.accuracy import LARGE_ERROR, Tally
 from tensmith.interface.comparison import disagreement, is_degenerate, relative_error
 from tensmith.interface.compiled import CompiledModel
 from tensmith.interface.effects import undone
-
-_LARGE_ERROR = 0.2
 
 
 def build_checked(
@@ -118,7 +116,7 @@ def _show_accuracy(subject: Subject, compiled: CompiledModel, is_ranked: bool) -
             report = compiled.report(None if calls else [batch])
         for line in str(report).splitlines()[1:]:
             say(line)
-    elif not tally.error <= _LARGE_ERROR:
+    elif not tally.error <= LARGE_ERROR:
         say("That is large. --report finds the modules to blame, and --max-error widens them.")
 
 

@@ -158,7 +158,7 @@ def _pad(at: _Site, op: ops.Pad, x: Tensor, _: Tensor) -> Tensor:
 
 def _scatter(at: _Site, op: ops.Scatter, table: Tensor, updates: Tensor, *places: Tensor) -> Tensor:
     if op.function not in (None, "add"):
-        raise NotPortable("the portable kernels scatter only by replacing or by adding")
+        raise NotPortable("the portable kernels scatter only by replacing, or by adding numbers")
     return at.call("index_put.out", table, MaybeTensors(places), updates, op.function == "add")
 
 

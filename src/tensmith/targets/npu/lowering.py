@@ -106,6 +106,8 @@ class _Region:
         clamp, name = self.operation.clamp, FUSED_CLAMPS.get(self.operation.clamp)
         if name in ("RELU", "RELU6") and is_alone:
             return self.add(name, [x], x.shape)
+        if is_alone:  # The ends of the clamp then fall on codes, or all but.
+            x = self.add("QUANTIZE", [x], x.shape)
         for kind, end in zip(("MAXIMUM", "MINIMUM"), clamp, strict=True):
             if (is_alone or not name) and math.isfinite(end):
                 x = self.joining(kind, [x, _floats(np.full((1,) * len(x.shape), end))], x.shape)
@@ -269,6 +271,13 @@ def _binary(r: _Region, op: Operation) -> Held:
     return add(str(op.kind), inputs, _in_order(op.result.shape, order)), order
 
 
+def _prelu(r: _Region, op: Operation) -> Held:
+    x, slopes = op.operands
+    order = _channels_last(op.result) if op.result.rank > 2 else _plain(op.result)
+    inputs = [r.get(x, order), r.get(slopes, order)]
+    return r.add("PRELU", inputs, inputs[0].shape), order
+
+
 def _activation(r: _Region, op: Operation) -> Held:
     x = r.get(op.operands[0], order := r.order_of(*op.operands))
     return x if op.kind == "CLAMP" else r.add(str(op.kind), [x], x.shape, **op.settings), order
@@ -347,6 +356,7 @@ _RULES: dict[str, Callable[[_Region, Operation], Held]] = {
     **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D"), _pool),
     **dict.fromkeys((NEAREST, BILINEAR), _resize),
     **dict.fromkeys(("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM"), _binary),
+    "PRELU": _prelu,
     "SOFTMAX": _softmax,
     "MEAN": _mean,
     "RESHAPE": _reshape,

@@ -86,7 +86,14 @@ class _Matcher:
     def match(self, node: Node) -> Operation:
         if node.dtype != FLOAT32:
             return _unfit(node, f"it gives {node.dtype}, and only float32 is quantised")
-        for rule in (self._resize, self._softmax, self._average, self._curve, self._biased):
+        for rule in (
+            self._resize,
+            self._softmax,
+            self._average,
+            self._curve,
+            self._prelu,
+            self._biased,
+        ):
             for operation in rule(node):
                 if self._are_hidden(operation.nodes):
                     return operation
@@ -115,6 +122,16 @@ class _Matcher:
             yield Operation(
                 "RESHAPE" if clamp == NO_CLAMP else kind, (source,), tuple(nodes), clamp=clamp
             )
+
+    def _prelu(self, node: Node) -> Iterator[Operation]:
+        """As PyTorch decomposes it, with a slope for each channel."""
+        if not _is(node, "select"):
+            return
+        test, x, scaled = node.operands
+        if _is(test, "less") and _is(scaled, "multiply") and x.type == node.type:
+            slopes, is_sign = known(scaled.operands[0]), np.all(known(test.operands[0]) == 0)
+            if is_sign and slopes is not None and test.operands[1] is x is scaled.operands[1]:
+                yield Operation("PRELU", (x, slopes), (test, scaled, node))
 
     def _biased(self, node: Node) -> Iterator[Operation]:
         if _is(node, "add") and isinstance((x := node.operands[0]).op, ops.Conv | ops.MatMul):
@@ -181,7 +198,7 @@ def _single(node: Node) -> Operation:
     match node.op:
         case ops.Conv() | ops.MatMul():
             if second is None:
-                return _unfit(node, "the weights of a product must be constant")
+                return _unfit(node, "the right operand of a product must be constant")
             weights = np.broadcast_to(second, list(map(operator.index, node.operands[1].shape)))
             if isinstance(op := node.op, ops.Conv):
                 return _sliding(

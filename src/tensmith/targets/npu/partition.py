@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tensmith.core.origin import Problem
+from tensmith.core.origin import Origin, Problem
 from tensmith.graph.ir import Graph, Node
 from tensmith.targets.npu.lowering import lower
 from tensmith.targets.npu.network import Network, Tensor
@@ -53,10 +53,20 @@ def partition(
             idle = (x for region in regions for x in links.idle(region.operations))
             found = dict.fromkeys(idle, "it only moves data, and nothing beside it is on the NPU")
         if not found:
-            first = {x.origins[0]: reasons[x] for x in reversed(operations) if x in reasons}
-            origins = dict.fromkeys(x.origins[0] for x in operations if x in reasons)
-            return Partition(graph, steps, tuple(Problem(x, first[x]) for x in origins))
+            return Partition(
+                graph, steps, _problems([x for x in operations if x in reasons], reasons)
+            )
         reasons |= found
+
+
+def _problems(
+    refused: Sequence[Operation], reasons: Mapping[Operation, str]
+) -> tuple[Problem, ...]:
+    """One for each source operator. A part that the NPU lacks altogether is the best reason."""
+    best: dict[Origin, str] = {}
+    for x in sorted(refused, key=lambda x: x.kind is not None):
+        best.setdefault(x.origins[0], reasons[x])
+    return tuple(Problem(x, best[x]) for x in dict.fromkeys(x.origins[0] for x in refused))
 
 
 def format_partition(partition: Partition) -> str:

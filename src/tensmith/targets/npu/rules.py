@@ -62,22 +62,30 @@ def _table(kinds: str, most_axes: int, further: Rules) -> dict[str, Sequence[Rul
 
 _EVERYWHERE = """
     RESHAPE TRANSPOSE SLICE PAD PADV2 CONCATENATION QUANTIZE ADD SUB MUL MAXIMUM MINIMUM
-    RELU RELU6 LEAKY_RELU LOGISTIC TANH
+    RELU RELU6 LEAKY_RELU PRELU LOGISTIC TANH
 """
 # 65,536 weights of 127 are the most that the sums of Ethos-U hold, and an int32 holds them too.
 _SHORT_SUMS = Rule(
     "an output may have 65,536 weights at the most", lambda op: _terms(op) <= 1 << 16
+)
+# Past these two, Vela takes minutes and gigabytes.
+_SHORT_SIDES = Rule(
+    "a side must be shorter than 65,536", lambda op: max(op.inputs[0].shape[1:3]) < 1 << 16
+)
+_FEW_LONG_STRIDES = Rule(
+    "with a stride over 3, a side of the result may be 4,096 long",
+    lambda op: max(op.stride) <= 3 or max(op.output.shape[1:3]) <= 4096,
 )
 _ETHOS_POOL = Rule(
     "a window may be 256 high, and have 65,536 elements",
     lambda op: op.window[0] <= 256 and math.prod(op.window) <= 1 << 16,
 )
 _ETHOS: Rules = {
-    "CONV_2D": [_SHORT_SUMS],
-    "DEPTHWISE_CONV_2D": [_SHORT_SUMS],
+    "CONV_2D": [_SHORT_SUMS, _SHORT_SIDES],
+    "DEPTHWISE_CONV_2D": [_SHORT_SUMS, _SHORT_SIDES],
     "FULLY_CONNECTED": [_SHORT_SUMS],
-    "MAX_POOL_2D": [_ETHOS_POOL],
-    "AVERAGE_POOL_2D": [_ETHOS_POOL],
+    "MAX_POOL_2D": [_ETHOS_POOL, _SHORT_SIDES],
+    "AVERAGE_POOL_2D": [_ETHOS_POOL, _SHORT_SIDES],
     "MEAN": [
         Rule(
             "an axis must be shorter than 4,096",
@@ -109,11 +117,12 @@ ETHOS_U55 = _table(
     4,
     {
         **_ETHOS,
-        "CONV_2D": [_SHORT_SUMS, _PLAIN_IF_LONG],
-        "MAX_POOL_2D": [_ETHOS_POOL, _PLAIN_IF_LONG],
-        "AVERAGE_POOL_2D": [_ETHOS_POOL, _PLAIN_IF_LONG],
+        "CONV_2D": [_SHORT_SUMS, _SHORT_SIDES, _PLAIN_IF_LONG, _FEW_LONG_STRIDES],
+        "MAX_POOL_2D": [_ETHOS_POOL, _SHORT_SIDES, _PLAIN_IF_LONG, _FEW_LONG_STRIDES],
+        "AVERAGE_POOL_2D": [_ETHOS_POOL, _SHORT_SIDES, _PLAIN_IF_LONG, _FEW_LONG_STRIDES],
         "DEPTHWISE_CONV_2D": [
             _SHORT_SUMS,
+            _SHORT_SIDES,
             Rule("the stride may be 3 at the most", lambda op: max(op.stride) <= 3),
         ],
         NEAREST: [_ONE_IMAGE, _BY_2_4_OR_8],

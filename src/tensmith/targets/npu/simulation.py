@@ -159,6 +159,15 @@ def _multiply(g: GraphBuilder, op: Operator, a: Node, b: Node) -> Node:
     )
 
 
+def _prelu(g: GraphBuilder, op: Operator, x: Node, slopes: Node) -> Node:
+    source, weights = op.inputs
+    centred = _centred(g, x, source)
+    ratio = float(source.step) / float(op.output.step)
+    above = scaled(centred, *split(ratio))
+    below = scaled(centred * _centred(g, slopes, weights), *split(ratio * float(weights.step)))
+    return _as_codes(op, (centred.to(INT32) < 0).pick(below.to(INT32), above.to(INT32)))
+
+
 def _mean(g: GraphBuilder, op: Operator, x: Node) -> Node:
     source, axes = op.inputs[0], op.setting(1)
     count = math.prod(source.shape[axis] for axis in axes)
@@ -231,6 +240,7 @@ _RULES: dict[str, Callable[..., Node]] = {
     "ADD": _sum,
     "SUB": _sum,
     "MUL": _multiply,
+    "PRELU": _prelu,
     "MAXIMUM": lambda g, op, *both: g.apply("maximum", *both),
     "MINIMUM": lambda g, op, *both: g.apply("minimum", *both),
     "MAX_POOL_2D": _pool,

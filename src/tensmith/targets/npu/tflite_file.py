@@ -39,6 +39,7 @@ _SCHEMA = {
     "RELU": (None, 2),
     "RELU6": (None, 2),
     "LEAKY_RELU": ("LeakyRelu", 2),
+    "PRELU": (None, 1),
     "LOGISTIC": (None, 2),
     "TANH": (None, 2),
     "HARD_SWISH": ("HardSwish", 1),
