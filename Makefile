@@ -7,7 +7,7 @@ demo: .venv/dev
 	$(BIN)/tensmith bench example:mobilenetv2
 
 test: .venv/dev
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto $(TEST_OPTIONS)
 
 test-all: .venv/dev
 	ALL_OPERATORS=1 RANDOM_GRAPHS=200 $(BIN)/pytest -q -n auto

@@ -176,7 +176,9 @@ DELICATE = {
     "a floor": lambda x: x.clamp(min=1e-5).log(),
     "log of softmax": lambda x: (x * 3).softmax(-1).log(),
     "a norm": lambda x: F.normalize((x - 2).relu()),
-    "RMS": lambda x: x * (x.square().mean(-1, True) * 1e-3 + 1e-6).rsqrt(),
+    "RMS": lambda x: (
+        (y := x * 1.3 ** TABLE[:20, None]) * (y.square().mean(-1, True) + 1e-6).rsqrt()
+    ),
     "an index": lambda x: TABLE[(x.abs() * 9 + 1).long()],
     "tiny logits": lambda x: (x * 1e-7).softmax(-1),
 }

@@ -58,9 +58,14 @@ def delicate(
     """
     uses = Counter([*outputs, *(x for op in operations for x in op.reads)])
     purposes: dict[Node, str] = {}
+    quotients = {
+        x.result for x in operations if not x.kind and x.result.op == ops.Elementwise("divide")
+    }
     for op in reversed(operations):
         if op.kind in ("CONVOLUTION", "FULLY_CONNECTED"):
             continue
+        if op.kind == "MUL" and not quotients.isdisjoint(op.reads):
+            yield op, "it multiplies by a quotient, which magnifies any rounding"
         if op.kind is None and (found := _delicate_operand(op.result)):
             purposes[found[0]], uses[found[0]] = found[1], 0
         if op.result not in purposes or uses[op.result] > 0:
