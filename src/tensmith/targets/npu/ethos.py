@@ -118,7 +118,7 @@ def _config_path(given: str | os.PathLike[str] | None) -> Path:
         package = importlib.util.find_spec("ethosu")
         assert package and package.submodule_search_locations
         return Path(package.submodule_search_locations[0], "config_files", _OWN_CONFIG)
-    if not isinstance(given, str | os.PathLike) or Path(given).suffix != ".ini":
+    if not isinstance(given, str | os.PathLike):
         raise TensmithError(f"Vela's config must be the path of an .ini file, got {given!r}")
     return Path(given).absolute()
 
