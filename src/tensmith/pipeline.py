@@ -131,7 +131,7 @@ def generate(
     """A variant for each of the target's instruction sets that the model has a use for."""
     dump, target, recipe = dump or Dump(None), options.target, options.recipe
     ends = interface.plain_ends(graph) if recipe.int8_ends else {}
-    scales = choose_scales(graph, recipe.profiles, ends)
+    scales = choose_scales(graph, recipe.profiles, ends) if ends else {}
     coded_inputs = {x: scales[n] for n, x in enumerate(graph.inputs) if n in scales}
     weights, variants, manifests = Weights(), list[Variant](), list[Manifest]()
     isas = list(target.isas)

@@ -5,11 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tensmith.errors import TensmithError
 from tensmith.profiler import tree
 from tensmith.profiler.roofline import Roofline
 from tensmith.profiler.summary import Entry
-from tensmith.runtime.files import replacing
+from tensmith.runtime.files import write_together
 
 
 def write_page(
@@ -21,11 +20,7 @@ def write_page(
     page, script = (folder.joinpath(name).read_text("utf-8") for name in ("page.html", "page.js"))
     # Without a "<", no name can end the element that holds it. The script shows names only as text.
     text = json.dumps(data).replace("<", "\\u003c")
-    try:
-        with replacing(path) as file:
-            file.write(page.replace("/*script*/", script).replace("/*data*/", text).encode())
-    except OSError as error:
-        raise TensmithError(f"cannot write {str(path)!r}: {error.strerror}") from None
+    write_together({path: page.replace("/*script*/", script).replace("/*data*/", text).encode()})
 
 
 def _as_json(entry: Entry, depth: int | None) -> dict[str, Any]:

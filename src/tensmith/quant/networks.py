@@ -54,10 +54,11 @@ def quantise_networks(
         if x.data is not None:
             x.data = np.asarray((np.rint(x.data / x.step) + x.zero).clip(-128, 127), INT8)
     products = [op for op in operators if op.kind in PRODUCTS and op.source]
-    uses = Counter(map(_fingerprint, products))
-    for op, is_shared in [(op, uses[_fingerprint(op)] > 1) for op in products]:
+    fingerprints = list(map(_fingerprint, products))
+    uses = Counter(fingerprints)
+    for op, fingerprint in zip(products, fingerprints, strict=True):
         by_channel = scales_linear_by_channel or op.kind != "FULLY_CONNECTED"
-        _quantise_product(op, seen, by_channel, is_shared)
+        _quantise_product(op, seen, by_channel, is_shared=uses[fingerprint] > 1)
 
 
 def _families(networks: Iterable[Network]) -> dict[Tensor, list[Tensor]]:

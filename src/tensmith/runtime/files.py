@@ -5,7 +5,7 @@ import errno
 import mmap
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -54,6 +54,19 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         with contextlib.suppress(OSError):
             partial.unlink()
         raise
+
+
+def write_together(files: Mapping[Path, bytes]) -> None:
+    """None takes its place until all are on the disk."""
+    try:
+        with contextlib.ExitStack() as stack:
+            for path, data in files.items():
+                file = stack.enter_context(replacing(path))
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+    except OSError as error:
+        raise TensmithError(f"cannot write {str(path)!r}: {error.strerror}") from None
 
 
 def check_writable(path: Path) -> None:

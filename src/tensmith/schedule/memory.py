@@ -4,7 +4,7 @@ The packing is found for typical sizes. What is kept of it is which buffer lies 
 with dynamic sizes the offsets are computed for each call, and memory follows the size in use.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -65,6 +65,15 @@ def plan_arena(lifetimes: Mapping[Key, Lifetime]) -> Arena[Key]:
         maxima,
         max((sum(bounds(sizes[n])[1] for n in numbers) for numbers in live.values()), default=0),
     )
+
+
+def fullest(lifetimes: Mapping[Key, Lifetime]) -> list[Key]:
+    """The buffers that are live when the most bytes are, at the largest sizes."""
+    loads = Counter[int]()
+    for span in lifetimes.values():
+        loads.update(dict.fromkeys(range(span.first, span.last + 1), bounds(span.bytes)[1]))
+    moment = max(loads, key=loads.__getitem__, default=0)
+    return [key for key, span in lifetimes.items() if span.first <= moment <= span.last]
 
 
 def _pack(sizes: list[int], spans: list[Lifetime], rivals: list[set[int]]) -> dict[int, int]:

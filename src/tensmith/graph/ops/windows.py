@@ -36,6 +36,11 @@ class Window:
         """How many elements lie under the window along each axis, the skipped ones included."""
         return tuple((n - 1) * gap + 1 for n, gap in zip(self.size, self.dilation, strict=True))
 
+    def with_axes(self, count: int) -> "Window":
+        """The same window, with an extent of 1 along new first axes."""
+        ones = (1,) * (count - len(self.size))
+        return Window(ones + self.size, ones + self.stride, ones + self.dilation)
+
     def positions(self, operand: Shape) -> Shape:
         """How many places the window takes along each axis that it slides over."""
         require(len(operand) == 2 + len(self.size), "the window must cover all but two axes")

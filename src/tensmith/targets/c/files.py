@@ -1,14 +1,13 @@
 """Writes the files of the C interface, all of them or none."""
 
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from pathlib import Path
 
 from tensmith.core.dtypes import Array
 from tensmith.core.units import spell_bytes
 from tensmith.errors import TensmithError
-from tensmith.runtime.files import check_writable, replacing
+from tensmith.runtime.files import check_writable, write_together
 from tensmith.runtime.signature import bind_sizes
 from tensmith.targets.c.footprint import Footprint, fit
 from tensmith.targets.c.header import header, vector_header
@@ -88,20 +87,7 @@ def write_c(
         contents.append(
             vector_header(signature, bind_sizes(model.manifest, shapes), vector).encode()
         )
-    _write_together(dict(zip(paths, contents, strict=True)))
+    write_together(dict(zip(paths, contents, strict=True)))
     if vector is None and _start_of(_vector_path(path), _MARKS[2]) == _MARKS[2]:
         _vector_path(path).unlink()  # It is that of the model which has just been replaced.
     return footprint
-
-
-def _write_together(files: Mapping[Path, bytes]) -> None:
-    """None takes its place until all are on the disk."""
-    try:
-        with ExitStack() as stack:
-            for path, data in files.items():
-                file = stack.enter_context(replacing(path))
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-    except OSError as error:
-        raise TensmithError(f"cannot write {str(path)!r}: {error.strerror}") from None

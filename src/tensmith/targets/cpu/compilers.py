@@ -15,7 +15,7 @@ from tensmith.runtime import host
 from tensmith.targets.cpu.target import Target
 
 _BASELINES = {"x86_64": "-march=x86-64", "aarch64": "-march=armv8-a"}
-_ZIG_SYSTEMS = {"linux": "linux-gnu.2.17", "darwin": "macos", "freestanding": "freestanding-eabihf"}
+_ZIG_SYSTEMS = {"linux": "linux-gnu.2.17", "freestanding": "freestanding-eabihf"}
 INSTALL_ADVICE = "install gcc or clang, or run: pip install ziglang"
 
 

@@ -5,19 +5,17 @@ from collections.abc import Iterator
 
 from tensmith.core.symbolic import bounds
 from tensmith.kernel import ir
+from tensmith.schedule.memory import fullest
 from tensmith.targets.cpu.storage import Storage, lifetimes_in
 
 
 def at_peak(program: ir.Program, storage: Storage) -> Iterator[tuple[int, str]]:
     """The bytes and a description of each tensor in the arena, and of the largest scratch."""
-    lifetimes, loads = lifetimes_in(program), Counter[int]()
-    for span in lifetimes.values():
-        loads.update(dict.fromkeys(range(span.first, span.last + 1), bounds(span.bytes)[1]))
-    for moment, _ in loads.most_common(1):
-        for buffer, span in lifetimes.items():
-            if span.first <= moment <= span.last:
-                writers = [kernel for kernel in program.kernels if buffer in kernel.buffers]
-                yield bounds(span.bytes)[1], f"{buffer.dtype} result of {_writer(writers, buffer)}"
+    lifetimes = lifetimes_in(program)
+    for buffer in fullest(lifetimes):
+        writers = [kernel for kernel in program.kernels if buffer in kernel.buffers]
+        size = bounds(lifetimes[buffer].bytes)[1]
+        yield size, f"{buffer.dtype} result of {_writer(writers, buffer)}"
     sizes = {
         kernel: sum(bounds(buffer.bytes)[1] for buffer in offsets)
         for kernel, offsets in storage.scratch_offsets.items()

@@ -1,7 +1,7 @@
 """The `.pte` file: a header, the program as a FlatBuffer, and then segments of data."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -145,3 +145,11 @@ def parse(data: memoryview, name: str) -> Program:
         if len(segments[-1]) < place["size"]:
             raise Damaged("it is truncated")
     return Program(root, segments)
+
+
+def spec_tables(specs: Mapping[str, str]) -> list[Table]:
+    return [{"key": key, "value": text.encode(errors="replace")} for key, text in specs.items()]
+
+
+def specs_of(delegate: Table) -> dict[str, str]:
+    return {x["key"]: bytes(x["value"]).decode(errors="replace") for x in delegate["specs"]}

@@ -8,8 +8,14 @@ from typing import Any
 import numpy as np
 
 from tensmith.core.dtypes import Array, DType
-from tensmith.schedule.memory import Lifetime, plan_arena
-from tensmith.targets.executorch.container import IN_SEGMENT, SCALAR_TYPES, Program, padded
+from tensmith.schedule.memory import Lifetime, fullest, plan_arena
+from tensmith.targets.executorch.container import (
+    IN_SEGMENT,
+    SCALAR_TYPES,
+    Program,
+    padded,
+    spec_tables,
+)
 from tensmith.targets.executorch.flat import Table
 
 
@@ -90,12 +96,7 @@ class PlanBuilder:
 
     def at_peak(self) -> Iterator[tuple[int, str]]:
         """The bytes and the label of each tensor in the arena when that is at its fullest."""
-        moments = (
-            [x for x, span in self._lifetimes.items() if span.first <= moment <= span.last]
-            for moment in range(len(self._instructions) + 1)
-        )
-        fullest = max(moments, key=lambda live: sum(x.bytes for x in live))
-        return ((x.bytes, x.label) for x in fullest)
+        return ((x.bytes, x.label) for x in fullest(self._lifetimes))
 
     def _instruct(self, kind: str, index: int, arguments: Sequence[Any]) -> None:
         numbers = list(map(self._value, arguments))
@@ -121,10 +122,6 @@ class PlanBuilder:
             value = ("Null", {}) if x is None else _number(x)
         self._values.append(value)
         return len(self._values) - 1
-
-
-def spec_tables(specs: Mapping[str, str]) -> list[Table]:
-    return [{"key": key, "value": text.encode(errors="replace")} for key, text in specs.items()]
 
 
 def _number(x: object) -> tuple[str, Table]:

@@ -82,7 +82,7 @@ class _Site:
     def call(self, name: str, *arguments: Any, out: Tensor | None = None) -> Tensor:
         """By default, the result has the node's type."""
         out = out or self.new()
-        self.plan.call(name if "::" in name else f"aten::{name}", arguments, out)
+        self.plan.call(f"aten::{name}", arguments, out)
         return out
 
     def apply(self, function: str, *operands: Tensor, dtype: DType | None = None) -> Tensor:
@@ -197,8 +197,7 @@ def _as_image(window: ops.Window, x: Tensor) -> tuple[ops.Window, Tensor]:
     if len(window.size) > 2 or x.dtype not in FLOATS:
         raise NotPortable("the portable kernels slide windows over floats, in one axis or two")
     ones = (1,) * (2 - len(window.size))
-    flat = ops.Window(*(ones + sides for sides in (window.size, window.stride, window.dilation)))
-    return flat, x.reshaped(*x.shape[:2], *ones, *x.shape[2:])
+    return window.with_axes(2), x.reshaped(*x.shape[:2], *ones, *x.shape[2:])
 
 
 def _convolution(at: _Site, op: ops.Conv, x: Tensor, weights: Tensor) -> Tensor:

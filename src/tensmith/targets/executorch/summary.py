@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tensmith.errors import TensmithError
 from tensmith.runtime.files import mapped
-from tensmith.targets.executorch.container import SCALAR_TYPES, Program, entry, parse
+from tensmith.targets.executorch.container import SCALAR_TYPES, Program, entry, parse, specs_of
 from tensmith.targets.executorch.flat import Damaged, Table
 
 _DTYPES = {number: name for name, number in SCALAR_TYPES.items()}
@@ -69,14 +69,7 @@ def summarise(program: Program) -> Summary:
 
 def _plan(program: Program, plan: Table) -> Plan:
     names = [".".join(filter(None, (x["name"], x["overload"]))) for x in plan["operators"]]
-    delegates = [
-        Delegate(
-            x["id"],
-            len(program.payload(x)),
-            {spec["key"]: bytes(spec["value"]).decode(errors="replace") for spec in x["specs"]},
-        )
-        for x in plan["delegates"]
-    ]
+    delegates = [Delegate(x["id"], len(program.payload(x)), specs_of(x)) for x in plan["delegates"]]
     instructions = []
     for kind, call in (x["call"] for chain in plan["chains"] for x in chain["instructions"]):
         for number in call.get("arguments", ()):

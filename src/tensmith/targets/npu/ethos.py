@@ -40,7 +40,7 @@ class Vela:
     def __init__(self, target: str, settings: Settings) -> None:
         require("ethosu", "npu", f"compiling for {target}")
         system, mode = _DEFAULTS[target.split("-")[1]]
-        self._settings, self._target = settings, target
+        self._settings = settings
         self._system, self._mode = settings.system_config or system, settings.memory_mode or mode
         path = _config_path(settings.vela_config)
         self._config = _read_config(

@@ -9,7 +9,7 @@ from pathlib import Path
 from tensmith.core.origin import Problem, tabulate
 from tensmith.errors import TensmithError
 from tensmith.extras import require
-from tensmith.runtime.files import check_writable, replacing
+from tensmith.runtime.files import check_writable, write_together
 from tensmith.targets.budget import Memory, check_fit
 from tensmith.targets.executorch import container
 from tensmith.targets.executorch.container import Program
@@ -73,7 +73,7 @@ def write_for_npu(model: Delegated, names: Sequence[str], request: Request) -> R
     if request.path.suffix == ".tflite":
         data = _whole_network(model, names)
         check_fit(request.npu.name, request.memory, Memory(0, len(data)), len(data), ())
-        _write(request.path, data)
+        write_together({request.path: data})
         return None
     program, peak = deferred_program(model.partition, model.ends, request.npu.name)
     return _write_program(program, request, vendor, peak, model.partition.left_on_cpu)
@@ -150,7 +150,7 @@ def _write_program(
     peak = [*peak, (scratch, "scratch of the NPU"), (fast_scratch, "fast scratch of the NPU")]
     weights, needed = sum(map(len, program.segments)), Memory(report.ram, report.flash)
     check_fit(request.npu.name, has, needed, weights, peak, is_partial=not vendor)
-    _write(request.path, data)
+    write_together({request.path: data})
     return report
 
 
@@ -163,11 +163,3 @@ def _to_finish(request: Request) -> str:
     return (
         f"It is deferred, and does not run on a board. Finish it: {command} --delegate -o final.pte"
     )
-
-
-def _write(path: Path, data: bytes) -> None:
-    try:
-        with replacing(path) as file:
-            file.write(data)
-    except OSError as error:
-        raise TensmithError(f"cannot write {str(path)!r}: {error.strerror}") from None

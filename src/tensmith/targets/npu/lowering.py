@@ -202,10 +202,7 @@ def _image_shape(x: Node) -> tuple[Any, ...]:
 def _windowed(r: _Region, op: Operation, fill: float) -> tuple[Tensor, ops.Window, dict[str, Any]]:
     """The image, with any padding that TFLite has no name for; the window; and their options."""
     x, given = r.image(op.operands[0]), op.settings["window"]
-    missing = 2 - len(given.size)
-    window = ops.Window(
-        *((1,) * missing + sides for sides in (given.size, given.stride, given.dilation))
-    )
+    window, missing = given.with_axes(2), 2 - len(given.size)
     margins, same, counts = [], [], _image_shape(op.result)[1:3]
     for axis, (before, _) in enumerate(((0, 0),) * missing + op.settings["margins"]):
         extent, reach, stride = x.shape[1 + axis], window.reach[axis], window.stride[axis]

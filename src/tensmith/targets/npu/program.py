@@ -12,8 +12,14 @@ from tensmith.core.origin import Problem, tabulate
 from tensmith.errors import TensmithError
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
-from tensmith.targets.executorch.container import IN_SEGMENT, SCALAR_TYPES, Program
-from tensmith.targets.executorch.plan import PlanBuilder, Tensor, spec_tables
+from tensmith.targets.executorch.container import (
+    IN_SEGMENT,
+    SCALAR_TYPES,
+    Program,
+    spec_tables,
+    specs_of,
+)
+from tensmith.targets.executorch.plan import PlanBuilder, Tensor
 from tensmith.targets.executorch.portable import NotPortable, write_coding, write_node
 from tensmith.targets.npu.network import Network
 from tensmith.targets.npu.partition import Partition
@@ -50,7 +56,7 @@ def deferred_program(
 
 def check_deferred(program: Program, name: str, target: str) -> None:
     for delegate in (x for plan in program.root["plans"] for x in plan["delegates"]):
-        specs = {x["key"]: bytes(x["value"]).decode(errors="replace") for x in delegate["specs"]}
+        specs = specs_of(delegate)
         if (delegate["id"], delegate["payload"]["location"]) != (DEFERRED, IN_SEGMENT):
             raise TensmithError(f"{name} is not deferred: it has a delegate {delegate['id']!r}")
         if specs.get("target") != target:
