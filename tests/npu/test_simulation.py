@@ -51,6 +51,8 @@ def test_a_keyword_spotter(target, tmp_path):
     for inputs in (sound() for _ in range(5)):
         assert_equals_litert(fast, inputs, tmp_path)
         assert relative(fast(*inputs), model(*inputs)) < 0.1
+    if target != "imxrt700":
+        fast.save(tmp_path / "m.pte")  # Vela must take all that the rules allow.
 
 
 @pytest.mark.needs("c++")
