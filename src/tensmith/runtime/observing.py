@@ -28,6 +28,7 @@ class Workload:
     costs: Sequence[Cost]
     threads: int
     weight_bytes: int
+    gpu: str = ""  # the name of the one that it runs on, if any
 
 
 class Timing(NamedTuple):
