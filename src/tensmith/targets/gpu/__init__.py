@@ -1,0 +1,1 @@
+"""Triton kernels, and calls of the vendor's libraries through PyTorch."""

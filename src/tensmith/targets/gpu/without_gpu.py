@@ -1,0 +1,189 @@
+"""Compiles a `triton.jit` function for a GPU that is not there, or runs it in NumPy.
+
+Triton decides between compiling and interpreting once, as it is imported, and its interpreter
+works by patching `triton.language`. Here each job sets up what it needs and puts it back, so one
+process can do both. Every use of Triton's private names is in this file.
+"""
+
+import functools
+import inspect
+import re
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from tensmith.core.dtypes import BFLOAT16, FLOAT32, UINT16, Array
+from tensmith.errors import TensmithError
+
+_PATCHING = threading.RLock()
+# Python lets an object change its class only to one with the same first base.
+_COMPILABLE = type("Compilable", (InterpretedFunction, JITFunction), {})
+
+# The interpreter has none of libdevice.
+_LIBDEVICE: dict[str, Callable[..., Any]] = {
+    "atan": np.arctan,
+    "exp": np.exp,
+    "fmod": np.fmod,
+    "nearbyint": np.rint,
+    "tanh": np.tanh,
+}
+# What the interpreter replaces in `triton.language.core` without keeping the original.
+_REPLACED = (
+    *("range", "static_range", "static_assert", "static_print", "reduce", "associative_scan"),
+    *("multiple_of", "max_contiguous", "max_constancy"),
+)
+
+
+def wants_interpreter() -> bool:
+    """Whether TRITON_INTERPRET is set now."""
+    return bool(triton.knobs.runtime.interpret)
+
+
+def parse_target(name: str) -> Any:
+    """Triton's `GPUTarget` for a name such as "cuda:90" or "hip:gfx942"."""
+    if match := re.fullmatch(r"cuda:([1-9][0-9]{1,2})", name):
+        return GPUTarget("cuda", int(match[1]), 32)
+    if match := re.fullmatch(r"hip:(gfx([1-9][0-9]?)[0-9a-f]{2})", name):
+        return GPUTarget("hip", match[1], 32 if int(match[2]) >= 10 else 64)
+    raise TensmithError(
+        "a GPU is named by its compute capability, as in cuda:90, or by its architecture, "
+        f"as in hip:gfx942; got {name!r}"
+    )
+
+
+def compile_for(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], target: str) -> Any:
+    """Triton's compiled kernel, specialised to these arguments as a launch would be."""
+    gpu = parse_target(target)
+    with _compiling([fn, *args, *kwargs.values()]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")
+        backend = make_backend(gpu)
+        kwargs = {"debug": bool(fn.debug), **kwargs}
+        bind = create_function_from_signature(fn.signature, fn.params, backend)
+        bound, specialisation, rest = bind(*args, **kwargs)
+        options, *signature = fn._pack_args(backend, kwargs, bound, specialisation, rest)
+        return triton.compile(ASTSource(fn, *signature), target=gpu, options=vars(options))
+
+
+def interpret(fn: Any, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Does what `fn[grid](*args, **kwargs)` does, in Triton's interpreter."""
+    with _interpreting():
+        _interpreted(fn).run(*args, grid=grid, warmup=False, **kwargs)
+
+
+@contextmanager
+def _compiling(roots: Iterable[Any]) -> Iterator[None]:
+    """Functions made for the interpreter turn into compilable ones, wherever they are held."""
+    with _PATCHING, triton.knobs.runtime.scope(), ExitStack() as undo:
+        triton.knobs.runtime.interpret = False
+        _unpatch_core()
+        for fn in _interpreted_functions(roots):
+            twin = vars(fn).get("_twin") or JITFunction(fn.fn, **fn.kwargs)
+            fn._twin = twin
+            if getattr(tl.standard, fn.__name__, None) is fn and hasattr(tl.tensor, fn.__name__):
+                _patch(undo, tl.tensor, fn.__name__, fn)  # for `x.sum()`
+            _patch(undo, fn, "__dict__", vars(twin))
+            _patch(undo, fn, "__class__", _COMPILABLE)
+        yield
+
+
+def _interpreted_functions(roots: Iterable[Any]) -> list[Any]:
+    """Those of Triton's own library, and those that the roots may call."""
+    library = [x for name, x in list(sys.modules.items()) if name.startswith("triton.language")]
+    pending = [*roots, *(x for module in library for x in vars(module).values())]
+    found: dict[int, Any] = {}
+    for value in pending:  # which grows meanwhile
+        if isinstance(value, InterpretedFunction | JITFunction) and id(value) not in found:
+            found[id(value)] = value
+            code, names = value.fn, value.fn.__code__.co_names
+            named = [code.__globals__.get(name) for name in names]
+            named += [
+                *(code.__defaults__ or ()),
+                *(x.cell_contents for x in code.__closure__ or ()),
+            ]
+            pending += named
+            pending += [vars(x).get(name) for x in named if inspect.ismodule(x) for name in names]
+    return [fn for fn in found.values() if isinstance(fn, InterpretedFunction)]
+
+
+def _unpatch_core() -> None:
+    """Triton's own launches in its interpreter leave this module patched."""
+    for name, value in list(vars(tl.core).items()):
+        if inspect.isfunction(value) and "member" in (value.__kwdefaults__ or ()):
+            setattr(tl.core, name, (value.__kwdefaults__ or {})["member"])
+    for name in _REPLACED:
+        setattr(tl.core, name, getattr(tl, name))
+
+
+@contextmanager
+def _interpreting() -> Iterator[None]:
+    def call(fn: Any, *args: Any, **kwargs: Any) -> Any:
+        return _interpreted(fn).rewrite()(*args, **kwargs)
+
+    def bind(fn: Any, tensor: Any, owner: Any = None) -> Any:
+        return fn if tensor is None else functools.partial(fn, tensor)
+
+    with _PATCHING, np.errstate(all="ignore"), warnings.catch_warnings(), ExitStack() as undo:
+        warnings.filterwarnings("ignore", "All-NaN")
+        for space in (tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base):
+            undo.callback(_restore, space, dict(vars(space)))
+        interpreter._patch_lang(tl.sum.fn)  # once, and not at each call of a helper
+        _patch(undo, InterpretedFunction, "__call__", call)
+        _patch(undo, JITFunction, "__call__", call)
+        _patch(undo, JITFunction, "__get__", bind)
+        convert = functools.partial(_convert_float, interpreter._convert_float)
+        _patch(undo, interpreter, "_convert_float", convert)
+        for name, meaning in _LIBDEVICE.items():
+            _patch(undo, libdevice, name, functools.partial(_in_numpy, meaning))
+        yield
+
+
+def _interpreted(fn: Any) -> Any:
+    if isinstance(fn, InterpretedFunction):
+        return fn
+    if "_twin" not in vars(fn):
+        fn._twin = InterpretedFunction(fn.fn)
+    return fn._twin
+
+
+def _convert_float(others: Any, x: Array, source: Any, target: Any, rounding: Any) -> Any:
+    """The interpreter truncates to bfloat16, where a GPU rounds to the nearest."""
+    if (source, target, rounding) == (tl.float32, tl.bfloat16, None):
+        return x.astype(BFLOAT16).view(UINT16)
+    if (source, target) == (tl.bfloat16, tl.float32):
+        return x.view(BFLOAT16).astype(FLOAT32)
+    return others(x, source, target, rounding)
+
+
+def _in_numpy(meaning: Callable[..., Any], *operands: Any) -> Any:
+    tensors = tl.broadcast(*operands) if len(operands) == 2 else operands
+    data = meaning(*(x.handle.data for x in tensors))
+    return tl.tensor(interpreter.TensorHandle(data, tensors[0].dtype), tensors[0].type)
+
+
+def _patch(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
+    if hasattr(owner, name):
+        undo.callback(setattr, owner, name, getattr(owner, name))
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, value)
+
+
+def _restore(space: Any, members: Mapping[str, Any]) -> None:
+    for name, value in list(vars(space).items()):
+        if name not in members:
+            delattr(space, name)
+        elif value is not members[name]:
+            setattr(space, name, members[name])
