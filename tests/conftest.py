@@ -33,3 +33,5 @@ def pytest_runtest_setup(item):
         if missing := [name for name in mark.args if not shutil.which(name)]:
             stop = pytest.fail if item.config.getoption("--require-programs") else pytest.skip
             stop(f"needs {' and '.join(missing)}, which .ci/run installs")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")

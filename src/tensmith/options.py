@@ -20,3 +20,4 @@ class Options:
     recipe: Recipe = field(default_factory=Recipe)
     npu: Npu | None = None  # With one, `target` is what simulates it.
     requires_full_delegation: bool = False
+    gpu: bool = False  # With one, `target` and `threads` have no effect.

@@ -45,6 +45,10 @@ def add_deployment(command: argparse.ArgumentParser) -> None:
 
 
 def read_deployment(arguments: argparse.Namespace) -> Deployment:
+    from tensmith.targets.choice import GPU, GPU_HAS_NO_FILE
+
+    if arguments.target == GPU:
+        raise TensmithError(GPU_HAS_NO_FILE)
     is_tflite = arguments.output is not None and arguments.output.suffix == ".tflite"
     delegate = arguments.delegate or is_tflite
     for name in ("require_full_delegation", "deferred", *_VELA_OPTIONS):

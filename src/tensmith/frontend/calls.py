@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import Parameter, Signature
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tensmith.errors import TensmithError
 from tensmith.frontend.trees import Structure, flatten
 
+CPU = torch.device("cpu")
 _ANYTHING = Signature(
     [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)]
 )
@@ -23,6 +24,7 @@ class Call:
     positional: int  # how many of those, from the first, are passed by position
     tensors: Sequence[Tensor]
     keywords: Sequence[str] = ()  # in the order that they were given
+    device: torch.device = CPU  # of the tensors
 
     @property
     def order(self) -> list[str]:
@@ -57,16 +59,37 @@ def bind(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -
             named |= value if kind is Parameter.VAR_KEYWORD else {name: value}
     tensors: list[Tensor] = []
     call = Call(flatten(named, tensors, "argument"), len(bound.args), tensors, tuple(kwargs))
-    for number, tensor in enumerate(tensors):
-        if not is_ordinary(tensor):
-            name = list(call.arguments.tensor_names(""))[number]
+    return call if all(map(is_ordinary, tensors)) else replace(call, device=_gpu_of(call))
+
+
+def _gpu_of(call: Call) -> torch.device:
+    """The one that holds the tensors. As in eager, one with no axes may stay on the CPU."""
+    named = list(zip(call.arguments.tensor_names(""), call.tensors, strict=True))
+    for name, tensor in named:
+        if not (_is_dense(tensor) and (tensor.is_cpu or tensor.is_cuda)):
             kind_name = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
+            place = "the CPU" if tensor.is_cpu else "the CPU or a GPU"
             raise TensmithError(
-                f"argument {name} must be a dense tensor on the CPU, "
+                f"argument {name} must be a dense tensor on {place}, "
                 f"but is a {kind_name} tensor on {tensor.device}"
             )
-    return call
+    first, device = next((name, tensor.device) for name, tensor in named if tensor.is_cuda)
+    for name, tensor in named:
+        if tensor.device != device and (tensor.ndim or tensor.is_cuda):
+            raise mixed_devices(f"argument {name}", tensor.device, f"argument {first}", device)
+    return device
+
+
+def mixed_devices(one: str, here: torch.device, other: str, there: torch.device) -> TensmithError:
+    return TensmithError(
+        f"{one} is on {here}, but {other} is on {there}: "
+        "move the model and its arguments to one device"
+    )
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
+    return tensor.is_cpu and _is_dense(tensor)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested

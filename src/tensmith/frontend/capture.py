@@ -16,7 +16,7 @@ from tensmith.core.origin import Problem
 from tensmith.errors import TensmithError
 from tensmith.frontend import dynamic, internals
 from tensmith.frontend.attributes import hidden_state
-from tensmith.frontend.calls import Call, bind, signature_of
+from tensmith.frontend.calls import Call, bind, mixed_devices, signature_of
 from tensmith.frontend.decompositions import decompositions
 from tensmith.frontend.sightings import Sightings
 from tensmith.frontend.sizes import Range, Sizes, bounded
@@ -49,6 +49,7 @@ class Capture:
     sizes: Sizes
     problems: Sequence[Problem]
     watch: Watch
+    device: torch.device  # of the arguments and the results
 
 
 class _Flat(nn.Module):
@@ -94,10 +95,22 @@ class _Flat(nn.Module):
 def capture_model(
     model: Callable[..., Any], call: Call, axes: dynamic.Axes | None = None
 ) -> Capture:
-    capture, stashes = _capture(model, call, axes or {})
+    try:
+        capture, stashes = _capture(model, call, axes or {})
+    except TensmithError:
+        _blame_devices(model, call)
+        raise
     if stashes and not capture.boundary.state and _remembers(model, call):
         raise hidden_state(" or ".join(stashes))
     return capture
+
+
+def _blame_devices(model: Callable[..., Any], call: Call) -> None:
+    """The likely reason that tracing has failed, in plainer words than the tracer's."""
+    owner = getattr(model, "__self__", model)
+    for name, weight in owner.named_parameters() if isinstance(owner, nn.Module) else ():
+        if weight.device != call.device and "cuda" in (weight.device.type, call.device.type):
+            raise mixed_devices(f"the weight {name}", weight.device, "the input", call.device)
 
 
 def _remembers(model: Callable[..., Any], call: Call) -> bool:
@@ -109,7 +122,7 @@ def _remembers(model: Callable[..., Any], call: Call) -> bool:
             result = model(*args, **kwargs)
         return result
 
-    examples = [torch.empty(x.shape, dtype=x.dtype) for x in call.tensors]
+    examples = [torch.empty(x.shape, dtype=x.dtype, device=call.device) for x in call.tensors]
     boundary = _capture(twice, bind(signature_of(twice), [[examples] * 2], {}), {})[0].boundary
     needed = set(boundary.outputs[: len(boundary.outputs) - len(boundary.updates)])
     for node in reversed(boundary.module.graph.nodes):
@@ -126,7 +139,8 @@ def _capture(
         # New tensors, because export would take one that is passed twice for a single input.
         shapes = dynamic.traced_shapes(axes, call.tensors)
         examples = [
-            torch.empty(n, dtype=x.dtype) for n, x in zip(shapes, call.tensors, strict=True)
+            torch.empty(n, dtype=x.dtype, device=call.device)
+            for n, x in zip(shapes, call.tensors, strict=True)
         ]
         marked = (dynamic.markers(axes, len(examples)),) if axes else None
         try:
@@ -145,7 +159,7 @@ def _capture(
     seen = flat.sightings
     modules = [*flat.children(), *seen.attributes.before]
     watch = Watch(modules, seen.tensors.values(), state=boundary.state, decides=seen.reads_values)
-    capture = Capture(boundary, call.arguments, flat.results(), sizes, problems, watch)
+    capture = Capture(boundary, call.arguments, flat.results(), sizes, problems, watch, call.device)
     return capture, seen.attributes.stashes
 
 
@@ -172,6 +186,14 @@ def capture_program(program: ExportedProgram, given: Call) -> Capture:
         private = private.run_decompositions(decompositions())
     numbers = [list(map(int, tensors)) for tensors in (call.tensors, outputs)]
     boundary = _find_boundary(private, "", call.arguments, *numbers)
+    for name, node in boundary.inputs:
+        traced = node.meta["val"]
+        is_moved = isinstance(traced, Tensor) and traced.ndim and traced.device != given.device
+        if is_moved and "cuda" in (traced.device.type, given.device.type):
+            raise TensmithError(
+                f"the program was exported with {name} on {traced.device}, "
+                f"but the arguments are on {given.device}"
+            )
 
     def range_of(place: tuple[int, int], extent: torch.SymInt) -> Range:
         known = private.range_constraints.get(internals.expression_of(extent))
@@ -180,7 +202,7 @@ def capture_program(program: ExportedProgram, given: Call) -> Capture:
 
     watch = Watch((), (), (program.state_dict, program.constants), boundary.state)
     sizes = _find_sizes(boundary, range_of)
-    return Capture(boundary, call.arguments, results, sizes, problems, watch)
+    return Capture(boundary, call.arguments, results, sizes, problems, watch, given.device)
 
 
 def _find_boundary(

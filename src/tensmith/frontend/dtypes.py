@@ -1,7 +1,9 @@
 """PyTorch's element types and ours, and tensors as arrays."""
 
 import math
+from types import SimpleNamespace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,7 +46,7 @@ def dtype_of(dtype: torch.dtype) -> DType:
 
 def to_array(tensor: Tensor) -> Array:
     if tensor.dtype in _EXOTIC:
-        return to_memory(tensor.detach().resolve_neg()).view(_EXOTIC[tensor.dtype])
+        return to_memory(tensor.detach().resolve_neg().cpu()).view(_EXOTIC[tensor.dtype])
     return tensor.numpy(force=True)
 
 
@@ -62,6 +64,22 @@ def to_memory(tensor: Tensor) -> Array:
         if tensor.is_complex() or tensor.is_neg()
         else tensor.detach().view(plain).numpy()
     )
+
+
+def to_addresses(tensor: Tensor) -> Array:
+    """An array that tells where a tensor's elements are. For one on a GPU, it must not be read."""
+    if tensor.is_cpu:
+        return to_memory(tensor)
+    if not tensor.numel():
+        return np.empty(0)
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "shape": tuple(tensor.shape),
+        "strides": tuple(step * tensor.itemsize for step in tensor.stride()),
+        "typestr": f"|V{tensor.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def laid_out_like(tensor: Tensor, example: Tensor) -> Tensor:

@@ -41,6 +41,11 @@ def import_graph(capture: Capture, distrusted: Sequence[Mapping[Symbol, int]] = 
     importer.import_nodes(capture.boundary.module.graph.nodes)
     if capture.problems:
         raise report([*capture.problems, *importer.problems])
+    for node in capture.boundary.outputs:
+        result = node.meta.get("val")
+        if isinstance(result, Tensor) and result.is_cpu and capture.device.type != "cpu":
+            reason = f"it gives a result on the CPU, and the arguments are on {capture.device}"
+            importer.problems.append(Problem(origin_of(node, capture.boundary.root), reason))
     if importer.problems:
         way_out = "Pass fallback=True to tensmith.compile to leave these to PyTorch."
         raise CannotCompile(f"{report(importer.problems)}\n{way_out}")
@@ -114,8 +119,10 @@ class Importer:
         return self.values.get(node, _LOST)
 
     def _constant(self, name: str, value: object) -> Node:
-        if not isinstance(value, Tensor) or value.layout is not torch.strided or not value.is_cpu:
-            raise Unsupported(f"{name} must be a dense tensor on the CPU")
+        is_dense = isinstance(value, Tensor) and value.layout is torch.strided
+        if not (isinstance(value, Tensor) and is_dense and self._is_at_hand(value)):
+            place = "the CPU" if self.capture.device.type == "cpu" else self.capture.device
+            raise Unsupported(f"{name} must be a dense tensor on {place}")
         g, dtype = self.builder, dtype_of(value.dtype)
         # An expanded tensor is stored once.
         core = value[tuple(slice(1 if step == 0 else None) for step in value.stride())]
@@ -229,9 +236,13 @@ class Importer:
     def _type_of(self, example: object) -> TensorType:
         if not isinstance(example, Tensor) or example.layout is not torch.strided:
             raise Unsupported("only dense tensors are supported")
-        if example.device.type != "cpu":
+        if not self._is_at_hand(example):
             raise Unsupported(f"it gives a tensor on {example.device}")
         return TensorType(dtype_of(example.dtype), tuple(map(self.sizes.size, example.shape)))
+
+    def _is_at_hand(self, tensor: Tensor) -> bool:
+        """What a model for a GPU computes on the CPU is computed on the GPU too."""
+        return tensor.is_cpu or tensor.device == self.capture.device
 
 
 def _wanted(node: fx.Node) -> set[Any]:

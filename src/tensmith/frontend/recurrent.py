@@ -33,7 +33,7 @@ def _define(kind: str) -> Callable[..., Any]:
     def run(*arguments: Any) -> tuple[Tensor, ...]:
         return tuple(result.contiguous() for result in getattr(torch, kind)(*arguments))
 
-    torch.library.impl(name, "CPU", run)
+    torch.library.impl(name, ("CPU", "CUDA"), run)
     torch.library.register_fake(name, _results_like)
     stand_in: Callable[..., Any] = getattr(torch.ops.tensmith, kind).default
     return stand_in

@@ -37,6 +37,7 @@ def tracing(weights: Iterable[Tensor]) -> Iterator[None]:
         torch.inference_mode(any(weight.is_inference() for weight in weights)),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
     ):
         warnings.filterwarnings("ignore", category=FutureWarning, module="copyreg")
         # PyTorch's own recurrent layers refresh this list when they see stand-ins.

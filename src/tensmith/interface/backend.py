@@ -17,7 +17,7 @@ from tensmith.interface.aliases import Aliases
 from tensmith.interface.compiled import KEPT_BUILDS, CompiledModel, compile
 from tensmith.interface.remarks import warn_caller
 
-_OPTIONS = ("threads", "precision", "passes", "fallback", "dump")
+_OPTIONS = ("threads", "precision", "passes", "fallback", "dump", "target")
 _NEEDS_GRADIENTS = (
     "Tensmith compiles for inference, and this call needs gradients, so it runs in {}. "
     "For compiled code, call the model under torch.no_grad() or torch.inference_mode()."
@@ -116,9 +116,9 @@ class _Runner:
         model, given = self._model_for(arguments), [arguments[number] for number in self.given]
         try:
             self.aliases.check()
-            if torch.is_autocast_enabled("cpu"):
-                raise TensmithError("autocast is on, and would change the types of the results")
             call = bind(model._signature, (given,), {})
+            if torch.is_autocast_enabled(call.device.type):
+                raise TensmithError("autocast is on, and would change the types of the results")
             build = model._serving(call)
         except TensmithError as error:
             if not self.settings["fallback"] or isinstance(error, PassFailed):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from tensmith.errors import TensmithError
 from tensmith.frontend import internals
 from tensmith.frontend.calls import Call
 from tensmith.frontend.capture import Boundary, capture_model, capture_program
-from tensmith.frontend.dtypes import to_array, to_memory, to_tensor
+from tensmith.frontend.dtypes import to_addresses, to_array, to_tensor
 from tensmith.frontend.dynamic import Axes, Axis
 from tensmith.frontend.importer import CannotCompile, import_graph
 from tensmith.frontend.partition import Part, partition
@@ -32,6 +32,7 @@ from tensmith.interface.calibration import Graphs
 from tensmith.interface.comparison import disagreement
 from tensmith.interface.effects import overwrite, undone
 from tensmith.interface.fallback import Mixture
+from tensmith.interface.gpu import build_for_gpu
 from tensmith.interface.precision import Tuner
 from tensmith.interface.remarks import warn_caller
 from tensmith.options import Options
@@ -43,6 +44,9 @@ from tensmith.runtime.instance import refuse_overlap
 from tensmith.runtime.manifest import Step
 from tensmith.targets.cpu.generated import Generated
 from tensmith.targets.cpu.target import Target
+
+if TYPE_CHECKING:
+    from tensmith.targets.gpu.running import GpuExecutable
 
 Shapes = tuple[torch.Size, ...]
 
@@ -77,7 +81,8 @@ class Build:
         if axes and not isinstance(model, ExportedProgram):
             lowest = self.capture.sizes.lowest()
             # Passes and precision change results on purpose, so then the trace is what is compared.
-            is_exact = not options.passes and options.recipe.is_exact
+            # So it is for a GPU, which may not be there.
+            is_exact = not options.passes and options.recipe.is_exact and not options.gpu
             compute = self._compute if is_exact else functools.partial(_interpret, traced.boundary)
             self.distrusted = [at for at in lowest if self._differs(compute, model, call, at)]
             if self.distrusted:
@@ -104,20 +109,14 @@ class Build:
                 ) from None
             parts = partition(capture, self.distrusted)
             mixture = Mixture(capture, parts, self.options)
-            self.left_to_pytorch, self._built = parts.problems, None
+            self.left_to_pytorch = parts.problems
+            self._built: pipeline.Built | None = None
             self.plan: tuple[Step, ...] = tuple(mixture.plan)
             self.source = "\n".join(mixture.sources)
-            self._runner: Mixture | Executable = mixture
+            self._runner: Mixture | Executable | GpuExecutable = mixture
             graphs = [piece.graph for piece in parts.pieces if isinstance(piece, Part)]
         else:
-            names = [name or "output" for name in capture.results.tensor_names("")]
-            names = [f"output.{name}" if name[0].isdigit() else name for name in names]
-            trees = capture.arguments.tree(), capture.results.tree()
-            self._interface = Interface(*trees, names, len(boundary.state), boundary.updates)
-            built = self._build(pipeline.prepare(graph, self.options, dump), self._interface, dump)
-            self._built, self.source = built, built.source
-            self.plan = built.generated.manifest.steps
-            self._runner = Executable(built.artifact, self.options.threads)
+            (self._pack_for_gpu if self.options.gpu else self._pack_for_cpu)(graph, dump)
             graphs = [graph]
         needed = [
             *capture.sizes.conditions(self.distrusted),
@@ -127,6 +126,21 @@ class Build:
         self.sizes_for = functools.lru_cache(1024)(self._sizes_for)
         self.recipe, self.calibration = self.tuner.recipe, self.tuner.calibration
         capture.watch.accept(versions)
+
+    def _pack_for_cpu(self, graph: Graph, dump: Dump) -> None:
+        capture, boundary = self.capture, self.capture.boundary
+        names = [name or "output" for name in capture.results.tensor_names("")]
+        names = [f"output.{name}" if name[0].isdigit() else name for name in names]
+        trees = capture.arguments.tree(), capture.results.tree()
+        self._interface = Interface(*trees, names, len(boundary.state), boundary.updates)
+        built = self._build(pipeline.prepare(graph, self.options, dump), self._interface, dump)
+        self._built, self.source = built, built.source
+        self.plan = built.generated.manifest.steps
+        self._runner = Executable(built.artifact, self.options.threads)
+
+    def _pack_for_gpu(self, graph: Graph, dump: Dump) -> None:
+        self._runner = runner = build_for_gpu(graph, self.options, dump, self.capture.device)
+        self.source, self.plan = runner.module.source, runner.module.steps
 
     def report(self, data: Iterable[Any] | None) -> Report:
         if self.recipe.precision == "fp32" or not isinstance(self._runner, Executable):
@@ -235,7 +249,7 @@ class Build:
         if boundary.updates:
             names, arrays = [name for name, _ in boundary.inputs], [*tensors, *boundary.state]
             with internals.unseen_by_modes():
-                refuse_overlap(names, list(map(to_memory, arrays)), boundary.updates)
+                refuse_overlap(names, list(map(to_addresses, arrays)), boundary.updates)
 
     def run(self, tensors: Sequence[Tensor]) -> Any:
         boundary = self.capture.boundary
@@ -257,7 +271,10 @@ class Build:
         if sizes is None:
             shapes = [tuple(tensor.shape) for tensor in tensors]
             raise TensmithError(f"the model was not exported for inputs of shapes {shapes}")
-        return runner.run(tensors, sizes)
+        if isinstance(runner, Mixture):
+            return runner.run(tensors, sizes)
+        with internals.unseen_by_modes():  # The steps stand for the operators that they call.
+            return runner.run(tensors, sizes)
 
     def _sizes_for(self, shapes: Shapes) -> dict[Symbol, int] | None:
         """The value of each dimension, if this build serves arguments of these shapes."""
@@ -297,12 +314,12 @@ class Build:
         shapes = tuple(torch.Size(evaluate(n, sizes) for n in shape) for shape in expected)
         if any(n < 0 for shape in shapes for n in shape) or self.sizes_for(shapes) is None:
             return False
-        tensors = list(map(_probe, call.tensors, shapes))
+        tensors = [x.to(call.device) for x in map(_probe, call.tensors, shapes)]
         references: list[Tensor] = []
         with (
             undone(self.capture.watch.modules, boundary.state) as state,
             torch.no_grad(),
-            torch.autocast("cpu", enabled=False),
+            torch.autocast(call.device.type, enabled=False),
         ):
             random_state = torch.get_rng_state()
             try:
@@ -328,7 +345,7 @@ def _probe(example: Tensor, shape: torch.Size) -> Tensor:
     """The example cut or repeated to a shape. Noise keeps zeros from hiding a difference."""
     if example.is_meta or not example.numel():
         example = torch.zeros(shape, dtype=example.dtype)
-    probe = example.detach()
+    probe = example.detach().cpu()
     for axis, extent in enumerate(shape):
         probe = probe.index_select(axis, torch.arange(extent) % max(1, probe.shape[axis]))
     if probe.is_floating_point() and probe.numel() and probe.min() == probe.max():

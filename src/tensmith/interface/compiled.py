@@ -23,6 +23,7 @@ from tensmith.interface.accuracy import Report
 from tensmith.interface.build import Build
 from tensmith.interface.effects import overwrite
 from tensmith.interface.exporting import export
+from tensmith.interface.gpu import options_on
 from tensmith.interface.precision import Tuner, recipe_from
 from tensmith.interface.remarks import warn_caller
 from tensmith.options import Options
@@ -31,7 +32,13 @@ from tensmith.runtime.manifest import Step
 from tensmith.runtime.observing import unobserved
 from tensmith.runtime.threads import resolve_threads
 from tensmith.targets.c.footprint import Footprint
-from tensmith.targets.choice import check_for_npu, choose_target
+from tensmith.targets.choice import (
+    GPU,
+    GPU_HAS_NO_FILE,
+    check_for_gpu,
+    check_for_npu,
+    choose_target,
+)
 from tensmith.targets.cpu.compilers import compiler_for, find_compiler
 from tensmith.targets.npu.report import Report as NpuReport
 from tensmith.targets.npu.vendor import Settings
@@ -61,7 +68,7 @@ def compile(
     fallback: bool = False,
     dump: str | os.PathLike[str] | None = None,
 ) -> "CompiledModel":
-    """Compiles a module, a function or an exported program, by default for this CPU.
+    """Compiles a module, a function or an exported program, by default for where its tensors are.
 
     With examples it builds now, and otherwise at the first call.
     """
@@ -84,6 +91,8 @@ def compile(
         check_for_npu(recipe.precision, calibration is not None, bool(fallback))
     elif require_full_delegation:
         raise TensmithError("require_full_delegation needs delegate=True")
+    if target == GPU:
+        check_for_gpu(recipe.precision, recipe.int8_ends)
     options = Options(
         cpu,
         threads,
@@ -93,6 +102,7 @@ def compile(
         recipe,
         npu,
         bool(require_full_delegation),
+        target == GPU,
     )
     compiled = CompiledModel(model, options, dynamic_shapes, Tuner(recipe, calibration, max_error))
     if example_inputs is not None or example_kwargs is not None:
@@ -149,7 +159,7 @@ class CompiledModel:
 
     @property
     def source(self) -> str:
-        """The generated C."""
+        """The generated C, or for a GPU the generated Python."""
         return self._current("source").source
 
     @property
@@ -168,7 +178,7 @@ class CompiledModel:
             return
         if (target := self._options.target).part:
             raise TensmithError(f"{target.name} cannot load a .tsm file: use export('model.c')")
-        build = self._build_for(self._current("file").call)
+        build = self._build_to_write()
         with self._turn, unobserved():
             artifact = build.artifact()
         write_artifact(artifact, path)
@@ -189,7 +199,7 @@ class CompiledModel:
     ) -> Footprint | NpuReport | None:
         """Writes a `.c`, `.so`, `.pte` or `.tflite` file. It tells what a small part needs."""
         settings = Settings(vela_config, system_config, memory_mode)
-        build = self._build_for(self._current("file").call)
+        build = self._build_to_write()
         with TRACING, self._turn, unobserved():
             return export(build, path, ram, flash, test_vector, bool(deferred), settings)
 
@@ -224,6 +234,11 @@ class CompiledModel:
             )
         return self._latest
 
+    def _build_to_write(self) -> Build:
+        if self._options.gpu or self._current("file").options.gpu:
+            raise TensmithError(GPU_HAS_NO_FILE)
+        return self._build_for(self._current("file").call)
+
     def _serving(self, call: Call) -> Build:
         """Sizes that a dynamic build was not traced for get a static build of their own."""
         build = self._build_for(call)
@@ -255,11 +270,11 @@ class CompiledModel:
 
     def _key(self, call: Call, axes: dynamic.Axes) -> tuple[Hashable, ...]:
         if isinstance(self._model, ExportedProgram):  # whose shapes are already decided
-            return (call.arguments,)
+            return call.arguments, call.device
         shapes: list[Any] = [tensor.shape for tensor in call.tensors]
         for number, axis in axes:
             shapes[number] = (*shapes[number][:axis], None, *shapes[number][axis + 1 :])
-        return call.arguments, *shapes, *[tensor.dtype for tensor in call.tensors]
+        return call.arguments, call.device, *shapes, *[tensor.dtype for tensor in call.tensors]
 
     def _find(self, key: Hashable, call: Call, axes: dynamic.Axes) -> Build:
         build = self._builds.get(key)
@@ -278,10 +293,12 @@ class CompiledModel:
     def _add_build(self, key: Hashable, call: Call, axes: dynamic.Axes) -> Build:
         dynamic.check_extents(axes, [tensor.shape for tensor in call.tensors])
         with hooks.around_build(), self._turn:
-            find_compiler()  # before the slow part, like the next
-            compiler_for(self._options.target)
+            options = options_on(call.device, self._options)
+            if not options.gpu:
+                find_compiler()  # before the slow part, like the next
+                compiler_for(options.target)
             pipeline.log.info("Tracing the model")
-            build = Build(self._model, call, axes, self._options, self._tuner)
+            build = Build(self._model, call, axes, options, self._tuner)
             self._signatures_built += key not in self._builds
             self._builds[key] = build
             self._latest = self._latest or build

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx
@@ -10,26 +10,37 @@ from torch import Tensor, fx
 from tensmith import pipeline
 from tensmith.core.symbolic import Symbol, evaluate
 from tensmith.describe import Interface
+from tensmith.dumping import Dump
+from tensmith.frontend import internals
 from tensmith.frontend.capture import Capture
 from tensmith.frontend.dtypes import laid_out_like, to_array, to_tensor
 from tensmith.frontend.partition import Part, Partition
 from tensmith.frontend.problems import origin_of
+from tensmith.interface.gpu import build_for_gpu
 from tensmith.options import Options
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.manifest import Step
+
+if TYPE_CHECKING:
+    from tensmith.targets.gpu.running import GpuExecutable
 
 
 class Mixture:
     def __init__(self, capture: Capture, partition: Partition, options: Options) -> None:
         self.capture, self.pieces = capture, partition.pieces
-        self.executables: dict[int, Executable] = {}
+        self.executables: dict[int, Executable | GpuExecutable] = {}
         self.sources: list[str] = []
         self.plan: list[Step] = []
         self._last_uses: dict[fx.Node, int] = {}
         for number, piece in enumerate(self.pieces):
             reads = piece.inputs if isinstance(piece, Part) else piece.all_input_nodes
             self._last_uses |= dict.fromkeys(reads, number)
-            if isinstance(piece, Part):
+            if isinstance(piece, Part) and options.gpu:
+                on_gpu = build_for_gpu(piece.graph, options, Dump(options.dump), capture.device)
+                self.executables[number] = on_gpu
+                self.sources.append(on_gpu.module.source)
+                self.plan += on_gpu.module.steps
+            elif isinstance(piece, Part):
                 built = pipeline.build(piece.graph, Interface.flat(piece.graph), options)
                 self.executables[number] = Executable(built.artifact, options.threads)
                 self.sources.append(built.source)
@@ -68,13 +79,13 @@ class Mixture:
             args: Any = fx.node.map_arg((node.args, node.kwargs), value_of)
             return node.target(*args[0], **args[1])
 
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with torch.no_grad(), torch.autocast(self.capture.device.type, enabled=False):
             for number, piece in enumerate(self.pieces):
                 if isinstance(piece, Part):
-                    arrays = self.executables[number].run(
-                        [to_array(values[x]) for x in piece.inputs]
+                    results = self._run_part(
+                        number, piece, [values[x] for x in piece.inputs], sizes
                     )
-                    values |= zip(piece.outputs, map(to_tensor, arrays), strict=True)
+                    values |= zip(piece.outputs, results, strict=True)
                     ours.update(piece.outputs)
                 else:
                     values[piece] = call(piece)
@@ -83,3 +94,13 @@ class Mixture:
                         values.pop(node, None)
             # PyTorch's results may be views of the arguments, of the weights or of each other.
             return [value_of(node).clone() for node in boundary.outputs]
+
+    def _run_part(
+        self, number: int, part: Part, tensors: Sequence[Tensor], sizes: Mapping[Symbol, int]
+    ) -> list[Tensor]:
+        executable = self.executables[number]
+        if isinstance(executable, Executable):
+            return list(map(to_tensor, executable.run(list(map(to_array, tensors)))))
+        with internals.unseen_by_modes():
+            results = zip(executable.run(tensors, sizes), part.outputs, strict=True)
+            return [tensor.to(node.meta["val"].device) for tensor, node in results]

@@ -6,12 +6,12 @@ stage that reads it. Stages run in the order of their roots, unless an ordering 
 """
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 from tensmith.core.shapes import Shape
 from tensmith.graph import ops
-from tensmith.graph.ir import Graph, Node
+from tensmith.graph.ir import Graph, Node, Op
 from tensmith.schedule.naming import name_of
 from tensmith.schedule.ordering import Precedence, data_keeps_order
 
@@ -22,6 +22,18 @@ ANCHORS = (ops.PackedMatMul, ops.PackedConv, ops.DepthwiseConv, ops.Pool, ops.At
 _ASSEMBLERS = (ops.Concat, ops.Pad, ops.Scan, ops.Scatter, ops.Order, ops.Control)
 # Bounds the recursion of kernel building, and the C compiler's time for one function.
 _DEPTH_LIMIT = 64
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What a target's kernels can take in. The defaults are a CPU's."""
+
+    assemblers: tuple[type[Op], ...] = _ASSEMBLERS
+    # Such a node costs so little that each stage that reads it computes it.
+    is_free: Callable[[Node], bool] = lambda node: isinstance(node.op, ops.View)
+
+
+_CPU = Rules()
 
 
 @dataclass(frozen=True)
@@ -91,7 +103,9 @@ class _Use:
         )
 
 
-def fuse(graph: Graph, stored: Collection[Node]) -> tuple[list[Stage], Precedence[Stage]]:
+def fuse(
+    graph: Graph, stored: Collection[Node], rules: Rules = _CPU
+) -> tuple[list[Stage], Precedence[Stage]]:
     """The stages in an order that they can run in. Each node of `stored` is the root of one."""
     ordered = graph.ordered_nodes()
     frames, epilogues = _find_row_values(graph), _find_epilogues(graph, stored)
@@ -101,14 +115,14 @@ def fuse(graph: Graph, stored: Collection[Node]) -> tuple[list[Stage], Precedenc
     for node in reversed(graph.nodes):
         readings, followers = uses.pop(node, set()), waiting.pop(node, set())
         readers = {use.stage for use in readings}
-        is_view = isinstance(node.op, ops.View) and node not in stored
-        if isinstance(node.op, ops.Source | ops.Result) or (is_view and not readings):
+        is_free = rules.is_free(node) and node not in stored
+        if isinstance(node.op, ops.Source | ops.Result) or (is_free and not readings):
             for earlier in (*node.operands, *node.after):  # It is no work of its own.
                 waiting[earlier] |= readers | followers
             continue
         fusible = node not in stored and all(use.depth < _DEPTH_LIMIT for use in readings)
-        if not (fusible and is_view and node not in ordered):
-            joins = fusible and _may_join(node, readings, frames, epilogues)
+        if not (fusible and is_free and node not in ordered):
+            joins = fusible and _may_join(node, readings, frames, epilogues, rules)
             if not (joins and _is_on_time(node, next(iter(readers)), followers, precedence)):
                 stages.append(Stage(node))
                 readings = {_Use(stages[-1])}
@@ -117,7 +131,7 @@ def fuse(graph: Graph, stored: Collection[Node]) -> tuple[list[Stage], Precedenc
             stage.nodes.append(node)
             if isinstance(node.op, ANCHORS):
                 stage.anchor = node
-            if node in frames and _sets_frame(node, readings):
+            if node in frames and not is_free and _sets_frame(node, readings):
                 stage.frame = frames[node]
                 stage.per_row.append(node)
                 readings = {replace(use, repeated=False) for use in readings}
@@ -146,14 +160,14 @@ def _sets_frame(node: Node, readings: set[_Use]) -> bool:
 
 
 def _may_join(
-    node: Node, readings: set[_Use], frames: dict[Node, Frame], epilogues: set[Node]
+    node: Node, readings: set[_Use], frames: dict[Node, Frame], epilogues: set[Node], rules: Rules
 ) -> bool:
     if len({(use.stage, use.route) for use in readings}) != 1:
         return False
     stage = next(iter(readings)).stage
-    if isinstance(node.op, ops.View):
+    if rules.is_free(node):
         return True
-    if isinstance(node.op, _ASSEMBLERS) or any(use.in_memory for use in readings):
+    if isinstance(node.op, rules.assemblers) or any(use.in_memory for use in readings):
         return False
     if node in frames and _sets_frame(node, readings):
         frame = frames[node]

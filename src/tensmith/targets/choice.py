@@ -5,21 +5,37 @@ from tensmith.targets.cpu.target import ARCHITECTURES, MICROCONTROLLERS, Target,
 from tensmith.targets.npu.devices import NPUS, Npu
 
 CPUS = ("native", *ARCHITECTURES, *MICROCONTROLLERS)
+GPU = "cuda"  # PyTorch's builds for ROCm call their GPUs so too.
+GPU_HAS_NO_FILE = (
+    "a model for a GPU cannot be written to a file: it calls PyTorch and Triton as it runs, and a "
+    "file must run without them. Compile it in the process that runs it, with tensmith.compile"
+)
 
 
 def choose_target(name: object, delegate: bool) -> tuple[Target, Npu | None]:
     """A model for an NPU runs on this machine too."""
-    if not isinstance(name, str) or name not in (*CPUS, *NPUS):
-        names = ", ".join(dict.fromkeys((*CPUS, *NPUS)))
+    if not isinstance(name, str) or name not in (*CPUS, GPU, *NPUS):
+        names = ", ".join(dict.fromkeys((*CPUS, GPU, *NPUS)))
         raise TensmithError(f"target must be one of {names}, got {name!r}")
     if delegate and name not in NPUS:
         raise TensmithError(f"delegating needs a target with an NPU, not {name}: {', '.join(NPUS)}")
+    if name == GPU:
+        return target_named("native"), None
     if not delegate and name not in CPUS:
         raise TensmithError(
             f"{name} is an NPU: add --delegate (in Python, delegate=True), or build for the CPU "
             "beside it, such as cortex-m55"
         )
     return (target_named("native"), NPUS[name]) if delegate else (target_named(name), None)
+
+
+def check_for_gpu(precision: str, has_int8_ends: bool) -> None:
+    if precision != "fp32" or has_int8_ends:
+        asked = 'io="int8"' if precision == "fp32" else f"the precision {precision}"
+        raise TensmithError(
+            f"{asked} is not supported on a GPU, which computes in the model's own types. For 16 "
+            "bits, convert the model and its arguments with .half() or .bfloat16()"
+        )
 
 
 def check_for_npu(precision: str, has_data: bool, falls_back: bool = False) -> None:

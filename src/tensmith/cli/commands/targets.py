@@ -8,7 +8,7 @@ from tensmith.runtime.threads import resolve_threads
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from tensmith.targets.choice import CPUS
+    from tensmith.targets.choice import CPUS, GPU
     from tensmith.targets.cpu.compilers import find_compiler
     from tensmith.targets.cpu.isa import ISAS, native_isa
     from tensmith.targets.npu.devices import NPUS
@@ -35,5 +35,6 @@ def main(arguments: argparse.Namespace) -> None:
     say()
     say(f"Targets: {', '.join(CPUS)}")
     say(f"With --delegate: {', '.join(NPUS)}")
+    say(f"From Python only: {GPU}")
     say(f"C compiler: {compiler}")
     say(f"Default threads: {threads}")

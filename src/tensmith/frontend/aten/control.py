@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from tensmith.core.dtypes import BOOL, INT64
+from tensmith.core.dtypes import BOOL, INT64, NARROW_FLOATS
 from tensmith.core.terms import Term
 from tensmith.frontend.aten.table import Builder, Operand, imports
 from tensmith.frontend.problems import Unsupported
@@ -25,18 +25,24 @@ def _inside(g: Builder) -> Builder:
     return inner
 
 
+def _is_weight(x: Node) -> bool:
+    """A constant, or a narrow one as the importer widens it."""
+    is_widened = isinstance(x.op, ops.Cast) and x.operands[0].dtype in NARROW_FLOATS and not x.after
+    return isinstance((x.operands[0] if is_widened else x).op, ops.Constant)
+
+
 def _passed(values: Sequence[Any]) -> list[Node]:
     """What an inner graph takes as inputs. It holds constants itself, and so can pack them."""
-    return [x for x in values if isinstance(x, Node) and not isinstance(x.op, ops.Constant)]
+    return [x for x in values if isinstance(x, Node) and not _is_weight(x)]
 
 
 def _receive(inner: Builder, values: Sequence[Any]) -> list[Any]:
     def receive(x: Any) -> Any:
         if not isinstance(x, Node):
             return x
-        return (
-            inner.add(x.op) if isinstance(x.op, ops.Constant) else inner.input("", x.dtype, x.shape)
-        )
+        if not _is_weight(x):
+            return inner.input("", x.dtype, x.shape)
+        return inner.add(x.op, *map(receive, x.operands))
 
     return list(map(receive, values))
 
@@ -101,6 +107,19 @@ def _cell(g: Builder, kind: str, seen: Node, recalled: Node, state: Sequence[Ter
         new = (x[2] + sigmoid(x[0] + h[0]) * h[2]).call("tanh")
         return [new + sigmoid(x[1] + h[1]) * (state[0] - new)]
     return [(x[0] + h[0]).call("tanh") if kind == "rnn_tanh" else (x[0] + h[0]).call("maximum", 0)]
+
+
+def _fused_cell(
+    kind: str, g: Builder, seen: Node, recalled: Node, state: Node, *biases: Any
+) -> Any:
+    """What `nn.LSTMCell` and `nn.GRUCell` are traced to on a GPU."""
+    pairs = zip((seen, recalled), biases, strict=True)
+    seen, recalled = (x if bias is None else g.apply("add", x, bias) for x, bias in pairs)
+    return [term.value for term in _cell(g, kind, seen, recalled, [g.term(state)] * 2)]
+
+
+for _kind in ("lstm", "gru"):
+    imports(f"_thnn_fused_{_kind}_cell")(partial(_fused_cell, _kind))
 
 
 def _run_layer(

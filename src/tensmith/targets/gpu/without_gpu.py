@@ -92,8 +92,9 @@ def _compiling(roots: Iterable[Any]) -> Iterator[None]:
         for fn in _interpreted_functions(roots):
             twin = vars(fn).get("_twin") or JITFunction(fn.fn, **fn.kwargs)
             fn._twin = twin
-            if getattr(tl.standard, fn.__name__, None) is fn and hasattr(tl.tensor, fn.__name__):
-                _patch(undo, tl.tensor, fn.__name__, fn)  # for `x.sum()`
+            name = fn.__name__
+            if getattr(tl.standard, name, None) is fn and hasattr(tl.tensor, name):
+                _patch(undo, tl.tensor, name, fn)  # for `x.sum()`
             _patch(undo, fn, "__dict__", vars(twin))
             _patch(undo, fn, "__class__", _COMPILABLE)
         yield

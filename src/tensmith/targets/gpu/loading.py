@@ -1,0 +1,64 @@
+"""Turns a module's text into Triton functions, and its weights into tensors."""
+
+import hashlib
+import linecache
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensmith.core.dtypes import DType, unsigned
+from tensmith.core.symbolic import Dimension, typical
+from tensmith.targets.gpu.module import Launch, Module, Weight
+from tensmith.targets.gpu.without_gpu import interpret
+
+
+def load(module: Module) -> dict[str, Any]:
+    """The module's globals: `run`, and each kernel under its name."""
+    text = module.source
+    file = f"<tensmith-{hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+    # Triton reads a function's source. An entry without a time is never checked against a file.
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+    names: dict[str, Any] = {"__name__": __name__}
+    exec(compile(text, file, "exec", dont_inherit=True), names)
+    return names
+
+
+def interpreted_run(module: Module, names: dict[str, Any]) -> Callable[..., list[Tensor]]:
+    """`run`, with each launch going to Triton's interpreter."""
+    kernels = {launch.kernel: _Interpreted(names[launch.kernel]) for launch in module.launches}
+    run: Callable[..., list[Tensor]] = type(names["run"])(names["run"].__code__, names | kernels)
+    return run
+
+
+@dataclass(frozen=True)
+class _Interpreted:
+    kernel: Any
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+        return lambda *args, **kwargs: interpret(self.kernel, grid, args, kwargs)
+
+
+def example_arguments(launch: Launch) -> list[Tensor | int]:
+    """What `compile_for` needs, at the sizes that the model was traced with. They hold no data."""
+    return [
+        x.typical
+        if isinstance(x, Dimension)
+        else torch.empty(list(map(typical, x.shape)), dtype=torch_type(x.dtype), device="meta")
+        for x in launch.arguments
+    ]
+
+
+def torch_type(dtype: DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
+def upload(weight: Weight, device: torch.device) -> Tensor:
+    array, order = weight
+    bits = np.array(array.transpose(order), order="C").view(unsigned(array.dtype))
+    tensor = torch.from_numpy(bits).view(torch_type(array.dtype)).to(device)
+    return tensor.permute([order.index(axis) for axis in range(array.ndim)])

@@ -1,0 +1,55 @@
+"""A compiled model for a GPU, as data: the text of a Python module, and what its `run` needs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensmith.core.dtypes import Array
+from tensmith.core.origin import Origin
+from tensmith.core.symbolic import Dimension, Size
+from tensmith.graph.ir import TensorType
+from tensmith.runtime.manifest import Step
+from tensmith.schedule.layout import Order
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One place where `run` launches a kernel. Several may share the kernel."""
+
+    kernel: str
+    arguments: tuple[TensorType | Dimension, ...]
+    options: Mapping[str, object]
+    origins: Mapping[int, Origin]  # by the number, from 1, of each line that loads or stores
+
+
+class Weight(NamedTuple):
+    array: Array
+    order: Order  # of its axes in the GPU's memory
+
+
+class Work(NamedTuple):
+    """Of one step, as `runtime.observing.Cost` lists it."""
+
+    flops: Size
+    bytes: Size
+    weight_bytes: Size
+    bits: int
+
+
+@dataclass(frozen=True)
+class Module:
+    """`run(inputs, weights, sizes, device, lap)` gives the outputs. `lap` follows each step.
+
+    The inputs and the outputs are dense and row-major. If the model can fail, a last output has a
+    flag for each of the `failures`.
+    """
+
+    source: str
+    inputs: tuple[tuple[str, TensorType], ...]
+    dimensions: tuple[Dimension, ...]
+    weights: tuple[Weight, ...]
+    failures: tuple[str, ...]
+    launches: tuple[Launch, ...]
+    steps: tuple[Step, ...]
+    work: tuple[Work, ...]
+    is_static: bool  # Every call launches the same work, so a CUDA graph can hold it.

@@ -1,0 +1,62 @@
+"""Runs a static model as one CUDA graph, and times a model's steps on the device."""
+
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CAPTURING = threading.Lock()  # PyTorch allows one capture at a time.
+
+
+class Replay:
+    """A graph reads and writes fixed addresses, so calls take turns, and copy in and out."""
+
+    def __init__(
+        self, run: Callable[[Sequence[Tensor]], list[Tensor]], examples: Sequence[Tensor]
+    ) -> None:
+        cuda: Any = torch.cuda
+        self._turn, self._graph, self._free = threading.Lock(), cuda.CUDAGraph(), cuda.Event()
+        # Tensors made in inference mode could not be written outside it.
+        with _CAPTURING, torch.inference_mode(False), torch.no_grad():
+            self._inputs = [x.clone(memory_format=torch.contiguous_format) for x in examples]
+            caller, side = cuda.current_stream(), cuda.Stream()
+            side.wait_stream(caller)
+            with cuda.stream(side):
+                run(self._inputs)  # Compiling kernels and setting up libraries cannot be captured.
+            # Other threads may go on using the GPU meanwhile.
+            with cuda.graph(self._graph, stream=side, capture_error_mode="thread_local"):
+                self._outputs = run(self._inputs)
+            self._free.record(side)
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        with self._turn:
+            stream = torch.cuda.current_stream()
+            stream.wait_event(self._free)  # The last call may still be running, on another stream.
+            try:
+                for buffer, tensor in zip(self._inputs, tensors, strict=True):
+                    buffer.copy_(tensor)
+                self._graph.replay()
+                return [output.clone() for output in self._outputs]
+            finally:
+                self._free.record(stream)
+
+
+class Stopwatch:
+    """Laps on the current stream, from its making on."""
+
+    def __init__(self) -> None:
+        self._events: list[Any] = []
+        self.lap()
+
+    def lap(self) -> None:
+        cuda: Any = torch.cuda
+        self._events.append(cuda.Event(enable_timing=True))
+        self._events[-1].record()
+
+    def nanoseconds(self) -> list[int]:
+        """Of each lap. It waits for the last."""
+        self._events[-1].synchronize()
+        return [round(1e6 * a.elapsed_time(b)) for a, b in itertools.pairwise(self._events)]

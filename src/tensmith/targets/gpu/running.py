@@ -1,0 +1,136 @@
+"""A model for a GPU, loaded and ready to run on flat lists of tensors."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensmith.core.symbolic import Symbol, evaluate
+from tensmith.errors import TensmithError
+from tensmith.runtime.observing import Cost, Observer, Timing, Workload, observers
+from tensmith.targets.gpu.loading import interpreted_run, load, torch_type, upload
+from tensmith.targets.gpu.module import Module
+from tensmith.targets.gpu.replay import Replay, Stopwatch
+from tensmith.targets.gpu.without_gpu import wants_interpreter
+
+_NO_GPU = (
+    'the model was compiled with target="cuda", but its tensors are on the CPU. Move the model and '
+    "its arguments to a GPU, or set TRITON_INTERPRET=1 to run its kernels in Triton's interpreter"
+)
+_KEPT_WORKLOADS = 1024
+
+
+class GpuExecutable:
+    """Any number of threads may call one at once, on any streams."""
+
+    def __init__(self, module: Module, device: torch.device) -> None:
+        self.device, self.names = device, load(module)
+        with torch.inference_mode(False):
+            self._weights = [upload(weight, device) for weight in module.weights]
+        self.module = replace(module, weights=())  # The host's copies can go.
+        self._types = [(torch_type(kind.dtype), len(kind.shape)) for _, kind in module.inputs]
+        self._replay: tuple[object, Replay] | None = None
+        self._recording = threading.Lock()
+        self._workloads: dict[tuple[int, ...], Workload] = {}
+
+    def run(self, tensors: Sequence[Tensor], values: Mapping[Symbol, int]) -> list[Tensor]:
+        """One inference, for tensors whose extents these values describe. The outputs are new."""
+        if [(x.dtype, x.ndim) for x in tensors] != self._types:
+            self._refuse(tensors)
+        sizes = tuple(values[dimension] for dimension in self.module.dimensions)
+        with torch.no_grad():
+            if wants_interpreter():
+                outputs = self._launch(interpreted_run(self.module, self.names), tensors, sizes)
+            elif is_gpu(self.device):
+                with torch.cuda.device(self.device):
+                    outputs = self._on_gpu(tensors, sizes)
+            else:
+                raise TensmithError(_NO_GPU)
+        if self.module.failures and 1 in (flags := outputs.pop().tolist()):
+            raise TensmithError(self.module.failures[flags.index(1)])
+        return outputs
+
+    def _on_gpu(self, tensors: Sequence[Tensor], sizes: tuple[int, ...]) -> list[Tensor]:
+        launch = functools.partial(self._launch, self.names["run"], sizes=sizes)
+        if torch.cuda.is_current_stream_capturing():
+            if self.module.failures:
+                raise TensmithError(
+                    "the model checks values that it reads, such as indices, and waits for the "
+                    "answer, so it cannot be captured in a CUDA graph of yours"
+                )
+            return launch(tensors)
+        for observer in observers[:1]:
+            if observer.detail():
+                return self._timed(tensors, sizes, observer)
+        if not self.module.is_static:
+            return launch(tensors)
+        # A graph keeps the kernels that the libraries chose under the settings of its capture.
+        settings = _precision_settings()
+        with self._recording:
+            if self._replay is None or self._replay[0] != settings:
+                self._replay = settings, Replay(launch, [x.to(self.device) for x in tensors])
+            replay = self._replay[1]
+        return replay(tensors)
+
+    def _timed(
+        self, tensors: Sequence[Tensor], sizes: tuple[int, ...], observer: Observer
+    ) -> list[Tensor]:
+        if sizes not in self._workloads:
+            self._launch(self.names["run"], tensors, sizes)  # so that no step includes compiling
+        workload = self._workloads.get(sizes) or self._add_workload(sizes)
+        tensors = [self._dense(x) for x in tensors]
+        start, watch = time.clock_gettime_ns(time.CLOCK_MONOTONIC), Stopwatch()
+        outputs = self._launch(self.names["run"], tensors, sizes, watch.lap)
+        observer.record(Timing(workload, np.array(watch.nanoseconds(), np.int64), start))
+        return outputs
+
+    def _launch(
+        self,
+        run: Callable[..., list[Tensor]],
+        tensors: Sequence[Tensor],
+        sizes: tuple[int, ...],
+        lap: Callable[[], None] = lambda: None,
+    ) -> list[Tensor]:
+        with torch.autocast(self.device.type, enabled=False):
+            return run([self._dense(x) for x in tensors], self._weights, sizes, self.device, lap)
+
+    def _dense(self, tensor: Tensor) -> Tensor:
+        """The module takes views with `as_strided`, which counts from the start of the memory."""
+        tensor = tensor.detach().to(self.device)
+        is_dense = tensor.is_contiguous() and not tensor.storage_offset() and not tensor.is_neg()
+        return tensor if is_dense else tensor.clone(memory_format=torch.contiguous_format)
+
+    def _add_workload(self, sizes: tuple[int, ...]) -> Workload:
+        values: dict[Symbol, int] = dict(zip(self.module.dimensions, sizes, strict=True))
+        costs = [Cost(*(evaluate(size, values) for size in work)) for work in self.module.work]
+        weights, name = (
+            sum(x.nbytes for x in self._weights),
+            torch.cuda.get_device_name(self.device),
+        )
+        if len(self._workloads) >= _KEPT_WORKLOADS:
+            self._workloads.clear()
+        return self._workloads.setdefault(
+            sizes, Workload(self.module.steps, costs, 1, weights, name)
+        )
+
+    def _refuse(self, tensors: Sequence[Tensor]) -> None:
+        for (name, kind), x, wanted in zip(self.module.inputs, tensors, self._types, strict=True):
+            if (x.dtype, x.ndim) != wanted:
+                got = f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
+                raise TensmithError(f"input {name!r}: expected {kind}, got {got}")
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _precision_settings() -> tuple[object, ...]:
+    """Whether eager would use TF32 now."""
+    backends: Any = torch.backends
+    return backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision
