@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all operators lint bench
+.PHONY: demo test test-all operators lint bench bench-gpu
 
 demo: .venv/dev
 	$(BIN)/tensmith bench example:mobilenetv2
@@ -26,6 +26,9 @@ bench: .venv/bench
 	$(BIN)/python -m benchmarks.coverage
 	$(BIN)/python -m benchmarks.profiling
 	$(BIN)/python -m benchmarks.serving
+
+bench-gpu: .venv/bench
+	$(BIN)/python -m benchmarks.gpu
 
 # Each of these files records that an extra is installed.
 .venv/dev .venv/bench: pyproject.toml constraints.txt | $(BIN)/python

@@ -20,7 +20,7 @@ BINARIES = {"cuda:90": "cubin", "hip:gfx942": "hsaco"}
 
 def assert_same(results, references, tolerance=None):
     for got, expected in zip(tree_leaves(results), tree_leaves(references), strict=True):
-        finite = expected[expected.isfinite()].double().abs()
+        finite = expected.detach()[expected.isfinite()].double().abs()
         share = TOLERANCES.get(expected.dtype, 0) if tolerance is None else tolerance
         limit = share * (float(finite.max()) if finite.numel() else 0)
         torch.testing.assert_close(got, expected, rtol=0, atol=limit, equal_nan=True)
@@ -62,7 +62,7 @@ def checked_accesses():
         interpret(kernel, grid, args, kwargs)
 
     def require_inside(pointers, mask):
-        used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
         low, high = (int(used.min()), int(used.max())) if used.size else (None, None)
         assert low is None or any(at <= low and high < at + size for at, size in spans), "stray"
 

@@ -26,6 +26,12 @@ from tensmith.core.symbolic import (
 from tensmith.graph.ir import Node
 
 
+def reach_of(size: Size) -> int:
+    """No partial sum of its terms has a larger magnitude."""
+    parts = (product(atom.expr for atom in atoms) * c for atoms, c in terms(size))
+    return sum(max(map(abs, bounds(part))) for part in parts)
+
+
 class Body:
     def __init__(self, is_wide: bool) -> None:
         self.index_type = "tl.int64" if is_wide else "tl.int32"
@@ -102,8 +108,7 @@ class Body:
         return list(dict.fromkeys(mask for symbol in used for mask in self._guards.get(symbol, ())))
 
     def spell(self, size: Size) -> str:
-        parts = (product(atom.expr for atom in atoms) * c for atoms, c in terms(size))
-        self.reach = max(self.reach, sum(max(map(abs, bounds(part))) for part in parts))
+        self.reach = max(self.reach, reach_of(size))
         return spell(size, self._spell_atom)
 
     def _spell_atom(self, atom: Atom) -> str:

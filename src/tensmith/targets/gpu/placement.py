@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from tensmith.core.dtypes import BOOL
 from tensmith.core.origin import Origin
-from tensmith.core.shapes import Index, Shape, dense_strides, dot
+from tensmith.core.shapes import Shape, dense_strides, dot
 from tensmith.core.symbolic import Size, Symbol, at_most, product, stride, substitute, typical
 from tensmith.errors import CompilerBug
 from tensmith.graph import ops
@@ -57,9 +57,6 @@ class Memory:
     def steps(self, node: Node) -> tuple[Size, ...]:
         return dense_strides(node.shape, self.orders[node])
 
-    def offset(self, node: Node, index: Index) -> Size:
-        return dot(index, self.steps(node))
-
     def strides(self, node: Node) -> Strides | None:
         """Through its views, if PyTorch can express the result."""
         shape, axes = node.shape, [Symbol("axis", 0, extent - 1) for extent in node.shape]
@@ -69,7 +66,7 @@ class Memory:
         index = tuple(0 if n == 1 else axis.expr for axis, n in zip(axes, shape, strict=True))
         while isinstance(node.op, ops.View) and node not in self.stored:
             index, node = node.op.locate(index, node.operands[0].shape), node.operands[0]
-        offset, steps = self.offset(node, index), list[Size]()
+        offset, steps = dot(index, self.steps(node)), list[Size]()
         for axis, extent, dense in zip(
             axes, shape, dense_strides(shape, row_major(shape)), strict=True
         ):

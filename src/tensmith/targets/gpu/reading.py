@@ -6,14 +6,14 @@ A stored node is loaded, a view passes a changed index on, and the stage's own n
 from tensmith.core import functions
 from tensmith.core.dtypes import INT64
 from tensmith.core.origin import Origin
-from tensmith.core.shapes import Index, broadcast_index, replaced, unflatten
-from tensmith.core.symbolic import Expr, Size, at_most
+from tensmith.core.shapes import Index, broadcast_index, dot, replaced, unflatten
+from tensmith.core.symbolic import Expr, Size, at_most, total
 from tensmith.errors import CompilerBug
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.schedule.fusion import Stage
 from tensmith.targets.gpu import spelling
-from tensmith.targets.gpu.body import Body
+from tensmith.targets.gpu.body import Body, reach_of
 from tensmith.targets.gpu.placement import Memory
 
 
@@ -29,16 +29,22 @@ class Reader:
             return self.given[node]
         if node in self._own or isinstance(node.op, ops.Literal | ops.Iota):
             return self.body.once((node, index), lambda: self.body.let(self._compute(node, index)))
-        body, offset = self.body, self.memory.offset(node, index)
+        body, offset = self.body, self._offset(node, index)
         pointer = body.tensors.setdefault(node, f"in{len(body.tensors)}")
         return body.let(f"tl.load({self._access(pointer, offset)})", origin=origin_of(reader))
 
     def write(self, index: Index, *lanes: Size) -> None:
         """Computes and stores an element of the root. `lanes` are what the index is made of."""
-        value, offset = self.read(self.root, index, self.root), self.memory.offset(self.root, index)
+        value, offset = self.read(self.root, index, self.root), self._offset(self.root, index)
         for lane in lanes:  # One that only takes the value 0 still gives the address its shape.
             offset += 0 if set(self.body.guards(lane)) <= set(self.body.guards(offset)) else lane
         self.body.write(f"tl.store({self._access('out', offset, value)})", origin_of(self.root))
+
+    def _offset(self, node: Node, index: Index) -> Size:
+        """`dot` joins an index's digits, which for a transpose gives huge terms that cancel."""
+        steps = self.memory.steps(node)
+        by_digits = total(i * step for i, step in zip(index, steps, strict=True))
+        return min(dot(index, steps), by_digits, key=reach_of)
 
     def _access(self, pointer: str, offset: Size, *value: str) -> str:
         text, guards = self.body.spell(offset), self.body.guards(offset)

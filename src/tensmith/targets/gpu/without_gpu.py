@@ -146,6 +146,8 @@ def _interpreting() -> Iterator[None]:
         _patch(undo, JITFunction, "__get__", bind)
         convert = functools.partial(_convert_float, interpreter._convert_float)
         _patch(undo, interpreter, "_convert_float", convert)
+        builder = interpreter.InterpreterBuilder
+        _patch(undo, builder, "binary_op", _with_bools(builder.binary_op))
         for name, meaning in _LIBDEVICE.items():
             _patch(undo, libdevice, name, functools.partial(_in_numpy, meaning))
         yield
@@ -166,6 +168,17 @@ def _convert_float(others: Any, x: Array, source: Any, target: Any, rounding: An
     if (source, target) == (tl.bfloat16, tl.float32):
         return x.view(BFLOAT16).astype(FLOAT32)
     return others(x, source, target, rounding)
+
+
+def _with_bools(binary_op: Callable[..., Any]) -> Callable[..., Any]:
+    """The interpreter gives a comparison its operands' type, and broadcasts a scalar in that."""
+
+    def typed(*arguments: Any) -> Any:
+        result = binary_op(*arguments)
+        is_bool = result.data.dtype == np.bool_
+        return interpreter.TensorHandle(result.data, tl.int1) if is_bool else result
+
+    return typed
 
 
 def _in_numpy(meaning: Callable[..., Any], *operands: Any) -> Any:

@@ -1,0 +1,233 @@
+"""CUDA graphs, streams and events: against a double of `torch.cuda`, and on a GPU."""
+
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+
+import pytest
+import torch
+from gpu.harness import assert_same, executable_of
+from torch import nn
+from torch.export import Dim
+
+import tensmith
+from benchmarks.gpu import ENGINES, compare, main
+from tensmith.runtime import observing
+from tensmith.targets.gpu import running
+from tensmith.targets.gpu.loading import interpreted_run
+
+
+class Cuda:
+    """Does all work at once, and logs it by stream. Each piece takes a millisecond."""
+
+    def __init__(self):
+        self.log, self.state, self.clock = [], threading.local(), 0
+        cuda = self
+
+        class Stream:
+            def __init__(self, name="side"):
+                self.name = name
+
+            def wait_stream(self, other):
+                cuda.log.append(f"{self.name} waits for {other.name}")
+
+            def wait_event(self, event):
+                cuda.log.append(f"{self.name} waits for {event.stream.name}")
+
+        class Event:
+            def __init__(self, enable_timing=False):
+                self.is_timed = enable_timing
+
+            def record(self, stream=None):
+                cuda.clock += 1
+                self.stream, self.time = stream or cuda.current_stream(), cuda.clock
+
+            def synchronize(self):
+                cuda.log.append("host waits")
+
+            def elapsed_time(self, end):
+                assert self.is_timed and cuda.log[-1] == "host waits"
+                return end.time - self.time
+
+        class CUDAGraph:
+            def replay(self):
+                cuda.log.append(f"replay on {cuda.current_stream().name}")
+                for output, value in zip(self.outputs, self.again(), strict=True):
+                    output.copy_(value)
+
+        self.Stream, self.Event, self.CUDAGraph = Stream, Event, CUDAGraph
+
+    def current_stream(self):
+        return getattr(self.state, "stream", None) or self.Stream("default")
+
+    def is_current_stream_capturing(self):
+        return getattr(self.state, "graph", None) is not None
+
+    @contextmanager
+    def stream(self, stream):
+        before, self.state.stream = self.current_stream(), stream
+        yield
+        self.state.stream = before
+
+    @contextmanager
+    def graph(self, graph, stream=None, capture_error_mode="global"):
+        with self.stream(stream):
+            self.state.graph = graph
+            yield
+            self.state.graph = None
+
+    def adopt(self, fast):
+        """Has a compiled model's launches go to the interpreter, and into the log."""
+        executable = executable_of(fast)
+        run = interpreted_run(executable.module, executable.names)
+
+        def logged(*arguments):
+            graph, outputs = getattr(self.state, "graph", None), run(*arguments)
+            self.log.append(f"{'capture' if graph else 'run'} on {self.current_stream().name}")
+            if graph:  # A capture computes nothing.
+                graph.outputs, graph.again = [x.fill_(0) for x in outputs], lambda: run(*arguments)
+            return outputs
+
+        executable.names["run"] = logged
+        return fast
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    double = Cuda()
+    names = "Stream", "Event", "CUDAGraph", "stream", "graph", "current_stream"
+    for name in (*names, "is_current_stream_capturing"):
+        monkeypatch.setattr(torch.cuda, name, getattr(double, name))
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Double")
+    monkeypatch.setattr(running, "is_gpu", lambda device: True)
+    return double
+
+
+class Listener:
+    def __init__(self):
+        self.timings = []
+        self.record, self.paused = self.timings.append, nullcontext
+
+    def detail(self):
+        return observing.Detail.STEPS
+
+
+@contextmanager
+def listening():
+    observing.observers.append(Listener())
+    try:
+        yield observing.observers[0].timings
+    finally:
+        observing.observers.clear()
+
+
+def network():
+    return nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 6), nn.Softmax(-1)).requires_grad_(False)
+
+
+def ids(count=5):
+    return torch.randint(9, (count,))
+
+
+def built(cuda, **options):
+    model = network()
+    return model, cuda.adopt(tensmith.compile(model, (ids(),), target="cuda", **options))
+
+
+def test_a_static_model_is_captured_once(cuda):
+    (model, fast), inputs = built(cuda), [ids() for _ in range(3)]
+    with torch.inference_mode():
+        results = [fast(inputs[0])]
+    with cuda.stream(cuda.Stream("other")):
+        results.append(fast(inputs[1]))
+    results.append(fast(inputs[2]))
+    assert_same(results, list(map(model, inputs)))
+    assert cuda.log == [
+        *("side waits for default", "run on side", "capture on side"),
+        *("default waits for side", "replay on default"),
+        *("other waits for default", "replay on other"),
+        *("default waits for other", "replay on default"),
+    ]
+    with pytest.raises(tensmith.TensmithError, match="out of range"):
+        fast(inputs[0] + 9)
+    assert_same(fast(inputs[0]), results[0])
+
+
+def test_threads_take_turns(cuda):
+    (model, fast), inputs = built(cuda), [ids() for _ in range(12)]
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(fast, inputs)), list(map(model, inputs)))
+    assert cuda.log.count("capture on side") == 1
+
+
+def test_a_change_of_tf32_is_followed(cuda):
+    (_, fast), settings = built(cuda), torch.backends.cuda.matmul
+    fast(ids())
+    before, settings.fp32_precision = settings.fp32_precision, "tf32"
+    try:
+        fast(ids())
+    finally:
+        settings.fp32_precision = before
+    assert cuda.log.count("capture on side") == 2
+
+
+def test_checks_cannot_be_in_a_callers_graph(cuda):
+    _, fast = built(cuda)
+    with cuda.graph(cuda.CUDAGraph()), pytest.raises(tensmith.TensmithError, match="captured"):
+        fast(ids())
+
+
+def test_dynamic_sizes_are_launched_and_timed_step_by_step(cuda):
+    (model, fast), x = built(cuda, dynamic_shapes=({0: Dim("count", max=99)},)), ids(7)
+    assert_same(fast(x), model(x))
+    assert cuda.log == ["run on default"]
+    with listening() as timings:
+        assert_same(fast(x), model(x))
+    ((workload, nanoseconds, *_),) = timings
+    assert (workload.gpu, workload.steps) == ("Double", fast.plan)
+    assert nanoseconds.tolist() == [1_000_000] * 3
+    assert workload.costs[1] == (7 * 6 * (2 * 8 + 1), 4 * (7 * 8 + 54 + 7 * 6), 4 * 54, 32)
+
+
+@pytest.mark.gpu
+def test_replay_from_threads_and_streams():
+    model, inputs = network().cuda(), [ids().cuda() for _ in range(64)]
+    fast = tensmith.compile(model, (inputs[0],))
+    torch.cuda.synchronize()
+
+    def call(x):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return fast(x).cpu()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(call, inputs)), [model(x).cpu() for x in inputs])
+    assert executable_of(fast)._replay is not None
+
+
+@pytest.mark.gpu
+def test_steps_are_timed_on_the_device():
+    x = ids().cuda()
+    fast = tensmith.compile(network().cuda(), (x,))
+    with listening() as timings:
+        fast(x)
+    ((workload, nanoseconds, *_),) = timings
+    assert workload.gpu == torch.cuda.get_device_name()
+    assert len(nanoseconds) == len(fast.plan) and (nanoseconds > 0).all()
+
+
+def test_the_benchmark_checks_results(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr("benchmarks.gpu.median_seconds", lambda calls: [0.001] * len(calls))
+    monkeypatch.setitem(ENGINES, "reduce-overhead", lambda module: torch.sin)
+    assert not compare(nn.Tanh(), [torch.randn(9)], [torch.randn(9)], 1e-4)
+    verdicts = [line.split()[1] for line in capsys.readouterr().out.splitlines()]
+    assert verdicts == ["1.000", "wrong", "1.000"]
+
+
+def test_the_benchmark_needs_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(sys, "argv", ["gpu"])
+    with pytest.raises(SystemExit, match="sees no GPU"):
+        main()
