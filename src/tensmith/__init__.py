@@ -11,8 +11,11 @@ from tensmith.runtime.observing import unobserved
 
 __all__ = [
     "TensmithError",
+    "cdiv",
     "compile",
+    "jit",
     "load",
+    "next_power_of_2",
     "preserve_node_ordering",
     "register_post_compile_hook",
     "register_pre_compile_hook",
@@ -23,19 +26,27 @@ if TYPE_CHECKING:
     from tensmith.frontend.ordering import preserve_node_ordering
     from tensmith.interface.compiled import compile
     from tensmith.interface.verification import verify
+    from tensmith.language.grids import cdiv, next_power_of_2
+    from tensmith.language.kernel import jit
 else:
 
     def __getattr__(name: str) -> Any:
         """These are imported when they are first used, for some need PyTorch."""
         modules = {
+            "cdiv": "language.grids",
             "compile": "interface.compiled",
+            "jit": "language.kernel",
+            "next_power_of_2": "language.grids",
             "preserve_node_ordering": "frontend.ordering",
             "verify": "interface.verification",
         }
-        if name in ("builder", "profiler"):
+        if name in ("builder", "language", "profiler"):
             return importlib.import_module(f"tensmith.{name}")
         if name not in modules:
             raise AttributeError(f"module 'tensmith' has no attribute {name!r}")
-        require("torch", "torch", "compiling a model")
+        if not modules[name].startswith("language"):
+            require("torch", "torch", "compiling a model")
         with unobserved():
-            return getattr(importlib.import_module(f"tensmith.{modules[name]}"), name)
+            value = getattr(importlib.import_module(f"tensmith.{modules[name]}"), name)
+        globals()[name] = value  # A grid calls `cdiv` at each launch.
+        return value

@@ -32,7 +32,14 @@ def check_delegable(graph: Graph) -> None:
     reason = (
         f"only a loop with a fixed number of turns, of {MOST_TURNS} at the most, can be unrolled"
     )
-    controls = [Problem(x.origins[0], reason) for x in graph.nodes if isinstance(x.op, ops.Control)]
+    controls = [
+        Problem(
+            x.origins[0],
+            "it is a kernel for a CPU or a GPU" if isinstance(x.op, ops.Launch) else reason,
+        )
+        for x in graph.nodes
+        if isinstance(x.op, ops.Control)
+    ]
     if controls:
         count, lines = tabulate(controls)
         raise TensmithError("\n".join([f"{count} cannot be written for an NPU", *lines]))

@@ -7,6 +7,7 @@ from tensmith.core.symbolic import Size, bounds
 from tensmith.costs import Cost
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
+from tensmith.graph.ops.tiles import TileProgram
 from tensmith.kernel import ir
 from tensmith.runtime.manifest import Manifest, SizeRange, Step, TensorSpec, Tree
 from tensmith.schedule.chains import Chain
@@ -51,12 +52,11 @@ def describe(
     graph = plan.graph
     inputs = tuple(_spec(x.op.name, x) for x in graph.inputs if isinstance(x.op, ops.Input))
     given = len(inputs) - interface.state
-    loops = [x for x in ir.walk_launches(program.launches) if isinstance(x, ir.Repeat)]
     return Manifest(
         inputs=inputs[:given],
         state=inputs[given:],
         updates=tuple(interface.updates),
-        may_not_end=any(loop.limit is None for loop in loops),
+        may_not_end=program.may_not_end,
         outputs=tuple(map(_spec, interface.output_names, graph.outputs)),
         arguments=interface.arguments,
         results=interface.results,
@@ -67,6 +67,24 @@ def describe(
         live_bytes=storage.arena.live_bytes,
         scratch_bytes=max(map(_largest, storage.scratch_bytes), default=0),
         threads=threads,
+    )
+
+
+def describe_kernel(program: TileProgram, storage: Storage, may_not_end: bool) -> Manifest:
+    """Of one that is launched by itself. It is never saved, and its caller gives the sizes."""
+    return Manifest(
+        inputs=tuple(TensorSpec(x.name, x.dtype.name, ()) for x in program.arrays),
+        outputs=(),
+        arguments=Tree("dict"),
+        results=Tree("tuple"),
+        sizes=(),
+        steps=(Step(program.name, (program.origin,), 0, 0),),
+        failures=(),
+        arena_bytes=0,
+        live_bytes=0,
+        scratch_bytes=max(map(_largest, storage.scratch_bytes), default=0),
+        threads=None,
+        may_not_end=may_not_end,
     )
 
 

@@ -1,22 +1,27 @@
 """The way from a graph to an artifact, stage by stage. docs/architecture.md describes each."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
+from tensmith import instruments
 from tensmith.core.dtypes import INT8
 from tensmith.core.machine import Machine
-from tensmith.core.symbolic import bounds
-from tensmith.costs import costs_of
+from tensmith.core.symbolic import Size, bounds, total
+from tensmith.costs import Cost, costs_of
 from tensmith.delegation import check_delegable, delegate, layers_for_npu
-from tensmith.describe import Interface, describe, format_plan
+from tensmith.describe import Interface, describe, describe_kernel, format_plan
 from tensmith.dumping import Dump
 from tensmith.graph.ir import Graph
+from tensmith.graph.ops.tiles import TileProgram
 from tensmith.graph.printer import format_graph
 from tensmith.graph.rewrite import everywhere
+from tensmith.kernel.ir import Program
 from tensmith.kernel.printer import format_program
+from tensmith.library.counting import count_bytes, find_sites
+from tensmith.library.jit.lowering import lower_alone
 from tensmith.library.lowering import lower
 from tensmith.options import Options
 from tensmith.passes.compute_on_codes import compute_on_codes
@@ -32,11 +37,13 @@ from tensmith.quant.quantise import quantise
 from tensmith.quant.recipe import Recipe
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.manifest import Manifest
-from tensmith.schedule.steps import origins, schedule
+from tensmith.schedule.steps import schedule
 from tensmith.targets.cpu.emit import emit
 from tensmith.targets.cpu.generated import Generated, Variant
+from tensmith.targets.cpu.isa import Isa
 from tensmith.targets.cpu.peak import at_peak
-from tensmith.targets.cpu.storage import Weights, allocate
+from tensmith.targets.cpu.storage import Storage, Weights, allocate
+from tensmith.targets.cpu.target import target_named
 from tensmith.targets.npu.files import Delegated, require_whole
 from tensmith.targets.npu.partition import format_partition
 from tensmith.targets.npu.simulation import simulate
@@ -152,17 +159,56 @@ def generate(
         storage = allocate(program, weights)
         extents = [extent for node in (*final.inputs, *final.outputs) for extent in node.shape]
         costs, failures = costs_of(plan, program), variants[-1].code.failures if variants else ()
-        code = emit(program, storage, isa, list(map(origins, plan.steps)), extents, costs, failures)
         manifests.append(describe(interface, plan, program, storage, costs, (), options.threads))
+        variant = _emit(program, storage, weights, isa, manifests[-1], extents, costs, failures)
         dump.write("plan.txt", partial(format_plan, manifests[-1].steps))
-        dump.write("model.c", partial(str, code.source.text))
+        dump.write("model.c", partial(str, variant.code.source.text))
         peak = tuple(at_peak(program, storage)) if target.part else ()
-        variants.append(Variant(code, manifests[-1].plan, peak))
+        variants.append(replace(variant, peak=peak))
 
     manifest = replace(manifests[0], failures=variants[-1].code.failures)
     sizes = tuple(bounds(x.bytes)[1] for x in (*program.inputs, *program.outputs))
     stated = scales if takes_codes else {}
     return Generated(target, manifest, tuple(variants), weights.joined(), sizes, stated)
+
+
+def build_kernel(tile_program: TileProgram, changing: Collection[int]) -> Artifact:
+    """A user's kernel by itself, for this machine. It joins the way above at the kernel IR."""
+    target, weights = target_named("native"), Weights()
+    (isa,) = target.isas
+    program = lower_alone(tile_program, isa.machine(target.threads(None)), changing)
+    storage = allocate(program, weights)
+    manifest = describe_kernel(tile_program, storage, program.may_not_end)
+    costs = [Cost(0, total(x.bytes for x in program.inputs), 0, 32)]
+    variant = _emit(program, storage, weights, isa, manifest, (), costs, ())
+    manifest = replace(manifest, failures=variant.code.failures)
+    return Generated(target, manifest, (variant,), weights.joined(), ()).artifact_for_here()
+
+
+def _emit(
+    program: Program,
+    storage: Storage,
+    weights: Weights,
+    isa: Isa,
+    manifest: Manifest,
+    extents: Sequence[Size],
+    costs: Sequence[Cost],
+    failures: Sequence[str],
+) -> Variant:
+    """The C, and whatever an instrument wants of it."""
+    sources = [step.origins for step in manifest.steps]
+    variant = Variant(
+        emit(program, storage, isa, sources, extents, costs, failures), manifest.plan, ()
+    )
+    if (listing := instruments.listing()) and not listing.gpu:
+        names = [step.label(number) for number, step in enumerate(manifest.steps)]
+        listing.add(names, find_sites(program, sources))
+    if not instruments.counts_bytes():
+        return variant
+    sites = tuple(find_sites(program, sources))
+    twin = count_bytes(program, sources, sites, isa.machine(1))
+    code = emit(twin, allocate(twin, weights), isa, sources, extents, costs, variant.code.failures)
+    return replace(variant, counting=(code, sites))
 
 
 def _run(passes: Iterable[Pass], graph: Graph, dump: Dump) -> Graph:

@@ -40,6 +40,17 @@ def add_recording(
         return list(parser.parse_intermixed_args(words, arguments).inputs)
 
     add_options(command)
+    command.add_argument(
+        "--instrument",
+        choices=("print-mem-spaces", "count-mem"),
+        help="list where each kernel that is built loads and stores, or count the bytes there",
+    )
+    command.add_argument(
+        "--target",
+        dest="gpu",
+        metavar="GPU",
+        help="list that for a GPU that need not be here: cuda:90 or hip:gfx942",
+    )
     command.usage = (
         "%(prog)s [options] (SCRIPT.py [ARG...] | pytest [ARG...] | FILE.tsm [INPUT...])"
     )

@@ -75,7 +75,10 @@ FUNCTIONS = {
     # A NaN in either operand wins.
     "maximum": Function(2, DTYPES, np.maximum),
     "minimum": Function(2, DTYPES, np.minimum),
-    # The same against a bound that is not NaN, which is one instruction on every CPU.
+    # A number wins over a NaN.
+    "fmax": Function(2, FLOATS, np.fmax, cost=3),
+    "fmin": Function(2, FLOATS, np.fmin, cost=3),
+    # An extreme against a bound that is not NaN, which is one instruction on every CPU.
     "at_least": Function(2, NUMBERS, lambda x, bound: np.where(x < bound, bound, x)),
     "at_most": Function(2, NUMBERS, lambda x, bound: np.where(x > bound, bound, x)),
     # a*b + c, rounded once where the target has the instruction and twice elsewhere.
@@ -92,6 +95,8 @@ FUNCTIONS = {
     "floor": Function(1, FLOATS, np.floor, cost=8),
     "exp": Function(1, FLOATS, np.exp, cost=16),
     "log": Function(1, FLOATS, np.log, cost=30),
+    "exp2": Function(1, FLOATS, np.exp2, cost=16),
+    "log2": Function(1, FLOATS, np.log2, cost=30),
     "tanh": Function(1, FLOATS, np.tanh, cost=20),
     "erf": Function(1, FLOATS, np.vectorize(math.erf, otypes=[np.float64]), cost=20),
     "sin": Function(1, FLOATS, np.sin, cost=200),
@@ -136,5 +141,7 @@ def apply(name: str, operands: Sequence[Array]) -> Array:
 
 def identity(name: str, dtype: DType) -> Number:
     """The value that a reduction by this function starts from."""
+    if name in ("fmax", "fmin"):
+        return math.nan
     lowest, highest = extremes(dtype)
     return {"add": 0, "multiply": 1, "maximum": lowest, "minimum": highest}[name]

@@ -1,7 +1,7 @@
 """Where a piece of a compiled program came from, in the user's terms."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -12,12 +12,18 @@ class Origin:
     module: str = ""  # the path from the root module, which is ""
     file: str = ""
     line: int = 0
+    column: int = field(default=0, compare=False, metadata={"saved": False})  # from 1
 
     @property
     def position(self) -> str:
         """`model.py:41`, or nothing where the source is unknown."""
         name = self.file.replace("\\", "/").rpartition("/")[2]
         return f"{name}:{self.line}" if name else ""
+
+    @property
+    def exact_position(self) -> str:
+        """`model.py:41:16`."""
+        return f"{self.position or '?:0'}:{self.column}"
 
     def __str__(self) -> str:
         module = f" in {self.module}" if self.module else ""

@@ -15,12 +15,13 @@ from tensmith.frontend.recurrent import NAMES
 
 # PyTorch records only the frames of `forward` methods, so we note the user's line on each node.
 SOURCE_NOTE = "tensmith_source"
+COLUMN_NOTE = "tensmith_column"
 AFTER_NOTE = "tensmith_after"  # in a node's `meta`: the nodes that it must follow
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 _LAYERS = f"{Path(torch.nn.__file__).parent}{os.sep}"
-_OURS = str(Path(__file__).parent)
+_OURS = tuple(str(Path(__file__).parents[1] / package) for package in ("frontend", "language"))
 
 
 class Unsupported(Exception):
@@ -38,12 +39,13 @@ def origin_of(node: fx.Node, root: str) -> Origin:
     module = module if noted_module is None else noted_module
     name = NAMES.get(node.target) or getattr(node.target, "__name__", str(node.target))
     is_operator = isinstance(node.target, internals.Operator) and node.target not in NAMES
-    return Origin(str(node.target) if is_operator else name, module, file, line)
+    column = node.meta.get("custom", {}).get(COLUMN_NOTE, 0)
+    return Origin(str(node.target) if is_operator else name, module, file, line, column)
 
 
 def user_frame(frames: Sequence[tuple[str, int | str | None]]) -> tuple[str, int]:
     """The innermost frame outside PyTorch or, for a model made of its layers alone, inside it."""
-    frames = [frame for frame in frames if not frame[0].startswith((_OURS, "<"))]
+    frames = [frame for frame in frames if not frame[0].startswith((*_OURS, "<"))]
     outside = [frame for frame in frames if not frame[0].startswith(_TORCH)]
     layers = [frame for frame in frames if frame[0].startswith(_LAYERS)]
     file, line = (outside or layers or [("", 0)])[-1]

@@ -1,6 +1,7 @@
 """Looks on while a model is traced, for what torch.export does not record."""
 
 import inspect
+import itertools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from tensmith.frontend import internals
 from tensmith.frontend.attributes import Attributes
-from tensmith.frontend.problems import SOURCE_NOTE, user_frame
+from tensmith.frontend.problems import COLUMN_NOTE, SOURCE_NOTE, user_frame
 from tensmith.frontend.recurrent import KINDS, STAND_INS
 
 _READERS = frozenset(
@@ -50,7 +51,7 @@ class Sightings(TorchFunctionMode):
                     self.reads_values |= name in _READERS
         # Dynamo's graphs come with their notes.
         noted = fx.traceback.get_current_meta().get("custom", {}).get(SOURCE_NOTE)
-        with fx.traceback.annotate({SOURCE_NOTE: noted or (*self._source(), None)}):
+        with fx.traceback.annotate({SOURCE_NOTE: noted} if noted else self._notes()):
             return func(*args, **(kwargs or {}))
 
     @contextmanager
@@ -65,10 +66,19 @@ class Sightings(TorchFunctionMode):
         with nn.modules.module.register_module_forward_pre_hook(see), self:
             yield
 
-    def _source(self) -> tuple[str, int]:
-        frames = []
+    def _notes(self) -> dict[str, Any]:
+        frames: dict[tuple[str, int], FrameType] = {}
         frame = inspect.currentframe()
         while frame and frame is not self._caller:
-            frames.append((frame.f_code.co_filename, frame.f_lineno))
+            frames.setdefault((frame.f_code.co_filename, frame.f_lineno), frame)
             frame = frame.f_back
-        return user_frame(frames[::-1])
+        place = user_frame(list(frames)[::-1])
+        return {SOURCE_NOTE: (*place, None), COLUMN_NOTE: _column(frames.get(place))}
+
+
+def _column(frame: FrameType | None) -> int:
+    """Of the call that a frame is in, from 1, or 0 if Python has kept none."""
+    if frame is None:
+        return 0
+    _, _, start, _ = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+    return 0 if start is None else start + 1

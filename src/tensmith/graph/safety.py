@@ -6,10 +6,12 @@ call starts.
 
 from collections.abc import Iterator
 
-from tensmith.core.symbolic import Condition, Size, at_most, maximum, minimum, total
+from tensmith.core.symbolic import Condition, Size, at_most, maximum, minimum, product, total
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
 from tensmith.graph.ops.control import with_inner_nodes
+
+_INT32_LIMIT = 1 << 31
 
 
 def safety_conditions(graph: Graph) -> list[Condition]:
@@ -48,5 +50,9 @@ def _slacks(node: Node) -> Iterator[Size]:
             yield from (extent - 1 for extent in x.shape[:indexed])
         case ops.Order(_, count):
             yield x.shape[-1] - count
+        case ops.Launch():
+            yield from (*op.grid, _INT32_LIMIT - 1 - product(op.grid))
+            for number in (n for n in op.numbers if not isinstance(n, int)):
+                yield from (_INT32_LIMIT + number, _INT32_LIMIT - 1 - number)
         case ops.Attention():
             yield node.operands[1].shape[-2] - 1

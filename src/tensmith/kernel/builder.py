@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tensmith.core import functions
-from tensmith.core.dtypes import BOOL, INT32, INT64, DType, Number, convert
+from tensmith.core.dtypes import BOOL, INT32, INT64, DType, Number, convert, extremes
 from tensmith.core.machine import Machine
 from tensmith.core.origin import Origin
 from tensmith.core.shapes import Index, unflatten
@@ -173,6 +173,15 @@ class KernelBuilder:
         self._emit(ir.ToIndex(symbol, value))
         return symbol.expr
 
+    def to_offset(self, value: Register) -> Size:
+        """A scalar integer of any size and sign, for use in addresses."""
+        if isinstance(value, ir.Immediate):
+            return int(value.value)
+        low, high = extremes(value.dtype)
+        symbol = Symbol("at", int(low), int(high))
+        self._emit(ir.ToIndex(symbol, self.cast(value, INT64)))
+        return symbol.expr
+
     def in_use(self, lane: ir.Lane | None, value: Register, otherwise: Number) -> Register:
         """`value` in the lanes that are in use, and `otherwise` in the rest."""
         if lane is None or lane.count == self.machine.lanes:
@@ -193,23 +202,30 @@ class KernelBuilder:
         assert fault.dtype == BOOL
         self._emit(ir.Check(fault, message))
 
+    def leave(self, flag: Register) -> None:
+        self._emit(ir.Leave(flag))
+
     # Memory
 
     def scratch(self, dtype: DType, size: Size) -> Buffer:
         return Buffer(dtype, size, ir.Space.SHARED)
 
-    def load(self, buffer: Buffer, offset: Size, word: bool = False) -> Register:
+    def load(
+        self, buffer: Buffer, offset: Size, word: bool = False, mask: Register | None = None
+    ) -> Register:
         result = Register(INT32 if word else buffer.dtype, ir.lane_of(offset) is not None)
         self._buffers[buffer] = None
-        self._emit(ir.Load(result, buffer, offset, self.origin))
+        self._emit(ir.Load(result, buffer, offset, self.origin, mask))
         return result
 
-    def store(self, buffer: Buffer, offset: Size, value: Register) -> None:
+    def store(
+        self, buffer: Buffer, offset: Size, value: Register, mask: Register | None = None
+    ) -> None:
         # Along an axis of extent 1, the one lane in use has been simplified out of the offset.
         if value.vector and ir.lane_of(offset) is None:
             value = self.first(value)
         self._buffers[buffer] = None
-        self._emit(ir.Store(buffer, offset, value, self.origin))
+        self._emit(ir.Store(buffer, offset, value, self.origin, mask))
 
     def prefetch(self, buffer: Buffer, offset: Size, near: bool) -> None:
         if not self.machine.is_scalar:

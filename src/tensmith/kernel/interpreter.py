@@ -4,6 +4,7 @@ It sees what a sanitizer cannot see inside one arena: an access outside its buff
 something never written, an element that two tasks write, and a symbol outside its bounds.
 """
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -24,6 +25,10 @@ _INDEX_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "max": np.maximum,
 }
 _UNWRITTEN = -1
+
+
+class _Left(Exception):
+    """A loop is left."""
 
 
 def interpret(
@@ -100,6 +105,14 @@ class _Machine:
                 case ir.ToIndex(symbol, value):
                     used = self._lanes_in_use(symbol.expr)
                     self._bind(symbol, self._get(value)[used] if value.vector else self._get(value))
+                case ir.Load(result, buffer, offset, _, ir.Register() as mask):
+                    chosen, values = self._chosen(offset, mask), np.zeros(self.lanes, result.dtype)
+                    values[chosen] = self._load(buffer, offset, chosen)
+                    self._set(result, values)
+                case ir.Store(buffer, offset, value, _, ir.Register() as mask):
+                    chosen = self._chosen(offset, mask)
+                    values = np.broadcast_to(self._get(value), self.lanes)
+                    self._store(buffer, offset, values[chosen], chosen)
                 case ir.Load(result, buffer, offset) if result.dtype != buffer.dtype:
                     count = result.dtype.itemsize // buffer.dtype.itemsize
                     parts = self._load(buffer, offset + ir.Lane(count).expr)
@@ -114,31 +127,37 @@ class _Machine:
                     self._set(variable, self._get(value))
                 case ir.Check(fault, message) if self._get(fault).any():
                     raise TensmithError(message)
+                case ir.Leave(flag) if self._get(flag):
+                    raise _Left
                 case ir.Loop(symbol, start, stop, body):
-                    for position in range(self._index(start), self._index(stop)):
-                        self._bind(symbol, position)
-                        self._run(body)
+                    with contextlib.suppress(_Left):
+                        for position in range(self._index(start), self._index(stop)):
+                            self._bind(symbol, position)
+                            self._run(body)
                 case ir.When(amount, body) if self._index(amount) > 0:
                     self._run(body)
 
-    def _load(self, buffer: ir.Buffer, offset: Size) -> Any:
+    def _chosen(self, offset: Size, mask: ir.Register) -> Array:
+        return np.flatnonzero(self._get(mask)[self._lanes_in_use(offset)])
+
+    def _load(self, buffer: ir.Buffer, offset: Size, lanes: Any = ...) -> Any:
         data, writers = self.cells(buffer)
-        where = self._address(offset, len(data))
+        where = self._address(offset, len(data), lanes)
         if np.any(writers[where] == _UNWRITTEN):
             raise CompilerBug(f"{buffer}[{offset}] is read before it is written")
         return data[where]
 
-    def _store(self, buffer: ir.Buffer, offset: Size, value: Array) -> None:
+    def _store(self, buffer: ir.Buffer, offset: Size, value: Array, lanes: Any = ...) -> None:
         data, writers = self.cells(buffer)
-        where = self._address(offset, len(data))
+        where = self._address(offset, len(data), lanes)
         by_others = (writers[where] >= self.first_serial) & (writers[where] != self.serial)
         if buffer.space is ir.Space.GLOBAL and np.any(by_others):
             raise CompilerBug(f"{buffer}[{offset}] is written by two tasks")
         data[where], writers[where] = value, self.serial
 
-    def _address(self, offset: Size, size: int) -> Any:
-        where = self._index(offset)
-        if np.min(where) < 0 or np.max(where) >= size:
+    def _address(self, offset: Size, size: int, lanes: Any) -> Any:
+        where = np.asarray(self._index(offset))[lanes]
+        if np.any(where < 0) or np.any(where >= size):
             raise CompilerBug(f"{offset} is {where}, outside a buffer of {size}")
         return where
 

@@ -118,7 +118,7 @@ class ToIndex:
 
 @dataclass(frozen=True)
 class Load:
-    """Lanes that are not in use read nothing, and give zero.
+    """Lanes that are not in use, or that are false in a mask, read nothing and give zero.
 
     A scalar that is wider than the buffer's elements takes several, the first in its lowest bits.
     """
@@ -127,6 +127,7 @@ class Load:
     buffer: Buffer
     offset: Size
     origin: Origin | None
+    mask: Register | None = None  # a vector, which is false in the lanes that are not in use
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,7 @@ class Store:
     offset: Size
     value: Register
     origin: Origin | None
+    mask: Register | None = None
 
 
 @dataclass(frozen=True)
@@ -159,6 +161,21 @@ class Check:
 
     fault: Register
     message: str
+
+
+@dataclass(frozen=True)
+class Leave:
+    """Ends the innermost loop if `flag` is true, or if the call has failed."""
+
+    flag: Register
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Adds an int64 to a counter of the call, if it is profiled. They follow the steps' times."""
+
+    counter: int
+    amount: Register
 
 
 @dataclass(frozen=True)
@@ -188,6 +205,8 @@ Statement: TypeAlias = (
     | Prefetch
     | Assign
     | Check
+    | Leave
+    | Tally
     | Loop
     | When
 )
@@ -208,8 +227,12 @@ def operands(statement: Statement) -> tuple[Register, ...]:
             return statement.operands
         case First(operand=value) | ToIndex(value=value) | Check(fault=value):
             return (value,)
-        case Store(value=value) | Assign(value=value):
+        case Assign(value=value) | Leave(flag=value) | Tally(amount=value):
             return (value,)
+        case Load(mask=Register() as mask):
+            return (mask,)
+        case Store(value=value, mask=mask):
+            return (value, mask) if mask else (value,)
     return ()
 
 
@@ -283,3 +306,11 @@ class Program:
     @property
     def kernels(self) -> list[Kernel]:
         return kernels_in(self.launches)
+
+    @property
+    def may_not_end(self) -> bool:
+        """Whether it has a loop that the data ends."""
+        repeats = (x for x in walk_launches(self.launches) if isinstance(x, Repeat))
+        return any(repeat.limit is None for repeat in repeats) or any(
+            isinstance(x, Leave) for kernel in self.kernels for x in walk(kernel.body)
+        )

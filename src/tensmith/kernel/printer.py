@@ -52,6 +52,9 @@ class _Printer:
     def _define(self, register: ir.Register) -> str:
         return f"{self.name(register)}: {register.dtype}{'*' * register.vector} ="
 
+    def _where(self, mask: ir.Register | None) -> str:
+        return f" where {self.name(mask)}" if mask else ""
+
     def _statement(self, statement: ir.Statement) -> str:
         name, size, define = self.name, self.size, self._define
         match statement:
@@ -65,16 +68,20 @@ class _Printer:
                 return f"{define(result)} {size(index)}"
             case ir.ToIndex(symbol, value):
                 return f"{self.atom(symbol)} = {name(value)}"
-            case ir.Load(result, buffer, offset):
-                return f"{define(result)} {name(buffer)}[{size(offset)}]"
-            case ir.Store(buffer, offset, value):
-                return f"{name(buffer)}[{size(offset)}] = {name(value)}"
+            case ir.Load(result, buffer, offset, _, mask):
+                return f"{define(result)} {name(buffer)}[{size(offset)}]{self._where(mask)}"
+            case ir.Store(buffer, offset, value, _, mask):
+                return f"{name(buffer)}[{size(offset)}] = {name(value)}{self._where(mask)}"
             case ir.Prefetch(buffer, offset):
                 return f"prefetch {name(buffer)}[{size(offset)}]"
             case ir.Assign(variable, value, declares):
                 return f"{define(variable) if declares else name(variable) + ' ='} {name(value)}"
             case ir.Check(fault, message):
                 return f"fail if {name(fault)}: {message!r}"
+            case ir.Leave(flag):
+                return f"leave if {name(flag)}"
+            case ir.Tally(counter, amount):
+                return f"counter {counter} += {name(amount)}"
             case ir.Loop(symbol, start, stop):
                 return f"for {size(start)} <= {self.atom(symbol)} < {size(stop)}:"
             case ir.When(amount):

@@ -66,10 +66,10 @@ def _describe(statement: ir.Statement) -> tuple[list[object], list[Size], list[o
         case ir.Load(result, buffer, offset):
             is_word = result.dtype == INT32 and buffer.dtype.itemsize < 4 and not result.vector
             typed = (result.dtype == buffer.dtype or is_word) and result.vector == _varies(offset)
-            return [buffer], [offset], [result], typed
+            return [buffer, *ir.operands(statement)], [offset], [result], typed
         case ir.Store(buffer, offset, value):
             typed = value.dtype == buffer.dtype and value.vector <= _varies(offset)
-            return [buffer, value], [offset], [], typed
+            return [buffer, *ir.operands(statement)], [offset], [], typed
         case ir.Prefetch(buffer, offset):
             return [buffer], [offset], [], not _varies(offset)
         case ir.Assign(variable, value, declares):
@@ -77,6 +77,10 @@ def _describe(statement: ir.Statement) -> tuple[list[object], list[Size], list[o
             return [value] if declares else [value, variable], [], [variable], typed
         case ir.Check(fault):
             return [fault], [], [], fault.dtype == BOOL
+        case ir.Leave(flag):
+            return [flag], [], [], flag.dtype == BOOL and not flag.vector
+        case ir.Tally(_, amount):
+            return [amount], [], [], amount.dtype == INT64 and not amount.vector
         case ir.Loop(symbol, start, stop):
             return [], [start, stop], [symbol], not _varies(start, stop)
         case ir.When(amount):

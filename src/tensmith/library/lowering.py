@@ -16,6 +16,7 @@ from tensmith.library.control import copy_kernel
 from tensmith.library.convolution import emit_convolution
 from tensmith.library.depthwise import emit_depthwise
 from tensmith.library.elementwise import emit_border, emit_box, emit_map
+from tensmith.library.jit.lowering import lower_tiles
 from tensmith.library.matmul import emit_matmul
 from tensmith.library.reduction import emit_reduction, emit_row_group, emit_scan
 from tensmith.library.scatter import emit_scatter
@@ -97,7 +98,11 @@ class _Lowering:
         heir, layouts = self.heirs.get(node), self.plan.layouts
         if heir is None or isinstance(node.op, ops.Source):
             return None
-        return self.placements.get(heir) if layouts[heir].order == layouts[node].order else None
+        place = self.placements.get(heir) if layouts[heir].order == layouts[node].order else None
+        is_launched = isinstance(node.op, ops.Result) and isinstance(
+            node.operands[0].op, ops.Launch
+        )
+        return place if place and (not is_launched or place.is_plain(node.shape)) else None
 
     def _is_in_place(self, node: Node) -> bool:
         """Whether its first operand already lies where the node does."""
@@ -109,7 +114,8 @@ class _Lowering:
     def _lower_chain(self, chain: Chain) -> Iterator[ir.Launch]:
         stage, root = chain.stages[-1], chain.stages[-1].root
         if isinstance(root.op, ops.Control):
-            yield from self._lower_control(root)
+            is_launch = isinstance(root.op, ops.Launch)
+            yield from self._lower_launch(root) if is_launch else self._lower_control(root)
             return
         if isinstance(chain, RowGroup):
             k = KernelBuilder(chain.name, self.machine)
@@ -130,6 +136,16 @@ class _Lowering:
         else:
             self._emit_rows(k, chain)
         yield k.finish()
+
+    def _lower_launch(self, node: Node) -> Iterator[ir.Kernel]:
+        op, places = node.op, [self.placements[operand] for operand in node.operands]
+        assert isinstance(op, ops.Launch)
+        results, arrays = dict(zip(op.program.written, self.results[node], strict=True)), []
+        for number, (place, kind) in enumerate(zip(places, op.types, strict=True)):
+            own = results.get(number) or (place if place.is_plain(kind.shape) else _whole(kind))
+            yield copy_kernel(self.machine, place, own, kind.shape)
+            arrays.append(own.buffer)
+        yield lower_tiles(op.program, self.machine, arrays, op.grid, op.numbers, op.program.written)
 
     def _lower_control(self, node: Node) -> Iterator[ir.Launch]:
         op, results, flag = node.op, self.results[node], self.placements[node]

@@ -10,8 +10,16 @@ from dataclasses import dataclass
 
 from tensmith.core import functions
 from tensmith.core.dtypes import FLOAT32, INT32, DType, unsigned
-from tensmith.core.shapes import Index, Shape, broadcast_index, dot, reindex, replaced
-from tensmith.core.symbolic import Expr, Size, at_most, minimum
+from tensmith.core.shapes import (
+    Index,
+    Shape,
+    broadcast_index,
+    dense_strides,
+    dot,
+    reindex,
+    replaced,
+)
+from tensmith.core.symbolic import Expr, Size, at_most, minimum, product
 from tensmith.errors import CompilerBug
 from tensmith.graph import ops
 from tensmith.graph.ir import Node, Op
@@ -33,6 +41,11 @@ class Placement:
     strides: tuple[Size, ...]
     corner: Index  # where it starts, in a larger tensor that it is part of
     ring: int | None = None  # the number of rows that are kept, if not all
+
+    def is_plain(self, shape: Shape) -> bool:
+        """Whether a tensor of this shape fills the buffer, in row-major order."""
+        is_dense = self.strides == dense_strides(shape, range(len(shape)))
+        return is_dense and self.buffer.size == product(shape)
 
     def offset(self, index: Index) -> Size:
         index = tuple(i + start for i, start in zip(index, self.corner, strict=True))
@@ -96,8 +109,9 @@ class Site:
         root = self.stage.root
         value = value or self.read(root, index)
         placement = self.placements[root]
-        self.k.origin = root.origins[-1]
+        reader, self.k.origin = self.k.origin, root.origins[-1]
         self.k.store(placement.buffer, placement.offset(index), value)
+        self.k.origin = reader
 
     def start(self, index: Index) -> ir.Register:
         """What a sum of the anchor starts at. Integers may take their bias first, for nothing."""
@@ -163,8 +177,14 @@ class Site:
         stored = None if node is self.stage.root else self.placements.get(node)
         if placement := self.kept.get(node, stored):
             return k.load(placement.buffer, placement.offset(index))
-        if node.origins:
-            k.origin = node.origins[-1]
+        reader, is_view = k.origin, isinstance(node.op, ops.View)
+        k.origin = node.origins[-1] if node.origins and not is_view else reader
+        result = self._compute(node, index)
+        k.origin = reader
+        return result
+
+    def _compute(self, node: Node, index: Index) -> ir.Register:
+        k = self.k
         match node.op:
             case ops.Literal(Expr() as size):
                 return k.cast(k.from_index(size), node.dtype)

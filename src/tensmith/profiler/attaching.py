@@ -24,7 +24,7 @@ class Attachments:
     def __init__(self, is_wanted: Callable[[], bool], record: Callable[[Operator], None]) -> None:
         self._is_wanted, self._record, self._own = is_wanted, record, threading.local()
         self._has_torch = False
-        self._finder = _AfterImport("torch", self._found_torch)
+        self._finder = AfterImport("torch", self._found_torch)
         self._earlier_hook: Any = None
 
     def begin(self) -> None:
@@ -73,7 +73,7 @@ class _Attachment:
             self.listener.remove()
 
 
-class _AfterImport:
+class AfterImport:
     """An entry for `sys.meta_path` that has a function called once a module has been run."""
 
     def __init__(self, name: str, then: Callable[[], None]) -> None:

@@ -27,14 +27,15 @@ class Profile:
     threads: int | None
 
 
-def write_hatchet(path: Path, root: Node, threads: int) -> None:
+def write_hatchet(path: Path, root: Node, threads: int, gpu: str = "") -> None:
     # A reader adds up only the metrics that the root has, and fails on a text among them.
     values = [pair for node in root.walk() for pair in node.metrics.items()]
     others = {*tree.OWN, *(name for name, value in values if isinstance(value, str))}
     sums = (*_ALWAYS, *(name for name, _ in values if name not in others))
     root.metrics = dict.fromkeys(sums, 0) | root.metrics
     device = {"arch": host.architecture(), "processor": host.processor(), "num_sms": threads}
-    text = json.dumps([_as_json(root), {"CPU": {"0": device}}], separators=(",", ":"))
+    devices = {"CPU": {"0": device}} | ({tree.GPU: {"0": {"processor": gpu}}} if gpu else {})
+    text = json.dumps([_as_json(root), devices], separators=(",", ":"))
     with replacing(path) as file:
         file.write(text.encode())
 
@@ -87,6 +88,8 @@ def _parse(text: bytes) -> Profile:
         case _:
             raise _Malformed("it holds no tree of frames")
     match others:
+        case [{tree.GPU: {"0": {"processor": str(name)}}}]:
+            return Profile(root, name, None)
         case [{"CPU": {"0": {"processor": str(name), "num_sms": int(threads)}}}] if threads > 0:
             return Profile(root, name, threads)
         case [dict(devices)]:

@@ -68,6 +68,7 @@ class Clock:
 @dataclass(slots=True)
 class _Calls:
     nanoseconds: np.ndarray  # for each step
+    moved: np.ndarray  # for each site
     count: int = 0
 
 
@@ -93,10 +94,14 @@ class _Lane:
         for (scopes, frames, workload), calls in self.pending.items():
             self.host[scopes] -= int(calls.nanoseconds.sum())
             self.threads = max(self.threads, workload.threads)
+            steps = []
             for number, nanoseconds in enumerate(calls.nanoseconds.tolist()):
                 names, metrics = describe_step(workload, number, calls.count)
                 names = self._namer.distinct((*scopes, *frames, *names), workload, number)
-                self.root.at(names).add({tree.TIME: nanoseconds, **metrics})
+                steps.append(self.root.at(names))
+                steps[-1].add({tree.TIME: nanoseconds, **metrics})
+            for site, moved in zip(workload.sites, calls.moved.tolist(), strict=True):
+                steps[site.step].at([site.label]).add({tree.MOVED_BYTES: moved})
         self.pending.clear()
 
     def finish(self, mark: int) -> Node:
@@ -132,6 +137,7 @@ class Recording:
         self._lanes: list[_Lane] = []
         self._namer = StepNames()
         self._finished, self._threads = Node(tree.ROOT), 1
+        self._gpu = ""
 
     def begin(self) -> None:
         self._lane(is_first=True)
@@ -159,7 +165,11 @@ class Recording:
             if (calls := lane.pending.get(key)) is None:
                 if len(lane.pending) == _MOST_PENDING:
                     lane.settle_calls()
-                calls = lane.pending[key] = _Calls(np.zeros_like(timing.steps))
+                moved = np.zeros(len(timing.workload.sites), np.int64)
+                calls = lane.pending[key] = _Calls(np.zeros_like(timing.steps), moved)
+                self._gpu = timing.workload.gpu or self._gpu
+            if timing.moved is not None:
+                calls.moved += timing.moved
             calls.nanoseconds += timing.steps
             calls.count += 1
 
@@ -184,7 +194,7 @@ class Recording:
                 return
             with self._turn:
                 self._retire(list(self._lanes))
-            write_hatchet(self.path, self._finished, self._threads)
+            write_hatchet(self.path, self._finished, self._threads, self._gpu)
         except OSError as error:
             raise TensmithError(f"cannot write {str(self.path)!r}: {error.strerror}") from None
 

@@ -16,8 +16,8 @@ def describe_step(
     levels = zip(*(module.split(".") for module in step.modules), strict=False)
     parent = [names[0] for names in itertools.takewhile(lambda x: len(set(x)) == 1, levels)]
     positions = dict.fromkeys(origin.position for origin in step.origins if origin.position)
-    return (*filter(None, parent), f"{step.name}#{number}"), {
-        **tree.work(count, cost.flops, cost.bytes, cost.bits),
+    return (*filter(None, parent), step.label(number)), {
+        **tree.work(count, cost.flops, cost.bytes, cost.bits, bool(workload.gpu)),
         tree.WEIGHT_BYTES: count * cost.weight_bytes,
         tree.MODEL_BYTES: workload.weight_bytes,
         tree.SOURCE: ", ".join(positions),

@@ -12,10 +12,12 @@ ROOT = "ROOT"
 # Proton's names.
 TIME, COUNT, FLOPS, BYTES = "time (ns)", "count", "flops", "bytes"
 DEVICE_ID, DEVICE_TYPE = "device_id", "device_type"
+GPU = "CUDA"  # as a type of device. PyTorch calls AMD's so too.
 WIDTHS = (8, 16, 32, 64)  # There is a metric such as `flops32` for each.
 # Ours.
 HOST_TIME = "host_time (ns)"  # the part of a scope's time that no step or operator accounts for
 WEIGHT_BYTES = "weight_bytes"
+MOVED_BYTES = "moved_bytes"  # as counted at a site, which is a child of its step
 ENTRIES = "entries"  # into a scope
 MODEL_BYTES = "model_bytes"  # of all the weights of a step's model
 SOURCE, MODULES, OPERATORS = "source", "modules", "operators"
@@ -67,7 +69,7 @@ class Node:
         return 0 if isinstance(value, str) else value
 
 
-def work(count: int, flops: int, size: int, bits: int) -> dict[str, Value]:
+def work(count: int, flops: int, size: int, bits: int, on_gpu: bool = False) -> dict[str, Value]:
     """The metrics of a leaf that ran `count` times, all but its time."""
     return {
         COUNT: count,
@@ -75,5 +77,5 @@ def work(count: int, flops: int, size: int, bits: int) -> dict[str, Value]:
         f"{FLOPS}{bits if bits in WIDTHS else 32}": count * flops,
         BYTES: count * size,
         DEVICE_ID: "0",
-        DEVICE_TYPE: "CPU",
+        DEVICE_TYPE: GPU if on_gpu else "CPU",
     }

@@ -14,6 +14,7 @@ from tensmith.runtime.encoding import brackets, fields_of, from_json
 from tensmith.runtime.files import mapped, replacing
 from tensmith.runtime.manifest import Manifest, Plan
 from tensmith.runtime.memory import ALIGNMENT, address_of
+from tensmith.runtime.observing import Site
 from tensmith.runtime.signature import fixed_bytes
 from tensmith.runtime.validation import check_manifest, check_plan
 
@@ -43,12 +44,21 @@ class Code:
     plan: Plan | None = field(default=None, repr=False)  # if it is not the manifest's
 
 
+@dataclass(frozen=True)
+class Counting:
+    """A twin of the code that counts the bytes at each site, while it is profiled."""
+
+    code: Code
+    sites: tuple[Site, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Artifact:
     manifest: Manifest
     code: tuple[Code, ...]  # the best variant first
     weights: np.ndarray
     state: tuple[bytes | memoryview, ...] = ()  # the values to start from
+    counting: Counting | None = None  # It is never saved.
 
     def __post_init__(self) -> None:
         weights = self.weights

@@ -20,7 +20,8 @@ _OTHER_BYTES = bytes(set(range(256)) - set(_MARKS))
 
 def fields_of(record: Any) -> dict[str, Any]:
     """The `default` that lets `json.dumps` write a dataclass."""
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    kind: type = type(record)
+    return {name: getattr(record, name) for name in _saved_fields(kind)}
 
 
 def from_json(kind: type[Record], value: object) -> Record:
@@ -62,4 +63,9 @@ def _decoder(kind: Any, place: str) -> Callable[[Any], Any]:
 @functools.cache
 def _field_decoders(kind: type) -> dict[str, Callable[[Any], Any]]:
     hints = typing.get_type_hints(kind)
-    return {name: _decoder(hint, f"{kind.__name__}.{name}") for name, hint in hints.items()}
+    return {name: _decoder(hints[name], f"{kind.__name__}.{name}") for name in _saved_fields(kind)}
+
+
+@functools.cache
+def _saved_fields(kind: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind) if field.metadata.get("saved", True)]

@@ -6,7 +6,7 @@ import itertools
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -76,7 +76,9 @@ class Executable:
     """Any number of threads may call one at once. Dropping it unloads the code."""
 
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
-        code = native.best_code(artifact.code)
+        counting = artifact.counting
+        code = counting.code if counting else native.best_code(artifact.code)
+        self._sites = counting.sites if counting else ()
         self.manifest = artifact.manifest.following(code.plan)
         self.threads = resolve_threads(threads, self.manifest.threads)
         self._input_dtypes = [dtype_of(spec) for spec in self.manifest.native_inputs]
@@ -90,11 +92,14 @@ class Executable:
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """One inference. The outputs are new arrays."""
-        if observers:
-            for observer in observers[:1]:
-                if detail := observer.detail():
-                    return self._call(arrays, detail, observer.record)
         return self._call(arrays)
+
+    def run_in_place(self, addresses: Sequence[int], sizes: tuple[int, ...]) -> None:
+        """One launch of a user's kernel, which takes the caller's memory as it is."""
+        layout = self._layouts.get((sizes,)) or self._remember(
+            (sizes,), _Layout(np.array(sizes, np.int64), 0, self.manifest.scratch_bytes, ())
+        )
+        self._execute(layout, addresses)
 
     def time_steps(self, arrays: Sequence[np.ndarray], calls: int) -> list[float]:
         """The mean seconds that each step of the plan takes, over `calls` inferences."""
@@ -103,13 +108,12 @@ class Executable:
         self.run(arrays)  # The first call pays for page faults and for starting threads.
         timings: list[Timing] = []
         for _ in range(calls):
-            self._call(arrays, Detail.STEPS, timings.append)
+            self._call(arrays, timings.append)
         return [int(total) / calls / 1e9 for total in np.sum([x.steps for x in timings], 0)]
 
     def _call(
         self,
         arrays: Sequence[np.ndarray],
-        detail: Detail = Detail.NONE,
         record: Callable[[Timing], None] | None = None,
     ) -> list[np.ndarray]:
         # Plain loops and few calls: for a small model this function is most of the cost.
@@ -132,6 +136,20 @@ class Executable:
         layout = self._layouts.get(tuple(shapes)) or self._measure(tuple(shapes))
         for shape, dtype in layout.outputs:
             tensors.append(np.empty(shape, dtype))
+        self._execute(layout, map(address_of, tensors), record)
+        return tensors[len(dtypes) :]
+
+    def _execute(
+        self,
+        layout: _Layout,
+        addresses: Iterable[int],
+        record: Callable[[Timing], None] | None = None,
+    ) -> None:
+        detail = Detail.STEPS
+        if observers and record is None:
+            for observer in observers[:1]:
+                if detail := observer.detail():
+                    record = observer.record
 
         try:
             workspace = self._idle.pop()
@@ -140,8 +158,8 @@ class Executable:
         try:
             if workspace.layout is not layout:
                 workspace.adopt(layout)
-            for index, array in enumerate(tensors):
-                workspace.tensors[index] = address_of(array)
+            for index, address in enumerate(addresses):
+                workspace.tensors[index] = address
             workspace.context.failure = 0
             if record is None:
                 workspace.context.timings = None
@@ -152,7 +170,6 @@ class Executable:
             self._idle.append(workspace)
         if status:
             raise TensmithError(self._explain(status))
-        return tensors[len(dtypes) :]
 
     def _launch_timed(
         self,
@@ -161,18 +178,20 @@ class Executable:
         detail: Detail,
         record: Callable[[Timing], None],
     ) -> int:
-        context, steps = workspace.context, np.zeros(len(self.manifest.steps), np.int64)
+        context, count = workspace.context, len(self.manifest.steps)
+        counters = np.zeros(count + len(self._sites), np.int64)
+        steps, moved = (counters[:count], counters[count:]) if self._sites else (counters, None)
         layout.workload = workload = layout.workload or self._workload(layout)
-        context.timings = address_of(steps)
+        context.timings = address_of(counters)
         if detail is Detail.THREADS and (tracer := native.tracer_in(self._pool_code)):
             shares = workspace.shares
             status = self._launch(workspace, lambda address: tracer(address, self._library.run))
             shares = shares[: context.used]
-            record(Timing(workload, steps, context.start, shares[shares[:, 3] > 0]))
+            record(Timing(workload, steps, context.start, shares[shares[:, 3] > 0], moved))
         else:
             start = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
             status = self._launch(workspace, self._library.run)
-            record(Timing(workload, steps, start))
+            record(Timing(workload, steps, start, moved=moved))
         return status
 
     def _workload(self, layout: _Layout) -> Workload:
@@ -182,7 +201,8 @@ class Executable:
             self._library.costs(address_of(layout.sizes), address_of(table))
         elif steps and not self.manifest.sizes:  # Else the manifest has those of the largest sizes.
             table[:] = [(step.flops, step.bytes, 0, 32) for step in steps]
-        return Workload(steps, [*map(Cost._make, table.tolist())], self.threads, self._weights.size)
+        costs = [*map(Cost._make, table.tolist())]
+        return Workload(steps, costs, self.threads, self._weights.size, sites=self._sites)
 
     def _launch(self, workspace: _Workspace, run: Callable[[int], int]) -> int:
         if (
@@ -228,9 +248,12 @@ class Executable:
         for shape, dtype in results:
             if not is_addressable(shape, dtype):
                 raise MemoryError(f"cannot allocate a {dtype} output of shape {shape}")
+        return self._remember(shapes, _Layout(sizes, arena_bytes, scratch_bytes, results))
+
+    def _remember(self, shapes: tuple[Shape, ...], layout: _Layout) -> _Layout:
         if len(self._layouts) >= MAX_LAYOUTS:
             self._layouts.clear()
-        layout = self._layouts[shapes] = _Layout(sizes, arena_bytes, scratch_bytes, results)
+        self._layouts[shapes] = layout
         return layout
 
     def _new_workspace(self) -> _Workspace:

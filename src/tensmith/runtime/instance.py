@@ -101,12 +101,12 @@ def refuse_overlap(
             if (
                 name is not names[number]
                 and isinstance(other, np.ndarray)
-                and _overlap(array, other)
+                and overlap(array, other)
             ):
                 raise TensmithError(f"{subject}, but it overlaps {name!r}: pass a copy of one")
 
 
-def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
+def overlap(a: np.ndarray, b: np.ndarray) -> bool:
     try:
         return bool(np.shares_memory(a, b, max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

@@ -50,6 +50,10 @@ class Step:
         """The source operators that this step computes."""
         return tuple(origin.op for origin in self.origins)
 
+    def label(self, number: int) -> str:
+        """As entry `number` of a plan. A user's kernel goes by its name alone."""
+        return self.name if self.name in self.ops else f"{self.name}#{number}"
+
     @property
     def modules(self) -> tuple[str, ...]:
         """The paths of the modules that those operators belong to, each once."""

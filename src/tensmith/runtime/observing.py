@@ -20,6 +20,19 @@ class Cost(NamedTuple):
     bits: int  # of the numbers that most of its arithmetic is on
 
 
+class Site(NamedTuple):
+    """The accesses of one step that have one place in the user's source, space and direction."""
+
+    step: int
+    position: str  # `demo.py:32:20`
+    space: str  # GLOBAL or SHARED
+    direction: str  # LOAD or STORE
+
+    @property
+    def label(self) -> str:
+        return f"{self.position} {self.space} {self.direction}"
+
+
 @dataclass(frozen=True, eq=False)
 class Workload:
     """A model at certain sizes. It keeps neither the code nor the weights alive."""
@@ -29,6 +42,7 @@ class Workload:
     threads: int
     weight_bytes: int
     gpu: str = ""  # the name of the one that it runs on, if any
+    sites: Sequence[Site] = ()  # at which it counts bytes
 
 
 class Timing(NamedTuple):
@@ -38,6 +52,7 @@ class Timing(NamedTuple):
     steps: np.ndarray
     start: int
     shares: np.ndarray | None = None  # with `Detail.THREADS`: rows of thread, start, end and tasks
+    moved: np.ndarray | None = None  # the bytes at each of the workload's sites
 
 
 class Detail(enum.IntEnum):

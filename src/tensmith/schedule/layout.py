@@ -55,9 +55,10 @@ class Layouts:
 def choose_layouts(graph: Graph) -> Layouts:
     users = graph.users()
     outputs = set(graph.outputs)
-    layouts = Layouts(stored=set(outputs))
+    plain = row_major_nodes(graph)
+    layouts = Layouts(stored=set(plain))
     for node in graph.nodes:
-        if node in outputs or isinstance(node.op, ops.Source | ops.Control | ops.Result):
+        if node in plain or isinstance(node.op, ops.Source | ops.Control | ops.Result):
             layouts.of[node] = Layout(_row_major(node))
         else:
             order = _wanted_order(node, users[node]) or _natural_order(node, layouts)
@@ -70,6 +71,12 @@ def choose_layouts(graph: Graph) -> Layouts:
             layouts.stored.add(operand)
             layouts.of[operand] = Layout(order)
     return layouts
+
+
+def row_major_nodes(graph: Graph) -> set[Node]:
+    """Those that are read by code that is not ours: the caller's, or a user's kernel."""
+    launches = (node for node in graph.nodes if isinstance(node.op, ops.Launch))
+    return {*graph.outputs, *(x for node in launches for x in node.operands)}
 
 
 def _ends_integers(node: Node) -> bool:

@@ -28,6 +28,8 @@ def name_of(anchor: Node | None, nodes: Sequence[Node], has_rows: bool) -> str:
     root = nodes[-1]
     if anchor:
         return _KERNELS[type(anchor.op)] + _precision_of(anchor)
+    if isinstance(root.op, ops.Launch):
+        return root.op.program.name
     reads = (x for node in nodes for x in node.operands if x not in nodes)
     data = [x for x in reads if not isinstance(x.op, ops.Constant | ops.Literal)]
     has_codes = data and _is_codes(max(data, key=lambda x: typical(x.type.size)))

@@ -40,6 +40,8 @@ def _updated(node: Node, branches: Mapping[Node, Sequence[tuple[int | None, ...]
     if not isinstance(node.op, ops.Result):
         return None
     (control,), position = node.operands, node.op.position
+    if isinstance(control.op, ops.Launch):
+        return control.operands[control.op.program.written[position]]
     if isinstance(control.op, ops.Loop):
         return control.operands[1 + position] if position < control.op.carried else None
     first, second = branches[control][position]

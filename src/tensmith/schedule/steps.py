@@ -15,7 +15,7 @@ from tensmith.graph.ops.control import with_inner_nodes
 from tensmith.graph.rewrite import rewrite
 from tensmith.schedule.chains import Chain, form_chains
 from tensmith.schedule.fusion import fuse
-from tensmith.schedule.layout import Layout, choose_layouts
+from tensmith.schedule.layout import Layout, choose_layouts, row_major_nodes
 from tensmith.schedule.row_groups import group_rows
 
 
@@ -91,7 +91,7 @@ def _separate_outputs(graph: Graph) -> Graph:
 
 
 def _nest(graph: Graph, chains: Sequence[Chain]) -> dict[Node, Nesting]:
-    outputs = set(graph.outputs)
+    plain = row_major_nodes(graph)
     # The chain whose ring holds each stored node, or None if the node exists whole.
     rings = {
         stage.root: chain if stage.root in chain.rings else None
@@ -102,7 +102,7 @@ def _nest(graph: Graph, chains: Sequence[Chain]) -> dict[Node, Nesting]:
     for node, ring in rings.items():
         if isinstance(node.op, ops.Pad | ops.Concat):
             for part, corner in zip(node.operands, corners(node), strict=False):
-                is_free = part in rings and part not in outputs and part not in nestings
+                is_free = part in rings and part not in plain and part not in nestings
                 if is_free and rings[part] is ring:
                     nestings[part] = Nesting(node, corner)
     return nestings

@@ -14,10 +14,13 @@ from typing import Any
 
 from tensmith.cli.inputs import made_up_inputs, read_inputs
 from tensmith.cli.target import check_target, run_target
-from tensmith.cli.terminal import counted, say
+from tensmith.cli.terminal import counted, note, say
 from tensmith.cli.timing import burst
 from tensmith.errors import TensmithError
+from tensmith.extras import require
+from tensmith.instruments import ByteCount, Listing, instruments
 from tensmith.profiler import scope
+from tensmith.profiler.attaching import AfterImport
 from tensmith.profiler.recorder import RECORDER
 from tensmith.profiler.recording import Recording
 from tensmith.runtime.artifact import read_artifact
@@ -31,7 +34,11 @@ def main(arguments: argparse.Namespace) -> None:
     words = words[1:] if words[:1] == ["--"] else words
     if not words:
         raise TensmithError("name what to profile: SCRIPT.py, pytest or FILE.tsm")
+    if arguments.gpu and arguments.instrument != "print-mem-spaces":
+        raise TensmithError("--target is for --instrument=print-mem-spaces")
     if Path(words[0]).suffix == ".tsm":
+        if arguments.instrument:
+            raise TensmithError("--instrument works as kernels are built: give it a script")
         inputs = arguments.parse_options(words[1:], arguments)
         _profile_artifact(words[0], inputs, arguments)
         return
@@ -44,6 +51,7 @@ def _profile_target(words: Sequence[str], arguments: argparse.Namespace) -> None
     """The profile is written as Python exits, after the target's threads and exit handlers."""
     check_target(words[0])
     recording = Recording(arguments.name, arguments.context, arguments.data, is_outermost=True)
+    _instrument(arguments)
     _swap_handlers(signal.SIG_DFL, _write_and_die)
     os.register_at_fork(after_in_child=partial(_swap_handlers, _write_and_die, signal.SIG_DFL))
     last_words = ExitStack()
@@ -54,6 +62,29 @@ def _profile_target(words: Sequence[str], arguments: argparse.Namespace) -> None
     except KeyboardInterrupt:  # Python ends by that signal itself, so that a shell stops too.
         last_words.callback(_write_and_die, signal.SIGINT, None)
         raise
+
+
+def _instrument(arguments: argparse.Namespace) -> None:
+    if arguments.instrument == "count-mem":
+        if arguments.data == "trace":
+            raise TensmithError("count-mem adds to a tree, and not to a trace: leave out --data")
+        instruments.append(ByteCount())
+    elif arguments.instrument:
+        listing = Listing(note, arguments.gpu)
+        if arguments.gpu:
+            require("torch", "gpu", "--target")
+            require("triton", "gpu", "--target")
+            _watch_triton(listing)
+        else:
+            sys.meta_path.insert(0, AfterImport("triton", partial(_watch_triton, listing)))
+        instruments.append(listing)
+
+
+def _watch_triton(listing: Listing) -> None:
+    from tensmith.targets.gpu.accesses import sites_of
+    from tensmith.targets.gpu.watching import watch_launches
+
+    watch_launches(listing.gpu, lambda name, compiled: listing.add([name], sites_of(compiled)))
 
 
 def _swap_handlers(old: Any, new: Any) -> None:

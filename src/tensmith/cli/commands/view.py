@@ -48,7 +48,20 @@ def main(arguments: argparse.Namespace) -> None:
     ]
     show_table((*_FIGURES, "ranked", "source", "fuses"), rows[: arguments.top], _FIGURES)
     say()
+    _show_sites(root, arguments.top)
     say(remark)
+
+
+def _show_sites(root: Entry, top: int) -> None:
+    sites = [(x.node.number(tree.MOVED_BYTES), x.path) for x in root.walk()]
+    rows = [
+        (f"{moved:,.0f}", path[-1], ".".join(path[:-1]))
+        for moved, path in sorted(sites, key=lambda site: -site[0])
+        if moved and path
+    ]
+    if rows:
+        show_table(("bytes moved", "site", "step"), rows[:top], ("bytes moved",))
+        say()
 
 
 def _outline(entry: Entry, depth: int | None, indent: str = "") -> Iterator[tuple[str, Entry]]:
@@ -61,11 +74,12 @@ def _outline(entry: Entry, depth: int | None, indent: str = "") -> Iterator[tupl
         names.append(entry.node.name)
     yield indent + ".".join(names), entry
     for child in entry.children if len(entry.path) != depth else ():
-        yield from _outline(child, depth, indent + "  ")
+        if child.time or tree.MOVED_BYTES not in child.node.metrics:  # Sites have their own table.
+            yield from _outline(child, depth, indent + "  ")
 
 
 def _alone(entry: Entry) -> Entry:
-    return Entry(entry.path, entry.node, entry.own_time) if entry.node.children else entry
+    return Entry(entry.path, entry.node, entry.own_time) if entry.time != entry.own_time else entry
 
 
 def _title(entry: Entry) -> str:

@@ -5,6 +5,7 @@ from tensmith.frontend.aten import (  # noqa: F401 (importing them fills the tab
     convolution,
     creation,
     indexing,
+    launches,
     layers,
     ordering,
     pointwise,

@@ -2,6 +2,7 @@
 
 from tensmith.graph.ops.arithmetic import Bitcast, Cast, Checked, Elementwise, Order, Reduce, Scan
 from tensmith.graph.ops.control import COUNT, FLAG, Branch, Control, Loop, Result
+from tensmith.graph.ops.launch import Launch
 from tensmith.graph.ops.movement import Concat, Gather, Pad, Scatter
 from tensmith.graph.ops.packed import (
     PACKED,
@@ -43,6 +44,7 @@ __all__ = [
     "Gather",
     "Input",
     "Iota",
+    "Launch",
     "Literal",
     "Loop",
     "MatMul",

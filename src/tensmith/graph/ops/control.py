@@ -23,7 +23,7 @@ Run: TypeAlias = Callable[[Graph, Sequence[Array]], list[Array]]
 
 @dataclass(frozen=True, eq=False)
 class Control(Op):
-    """The first operand is a flag. The node's own value is not used."""
+    """It has several results, and the node's own value is not used."""
 
     graphs: tuple[Graph, ...] = field(repr=False)
 
@@ -36,7 +36,7 @@ class Control(Op):
         """The operator's meaning, given a way to run a graph."""
 
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
-        raise CompilerBug("a loop or a branch has several results")
+        raise CompilerBug("it has several results")
 
     def with_graphs(self, change: Callable[[Graph], Graph]) -> Control:
         return replace(self, graphs=tuple(map(change, self.graphs)))
@@ -44,7 +44,7 @@ class Control(Op):
 
 @dataclass(frozen=True, eq=False)
 class Branch(Control):
-    """Runs the first graph on the other operands if the flag is set, and else the second."""
+    """Runs the first graph on the other operands if the first is true, and else the second."""
 
     @property
     def results(self) -> list[TensorType]:
@@ -108,7 +108,7 @@ class Loop(Control):
 
 @dataclass(frozen=True)
 class Result(Op):
-    """One result of the loop or branch that is its operand."""
+    """One result of the loop, branch or launch that is its operand."""
 
     position: int
     type: TensorType = field(repr=False)

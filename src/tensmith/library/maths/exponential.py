@@ -43,13 +43,26 @@ _ERF = (
 
 
 def exp(k: KernelBuilder, x: Term) -> Term:
+    low, high = _EXP_RANGE[x.dtype]
+    return _scaled(k, *_reduce_exp(k, x.call("at_least", low).call("at_most", high)))
+
+
+def exp2(k: KernelBuilder, x: Term) -> Term:
+    """Exact for whole numbers."""
     form, (low, high) = FORMATS[x.dtype], _EXP_RANGE[x.dtype]
-    mantissa, biased = _reduce_exp(k, x.call("at_least", low).call("at_most", high))
+    x = x.call("at_least", low / math.log(2)).call("at_most", high / math.log(2))
+    shifted = x + (form.magic + form.bias)
+    rest = (x - (shifted - (form.magic + form.bias))) * math.log(2)
+    return _scaled(k, rest.polynomial(_EXP[x.dtype]), bits_of(k, shifted))
+
+
+def _scaled(k: KernelBuilder, mantissa: Term, biased: Term) -> Term:
+    form, dtype = FORMATS[mantissa.dtype], mantissa.dtype
     # Two factors, so that each is a normal number when the result overflows or is subnormal.
     room = 2 * (form.bias + 1)
     both = ((biased + room) & (4 * room - 1)) + (form.bias - room)
     first = both >> 1
-    return mantissa * _power(k, first, x.dtype) * _power(k, both - first, x.dtype)
+    return mantissa * _power(k, first, dtype) * _power(k, both - first, dtype)
 
 
 def exp_of_nonpositive(k: KernelBuilder, x: Term) -> Term:
@@ -72,6 +85,19 @@ def _power(k: KernelBuilder, biased: Term, dtype: DType) -> Term:
 
 
 def log(k: KernelBuilder, x: Term) -> Term:
+    exponent, f, s, small = _reduce_log(k, x)
+    rest = f + s.call("fma", small, exponent * _LN2_LOW)
+    return _with_ends(x, exponent.call("fma", _LN2_HIGH, rest))
+
+
+def log2(k: KernelBuilder, x: Term) -> Term:
+    """Exact for powers of two."""
+    exponent, f, s, small = _reduce_log(k, x)
+    return _with_ends(x, s.call("fma", small, f).call("fma", 1 / math.log(2), exponent))
+
+
+def _reduce_log(k: KernelBuilder, x: Term) -> tuple[Term, Term, Term, Term]:
+    """`n`, `f`, `s` and `small`, with `log(x) == n*log(2) + f + s*small`."""
     form = FORMATS[x.dtype]
     subnormal, lift = x < 2.0 ** (1 - form.bias), form.mantissa_bits + 1
     bits = bits_of(k, subnormal.pick(x * 2.0**lift, x))
@@ -84,7 +110,10 @@ def log(k: KernelBuilder, x: Term) -> Term:
     s = f / (m + 1)
     square = s * s
     small = square.call("fma", square.polynomial(_ATANH[x.dtype]), -f)
-    result = exponent.call("fma", _LN2_HIGH, f + s.call("fma", small, exponent * _LN2_LOW))
+    return exponent, f, s, small
+
+
+def _with_ends(x: Term, result: Term) -> Term:
     return (x < 0).pick(math.nan, x.equals(0).pick(-math.inf, (x < math.inf).pick(result, x)))
 
 

@@ -1,11 +1,12 @@
 """A model as C and weights, from which come both a `.tsm` file and the C interface."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tensmith.core.dtypes import Array
-from tensmith.runtime.artifact import Artifact
+from tensmith.runtime.artifact import Artifact, Counting
 from tensmith.runtime.manifest import Manifest, Plan
+from tensmith.runtime.observing import Site
 from tensmith.targets.cpu.emit import Emitted
 from tensmith.targets.cpu.target import Target
 from tensmith.targets.cpu.toolchain import build_code
@@ -16,6 +17,7 @@ class Variant:
     code: Emitted
     plan: Plan
     peak: Sequence[tuple[int, str]]  # the bytes and the description of all that fills RAM
+    counting: tuple[Emitted, tuple[Site, ...]] | None = None  # see `Counting`
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,13 @@ class Generated:
     def artifact_for_here(self) -> Artifact:
         """With the best variant that this machine runs. It builds a microcontroller's C too."""
         best = next(variant for variant in self.variants if variant.code.isa.runs_here())
-        return self._built(
-            [best], self.target if self.target.is_here else Target.here(best.code.isa)
+        target = self.target if self.target.is_here else Target.here(best.code.isa)
+        artifact = self._built([best], target)
+        if best.counting is None:
+            return artifact
+        twin, sites = best.counting
+        return replace(
+            artifact, counting=Counting(build_code(twin.source, twin.isa, target), sites)
         )
 
     def _built(self, variants: Sequence[Variant], target: Target) -> Artifact:

@@ -110,6 +110,14 @@ AVX512 = {
     "store_first_f32v": (
         "#define store_first_f32v(p, n, x) __builtin_ia32_storeups512_mask(p, x, (1 << (n)) - 1)"
     ),
+    "load_where_f32v": (
+        "#define load_where_f32v(p, mask) "
+        "__builtin_ia32_loadups512_mask(p, (f32v){0}, __builtin_ia32_cvtd2mask512(mask))"
+    ),
+    "store_where_f32v": (
+        "#define store_where_f32v(p, mask, x) "
+        "__builtin_ia32_storeups512_mask(p, x, __builtin_ia32_cvtd2mask512(mask))"
+    ),
     "load_first_i32v": (
         "#define load_first_i32v(p, n) "
         "(i32v)__builtin_ia32_loadups512_mask((const f32 *)(p), (f32v){0}, (1 << (n)) - 1)"
@@ -144,6 +152,12 @@ AVX2 = {
     "store_first_f32v": (
         "#define store_first_f32v(p, n, x) "
         "__builtin_ia32_maskstoreps256((f32v *)(p), LANES < (i32)(n), x)"
+    ),
+    "load_where_f32v": (
+        "#define load_where_f32v(p, mask) __builtin_ia32_maskloadps256((const f32v *)(p), mask)"
+    ),
+    "store_where_f32v": (
+        "#define store_where_f32v(p, mask, x) __builtin_ia32_maskstoreps256((f32v *)(p), mask, x)"
     ),
 }
 AVX2_VNNI = _dot("dot_u8", "%{vex%} vpdpbusd %[b], %[a], %[c]", "x")

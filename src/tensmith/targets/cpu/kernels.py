@@ -87,10 +87,10 @@ class _Writer:
             case ir.ToIndex(symbol, value):
                 name = f"(ix){self._copy(value)}{'[lane]' * value.vector}"
                 self._line(self.indices.bind(symbol, name))
-            case ir.Load(result, buffer, offset):
-                self._load(result, buffer, offset)
-            case ir.Store(buffer, offset, value):
-                self._store(buffer, offset, value)
+            case ir.Load(result, buffer, offset, _, mask):
+                self._load(result, buffer, offset, self._name(mask) if mask else None)
+            case ir.Store(buffer, offset, value, _, mask):
+                self._store(buffer, offset, value, self._name(mask) if mask else None)
             case ir.Prefetch(buffer, offset, near):
                 self._line(f"__builtin_prefetch({self._address(buffer, offset)}, 0, {2 + near});")
             case ir.Assign(variable, value, declares):
@@ -104,6 +104,12 @@ class _Writer:
                 code = self.surroundings.failure_code(message)
                 fail = f"__atomic_store_n(&context->failure, {code}, __ATOMIC_RELAXED);"
                 self._line(f"{each}if ({self._name(fault)}{'[lane]' * fault.vector}) {fail}")
+            case ir.Leave(flag):
+                failed = "__atomic_load_n(&context->failure, __ATOMIC_RELAXED)"
+                self._line(f"if ({self._value(flag)} || {failed}) break;")
+            case ir.Tally(counter, amount):
+                add = f"(context->timings + {counter}, {self._value(amount)}, __ATOMIC_RELAXED)"
+                self._line(f"if (context->timings) __atomic_fetch_add{add};")
             case ir.Loop(symbol, start, stop, body):
                 i = self.indices.fresh("j")
                 head = f"for (ix {i} = {spell(start)}; {i} < {spell(stop)}; {i}++)"
@@ -129,7 +135,7 @@ class _Writer:
         else:
             self.names[result] = self._lane_by_lane("i64v", index, self.indices.spell_value(index))
 
-    def _load(self, result: ir.Register, buffer: ir.Buffer, offset: Size) -> None:
+    def _load(self, result: ir.Register, buffer: ir.Buffer, offset: Size, mask: str | None) -> None:
         dtype, lane = in_memory(buffer.dtype), ir.lane_of(offset)
         if result.dtype != buffer.dtype:
             dtype, value = result.dtype, f"WORD_AT({self._address(buffer, offset)})"
@@ -137,13 +143,13 @@ class _Writer:
             value = self._element_at(buffer, offset)
         elif _lane_stride(offset, lane) != 1:
             value = self._lane_by_lane(
-                c_type(dtype, True), offset, self._element_at(buffer, offset)
+                c_type(dtype, True), offset, self._element_at(buffer, offset), mask
             )
         else:
-            value = self._move("load", buffer, offset, lane)
+            value = self._move("load", buffer, offset, lane, mask)
         self._define(result, self.speller.cast(value, dtype, result.dtype, result.vector))
 
-    def _store(self, buffer: ir.Buffer, offset: Size, value: ir.Register) -> None:
+    def _store(self, buffer: ir.Buffer, offset: Size, value: ir.Register, mask: str | None) -> None:
         dtype, lane = in_memory(buffer.dtype), ir.lane_of(offset)
         text = self.speller.cast(self._value(value, bool(lane)), value.dtype, dtype, bool(lane))
         if lane is None:
@@ -151,31 +157,42 @@ class _Writer:
         elif _lane_stride(offset, lane) != 1:
             name = self.indices.fresh("v")
             self._line(f"const {c_type(dtype, True)} {name} = {text};")
-            self._line(
-                f"{self._each_lane(offset)} {self._element_at(buffer, offset)} = {name}[lane];"
-            )
+            each = self._each_lane(offset, mask)
+            self._line(f"{each} {self._element_at(buffer, offset)} = {name}[lane];")
         else:
-            self._line(f"{self._move('store', buffer, offset, lane, text)};")
+            self._line(f"{self._move('store', buffer, offset, lane, mask, text)};")
 
-    def _move(self, verb: str, buffer: ir.Buffer, offset: Size, lane: ir.Lane, *value: str) -> str:
+    def _move(
+        self,
+        verb: str,
+        buffer: ir.Buffer,
+        offset: Size,
+        lane: ir.Lane,
+        mask: str | None,
+        *value: str,
+    ) -> str:
         """A load or a store of neighbouring elements."""
         arguments = [self._address(buffer, offset - lane.expr)]
-        if lane.count != self.kernel.lanes:
+        if mask:
+            verb += "_where"
+            arguments.append(mask)
+        elif lane.count != self.kernel.lanes:
             verb += "_first"
             arguments.append(self.indices.spell(lane.count))
         return self.speller.call(verb, in_memory(buffer.dtype), True, *arguments, *value)
 
-    def _lane_by_lane(self, kind: str, index: Size, element: str) -> str:
+    def _lane_by_lane(self, kind: str, index: Size, element: str, mask: str | None = None) -> str:
         name = self.indices.fresh("v")
         self._line(f"{kind} {name} = {{0}};")
-        self._line(f"{self._each_lane(index)} {name}[lane] = {element};")
+        self._line(f"{self._each_lane(index, mask)} {name}[lane] = {element};")
         return name
 
-    def _each_lane(self, index: Size) -> str:
+    def _each_lane(self, index: Size, mask: str | None) -> str:
         lane = ir.lane_of(index)
         assert lane is not None
         is_simple = isinstance(lane.count, int) and _lane_stride(index, lane) is not None
-        return f"{'UNROLLED ' * is_simple}FOR_LANES({self.indices.spell(lane.count)})"
+        loop = f"{'UNROLLED ' * is_simple}FOR_LANES({self.indices.spell(lane.count)})"
+        return f"{loop} if ({mask}[lane])" if mask else loop
 
     def _address(self, buffer: ir.Buffer, offset: Size) -> str:
         pointer, rest = self.indices.split(self.names[buffer], _element(buffer), offset)

@@ -102,6 +102,15 @@ _VECTOR_HELPERS = {
         "INLINE void $N($T *p, ix n, ${T}v x) {\n"
         "  UNROLLED FOR_LANES($LANES) if (lane < n) p[lane] = x[lane];\n}"
     ),
+    "load_where": (
+        "INLINE ${T}v $N(const $T *p, i32v mask) {\n"
+        "  ${T}v x = {0};\n  FOR_LANES($LANES) if (mask[lane]) x[lane] = p[lane];\n"
+        "  return x;\n}"
+    ),
+    "store_where": (
+        "INLINE void $N($T *p, i32v mask, ${T}v x) {\n"
+        "  FOR_LANES($LANES) if (mask[lane]) p[lane] = x[lane];\n}"
+    ),
 }
 
 _BASICS = """\

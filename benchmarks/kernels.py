@@ -1,0 +1,63 @@
+"""The kernels of examples/kernels beside eager PyTorch, and their matmul against the peak."""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks.peak import peak_multiply_adds
+from examples.kernels.attention import attention
+from examples.kernels.layer_norm import layer_norm
+from examples.kernels.matmul import matmul
+from examples.kernels.softmax import softmax
+from examples.kernels.vector_add import add
+
+ROUNDS = 15
+
+
+def burst(call: Callable[[], object]) -> float:
+    """The median time, after a pause for the other side's threads to stop spinning."""
+    time.sleep(0.03)
+    times, end = [], time.perf_counter() + 0.1
+    while len(times) < 5 or time.perf_counter() < end:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def compare(
+    label: str, ours: Callable[[], torch.Tensor], eager: Callable[[], torch.Tensor]
+) -> float:
+    torch.testing.assert_close(ours(), eager(), rtol=1e-4, atol=1e-3)
+    pairs = [(burst(ours), burst(eager)) for _ in range(ROUNDS)]
+    mine, theirs = (statistics.median(times) for times in zip(*pairs, strict=True))
+    ratio = statistics.median(b / a for a, b in pairs)
+    print(f"| {label} | {mine * 1e3:.3f} | {theirs * 1e3:.3f} | {ratio:.2f} |", flush=True)
+    return mine
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    print("| Kernel | Ours, ms | Eager, ms | Eager / ours |\n|---|---|---|---|")
+    a, b = torch.randn(2, 1 << 20)
+    compare("Vector add, 2^20", partial(add, a, b), partial(torch.add, a, b))
+    for rows, width in ((1024, 1024), (1823, 781), (512, 4096)):
+        x, affine = torch.randn(rows, width), torch.randn(2, width).unbind()
+        compare(f"Softmax, {rows}x{width}", partial(softmax, x), partial(x.softmax, -1))
+        eager = partial(F.layer_norm, x, (width,), *affine)
+        compare(f"Layer norm, {rows}x{width}", partial(layer_norm, x, *affine), eager)
+    heads = torch.randn(3, 1, 12, 512, 64).unbind()
+    eager = partial(F.scaled_dot_product_attention, *heads)
+    compare("Attention, 12x512x64", partial(attention, *heads), eager)
+    a, b = torch.randn(2, 1024, 1024)
+    seconds = compare("Matmul, 1024 cubed", partial(matmul, a, b), partial(torch.mm, a, b))
+    peak = peak_multiply_adds(torch.get_num_threads())
+    print(f"\nThe matmul reaches {1024**3 / seconds / peak:.0%} of {peak / 1e9:.0f} GMAC/s.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""Reads the arguments of a launch. It uses PyTorch only if the program has imported that."""
+
+import ctypes
+import struct
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tensmith.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT8, DType
+from tensmith.errors import TensmithError
+from tensmith.graph.ops.launch import Memory
+from tensmith.language.dtypes import ELEMENT_TYPES, ElementType, unwrapped
+from tensmith.language.source import Function, Source
+from tensmith.language.translation import ArrayKind, ConstantKind, Kind, NumberKind
+from tensmith.runtime.memory import address_of
+
+_BY_NAME = {f"torch.{dtype.name}": dtype for dtype in ELEMENT_TYPES}
+
+
+class _Absent:
+    """Stands for PyTorch's types in a program without it."""
+
+
+def torch_type(name: str) -> type:
+    kind: type = getattr(sys.modules.get("torch"), name, _Absent)
+    return kind
+
+
+@dataclass
+class Arguments:
+    kinds: list[Kind] = field(default_factory=list)  # by parameter
+    arrays: list[Any] = field(default_factory=list)
+    numbers: list[Any] = field(default_factory=list)  # as `ops.Launch` has them
+
+    def add(self, value: Any, is_constant: bool) -> None:
+        if isinstance(value, (np.ndarray, torch_type("Tensor"))):
+            if is_constant:
+                raise TensmithError("is a tl.constexpr, which an array cannot be")
+            self.kinds.append(self._add_array(value))
+        elif is_constant or value is None or isinstance(value, ElementType | Function):
+            value = _constant(value)
+            self.kinds.append(ConstantKind(repr(value), value))
+        elif type(value) is int and value == 1:
+            self.kinds.append(NumberKind(None))
+        else:
+            dtype, number = _encoded(value)
+            self.kinds.append(NumberKind(dtype))
+            self.numbers.append(number)
+
+    def _add_array(self, array: Any) -> ArrayKind:
+        dtype = array.dtype if isinstance(array, np.ndarray) else _BY_NAME.get(str(array.dtype))
+        if dtype is None or dtype not in ELEMENT_TYPES:
+            raise TensmithError(f"has elements of {array.dtype}, which a kernel cannot take")
+        for number, other in enumerate(self.arrays):
+            if other is array:
+                return ArrayKind(number, dtype)
+        self.arrays.append(array)
+        return ArrayKind(len(self.arrays) - 1, dtype)
+
+
+def read_arguments(source: Source, named: Mapping[str, Any]) -> Arguments:
+    arguments = Arguments()
+    for name, value in named.items():
+        try:
+            arguments.add(unwrapped(value), name in source.constants)
+        except TensmithError as error:
+            raise TensmithError(f"argument {name} of {source.name} {error}") from None
+    return arguments
+
+
+def _constant(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(_constant(unwrapped(item)) for item in value)
+    if isinstance(value, torch_type("SymInt")):
+        return int(value)  # type: ignore[call-overload]
+    if not isinstance(value, int | float | str | ElementType | Function | None):
+        raise TensmithError(
+            f"is a {type(value).__name__}. A constant is a number, a string, a type such as "
+            "tl.float16, a function with @tensmith.jit, None, or a tuple of those"
+        )
+    return value
+
+
+def _encoded(value: Any) -> tuple[DType, Any]:
+    if isinstance(value, bool):
+        return BOOL, int(value)
+    if isinstance(value, int):
+        if not -(1 << 63) <= value < 1 << 63:
+            raise TensmithError("does not fit in an int64")
+        return INT32 if -(1 << 31) <= value < 1 << 31 else INT64, int(value)
+    if isinstance(value, float):
+        return FLOAT32, struct.unpack("i", ctypes.c_float(value))[0]
+    if isinstance(value, torch_type("SymInt")):
+        return INT32, value
+    if isinstance(value, torch_type("SymFloat")):
+        raise TensmithError("is a float that depends on a dynamic size: pass that size instead")
+    raise TensmithError(
+        f"is a {type(value).__name__}, and must be a tensor, a NumPy array, a number or None"
+    )
+
+
+class Region(NamedTuple):
+    """The memory of an array on the CPU."""
+
+    address: int
+    dtype: DType
+    shape: Sequence[int]
+    strides: Sequence[int]  # in elements
+    length: int  # from its first element to its last
+
+    @property
+    def end(self) -> int:
+        return self.address + self.length * self.dtype.itemsize
+
+    def memory(self) -> Memory:
+        data = (ctypes.c_char * (self.end - self.address)).from_address(self.address)
+        is_own = np.zeros(self.length, BOOL)
+        as_strided(is_own, self.shape, self.strides)[...] = True
+        return Memory(np.frombuffer(memoryview(data), UINT8).view(self.dtype), is_own)
+
+
+_NOTHING = np.zeros(1, INT64)  # An empty array has no address of its own.
+
+
+def region_of(array: Any, dtype: DType, is_written: bool) -> Region:
+    if isinstance(array, np.ndarray):
+        address, strides = address_of(array), [step // dtype.itemsize for step in array.strides]
+        if not array.flags.aligned:
+            raise TensmithError("is not aligned to its elements: pass a copy")
+        if is_written and not array.flags.writeable:
+            raise TensmithError("is read-only, and the kernel stores into it")
+    elif str(array.layout) != "torch.strided" or array.is_nested or array.is_neg():
+        raise TensmithError("must be a plain, dense tensor")
+    else:
+        address, strides = array.data_ptr(), array.stride()
+    length = 1
+    for extent, step in zip(array.shape, strides, strict=True):
+        if extent == 0:
+            return Region(address_of(_NOTHING), dtype, (0,), (1,), 0)
+        if step < 0 and extent > 1:
+            raise TensmithError("has a negative stride: pass a copy")
+        length += (extent - 1) * step
+    return Region(address, dtype, array.shape, strides, length)

@@ -1,0 +1,76 @@
+"""Hands a kernel to Triton: the same source, with Triton's names in the place of ours."""
+
+import ast
+import sys
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+import triton
+import triton.language
+
+import tensmith.language as tl
+from tensmith.language.dtypes import ElementType
+from tensmith.language.grids import cdiv, next_power_of_2
+from tensmith.language.primitive import Primitive
+from tensmith.language.source import Function, Source
+
+_SAME = (
+    (sys.modules["tensmith"], triton),
+    (tl, triton.language),
+    (tl.math, triton.language.math),
+    (tl.constexpr, triton.language.constexpr),
+    (cdiv, triton.cdiv),
+    (next_power_of_2, triton.next_power_of_2),
+)
+
+
+class Counterparts:
+    def __init__(self) -> None:
+        self._made: dict[object, Any] = {}
+
+    def of(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(self.of, value))
+        if isinstance(value, tl.constexpr):
+            return self.of(value.value)
+        if isinstance(value, Function):
+            return self.function(value._source)
+        if isinstance(value, Primitive | ElementType):
+            return getattr(triton.language, repr(value).removeprefix("tl."))
+        return next((theirs for ours, theirs in _SAME if value is ours), value)
+
+    def function(self, source: Source) -> Any:
+        """It keeps the user's code object, so that Triton reports the user's lines."""
+        if source in self._made:
+            return self._made[source]
+        own = source.function
+        code, names = own.__code__, {"__name__": own.__module__}
+        cells = tuple(CellType(None) for _ in code.co_freevars)
+        twin = FunctionType(code, names, own.__name__, self.of(own.__defaults__), cells)
+        twin.__qualname__, twin.__module__ = own.__qualname__, own.__module__
+        twin.__annotations__ = dict.fromkeys(source.constants, triton.language.constexpr)
+        self._made[source] = triton.jit(twin)  # before its names, among which it may be itself
+        used = {node.id for node in ast.walk(source.definition) if isinstance(node, ast.Name)}
+        outer = used & own.__globals__.keys() | set(code.co_freevars)
+        names |= {name: self._outer(source, name) for name in outer}
+        for cell, name in zip(cells, code.co_freevars, strict=True):
+            cell.cell_contents = names[name]
+        return self._made[source]
+
+    def _outer(self, source: Source, name: str) -> Any:
+        value = self.of(source.look_up(name))
+        if isinstance(value, ModuleType) and not value.__name__.startswith("triton"):
+            return self._module(value, source)
+        is_constant = isinstance(value, int | float | str | tuple | triton.language.dtype | None)
+        return triton.language.constexpr(value) if is_constant else value
+
+    def _module(self, module: ModuleType, source: Source) -> ModuleType:
+        """A user's module, from which the kernel may take helpers and constants."""
+        if (module, source) not in self._made:
+            twin = self._made[module, source] = ModuleType(module.__name__)
+            for name in vars(module).keys() & set(source.function.__code__.co_names):
+                value = self.of(vars(module)[name])
+                is_own = isinstance(value, ModuleType) and not value.__name__.startswith("triton")
+                setattr(twin, name, self._module(value, source) if is_own else value)
+        result: ModuleType = self._made[module, source]
+        return result

@@ -1,0 +1,67 @@
+"""A kernel for one kind of arguments: their types, and the values of its constants."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from tensmith.core.dtypes import INT32, INT64, DType
+from tensmith.errors import TensmithError
+from tensmith.graph.ops import tiles
+from tensmith.language.source import Source
+from tensmith.language.statements import Translator
+from tensmith.language.values import Pointer, TileBuilder
+
+
+class ArrayKind(NamedTuple):
+    number: int  # A tensor that is passed twice is one array.
+    dtype: DType
+
+
+class NumberKind(NamedTuple):
+    dtype: DType | None  # None is for the integer 1, which as a stride allows vector loads.
+
+
+@dataclass(frozen=True)
+class ConstantKind:
+    spelling: str  # which tells 1 from True and 0.0 from -0.0
+    value: Any
+
+
+Kind: TypeAlias = ArrayKind | NumberKind | ConstantKind
+
+
+@dataclass(frozen=True, eq=False)
+class Translation:
+    program: tiles.TileProgram
+    seen: dict[tuple[Source, str], Any]
+
+    def is_current(self) -> bool:
+        """Whether the names around the kernel still mean what they did."""
+        return all(source.look_up(name) is value for (source, name), value in self.seen.items())
+
+
+def translate(source: Source, kinds: Sequence[Kind]) -> Translation:
+    b, origin = TileBuilder(), source.origin(source.definition)
+    b.origins = (origin,)
+    translator, arrays, numbers = Translator(b, source, {}), dict[int, tiles.Parameter](), []
+    for name, kind in zip(source.signature.parameters, kinds, strict=True):
+        match kind:
+            case ArrayKind(number, dtype):
+                arrays.setdefault(number, tiles.Parameter(name, dtype))
+                translator.scope[name] = Pointer(number, dtype, b.literal(0, INT64))
+            case NumberKind(dtype=None):
+                translator.scope[name] = b.literal(1, INT32)
+            case NumberKind():
+                assert kind.dtype is not None
+                numbers.append(b.given(kind.dtype))
+                translator.scope[name] = numbers[-1]
+            case ConstantKind(_, value):
+                translator.scope[name] = value
+    try:
+        translator.run(source.definition.body)
+    except RecursionError:
+        reason = "the kernel nests too deeply"
+        raise TensmithError(source.explain(source.definition, reason)) from None
+    parameters = tuple(arrays.values())
+    program = tiles.TileProgram(origin, parameters, tuple(numbers), b.place, b.grid, tuple(b.nodes))
+    return Translation(program, translator.seen)

@@ -1,0 +1,132 @@
+"""A kernel for one kind of arguments, with its code for each device that it has met."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensmith import hooks, instruments, pipeline
+from tensmith.errors import TensmithError
+from tensmith.extras import require
+from tensmith.graph.ops.launch import decoded, interpret_tiles
+from tensmith.language.arguments import Region, region_of
+from tensmith.language.source import Source
+from tensmith.language.translation import ArrayKind, Kind, NumberKind, translate
+from tensmith.runtime.executable import Executable
+from tensmith.runtime.observing import unobserved
+
+
+class Variant:
+    """Its methods take the grid, the arrays and the numbers as `ops.Launch` has them."""
+
+    def __init__(self, source: Source, kinds: Sequence[Kind], settings: Mapping[str, Any]) -> None:
+        self._source, self._kinds, self._settings = source, kinds, settings
+        self.translation = translate(source, kinds)
+        self.program = self.translation.program
+        self._executables: dict[frozenset[int], Executable] = {}
+        self._in_triton: Any = None
+
+    def run(self, grid: Sequence[int], arrays: Sequence[Any], numbers: Sequence[int]) -> None:
+        if all(isinstance(x, np.ndarray) or x.is_cpu for x in arrays):
+            self._run_on_cpu(grid, arrays, numbers)
+        else:
+            self._run_on_gpu(grid, arrays, numbers)
+
+    def for_triton(
+        self, arrays: Sequence[Any], numbers: Sequence[int]
+    ) -> tuple[Any, list[Any], dict[str, Any]]:
+        """The `triton.jit` function, and the arguments and keywords of its launch."""
+        require("triton", "gpu", "a kernel for a GPU")
+        from tensmith.language.to_triton import Counterparts
+
+        self._in_triton = counterparts = self._in_triton or Counterparts()
+        args, given = [], iter(numbers)
+        for kind in self._kinds:
+            if isinstance(kind, ArrayKind):
+                args.append(arrays[kind.number])
+            elif isinstance(kind, NumberKind):
+                args.append(1 if kind.dtype is None else decoded(next(given), kind.dtype).item())
+            else:
+                args.append(counterparts.of(kind.value))
+        return counterparts.function(self._source), args, dict(self._settings)
+
+    def _run_on_cpu(
+        self, grid: Sequence[int], arrays: Sequence[Any], numbers: Sequence[int]
+    ) -> None:
+        program, regions = self.program, self._regions(arrays)
+        if (listing := instruments.listing()) and listing.gpu:
+            self._list_for_gpu(listing, arrays, numbers)
+        if not all(grid):
+            return
+        for number in program.written:  # so that a compiled model sees that its weights changed
+            if not isinstance(arrays[number], np.ndarray):
+                sys.modules["torch"].autograd.graph.increment_version(arrays[number])
+        if _is_interpreting():
+            interpret_tiles(program, grid, [region.memory() for region in regions], numbers)
+            return
+        changing = frozenset(
+            number
+            for target in map(regions.__getitem__, program.written)
+            for number, x in enumerate(regions)
+            if x is target or (x.address < target.end and target.address < x.end)
+        )
+        if changing not in self._executables:
+            with hooks.around_build(), unobserved():
+                self._executables[changing] = Executable(pipeline.build_kernel(program, changing))
+        sizes = *grid, *[x.length for x in regions], *numbers
+        self._executables[changing].run_in_place([x.address for x in regions], sizes)
+
+    def _regions(self, arrays: Sequence[Any]) -> list[Region]:
+        program, regions = self.program, list[Region]()
+        for number, (parameter, array) in enumerate(zip(program.arrays, arrays, strict=True)):
+            try:
+                regions.append(region_of(array, parameter.dtype, number in program.written))
+            except TensmithError as error:
+                raise TensmithError(
+                    f"argument {parameter.name} of {program.name} {error}"
+                ) from None
+        return regions
+
+    def _run_on_gpu(
+        self, grid: Sequence[int], arrays: Sequence[Any], numbers: Sequence[int]
+    ) -> None:
+        devices = [str(x.device) for x in arrays]
+        if len(set(devices)) > 1 or not devices[0].startswith("cuda"):
+            pairs = zip(self.program.arrays, devices, strict=True)
+            places = ", ".join(f"{x.name} is on {device}" for x, device in pairs)
+            raise TensmithError(f"{self.program.name} runs on the CPU or on one GPU, but {places}")
+        torch = sys.modules["torch"]
+        if _is_interpreting():
+            copies = [
+                torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).copy_(x.detach())
+                for x in arrays
+            ]
+            self._run_on_cpu(grid, copies, numbers)
+            for number in self.program.written:
+                arrays[number].detach().copy_(copies[number])
+            return
+        function, args, kwargs = self.for_triton(arrays, numbers)
+        with torch.cuda.device(arrays[0].device):
+            function[tuple(grid)](*args, **kwargs)
+        torch.autograd.graph.increment_version([arrays[n] for n in self.program.written])
+
+    def _list_for_gpu(
+        self, listing: instruments.Listing, arrays: Sequence[Any], numbers: Sequence[int]
+    ) -> None:
+        from tensmith.frontend.dtypes import to_tensor
+        from tensmith.targets.gpu.accesses import sites_for
+
+        assert listing.gpu is not None
+        tensors = [
+            to_tensor(np.empty(1, x.dtype)) if isinstance(x, np.ndarray) else x for x in arrays
+        ]
+        listing.add([self.program.name], sites_for(*self.for_triton(tensors, numbers), listing.gpu))
+
+
+def _is_interpreting() -> bool:
+    setting = os.environ.get("TENSMITH_INTERPRET", "").strip()
+    if setting not in ("", "0", "1"):
+        raise TensmithError(f"TENSMITH_INTERPRET must be 0 or 1, but is {setting!r}")
+    return setting == "1"

@@ -1,0 +1,100 @@
+"""Lists where a program loads and stores, and makes it count the bytes that it moves there."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from tensmith.core.dtypes import INT32, INT64
+from tensmith.core.machine import Machine
+from tensmith.core.origin import Origin
+from tensmith.core.symbolic import Size
+from tensmith.kernel import ir
+from tensmith.kernel.builder import KernelBuilder
+from tensmith.library import maths
+from tensmith.runtime.observing import Site
+
+Access: TypeAlias = ir.Load | ir.Store
+
+
+def find_sites(program: ir.Program, origins: Sequence[Sequence[Origin]]) -> list[Site]:
+    """`origins` are by step. Within one, sites are in the order of the source."""
+    places = {
+        _site(number, x, origins[number]): _origin(x, origins[number])
+        for number, step in enumerate(program.steps)
+        for kernel in ir.kernels_in(step)
+        for x in ir.walk(kernel.body)
+        if isinstance(x, Access)
+    }
+    return sorted(places, key=lambda x: (x.step, places[x].line, places[x].column, x))
+
+
+def _origin(access: Access, origins: Sequence[Origin]) -> Origin:
+    """A copy that no line asks for belongs to the step's first."""
+    return next((x for x in (access.origin, *origins) if x and x.file), Origin(""))
+
+
+def _site(step: int, access: Access, origins: Sequence[Origin]) -> Site:
+    direction = "LOAD" if isinstance(access, ir.Load) else "STORE"
+    return Site(step, _origin(access, origins).exact_position, access.buffer.space.name, direction)
+
+
+def count_bytes(
+    program: ir.Program,
+    origins: Sequence[Sequence[Origin]],
+    sites: Sequence[Site],
+    machine: Machine,
+) -> ir.Program:
+    counters = {site: counter for counter, site in enumerate(sites, len(program.steps))}
+
+    def counted(step: int, launches: Sequence[ir.Launch]) -> Iterator[ir.Launch]:
+        for x in launches:
+            match x:
+                case ir.Kernel():
+                    yield _counting(x, lambda at: counters[_site(step, at, origins[step])], machine)
+                case ir.Either(flag, then, otherwise):
+                    yield ir.Either(flag, *(tuple(counted(step, arm)) for arm in (then, otherwise)))
+                case ir.Repeat():
+                    yield replace(x, body=tuple(counted(step, x.body)))
+
+    steps = tuple(tuple(counted(*step)) for step in enumerate(program.steps))
+    return replace(program, steps=steps)
+
+
+def _counting(
+    kernel: ir.Kernel, counter_of: Callable[[Access], int], machine: Machine
+) -> ir.Kernel:
+    """A task counts in variables, and adds those to the call's counters as it ends."""
+    totals: defaultdict[int, ir.Variable] = defaultdict(lambda: ir.Variable(INT64, False))
+
+    def adding(counter: int, amount: Size, mask: ir.Register | None = None) -> ir.Block:
+        k = KernelBuilder("", machine)
+        value = k.from_index(amount)
+        if mask:
+            lanes = maths.across(k, "add", k.cast(mask, INT32))
+            value = k.apply("multiply", k.cast(lanes, INT64), value)
+        k.assign(totals[counter], k.apply("add", totals[counter], value))
+        return k.finish().body
+
+    def rewrite(block: ir.Block) -> Iterator[ir.Statement]:
+        pending: defaultdict[int, Size] = defaultdict(int)  # one addition for a whole stretch
+        for x in (*block, None):
+            if isinstance(x, Access):
+                width = (x.result if isinstance(x, ir.Load) else x.value).dtype.itemsize
+                if x.mask:
+                    yield from adding(counter_of(x), width, x.mask)
+                else:
+                    lane = ir.lane_of(x.offset)
+                    pending[counter_of(x)] += width * (lane.count if lane else 1)
+            while pending and (x is None or isinstance(x, ir.Leave)):
+                yield from adding(*pending.popitem())
+            if x:
+                yield (
+                    replace(x, body=tuple(rewrite(x.body)))
+                    if isinstance(x, ir.Loop | ir.When)
+                    else x
+                )
+
+    body = tuple(rewrite(kernel.body))
+    starts = (ir.Assign(x, ir.Immediate(INT64, False, 0), declares=True) for x in totals.values())
+    return replace(kernel, body=(*starts, *body, *(ir.Tally(*pair) for pair in totals.items())))

@@ -1,0 +1,1 @@
+"""Lowers users' kernels, which are programs on tiles, to the kernel IR."""

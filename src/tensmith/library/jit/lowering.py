@@ -1,0 +1,266 @@
+"""A program on tiles as one kernel, whose tasks are places in the grid."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from tensmith.core import functions
+from tensmith.core.dtypes import FLOAT32, INT32, INT64
+from tensmith.core.machine import Machine
+from tensmith.core.shapes import Index, dense_strides, replaced, unflatten
+from tensmith.core.symbolic import Dimension, Size, ceil_divide, product, typical
+from tensmith.graph import ops
+from tensmith.graph.ir import Node
+from tensmith.graph.ops import tiles
+from tensmith.graph.ops.launch import decoded
+from tensmith.kernel import ir
+from tensmith.kernel.builder import KernelBuilder, Span
+from tensmith.library import gemm, maths
+from tensmith.library.arithmetic import Arithmetic
+from tensmith.library.jit.staging import plan_staging
+from tensmith.library.jit.sweeps import UNROLL, Sweeper, long_axis
+from tensmith.library.site import Placement
+
+_TASK_SIZE = 1 << 15  # elements of tiles
+_MOST_TURNS = 1 << 62
+_ADD = ops.Elementwise("add")
+_COLLIDING_PITCH = 512  # bytes, from which the rows of a product's operand share sets of the cache
+
+
+def lower_tiles(
+    program: tiles.TileProgram,
+    machine: Machine,
+    arrays: Sequence[ir.Buffer],
+    grid: Sequence[Size],
+    numbers: Sequence[Size],
+    changing: Collection[int],
+) -> ir.Kernel:
+    """`changing` are the arrays whose elements a store may reach."""
+    k = KernelBuilder("jit_" + re.sub(r"\W", "_", program.name, flags=re.ASCII), machine)
+    lowering, count, share = _Lowering(k, program, arrays, changing), product(grid), _share(program)
+    span = Span.part(count, share, *k.tasks(ceil_divide(count, share)))
+    for number in k.loop(span.start, span.stop) if count != 0 else ():
+        values = *numbers, *grid, *unflatten(number, grid[::-1])[::-1]
+        for node, value in zip(
+            (*program.numbers, *program.grid, *program.place), values, strict=True
+        ):
+            lowering.held[node] = _number(k, node, value)
+        lowering.emit(program.body)
+    return k.finish()
+
+
+def lower_alone(
+    program: tiles.TileProgram, machine: Machine, changing: Collection[int]
+) -> ir.Program:
+    """For any launch. Its sizes are the grid, the length of each array, and the numbers."""
+    grid = [Dimension("grid", 1, (1 << 31) - 1, 1) for _ in program.grid]
+    lengths = [Dimension("length", 0, 1 << 48, 1) for _ in program.arrays]
+    numbers = [Dimension("number", -(1 << 63), (1 << 63) - 1, 1) for _ in program.numbers]
+    arrays = tuple(ir.Buffer(x.dtype, n.expr) for x, n in zip(program.arrays, lengths, strict=True))
+    extents, values = ([x.expr for x in sizes] for sizes in (grid, numbers))
+    kernel = lower_tiles(program, machine, arrays, extents, values, changing)
+    return ir.Program(((kernel,),), arrays, (), {}, (*grid, *lengths, *numbers), ())
+
+
+def _number(k: KernelBuilder, node: Node, value: Size) -> ir.Register:
+    if isinstance(value, int):
+        return k.immediate(decoded(value, node.dtype).item(), node.dtype)
+    if node.dtype == FLOAT32:
+        return k.bitcast(k.cast(k.from_index(value), INT32), FLOAT32)
+    return k.cast(k.from_index(value), node.dtype)
+
+
+def _share(program: tiles.TileProgram) -> int:
+    """How many places make a task. A loop may make one as long as it likes."""
+    statements = list(tiles.walk(program.body))
+    if any(isinstance(x, tiles.Loop) for x in statements):
+        return 1
+    work = sum(typical(x.type.size + x.flops) for x in statements if isinstance(x, Node))
+    return max(1, _TASK_SIZE // max(1, work))
+
+
+class _Lowering(Sweeper):
+    def __init__(
+        self,
+        k: KernelBuilder,
+        program: tiles.TileProgram,
+        arrays: Sequence[ir.Buffer],
+        changing: Collection[int],
+    ) -> None:
+        super().__init__(k, program, arrays)
+        self.plan = plan_staging(program, changing)
+        self._operands = {x for node in self.plan.products.values() for x in node.operands}
+
+    def emit(self, block: tiles.Block) -> None:
+        for statement in block:
+            match statement:
+                case Node() if statement in self.plan.needed:
+                    self.k.origin = statement.origins[0]
+                    self._emit_node(statement)
+                case tiles.Exit(flag):
+                    self.k.leave(self.read(flag, ()))
+                case tiles.Branch():
+                    self._emit_branch(statement)
+                case tiles.Loop():
+                    self._emit_loop(statement)
+
+    def _emit_node(self, node: Node) -> None:
+        if isinstance(node.op, tiles.Store | ops.Checked):
+            for index in self.sweep(node):
+                self.compute(node, index)
+        elif not node.rank:
+            self.held[node] = self.compute(node, ())
+        elif node in self.plan.staged:
+            variable = self.plan.in_place.get(node)
+            place = self.staged[variable] if variable else self._scratch(node)
+            if node in self.plan.products:
+                self._multiply(self.plan.products[node], node, place)
+            elif isinstance(node.op, ops.Reduce):
+                self._reduce(node, place)
+            elif isinstance(node.op, ops.Scan):
+                self._scan(node, place)
+            else:
+                self._fill(place, node)
+            self.staged[node] = place
+
+    def _scratch(self, node: Node) -> Placement:
+        shape, order = node.shape, tuple(range(node.rank))
+        if node in self._operands and typical(shape[-1]) * node.dtype.itemsize >= _COLLIDING_PITCH:
+            shape = replaced(shape, -1, shape[-1] + ops.PANEL)
+        buffer = self.k.scratch(node.dtype, product(shape))
+        return Placement(buffer, order, dense_strides(shape, order), (0,) * node.rank)
+
+    def _write(self, place: Placement, index: Index, value: ir.Register) -> None:
+        self.k.store(place.buffer, place.offset(index), value)
+
+    def _fill(self, place: Placement, node: Node) -> None:
+        for index in self.sweep(node):
+            self._write(place, index, self.read(node, index))
+
+    # Control flow
+
+    def _declare(self, variable: Node) -> None:
+        if variable.rank:
+            self.staged[variable] = self._scratch(variable)
+        else:
+            zero = self.k.immediate(0, INT32)
+            self.held[variable] = self.k.variable(maths.cast(self.k, zero, variable.dtype), False)
+
+    def _assign(self, pairs: Sequence[tuple[Node, Node]]) -> None:
+        """Gives variables their values, all at once."""
+        k, scalars = self.k, []
+        for variable, value in pairs:
+            k.origin = (value.origins or variable.origins)[0]
+            if not variable.rank:
+                scalars.append((self.held[variable], k.variable(self.read(value, ()), False)))
+            elif self.staged.get(value) != self.staged[variable]:
+                self._fill(self.staged[variable], value)
+        for register, copy in scalars:
+            assert isinstance(register, ir.Variable)
+            k.assign(register, copy)
+
+    def _emit_branch(self, branch: tiles.Branch) -> None:
+        k = self.k
+        for choice in branch.merged:
+            self._declare(choice.variable)
+        flag = k.to_index(k.cast(self.read(branch.flag, ()), INT64), 2, None)
+        for _ in k.when(flag):
+            self.emit(branch.then)
+            self._assign([(choice.variable, choice.first) for choice in branch.merged])
+        for _ in k.when(1 - flag):
+            self.emit(branch.otherwise)
+            self._assign([(choice.variable, choice.second) for choice in branch.merged])
+
+    def _emit_loop(self, loop: tiles.Loop) -> None:
+        k, shifts, whole = self.k, {}, []
+        for choice in loop.carried:
+            if choice in self.plan.shifts:
+                shifts[choice] = k.variable(k.immediate(0, choice.variable.dtype), False)
+                self.shifted[choice.variable] = choice.first, shifts[choice]
+            else:
+                self._declare(choice.variable)
+                whole.append(choice)
+        self._assign([(choice.variable, choice.first) for choice in whole])
+        limit = self.read(loop.limit, ()) if loop.limit else k.immediate(_MOST_TURNS, INT64)
+        for turn in k.loop(0, k.to_index(limit, _MOST_TURNS + 1, None)):
+            self.held[loop.turn] = k.from_index(turn)
+            self.emit(loop.body)
+            for choice, shift in shifts.items():
+                for step in self.plan.shifts[choice]:
+                    amount = self.shifted[step][1] if step.rank else self.read(step, ())
+                    k.assign(shift, k.apply("add", shift, amount))
+            self._assign([(choice.variable, choice.second) for choice in whole])
+
+    # Operators that are more than one sweep
+
+    def _multiply(self, node: Node, root: Node, place: Placement) -> None:
+        k, (a, b), outer = self.k, node.operands, self.k.origin
+        columns = typical(node.shape[1])
+
+        def right(step: Index, column: Size) -> ir.Register:
+            if columns < k.machine.lanes:  # The product reads a whole vector.
+                column = k.lane(columns)
+            return self.read(b, (*step, column))
+
+        def finish(row: Size, column: Size, total: ir.Register) -> None:
+            self.held[node] = total if columns > 1 or not total.vector else k.first(total)
+            k.origin = outer
+            self._write(place, (row, column), self.read(root, (row, column)))
+            k.origin = node.origins[0]
+
+        k.origin = node.origins[0]
+        gemm.multiply(
+            k,
+            gemm.Product(
+                rows=node.shape[0],
+                columns=columns,
+                depth=a.shape[1:],
+                left=lambda row, step, _: self.read(a, (row, *step)),
+                right=right,
+                finish=finish,
+                finish_cost=_cost(root, node),
+                arithmetic=Arithmetic(node.dtype),
+            ),
+        )
+        del self.held[node]
+
+    def _reduce(self, node: Node, place: Placement) -> None:
+        assert isinstance(node.op, ops.Reduce)
+        k, function, (x,), (axis,) = self.k, node.op.function, node.operands, node.op.axes
+        identity = functions.identity(function, node.dtype)
+        start = k.immediate(identity, node.dtype)
+        if axis != long_axis(x.shape):
+            for position in k.vectors(Span.whole(place.buffer.size)):
+                k.store(place.buffer, position, start)
+            for index in self.sweep(x):
+                cell = replaced(index, axis, 0)
+                so_far = k.load(place.buffer, place.offset(cell))
+                self._write(place, cell, maths.apply(k, function, so_far, self.read(x, index)))
+            return
+        for row in self.rows(x.shape):
+            sums = [k.variable(start, vector=True) for _ in range(UNROLL)]
+            used = set()
+            for index, number in self.along(x, row, unrolls=True):
+                value = k.in_use(ir.lane_of(*index), self.read(x, index), identity)
+                k.assign(sums[number], maths.apply(k, function, sums[number], value))
+                used.add(number)
+            total: ir.Register = sums[0]
+            for other in sums[1 : len(used)]:
+                total = maths.apply(k, function, total, other)
+            self._write(place, row(0), maths.across(k, function, total))
+
+    def _scan(self, node: Node, place: Placement) -> None:
+        assert isinstance(node.op, ops.Scan)
+        k, function, axis = self.k, node.op.function, node.op.axis
+        for start in k.nest(replaced(node.shape, axis, 1)):
+            total = k.variable(
+                k.immediate(functions.identity(function, node.dtype), node.dtype), False
+            )
+            for position in k.loop(0, node.shape[axis]):
+                index = replaced(start, axis, position)
+                k.assign(total, maths.apply(k, function, total, self.read(node.operands[0], index)))
+                self._write(place, index, total)
+
+
+def _cost(root: Node, product: Node) -> int:
+    """Of an epilogue. Only one that adds the product to something is surely short."""
+    return 1 if root is product or (product in root.operands and root.op == _ADD) else 1 << 10

@@ -1,0 +1,163 @@
+"""Decides which tiles are staged in scratch. The others are computed where they are read.
+
+A sweep runs over one staged tile, or over one store, and computes on the fly all that leads there
+from other staged tiles. So a vector add is one sweep with no scratch. Integers are never staged for
+being shared, because an address has to keep its formula to become a plain vector load.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+from tensmith.core.dtypes import FLOATS, NARROW_FLOATS
+from tensmith.graph import ops
+from tensmith.graph.ir import Node
+from tensmith.graph.ops import tiles
+
+_DEPTH_LIMIT = 48  # of a sweep's expression, which is built by recursion
+
+
+@dataclass
+class Staging:
+    staged: set[Node] = field(default_factory=set)
+    needed: set[Node] = field(default_factory=set)
+    products: dict[Node, Node] = field(default_factory=dict)  # by the tile that is their epilogue
+    in_place: dict[Node, Node] = field(default_factory=dict)  # a next value, and its variable
+    # The variables to which each turn only adds scalars, such as pointers, with those scalars.
+    # One that is a variable itself stands for all that an inner loop has added to it.
+    shifts: dict[tiles.Choice, list[Node]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Reading:
+    time: int  # of the sweep, counted back from the end
+    block: int
+    root: Node | None = None
+    route: tuple[Node, ...] = ()  # the nodes on the way that rearrange elements
+    repeated: bool = False
+
+
+def plan_staging(program: tiles.TileProgram, changing: Collection[int]) -> Staging:
+    planner = _Planner(changing)
+    for statement in reversed(list(tiles.walk(program.body))):  # inner loops first
+        for choice in statement.carried if isinstance(statement, tiles.Loop) else ():
+            planner.find_shift(choice)
+    planner.visit(program.body)
+    return planner.plan
+
+
+class _Planner:
+    def __init__(self, changing: Collection[int]) -> None:
+        self.plan, self.changing, self.time = Staging(), changing, 0
+        self.readings: defaultdict[Node, set[_Reading]] = defaultdict(set)
+        self.depths: defaultdict[Node, int] = defaultdict(int)
+        self.times: dict[Node, int] = {}  # of each sweep
+        self.shifted: dict[Node, Node] = {}  # each such variable's first value
+
+    def find_shift(self, choice: tiles.Choice) -> None:
+        node, steps = choice.second, []
+        while node is not choice.variable:
+            if node in self.shifted:
+                steps.append(node)
+                node = self.shifted[node]
+            elif node.op == ops.Elementwise("copy"):
+                node = node.operands[0]
+            elif node.op == ops.Elementwise("add") and not all(x.rank for x in node.operands):
+                step, node = sorted(node.operands, key=lambda x: x.rank)
+                steps.append(step)
+            else:
+                return
+        if node.rank and node.dtype.kind == "i":
+            self.plan.shifts[choice], self.shifted[node] = steps, choice.first
+
+    def visit(self, block: tiles.Block) -> None:
+        for statement in reversed(block):
+            match statement:
+                case Node():
+                    self._visit_node(statement, block)
+                case tiles.Exit(flag):
+                    self._read(flag, block)
+                case tiles.Branch(flag, merged, then, otherwise):
+                    for arm, is_first in ((otherwise, False), (then, True)):
+                        for choice in merged:
+                            self._read(choice.first if is_first else choice.second, arm)
+                        self.visit(arm)
+                    self._read(flag, block)
+                case tiles.Loop():
+                    self._visit_loop(statement, block)
+
+    def _read(self, node: Node, block: tiles.Block) -> None:
+        self.readings[node].add(_Reading(self._tick(), id(block)))
+
+    def _tick(self) -> int:
+        self.time += 1
+        return self.time
+
+    def _visit_loop(self, loop: tiles.Loop, block: tiles.Block) -> None:
+        plan, start = self.plan, self.time
+        whole = [choice for choice in loop.carried if choice not in plan.shifts]
+        for choice in loop.carried:
+            for node in plan.shifts.get(choice, [choice.second]):
+                self._read(node, loop.body)
+        plan.staged.update(choice.second for choice in whole if choice.second.rank)
+        self.visit(loop.body)
+        for choice in loop.carried:
+            readings = self.readings[choice.variable]
+            if choice in plan.shifts:
+                self.readings[choice.first] |= {replace(x, repeated=True) for x in readings}
+                continue
+            self._read(choice.first, block)
+            if choice.second.rank and choice.second not in plan.in_place:
+                inside = [reading for reading in readings if reading.time > start]
+                if all(self._precedes(reading, choice.second) for reading in inside):
+                    plan.in_place[choice.second] = choice.variable
+        if loop.limit:
+            self._read(loop.limit, block)
+
+    def _precedes(self, reading: _Reading, update: Node) -> bool:
+        """Whether each element is read before the sweep of `update` writes it."""
+        if reading.root is update:
+            return not reading.route and not reading.repeated
+        return reading.time > self.times[update]
+
+    def _visit_node(self, node: Node, block: tiles.Block) -> None:
+        plan, op, readings = self.plan, node.op, self.readings[node]
+        is_effect = isinstance(op, tiles.Store | ops.Checked)
+        if isinstance(op, ops.Source) or not (readings or is_effect):
+            return
+        plan.needed.add(node)
+        depth = self.depths[node] + 1
+        if is_effect or not node.rank or not self._may_wait(node, block):
+            if node.rank and not is_effect:
+                plan.staged.add(node)
+            self.times[node] = self._tick()
+            readings, depth = {_Reading(self.time, id(block), node)}, 0
+        if isinstance(op, ops.MatMul):
+            (reading,) = readings
+            assert reading.root is not None
+            plan.products[reading.root] = node
+            plan.staged.update(x for x in node.operands if not isinstance(x.op, tiles.Given))
+        for x in node.operands:
+            moves = isinstance(op, ops.Permute | ops.Reshape | ops.Reduce | ops.Scan | ops.MatMul)
+            grows = x.type.size != node.type.size and not moves
+            self.depths[x] = max(self.depths[x], depth)
+            self.readings[x] |= {
+                replace(r, route=r.route + (node,) * moves, repeated=r.repeated or grows)
+                for r in readings
+            }
+
+    def _may_wait(self, node: Node, block: tiles.Block) -> bool:
+        """Whether the tile is left to the sweeps that read it."""
+        op, (reading, *others) = node.op, self.readings[node]
+        if node in self.plan.staged or self.depths[node] >= _DEPTH_LIMIT:
+            return False
+        is_single = not others and not reading.repeated and reading.block == id(block)
+        if isinstance(op, tiles.Load):
+            return is_single and op.array not in self.changing
+        if isinstance(op, ops.MatMul):
+            root = reading.root
+            is_vacant = root in self.plan.staged and root not in self.plan.products
+            return is_single and is_vacant and not reading.route
+        if isinstance(op, ops.Reduce | ops.Scan):
+            return False
+        return is_single or isinstance(op, ops.View) or node.dtype not in FLOATS + NARROW_FLOATS
