@@ -196,3 +196,19 @@ def test_the_interpreter_names_the_offset_and_knows_the_gaps_of_a_view(monkeypat
         shifted_copy[2,](np.ones(70), np.ones(99), 99, 0)
     with pytest.raises(tensmith.TensmithError, match="offset 3 in a gap"):
         shifted_copy[1,](torch.ones(4, 4)[:, :3], torch.ones(12), 12, 0)
+
+
+def test_exp2_and_log2_over_the_whole_range():
+    @tensmith.jit
+    def kernel(x, powers, logarithms):
+        i = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+        tl.store(powers + i, tl.exp2(tl.load(x + i)))
+        tl.store(logarithms + i, tl.log2(tl.load(x + i)))
+
+    x = np.arange(0, 1 << 32, 1 << 14, dtype=np.uint32).view(np.float32)
+    results = np.empty((2, len(x)), np.float32)
+    kernel[len(x) // 1024,](x, *results)
+    with np.errstate(all="ignore"):
+        exact = np.array([f(x.astype(np.float64)) for f in (np.exp2, np.log2)], np.float32)
+    np.testing.assert_allclose(results, exact, rtol=4e-7, atol=2e-45)
+    assert (results[0, x == 100], results[1, x == 2.0**-100]) == (2.0**100, -100)
