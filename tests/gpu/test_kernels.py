@@ -6,12 +6,12 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from gpu import both_ways
 from gpu.harness import BINARIES, assert_same, check, compile_kernels, executable_of
 from networks import Encoder, sentences
 from oracle import graph_of, small_integers
@@ -110,6 +110,13 @@ def test_sorts_scans_and_scatters(device):
     check(model, small_integers(4, 5), torch.tensor([2, 2, 0]), device=device, tolerance=0)
 
 
+def test_strides_that_are_formulas(device):
+    def model(x):
+        return x[:, x.shape[1] // 3 :].tanh() @ x[0, x.shape[1] // 3 :]
+
+    check(model, torch.randn(2, 7), device=device, dynamic_shapes=({1: Dim.AUTO},))
+
+
 def test_integer_products(interpreter):
     check(torch.matmul, small_integers(2, 3, 4).long(), small_integers(4, 5).long())
 
@@ -189,11 +196,14 @@ def test_names_stay_text(interpreter):
     assert "raise SystemExit" in source and "SystemExit" not in ast.dump(ast.parse(source))
 
 
-@pytest.mark.parametrize("interprets", ["0", "1"])
-def test_one_process_compiles_and_interprets(interprets):
-    script, environment = Path(__file__).with_name("both_ways.py"), {"TRITON_INTERPRET": interprets}
+def test_one_process_compiles_and_interprets():
+    both_ways.main()
+
+
+def test_also_when_triton_is_imported_for_its_interpreter():
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run(
-        [sys.executable, script], env=os.environ | environment, capture_output=True
+        [sys.executable, both_ways.__file__], env=environment, capture_output=True
     )
     assert (done.returncode, done.stderr) == (0, b"")
 

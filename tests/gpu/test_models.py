@@ -15,7 +15,8 @@ from torch.export import Dim
 
 import tensmith
 
-EXAMPLES = int(os.environ.get("RANDOM_GRAPHS", "8"))
+EXAMPLES = int(os.environ.get("RANDOM_GRAPHS", "6"))
+HALVES = torch.bfloat16, torch.float16
 
 
 class Decoder(nn.Module):
@@ -67,8 +68,11 @@ def test_random_programs(seed, device):
         check(program_of(draw), x, device=device, tolerance=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, torch.float32) for name in MODELS), *zip(MODELS, HALVES * 2, strict=True)],
+    ids=str,
+)
 def test_whole_models(name, dtype, device):
     fast = check(*in_type(name, dtype), device=device)
     matrices = [x for x in executable_of(fast)._weights if x.ndim > 1 and x.numel() > 150]

@@ -344,12 +344,12 @@ def _interpret(boundary: Boundary, tensors: Sequence[Tensor]) -> list[Tensor]:
 def _probe(example: Tensor, shape: torch.Size) -> Tensor:
     """The example cut or repeated to a shape. Noise keeps zeros from hiding a difference."""
     if example.is_meta or not example.numel():
-        example = torch.zeros(shape, dtype=example.dtype)
+        example = torch.zeros(shape, dtype=example.dtype, device="cpu")
     probe = example.detach().cpu()
     for axis, extent in enumerate(shape):
-        probe = probe.index_select(axis, torch.arange(extent) % max(1, probe.shape[axis]))
+        places = torch.arange(extent, device="cpu") % max(1, probe.shape[axis])
+        probe = probe.index_select(axis, places)
     if probe.is_floating_point() and probe.numel() and probe.min() == probe.max():
-        probe = probe + torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(
-            probe.dtype
-        )
+        noise = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu")
+        probe = probe + noise.to(probe.dtype)
     return probe.clone(memory_format=torch.contiguous_format)

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 from tensmith.core.dtypes import BOOL
 from tensmith.core.origin import Origin
 from tensmith.core.shapes import Shape, dense_strides, dot
-from tensmith.core.symbolic import Size, Symbol, at_most, product, stride, substitute, typical
+from tensmith.core.symbolic import Size, Symbol, product, stride, substitute, typical
 from tensmith.errors import CompilerBug
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
@@ -71,7 +71,7 @@ class Memory:
             axes, shape, dense_strides(shape, row_major(shape)), strict=True
         ):
             step = dense if extent == 1 else stride(offset, axis)
-            if step is None or not at_most(0, step):
+            if step is None or typical(step) < 0:  # A dynamic step is a multiple of extents.
                 return None
             steps.append(step)
         start = substitute(offset, lambda symbol: 0 if symbol in axes else symbol.expr)
