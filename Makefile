@@ -24,6 +24,7 @@ lint: .venv/dev
 bench: .venv/bench
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.coverage
+	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.profiling
 	$(BIN)/python -m benchmarks.serving
 

@@ -1,7 +1,5 @@
 """The kernels of examples/kernels beside eager PyTorch, and their matmul against the peak."""
 
-import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -14,29 +12,15 @@ from examples.kernels.layer_norm import layer_norm
 from examples.kernels.matmul import matmul
 from examples.kernels.softmax import softmax
 from examples.kernels.vector_add import add
-
-ROUNDS = 15
-
-
-def burst(call: Callable[[], object]) -> float:
-    """The median time, after a pause for the other side's threads to stop spinning."""
-    time.sleep(0.03)
-    times, end = [], time.perf_counter() + 0.1
-    while len(times) < 5 or time.perf_counter() < end:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+from tensmith.cli.timing import median_seconds
 
 
 def compare(
     label: str, ours: Callable[[], torch.Tensor], eager: Callable[[], torch.Tensor]
 ) -> float:
     torch.testing.assert_close(ours(), eager(), rtol=1e-4, atol=1e-3)
-    pairs = [(burst(ours), burst(eager)) for _ in range(ROUNDS)]
-    mine, theirs = (statistics.median(times) for times in zip(*pairs, strict=True))
-    ratio = statistics.median(b / a for a, b in pairs)
-    print(f"| {label} | {mine * 1e3:.3f} | {theirs * 1e3:.3f} | {ratio:.2f} |", flush=True)
+    mine, theirs = median_seconds([ours, eager])
+    print(f"| {label} | {mine * 1e3:.3f} | {theirs * 1e3:.3f} | {theirs / mine:.2f} |", flush=True)
     return mine
 
 

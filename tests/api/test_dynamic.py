@@ -169,3 +169,13 @@ def test_mistakes(axes, message):
 def test_a_size_that_the_code_fixes_is_named():
     with pytest.raises(TensmithError, match=r"dimension 0 of input 'x' \(B\) cannot be dynamic"):
         tensmith.compile(lambda x: x / len(x), (torch.ones(3),), dynamic_shapes=({0: B},))
+
+
+def test_a_divisor_that_is_zero_at_the_lowest_sizes():
+    def model(x):
+        return torch.nn.functional.pixel_unshuffle(x, 2)
+
+    axes = (dict.fromkeys(range(4), Dim.AUTO),)
+    fast = tensmith.compile(model, (torch.randn(2, 3, 8, 12),), dynamic_shapes=axes)
+    for x in (torch.randn(3, 2, 6, 4), torch.randn(1, 1, 2, 2)):
+        assert torch.equal(fast(x), model(x))

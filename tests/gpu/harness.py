@@ -46,7 +46,10 @@ def compile_kernels(fast, target):
     """Triton's compiled form of each of the model's kernels."""
     executable, compiled = executable_of(fast), {}
     for launch in {launch.kernel: launch for launch in executable.module.launches}.values():
-        kernel, arguments = executable.names[launch.kernel], loading.example_arguments(launch)
+        kernel, arguments = (
+            executable.names[launch.kernel],
+            loading.example_arguments(launch.arguments),
+        )
         compiled[launch.kernel] = compile_for(kernel, arguments, launch.options, target)
     return compiled
 

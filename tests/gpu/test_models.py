@@ -14,6 +14,8 @@ from torch import nn
 from torch.export import Dim
 
 import tensmith
+from examples.kernels.matmul import matmul
+from examples.kernels.softmax import softmax
 
 EXAMPLES = int(os.environ.get("RANDOM_GRAPHS", "6"))
 HALVES = torch.bfloat16, torch.float16
@@ -108,3 +110,20 @@ def test_every_kernel_compiles(name, dtype, target):
     model, *inputs = in_type(name, getattr(torch, dtype))
     kernels = compile_kernels(tensmith.compile(model, inputs, target="cuda"), target)
     assert len(kernels) > 5 and all(x.asm[BINARIES[target]] for x in kernels.values())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_users_kernels_go_to_triton_with_the_model(device, dtype):
+    def model(x, rows=softmax, product=matmul):
+        y = rows(x.T + 1)
+        return product(y, x * 2), y
+
+    x = torch.randn(20, 9).to(device, dtype)
+    axes = {"x": {1: Dim("columns", min=2, max=99)}}
+    fast = tensmith.compile(lambda x: model(x), (x,), target="cuda", dynamic_shapes=axes)
+    for given in (x, x.repeat(1, 3)):
+        expected = model(given, lambda x: x.softmax(-1), torch.mm)
+        torch.testing.assert_close(
+            fast(given), expected, rtol=1e-5, atol=4 * torch.finfo(dtype).eps
+        )
+    assert {"softmax_kernel", "matmul_kernel"} < {step.name for step in fast.plan}

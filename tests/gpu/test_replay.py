@@ -13,6 +13,9 @@ from torch.export import Dim
 
 import tensmith
 from benchmarks.gpu import ENGINES, compare, main
+from tensmith.core.origin import Origin
+from tensmith.graph.ops.tiles import TileProgram
+from tensmith.profiler.hatchet import read_hatchet
 from tensmith.runtime import observing
 from tensmith.targets.gpu import running
 from tensmith.targets.gpu.loading import interpreted_run
@@ -231,3 +234,21 @@ def test_the_benchmark_needs_a_gpu(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["gpu"])
     with pytest.raises(SystemExit, match="sees no GPU"):
         main()
+
+
+def test_a_profile_of_a_model_and_of_a_kernel_names_the_gpu(cuda, tmp_path):
+    x, launches = torch.randn(4, 4), []
+    fast = cuda.adopt(tensmith.compile(lambda x: (x @ x).relu(), (x,), target="cuda"))
+    kernel = TileProgram(Origin("own_kernel"), (), (), (), (), ())
+    tensmith.profiler.start(tmp_path / "p")
+    fast(x)
+    running.launch_alone(kernel, lambda: launches.append(1), [x])
+    tensmith.profiler.finalize()
+    profile = read_hatchet(tmp_path / "p.hatchet")
+    steps = {
+        x.name: x.metrics for x in profile.root.walk() if x.metrics.get("device_type") == "CUDA"
+    }
+    assert {name: metrics["time (ns)"] for name, metrics in steps.items()} == dict.fromkeys(
+        ("matmul#0", "elementwise#1", "own_kernel"), 1_000_000
+    )
+    assert profile.device == "Double" and launches == [1]

@@ -256,8 +256,9 @@ def maximum(left: Size, right: Size) -> Size:
 
 
 FUNCTIONS: Mapping[str, Callable[[Size, Size], Size]] = {
-    "//": lambda left, right: left // right,
-    "%": lambda left, right: left % right,
+    # At sizes that a model does not serve, a divisor may be 0. Generated code takes 1 for it too.
+    "//": lambda left, right: left // (1 if right == 0 else right),
+    "%": lambda left, right: left % (1 if right == 0 else right),
     "min": minimum,
     "max": maximum,
 }

@@ -12,6 +12,7 @@ from tensmith.frontend.aten import RULES
 _FURTHER = (
     *("addcdiv", "addcmul", "aminmax", "baddbmm", "dist", "elu", "grid_sampler_2d", "isin"),
     *("linalg_vector_norm", "native_dropout", "ldexp", "std", "std_mean", "_euclidean_dist"),
+    "miopen_batch_norm",
 )
 
 

@@ -32,7 +32,7 @@ from tensmith.interface.calibration import Graphs
 from tensmith.interface.comparison import disagreement
 from tensmith.interface.effects import overwrite, undone
 from tensmith.interface.fallback import Mixture
-from tensmith.interface.gpu import build_for_gpu
+from tensmith.interface.gpu import build_for_gpu, list_for_gpu
 from tensmith.interface.precision import Tuner
 from tensmith.interface.remarks import warn_caller
 from tensmith.options import Options
@@ -118,6 +118,7 @@ class Build:
         else:
             (self._pack_for_gpu if self.options.gpu else self._pack_for_cpu)(graph, dump)
             graphs = [graph]
+        list_for_gpu(graphs, self.options, capture.device)
         needed = [
             *capture.sizes.conditions(self.distrusted),
             *(c for g in graphs for c in g.conditions),

@@ -1,11 +1,13 @@
 """Builds a graph for a GPU. Triton is imported only when a model needs it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
 
-from tensmith import offloading
+from tensmith import instruments, offloading
+from tensmith.core.symbolic import typical
 from tensmith.dumping import Dump
 from tensmith.errors import TensmithError
 from tensmith.extras import require
@@ -39,3 +41,38 @@ def build_for_gpu(
     from tensmith.targets.gpu.running import GpuExecutable
 
     return GpuExecutable(offloading.build(graph, options, dump), device)
+
+
+def list_for_gpu(graphs: Sequence[Graph], options: Options, device: torch.device) -> None:
+    """Gives a listing of accesses what Triton makes of a model, if that is what it is after."""
+    listing = instruments.listing()
+    if listing is None or not (listing.gpu or options.gpu):
+        return
+    from tensmith.targets.gpu.accesses import sites_for, sites_of
+    from tensmith.targets.gpu.loading import example_arguments, load
+    from tensmith.targets.gpu.without_gpu import compile_for
+
+    target = listing.gpu or _name_of(device)
+    for module in (offloading.build(graph, options, Dump(None)) for graph in graphs):
+        kernels = load(module)
+        for x in module.launches:
+            compiled = compile_for(
+                kernels[x.kernel], example_arguments(x.arguments), x.options, target
+            )
+            listing.add([module.steps[x.step].label(x.step)], sites_of(compiled, x.origins))
+        for op in module.user_launches.values():
+            launch = op.kernel.for_triton(
+                example_arguments(op.types), list(map(typical, op.numbers))
+            )
+            listing.add([op.program.name], sites_for(*launch, target))
+
+
+def _name_of(device: torch.device) -> str:
+    if device.type == "cpu":
+        raise TensmithError("to list a model for a GPU that is not here, add --target cuda:90")
+    gpu = torch.cuda.get_device_properties(device)
+    return (
+        f"hip:{gpu.gcnArchName.partition(':')[0]}"
+        if torch.version.hip
+        else f"cuda:{gpu.major}{gpu.minor}"
+    )

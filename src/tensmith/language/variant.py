@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -108,8 +109,9 @@ class Variant:
                 arrays[number].detach().copy_(copies[number])
             return
         function, args, kwargs = self.for_triton(arrays, numbers)
-        with torch.cuda.device(arrays[0].device):
-            function[tuple(grid)](*args, **kwargs)
+        from tensmith.targets.gpu.running import launch_alone
+
+        launch_alone(self.program, partial(function[tuple(grid)], *args, **kwargs), arrays)
         torch.autograd.graph.increment_version([arrays[n] for n in self.program.written])
 
     def _list_for_gpu(

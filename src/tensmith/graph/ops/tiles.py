@@ -6,6 +6,7 @@ adds what a pure graph lacks: accesses to arrays, and statements that run in ord
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -139,6 +140,11 @@ class TileProgram:
     @property
     def name(self) -> str:
         return self.origin.op
+
+    @property
+    def identifier(self) -> str:
+        """The name, as generated code can have it."""
+        return re.sub(r"\W", "_", self.name, flags=re.ASCII)
 
     @cached_property
     def written(self) -> tuple[int, ...]:

@@ -1,6 +1,5 @@
 """A program on tiles as one kernel, whose tasks are places in the grid."""
 
-import re
 from collections.abc import Collection, Sequence
 
 from tensmith.core import functions
@@ -35,7 +34,7 @@ def lower_tiles(
     changing: Collection[int],
 ) -> ir.Kernel:
     """`changing` are the arrays whose elements a store may reach."""
-    k = KernelBuilder("jit_" + re.sub(r"\W", "_", program.name, flags=re.ASCII), machine)
+    k = KernelBuilder(f"jit_{program.identifier}", machine)
     lowering, count, share = _Lowering(k, program, arrays, changing), product(grid), _share(program)
     span = Span.part(count, share, *k.tasks(ceil_divide(count, share)))
     for number in k.loop(span.start, span.stop) if count != 0 else ():

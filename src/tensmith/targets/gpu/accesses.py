@@ -49,8 +49,8 @@ def sites_of(compiled: Any, origins: Mapping[int, Origin] | None = None) -> list
                 places = (x for x in _places(location, aliases) if not x.file.startswith(_TRITON))
                 if origins is not None:
                     places = (origins[x.line] for x in places if x.line in origins)
-                position = next(places, Origin("")).exact_position
-                found += [Site(0, position, *access) for access in accesses]
+                if place := next(places, Origin("") if origins is None else None):
+                    found += [Site(0, place.exact_position, *access) for access in accesses]
     return list(dict.fromkeys(found))
 
 

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tensmith.core.dtypes import INT32
-from tensmith.errors import CompilerBug
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node, TensorType
 from tensmith.schedule.fusion import Stage
@@ -41,6 +40,7 @@ def emit(plan: Plan) -> Module:
         tuple(writer.weights),
         tuple(writer.failures),
         tuple(writer.launches),
+        writer.user_launches,
         tuple(map(step_of, plan.stages, work)),
         work,
         not graph.dimensions and not writer.reads_flags,
@@ -54,11 +54,12 @@ class _Writer:
         self.weights: list[Weight] = []
         self.failures: dict[str, int] = {}
         self.launches: list[Launch] = []
+        self.user_launches: dict[str, ops.Launch] = {}
         self.reads_flags = False  # of loops or branches, on the host
         self._top = _HEAD.splitlines()  # and then the kernels
         self._kernels: dict[tuple[str, ...], tuple[str, int]] = {}  # the name and the first line
         self._run: list[str] = []
-        self._depth = 1
+        self._depth, self._step = 1, 0
         self._serials = itertools.count()
         self._names: dict[Node, str] = {}  # of the tensors in memory
         self._results: dict[Node, list[str]] = {}
@@ -85,6 +86,7 @@ class _Writer:
         made = {stage.root for stage in plan.stages if not isinstance(stage.root.op, ops.Control)}
         for number, stage in enumerate(plan.stages):
             if is_outer:
+                self._step = number
                 # `ascii` keeps a line break in a user's names from ending the comment.
                 origins = dict.fromkeys(map(str, stage.root.origins))
                 self._run += [
@@ -111,8 +113,8 @@ class _Writer:
                 self._results[root] = self._loop(loop, *operands)
             case ops.Branch() as branch:
                 self._results[root] = self._branch(branch, *operands)
-            case ops.Control():
-                raise CompilerBug(f"{root} cannot be written for a GPU")
+            case ops.Launch() as launch:
+                self._results[root] = self._launch_users(launch, operands)
             case _:
                 self._names[root] = self._let(self.host.call(root, operands))
 
@@ -143,7 +145,19 @@ class _Writer:
         self._write(f"{name}[{self.host.sizes([kernel.programs])}]({', '.join(arguments)})")
         types = (*(x.type for x in tensors), *(TensorType(INT32, (1,)) for _ in flags))
         origins = {line: x for line, x in enumerate(kernel.origins, first) if x}
-        self.launches.append(Launch(name, (*types, *kernel.dimensions), options, origins))
+        self.launches.append(
+            Launch(self._step, name, (*types, *kernel.dimensions), options, origins)
+        )
+
+    def _launch_users(self, op: ops.Launch, arrays: list[str]) -> list[str]:
+        """It writes into copies, for an operand may be a weight or have other readers."""
+        name = f"jit_{op.program.identifier}_{len(self.user_launches)}"
+        self.user_launches[name] = op
+        for number in op.program.written:
+            arrays[number] = self._let(f"{arrays[number]}.clone()")
+        grid, numbers = map(self.host.sizes, (op.grid, op.numbers))
+        self._write(f"{name}({grid}, [{', '.join(arrays)}], {numbers})")
+        return [arrays[number] for number in op.program.written]
 
     def _branch(self, op: ops.Branch, flag: str, *operands: str) -> list[str]:
         self.reads_flags = True

@@ -2,8 +2,9 @@
 
 import hashlib
 import linecache
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,19 @@ from torch import Tensor
 
 from tensmith.core.dtypes import DType, unsigned
 from tensmith.core.symbolic import Dimension, typical
-from tensmith.targets.gpu.module import Launch, Module, Weight
-from tensmith.targets.gpu.without_gpu import interpret
+from tensmith.graph.ir import TensorType
+from tensmith.graph.ops.launch import UserKernel
+from tensmith.targets.gpu.module import Module, Weight
+from tensmith.targets.gpu.without_gpu import FILE_PREFIX, interpret
 
 
 def load(module: Module) -> dict[str, Any]:
     """The module's globals: `run`, and each kernel under its name."""
     text = module.source
-    file = f"<tensmith-{hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+    file = f"{FILE_PREFIX}{hashlib.sha256(text.encode()).hexdigest()[:16]}>"
     # Triton reads a function's source. An entry without a time is never checked against a file.
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
-    names: dict[str, Any] = {"__name__": __name__}
+    names: dict[str, Any] = {"__name__": __name__, **_users(module, lambda kernel: kernel)}
     exec(compile(text, file, "exec", dont_inherit=True), names)
     return names
 
@@ -30,8 +33,17 @@ def load(module: Module) -> dict[str, Any]:
 def interpreted_run(module: Module, names: dict[str, Any]) -> Callable[..., list[Tensor]]:
     """`run`, with each launch going to Triton's interpreter."""
     kernels = {launch.kernel: _Interpreted(names[launch.kernel]) for launch in module.launches}
-    run: Callable[..., list[Tensor]] = type(names["run"])(names["run"].__code__, names | kernels)
+    names = names | kernels | _users(module, _Interpreted)
+    run: Callable[..., list[Tensor]] = type(names["run"])(names["run"].__code__, names)
     return run
+
+
+def _users(module: Module, wrap: Callable[[Any], Any]) -> dict[str, Any]:
+    def launch(kernel: UserKernel, grid: Any, arrays: Any, numbers: Any) -> None:
+        function, args, kwargs = kernel.for_triton(arrays, numbers)
+        wrap(function)[grid](*args, **kwargs)
+
+    return {name: partial(launch, op.kernel) for name, op in module.user_launches.items()}
 
 
 @dataclass(frozen=True)
@@ -42,13 +54,13 @@ class _Interpreted:
         return lambda *args, **kwargs: interpret(self.kernel, grid, args, kwargs)
 
 
-def example_arguments(launch: Launch) -> list[Tensor | int]:
+def example_arguments(arguments: Iterable[TensorType | Dimension]) -> list[Tensor | int]:
     """What `compile_for` needs, at the sizes that the model was traced with. They hold no data."""
     return [
         x.typical
         if isinstance(x, Dimension)
         else torch.empty(list(map(typical, x.shape)), dtype=torch_type(x.dtype), device="meta")
-        for x in launch.arguments
+        for x in arguments
     ]
 
 

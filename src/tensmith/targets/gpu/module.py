@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tensmith.core.dtypes import Array
 from tensmith.core.origin import Origin
 from tensmith.core.symbolic import Dimension, Size
+from tensmith.graph import ops
 from tensmith.graph.ir import TensorType
 from tensmith.runtime.manifest import Step
 from tensmith.schedule.layout import Order
@@ -16,6 +17,7 @@ from tensmith.schedule.layout import Order
 class Launch:
     """One place where `run` launches a kernel. Several may share the kernel."""
 
+    step: int
     kernel: str
     arguments: tuple[TensorType | Dimension, ...]
     options: Mapping[str, object]
@@ -50,6 +52,7 @@ class Module:
     weights: tuple[Weight, ...]
     failures: tuple[str, ...]
     launches: tuple[Launch, ...]
+    user_launches: Mapping[str, ops.Launch]  # by the name that `run` calls each under
     steps: tuple[Step, ...]
     work: tuple[Work, ...]
     is_static: bool  # Every call launches the same work, so a CUDA graph can hold it.

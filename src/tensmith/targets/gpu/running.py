@@ -13,6 +13,8 @@ from torch import Tensor
 
 from tensmith.core.symbolic import Symbol, evaluate
 from tensmith.errors import TensmithError
+from tensmith.graph.ops.tiles import TileProgram
+from tensmith.runtime.manifest import Step
 from tensmith.runtime.observing import Cost, Observer, Timing, Workload, observers
 from tensmith.targets.gpu.loading import interpreted_run, load, torch_type, upload
 from tensmith.targets.gpu.module import Module
@@ -124,6 +126,26 @@ class GpuExecutable:
             if (x.dtype, x.ndim) != wanted:
                 got = f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
                 raise TensmithError(f"input {name!r}: expected {kind}, got {got}")
+
+
+def launch_alone(
+    program: TileProgram, launch: Callable[[], object], arrays: Sequence[Tensor]
+) -> None:
+    """A user's kernel, outside any model. In a profile, its first launch includes compiling."""
+    with torch.cuda.device(arrays[0].device):
+        listeners = [x for x in observers[:1] if x.detail()]
+        if not listeners or torch.cuda.is_current_stream_capturing():
+            launch()
+            return
+        start, watch = time.clock_gettime_ns(time.CLOCK_MONOTONIC), Stopwatch()
+        launch()
+        watch.lap()
+    step, cost = (
+        Step(program.name, (program.origin,), 0, 0),
+        Cost(0, sum(x.nbytes for x in arrays), 0, 32),
+    )
+    workload = Workload([step], [cost], 1, 0, torch.cuda.get_device_name(arrays[0].device))
+    listeners[0].record(Timing(workload, np.array(watch.nanoseconds(), np.int64), start))
 
 
 def is_gpu(device: torch.device) -> bool:

@@ -8,7 +8,7 @@ from triton.runtime import Autotuner, JITFunction
 from triton.runtime.interpreter import InterpretedFunction
 
 from tensmith.errors import TensmithError
-from tensmith.targets.gpu.without_gpu import compile_for, interpret, parse_target
+from tensmith.targets.gpu.without_gpu import FILE_PREFIX, compile_for, interpret, parse_target
 
 _is_inside = contextvars.ContextVar("is_inside", default=False)
 
@@ -22,7 +22,7 @@ def watch_launches(target: str | None, see: Callable[[str, Any], None]) -> None:
     def watched(run: Callable[..., Any]) -> Callable[..., Any]:
         def launch(fn: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
             # A model's kernels are listed as it is built, at the model's lines.
-            if _is_inside.get() or fn.fn.__code__.co_filename.startswith("<tensmith"):
+            if _is_inside.get() or fn.fn.__code__.co_filename.startswith(FILE_PREFIX):
                 return run(fn, *args, grid=grid, warmup=warmup, **kwargs)
             token = _is_inside.set(True)
             try:

@@ -28,6 +28,8 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from tensmith.core.dtypes import BFLOAT16, FLOAT32, UINT16, Array
 from tensmith.errors import TensmithError
 
+FILE_PREFIX = "<tensmith-"  # of the code that we write, which is in no file
+
 _PATCHING = threading.RLock()
 # Python lets an object change its class only to one with the same first base.
 _COMPILABLE = type("Compilable", (InterpretedFunction, JITFunction), {})
