@@ -27,9 +27,11 @@ def compare(
 def main() -> None:
     torch.manual_seed(0)
     print("| Kernel | Ours, ms | Eager, ms | Eager / ours |\n|---|---|---|---|")
-    a, b = torch.randn(2, 1 << 20)
-    compare("Vector add, 2^20", partial(add, a, b), partial(torch.add, a, b))
-    for rows, width in ((1024, 1024), (1823, 781), (512, 4096)):
+    a, b = torch.randn(2, 1)
+    compare("Vector add, 1 element", partial(add, a, b), partial(torch.add, a, b))
+    a, b = torch.randn(2, 1 << 22)
+    compare("Vector add, 2^22", partial(add, a, b), partial(torch.add, a, b))
+    for rows, width in ((4096, 1024), (4096, 781), (1024, 4096), (1024, 1024)):
         x, affine = torch.randn(rows, width), torch.randn(2, width).unbind()
         compare(f"Softmax, {rows}x{width}", partial(softmax, x), partial(x.softmax, -1))
         eager = partial(F.layer_norm, x, (width,), *affine)

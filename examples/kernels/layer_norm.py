@@ -1,4 +1,4 @@
-"""Layer norm for rows of any length, which a program walks through block by block."""
+"""Layer norm, with a helper function and an optional argument. A program holds one row."""
 
 import torch
 
@@ -7,32 +7,21 @@ import tensmith.language as tl
 
 
 @tensmith.jit
-def mean_of(row, width, centre, SQUARED: tl.constexpr, BLOCK: tl.constexpr):
-    """Of the row's distances from `centre`, or of their squares."""
-    sums = tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, width, BLOCK):
-        columns = first + tl.arange(0, BLOCK)
-        inside = columns < width
-        distances = tl.load(row + columns, mask=inside).to(tl.float32) - centre
-        if SQUARED:
-            distances *= distances
-        sums += tl.where(inside, distances, 0.0)
-    return tl.sum(sums, axis=0) / width
+def load_row(row, columns, width):
+    return tl.load(row + columns, mask=columns < width, other=0.0).to(tl.float32)
 
 
 @tensmith.jit
 def layer_norm_kernel(x, gain, bias, result, width, epsilon, BLOCK: tl.constexpr):
     start = tl.program_id(0).to(tl.int64) * width
-    mean = mean_of(x + start, width, 0.0, False, BLOCK)
-    scale = tl.rsqrt(mean_of(x + start, width, mean, True, BLOCK) + epsilon)
-    for first in range(0, width, BLOCK):
-        columns = first + tl.arange(0, BLOCK)
-        inside = columns < width
-        standard = (tl.load(x + start + columns, mask=inside).to(tl.float32) - mean) * scale
-        value = standard * tl.load(gain + columns, mask=inside)
-        if bias is not None:
-            value += tl.load(bias + columns, mask=inside)
-        tl.store(result + start + columns, value, mask=inside)
+    columns = tl.arange(0, BLOCK)
+    row = load_row(x + start, columns, width)
+    centred = tl.where(columns < width, row - tl.sum(row, axis=0) / width, 0.0)
+    scale = tl.rsqrt(tl.sum(centred * centred, axis=0) / width + epsilon)
+    value = centred * scale * load_row(gain, columns, width)
+    if bias is not None:
+        value += load_row(bias, columns, width)
+    tl.store(result + start + columns, value, mask=columns < width)
 
 
 def layer_norm(
@@ -40,7 +29,8 @@ def layer_norm(
 ) -> torch.Tensor:
     x = x.contiguous()
     result, width = torch.empty_like(x), x.shape[-1]
-    layer_norm_kernel[(x.numel() // width,)](x, gain, bias, result, width, epsilon, BLOCK=256)
+    grid, block = (x.numel() // width,), tensmith.next_power_of_2(width)
+    layer_norm_kernel[grid](x, gain, bias, result, width, epsilon, BLOCK=block)
     return result
 
 

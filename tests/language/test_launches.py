@@ -106,10 +106,11 @@ def test_types_of_arrays(dtype):
 
 
 def test_a_tile_is_loaded_before_it_is_stored_over(either_way):
-    for same in (lambda x: x, lambda x: x[:]):
+    """Also after a launch that differs only in the addresses."""
+    for target in (np.copy, lambda x: x, np.copy, lambda x: x[:]):
         x = np.arange(65.0)
-        shifted_copy[1,](x, same(x), 64, 1)
-        assert x.tolist() == [0, *range(64)]
+        shifted_copy[1,](x, y := target(x), 64, 1)
+        assert y.tolist() == [0, *range(64)]
 
 
 def test_a_changed_global_builds_again(define):
@@ -130,8 +131,9 @@ def test_a_changed_global_builds_again(define):
 def test_a_compiled_model_sees_what_a_kernel_has_written():
     layer, x = torch.nn.Linear(4, 4).eval(), torch.randn(1, 4)
     fast = tensmith.compile(layer, (x,))
-    shifted_copy[1,](torch.randn(16), layer.weight, 16, 0)
-    assert_close(fast(x), layer(x))
+    for _ in range(2):
+        shifted_copy[1,](torch.randn(16), layer.weight, 16, 0)
+        assert_close(fast(x), layer(x))
 
 
 def test_threads_launch_at_once(examples):
@@ -212,3 +214,18 @@ def test_exp2_and_log2_over_the_whole_range():
         exact = np.array([f(x.astype(np.float64)) for f in (np.exp2, np.log2)], np.float32)
     np.testing.assert_allclose(results, exact, rtol=4e-7, atol=2e-45)
     assert (results[0, x == 100], results[1, x == 2.0**-100]) == (2.0**100, -100)
+
+
+def test_an_extreme_is_nan_only_in_a_row_with_no_number(either_way):
+    @tensmith.jit
+    def kernel(x, out):
+        rows = tl.load(x + 64 * tl.arange(0, 4)[:, None] + tl.arange(0, 64))
+        tl.store(out + tl.arange(0, 4), tl.max(rows, 1))
+        tl.store(out + tl.arange(4, 8), tl.min(rows, 1))
+
+    x, out = np.full((4, 64), np.nan, np.float32), np.empty((2, 4), np.float32)
+    x[1, 5], x[2, [0, 63]], x[3, 17] = -np.inf, (2, -3), np.inf
+    kernel[1,](x, out)
+    np.testing.assert_array_equal(
+        out, [[np.nan, -np.inf, 2, np.inf], [np.nan, -np.inf, -3, np.inf]]
+    )

@@ -30,7 +30,13 @@ VALUES = [
         "tl.dot(A, tl.dot(B.T, A), B)",
         "(A if S > 2 else B)",
     ),
-    *("tl.load(P)", "tl.load(P, M, 7.0) + A", "tl.load(P, M, A)", "tl.load(P, M) * tl.load(x + c)"),
+    *(
+        "A + tl.max(tl.load(P, M, -5.0), 1)[:, None]",
+        "tl.load(P)",
+        "tl.load(P, M, 7.0) + A",
+        "tl.load(P, M, A)",
+        "tl.load(P, M) * tl.load(x + c)",
+    ),
     *("tl.load(x + tl.abs(A).to(tl.int32) * n + c, M, -1)", "tl.load(own, M, 3.0) + A"),
 ]
 POINTERS = ["p", "q", "x + r * n + c % n", "x + c * n + r", "x + 999 - c + r", "x + r * 0 + c * n"]

@@ -90,6 +90,8 @@ FUNCTIONS = {
     # The same where the sum of each pair of products is known to fit in 16 bits.
     "dot_u8_pairs": _dot(UINT8, INT8, INT32, paired=True),
     "dot_s8_pairs": _dot(INT8, INT8, INT32, paired=True),
+    # x * 2**n, for a whole n. It is only for a machine that has it as one instruction.
+    "scale": Function(2, (FLOAT32,), lambda x, n: x * np.exp2(n.astype(np.float64))),
     "sqrt": Function(1, FLOATS, np.sqrt, cost=5),
     "round": Function(1, FLOATS, np.rint, cost=5),  # ties go to the even neighbour
     "floor": Function(1, FLOATS, np.floor, cost=8),

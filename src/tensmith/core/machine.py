@@ -16,6 +16,7 @@ class Machine:
     threads: int = 1  # expected at run time; any other number gives the same results
     dots: frozenset[str] = frozenset()  # the products of words that take one instruction
     codes: DType = UINT8  # the bytes that it multiplies by signed ones the fastest
+    scales: bool = False  # whether "scale" is an instruction
 
     @property
     def is_scalar(self) -> bool:

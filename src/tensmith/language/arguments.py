@@ -4,7 +4,6 @@ import ctypes
 import struct
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,46 +29,40 @@ def torch_type(name: str) -> type:
     return kind
 
 
-@dataclass
-class Arguments:
-    kinds: list[Kind] = field(default_factory=list)  # by parameter
-    arrays: list[Any] = field(default_factory=list)
-    numbers: list[Any] = field(default_factory=list)  # as `ops.Launch` has them
-
-    def add(self, value: Any, is_constant: bool) -> None:
-        if isinstance(value, (np.ndarray, torch_type("Tensor"))):
-            if is_constant:
-                raise TensmithError("is a tl.constexpr, which an array cannot be")
-            self.kinds.append(self._add_array(value))
-        elif is_constant or value is None or isinstance(value, ElementType | Function):
-            value = _constant(value)
-            self.kinds.append(ConstantKind(repr(value), value))
-        elif type(value) is int and value == 1:
-            self.kinds.append(NumberKind(None))
-        else:
-            dtype, number = _encoded(value)
-            self.kinds.append(NumberKind(dtype))
-            self.numbers.append(number)
-
-    def _add_array(self, array: Any) -> ArrayKind:
-        dtype = array.dtype if isinstance(array, np.ndarray) else _BY_NAME.get(str(array.dtype))
-        if dtype is None or dtype not in ELEMENT_TYPES:
-            raise TensmithError(f"has elements of {array.dtype}, which a kernel cannot take")
-        for number, other in enumerate(self.arrays):
-            if other is array:
-                return ArrayKind(number, dtype)
-        self.arrays.append(array)
-        return ArrayKind(len(self.arrays) - 1, dtype)
+class Arguments(NamedTuple):
+    kinds: list[Kind]  # by parameter
+    arrays: list[Any]
+    numbers: list[Any]  # as `ops.Launch` has them
 
 
 def read_arguments(source: Source, named: Mapping[str, Any]) -> Arguments:
-    arguments = Arguments()
-    for name, value in named.items():
+    kinds, arrays, numbers = arguments = Arguments([], [], [])
+    positions: dict[int, int] = {}
+    for name, given in named.items():
+        value: Any = unwrapped(given)
         try:
-            arguments.add(unwrapped(value), name in source.constants)
+            if isinstance(given, (np.ndarray, torch_type("Tensor"))):
+                if (number := positions.setdefault(id(value), len(arrays))) == len(arrays):
+                    arrays.append(value)
+                kinds.append(ArrayKind(number, _element_type(value.dtype)))
+            elif name in source.constants or isinstance(value, ElementType | Function | None):
+                kinds.append(ConstantKind(repr(_constant(value)), _constant(value)))
+            elif type(value) is int and value == 1:
+                kinds.append(NumberKind(None))
+            else:
+                dtype, number = _encoded(value)
+                kinds.append(NumberKind(dtype))
+                numbers.append(number)
         except TensmithError as error:
             raise TensmithError(f"argument {name} of {source.name} {error}") from None
     return arguments
+
+
+def _element_type(theirs: Any) -> DType:
+    dtype = theirs if isinstance(theirs, np.dtype) else _BY_NAME.get(str(theirs))
+    if dtype is None or dtype not in ELEMENT_TYPES:
+        raise TensmithError(f"has elements of {theirs}, which a kernel cannot take")
+    return dtype
 
 
 def _constant(value: Any) -> Any:
@@ -112,12 +105,8 @@ class Region(NamedTuple):
     strides: Sequence[int]  # in elements
     length: int  # from its first element to its last
 
-    @property
-    def end(self) -> int:
-        return self.address + self.length * self.dtype.itemsize
-
     def memory(self) -> Memory:
-        data = (ctypes.c_char * (self.end - self.address)).from_address(self.address)
+        data = (ctypes.c_char * (self.length * self.dtype.itemsize)).from_address(self.address)
         is_own = np.zeros(self.length, BOOL)
         as_strided(is_own, self.shape, self.strides)[...] = True
         return Memory(np.frombuffer(memoryview(data), UINT8).view(self.dtype), is_own)
@@ -133,15 +122,15 @@ def region_of(array: Any, dtype: DType, is_written: bool) -> Region:
             raise TensmithError("is not aligned to its elements: pass a copy")
         if is_written and not array.flags.writeable:
             raise TensmithError("is read-only, and the kernel stores into it")
-    elif str(array.layout) != "torch.strided" or array.is_nested or array.is_neg():
+    elif array.layout is not sys.modules["torch"].strided or array.is_nested or array.is_neg():
         raise TensmithError("must be a plain, dense tensor")
     else:
         address, strides = array.data_ptr(), array.stride()
-    length = 1
-    for extent, step in zip(array.shape, strides, strict=True):
+    length, shape = 1, array.shape
+    for extent, step in zip(shape, strides, strict=True):
         if extent == 0:
             return Region(address_of(_NOTHING), dtype, (0,), (1,), 0)
         if step < 0 and extent > 1:
             raise TensmithError("has a negative stride: pass a copy")
         length += (extent - 1) * step
-    return Region(address, dtype, array.shape, strides, length)
+    return Region(address, dtype, shape, strides, length)

@@ -22,13 +22,13 @@ def next_power_of_2(n: int) -> int:
 def extents_of(name: str, grid: Any, arguments: Mapping[str, Any], symbolic: type) -> list[Any]:
     """All three. While a model is traced, an extent may be of the type `symbolic`."""
     extents = grid(dict(arguments)) if callable(grid) else grid
-    if not isinstance(extents, tuple | list) or not 1 <= len(extents) <= 3:
+    if not isinstance(extents, (tuple, list)) or not 1 <= len(extents) <= 3:
         raise TensmithError(
             f"the grid of {name} must be a tuple of one to three integers, got {extents!r:.80}"
         )
     places = 1
     for extent in extents:
-        if isinstance(extent, int | Integral) and int(extent) >= 0:
+        if isinstance(extent, (int, Integral)) and int(extent) >= 0:
             places *= max(1, int(extent))
         elif not isinstance(extent, symbolic):
             raise TensmithError(f"the grid of {name} has an extent of {extent!r:.80}")

@@ -43,6 +43,7 @@ class Source:
         if rest := statement.args.vararg or statement.args.kwarg:
             raise TensmithError(self.explain(rest, "each parameter of a kernel needs its own name"))
         self.signature = inspect.signature(function, follow_wrapped=False)
+        self.parameters = list(self.signature.parameters)
         self.constants = frozenset(
             name
             for name, parameter in self.signature.parameters.items()
@@ -58,7 +59,8 @@ class Source:
                 return function.__closure__[free.index(name)].cell_contents
             except ValueError:
                 return MISSING
-        return function.__globals__.get(name, vars(builtins).get(name, MISSING))
+        names = function.__globals__
+        return names[name] if name in names else getattr(builtins, name, MISSING)
 
     def origin(self, node: ast.expr | ast.stmt | ast.arg) -> Origin:
         # Python counts a line's bytes.

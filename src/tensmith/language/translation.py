@@ -21,8 +21,7 @@ class NumberKind(NamedTuple):
     dtype: DType | None  # None is for the integer 1, which as a stride allows vector loads.
 
 
-@dataclass(frozen=True)
-class ConstantKind:
+class ConstantKind(NamedTuple):
     spelling: str  # which tells 1 from True and 0.0 from -0.0
     value: Any
 

@@ -13,6 +13,7 @@ from tensmith.errors import TensmithError
 from tensmith.extras import require
 from tensmith.graph.ops.launch import decoded, interpret_tiles
 from tensmith.language.arguments import Region, region_of
+from tensmith.language.repeats import Prepared, mark_changed, reached
 from tensmith.language.source import Source
 from tensmith.language.translation import ArrayKind, Kind, NumberKind, translate
 from tensmith.runtime.executable import Executable
@@ -29,11 +30,14 @@ class Variant:
         self._executables: dict[frozenset[int], Executable] = {}
         self._in_triton: Any = None
 
-    def run(self, grid: Sequence[int], arrays: Sequence[Any], numbers: Sequence[int]) -> None:
+    def run(
+        self, grid: Sequence[int], arrays: Sequence[Any], numbers: Sequence[int]
+    ) -> Prepared | None:
+        """Gives a way to repeat the launch, if there is one."""
         if all(isinstance(x, np.ndarray) or x.is_cpu for x in arrays):
-            self._run_on_cpu(grid, arrays, numbers)
-        else:
-            self._run_on_gpu(grid, arrays, numbers)
+            return self._run_on_cpu(grid, arrays, numbers)
+        self._run_on_gpu(grid, arrays, numbers)
+        return None
 
     def for_triton(
         self, arrays: Sequence[Any], numbers: Sequence[int]
@@ -55,29 +59,24 @@ class Variant:
 
     def _run_on_cpu(
         self, grid: Sequence[int], arrays: Sequence[Any], numbers: Sequence[int]
-    ) -> None:
+    ) -> Prepared | None:
         program, regions = self.program, self._regions(arrays)
         if (listing := instruments.listing()) and listing.gpu:
             self._list_for_gpu(listing, arrays, numbers)
         if not all(grid):
-            return
-        for number in program.written:  # so that a compiled model sees that its weights changed
-            if not isinstance(arrays[number], np.ndarray):
-                sys.modules["torch"].autograd.graph.increment_version(arrays[number])
-        if _is_interpreting():
+            return None
+        mark_changed(arrays, program.written)
+        if is_interpreting():
             interpret_tiles(program, grid, [region.memory() for region in regions], numbers)
-            return
-        changing = frozenset(
-            number
-            for target in map(regions.__getitem__, program.written)
-            for number, x in enumerate(regions)
-            if x is target or (x.address < target.end and target.address < x.end)
-        )
+            return None
+        starts, spans = [x.address for x in regions], [x.length * x.dtype.itemsize for x in regions]
+        changing = frozenset(reached(program.written, starts, spans))
         if changing not in self._executables:
             with hooks.around_build(), unobserved():
                 self._executables[changing] = Executable(pipeline.build_kernel(program, changing))
-        sizes = *grid, *[x.length for x in regions], *numbers
-        self._executables[changing].run_in_place([x.address for x in regions], sizes)
+        executable, sizes = self._executables[changing], (*(x.length for x in regions), *numbers)
+        executable.run_in_place(starts, (*grid, *sizes))
+        return Prepared(executable, program.written, spans, sizes) if all(spans) else None
 
     def _regions(self, arrays: Sequence[Any]) -> list[Region]:
         program, regions = self.program, list[Region]()
@@ -99,7 +98,7 @@ class Variant:
             places = ", ".join(f"{x.name} is on {device}" for x, device in pairs)
             raise TensmithError(f"{self.program.name} runs on the CPU or on one GPU, but {places}")
         torch = sys.modules["torch"]
-        if _is_interpreting():
+        if is_interpreting():
             copies = [
                 torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).copy_(x.detach())
                 for x in arrays
@@ -112,7 +111,7 @@ class Variant:
         from tensmith.targets.gpu.running import launch_alone
 
         launch_alone(self.program, partial(function[tuple(grid)], *args, **kwargs), arrays)
-        torch.autograd.graph.increment_version([arrays[n] for n in self.program.written])
+        mark_changed(arrays, self.program.written)
 
     def _list_for_gpu(
         self, listing: instruments.Listing, arrays: Sequence[Any], numbers: Sequence[int]
@@ -127,7 +126,7 @@ class Variant:
         listing.add([self.program.name], sites_for(*self.for_triton(tensors, numbers), listing.gpu))
 
 
-def _is_interpreting() -> bool:
+def is_interpreting() -> bool:
     setting = os.environ.get("TENSMITH_INTERPRET", "").strip()
     if setting not in ("", "0", "1"):
         raise TensmithError(f"TENSMITH_INTERPRET must be 0 or 1, but is {setting!r}")

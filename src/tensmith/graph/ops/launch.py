@@ -21,7 +21,7 @@ class UserKernel(Protocol):
 
     program: tiles.TileProgram
 
-    def run(self, grid: Sequence[int], arrays: Sequence[Any], numbers: Sequence[int]) -> None: ...
+    def run(self, grid: Sequence[int], arrays: Sequence[Any], numbers: Sequence[int]) -> object: ...
 
     def for_triton(
         self, arrays: Sequence[Any], numbers: Sequence[int]

@@ -3,7 +3,8 @@
     offsets = start + arange(0, 1024);  load(x + offsets, mask=offsets < n)
 
 Here element `column` is `x[start + column]`, for as long as `n - 1 - start - column` is not
-negative and the array has not ended. That part of the row takes plain vector loads.
+negative and the array has not ended. That part of the row takes plain vector loads. From where
+that slack is negative the mask stays false, and there is nothing to load.
 """
 
 from collections.abc import Callable, Mapping
@@ -34,6 +35,7 @@ class Formulas:
     ) -> None:
         self.k, self.column, self._read, self._shifted = k, column, read, shifted
         self.slacks: list[Size] = []  # The formulas hold where none of these is negative.
+        self.limits: list[Size] = []  # A mask is false where one of these is.
         self._known: dict[tuple[Node, Index], Size] = {}
 
     def value(self, node: Node, index: Index) -> Size:
@@ -44,20 +46,20 @@ class Formulas:
             raise NoFormula
         return self._known[key]
 
-    def assume(self, mask: Node, index: Index) -> None:
-        """Adds the slacks that make a mask true."""
+    def add_mask(self, mask: Node, index: Index) -> None:
+        """Adds its limits."""
         index = broadcast_index(index, mask.shape)
         match mask.op:
             case _ if not self._varies(index):
-                self.slacks.append(self._scalar(mask, index) - 1)
+                self.limits.append(self._scalar(mask, index) - 1)
             case ops.View() as view:
-                self.assume(mask.operands[0], view.locate(index, mask.operands[0].shape))
+                self.add_mask(mask.operands[0], view.locate(index, mask.operands[0].shape))
             case ops.Elementwise("and"):
                 for operand in mask.operands:
-                    self.assume(operand, index)
+                    self.add_mask(operand, index)
             case ops.Elementwise("less" | "less_equal" as function):
                 low, high = (self.value(x, index) for x in mask.operands)
-                self.slacks.append(high - low - (function == "less"))
+                self.limits.append(high - low - (function == "less"))
             case _:
                 raise NoFormula
 
@@ -119,3 +121,11 @@ def columns_within(k: KernelBuilder, slacks: list[Size], column: Symbol) -> Regi
             if not isinstance(end, int) or end < 0:
                 count = k.apply("select", k.apply("less", k.from_index(end), 0), 0, count)
     return k.apply("at_least", count, 0)
+
+
+def columns_in_use(k: KernelBuilder, limits: list[Size], column: Symbol) -> Register:
+    """How many columns there are before a mask with these limits is false for good."""
+    steps = ((limit, stride(limit, column)) for limit in limits)
+    return columns_within(
+        k, [x for x, step in steps if isinstance(step, int) and step <= 0], column
+    )

@@ -1,9 +1,11 @@
 """A program on tiles as one kernel, whose tasks are places in the grid."""
 
+import math
 from collections.abc import Collection, Sequence
+from functools import partial, reduce
 
 from tensmith.core import functions
-from tensmith.core.dtypes import FLOAT32, INT32, INT64
+from tensmith.core.dtypes import FLOAT32, INT32, INT64, Number
 from tensmith.core.machine import Machine
 from tensmith.core.shapes import Index, dense_strides, replaced, unflatten
 from tensmith.core.symbolic import Dimension, Size, ceil_divide, product, typical
@@ -15,12 +17,15 @@ from tensmith.kernel import ir
 from tensmith.kernel.builder import KernelBuilder, Span
 from tensmith.library import gemm, maths
 from tensmith.library.arithmetic import Arithmetic
+from tensmith.library.jit.foresight import foresee
 from tensmith.library.jit.staging import plan_staging
-from tensmith.library.jit.sweeps import UNROLL, Sweeper, long_axis
+from tensmith.library.jit.sweeps import UNROLL, Row, Sweeper, long_axis
 from tensmith.library.site import Placement
 
-_TASK_SIZE = 1 << 15  # elements of tiles
+_TASK_SIZE = 1 << 16  # elements of tiles
 _MOST_TURNS = 1 << 62
+# An extreme that minds NaN takes three instructions. These take one, and start from infinity.
+_QUICKER = {"fmax": ("at_least", -math.inf), "fmin": ("at_most", math.inf)}
 _ADD = ops.Elementwise("add")
 _COLLIDING_PITCH = 512  # bytes, from which the rows of a product's operand share sets of the cache
 
@@ -43,6 +48,7 @@ def lower_tiles(
             (*program.numbers, *program.grid, *program.place), values, strict=True
         ):
             lowering.held[node] = _number(k, node, value)
+        lowering.fetches = list(foresee(lowering))
         lowering.emit(program.body)
     return k.finish()
 
@@ -90,11 +96,12 @@ class _Lowering(Sweeper):
         self._operands = {x for node in self.plan.products.values() for x in node.operands}
 
     def emit(self, block: tiles.Block) -> None:
+        riders = {x.operands[0]: x for x in block if isinstance(x, Node) and self._may_ride(x)}
         for statement in block:
             match statement:
-                case Node() if statement in self.plan.needed:
+                case Node() if statement in self.plan.needed and statement not in self.staged:
                     self.k.origin = statement.origins[0]
-                    self._emit_node(statement)
+                    self._emit_node(statement, riders.get(statement))
                 case tiles.Exit(flag):
                     self.k.leave(self.read(flag, ()))
                 case tiles.Branch():
@@ -102,21 +109,29 @@ class _Lowering(Sweeper):
                 case tiles.Loop():
                     self._emit_loop(statement)
 
-    def _emit_node(self, node: Node) -> None:
+    def _may_ride(self, node: Node) -> bool:
+        """Whether it is a reduction that the sweep which stages its operand can do on the way."""
+        is_free = node in self.plan.staged and node not in self.plan.in_place
+        return is_free and isinstance(node.op, ops.Reduce) and _is_along_rows(node)
+
+    def _emit_node(self, node: Node, rider: Node | None) -> None:
         if isinstance(node.op, tiles.Store | ops.Checked):
             for index in self.sweep(node):
                 self.compute(node, index)
         elif not node.rank:
             self.held[node] = self.compute(node, ())
         elif node in self.plan.staged:
-            variable = self.plan.in_place.get(node)
-            place = self.staged[variable] if variable else self._scratch(node)
+            older = self.plan.in_place.get(node)
+            place = self.staged[older] if older else self._scratch(node)
             if node in self.plan.products:
                 self._multiply(self.plan.products[node], node, place)
             elif isinstance(node.op, ops.Reduce):
-                self._reduce(node, place)
+                (self._reduce_rows if _is_along_rows(node) else self._reduce_across)(node, place)
             elif isinstance(node.op, ops.Scan):
                 self._scan(node, place)
+            elif rider:
+                self.staged[rider] = self._scratch(rider)
+                self._reduce_rows(rider, self.staged[rider], place)
             else:
                 self._fill(place, node)
             self.staged[node] = place
@@ -222,30 +237,46 @@ class _Lowering(Sweeper):
         )
         del self.held[node]
 
-    def _reduce(self, node: Node, place: Placement) -> None:
+    def _reduce_across(self, node: Node, place: Placement) -> None:
         assert isinstance(node.op, ops.Reduce)
         k, function, (x,), (axis,) = self.k, node.op.function, node.operands, node.op.axes
-        identity = functions.identity(function, node.dtype)
-        start = k.immediate(identity, node.dtype)
-        if axis != long_axis(x.shape):
-            for position in k.vectors(Span.whole(place.buffer.size)):
-                k.store(place.buffer, position, start)
-            for index in self.sweep(x):
-                cell = replaced(index, axis, 0)
-                so_far = k.load(place.buffer, place.offset(cell))
-                self._write(place, cell, maths.apply(k, function, so_far, self.read(x, index)))
-            return
+        start = k.immediate(functions.identity(function, node.dtype), node.dtype)
+        for position in k.vectors(Span.whole(place.buffer.size)):
+            k.store(place.buffer, position, start)
+        for index in self.sweep(x):
+            cell = replaced(index, axis, 0)
+            so_far = k.load(place.buffer, place.offset(cell))
+            self._write(place, cell, maths.apply(k, function, so_far, self.read(x, index)))
+
+    def _reduce_rows(self, node: Node, place: Placement, keep: Placement | None = None) -> None:
+        """`keep` is where the operand is staged meanwhile."""
+        assert isinstance(node.op, ops.Reduce)
+        k, function, (x,) = self.k, node.op.function, node.operands
+        exact = function, functions.identity(function, node.dtype)
         for row in self.rows(x.shape):
-            sums = [k.variable(start, vector=True) for _ in range(UNROLL)]
-            used = set()
-            for index, number in self.along(x, row, unrolls=True):
-                value = k.in_use(ir.lane_of(*index), self.read(x, index), identity)
-                k.assign(sums[number], maths.apply(k, function, sums[number], value))
-                used.add(number)
-            total: ir.Register = sums[0]
-            for other in sums[1 : len(used)]:
-                total = maths.apply(k, function, total, other)
-            self._write(place, row(0), maths.across(k, function, total))
+            quick = maths.term(k, self._fold(x, row, *_QUICKER.get(function, exact), keep))
+            self._write(place, row(0), quick.value)
+            if function in _QUICKER:
+                self.staged |= {x: keep} if keep else {}
+                fetches, self.fetches = self.fetches, []  # They are not for a sweep that is rare.
+                for _ in k.when(k.to_index((~(abs(quick) < math.inf)).to(INT64).value, 2, None)):
+                    self._write(place, row(0), self._fold(x, row, *exact))
+                self.fetches = fetches
+
+    def _fold(
+        self, x: Node, row: Row, function: str, start: Number, keep: Placement | None = None
+    ) -> ir.Register:
+        k, sums = self.k, list[ir.Register]()
+        variables = [k.variable(k.immediate(start, x.dtype), vector=True) for _ in range(UNROLL)]
+        for index, number in self.along(x, row, unrolls=True):
+            value, total = self.read(x, index), variables[number]
+            if keep:
+                self._write(keep, index, value)
+            k.assign(
+                total, maths.apply(k, function, total, k.in_use(ir.lane_of(*index), value, start))
+            )
+            sums += [total] * (total not in sums)
+        return maths.across(k, function, reduce(partial(maths.apply, k, function), sums))
 
     def _scan(self, node: Node, place: Placement) -> None:
         assert isinstance(node.op, ops.Scan)
@@ -258,6 +289,11 @@ class _Lowering(Sweeper):
                 index = replaced(start, axis, position)
                 k.assign(total, maths.apply(k, function, total, self.read(node.operands[0], index)))
                 self._write(place, index, total)
+
+
+def _is_along_rows(reduction: Node) -> bool:
+    assert isinstance(reduction.op, ops.Reduce)
+    return reduction.op.axes == (long_axis(reduction.operands[0].shape),)
 
 
 def _cost(root: Node, product: Node) -> int:

@@ -6,15 +6,17 @@ being shared, because an address has to keep its formula to become a plain vecto
 """
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 
 from tensmith.core.dtypes import FLOATS, NARROW_FLOATS
+from tensmith.core.functions import FUNCTIONS
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.graph.ops import tiles
 
 _DEPTH_LIMIT = 48  # of a sweep's expression, which is built by recursion
+_MOST_REDONE = 6  # the depth to which two sweeps compute a tile each, for less than its store costs
 
 
 @dataclass
@@ -22,7 +24,7 @@ class Staging:
     staged: set[Node] = field(default_factory=set)
     needed: set[Node] = field(default_factory=set)
     products: dict[Node, Node] = field(default_factory=dict)  # by the tile that is their epilogue
-    in_place: dict[Node, Node] = field(default_factory=dict)  # a next value, and its variable
+    in_place: dict[Node, Node] = field(default_factory=dict)  # a tile, and whose scratch it takes
     # The variables to which each turn only adds scalars, such as pointers, with those scalars.
     # One that is a variable itself stands for all that an inner loop has added to it.
     shifts: dict[tiles.Choice, list[Node]] = field(default_factory=dict)
@@ -107,18 +109,18 @@ class _Planner:
                 self.readings[choice.first] |= {replace(x, repeated=True) for x in readings}
                 continue
             self._read(choice.first, block)
-            if choice.second.rank and choice.second not in plan.in_place:
-                inside = [reading for reading in readings if reading.time > start]
-                if all(self._precedes(reading, choice.second) for reading in inside):
-                    plan.in_place[choice.second] = choice.variable
+            if choice.second.rank:
+                self._offer(choice.variable, choice.second, [x for x in readings if x.time > start])
         if loop.limit:
             self._read(loop.limit, block)
 
-    def _precedes(self, reading: _Reading, update: Node) -> bool:
-        """Whether each element is read before the sweep of `update` writes it."""
-        if reading.root is update:
-            return not reading.route and not reading.repeated
-        return reading.time > self.times[update]
+    def _offer(self, tile: Node, heir: Node, readings: Iterable[_Reading]) -> None:
+        """Gives a tile's scratch to another, if each element is read before that one writes it."""
+        if heir.type == tile.type and all(
+            not x.route and not x.repeated if x.root is heir else x.time > self.times[heir]
+            for x in readings
+        ):
+            self.plan.in_place[heir] = tile
 
     def _visit_node(self, node: Node, block: tiles.Block) -> None:
         plan, op, readings = self.plan, node.op, self.readings[node]
@@ -130,6 +132,10 @@ class _Planner:
         if is_effect or not node.rank or not self._may_wait(node, block):
             if node.rank and not is_effect:
                 plan.staged.add(node)
+                last = min(readings, key=lambda reading: reading.time)
+                is_vacant = last.root in plan.staged and last.root not in plan.in_place
+                if last.root and is_vacant and last.block == id(block):
+                    self._offer(node, last.root, readings)
             self.times[node] = self._tick()
             readings, depth = {_Reading(self.time, id(block), node)}, 0
         if isinstance(op, ops.MatMul):
@@ -160,4 +166,10 @@ class _Planner:
             return is_single and is_vacant and not reading.route
         if isinstance(op, ops.Reduce | ops.Scan):
             return False
+        is_cheap = isinstance(op, ops.Elementwise) and FUNCTIONS[op.function].cost == 1
+        is_twice = len(others) == 1 and all(
+            x.block == id(block) and not x.repeated for x in (reading, *others)
+        )
+        if is_cheap and is_twice and self.depths[node] < _MOST_REDONE:
+            return True
         return is_single or isinstance(op, ops.View) or node.dtype not in FLOATS + NARROW_FLOATS

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import TypeAlias
+from functools import partial, reduce
+from typing import NamedTuple, TypeAlias
 
 from tensmith.core.dtypes import INT32, INT64
 from tensmith.core.shapes import Index, Shape, broadcast_index
@@ -12,14 +13,22 @@ from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.graph.ops import tiles
 from tensmith.kernel import ir
-from tensmith.kernel.builder import KernelBuilder, Span
+from tensmith.kernel.builder import KernelBuilder
 from tensmith.library import maths
-from tensmith.library.jit.addresses import Formulas, NoFormula, at, columns_within
+from tensmith.library.jit.addresses import Formulas, NoFormula, at, columns_in_use, columns_within
 from tensmith.library.site import Placement
 
 Row: TypeAlias = Callable[[Size], Index]  # gives the index of a column
 
 UNROLL = 4  # vectors of a row, where that hides the latency of a reduction
+
+
+class Fetch(NamedTuple):
+    """A row of an array that will be needed."""
+
+    buffer: ir.Buffer
+    offset: Size
+    column: Symbol
 
 
 def long_axis(shape: Shape) -> int | None:
@@ -35,7 +44,9 @@ class Sweeper:
         self.held: dict[Node, ir.Register] = {}  # scalars, and a product's sum in its epilogue
         self.staged: dict[Node, Placement] = {}
         self.shifted: dict[Node, tuple[Node, ir.Register]] = {}  # as a first value and a shift
+        self.fetches: list[Fetch] = []  # for the first sweep of their length that only computes
         self._plain: dict[Node, Size] = {}  # the offset of each access that needs no mask here
+        self._idle: set[Node] = set()  # the accesses whose mask is false here
 
     # Loops
 
@@ -60,41 +71,54 @@ class Sweeper:
         length = next(n for n in reversed(root.shape) if n != 1)
         assert isinstance(length, int)
         column, vectors = Symbol("column", 0, length - 1), length // lanes
-        offsets, slacks = self._formulas(root, row(column.expr), column) if vectors else ({}, [])
-        if offsets:
-            count = k.apply(
-                "shift_right", columns_within(k, slacks, column), lanes.bit_length() - 1
-            )
-            plain = k.to_index(count, vectors + 1, None)
+        if vectors and (stretches := self._stretches(root, row(column.expr), column)):
+            offsets, plain, used = stretches
             for number in k.loop(0, plain):
                 position = number * lanes + k.lane()
                 self._plain = {x: at(offset, column, position) for x, offset in offsets.items()}
                 yield row(position), 0
             self._plain = {}
-            yield from ((row(n * lanes + k.lane()), 0) for n in k.loop(plain, vectors))
-        elif unrolls and vectors >= UNROLL:
-            for group in k.loop(0, vectors // UNROLL):
-                for number in range(UNROLL):
-                    yield row((group * UNROLL + number) * lanes + k.lane()), number
-        else:
-            yield from ((row(position), 0) for position in k.vectors(Span.whole(length)))
+            yield from ((row(n * lanes + k.lane()), 0) for n in k.loop(plain, used))
+            self._idle = set(offsets)
+            if not (root in offsets and isinstance(root.op, tiles.Store)):
+                yield from ((row(n * lanes + k.lane()), 0) for n in k.loop(used, vectors))
+            self._idle = set()
+            return
+        fetches = [x for x in self.fetches if x.column.high == column.high and root.rank == 1]
+        self.fetches = [x for x in self.fetches if x not in fetches]
+        copies = UNROLL if unrolls and vectors >= UNROLL else 1
+        for group in k.loop(0, max(1, vectors // copies)):
+            for number in range(copies):
+                start = (group * copies + number) * lanes
+                for fetch in fetches:
+                    k.prefetch(fetch.buffer, at(fetch.offset, fetch.column, start), near=True)
+                yield row(start + k.lane(min(length, lanes))), number
 
-    def _formulas(
+    def _stretches(
         self, root: Node, index: Index, column: Symbol
-    ) -> tuple[dict[Node, Size], list[Size]]:
-        """The offsets of a sweep's accesses, and the slacks on which they need no mask."""
-        offsets, slacks = {}, []
+    ) -> tuple[dict[Node, Size], Size, Size] | None:
+        """The offsets of a row's accesses, the vectors that need no mask, and those in any use."""
+        k, offsets, slacks, ends = self.k, dict[Node, Size](), list[Size](), list[ir.Register]()
         for access, place in self._accesses(root, index):
             assert isinstance(access.op, tiles.Access)
+            address, mask = (Formulas(k, column, self.read, self.shifted) for _ in range(2))
             with suppress(NoFormula):
-                formulas = Formulas(self.k, column, self.read, self.shifted)
-                offset = formulas.value(access.operands[0], place)
-                formulas.assume(access.operands[1], place)
+                offset = address.value(access.operands[0], place)
+                mask.add_mask(access.operands[1], place)
                 if stride(offset, column) == 0 and isinstance(access.op, tiles.Store):
                     continue  # The last of its values has to stay.
-                offsets[access] = offset
-                slacks += [*formulas.slacks, offset, self.arrays[access.op.array].size - 1 - offset]
-        return offsets, slacks
+                offsets[access], size = offset, self.arrays[access.op.array].size
+                slacks += [*address.slacks, offset, size - 1 - offset, *mask.slacks, *mask.limits]
+                ends.append(columns_in_use(k, [] if mask.slacks else mask.limits, column))
+        if not offsets:
+            return None
+        lanes, length = k.machine.lanes, column.high + 1
+        end = k.apply("add", reduce(partial(k.apply, "at_least"), ends), lanes - 1)
+        plain, used = (
+            k.to_index(k.apply("shift_right", x, lanes.bit_length() - 1), length // lanes + 1, None)
+            for x in (columns_within(k, slacks, column), end)
+        )
+        return offsets, plain, used
 
     def _accesses(self, root: Node, index: Index) -> Iterator[tuple[Node, Index]]:
         found = [(root, index)]
@@ -121,7 +145,7 @@ class Sweeper:
             return k.once(
                 (placement, node, index), lambda: k.load(placement.buffer, placement.offset(index))
             )
-        return k.once((node, index), lambda: self.compute(node, index))
+        return k.once((self, node, index), lambda: self.compute(node, index))
 
     def compute(self, node: Node, index: Index) -> ir.Register:
         k, outer = self.k, self.k.origin
@@ -180,6 +204,8 @@ class Sweeper:
         value, lane = self.read(node.operands[2], index), ir.lane_of(*index)
         if node in self._plain:
             k.store(buffer, self._plain[node], value)
+            return value
+        if node in self._idle:
             return value
         wanted = self.read(node.operands[1], index)
         offset, inside = self._locate(node.operands[0], index, buffer.size)

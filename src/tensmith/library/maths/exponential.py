@@ -49,35 +49,40 @@ def exp(k: KernelBuilder, x: Term) -> Term:
 
 def exp2(k: KernelBuilder, x: Term) -> Term:
     """Exact for whole numbers."""
-    form, (low, high) = FORMATS[x.dtype], _EXP_RANGE[x.dtype]
+    low, high = _EXP_RANGE[x.dtype]
     x = x.call("at_least", low / math.log(2)).call("at_most", high / math.log(2))
-    shifted = x + (form.magic + form.bias)
-    rest = (x - (shifted - (form.magic + form.bias))) * math.log(2)
-    return _scaled(k, rest.polynomial(_EXP[x.dtype]), bits_of(k, shifted))
+    shifted = x + _magic(x.dtype)
+    n = shifted - _magic(x.dtype)
+    return _scaled(k, ((x - n) * math.log(2)).polynomial(_EXP[x.dtype]), n, bits_of(k, shifted))
 
 
-def _scaled(k: KernelBuilder, mantissa: Term, biased: Term) -> Term:
-    form, dtype = FORMATS[mantissa.dtype], mantissa.dtype
+def exp_of_nonpositive(k: KernelBuilder, x: Term) -> Term:
+    """A shorter `exp` for softmax. It gives zero below about -87.7, where `exp` is subnormal."""
+    mantissa, _, biased = _reduce_exp(k, x.call("at_least", -88.0))
+    return mantissa * _power(k, biased, FLOAT32)
+
+
+def _magic(dtype: DType) -> float:
+    return FORMATS[dtype].magic + FORMATS[dtype].bias
+
+
+def _reduce_exp(k: KernelBuilder, x: Term) -> tuple[Term, Term, Term]:
+    """`m` and `n`, with `exp(x) == m * 2**n`, and an integer that ends in `n` plus the bias."""
+    shifted = x.call("fma", 1 / math.log(2), _magic(x.dtype))
+    n = shifted - _magic(x.dtype)
+    rest = n.call("fma", -_LN2_LOW, n.call("fma", -_LN2_HIGH, x))
+    return rest.polynomial(_EXP[x.dtype]), n, bits_of(k, shifted)
+
+
+def _scaled(k: KernelBuilder, mantissa: Term, n: Term, biased: Term) -> Term:
+    form, dtype = FORMATS[n.dtype], n.dtype
+    if k.machine.scales and dtype == FLOAT32 and n.value.vector:
+        return mantissa.call("scale", n)
     # Two factors, so that each is a normal number when the result overflows or is subnormal.
     room = 2 * (form.bias + 1)
     both = ((biased + room) & (4 * room - 1)) + (form.bias - room)
     first = both >> 1
     return mantissa * _power(k, first, dtype) * _power(k, both - first, dtype)
-
-
-def exp_of_nonpositive(k: KernelBuilder, x: Term) -> Term:
-    """A shorter `exp` for softmax. It gives zero below about -87.7, where `exp` is subnormal."""
-    mantissa, biased = _reduce_exp(k, x.call("at_least", -88.0))
-    return mantissa * _power(k, biased, FLOAT32)
-
-
-def _reduce_exp(k: KernelBuilder, x: Term) -> tuple[Term, Term]:
-    """`m`, and an integer whose low bits are `n` plus the bias, with `exp(x) == m * 2**n`."""
-    magic = FORMATS[x.dtype].magic + FORMATS[x.dtype].bias
-    shifted = x.call("fma", 1 / math.log(2), magic)
-    n = shifted - magic
-    rest = n.call("fma", -_LN2_LOW, n.call("fma", -_LN2_HIGH, x))
-    return rest.polynomial(_EXP[x.dtype]), bits_of(k, shifted)
 
 
 def _power(k: KernelBuilder, biased: Term, dtype: DType) -> Term:

@@ -101,6 +101,7 @@ _X86_BYTES = {
 AVX512 = {
     **_x86("__builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4)"),
     **_X86_BYTES,
+    "scale_f32v": _assembly("scale_f32v", "x n", "vscalefps %2, %1, %0", "v"),
     **_for_gcc("to_u8_i32v", '__asm__("vpmovdb %1, %0" : "=vm"(y) : "v"(x))'),
     **_for_gcc("to_i8_i32v", '__asm__("vpmovdb %1, %0" : "=vm"(y) : "v"(x))'),
     **_for_gcc("to_i16_i32v", '__asm__("vpmovdw %1, %0" : "=vm"(y) : "v"(x))'),

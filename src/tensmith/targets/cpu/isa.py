@@ -57,7 +57,11 @@ class Isa:
         return fits and host.features().issuperset(self.features)
 
     def machine(self, threads: int) -> Machine:
-        return Machine(self.lanes, self.registers, self.cache_bytes, threads, self.dots, self.codes)
+        sizes, scales = (
+            (self.lanes, self.registers, self.cache_bytes),
+            "scale_f32v" in self.instructions,
+        )
+        return Machine(*sizes, threads, self.dots, self.codes, scales)
 
 
 AVX512 = Isa(
