@@ -23,6 +23,9 @@ lint: .venv/dev
 
 bench: .venv/bench
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks --precisions fp32 --models regnet dinov2 distilbert
+	$(BIN)/python -m benchmarks --precisions fp32 --threads 1
+	$(BIN)/python -m benchmarks --precisions fp32 --batch 8
 	$(BIN)/python -m benchmarks.coverage
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.profiling

@@ -1,4 +1,4 @@
-"""Times Tensmith beside its peers at batch 1. Run it on an otherwise idle machine."""
+"""Times Tensmith beside its peers. Run it on an otherwise idle machine."""
 
 import argparse
 import itertools
@@ -12,7 +12,7 @@ from rich.console import Console
 from benchmarks import report
 from benchmarks.compare import compare, tiny_call_seconds
 from benchmarks.engines import ENGINES, OURS, Settings
-from benchmarks.models import MODELS
+from benchmarks.models import MODELS, UNTUNED
 from tensmith.runtime.host import processor
 from tensmith.runtime.threads import default_threads
 
@@ -21,7 +21,8 @@ PRECISIONS = ENGINES[OURS].precisions
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS | UNTUNED, default=list(MODELS))
+    parser.add_argument("--batch", type=int, choices=range(1, 33), default=1, metavar="N")
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument("--threads", type=int, default=default_threads())
@@ -42,7 +43,7 @@ def main() -> int:
     settings = Settings(arguments.threads)
     torch.set_num_threads(settings.threads)
     versions = report.versions(arguments.engines)
-    console.print(f"{processor()}, {settings.threads} threads")
+    console.print(f"{processor()}, {settings.threads} threads, batch {arguments.batch}")
     console.print(", ".join(f"{package} {version}" for package, version in versions.items()), "\n")
 
     comparisons = []
@@ -51,7 +52,7 @@ def main() -> int:
         comparison = compare(
             model,
             arguments.engines,
-            Settings(settings.threads, precision),
+            Settings(settings.threads, precision, arguments.batch),
             arguments.turns,
             announce=lambda stage: print(stage, file=sys.stderr),
         )
@@ -70,6 +71,7 @@ def main() -> int:
         figures = {
             "processor": processor(),
             "threads": settings.threads,
+            "batch": arguments.batch,
             "versions": versions,
             "tiny_call_seconds": tiny_call,
             "models": [report.as_json(comparison) for comparison in comparisons],

@@ -78,11 +78,11 @@ def compare(
     turns: int,
     announce: Callable[[str], None],
 ) -> Comparison:
-    workload = models.load(model)
+    workload = models.load(model, settings.batch)
     with torch.no_grad():
         unseen = [workload.unseen] if settings.precision == "fp32" else workload.held_out
         reference = np.concatenate([workload.module(*inputs).numpy() for inputs in unseen])
-        check_reference(reference[:1], workload.module(*workload.example).numpy())
+        check_reference(reference[: settings.batch], workload.module(*workload.example).numpy())
     engines = [name for name in engines if settings.precision in ENGINES[name].precisions]
     measurements = {name: Measurement() for name in engines}
     comparison = Comparison(model, settings.precision, models.multiply_adds(workload), measurements)

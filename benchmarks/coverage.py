@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -17,11 +18,14 @@ from torch.export import Dim
 
 import tensmith
 from benchmarks import models, zoo
+from benchmarks.peak import peak_multiply_adds
 from tensmith import builder
 from tensmith.cli.timing import burst, wait_until_idle
 from tensmith.frontend.internals import tree_leaves
 from tensmith.interface.backend import compile_graph
 from tensmith.interface.comparison import relative_error
+from tensmith.runtime.threads import default_threads
+from tensmith.targets.cpu.isa import ISAS
 
 TURNS = 5
 
@@ -133,7 +137,31 @@ def _first_output(session: builder.Session, feed: dict[Any, Any]) -> Tensor:
     return torch.from_numpy(next(iter(session.run(feed).values())))
 
 
-PARTS = {part.__name__: part for part in (architectures, dynamic, backend, by_hand, fp8, depth)}
+def gemm(names: list[str]) -> None:
+    """A large product on each of this CPU's widths, against the peak of that width."""
+    layer, x, threads = nn.Linear(2048, 2048).eval(), torch.randn(1024, 2048), default_threads()
+    for isa in (isa for isa in ISAS if isa.runs_here() and isa.base is None and isa.architecture):
+        with mock.patch.dict(os.environ, TENSMITH_ISA=isa.name):
+            call = partial(tensmith.compile(layer, (x,)), x)
+        # The peak is that of its best trial, so each turn's best call is what compares with it.
+        shares = [
+            x.numel() * 2048 / min(_quietly(call)) / peak_multiply_adds(threads, 5, isa.flags)
+            for _ in range(TURNS)
+        ]
+        print(f"{isa.name:18} {statistics.median(shares):.0%} of its peak")
+
+
+def tuned(names: list[str]) -> None:
+    for name in ("mobilenetv2", "resnet50", "minilm"):
+        model, example, *_ = models.load(name)
+        builds = (tensmith.compile(model, example, tune=tune) for tune in (False, True))
+        show(name, ("default", "tuned"), [partial(f, *example) for f in builds])
+
+
+PARTS = {
+    part.__name__: part
+    for part in (architectures, dynamic, backend, by_hand, fp8, depth, gemm, tuned)
+}
 
 
 def main() -> None:

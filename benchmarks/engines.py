@@ -22,6 +22,7 @@ class Settings:
 
     threads: int
     precision: str = "fp32"
+    batch: int = 1
 
 
 @dataclass(frozen=True)

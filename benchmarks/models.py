@@ -1,4 +1,4 @@
-"""The five models, each at batch 1 with inputs to build on and inputs to check on."""
+"""The models, each with inputs to build on and inputs to check on."""
 
 import random
 from collections.abc import Callable
@@ -31,14 +31,24 @@ class Workload(NamedTuple):
         return any(isinstance(module, nn.LayerNorm) for module in self.module.modules())
 
 
-def load(name: str) -> Workload:
-    """The workload of this name in `MODELS`. It is the same in every process."""
+def load(name: str, batch: int = 1) -> Workload:
+    """One of `MODELS` or `UNTUNED`. It is the same in every process."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    workload = MODELS[name]()
+    workload = (MODELS | UNTUNED)[name]()
     workload.module.eval().requires_grad_(False)
-    return workload
+
+    def batched(inputs: Inputs) -> Inputs:
+        """With real inputs behind the first, so that no two rows are alike."""
+        return tuple(map(torch.cat, zip(inputs, *workload.calibration[: batch - 1], strict=True)))
+
+    return Workload(
+        workload.module,
+        batched(workload.example),
+        batched(workload.unseen),
+        *(list(map(batched, data)) for data in (workload.calibration, workload.held_out)),
+    )
 
 
 def multiply_adds(workload: Workload) -> int:
@@ -71,10 +81,34 @@ class Decoder(Wrapper):
         return self.model(input_ids=input_ids, use_cache=False).logits
 
 
+class Backbone(Wrapper):
+    def forward(self, pixel_values: Tensor) -> Any:
+        return self.model(pixel_values=pixel_values).last_hidden_state
+
+
 def mobilenetv2() -> Workload:
     config = transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
-    model = transformers.MobileNetV2ForImageClassification(config)
-    # With a new model's statistics the activations vanish, and any result would look right.
+    return settled(transformers.MobileNetV2ForImageClassification(config))
+
+
+def regnet() -> Workload:
+    return settled(
+        transformers.RegNetForImageClassification(transformers.RegNetConfig(num_labels=1000))
+    )
+
+
+def dinov2() -> Workload:
+    model = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
+    return on_photographs(model)._replace(module=Backbone(model))
+
+
+def distilbert() -> Workload:
+    name = "distilbert/distilbert-base-uncased"
+    return on_sentences(name, transformers.AutoModel.from_pretrained(name))
+
+
+def settled(model: nn.Module) -> Workload:
+    """With a new model's statistics the activations vanish, and any result would look right."""
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = 1.0
@@ -93,8 +127,10 @@ def resnet50() -> Workload:
 
 def minilm() -> Workload:
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    model = transformers.AutoModel.from_pretrained(name, add_pooling_layer=False)
+    return on_sentences(name, transformers.AutoModel.from_pretrained(name, add_pooling_layer=False))
 
+
+def on_sentences(name: str, model: Any) -> Workload:
     def sentence(length: int) -> Inputs:
         mask = (torch.arange(128) < length).long()[None]
         return torch.randint(model.config.vocab_size, (1, 128)) * mask, mask
@@ -170,3 +206,5 @@ def photograph(name: str, draw: random.Random | None = None) -> Tensor:
 MODELS: dict[str, Callable[[], Workload]] = {
     make.__name__: make for make in (mobilenetv2, resnet50, minilm, distilgpt2, vit)
 }
+# Nothing in the compiler was tuned on these. They check that its rules are general.
+UNTUNED = {make.__name__: make for make in (regnet, dinov2, distilbert)}

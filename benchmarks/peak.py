@@ -15,9 +15,12 @@ from pathlib import Path
 ITERATIONS = 10_000_000  # some tens of milliseconds
 
 
-def peak_multiply_adds(threads: int, trials: int = 30) -> float:
-    """Multiply-adds per second on this many threads together, in the best of the trials."""
-    loop = _built_loop()
+def peak_multiply_adds(threads: int, trials: int = 30, flags: tuple[str, ...] = ()) -> float:
+    """Multiply-adds per second on this many threads together, in the best of the trials.
+
+    `flags` for the C compiler name another instruction set than this CPU's best.
+    """
+    loop = _built_loop(flags)
     with ThreadPoolExecutor(threads) as pool:
 
         def trial() -> float:
@@ -29,10 +32,10 @@ def peak_multiply_adds(threads: int, trials: int = 30) -> float:
 
 
 @functools.cache
-def _built_loop() -> Callable[[int], int]:
+def _built_loop(chosen: tuple[str, ...]) -> Callable[[int], int]:
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     compiler = shlex.split(os.environ.get("CC") or "cc")
-    flags = ["-O2", native, "-ffp-contract=fast", "-shared", "-fPIC"]
+    flags = ["-O2", *(chosen or [native]), "-ffp-contract=fast", "-shared", "-fPIC"]
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "peak.so")
         source = Path(__file__).with_suffix(".c")

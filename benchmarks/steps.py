@@ -22,7 +22,7 @@ CALLS = 3  # in each trial
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.steps", description=__doc__)
-    parser.add_argument("model", choices=models.MODELS)
+    parser.add_argument("model", choices=models.MODELS | models.UNTUNED)
     parser.add_argument("--precision", choices=PRECISIONS, default="fp32")
     parser.add_argument("--threads", type=int, default=default_threads())
     arguments = parser.parse_args()

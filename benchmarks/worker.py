@@ -42,7 +42,7 @@ class Session:
     def prepare(self, engine: str, model: str, settings: Settings) -> float:
         """Returns the seconds from the PyTorch model to the first result."""
         torch.set_num_threads(settings.threads)
-        self.workload = models.load(model)
+        self.workload = models.load(model, settings.batch)
         ENGINES[engine].import_modules()
         # The exporter imports much of itself at its first use.
         torch.export.export(torch.nn.Linear(1, 1), (torch.ones(1, 1),)).run_decompositions()

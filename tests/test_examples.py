@@ -1,12 +1,21 @@
-"""The programs in `examples/` and in the builder's manual."""
+"""The programs in `examples/`, and the Python in the README and the manual."""
 
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
+from pydoc_data.topics import topics
 
+import numpy as np
 import pytest
+import torch
+import transformers
+from networks import Convnet, Encoder, images, relative, sentences
+from PIL import Image
 
 import tensmith
+from tensmith.profiler.hatchet import read_hatchet
 
 ROOT = Path(__file__).parents[1]
 
@@ -28,24 +37,84 @@ def test_ordering_pass(capsys):
     ]
 
 
-@pytest.mark.parametrize(
-    "path", sorted((ROOT / "examples" / "kernels").glob("*.py")), ids=lambda x: x.stem
-)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/kernels/*.py")), ids=lambda x: x.stem)
 def test_kernels(path, capsys):
     runpy.run_path(str(path), run_name="__main__")
     assert "agrees with PyTorch" in capsys.readouterr().out
 
 
-def test_the_kernels_manual(tmp_path, capsys):
-    text = (ROOT / "docs" / "kernels.md").read_text()
-    (code,) = re.findall(r"```python\n(.*?)```", text, re.S)
-    (tmp_path / "manual.py").write_text(code)
-    runpy.run_path(str(tmp_path / "manual.py"))
-    assert f"# {capsys.readouterr().out}" in code
+def ship(name, path, data, *arguments):
+    """Builds with an example, and gives what it prints when it runs where there is no PyTorch."""
+    try:
+        example(name)["build"](path, *data)
+    except OSError as error:
+        pytest.skip(f"needs Hugging Face: {error}")
+    script = "import runpy, sys; sys.modules['torch'] = None; del sys.argv[0]; "
+    script += "runpy.run_path(sys.argv[0], run_name='__main__')"
+    command = [sys.executable, "-c", script, ROOT / "examples" / f"{name}.py", "run", path]
+    printed = subprocess.check_output([*command, *arguments], text=True)
+    assert any("int8#" in x.name for x in read_hatchet(path.with_suffix(".hatchet")).root.walk())
+    return printed.splitlines()
+
+
+def test_shipping_a_resnet(tmp_path):
+    rows, columns = np.indices((300, 400))
+    paths = [tmp_path / f"{side}.png" for side in (20, 25, 30, 35)]
+    for path in paths:
+        side = int(path.stem)
+        Image.fromarray((rows // side + columns // side) % 2 == 0).save(path)
+    (line,) = ship("ship_resnet", tmp_path / "resnet.tsm", paths, paths[0])
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    logits = model(torch.from_numpy(example("ship_resnet")["pixels_of"](paths[0]))).logits
+    assert line.partition(": ")[2] in [
+        model.config.id2label[n] for n in logits[0].topk(2)[1].tolist()
+    ]
+
+
+def test_shipping_a_sentence_encoder(tmp_path):
+    corpus, texts = tmp_path / "corpus.txt", ["Shares fell today.", "Knead it, and heat the oven."]
+    corpus.write_text("\n".join(" ".join(x.split()[:30]) for x in [*topics.values()][:16]), "utf-8")
+    lines = ship("ship_sentence_encoder", tmp_path / "e.tsm", [corpus], "How to bake bread", *texts)
+    assert [line.split(maxsplit=1)[1] for line in lines] == texts[::-1]
+
+
+BLOCKS = {
+    f"{path.stem}-{number}": code
+    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", path.read_text("utf-8"), re.S))
+}
+
+
+def surroundings(code):
+    """The names that a block takes for granted."""
+    ids, mask = sentences(2)
+    batches = [images(1) for _ in range(4)]
+    model = Encoder() if "(ids, mask)" in code else Convnet()
+    names = {"model": model, "x": images(1), "ids": ids, "mask": mask, "data": None}
+    names |= {"loader": batches, "batches": batches, "decode": lambda _: batches[0]}
+    if "fast =" not in code and "fast(" in code:
+        names["fast"] = tensmith.compile(model, batches[:1])
+    return names | {"tensmith": tensmith, "torch": torch}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[pytest.mark.gpu] * (".cuda()" in code)) for x, code in BLOCKS.items()],
+)
+def test_the_python_in_the_manual(name, tmp_path, monkeypatch, capsys):
+    code, script = BLOCKS[name], tmp_path / "manual.py"
+    monkeypatch.chdir(tmp_path)
+    script.write_text(code, "utf-8")
+    names = runpy.run_path(str(script), surroundings(code))
+    if name.startswith(("builder", "kernels")):
+        assert f"# {capsys.readouterr().out}" in code
+    elif "profiler" in code:
+        assert read_hatchet(tmp_path / "serve.hatchet").root.children["request"].children
+    else:
+        arguments = (names["ids"], names["mask"]) if "(ids, mask)" in code else (names["x"],)
+        assert relative(names["fast"](*arguments).cpu(), names["model"](*arguments).cpu()) < 0.3
+
+
+def test_the_manual_names_all_of_the_language():
+    text = (ROOT / "docs" / "kernels.md").read_text("utf-8")
     assert [name for name in tensmith.language.__all__ if f"`{name}`" not in text] == []
-
-
-def test_the_builders_manual(capsys):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "builder.md").read_text(), re.S)
-    exec(code, {})
-    assert f"# {capsys.readouterr().out}" in code

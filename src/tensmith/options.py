@@ -21,3 +21,5 @@ class Options:
     npu: Npu | None = None  # With one, `target` is what simulates it.
     requires_full_delegation: bool = False
     gpu: bool = False  # With one, `target` and `threads` have no effect.
+    tune: bool = False
+    tile_ranks: tuple[int, ...] = ()  # by step, as tuning has found them

@@ -24,6 +24,7 @@ from tensmith.library.counting import count_bytes, find_sites
 from tensmith.library.jit.lowering import lower_alone
 from tensmith.library.lowering import lower
 from tensmith.options import Options
+from tensmith.passes.choose_winograd import choose_winograd
 from tensmith.passes.compute_on_codes import compute_on_codes
 from tensmith.passes.fold_constants import fold_all_but_narrow_weights, fold_constants
 from tensmith.passes.fold_scales import fold_scales
@@ -65,6 +66,7 @@ FIRST_PASSES: tuple[Pass, ...] = (
 def last_passes(machine: Machine) -> tuple[Pass, ...]:
     return (
         partial(compute_on_codes, codes=machine.codes),
+        partial(choose_winograd, machine=machine),
         partial(pack_weights, machine=machine),
         fold_constants,
         simplify,
@@ -152,7 +154,7 @@ def generate(
 
         log.info("Generating kernels")
         plan = schedule(final, machine)
-        program = lower(plan, machine)
+        program = lower(plan, machine, options.tile_ranks)
         dump.write("kernels.txt", partial(format_program, program))
         isa = isas[0].least_for(program)
         isas = [other for other in isas[1:] if not set(other.features) >= set(isa.features)]

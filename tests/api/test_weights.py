@@ -1,5 +1,7 @@
 """A compiled model follows its weights."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import tensmith
+from tensmith.frontend.watch import Watch
 
 
 def network():
@@ -92,3 +95,28 @@ def test_weights_made_in_inference_mode():
     with torch.inference_mode():
         model, x = network(), torch.randn(5, 4)
         assert_close(tensmith.compile(model)(x), model(x))
+
+
+CHANGES = {
+    "in place": lambda m: m[0].weight.mul_(2),
+    "through a view": lambda m: m[0].weight[0].zero_(),
+    "new data": lambda m: setattr(m[0].bias, "data", torch.randn(4)),
+    "other data of the same memory": lambda m: setattr(m[0].bias, "data", m[0].weight.data[1]),
+    "swapped": lambda m: torch.utils.swap_tensors(m[0].bias, nn.Parameter(torch.randn(4))),
+    "replaced": lambda m: setattr(m[0], "bias", None),
+    "grown": lambda m: m.append(nn.Tanh()),
+    "training": lambda m: m[0].train(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_fingerprint_spares_the_look_and_misses_no_change(change, monkeypatch):
+    model, looks = nn.Sequential(nn.Linear(4, 4)).eval(), []
+    watch, look = Watch([model], []), Watch._look
+    monkeypatch.setattr(Watch, "_look", lambda self: looks.append(1) or look(self))
+    assert [watch.change() for _ in range(3)] == [None] * 3
+    # Later Pythons do not count the changes to a dict.
+    assert len(looks) == (1 if sys.version_info < (3, 14) else 3)
+    with torch.no_grad():
+        CHANGES[change](model)
+    assert watch.change() and watch.change()

@@ -239,7 +239,7 @@ def test_the_benchmark_needs_a_gpu(monkeypatch):
 def test_a_profile_of_a_model_and_of_a_kernel_names_the_gpu(cuda, tmp_path):
     x, launches = torch.randn(4, 4), []
     fast = cuda.adopt(tensmith.compile(lambda x: (x @ x).relu(), (x,), target="cuda"))
-    kernel = TileProgram(Origin("own_kernel"), (), (), (), (), ())
+    kernel = TileProgram(Origin("jit.own_kernel"), (), (), (), (), ())
     tensmith.profiler.start(tmp_path / "p")
     fast(x)
     running.launch_alone(kernel, lambda: launches.append(1), [x])

@@ -5,10 +5,11 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import check, small_integers
+from oracle import check, graph_of, optimised, small_integers
 from torch import nn
 
 import tensmith
+from tensmith.graph import ops
 
 
 def with_integer_weights(model):
@@ -140,3 +141,32 @@ def test_attention(queries, keys, width):
 def test_a_transformer_layer():
     model = nn.TransformerEncoderLayer(24, 3, 40, activation="gelu", batch_first=True).eval()
     check(model, torch.randn(2, 7, 24), interpret=False)
+
+
+def winograd_model(channels, outputs, fill=small_integers):
+    weights, bias = fill(outputs, channels, 3, 3), fill(outputs)
+    return lambda x: F.conv2d(x, weights, bias, padding=1).relu()
+
+
+def uses_winograd(model, x):
+    return any(
+        isinstance(node.op, ops.WinogradConv) for node in optimised(graph_of(model, x)).nodes
+    )
+
+
+@pytest.mark.parametrize(("shape", "outputs"), [((1, 64, 10, 10), 40), ((2, 70, 9, 13), 150)])
+def test_winograd_is_exact_on_small_integers(shape, outputs):
+    model, x = winograd_model(shape[1], outputs), small_integers(*shape)
+    assert uses_winograd(model, x)
+    check(model, x, tolerance=0, interpret=shape[0] == 1)
+
+
+def test_winograd_at_any_size_keeps_a_nan_to_the_pixels_that_see_it():
+    model, x = winograd_model(64, 64, torch.randn), torch.randn(1, 64, 20, 20)
+    assert uses_winograd(model, x) and not uses_winograd(model, x[..., :5, :5])
+    axes = {axis: torch.export.Dim(f"axis{axis}", max=64) for axis in (0, 2, 3)}
+    fast = tensmith.compile(model, (x,), dynamic_shapes=(axes,))
+    for shape in ((1, 64, 1, 1), (3, 64, 7, 2), (1, 64, 31, 40)):
+        x = torch.randn(shape)
+        x[0, 5, -1, -1] = x[-1, 9, 0, shape[3] // 2] = torch.nan
+        torch.testing.assert_close(fast(x), model(x), rtol=0, atol=2e-4, equal_nan=True)

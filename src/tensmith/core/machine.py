@@ -17,6 +17,7 @@ class Machine:
     dots: frozenset[str] = frozenset()  # the products of words that take one instruction
     codes: DType = UINT8  # the bytes that it multiplies by signed ones the fastest
     scales: bool = False  # whether "scale" is an instruction
+    tile_rank: int = 0  # 0 takes the tile that the model of the core finds best, 1 the next
 
     @property
     def is_scalar(self) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+JIT = "jit."  # A user's kernel is the operator with this before its name.
+
 
 @dataclass(frozen=True)
 class Origin:

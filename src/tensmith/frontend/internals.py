@@ -152,6 +152,11 @@ def memory_of(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def body_of(tensor: Tensor) -> int:
+    """The address of its TensorImpl."""
+    return int(tensor._cdata)
+
+
 def mutates(target: object) -> bool:
     return isinstance(target, OpOverload) and target._schema.is_mutable
 

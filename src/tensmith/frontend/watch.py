@@ -1,6 +1,7 @@
 """Notices that a model has changed since it was compiled.
 
-This runs before every call, so each check is one pass of C code over a flat list.
+This runs before every call. So a fingerprint goes first, and each check behind it is one pass of C
+code over a flat list.
 """
 
 import enum
@@ -11,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tensmith.frontend import internals
+from tensmith.frontend.fingerprint import fingerprint_of
 
 
 class Change(enum.Enum):
@@ -54,8 +56,19 @@ class Watch:
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._layouts = self._read_layouts()
         self._versions = self.read_versions()
+        distinct = {id(table): table for table in self._tables}.values()
+        self._fingerprint = fingerprint_of(distinct, self._tensors, self._counted)
+        self._unchanged: bytes | None = None  # a fingerprint that was taken just before a look
 
     def change(self) -> Change | None:
+        fingerprint = self._fingerprint()
+        if fingerprint is not None and fingerprint == self._unchanged:
+            return None
+        change = self._look()
+        self._unchanged = None if change else fingerprint
+        return change
+
+    def _look(self) -> Change | None:
         try:
             values = map(operator.getitem, self._tables, self._keys)
             if not all(map(operator.is_, values, self._values)):
@@ -77,7 +90,7 @@ class Watch:
 
     def accept(self, versions: list[int]) -> None:
         """Takes these for the versions that were compiled."""
-        self._versions = versions
+        self._versions, self._unchanged = versions, None
 
     def _read_layouts(self) -> list[object]:
         return [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in self._tensors]

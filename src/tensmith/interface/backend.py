@@ -17,7 +17,7 @@ from tensmith.interface.aliases import Aliases
 from tensmith.interface.compiled import KEPT_BUILDS, CompiledModel, compile
 from tensmith.interface.remarks import warn_caller
 
-_OPTIONS = ("threads", "precision", "passes", "fallback", "dump", "target")
+_OPTIONS = ("threads", "precision", "passes", "fallback", "dump", "target", "tune")
 _NEEDS_GRADIENTS = (
     "Tensmith compiles for inference, and this call needs gradients, so it runs in {}. "
     "For compiled code, call the model under torch.no_grad() or torch.inference_mode()."

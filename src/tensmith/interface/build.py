@@ -44,6 +44,7 @@ from tensmith.runtime.instance import refuse_overlap
 from tensmith.runtime.manifest import Step
 from tensmith.targets.cpu.generated import Generated
 from tensmith.targets.cpu.target import Target
+from tensmith.tuning import tune_tiles
 
 if TYPE_CHECKING:
     from tensmith.targets.gpu.running import GpuExecutable
@@ -77,7 +78,10 @@ class Build:
         self.call = dataclasses.replace(call, tensors=shapes)
         self.distrusted: list[Mapping[Symbol, int]] = []
         self.left_to_pytorch: Sequence[Problem] = ()
+        self._built: pipeline.Built | None = None
         self.pack()
+        if options.tune:
+            self._tune(call.tensors)
         if axes and not isinstance(model, ExportedProgram):
             lowest = self.capture.sizes.lowest()
             # Passes and precision change results on purpose, so then the trace is what is compared.
@@ -110,7 +114,7 @@ class Build:
             parts = partition(capture, self.distrusted)
             mixture = Mixture(capture, parts, self.options)
             self.left_to_pytorch = parts.problems
-            self._built: pipeline.Built | None = None
+            self._built = None
             self.plan: tuple[Step, ...] = tuple(mixture.plan)
             self.source = "\n".join(mixture.sources)
             self._runner: Mixture | Executable | GpuExecutable = mixture
@@ -138,6 +142,20 @@ class Build:
         self._built, self.source = built, built.source
         self.plan = built.generated.manifest.steps
         self._runner = Executable(built.artifact, self.options.threads)
+
+    def _tune(self, tensors: Sequence[Tensor]) -> None:
+        if self._built is None:
+            raise TensmithError("tune=True needs a model that is compiled whole, for this CPU")
+        graph, options = self._float_graph(), dataclasses.replace(self.options, recipe=self.recipe)
+
+        def build(ranks: tuple[int, ...]) -> pipeline.Built:
+            trial = dataclasses.replace(options, tile_ranks=ranks)
+            return pipeline.finish(graph, self._interface, trial, Dump(None))
+
+        arrays = list(map(to_array, (*tensors, *self.capture.boundary.state)))
+        if any(ranks := tune_tiles(self._built, build, arrays, options.threads)):
+            self.options = dataclasses.replace(self.options, tile_ranks=ranks)
+            self.pack()
 
     def _pack_for_gpu(self, graph: Graph, dump: Dump) -> None:
         self._runner = runner = build_for_gpu(graph, self.options, dump, self.capture.device)

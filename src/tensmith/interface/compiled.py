@@ -66,6 +66,7 @@ def compile(
     dynamic_shapes: Any = None,
     passes: Sequence[Callable[[fx.Graph], fx.Graph | None]] | None = None,
     fallback: bool = False,
+    tune: bool = False,
     dump: str | os.PathLike[str] | None = None,
 ) -> "CompiledModel":
     """Compiles a module, a function or an exported program, by default for where its tensors are.
@@ -91,6 +92,8 @@ def compile(
         check_for_npu(recipe.precision, calibration is not None, bool(fallback))
     elif require_full_delegation:
         raise TensmithError("require_full_delegation needs delegate=True")
+    if tune and (target != "native" or npu):
+        raise TensmithError(f"tune=True times code on this CPU, and so is not for {target}")
     if target == GPU:
         check_for_gpu(recipe.precision, recipe.int8_ends)
     options = Options(
@@ -103,6 +106,7 @@ def compile(
         npu,
         bool(require_full_delegation),
         target == GPU,
+        bool(tune),
     )
     compiled = CompiledModel(model, options, dynamic_shapes, Tuner(recipe, calibration, max_error))
     if example_inputs is not None or example_kwargs is not None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from tensmith.core.origin import Origin
+from tensmith.core.origin import JIT, Origin
 from tensmith.errors import TensmithError
 from tensmith.language.dtypes import constexpr
 
@@ -65,7 +65,7 @@ class Source:
     def origin(self, node: ast.expr | ast.stmt | ast.arg) -> Origin:
         # Python counts a line's bytes.
         before = self._lines[node.lineno - self._first].encode()[: node.col_offset].decode()
-        return Origin(self.name, "", self.file, node.lineno, len(before) + 1)
+        return Origin(JIT + self.name, "", self.file, node.lineno, len(before) + 1)
 
     def explain(self, node: ast.expr | ast.stmt | ast.arg, reason: str) -> str:
         origin, line = self.origin(node), self._lines[node.lineno - self._first].rstrip()

@@ -59,6 +59,7 @@ def emit_convolution(site: Site, row: Row | None) -> None:
             right=lambda step, column: site.read(weights, weight(step, column)),
             finish=lambda number, column, value: site.finish(result(number, column), value),
             finish_cost=site.cost,
+            touched=lambda number, column: site.touched(result(number, column)),
             start=lambda column: site.start(result(0, column)),
             arithmetic=Arithmetic.of(node),
             line=lines[-1].extent if len(lines) > 1 and not row else None,

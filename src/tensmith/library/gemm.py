@@ -6,7 +6,7 @@ left operand is read one element at a time, so it needs no packing, and may be a
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -20,6 +20,7 @@ from tensmith.library.arithmetic import Arithmetic
 from tensmith.library.tiles import MOST_SCATTERED_ROWS, Tile, choose_tile
 
 _UNROLL = 2
+_LINE = 64  # bytes
 _LOOK_AHEAD = 16  # steps, by which weights are called into the first cache
 _CACHE_BYTES_PER_STEP = 512  # of a reduction: a tile's weights, the next ones, and the left operand
 _TILES_PER_PART = 10  # that use weights between their arrival and their eviction
@@ -43,6 +44,8 @@ class Product:
     line: Size | None = None  # how many rows at a time are evenly spaced in memory, if not all
     # Where the panel of packed weights that holds a column starts.
     panel: Callable[[Size], tuple[Buffer, Size] | None] = lambda column: None
+    # What `finish` will read and write, for a row and a column.
+    touched: Callable[[Size, Size], list[tuple[Buffer, Size]]] = lambda row, column: []
 
     def is_too_deep(self, machine: Machine) -> bool:
         steps = typical(product(self.depth))
@@ -53,13 +56,13 @@ class Product:
     def first_sum(self, k: KernelBuilder, column: Size) -> Register:
         return self.start(column) if self.start else k.immediate(0, self.arithmetic.dtype)
 
-    def tile(self, machine: Machine) -> Tile:
+    def tile(self, machine: Machine, divides: int | None = None) -> Tile:
         depth, work = product(self.depth), self.arithmetic.work(machine)
-        return choose_tile(machine, self.rows, self.columns, depth, self.line, work)
+        return choose_tile(machine, self.rows, self.columns, depth, self.line, work, divides)
 
 
 @dataclass(frozen=True)
-class _Ahead:
+class Ahead:
     """The weights that come next, which this many rows of tiles take turns to prefetch."""
 
     panel: Callable[[Size], tuple[Buffer, Size] | None]
@@ -99,7 +102,7 @@ def multiply_in_parallel(
         *batch, ceil_divide(p.columns, width), ceil_divide(p.rows, height)
     )
     p = problem(tuple(index))
-    ahead = _Ahead(lambda column: p.panel(column + width), ceil_divide(p.rows, tile.rows))
+    ahead = Ahead(lambda column: p.panel(column + width), ceil_divide(p.rows, tile.rows))
     spans = Span.part(p.rows, height, row_part), Span.part(p.columns, width, column_part)
     multiply_block(k, p, tile, *spans, ahead if group < strips and rows > tile.rows else None)
 
@@ -161,9 +164,10 @@ def _multiply_in_parts(
             finish=lambda row, column, value: k.store(sums, cell(part, row, column), value),
             finish_cost=1,
             start=None,
+            touched=lambda row, column: [],
             panel=panel,
         )
-        multiply_block(k, piece, tile, rows, columns, _Ahead(partial(panel, later=1), turns))
+        multiply_block(k, piece, tile, rows, columns, Ahead(partial(panel, later=1), turns))
 
     for part in k.loop(0, product(outer)):
         multiply_part(part)
@@ -176,7 +180,7 @@ def _multiply_in_parts(
 
 
 def multiply_block(
-    k: KernelBuilder, p: Product, tile: Tile, rows: Span, columns: Span, ahead: _Ahead | None = None
+    k: KernelBuilder, p: Product, tile: Tile, rows: Span, columns: Span, ahead: Ahead | None = None
 ) -> None:
     """Part of a product."""
     for band in row_tiles(k, rows, tile.rows):
@@ -212,7 +216,7 @@ def _multiply_tile(
     band: tuple[Size, int, bool],
     column: Size,
     width: Size,
-    ahead: _Ahead | None,
+    ahead: Ahead | None,
 ) -> None:
     (first, height, overhangs), lanes = band, k.machine.lanes
     starts = range(0, width if isinstance(width, int) else tile.columns, lanes)
@@ -224,6 +228,8 @@ def _multiply_tile(
         # Rows that overhang repeat the last one.
         return minimum(first + number, p.rows - 1) if overhangs else first + number
 
+    for number in k.loop(0, height):
+        _prefetch_epilogue(k, [p.touched(row(number), c) for c in columns])
     counts = (minimum(width - start, lanes) for start in starts)
     firsts = [p.first_sum(k, c + k.lane(n)) for c, n in zip(columns, counts, strict=True)]
     sums = [[k.variable(x, vector=True) for x in firsts] for _ in range(height)]
@@ -266,6 +272,15 @@ def _multiply_tile(
         finish(position, (k.load(spill, cell(position, n)) for n in range(len(columns))))
 
 
+def _prefetch_epilogue(k: KernelBuilder, vectors: Sequence[list[tuple[Buffer, Size]]]) -> None:
+    """Calls a row of a large result, and of its residual, into cache while the sums are made."""
+    for places in zip(*vectors, strict=True):
+        buffer = places[0][0]
+        if 4 * typical(buffer.bytes) >= k.machine.cache_bytes:
+            for _, offset in places[:: max(1, _LINE // (k.machine.lanes * buffer.dtype.itemsize))]:
+                k.prefetch(buffer, offset, near=False)
+
+
 def _steps(k: KernelBuilder, depth: Shape) -> Iterator[list[Index]]:
     """Loops over the reduction, a few steps at a time."""
     *outer, inner = depth or (1,)
@@ -278,7 +293,7 @@ def _steps(k: KernelBuilder, depth: Shape) -> Iterator[list[Index]]:
 
 
 def _prefetch(
-    k: KernelBuilder, p: Product, ahead: _Ahead, column: Size, band: Size, step: Index
+    k: KernelBuilder, p: Product, ahead: Ahead, column: Size, band: Size, step: Index
 ) -> None:
     """Fetches this tile's share of a panel, in each round of steps a little."""
     if address := ahead.panel(column):

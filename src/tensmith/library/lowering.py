@@ -1,5 +1,6 @@
 """Turns a schedule into a program: a place for each stored node, and kernels for each chain."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -22,6 +23,7 @@ from tensmith.library.reduction import emit_reduction, emit_row_group, emit_scan
 from tensmith.library.scatter import emit_scatter
 from tensmith.library.site import Placement, Row, Site
 from tensmith.library.sorting import emit_sort
+from tensmith.library.winograd import emit_winograd
 from tensmith.schedule.chains import ROW_AXIS, Chain
 from tensmith.schedule.layout import Layout
 from tensmith.schedule.overwriting import find_heirs, updated_inputs
@@ -29,11 +31,18 @@ from tensmith.schedule.row_groups import RowGroup
 from tensmith.schedule.steps import Nesting, Schedule, corners, schedule
 
 
-def lower(plan: Schedule, machine: Machine) -> ir.Program:
+def lower(plan: Schedule, machine: Machine, tile_ranks: Sequence[int] = ()) -> ir.Program:
+    """`tile_ranks` are by step."""
     graph = plan.graph
     lowering = _Lowering(plan, machine, {}, {})
+    steps = []
+    for chains, rank in zip(
+        plan.steps, itertools.chain(tile_ranks, itertools.repeat(0)), strict=False
+    ):
+        lowering.machine = replace(machine, tile_rank=rank)
+        steps.append(lowering.launches(chains))
     return ir.Program(
-        tuple(map(lowering.launches, plan.steps)),
+        tuple(steps),
         tuple(lowering.placements[node].buffer for node in graph.inputs),
         tuple(lowering.placements[node].buffer for node in graph.outputs),
         lowering.constants,
@@ -200,6 +209,8 @@ class _Lowering:
         match node.op:
             case ops.PackedMatMul():
                 emit_matmul(site)
+            case ops.WinogradConv():
+                emit_winograd(site)
             case ops.PackedConv():
                 emit_convolution(site, row)
             case ops.DepthwiseConv():

@@ -37,6 +37,7 @@ def emit_matmul(site: Site) -> None:
             right=lambda step, column: site.read(b, weight(step[0], column)),
             finish=lambda row, column, value: site.finish((*leading(row), column), value),
             finish_cost=site.cost,
+            touched=lambda row, column: site.touched((*leading(row), column)),
             start=lambda column: site.start((*leading(0), column)),
             arithmetic=Arithmetic.of(node),
             panel=lambda column: site.address(b, weight(0, column)),

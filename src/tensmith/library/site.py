@@ -132,6 +132,17 @@ class Site:
         self.given[self._biased or anchor] = self.k.first(value) if is_scalar else value
         self.write(index)
 
+    def touched(self, index: Index) -> list[tuple[ir.Buffer, Size]]:
+        """The elements of whole tensors that `finish` reads and writes for a sum at this index."""
+        root, anchor = self.stage.root, self.stage.anchor
+        assert anchor is not None
+        if root.shape != anchor.shape:
+            return []
+        nodes = (x for x in self.stage.nodes if isinstance(x.op, ops.POINTWISE))
+        operands = (x for node in nodes for x in node.operands if x.shape == root.shape)
+        places = filter(None, map(self.placements.get, dict.fromkeys([*operands, root])))
+        return [(x.buffer, x.offset(index)) for x in places if x.buffer.space is ir.Space.GLOBAL]
+
     def locate(self, node: Node, indices: Sequence[Node], shape: Shape, place: Index) -> Index:
         """What the indices of a gather or scatter hold at `place`. A bad one fails, and gives 0."""
         assert isinstance(node.op, ops.Gather | ops.Scatter)

@@ -16,6 +16,7 @@ _FIRST_CACHE_BYTES = 24 << 10  # that weights may take of it
 # What a line of weights from the second cache adds. On a Skylake server core, tiles of 14x32 and
 # 8x48 run a transformer's layers a fifth faster than 6x64, which needs more such lines.
 _CYCLES_PER_LINE = 0.5
+_NEARLY_AS_FAST = 1.2  # by the model, for a tile to be worth timing
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,12 @@ def choose_tile(
     depth: Size,
     line: Size | None = None,
     work: Work = _PLAIN,
+    divides: int | None = None,
 ) -> Tile:
-    """`line` is the number of rows at a time that are evenly spaced in memory, if not all are."""
+    """`line` is the number of rows at a time that are evenly spaced in memory, if not all are.
+
+    `divides` is a number of columns that whole tiles must make up.
+    """
     is_exact = isinstance(rows, int)
 
     def shares_address(height: int) -> bool:
@@ -58,7 +63,7 @@ def choose_tile(
     tallest = min(rows, _MOST_ROWS) if isinstance(rows, int) else _MOST_ROWS
     heights = [h for h in range(tallest, 0, -1) if h <= MOST_SCATTERED_ROWS or shares_address(h)]
     sizes = (max(1, typical(size)) for size in (rows, columns, depth))
-    return _fastest(machine, work, tuple(heights), is_exact, *sizes)
+    return _fastest(machine, work, tuple(heights), is_exact, divides, *sizes)
 
 
 @cache
@@ -67,6 +72,7 @@ def _fastest(
     work: Work,
     heights: tuple[int, ...],
     is_exact: bool,
+    divides: int | None,
     rows: int,
     columns: int,
     depth: int,
@@ -97,9 +103,13 @@ def _fastest(
         whole_panels = width % PANEL == 0 or PANEL % width == 0 or vectors == needed
         # Weights that are read again for each row of tiles should stay in the core's cache.
         stays = width <= PANEL or height >= rows or 8 * width * depth <= machine.cache_bytes
-        return fits and whole_panels and stays
+        return fits and whole_panels and stays and (divides or width) % width == 0
 
     widths = range(min(needed, _MOST_VECTORS), 0, -1)
     shapes = [(h, v) for h in heights for v in widths if suits(h, v)]
-    height, vectors = min(shapes, key=lambda shape: total(*shape))
+    ranked = sorted(shapes, key=lambda shape: total(*shape))
+    # Tiles of one width differ little, so the best of each width goes before the second of any.
+    places = [[v for _, v in ranked[:n]].count(shape[1]) for n, shape in enumerate(ranked)]
+    near = [n for n, x in enumerate(ranked) if total(*x) <= _NEARLY_AS_FAST * total(*ranked[0])]
+    height, vectors = ranked[sorted(near, key=places.__getitem__)[machine.tile_rank % len(near)]]
     return Tile(height, vectors * machine.lanes, streams)

@@ -35,9 +35,7 @@ def _pack(
         if node.op.sums is not None:
             narrow, b = _narrow(a, b, b.rank - 2), builder.add(ops.Words(b.rank - 2), b)
             a = _fill_words(builder, a, a.rank - 1, 1, narrow)
-        return builder.add(
-            ops.PackedMatMul(b.shape[-1], narrow), a, _panels(builder, b, b.rank - 2)
-        )
+        return builder.add(ops.PackedMatMul(b.shape[-1], narrow), a, panels(builder, b, b.rank - 2))
     if not isinstance(node.op, ops.Conv):
         return None
     x, weights = operands
@@ -53,7 +51,7 @@ def _pack(
             narrow, taps = ops.Narrow(x.dtype, weights.dtype), builder.add(ops.Words(0), taps)
         elif node.op.sums is not None:
             taps = builder.cast(taps, FLOAT32)
-        sums = builder.add(ops.DepthwiseConv(window, groups, narrow), x, _panels(builder, taps, 0))
+        sums = builder.add(ops.DepthwiseConv(window, groups, narrow), x, panels(builder, taps, 0))
         return builder.cast(sums, node.dtype)
     if node.op.sums is not None:
         narrow, weights = _narrow(x, weights, 1), builder.add(ops.Words(1), weights)
@@ -61,7 +59,7 @@ def _pack(
     grouped = builder.reshape(weights, (groups, columns, *weights.shape[1:]))
     taps = builder.permute(grouped, (0, *range(3, grouped.rank), 2, 1))
     op = ops.PackedConv(window, groups, columns, narrow)
-    return builder.add(op, x, _panels(builder, taps, 1))
+    return builder.add(op, x, panels(builder, taps, 1))
 
 
 def is_depthwise(op: Op, weights: Node) -> bool:
@@ -105,7 +103,7 @@ def _fill_words(builder: GraphBuilder, x: Node, axis: int, groups: int, narrow: 
     return builder.reshape(whole, (*before, groups * whole.shape[axis + (groups > 1)], *after))
 
 
-def _panels(builder: GraphBuilder, x: Node, axis: int) -> Node:
+def panels(builder: GraphBuilder, x: Node, axis: int) -> Node:
     """Cuts the last axis into panels, and counts them along a new axis at `axis`."""
     count = ceil_divide(x.shape[-1], ops.PANEL)
     whole = builder.pad(x, [(0, count * ops.PANEL - x.shape[-1])])

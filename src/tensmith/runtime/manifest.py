@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Literal
 
-from tensmith.core.origin import Origin
+from tensmith.core.origin import JIT, Origin
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Step:
 
     def label(self, number: int) -> str:
         """As entry `number` of a plan. A user's kernel goes by its name alone."""
-        return self.name if self.name in self.ops else f"{self.name}#{number}"
+        return self.name if JIT + self.name in self.ops else f"{self.name}#{number}"
 
     @property
     def modules(self) -> tuple[str, ...]:

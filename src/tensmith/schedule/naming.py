@@ -10,6 +10,7 @@ from tensmith.graph.ir import Node
 _KERNELS: dict[type, str] = {
     ops.PackedMatMul: "matmul",
     ops.PackedConv: "conv",
+    ops.WinogradConv: "conv",
     ops.DepthwiseConv: "depthwise",
     ops.Pool: "pool",
     ops.Attention: "attention",

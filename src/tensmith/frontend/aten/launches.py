@@ -102,7 +102,7 @@ def _import_launch(
     kernel = _find(token)
     program = kernel.program
     operands = [g.cast(x, array.dtype) for x, array in zip(arrays, program.arrays, strict=True)]
-    g.origins = (replace(g.origins[0], op=program.name),)
+    g.origins = (replace(g.origins[0], op=program.origin.op),)
     op = ops.Launch((), kernel, tuple(grid), tuple(numbers), tuple(x.type for x in operands))
     return [g.cast(x, working(x.dtype)) for x in g.results(op, *operands)]
 

@@ -11,6 +11,7 @@ from tensmith.graph.ops.packed import (
     Narrow,
     PackedConv,
     PackedMatMul,
+    WinogradConv,
     Words,
 )
 from tensmith.graph.ops.products import Attention, MatMul
@@ -67,5 +68,6 @@ __all__ = [
     "Strided",
     "View",
     "Window",
+    "WinogradConv",
     "Words",
 ]

@@ -15,7 +15,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tensmith.core.dtypes import BOOL, INT32, INT64, Array, DType
-from tensmith.core.origin import Origin
+from tensmith.core.origin import JIT, Origin
 from tensmith.errors import CompilerBug
 from tensmith.graph.ir import Node, Op, Resolve, TensorType, require
 from tensmith.graph.ops.sources import Source
@@ -130,7 +130,7 @@ class Parameter:
 class TileProgram:
     """`body` runs once for each place in a grid of three axes, in any order."""
 
-    origin: Origin  # whose `op` is the kernel's name
+    origin: Origin
     arrays: tuple[Parameter, ...] = field(repr=False)
     numbers: tuple[Node, ...] = field(repr=False)  # the other arguments
     place: tuple[Node, ...] = field(repr=False)
@@ -139,7 +139,7 @@ class TileProgram:
 
     @property
     def name(self) -> str:
-        return self.origin.op
+        return self.origin.op.removeprefix(JIT)
 
     @property
     def identifier(self) -> str:

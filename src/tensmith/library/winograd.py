@@ -1,0 +1,145 @@
+"""A 3x3 convolution by Winograd's F(2x2, 3x3).
+
+A tile is 2x2 pixels of the result, and sees 4x4 of the input. Sums and differences of those 16 go
+into 16 matrix products over the channels, and sums and differences of the products are the pixels.
+A task takes a block of tiles through all three steps, in its scratch.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tensmith.core.dtypes import FLOAT32
+from tensmith.core.shapes import Index, unflatten
+from tensmith.core.symbolic import Size, ceil_divide, minimum, product, round_up, typical
+from tensmith.core.terms import Term
+from tensmith.graph.ops import PANEL
+from tensmith.kernel import ir
+from tensmith.kernel.builder import Span
+from tensmith.library import gemm, maths
+from tensmith.library.site import Site
+
+_MOST_TILES = 56  # in a block
+_MOST_COLUMNS = 128
+# For each of the four mixtures along an axis: two of the inputs, and whether they are added.
+_MIXTURES = ((0, 2, False), (1, 2, True), (2, 1, False), (1, 3, False))
+
+
+def _mixed(inputs: Sequence[Term], number: int) -> Term:
+    first, second, adds = _MIXTURES[number]
+    return inputs[first] + inputs[second] if adds else inputs[first] - inputs[second]
+
+
+def _unmixed(products: Sequence[Term]) -> tuple[Term, Term]:
+    return products[0] + products[1] + products[2], products[1] - products[2] - products[3]
+
+
+def emit_winograd(site: Site) -> None:
+    _Winograd(site).emit()
+
+
+class _Winograd:
+    def __init__(self, site: Site) -> None:
+        node, k = site.stage.anchor, site.k
+        assert node is not None
+        self.site, self.k, self.shape, (self.x, self.weights) = site, k, node.shape, node.operands
+        images, columns, height, width = node.shape
+        self.grid = images, ceil_divide(height, 2), ceil_divide(width, 2)
+        self.channels, tiles = self.x.shape[1], max(1, typical(product(self.grid)))
+
+        # Threads share out the tiles if there are many, and else the columns.
+        blocks, threads = math.ceil(tiles / _MOST_TILES), k.machine.threads
+        groups = math.ceil(typical(columns) / _MOST_COLUMNS)
+        if blocks >= threads or tiles * 2 > _MOST_TILES * threads:
+            blocks = typical(round_up(blocks, threads // math.gcd(threads, groups)))
+        else:
+            groups = typical(round_up(groups, threads // math.gcd(threads, blocks)))
+        self.rows = math.ceil(tiles / blocks)
+        self.width = typical(round_up(ceil_divide(columns, groups), 2 * PANEL))
+        # A gap keeps the rows, and the planes, out of each other's sets of the cache.
+        self.pitch = round_up(self.channels, 2 * PANEL) + PANEL
+        self.mixtures = k.scratch(FLOAT32, 4 * self.rows * self.pitch)
+        self.plane = self.rows * self.width + PANEL
+        self.products = k.scratch(FLOAT32, 16 * self.plane)
+
+    def emit(self) -> None:
+        k, count, columns = self.k, product(self.grid), self.shape[1]
+        group, block = k.tasks(ceil_divide(columns, self.width), ceil_divide(count, self.rows))
+        first, span = block * self.rows, Span.part(columns, self.width, group)
+        for across in k.loop(0, 4):
+            for number in range(4):
+                for _ in k.when(minimum(across - number, number - across) + 1):
+                    for row in k.loop(0, self.rows):  # Rows that overhang repeat the last tile.
+                        self._mix(
+                            unflatten(minimum(first + row, count - 1), self.grid), row, number
+                        )
+            for along in k.loop(0, 4):
+                self._multiply(across, along, span)
+        for row in k.loop(0, minimum(self.rows, count - first)):
+            self._unmix(unflatten(first + row, self.grid), row, span)
+
+    def _mix(self, tile: Index, row: Size, number: int) -> None:
+        """One row of the 4x4 mixtures. What lies past an odd edge reaches no pixel that exists."""
+        k, (image, *corner), (height, width) = self.k, tile, self.x.shape[2:]
+        for channel in k.vectors(Span.whole(self.channels)):
+
+            def pixel(y: int, x: int, channel: Size = channel) -> Term:
+                place = (
+                    minimum(2 * corner[0] + y, height - 1),
+                    minimum(2 * corner[1] + x, width - 1),
+                )
+                return maths.term(k, self.site.read(self.x, (image, channel, *place)))
+
+            first, second, adds = _MIXTURES[number]
+            pairs = ((pixel(first, x), pixel(second, x)) for x in range(4))
+            line = [a + b if adds else a - b for a, b in pairs]
+            for along in range(4):
+                cell = (along * self.rows + row) * self.pitch + channel
+                k.store(self.mixtures, cell, _mixed(line, along).value)
+
+    def _multiply(self, across: Size, along: Size, span: Span) -> None:
+        k, site, number = self.k, self.site, 4 * across + along
+
+        def weight(step: Size, column: Size) -> Index:
+            return across, along, column // PANEL, step, column % PANEL
+
+        def following(column: Size) -> tuple[ir.Buffer, Size] | None:
+            start = site.address(self.weights, weight(0, column))
+            return start and (start[0], start[1] + product(self.weights.shape[2:]))
+
+        p = gemm.Product(
+            rows=self.rows,
+            columns=self.shape[1],
+            depth=(self.channels,),
+            left=lambda row, step, _: k.load(
+                self.mixtures, (along * self.rows + row) * self.pitch + step[0]
+            ),
+            right=lambda step, column: site.read(self.weights, weight(step[0], column)),
+            finish=lambda row, column, total: k.store(
+                self.products, self._cell(number, row, column - span.start), total
+            ),
+            panel=lambda column: site.address(self.weights, weight(0, column)),
+        )
+        shapes = replace(p, columns=minimum(self.width, p.columns))
+        tile = shapes.tile(
+            k.machine, divides=self.width if self.width < typical(p.columns) else None
+        )
+        ahead = gemm.Ahead(following, ceil_divide(self.rows, tile.rows))
+        gemm.multiply_block(k, p, tile, Span.whole(self.rows), span, ahead)
+
+    def _cell(self, number: Size, row: Size, column: Size) -> Size:
+        return number * self.plane + row * self.width + column
+
+    def _unmix(self, tile: Index, row: Size, span: Span) -> None:
+        k, (image, *corner) = self.k, tile
+        for column in k.vectors(span):
+            cells = (self._cell(n, row, column - span.start) for n in range(16))
+            products = [maths.term(k, k.load(self.products, cell)) for cell in cells]
+            lines = zip(*(_unmixed(products[4 * n :]) for n in range(4)), strict=True)
+            for x, line in enumerate(lines):
+                for y, value in enumerate(_unmixed(line)):
+                    place = 2 * corner[0] + y, 2 * corner[1] + x
+                    for _ in k.when(
+                        minimum(*(n - at for n, at in zip(self.shape[2:], place, strict=True)))
+                    ):
+                        self.site.finish((image, column, *place), value.value)

@@ -1,0 +1,54 @@
+"""Gives a 3x3 convolution to Winograd's algorithm, where that is clearly faster.
+
+    conv(x, w)   ->   winograd_conv(x, spread(w))
+
+F(2x2, 3x3) takes 16 multiplications for four pixels, not 36, but 16 weights for each 9. Larger
+tiles would save more. This one keeps sums of small integers exact, and does not spread a NaN.
+"""
+
+import math
+
+import numpy as np
+
+from tensmith.core.dtypes import FLOAT32
+from tensmith.core.machine import Machine
+from tensmith.core.symbolic import typical
+from tensmith.graph import ops
+from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.ir import Graph, Node
+from tensmith.graph.rewrite import rewrite
+from tensmith.passes.pack_weights import panels
+
+_WINDOW = ops.Window((3, 3), (1, 1), (1, 1))
+_TILES_PER_WEIGHT = 24  # With fewer, a core waits for weights to come from memory.
+_TRANSFORM_COST = 10  # of an input or an output channel, in channels of the product
+_LEAST_GAIN = 1.3
+
+
+def choose_winograd(graph: Graph, machine: Machine) -> Graph:
+    """The choice is the same for every CPU with vectors, so that they share their weights."""
+
+    def choose(builder: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node | None:
+        if node.op != ops.Conv(_WINDOW, 1) or node.dtype != FLOAT32 or not _pays(node):
+            return None
+        x, weights = operands
+        if not isinstance(weights.op, ops.Constant):
+            return None
+        spread = np.kron(*[ops.WinogradConv.SPREAD] * 2)
+        outputs, inputs = weights.op.array.shape[:2]
+        with np.errstate(all="ignore"):
+            mixed = (spread @ weights.op.array.T.swapaxes(0, 1).reshape(9, -1)).astype(FLOAT32)
+        if not np.isfinite(mixed).all():
+            return None
+        packed = panels(builder, builder.constant(mixed.reshape(4, 4, inputs, outputs)), 2)
+        return builder.add(ops.WinogradConv(_WINDOW, 1, outputs), x, packed)
+
+    return graph if machine.is_scalar else rewrite(graph, choose)
+
+
+def _pays(node: Node) -> bool:
+    images, outputs, height, width = (max(1, typical(extent)) for extent in node.shape)
+    inputs = max(1, typical(node.operands[0].shape[1]))
+    tiles = max(images * math.ceil(height / 2) * math.ceil(width / 2), _TILES_PER_WEIGHT)
+    overhead = 1 + _TRANSFORM_COST / inputs + _TRANSFORM_COST / outputs
+    return 9 * images * height * width > _LEAST_GAIN * 16 * tiles * overhead
