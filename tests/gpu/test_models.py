@@ -112,7 +112,7 @@ def test_every_kernel_compiles(name, dtype, target):
     assert len(kernels) > 5 and all(x.asm[BINARIES[target]] for x in kernels.values())
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_a_users_kernels_go_to_triton_with_the_model(device, dtype):
     def model(x, rows=softmax, product=matmul):
         y = rows(x.T + 1)

@@ -92,3 +92,27 @@ def test_mistakes_in_a_model():
         tensmith.TensmithError, match=r"models.py:\d+:\d+: scale_rows writes outside y"
     ):
         tensmith.compile(lambda x: scale(x, torch.empty(3, 6)))(x)
+
+
+@tensmith.jit
+def require_positive(x):
+    assert tl.load(x) > 0, "it must be positive"
+
+
+def test_a_kernel_that_only_asserts_is_kept():
+    def model(x):
+        require_positive[1,](x * 2)
+        return x + 1
+
+    fast = tensmith.compile(model)
+    assert fast(torch.ones(2)).tolist() == [2, 2]
+    with pytest.raises(tensmith.TensmithError, match="it must be positive"):
+        fast(-torch.ones(2))
+
+
+def test_a_kernel_in_a_branch_is_refused_by_name():
+    def model(x):
+        return torch.cond(x.sum() > 0, lambda x: scale(x, x.clone()), torch.neg, (x,))
+
+    with pytest.raises(tensmith.TensmithError, match="Tensmith kernel"):
+        tensmith.compile(model, (torch.ones(2, 3),))

@@ -41,6 +41,9 @@ FORMULAS = [
     *("i.to(tl.int64) * 3000000000", "i.to(tl.uint32) // 7", "x.to(tl.int32, bitcast=True)"),
     *("tl.fma(x, x, 1.0)", "tl.where(i > 0, i, 0.5)", "(x > 0) & (i < 3)", "x.to(tl.float64) / 3"),
     *("tl.sum(i > 0) + i", "tl.max(h, 0) * h", "tl.argmin(i, 0) + i"),
+    "tl.min(h, 0, True)[0] + tl.max(i, 0, return_indices=True)[1] + h",
+    "tl.load(tl.where(i > 0, xs + c, xs + 31 - c))",
+    "(x.to(tl.bfloat16) * i.to(tl.bfloat16)).to(tl.float32)",
     "tl.max(tl.where(i > 0, x, float('nan')), 0) + x",
 ]
 
@@ -229,3 +232,17 @@ def test_an_extreme_is_nan_only_in_a_row_with_no_number(either_way):
     np.testing.assert_array_equal(
         out, [[np.nan, -np.inf, 2, np.inf], [np.nan, -np.inf, -3, np.inf]]
     )
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_a_mask_of_integers_that_wrap_around(dtype):
+    @tensmith.jit
+    def kernel(out, start, STEP: tl.constexpr):
+        i = tl.arange(0, 64)
+        tl.store(out + i, 1, mask=i.to(out.dtype.element_ty) * STEP + tl.load(start) > 0)
+
+    limits = np.iinfo(dtype)
+    for step, start in ((limits.max // 3, 12345), (1, limits.max - 20), (-1, limits.min + 40)):
+        out, first = np.zeros(64, dtype), np.array([start], dtype)
+        kernel[1,](out, first, step)
+        assert np.array_equal(out, np.arange(64, dtype=dtype) * dtype(step) + first > 0)

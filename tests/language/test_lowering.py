@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from oracle import small_integers
 from torch.testing import assert_close
 
+from tensmith import TensmithError
 from tensmith.kernel import ir
 from tensmith.kernel.interpreter import interpret
 from tensmith.kernel.verifier import verify_program
@@ -78,7 +79,8 @@ def in_triton(monkeypatch):
     launches = []
 
     def run(variant, grid, arrays, numbers):
-        launches.append(launch := variant.for_triton(arrays, numbers))
+        with variant.in_triton(arrays, numbers) as launch:
+            launches.append(launch)
         without_gpu.interpret(launch[0], tuple(grid), *launch[1:])
 
     monkeypatch.setattr(Variant, "run", run)
@@ -123,3 +125,24 @@ def test_the_names_around_a_kernel_go_with_it(define, in_triton):
     names["make"](3)[1,](x, y, names["doubled"], num_warps=2)
     assert y.tolist() == [12, 24, 36, -48]
     assert without_gpu.compile_for(*in_triton[0], "hip:gfx942").metadata.num_warps == 2
+
+
+def test_what_triton_refuses_is_reported_at_its_place(define):
+    names = define("""
+        if True:
+            @tensmith.jit
+            def helper(x):
+                return 1 + tl.exp(x)
+
+        @tensmith.jit
+        def kernel(x):
+            tl.store(x, helper(tl.load(x)))
+    """)
+    x = torch.ones(1).half()
+    names["kernel"][1,](x)
+    (variant,) = names["kernel"]._variants.values()
+    with (
+        pytest.raises(TensmithError, match=r"demo.py:6:20: Triton refuses this: .*fp16"),
+        variant.in_triton([x], []) as launch,
+    ):
+        without_gpu.compile_for(*launch, "cuda:90")

@@ -1,5 +1,6 @@
 """The conditions that torch.export runs under, and what its failures become."""
 
+import re
 import threading
 import traceback
 import warnings
@@ -54,7 +55,8 @@ def tracing(weights: Iterable[Tensor]) -> Iterator[None]:
 def _cannot_trace(error: BaseException) -> TensmithError:
     frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     position = Origin("", "", *user_frame(frames)).position
-    reason = " ".join(str(error).strip().split("\n\n")[0].split())[:600]
+    paragraph = re.split(r"(?<!:)\n\n", str(error).strip())[0]  # A colon leads on to the next.
+    reason = " ".join(paragraph.split())[:600]
     return TensmithError(
         f"torch.export cannot trace the model{f' at {position}' * bool(position)}: "
         f"{type(error).__name__}: {reason}\n{_WAYS_OUT}"

@@ -145,4 +145,8 @@ class GraphBuilder:
 
     def insist(self, holds: Node, reason: str) -> None:
         """The call fails unless this is true, even if no result depends on it."""
-        self._assertions.append(self.checked(holds, holds, reason))
+        self.keep(self.checked(holds, holds, reason))
+
+    def keep(self, node: Node) -> None:
+        """The node is computed even if no result depends on it, for it may fail."""
+        self._assertions.append(node)

@@ -61,10 +61,9 @@ def list_for_gpu(graphs: Sequence[Graph], options: Options, device: torch.device
             )
             listing.add([module.steps[x.step].label(x.step)], sites_of(compiled, x.origins))
         for op in module.user_launches.values():
-            launch = op.kernel.for_triton(
-                example_arguments(op.types), list(map(typical, op.numbers))
-            )
-            listing.add([op.program.name], sites_for(*launch, target))
+            numbers = list(map(typical, op.numbers))
+            with op.kernel.in_triton(example_arguments(op.types), numbers) as launch:
+                listing.add([op.program.name], sites_for(*launch, target))
 
 
 def _name_of(device: torch.device) -> str:

@@ -90,7 +90,7 @@ def _encoded(value: Any) -> tuple[DType, Any]:
     if isinstance(value, torch_type("SymInt")):
         return INT32, value
     if isinstance(value, torch_type("SymFloat")):
-        raise TensmithError("is a float that depends on a dynamic size: pass that size instead")
+        raise TensmithError("is a float that varies from call to call: pass a tensor, or a size")
     raise TensmithError(
         f"is a {type(value).__name__}, and must be a tensor, a NumPy array, a number or None"
     )
@@ -125,7 +125,10 @@ def region_of(array: Any, dtype: DType, is_written: bool) -> Region:
     elif array.layout is not sys.modules["torch"].strided or array.is_nested or array.is_neg():
         raise TensmithError("must be a plain, dense tensor")
     else:
-        address, strides = array.data_ptr(), array.stride()
+        try:
+            address, strides = array.data_ptr(), array.stride()
+        except RuntimeError:
+            raise TensmithError("has no memory of its own, as under torch.vmap") from None
     length, shape = 1, array.shape
     for extent, step in zip(shape, strides, strict=True):
         if extent == 0:

@@ -30,7 +30,7 @@ _METHODS = frozenset(
 )
 # Python's functions that take tiles, and those that take only constants.
 _ON_TILES = {min: tl.minimum, max: tl.maximum}
-_ON_CONSTANTS = (abs, bool, float, int, isinstance, len, max, min, cdiv, next_power_of_2)
+_ON_CONSTANTS = (bool, float, int, isinstance, len, max, min, cdiv, next_power_of_2)
 
 
 class Method(functools.partial[Any]):
@@ -116,7 +116,8 @@ class Evaluator(ABC):
             return self.scope[name]
         if name in self.source.function.__code__.co_varnames:
             raise Mistake(
-                f"{name} has no value here. To outlive a loop or a branch, it needs one before"
+                f"{name} has no value here. A loop's counter ends with the loop, and any other "
+                "name outlives a loop or a branch only if it has a value before"
             )
         value = self.seen[self.source, name] = self.source.look_up(name)
         if value is MISSING:
@@ -174,13 +175,13 @@ class Evaluator(ABC):
         name, args = getattr(callee, "__name__", describe(callee)), list(map(known, args))
         if callee in _ON_TILES and not operators.is_constant(*args) and len(args) > 1:
             return functools.reduce(functools.partial(_ON_TILES[callee].apply, self.b), args)
+        ours = f": use tl.{name}" * (name in tl.__all__)
         module = getattr(callee, "__module__", None) or ""
         if not (callee in _ON_CONSTANTS or module in ("math", tl.constexpr.__module__)):
-            advice = ": give it @tensmith.jit" * inspect.isfunction(callee)
+            advice = ": give it @tensmith.jit" if inspect.isfunction(callee) else ours
             if module.startswith("triton"):
                 advice = ", which is Triton's: import tensmith.language as tl"
             raise Mistake(f"a kernel cannot call {name}{advice}")
         if not operators.is_constant(*args):
-            advice = f": use tl.{name}" * (name in tl.__all__)
-            raise Mistake(f"{name} takes only constants in a kernel{advice}")
+            raise Mistake(f"{name} takes only constants in a kernel{ours}")
         return callee(*args, **kwargs)

@@ -17,6 +17,7 @@ from tensmith.language.variant import Variant, is_interpreting
 
 # Triton's settings of a launch, which mean nothing to a CPU.
 _GPU_SETTINGS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "waves_per_eu")
+_HIDDEN = "Dynamo cannot trace a Tensmith kernel, so launch it outside torch.cond and while_loop"
 _KEPT_REPEATS = 256
 
 
@@ -43,7 +44,9 @@ class Kernel(Function):
         if "torch._dynamo" not in sys.modules:
             return functools.partial(self._launch, grid)
         # Dynamo must not look inside.
-        self._hidden = self._hidden or sys.modules["torch"].compiler.disable(self._launch)
+        self._hidden = self._hidden or sys.modules["torch"].compiler.disable(
+            self._launch, reason=_HIDDEN
+        )
         return functools.partial(self._hidden, grid)
 
     def __repr__(self) -> str:

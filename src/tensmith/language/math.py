@@ -1,6 +1,7 @@
 """The language's functions of single elements. docs/kernels.md lists them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tensmith.core.dtypes import BOOL, working
@@ -8,7 +9,7 @@ from tensmith.core.terms import Term
 from tensmith.graph.ir import Node
 from tensmith.language.dtypes import Mistake, is_float
 from tensmith.language.primitive import Primitive
-from tensmith.language.values import TileBuilder, describe
+from tensmith.language.values import Pointer, TileBuilder, describe
 
 
 def _of_floats(name: str, formula: Callable[[Term], Term] | None = None) -> Primitive:
@@ -65,7 +66,11 @@ def clamp(b: TileBuilder, x: Any, min: Any, max: Any) -> Any:
 
 
 @Primitive
-def where(b: TileBuilder, condition: Any, x: Any, y: Any) -> Node:
+def where(b: TileBuilder, condition: Any, x: Any, y: Any) -> Any:
+    if isinstance(x, Pointer) and isinstance(y, Pointer):
+        if x.array != y.array:
+            raise Mistake("both pointers must be into one array")
+        return replace(x, offsets=where.apply(b, condition, x.offsets, y.offsets))
     operands = b.tile(condition, BOOL), *b.promoted(x, y)
     b.common_shape(operands)
     return b.apply("select", *operands)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from tensmith.core.dtypes import BOOL, FLOAT32
+from tensmith.core.dtypes import BOOL, FLOAT32, working
+from tensmith.core.functions import result_dtype
 from tensmith.graph.ir import Node
 from tensmith.language.dtypes import Mistake, is_float
 from tensmith.language.values import Pointer, TileBuilder, describe
@@ -63,6 +64,8 @@ def binary(b: TileBuilder, op: ast.AST, left: Any, right: Any) -> Any:
     if isinstance(op, ast.Gt | ast.GtE):
         left, right = right, left
     left, right = b.promoted(left, right, divides=function in ("divide", "remainder"))
+    if result_dtype(function, [working(left.dtype)] * 2) is None and function != "divide":
+        raise Mistake(f"this operator is not defined for {describe(left)}: convert it with .to()")
     if function == "divide" and not is_float(left.dtype):
         left, right = b.cast(left, FLOAT32), b.cast(right, FLOAT32)
     return b.compute(function, left, right)

@@ -57,14 +57,25 @@ def sum(
     return _reduce(b, "add", _summed(b, b.tile(input), dtype), axis, keep_dims)
 
 
-@Primitive
-def max(b: TileBuilder, input: Any, axis: Any = None, *, keep_dims: bool = False) -> Node:
-    return _extreme(b, "maximum", input, axis, keep_dims)
+def _finding(name: str) -> Primitive:
+    def rule(
+        b: TileBuilder,
+        input: Any,
+        axis: Any = None,
+        return_indices: bool = False,
+        *,
+        keep_dims: bool = False,
+    ) -> Node | tuple[Node, Node]:
+        best = _extreme(b, name, input, axis, keep_dims)
+        if not return_indices:
+            return best
+        return b.cast(best, b.tile(input).dtype), _position(b, name, input, axis, keep_dims)
+
+    rule.__name__ = name[:3]
+    return Primitive(rule)
 
 
-@Primitive
-def min(b: TileBuilder, input: Any, axis: Any = None, *, keep_dims: bool = False) -> Node:
-    return _extreme(b, "minimum", input, axis, keep_dims)
+max, min = _finding("maximum"), _finding("minimum")
 
 
 @Primitive

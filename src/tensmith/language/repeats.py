@@ -47,7 +47,10 @@ class Prepared(NamedTuple):
 
     def run(self, grid: Sequence[int], arrays: Sequence[Any]) -> bool:
         """Whether they do not, and so it has run."""
-        starts = [address_of(x) if type(x) is np.ndarray else x.data_ptr() for x in arrays]
+        try:
+            starts = [address_of(x) if type(x) is np.ndarray else x.data_ptr() for x in arrays]
+        except RuntimeError:  # which the long way explains
+            return False
         if len(reached(self.written, starts, self.spans)) > len(self.written):
             return False
         mark_changed(arrays, self.written)

@@ -42,6 +42,9 @@ class Source:
         self.definition = ast.increment_lineno(statement, self._first - 2)
         if rest := statement.args.vararg or statement.args.kwarg:
             raise TensmithError(self.explain(rest, "each parameter of a kernel needs its own name"))
+        if unusual := statement.args.kwonlyargs or statement.args.posonlyargs:
+            reason = "as in Triton, a parameter must be able to go both by position and by name"
+            raise TensmithError(self.explain(unusual[0], reason))
         self.signature = inspect.signature(function, follow_wrapped=False)
         self.parameters = list(self.signature.parameters)
         self.constants = frozenset(

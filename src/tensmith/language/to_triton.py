@@ -1,14 +1,19 @@
 """Hands a kernel to Triton: the same source, with Triton's names in the place of ours."""
 
 import ast
+import copy
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import triton
 import triton.language
+from triton.compiler.errors import CompilationError
 
 import tensmith.language as tl
+from tensmith.errors import TensmithError
 from tensmith.language.dtypes import ElementType
 from tensmith.language.grids import cdiv, next_power_of_2
 from tensmith.language.primitive import Primitive
@@ -56,6 +61,29 @@ class Counterparts:
         for cell, name in zip(cells, code.co_freevars, strict=True):
             cell.cell_contents = names[name]
         return self._made[source]
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Triton counts lines from the `def`, and names no file."""
+        try:
+            yield
+        except CompilationError as error:
+            inner: Any = error
+            while isinstance(inner.__cause__, CompilationError) and self._source_of(
+                inner.__cause__
+            ):
+                inner = inner.__cause__
+            if not (source := self._source_of(inner)):
+                raise
+            place, definition = copy.copy(inner.node), source.definition
+            place.lineno += definition.lineno - 1
+            place.col_offset += definition.col_offset
+            reason = inner.error_message or str(inner.__cause__).strip().rpartition("\n")[2]
+            raise TensmithError(source.explain(place, f"Triton refuses this: {reason}")) from error
+
+    def _source_of(self, error: Any) -> Source | None:
+        sources = (x for x in self._made if isinstance(x, Source) and hasattr(error.node, "lineno"))
+        return next((x for x in sources if getattr(self._made[x], "src", "") == error.src), None)
 
     def _outer(self, source: Source, name: str) -> Any:
         value = self.of(source.look_up(name))

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from tensmith import hooks, instruments, pipeline
 from tensmith.errors import TensmithError
 from tensmith.extras import require
-from tensmith.graph.ops.launch import decoded, interpret_tiles
+from tensmith.graph.ops.launch import TritonLaunch, decoded, interpret_tiles
 from tensmith.language.arguments import Region, region_of
 from tensmith.language.repeats import Prepared, mark_changed, reached
 from tensmith.language.source import Source
@@ -39,10 +40,9 @@ class Variant:
         self._run_on_gpu(grid, arrays, numbers)
         return None
 
-    def for_triton(
-        self, arrays: Sequence[Any], numbers: Sequence[int]
-    ) -> tuple[Any, list[Any], dict[str, Any]]:
-        """The `triton.jit` function, and the arguments and keywords of its launch."""
+    @contextmanager
+    def in_triton(self, arrays: Sequence[Any], numbers: Sequence[int]) -> Iterator[TritonLaunch]:
+        """What Triton refuses meanwhile is reported at the user's line."""
         require("triton", "gpu", "a kernel for a GPU")
         from tensmith.language.to_triton import Counterparts
 
@@ -55,7 +55,8 @@ class Variant:
                 args.append(1 if kind.dtype is None else decoded(next(given), kind.dtype).item())
             else:
                 args.append(counterparts.of(kind.value))
-        return counterparts.function(self._source), args, dict(self._settings)
+        with counterparts.explaining():
+            yield counterparts.function(self._source), args, dict(self._settings)
 
     def _run_on_cpu(
         self, grid: Sequence[int], arrays: Sequence[Any], numbers: Sequence[int]
@@ -107,10 +108,10 @@ class Variant:
             for number in self.program.written:
                 arrays[number].detach().copy_(copies[number])
             return
-        function, args, kwargs = self.for_triton(arrays, numbers)
-        from tensmith.targets.gpu.running import launch_alone
+        with self.in_triton(arrays, numbers) as (function, args, kwargs):
+            from tensmith.targets.gpu.running import launch_alone
 
-        launch_alone(self.program, partial(function[tuple(grid)], *args, **kwargs), arrays)
+            launch_alone(self.program, partial(function[tuple(grid)], *args, **kwargs), arrays)
         mark_changed(arrays, self.program.written)
 
     def _list_for_gpu(
@@ -123,7 +124,8 @@ class Variant:
         tensors = [
             to_tensor(np.empty(1, x.dtype)) if isinstance(x, np.ndarray) else x for x in arrays
         ]
-        listing.add([self.program.name], sites_for(*self.for_triton(tensors, numbers), listing.gpu))
+        with self.in_triton(tensors, numbers) as launch:
+            listing.add([self.program.name], sites_for(*launch, listing.gpu))
 
 
 def is_interpreting() -> bool:

@@ -5,6 +5,7 @@ import atexit
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -78,6 +79,7 @@ def _instrument(arguments: argparse.Namespace) -> None:
         else:
             sys.meta_path.insert(0, AfterImport("triton", partial(_watch_triton, listing)))
         instruments.append(listing)
+        warnings.showwarning = lambda *args, **kwargs: None  # Standard error is for the rows.
 
 
 def _watch_triton(listing: Listing) -> None:

@@ -95,6 +95,10 @@ def _(token: str, arrays: list[Tensor], grid: list[int], numbers: list[int]) -> 
     return [arrays[n].new_empty(arrays[n].shape) for n in _find(token).program.written]
 
 
+# A kernel may be there only for its assertions.
+torch.fx.node.has_side_effect(torch.ops.tensmith.launch.default)
+
+
 @imports("tensmith::launch")
 def _import_launch(
     g: Builder, token: str, arrays: list[Node], grid: list[Size], numbers: list[Size]
@@ -104,7 +108,10 @@ def _import_launch(
     operands = [g.cast(x, array.dtype) for x, array in zip(arrays, program.arrays, strict=True)]
     g.origins = (replace(g.origins[0], op=program.origin.op),)
     op = ops.Launch((), kernel, tuple(grid), tuple(numbers), tuple(x.type for x in operands))
-    return [g.cast(x, working(x.dtype)) for x in g.results(op, *operands)]
+    results = g.results(op, *operands)
+    if program.asserts:
+        g.keep(g.nodes[-1 - len(results)])
+    return [g.cast(x, working(x.dtype)) for x in results]
 
 
 class _View:

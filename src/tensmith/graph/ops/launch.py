@@ -3,8 +3,9 @@
 import itertools
 import operator
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from tensmith.graph.ir import Node, Resolve, TensorType, require
 from tensmith.graph.ops import tiles
 from tensmith.graph.ops.control import FLAG, Control, Run
 
+# A `triton.jit` function, with its arguments and its keywords.
+TritonLaunch: TypeAlias = tuple[Any, list[Any], dict[str, Any]]
+
 
 class UserKernel(Protocol):
     """One with its types and constants. `language/` makes them."""
@@ -23,9 +27,9 @@ class UserKernel(Protocol):
 
     def run(self, grid: Sequence[int], arrays: Sequence[Any], numbers: Sequence[int]) -> object: ...
 
-    def for_triton(
+    def in_triton(
         self, arrays: Sequence[Any], numbers: Sequence[int]
-    ) -> tuple[Any, list[Any], dict[str, Any]]: ...
+    ) -> AbstractContextManager[TritonLaunch]: ...
 
 
 @dataclass(frozen=True, eq=False)

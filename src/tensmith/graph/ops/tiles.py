@@ -18,6 +18,7 @@ from tensmith.core.dtypes import BOOL, INT32, INT64, Array, DType
 from tensmith.core.origin import JIT, Origin
 from tensmith.errors import CompilerBug
 from tensmith.graph.ir import Node, Op, Resolve, TensorType, require
+from tensmith.graph.ops.arithmetic import Checked
 from tensmith.graph.ops.sources import Source
 
 
@@ -151,6 +152,10 @@ class TileProgram:
         """The numbers of the arrays that it stores into."""
         nodes = (x for x in walk(self.body) if isinstance(x, Node))
         return tuple(sorted({node.op.array for node in nodes if isinstance(node.op, Store)}))
+
+    @property
+    def asserts(self) -> bool:
+        return any(isinstance(x, Node) and isinstance(x.op, Checked) for x in walk(self.body))
 
     def stray(self, access: Node) -> str:
         """The message for an access that leaves its array."""

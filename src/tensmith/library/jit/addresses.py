@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 
 from tensmith.core.dtypes import INT32, INT64
 from tensmith.core.shapes import Index, broadcast_index
-from tensmith.core.symbolic import Size, Symbol, stride, substitute, symbols
+from tensmith.core.symbolic import Size, Symbol, at_most, stride, substitute, symbols
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.graph.ops import tiles
@@ -24,7 +24,7 @@ class NoFormula(Exception):
 
 
 class Formulas:
-    """Integers and masks, as linear functions of one symbol. They are taken not to wrap around."""
+    """Integers and masks, as linear functions of one symbol. An offset is taken not to overflow."""
 
     def __init__(
         self,
@@ -58,10 +58,19 @@ class Formulas:
                 for operand in mask.operands:
                     self.add_mask(operand, index)
             case ops.Elementwise("less" | "less_equal" as function):
-                low, high = (self.value(x, index) for x in mask.operands)
+                low, high = (self._compared(x, index) for x in mask.operands)
                 self.limits.append(high - low - (function == "less"))
             case _:
                 raise NoFormula
+
+    def _compared(self, node: Node, index: Index) -> Size:
+        """The kernel's integers wrap around, as in a hash, and a formula does not."""
+        value, reach = self.value(node, index), 1 << 31 if node.dtype == INT32 else 1 << 61
+        step = stride(value, self.column)
+        if not isinstance(step, int) or abs(step) >= 1 << 31:
+            raise NoFormula
+        self.slacks += [x for x in (value + reach, reach - 1 - value) if not at_most(0, x)]
+        return value
 
     def _scalar(self, node: Node, index: Index) -> Size:
         """A value that is the same in all columns, whatever computes it."""
@@ -123,9 +132,9 @@ def columns_within(k: KernelBuilder, slacks: list[Size], column: Symbol) -> Regi
     return k.apply("at_least", count, 0)
 
 
-def columns_in_use(k: KernelBuilder, limits: list[Size], column: Symbol) -> Register:
-    """How many columns there are before a mask with these limits is false for good."""
-    steps = ((limit, stride(limit, column)) for limit in limits)
-    return columns_within(
-        k, [x for x, step in steps if isinstance(step, int) and step <= 0], column
-    )
+def columns_in_use(k: KernelBuilder, mask: Formulas) -> Register:
+    """How many columns there are before a mask is false for good."""
+    column, length = mask.column, mask.column.high + 1
+    falling = [x for x in mask.limits if at_most(stride(x, column) or 0, 0)]
+    is_known = k.apply("equal", columns_within(k, mask.slacks, column), length)
+    return k.apply("select", is_known, columns_within(k, falling, column), length)

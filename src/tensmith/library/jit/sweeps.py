@@ -109,7 +109,7 @@ class Sweeper:
                     continue  # The last of its values has to stay.
                 offsets[access], size = offset, self.arrays[access.op.array].size
                 slacks += [*address.slacks, offset, size - 1 - offset, *mask.slacks, *mask.limits]
-                ends.append(columns_in_use(k, [] if mask.slacks else mask.limits, column))
+                ends.append(columns_in_use(k, mask))
         if not offsets:
             return None
         lanes, length = k.machine.lanes, column.high + 1

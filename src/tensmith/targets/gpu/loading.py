@@ -40,8 +40,8 @@ def interpreted_run(module: Module, names: dict[str, Any]) -> Callable[..., list
 
 def _users(module: Module, wrap: Callable[[Any], Any]) -> dict[str, Any]:
     def launch(kernel: UserKernel, grid: Any, arrays: Any, numbers: Any) -> None:
-        function, args, kwargs = kernel.for_triton(arrays, numbers)
-        wrap(function)[grid](*args, **kwargs)
+        with kernel.in_triton(arrays, numbers) as (function, args, kwargs):
+            wrap(function)[grid](*args, **kwargs)
 
     return {name: partial(launch, op.kernel) for name, op in module.user_launches.items()}
 

@@ -7,6 +7,7 @@ process can do both. Every use of Triton's private names is in this file.
 
 import functools
 import inspect
+import math
 import re
 import sys
 import threading
@@ -36,11 +37,16 @@ _COMPILABLE = type("Compilable", (InterpretedFunction, JITFunction), {})
 
 # The interpreter has none of libdevice.
 _LIBDEVICE: dict[str, Callable[..., Any]] = {
-    "atan": np.arctan,
-    "exp": np.exp,
-    "fmod": np.fmod,
+    **{name: getattr(np, name) for name in ("cos", "sin", "tan", "cosh", "sinh", "tanh", "sqrt")},
+    **{
+        name: getattr(np, name)
+        for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p")
+    },
+    **{name: getattr(np, name) for name in ("ceil", "floor", "trunc", "rint", "fmod", "pow")},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("cos", "sin", "tan", "tan2")},
+    "erf": lambda x: np.vectorize(math.erf, otypes=[x.dtype])(x),
     "nearbyint": np.rint,
-    "tanh": np.tanh,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
 }
 # What the interpreter replaces in `triton.language.core` without keeping the original.
 _REPLACED = (
@@ -150,6 +156,9 @@ def _interpreting() -> Iterator[None]:
         _patch(undo, interpreter, "_convert_float", convert)
         builder = interpreter.InterpreterBuilder
         _patch(undo, builder, "binary_op", _with_bools(builder.binary_op))
+        for name in ("unary_op", "binary_op", "ternary_op", "create_dot"):
+            _patch(undo, builder, name, _widening(getattr(builder, name), name != "create_dot"))
+        _patch(undo, builder, "cast_impl", _through_float32(builder.cast_impl))
         for name, meaning in _LIBDEVICE.items():
             _patch(undo, libdevice, name, functools.partial(_in_numpy, meaning))
         yield
@@ -181,6 +190,31 @@ def _with_bools(binary_op: Callable[..., Any]) -> Callable[..., Any]:
         return interpreter.TensorHandle(result.data, tl.int1) if is_bool else result
 
     return typed
+
+
+def _is_bfloat16(x: Any) -> bool:
+    return isinstance(x, interpreter.TensorHandle) and x.dtype.scalar == tl.bfloat16
+
+
+def _widening(operation: Any, narrows: bool) -> Callable[..., Any]:
+    """The interpreter would compute on the bits of a bfloat16, as if they were an integer."""
+
+    def widened(builder: Any, *operands: Any) -> Any:
+        wide = (builder.cast_impl(x, tl.float32) if _is_bfloat16(x) else x for x in operands)
+        result = operation(builder, *wide)
+        is_narrow = narrows and any(map(_is_bfloat16, operands)) and result.data.dtype == FLOAT32
+        return builder.cast_impl(result, tl.bfloat16) if is_narrow else result
+
+    return widened
+
+
+def _through_float32(cast: Any) -> Callable[..., Any]:
+    def two_steps(builder: Any, x: Any, target: Any) -> Any:
+        types = x.dtype.scalar, target.scalar
+        is_far = tl.bfloat16 in types and tl.float32 not in types
+        return cast(builder, cast(builder, x, tl.float32) if is_far else x, target)
+
+    return two_steps
 
 
 def _in_numpy(meaning: Callable[..., Any], *operands: Any) -> Any:
