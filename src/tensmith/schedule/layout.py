@@ -4,6 +4,9 @@ The graph keeps PyTorch's axes throughout. A layout changes only the strides tha
 no transposes are inserted, and a producer writes directly what its consumer wants.
 """
 
+from tensmith.core.machine import Machine
+from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.rewrite import rewrite
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -20,6 +23,7 @@ _FEW_CHANNELS = 8
 # Rows this many bytes apart share two sets of the first cache, too few for a tile's rows.
 _COLLIDING_PITCH = 2048
 _CACHE_LINE = 64
+_WIDE_PRODUCT = 256  # columns
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,28 @@ def choose_layouts(graph: Graph) -> Layouts:
             layouts.stored.add(operand)
             layouts.of[operand] = Layout(order)
     return layouts
+
+
+def spread_inputs(graph: Graph, machine: Machine) -> Graph:
+    """Copies an input whose rows collide in the cache, if a wide product reads it over and over.
+
+    The copy is a `Pad` with no margins. Like any tensor of ours, it gets a gap after each row.
+    """
+    copies: dict[Node, Node] = {}
+
+    def spread(builder: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node | None:
+        if not isinstance(node.op, ops.PackedMatMul) or typical(node.shape[-1]) < _WIDE_PRODUCT:
+            return None
+        x, weights = operands
+        source = x.operands[0] if isinstance(x.op, ops.Reshape) else x
+        is_tall = typical(x.type.size) >= ops.PANEL * typical(x.shape[-1])
+        if not (isinstance(source.op, ops.Input) and is_tall and _gap(x, _row_major(x))):
+            return None
+        if x not in copies:
+            copies[x] = builder.add(ops.Pad(((0, 0),) * x.rank), x, builder.literal(0, x.dtype))
+        return builder.add(node.op, copies[x], weights)
+
+    return graph if machine.is_scalar else rewrite(graph, spread)
 
 
 def row_major_nodes(graph: Graph) -> set[Node]:

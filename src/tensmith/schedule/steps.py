@@ -15,7 +15,7 @@ from tensmith.graph.ops.control import with_inner_nodes
 from tensmith.graph.rewrite import rewrite
 from tensmith.schedule.chains import Chain, form_chains
 from tensmith.schedule.fusion import fuse
-from tensmith.schedule.layout import Layout, choose_layouts, row_major_nodes
+from tensmith.schedule.layout import Layout, choose_layouts, row_major_nodes, spread_inputs
 from tensmith.schedule.row_groups import group_rows
 
 
@@ -36,7 +36,7 @@ class Schedule:
 
 
 def schedule(graph: Graph, machine: Machine) -> Schedule:
-    graph = _separate_outputs(_store_control_operands(graph))
+    graph = _separate_outputs(_store_control_operands(spread_inputs(graph, machine)))
     layouts = choose_layouts(graph)
     chains = group_rows(form_chains(graph, *fuse(graph, layouts.stored), machine), layouts.of)
     return Schedule(graph, layouts.of, _nest(graph, chains), _gather_steps(graph, chains))
