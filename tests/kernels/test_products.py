@@ -170,3 +170,10 @@ def test_winograd_at_any_size_keeps_a_nan_to_the_pixels_that_see_it():
         x = torch.randn(shape)
         x[0, 5, -1, -1] = x[-1, 9, 0, shape[3] // 2] = torch.nan
         torch.testing.assert_close(fast(x), model(x), rtol=0, atol=2e-4, equal_nan=True)
+
+
+def test_a_tall_input_whose_rows_collide_is_copied_within_the_step():
+    """It is also tall enough for its rows to stay in cache, and not the weights."""
+    weights, x = small_integers(300, 1024), small_integers(2, 650, 1024)
+    (step,) = check(lambda x: F.linear(x, weights), x, tolerance=0, interpret=False)
+    assert step.bytes > 2 * x.nbytes

@@ -23,6 +23,7 @@ _UNROLL = 2
 _LINE = 64  # bytes
 _LOOK_AHEAD = 16  # steps, by which weights are called into the first cache
 _CACHE_BYTES_PER_STEP = 512  # of a reduction: a tile's weights, the next ones, and the left operand
+_RESIDENT_SHARE = 0.6  # of the cache, for rows of the left operand that all weights pass
 _TILES_PER_PART = 10  # that use weights between their arrival and their eviction
 _TASK_SIZE = 1 << 16  # multiply-adds
 _LONG_EPILOGUE = 12  # instructions, from which a loop over the tile beats a copy for each register
@@ -83,6 +84,7 @@ def multiply_in_parallel(
     The columns are cut into groups whose weights stay in cache while all rows pass. A thread's
     tasks are consecutive, so as it works through one group it prefetches the next, and the
     weights arrive from memory at a steady rate instead of in bursts that stall the first tile.
+    Where far more rows than columns would stay in cache, and there are many, the two change roles.
     """
     p, machine = problem((0,) * len(batch)), k.machine
     if p.is_too_deep(machine) and (parts := _cut_depth(p.depth, machine)):
@@ -98,11 +100,20 @@ def multiply_in_parallel(
         group = typical(ceil_divide(strips, groups))
     width = group * tile.columns
     height = tile.rows * math.ceil(_TASK_SIZE / (tile.rows * width * depth))
-    *index, column_part, row_part = k.tasks(
-        *batch, ceil_divide(p.columns, width), ceil_divide(p.rows, height)
-    )
+    resident = int(_RESIDENT_SHARE * machine.cache_bytes) // (4 * depth * tile.rows) * tile.rows
+    turns: Size
+    if group < strips and 2 * width <= resident and 8 * resident <= rows:
+        height, turns = resident, resident // tile.rows
+        *index, row_part, column_part = k.tasks(
+            *batch, ceil_divide(p.rows, height), ceil_divide(p.columns, width)
+        )
+    else:
+        turns = ceil_divide(p.rows, tile.rows)
+        *index, column_part, row_part = k.tasks(
+            *batch, ceil_divide(p.columns, width), ceil_divide(p.rows, height)
+        )
     p = problem(tuple(index))
-    ahead = Ahead(lambda column: p.panel(column + width), ceil_divide(p.rows, tile.rows))
+    ahead = Ahead(lambda column: p.panel(column + width), turns)
     spans = Span.part(p.rows, height, row_part), Span.part(p.columns, width, column_part)
     multiply_block(k, p, tile, *spans, ahead if group < strips and rows > tile.rows else None)
 

@@ -4,16 +4,16 @@ The graph keeps PyTorch's axes throughout. A layout changes only the strides tha
 no transposes are inserted, and a producer writes directly what its consumer wants.
 """
 
-from tensmith.core.machine import Machine
-from tensmith.graph.builder import GraphBuilder
-from tensmith.graph.rewrite import rewrite
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from tensmith.core.machine import Machine
 from tensmith.core.shapes import Shape, dense_strides, dot, replaced
 from tensmith.core.symbolic import Size, Symbol, stride, typical
 from tensmith.graph import ops
+from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node
+from tensmith.graph.rewrite import rewrite
 
 Order: TypeAlias = tuple[int, ...]  # the axes, outermost first
 
