@@ -161,14 +161,14 @@ def test_winograd_is_exact_on_small_integers(shape, outputs):
     check(model, x, tolerance=0, interpret=shape[0] == 1)
 
 
-def test_winograd_at_any_size_keeps_a_nan_to_the_pixels_that_see_it():
+def test_winograd_at_any_size_gives_nan_and_infinity_where_eager_does():
     model, x = winograd_model(64, 64, torch.randn), torch.randn(1, 64, 20, 20)
     assert uses_winograd(model, x) and not uses_winograd(model, x[..., :5, :5])
     axes = {axis: torch.export.Dim(f"axis{axis}", max=64) for axis in (0, 2, 3)}
     fast = tensmith.compile(model, (x,), dynamic_shapes=(axes,))
     for shape in ((1, 64, 1, 1), (3, 64, 7, 2), (1, 64, 31, 40)):
         x = torch.randn(shape)
-        x[0, 5, -1, -1] = x[-1, 9, 0, shape[3] // 2] = torch.nan
+        x[0, 5, -1, -1], x[-1, 9, 0, shape[3] // 2] = torch.nan, torch.inf
         torch.testing.assert_close(fast(x), model(x), rtol=0, atol=2e-4, equal_nan=True)
 
 

@@ -6,10 +6,10 @@ A task takes a block of tiles through all three steps, in its scratch.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tensmith.core.dtypes import FLOAT32
+from tensmith.core.dtypes import FLOAT32, INT64
 from tensmith.core.shapes import Index, unflatten
 from tensmith.core.symbolic import Size, ceil_divide, minimum, product, round_up, typical
 from tensmith.core.terms import Term
@@ -32,6 +32,10 @@ def _mixed(inputs: Sequence[Term], number: int) -> Term:
 
 def _unmixed(products: Sequence[Term]) -> tuple[Term, Term]:
     return products[0] + products[1] + products[2], products[1] - products[2] - products[3]
+
+
+def _taps(spread: Sequence[Term]) -> tuple[Term, Term, Term]:
+    return spread[0], spread[1] - spread[2], spread[3]
 
 
 def emit_winograd(site: Site) -> None:
@@ -131,15 +135,42 @@ class _Winograd:
         return number * self.plane + row * self.width + column
 
     def _unmix(self, tile: Index, row: Size, span: Span) -> None:
-        k, (image, *corner) = self.k, tile
+        k, zero = self.k, self.k.immediate(0, FLOAT32)
+        spoilt = k.variable(zero, vector=True)  # NaN once a pixel is not finite
         for column in k.vectors(span):
             cells = (self._cell(n, row, column - span.start) for n in range(16))
             products = [maths.term(k, k.load(self.products, cell)) for cell in cells]
             lines = zip(*(_unmixed(products[4 * n :]) for n in range(4)), strict=True)
             for x, line in enumerate(lines):
                 for y, value in enumerate(_unmixed(line)):
-                    place = 2 * corner[0] + y, 2 * corner[1] + x
-                    for _ in k.when(
-                        minimum(*(n - at for n, at in zip(self.shape[2:], place, strict=True)))
-                    ):
-                        self.site.finish((image, column, *place), value.value)
+                    k.assign(spoilt, k.apply("fma", value.value, zero, spoilt))
+                    for index in self._pixel(tile, column, y, x):
+                        self.site.finish(index, value.value)
+        total = maths.term(k, maths.across(k, "add", spoilt))
+        for _ in k.when(k.to_index(total.differs(total).to(INT64).value, 2, None)):
+            for corner in k.nest((2, 2)):
+                for column in k.vectors(span):
+                    for index in self._pixel(tile, column, *corner):
+                        self.site.finish(index, self._plainly(index))
+
+    def _pixel(self, tile: Index, column: Size, y: Size, x: Size) -> Iterator[Index]:
+        """Its index, unless it lies past an odd edge."""
+        place = 2 * tile[1] + y, 2 * tile[2] + x
+        for _ in self.k.when(minimum(self.shape[2] - place[0], self.shape[3] - place[1])):
+            yield (tile[0], column, *place)
+
+    def _plainly(self, index: Index) -> ir.Register:
+        """A sum over the nine taps. In the mixtures, an infinity cancels itself and gives NaN."""
+        k, read, (image, column, y, x) = self.k, self.site.read, index
+        total = k.variable(k.immediate(0, FLOAT32), vector=True)
+        for channel in k.loop(0, self.channels):
+            place = column // PANEL, channel, column % PANEL
+            spread = [
+                [maths.term(k, read(self.weights, (i, j, *place))) for j in range(4)]
+                for i in range(4)
+            ]
+            for j, line in enumerate(zip(*map(_taps, spread), strict=True)):
+                for i, tap in enumerate(_taps(line)):
+                    pixel = read(self.x, (image, channel, y + i, x + j))
+                    k.assign(total, k.apply("fma", pixel, tap.value, total))
+        return total

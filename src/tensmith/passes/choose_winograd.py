@@ -3,7 +3,7 @@
     conv(x, w)   ->   winograd_conv(x, spread(w))
 
 F(2x2, 3x3) takes 16 multiplications for four pixels, not 36, but 16 weights for each 9. Larger
-tiles would save more. This one keeps sums of small integers exact, and does not spread a NaN.
+tiles would save more. This one is as accurate as plain sums, and exact on small integers.
 """
 
 import math
