@@ -396,7 +396,7 @@ def events_of(name):
 
 
 def test_a_trace_has_a_lane_for_each_worker():
-    model, x = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512)), torch.randn(1024, 512)
+    model, x = nn.Sequential(nn.Linear(496, 496), nn.Linear(496, 496)), torch.randn(1024, 496)
     fast = tensmith.compile(model, (x,), threads=3)
     expected = fast(x)
     profiler.start("p", data="trace")
