@@ -280,6 +280,20 @@ class Build:
             overwrite([tensors[n] for n in boundary.updates], results[-len(boundary.updates) :])
         return self.capture.results.build(iter(results))
 
+    @property
+    def reads_in_place(self) -> bool:
+        """Whether `run_at` is all that a call needs."""
+        boundary = self.capture.boundary
+        has_checks = boundary.state or boundary.updates or boundary.reads_strides
+        return isinstance(self._runner, Executable) and not has_checks
+
+    def run_at(self, shapes: tuple[tuple[int, ...], ...], addresses: list[int]) -> Any:
+        """On dense tensors of the types that it was built for, which the caller keeps alive."""
+        assert isinstance(self._runner, Executable)
+        arrays = self._runner.run_at(shapes, addresses)
+        with internals.unseen_by_modes():
+            return self.capture.results.build(map(to_tensor, arrays))
+
     def _compute(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The results and the updates, from the arguments and the state. It changes nothing."""
         runner = self._runner

@@ -26,6 +26,7 @@ from tensmith.interface.exporting import export
 from tensmith.interface.gpu import options_on
 from tensmith.interface.precision import Tuner, recipe_from
 from tensmith.interface.remarks import warn_caller
+from tensmith.interface.shortcuts import Shortcuts, outline
 from tensmith.options import Options
 from tensmith.runtime.artifact import write_artifact
 from tensmith.runtime.manifest import Step
@@ -144,6 +145,7 @@ class CompiledModel:
         self._signature = signature_of_program(model) if is_exported else signature_of(model)  # type: ignore[arg-type]
         self._builds: dict[Hashable, Build] = {}
         self._axes: dict[Hashable, dynamic.Axes] = {}
+        self._shortcuts = Shortcuts()
         self._latest: Build | None = None
         self._signatures_built = 0
         self._warned: set[str] = set()
@@ -151,10 +153,18 @@ class CompiledModel:
         self._turn = threading.RLock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        key, addresses = outline(args, kwargs)
+        if (shortcut := self._shortcuts.get(key)) and not shortcut.build.capture.watch.change():
+            self._latest = shortcut.build
+            return shortcut.run(addresses)
         call = bind(self._signature, args, kwargs)
         if call.tensors and is_traced(call.tensors[0]) and callable(self._model):
             return self._model(*args, **kwargs)  # It is part of a larger model being compiled.
-        return self._run(self._serving(call), call)
+        build = self._serving(call)
+        result = self._run(build, call)  # first, for it may refuse the arguments
+        if build is self._latest:
+            self._shortcuts.add(key, build, (*args, *kwargs.values()), call.tensors)
+        return result
 
     @property
     def plan(self) -> tuple[Step, ...]:
@@ -305,6 +315,7 @@ class CompiledModel:
             build = Build(self._model, call, axes, options, self._tuner)
             self._signatures_built += key not in self._builds
             self._builds[key] = build
+            self._shortcuts.clear()  # They would keep the builds that this one puts out.
             self._latest = self._latest or build
             for tensor in build.capture.boundary.state:
                 self._first_state.setdefault(id(tensor), (tensor, tensor.detach().clone()))

@@ -94,6 +94,18 @@ class Executable:
         """One inference. The outputs are new arrays."""
         return self._call(arrays)
 
+    def run_at(
+        self,
+        shapes: tuple[Shape, ...],
+        addresses: Sequence[int],
+        record: Callable[[Timing], None] | None = None,
+    ) -> list[np.ndarray]:
+        """The same, on inputs that are known to be dense, aligned and of the right types."""
+        layout = self._layouts.get(shapes) or self._measure(shapes)
+        outputs = [np.empty(shape, dtype) for shape, dtype in layout.outputs]
+        self._execute(layout, (*addresses, *map(address_of, outputs)), record)
+        return outputs
+
     def run_in_place(self, addresses: Sequence[int], sizes: tuple[int, ...]) -> None:
         """One launch of a user's kernel, which takes the caller's memory as it is."""
         layout = self._layouts.get((sizes,)) or self._remember(
@@ -133,11 +145,7 @@ class Executable:
                 array = as_input(array, self.manifest.native_inputs[index])
             tensors.append(array)
             shapes.append(array.shape)
-        layout = self._layouts.get(tuple(shapes)) or self._measure(tuple(shapes))
-        for shape, dtype in layout.outputs:
-            tensors.append(np.empty(shape, dtype))
-        self._execute(layout, map(address_of, tensors), record)
-        return tensors[len(dtypes) :]
+        return self.run_at(tuple(shapes), [*map(address_of, tensors)], record)
 
     def _execute(
         self,
