@@ -30,6 +30,12 @@ def test_weights_larger_than_the_cache_and_rows_that_would_collide_in_it():
     check(model, small_integers(2, 31, 9), tolerance=0, interpret=False)
 
 
+@pytest.mark.parametrize("rows", [96, 131, 701])
+def test_threads_that_take_bands_of_rows_through_all_weights(rows):
+    model = with_integer_weights(nn.Linear(300, 1001))
+    check(model, small_integers(rows, 300), tolerance=0, interpret=False)
+
+
 @pytest.mark.parametrize("is_dynamic", [False, True])
 def test_reductions_too_long_for_the_cache(is_dynamic):
     layers = nn.Conv2d(520, 37, 3, padding=1), nn.Linear(520 * 9, 50)
@@ -122,7 +128,9 @@ def test_pooling_at_borders():
     check(model, torch.randn(2, 9, 6, 9) - 2)
 
 
-@pytest.mark.parametrize(("queries", "keys", "width"), [(1, 1, 4), (5, 19, 8), (17, 33, 20)])
+@pytest.mark.parametrize(
+    ("queries", "keys", "width"), [(1, 1, 4), (5, 19, 8), (17, 33, 20), (70, 49, 33), (3, 40, 1)]
+)
 def test_attention(queries, keys, width):
     def model(q, k, v, keep):
         attend = F.scaled_dot_product_attention

@@ -102,6 +102,10 @@ class KernelBuilder:
             yield
             self._close(lambda body: ir.When(amount, body))
 
+    def provided(self, flag: Register) -> Iterator[None]:
+        """Runs the body if a scalar bool is true."""
+        return self.when(self.to_index(self.cast(flag, INT64), 2, None))
+
     def strips(self, span: Span, width: int) -> Iterator[tuple[Size, Size]]:
         """The start and the length of each strip. The span starts at a multiple of `width`."""
         for strip in self.loop(span.start // width, span.stop // width):
@@ -231,6 +235,11 @@ class KernelBuilder:
         if not self.machine.is_scalar:
             self._buffers[buffer] = None
             self._emit(ir.Prefetch(buffer, offset, near))
+
+    def forget(self) -> None:
+        """For code with no register to spare, where a value that is kept would push a sum out."""
+        self._memos[-1].clear()
+        self._emit(ir.Forget())
 
     def _compute(self, function: str, dtype: DType, *operands: Register) -> Register:
         result = Register(dtype, any(operand.vector for operand in operands))

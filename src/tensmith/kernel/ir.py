@@ -149,6 +149,11 @@ class Prefetch:
 
 
 @dataclass(frozen=True)
+class Forget:
+    """A hint with no effect: loading a value again is cheaper than keeping it until after this."""
+
+
+@dataclass(frozen=True)
 class Assign:
     variable: Variable
     value: Register
@@ -203,6 +208,7 @@ Statement: TypeAlias = (
     | Load
     | Store
     | Prefetch
+    | Forget
     | Assign
     | Check
     | Leave

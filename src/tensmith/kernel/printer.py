@@ -74,6 +74,8 @@ class _Printer:
                 return f"{name(buffer)}[{size(offset)}] = {name(value)}{self._where(mask)}"
             case ir.Prefetch(buffer, offset):
                 return f"prefetch {name(buffer)}[{size(offset)}]"
+            case ir.Forget():
+                return "forget"
             case ir.Assign(variable, value, declares):
                 return f"{define(variable) if declares else name(variable) + ' ='} {name(value)}"
             case ir.Check(fault, message):

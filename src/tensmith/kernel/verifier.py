@@ -72,6 +72,8 @@ def _describe(statement: ir.Statement) -> tuple[list[object], list[Size], list[o
             return [buffer, *ir.operands(statement)], [offset], [], typed
         case ir.Prefetch(buffer, offset):
             return [buffer], [offset], [], not _varies(offset)
+        case ir.Forget():
+            return [], [], [], True
         case ir.Assign(variable, value, declares):
             typed = value.dtype == variable.dtype and value.vector <= variable.vector
             return [value] if declares else [value, variable], [], [variable], typed

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 
 from tensmith.core.shapes import Index, replaced, unflatten
-from tensmith.core.symbolic import Size, product
+from tensmith.core.symbolic import Size, product, typical
 from tensmith.graph import ops
 from tensmith.library import gemm
 from tensmith.library.arithmetic import Arithmetic
 from tensmith.library.loops import merge_axes
 from tensmith.library.site import Row, Site
+
+_FEW_CHANNELS = 8
 
 
 def emit_convolution(site: Site, row: Row | None) -> None:
@@ -63,6 +65,7 @@ def emit_convolution(site: Site, row: Row | None) -> None:
             start=lambda column: site.start(result(0, column)),
             arithmetic=Arithmetic.of(node),
             line=lines[-1].extent if len(lines) > 1 and not row else None,
+            overlaps=window.taps > 1 and typical(channels) < _FEW_CHANNELS,
             panel=lambda column: site.address(weights, weight((0,) * len(runs), column)),
         )
 

@@ -24,6 +24,9 @@ _LINE = 64  # bytes
 _LOOK_AHEAD = 16  # steps, by which weights are called into the first cache
 _CACHE_BYTES_PER_STEP = 512  # of a reduction: a tile's weights, the next ones, and the left operand
 _RESIDENT_SHARE = 0.6  # of the cache, for rows of the left operand that all weights pass
+# At least, to share each line of weights. On a Zen 4, 32 lose 4% and 64 gain 8%.
+_ROWS_PER_BAND = 48
+_TASKS_PER_BAND = 4
 _TILES_PER_PART = 10  # that use weights between their arrival and their eviction
 _TASK_SIZE = 1 << 16  # multiply-adds
 _LONG_EPILOGUE = 12  # instructions, from which a loop over the tile beats a copy for each register
@@ -43,6 +46,7 @@ class Product:
     start: Callable[[Size], Register] | None = None  # of the sums in a column, if not 0
     arithmetic: Arithmetic = field(default_factory=Arithmetic)
     line: Size | None = None  # how many rows at a time are evenly spaced in memory, if not all
+    overlaps: bool = False  # whether a row reads at one step what another does a few steps later
     # Where the panel of packed weights that holds a column starts.
     panel: Callable[[Size], tuple[Buffer, Size] | None] = lambda column: None
     # What `finish` will read and write, for a row and a column.
@@ -81,10 +85,12 @@ def multiply_in_parallel(
 ) -> None:
     """A product for each index of `batch`, as the kernel's tasks.
 
-    The columns are cut into groups whose weights stay in cache while all rows pass. A thread's
-    tasks are consecutive, so as it works through one group it prefetches the next, and the
-    weights arrive from memory at a steady rate instead of in bursts that stall the first tile.
-    Where far more rows than columns would stay in cache, and there are many, the two change roles.
+    The columns are cut into groups. A thread's tasks are consecutive, so as it works through one
+    group it prefetches the next, and the weights arrive at a steady rate instead of in bursts.
+
+    With many rows, a thread takes a band of them through all the groups. It then reads what it has
+    written in the step before, and a line that changes cores costs far more than one of weights.
+    With few, the weights could not arrive fast enough, so each thread has its own groups.
     """
     p, machine = problem((0,) * len(batch)), k.machine
     if p.is_too_deep(machine) and (parts := _cut_depth(p.depth, machine)):
@@ -98,17 +104,19 @@ def multiply_in_parallel(
         fitting = machine.cache_bytes // 4 // (4 * tile.columns * depth)
         groups = round_up(math.ceil(strips / max(1, fitting)), machine.threads)
         group = typical(ceil_divide(strips, groups))
-    width = group * tile.columns
-    height = tile.rows * math.ceil(_TASK_SIZE / (tile.rows * width * depth))
-    resident = int(_RESIDENT_SHARE * machine.cache_bytes) // (4 * depth * tile.rows) * tile.rows
+    resident = int(_RESIDENT_SHARE * machine.cache_bytes) // (4 * depth)
     turns: Size
-    if group < strips and 2 * width <= resident and 8 * resident <= rows:
-        height, turns = resident, resident // tile.rows
+    if group < strips and min(resident, rows // machine.threads) >= _ROWS_PER_BAND:
+        bands = typical(round_up(math.ceil(rows / resident), machine.threads))
+        turns = math.ceil(rows / bands / tile.rows)
+        height = turns * tile.rows
+        width = min(group, math.ceil(strips / _TASKS_PER_BAND)) * tile.columns
         *index, row_part, column_part = k.tasks(
             *batch, ceil_divide(p.rows, height), ceil_divide(p.columns, width)
         )
     else:
-        turns = ceil_divide(p.rows, tile.rows)
+        turns, width = ceil_divide(p.rows, tile.rows), group * tile.columns
+        height = tile.rows * math.ceil(_TASK_SIZE / (tile.rows * width * depth))
         *index, column_part, row_part = k.tasks(
             *batch, ceil_divide(p.columns, width), ceil_divide(p.rows, height)
         )
@@ -250,6 +258,8 @@ def _multiply_tile(
             for start in range(0, len(columns) * lanes, PANEL):
                 _prefetch(k, p, ahead, column + start, first // tile.rows, steps[0])
         for step in steps:
+            if p.overlaps:
+                k.forget()
             soon = (flatten(step, p.depth) + _LOOK_AHEAD) * PANEL
             for buffer, panel in panels if tile.streams else ():
                 k.prefetch(buffer, panel + soon, near=True)

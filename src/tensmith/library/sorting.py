@@ -80,7 +80,7 @@ def _keep_leaders(
             old, old_position = entries.get(place)
             return (old_position < 0) | precedes(new, old)
 
-        for _ in k.when(k.to_index(displaces(count - 1).to(INT64).value, 2, None)):
+        for _ in k.provided(displaces(count - 1).value):
             held = [new.like(k.variable(x.value, False)) for x in (new, _number(k, position))]
             for place in k.loop(0, count):
                 moves, old = displaces(place), entries.get(place)

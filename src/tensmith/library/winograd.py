@@ -6,10 +6,11 @@ A task takes a block of tiles through all three steps, in its scratch.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
-from tensmith.core.dtypes import FLOAT32, INT64
+from tensmith.core.dtypes import FLOAT32
 from tensmith.core.shapes import Index, unflatten
 from tensmith.core.symbolic import Size, ceil_divide, minimum, product, round_up, typical
 from tensmith.core.terms import Term
@@ -25,9 +26,9 @@ _MOST_COLUMNS = 128
 _MIXTURES = ((0, 2, False), (1, 2, True), (2, 1, False), (1, 3, False))
 
 
-def _mixed(inputs: Sequence[Term], number: int) -> Term:
+def _mixed(read: Callable[[int], Term], number: int) -> Term:
     first, second, adds = _MIXTURES[number]
-    return inputs[first] + inputs[second] if adds else inputs[first] - inputs[second]
+    return read(first) + read(second) if adds else read(first) - read(second)
 
 
 def _unmixed(products: Sequence[Term]) -> tuple[Term, Term]:
@@ -94,12 +95,10 @@ class _Winograd:
                 )
                 return maths.term(k, self.site.read(self.x, (image, channel, *place)))
 
-            first, second, adds = _MIXTURES[number]
-            pairs = ((pixel(first, x), pixel(second, x)) for x in range(4))
-            line = [a + b if adds else a - b for a, b in pairs]
+            line = [_mixed(partial(pixel, x=x), number) for x in range(4)]
             for along in range(4):
                 cell = (along * self.rows + row) * self.pitch + channel
-                k.store(self.mixtures, cell, _mixed(line, along).value)
+                k.store(self.mixtures, cell, _mixed(line.__getitem__, along).value)
 
     def _multiply(self, across: Size, along: Size, span: Span) -> None:
         k, site, number = self.k, self.site, 4 * across + along
@@ -147,7 +146,7 @@ class _Winograd:
                     for index in self._pixel(tile, column, y, x):
                         self.site.finish(index, value.value)
         total = maths.term(k, maths.across(k, "add", spoilt))
-        for _ in k.when(k.to_index(total.differs(total).to(INT64).value, 2, None)):
+        for _ in k.provided(total.differs(total).value):
             for corner in k.nest((2, 2)):
                 for column in k.vectors(span):
                     for index in self._pixel(tile, column, *corner):

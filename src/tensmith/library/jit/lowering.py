@@ -259,7 +259,7 @@ class _Lowering(Sweeper):
             if function in _QUICKER:
                 self.staged |= {x: keep} if keep else {}
                 fetches, self.fetches = self.fetches, []  # They are not for a sweep that is rare.
-                for _ in k.when(k.to_index((~(abs(quick) < math.inf)).to(INT64).value, 2, None)):
+                for _ in k.provided((~(abs(quick) < math.inf)).value):
                     self._write(place, row(0), self._fold(x, row, *exact))
                 self.fetches = fetches
 

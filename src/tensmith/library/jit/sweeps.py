@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial, reduce
 from typing import NamedTuple, TypeAlias
 
-from tensmith.core.dtypes import INT32, INT64
+from tensmith.core.dtypes import INT32
 from tensmith.core.shapes import Index, Shape, broadcast_index
 from tensmith.core.symbolic import Expr, Size, Symbol, maximum, minimum, stride
 from tensmith.errors import CompilerBug
@@ -214,7 +214,7 @@ class Sweeper:
         mask = k.apply("and", wanted, inside)
         if lane is None:
             result = k.variable(value, vector=False) if is_load else value
-            for _ in k.when(k.to_index(k.cast(mask, INT64), 2, None)):
+            for _ in k.provided(mask):
                 if isinstance(result, ir.Variable) and is_load:
                     k.assign(result, k.load(buffer, offset))
                 else:

@@ -93,6 +93,8 @@ class _Writer:
                 self._store(buffer, offset, value, self._name(mask) if mask else None)
             case ir.Prefetch(buffer, offset, near):
                 self._line(f"__builtin_prefetch({self._address(buffer, offset)}, 0, {2 + near});")
+            case ir.Forget():
+                self._line('__asm__ volatile("" : : : "memory");')
             case ir.Assign(variable, value, declares):
                 text = self._value(value, variable.vector)
                 if declares:
