@@ -1,19 +1,24 @@
 """Products of narrow numbers, against integer arithmetic, on every instruction set."""
 
 import math
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from networks import Convnet, Encoder, images, sentences
+from networks import Convnet, Encoder, images, relative, sentences
 from oracle import FLOATS, assert_same, graph_of, native, optimised, small_integers
 from standalone import FOR_ARM, SANITIZING, UNRANDOMISED, ZIG, needs_arm, run_standalone
 
 import tensmith
 from tensmith.core.dtypes import FLOAT32, INT8, INT32, UINT8
 from tensmith.core.origin import Origin
+from tensmith.frontend.calls import bind, signature_of
+from tensmith.frontend.capture import capture_model
+from tensmith.frontend.dynamic import read_axes
+from tensmith.frontend.importer import import_graph
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.interpreter import interpret
@@ -150,6 +155,73 @@ def test_numbers_that_a_narrow_float_holds_give_exact_products(precision, run):
     inputs = small_integers(9, 37), small_integers(1, 6, 7, 8)
     results = run(graph_of(model, *inputs), [x.numpy() for x in inputs], Recipe(precision))
     assert_same(results, [y.numpy() for y in model(*inputs)], tolerance=0)
+
+
+# On a CPU without the instruction, portable C stands in for it.
+WITH_BF16 = replace(HERE[0], dots=HERE[0].dots | {"dot_bf16"})
+
+
+@pytest.mark.parametrize(("queries", "keys", "width"), [(1, 1, 2), (7, 19, 6), (37, 35, 34)])
+def test_attention_that_rounds_its_factors(queries, keys, width):
+    q, k, v = (torch.randn(2, n, width) for n in (queries, keys, keys))
+    bias, g = torch.randn(queries, keys), GraphBuilder()
+    g.origins = (Origin("attention"),)
+    arrays = [x.numpy() for x in (q, k, v, bias)]
+    inputs = [g.input(f"x{n}", FLOAT32, x.shape) for n, x in enumerate(arrays)]
+    graph = g.finish([g.add(ops.Attention(0.3, rounds=True), *inputs)])
+
+    q, k, v = (x.bfloat16().float() for x in (q, k, v))
+    scores = 0.3 * q @ k.mT + bias
+    weights = (scores - scores.amax(-1, keepdim=True)).exp()
+    expected = (weights.bfloat16().float() @ v / weights.sum(-1, keepdim=True)).numpy()
+    machine = AVX512_BF16.machine(2)
+    program = lower(schedule(graph, machine), machine)
+    verify_program(program)
+    for (result,) in (
+        interpret(graph, arrays),
+        kernel_interpreter.interpret(program, arrays, {}),
+        native(graph, WITH_BF16).run(arrays),
+    ):
+        # The odd weight lands on the next bfloat16, and moves the row that it is in.
+        errors = np.abs(result.reshape(expected.shape) - expected)
+        assert np.quantile(errors, 0.9) < 1e-6
+        assert errors.max() < 5e-3
+
+
+def test_attention_rounds_only_between_coarse_layers_and_with_an_instruction_for_it():
+    graph = graph_of(Encoder(), *sentences(1))
+
+    def rounds(isa, *recipe, **options):
+        nodes = optimised(graph, isa, Recipe(*recipe, **options)).nodes
+        (attention,) = (node.op for node in nodes if isinstance(node.op, ops.Attention))
+        return attention.rounds
+
+    assert rounds(AVX512_BF16, "int8") and rounds(AVX512_BF16, "bf16")
+    assert not rounds(AVX512_BF16, "fp32") and not rounds(AVX512_BF16, "fp8")
+    assert not rounds(AVX512_BF16, "int8", keep_float=("mix",))
+    assert not rounds(AVX512_BF16.base, "int8")
+
+
+@pytest.mark.parametrize("precision", ["int8", "bf16"])
+def test_a_transformer_of_any_length_with_products_of_bf16(precision):
+    model, axes = Encoder(), {1: torch.export.Dim("length", max=64)}
+    call = bind(signature_of(model), sentences(2), {})
+    captured = capture_model(model, call, read_axes((axes, axes), call, signature_of(model)))
+    executable = native(import_graph(captured), WITH_BF16, recipe=Recipe(precision))
+    for length in (2, 17, 33):
+        inputs = sentences(2, length)
+        (result,) = executable.run([x.numpy() for x in inputs])
+        assert 1e-4 < relative(result, model(*inputs)) < (0.03 if precision == "int8" else 0.01)
+
+
+def test_rounding_for_a_product_goes_to_even_and_flushes(run):
+    values = [1 + 2**-8, 1 + 3 * 2**-8, -1e-39, 2**-126, math.inf, 3.4e38, math.nan, -0.3]
+    x, g = np.array(values * 5, FLOAT32), GraphBuilder()
+    g.origins = (Origin("round"),)
+    graph = g.finish([g.cast(g.apply("to_bf16", g.input("x", FLOAT32, x.shape)), FLOAT32)])
+    expected = [1, 1 + 2**-6, 0, 2**-126, math.inf, math.inf, math.nan, -0.30078125] * 5
+    for (result,) in (run(graph, [x]), interpret(graph, [x])):
+        np.testing.assert_array_equal(result, expected)
 
 
 @pytest.fixture(scope="module")

@@ -34,7 +34,7 @@ class Function:
     arity: int
     dtypes: tuple[DType, ...]  # that the operands may have; they all have the same one
     meaning: Callable[..., Any]
-    compares: bool = False  # so the result is bool
+    gives: DType | None = None  # if not that same type
     cost: int = 1  # roughly, in instructions
     words: int = 0  # how many of the first operands are instead int32s that hold narrower numbers
 
@@ -57,6 +57,17 @@ def _dot(left: DType, right: DType, total: DType, paired: bool = False) -> Funct
         return np.asarray(c + products.sum(-1, total))
 
     return Function(3, (total,), meaning, words=2)
+
+
+def _with_byte(number: int) -> Function:
+    def meaning(word: Array, byte: Array) -> Array:
+        return np.asarray(word & ~(np.int32(255) << 8 * number) | byte.astype(INT32) << 8 * number)
+
+    return Function(2, (UINT8,), meaning, gives=INT32, words=1)
+
+
+def _flushed(x: Array) -> Array:
+    return np.where(np.abs(x) < np.finfo(FLOAT32).tiny, np.copysign(0, x), x)
 
 
 _BITS = (BOOL, *INTEGERS)
@@ -90,7 +101,11 @@ FUNCTIONS = {
     # The same where the sum of each pair of products is known to fit in 16 bits.
     "dot_u8_pairs": _dot(UINT8, INT8, INT32, paired=True),
     "dot_s8_pairs": _dot(INT8, INT8, INT32, paired=True),
-    # x * 2**n, for a whole n. It is only for a machine that has it as one instruction.
+    # Rounds an operand for "dot_bf16", to which a subnormal number is zero anyway.
+    "to_bf16": Function(1, (FLOAT32,), _flushed, gives=BFLOAT16, cost=2),
+    # The next four are only for vectors, on a machine that has them as one instruction.
+    **{f"with_byte_{number}": _with_byte(number) for number in (1, 2, 3)},
+    # x * 2**n, for a whole n.
     "scale": Function(2, (FLOAT32,), lambda x, n: x * np.exp2(n.astype(np.float64))),
     "sqrt": Function(1, FLOATS, np.sqrt, cost=5),
     "round": Function(1, FLOATS, np.rint, cost=5),  # ties go to the even neighbour
@@ -104,11 +119,11 @@ FUNCTIONS = {
     "sin": Function(1, FLOATS, np.sin, cost=200),
     "cos": Function(1, FLOATS, np.cos, cost=200),
     "atan": Function(1, FLOATS, np.arctan, cost=35),
-    "sign_bit": Function(1, FLOATS, np.signbit, compares=True),
-    "equal": Function(2, DTYPES, np.equal, compares=True),
-    "not_equal": Function(2, DTYPES, np.not_equal, compares=True),
-    "less": Function(2, NUMBERS, np.less, compares=True),
-    "less_equal": Function(2, NUMBERS, np.less_equal, compares=True),
+    "sign_bit": Function(1, FLOATS, np.signbit, gives=BOOL),
+    "equal": Function(2, DTYPES, np.equal, gives=BOOL),
+    "not_equal": Function(2, DTYPES, np.not_equal, gives=BOOL),
+    "less": Function(2, NUMBERS, np.less, gives=BOOL),
+    "less_equal": Function(2, NUMBERS, np.less_equal, gives=BOOL),
     "and": Function(2, _BITS, np.bitwise_and),
     "or": Function(2, _BITS, np.bitwise_or),
     "xor": Function(2, _BITS, np.bitwise_xor),
@@ -131,7 +146,7 @@ def result_dtype(name: str, operands: Sequence[DType]) -> DType | None:
     first, *others = operands[1 if name == "select" else function.words :]
     if first not in function.dtypes or any(other != first for other in others):
         return None
-    return BOOL if function.compares else first
+    return first if function.gives is None else function.gives
 
 
 def apply(name: str, operands: Sequence[Array]) -> Array:

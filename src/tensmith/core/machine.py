@@ -6,6 +6,8 @@ from tensmith.core.dtypes import BFLOAT16, INT8, UINT8, DType
 
 # The function that multiplies words of each type by those of weights.
 DOTS = {UINT8: "dot_u8", INT8: "dot_s8", BFLOAT16: "dot_bf16"}
+# Functions that kernels can do without.
+EXTRAS = ("scale", "to_bf16", "with_byte_1", "with_byte_2", "with_byte_3")
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class Machine:
     threads: int = 1  # expected at run time; any other number gives the same results
     dots: frozenset[str] = frozenset()  # the products of words that take one instruction
     codes: DType = UINT8  # the bytes that it multiplies by signed ones the fastest
-    scales: bool = False  # whether "scale" is an instruction
+    extras: frozenset[str] = frozenset()  # those of `EXTRAS` that are instructions
     tile_rank: int = 0  # 0 takes the tile that the model of the core finds best, 1 the next
 
     @property

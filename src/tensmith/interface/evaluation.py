@@ -55,6 +55,6 @@ def _function_for(node: Node) -> Callable[..., Any] | None:
         case ops.Conv(window, groups) if len(window.size) <= 3:
             convolve = (F.conv1d, F.conv2d, F.conv3d)[len(window.size) - 1]
             return lambda x, w: convolve(x, w, None, window.stride, 0, window.dilation, groups)
-        case ops.Attention(scale):
+        case ops.Attention(scale, rounds=False):
             return partial(F.scaled_dot_product_attention, scale=scale)
     return None

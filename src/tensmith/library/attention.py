@@ -1,24 +1,29 @@
 """Attention, with the scores of only a few queries in existence at a time.
 
 A thread packs one head's keys and values into its scratch, and keeps them while its tasks stay on
-that head. A task is one tile of queries: scores, softmax, and the weighted sum of values.
+that head. A task is a block of queries: scores, softmax, and the weighted sum of values.
 """
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from tensmith.core.dtypes import FLOAT32
+from tensmith.core.dtypes import BFLOAT16, FLOAT32, INT32
 from tensmith.core.shapes import Index, broadcast_index
-from tensmith.core.symbolic import Size, ceil_divide, minimum, round_up
+from tensmith.core.symbolic import Size, ceil_divide, minimum, product, round_up, typical
 from tensmith.graph import ops
-from tensmith.graph.ir import Node
 from tensmith.kernel.builder import Span
 from tensmith.kernel.ir import Buffer, Register, lane_of
 from tensmith.library import gemm, maths
+from tensmith.library.arithmetic import Arithmetic
 from tensmith.library.site import Site
 from tensmith.library.tiles import choose_tile
+
+_MOST_QUERIES = 32  # in a block
+_SCORES_SHARE = 1 / 8  # of the cache
+_ROWS_AT_ONCE = 4  # of a softmax, so that their latencies overlap
 
 
 @dataclass(frozen=True)
@@ -33,114 +38,178 @@ class _Panels:
 
 
 def emit_attention(site: Site) -> None:
-    k, node = site.k, site.stage.anchor
-    assert node is not None and isinstance(node.op, ops.Attention)
-    scale = node.op.scale
-    queries, keys, values, *bias = node.operands
-    *heads, query_count, width = queries.shape
-    key_count, value_width = values.shape[-2:]
-    line = None if isinstance(query_count, int) else query_count  # Every tile may overhang then.
-    tile = choose_tile(k.machine, query_count, key_count, width, line)
-    *head, part = k.tasks(*heads, ceil_divide(query_count, tile.rows))
+    _Attention(site).emit()
 
-    packed_keys = _Panels(k.scratch(FLOAT32, round_up(key_count, ops.PANEL) * width), width)
-    packed_values = _Panels(
-        k.scratch(FLOAT32, round_up(value_width, ops.PANEL) * key_count), key_count
-    )
-    for _ in k.when(1 - k.continues(part)):
-        _pack(site, keys, tuple(head), packed_keys, transposed=True)
-        _pack(site, values, tuple(head), packed_values, transposed=False)
 
-    pitch = round_up(key_count, k.machine.lanes)
-    scores = k.scratch(FLOAT32, tile.rows * pitch)
-    shares = k.scratch(FLOAT32, tile.rows)  # what each row of weights still has to be scaled by
+class _Attention:
+    def __init__(self, site: Site) -> None:
+        k, node = site.k, site.stage.anchor
+        assert node is not None and isinstance(node.op, ops.Attention)
+        self.site, self.k, self.op = site, k, node.op
+        self.queries, self.keys, self.values, *self.bias = node.operands
+        *self.heads, self.query_count, self.width = self.queries.shape
+        self.key_count, self.value_width = self.values.shape[-2:]
+        # The factors of both products are floats, or pairs of rounded ones.
+        self.dtype, self.steps = (BFLOAT16, 2) if node.op.rounds else (FLOAT32, 1)
+        self.arithmetic = Arithmetic(
+            narrow=ops.Narrow(BFLOAT16, BFLOAT16) if node.op.rounds else None
+        )
+        self.height = self._choose_height()
+        self.pitch = round_up(self.key_count, k.machine.lanes)
+        self.scores = k.scratch(FLOAT32, self.height * self.pitch)
+        self.weights = k.scratch(BFLOAT16, self.scores.size) if node.op.rounds else self.scores
+        self.shares = k.scratch(FLOAT32, self.height)  # by which a row is yet to be scaled
+        self.packed_keys = self._panels(self.width, self.key_count)
+        self.packed_values = self._panels(self.key_count, self.value_width)
 
-    def attend(first: Size, height: int) -> None:
-        def query(row: Size) -> Index:
-            number = first + row  # rows that overhang a dynamic length repeat the last one
-            return (
-                *head,
-                number if isinstance(query_count, int) else minimum(number, query_count - 1),
-            )
+    def _choose_height(self) -> int:
+        machine, count = self.k.machine, self.query_count
+        line = None if isinstance(count, int) else count  # Every tile may overhang then.
+        least = choose_tile(machine, count, self.key_count, self.width, line).rows
+        if not isinstance(count, int) or machine.is_scalar:
+            return least
+        fitting = _SCORES_SHARE * machine.cache_bytes / (4 * max(1, typical(self.key_count)))
+        shared = count * typical(product(self.heads)) / (2 * machine.threads)
+        most = max(least, int(min(_MOST_QUERIES, fitting, shared)))
+        return math.ceil(count / math.ceil(count / most))
+
+    def _panels(self, depth: Size, columns: Size) -> _Panels:
+        depth, dtype = ceil_divide(depth, self.steps), INT32 if self.op.rounds else FLOAT32
+        return _Panels(self.k.scratch(dtype, round_up(columns, ops.PANEL) * depth), depth)
+
+    def emit(self) -> None:
+        k = self.k
+        *head, part = k.tasks(*self.heads, ceil_divide(self.query_count, self.height))
+        for _ in k.when(1 - k.continues(part)):
+            self._pack_keys(tuple(head))
+            self._pack_values(tuple(head))
+        span = Span.part(self.query_count, self.height, part)
+        for first, height, overhangs in gemm.row_tiles(k, span, self.height):
+            self._attend(tuple(head), first, height, overhangs)
+
+    def _attend(self, head: Index, first: Size, height: int, overhangs: bool) -> None:
+        k, site = self.k, self.site
+
+        def query(row: Size) -> Index:  # Rows that overhang repeat the last one.
+            return (*head, minimum(first + row, self.query_count - 1) if overhangs else first + row)
 
         def keep_score(row: Size, key: Size, score: Register) -> None:
-            offsets = [site.read(x, broadcast_index((*query(row), key), x.shape)) for x in bias]
-            scaled = k.apply("fma" if bias else "multiply", score, scale, *offsets)
-            k.store(scores, row * pitch + key, scaled)
+            bias = [site.read(x, broadcast_index((*query(row), key), x.shape)) for x in self.bias]
+            scaled = k.apply("fma" if bias else "multiply", score, self.op.scale, *bias)
+            k.store(self.scores, row * self.pitch + key, scaled)
 
         def finish(row: Size, column: Size, total: Register) -> None:
-            site.finish((*query(row), column), k.apply("multiply", total, k.load(shares, row)))
+            share = k.load(self.shares, row)
+            site.finish((*query(row), column), k.apply("multiply", total, share))
 
-        gemm.multiply(
-            k,
-            gemm.Product(
-                rows=height,
-                columns=key_count,
-                depth=(width,),
-                left=lambda row, step, _: site.read(queries, (*query(row), *step)),
-                right=lambda step, key: k.load(
-                    packed_keys.buffer, packed_keys.offset(step[0], key)
-                ),
-                finish=keep_score,
-            ),
-        )
-        _softmax(site, scores, shares, height, key_count, pitch)
-        gemm.multiply(
-            k,
-            gemm.Product(
-                rows=height,
-                columns=value_width,
-                depth=(key_count,),
-                left=lambda row, step, _: k.load(scores, row * pitch + step[0]),
-                right=lambda step, c: k.load(
-                    packed_values.buffer, packed_values.offset(step[0], c)
-                ),
-                finish=finish,
-                finish_cost=site.cost,
-            ),
+        # In a block of their own, the rows are close together whatever else lies between heads.
+        block = k.scratch(self.dtype, height * self.width)
+        for row in k.loop(0, height):
+            for column in k.vectors(Span.whole(self.width)):
+                value = site.read(self.queries, (*query(row), column))
+                k.store(block, row * self.width + column, self._factor(value))
+        keys, values = self.packed_keys, self.packed_values
+        self._multiply(height, block, self.width, keys, self.key_count, keep_score, 1)
+        for start, count in k.strips(Span.whole(height), _ROWS_AT_ONCE):
+            self._softmax([start + row for row in range(typical(count))], head, first)
+        self._multiply(
+            height, self.weights, self.pitch, values, self.value_width, finish, site.cost
         )
 
-    for first, height, _ in gemm.row_tiles(k, Span.part(query_count, tile.rows, part), tile.rows):
-        attend(first, height)
+    def _multiply(
+        self,
+        rows: int,
+        left: Buffer,
+        pitch: Size,
+        right: _Panels,
+        columns: Size,
+        finish: Callable[[Size, Size, Register], None],
+        finish_cost: int,
+    ) -> None:
+        k = self.k
+        p = gemm.Product(
+            rows=rows,
+            columns=columns,
+            depth=(right.depth,),
+            left=lambda row, step, _: k.load(
+                left, row * pitch + step[0] * self.steps, self.op.rounds
+            ),
+            right=lambda step, column: k.load(right.buffer, right.offset(step[0], column)),
+            finish=finish,
+            finish_cost=finish_cost,
+            arithmetic=self.arithmetic,
+        )
+        gemm.multiply(k, p)
 
+    def _factor(self, value: Register) -> Register:
+        return maths.apply(self.k, "to_bf16", value) if self.op.rounds else value
 
-def _pack(site: Site, matrix: Node, head: Index, panels: _Panels, transposed: bool) -> None:
-    """Lanes past the last column become zero, so that no stale number can slow a product down."""
-    k = site.k
-    for start, count in k.strips(
-        Span.whole(matrix.shape[-2 if transposed else -1]), k.machine.lanes
-    ):
-        for step in k.loop(0, panels.depth):
-            column = start + k.lane(count)
-            value = site.read(
-                matrix, (*head, column, step) if transposed else (*head, step, column)
-            )
-            k.store(panels.buffer, panels.offset(step, start + k.lane()), value)
+    def _step(self, values: Sequence[Register]) -> Register:
+        """What one step of a product reads."""
+        return maths.to_word(self.k, [*map(self._factor, values)]) if self.op.rounds else values[0]
 
+    def _pack_keys(self, head: Index) -> None:
+        """A square at a time. Lanes past the last key repeat it."""
+        k, lanes, panels = self.k, self.k.machine.lanes, self.packed_keys
+        for square in k.loop(0, ceil_divide(self.key_count, lanes)):
+            keys = [minimum(square * lanes + n, self.key_count - 1) for n in range(lanes)]
+            for start, count in k.strips(Span.whole(self.width), lanes):
+                column = start + k.lane(count)
+                rows = [self.site.read(self.keys, (*head, key, column)) for key in keys]
+                columns = maths.transpose(k, rows)
+                for number in range(0, count if isinstance(count, int) else lanes, self.steps):
+                    for _ in k.when(count - number):
+                        place = panels.offset(
+                            (start + number) // self.steps, square * lanes + k.lane()
+                        )
+                        k.store(panels.buffer, place, self._step(columns[number:][: self.steps]))
 
-def _softmax(
-    site: Site, scores: Buffer, shares: Buffer, rows: int, length: Size, pitch: Size
-) -> None:
-    """Turns scores into weights in place, all but the division. The rows' latencies overlap."""
-    k = site.k
-    # A finite start makes a row of minus infinity into zeros, not NaN. A NaN survives the exp.
-    lowest = float(np.finfo(FLOAT32).min)
-    peaks = [k.variable(k.immediate(lowest, FLOAT32), vector=True) for _ in range(rows)]
-    for key in k.vectors(Span.whole(length)):
-        for row, peak in enumerate(peaks):
-            score = k.in_use(lane_of(key), k.load(scores, row * pitch + key), lowest)
-            k.assign(peak, k.apply("at_least", score, peak))
-    for row, peak in enumerate(peaks):
-        k.store(shares, row, maths.across(k, "at_least", peak))
-    for number in k.loop(0, rows):
-        highest = k.load(shares, number)
-        total = k.variable(k.immediate(0, FLOAT32), vector=True)
-        for start, count in k.strips(Span.whole(length), k.machine.lanes):
+    def _pack_values(self, head: Index) -> None:
+        """Lanes past the last column become zero, so that no stale number slows a product down."""
+        k, panels = self.k, self.packed_values
+        for first, keys in k.strips(Span.whole(self.key_count), self.steps):
+            for start, count in k.strips(Span.whole(self.value_width), k.machine.lanes):
+                rows = [
+                    self.site.read(self.values, (*head, first + number, start + k.lane(count)))
+                    for number in range(keys if isinstance(keys, int) else 1)
+                ]
+                place = panels.offset(first // self.steps, start + k.lane())
+                k.store(panels.buffer, place, self._step(rows))
+
+    def _softmax(self, rows: Sequence[Size], head: Index, first: Size) -> None:
+        """Turns scores into weights, all but the division."""
+        k, keys = self.k, Span.whole(self.key_count)
+
+        def score(row: Size, key: Size, otherwise: float) -> Register:
+            return k.in_use(lane_of(key), k.load(self.scores, row * self.pitch + key), otherwise)
+
+        for row in rows:
+            self._prefetch_next(head, first + row)
+        # A finite start makes a row of minus infinity into zeros, not NaN. A NaN survives the exp.
+        lowest = float(np.finfo(FLOAT32).min)
+        peaks = [k.variable(k.immediate(lowest, FLOAT32), vector=True) for _ in rows]
+        for key in k.vectors(keys):
+            for row, peak in zip(rows, peaks, strict=True):
+                k.assign(peak, k.apply("at_least", score(row, key, lowest), peak))
+        highest = [maths.across(k, "at_least", peak) for peak in peaks]
+        totals = [k.variable(k.immediate(0, FLOAT32), vector=True) for _ in rows]
+        for start, count in k.strips(keys, k.machine.lanes):
             key = start + k.lane(count)
-            score = k.in_use(lane_of(key), k.load(scores, number * pitch + key), -math.inf)
-            weight = maths.exp_of_nonpositive(k, k.apply("subtract", score, highest))
-            k.store(scores, number * pitch + start + k.lane(), weight)
-            k.assign(total, k.apply("add", total, weight))
-        # The highest score alone gives 1, so only a row with nothing to attend to is raised.
-        divisor = k.apply("at_least", maths.across(k, "add", total), 0.5)
-        k.store(shares, number, k.apply("divide", 1.0, divisor))
+            for row, top, total in zip(rows, highest, totals, strict=True):
+                below = k.apply("subtract", score(row, key, -math.inf), top)
+                weight = maths.exp_of_nonpositive(k, below)
+                k.store(self.weights, row * self.pitch + start + k.lane(), self._factor(weight))
+                k.assign(total, k.apply("add", total, weight))
+        for row, total in zip(rows, totals, strict=True):
+            # The highest score alone gives 1, so only a row with nothing to attend to is raised.
+            divisor = k.apply("at_least", maths.across(k, "add", total), 0.5)
+            k.store(self.shares, row, k.apply("divide", 1.0, divisor))
+
+    def _prefetch_next(self, head: Index, row: Size) -> None:
+        """A row of the next head's operands, which another core may hold."""
+        if not head or not isinstance(self.width, int):
+            return
+        for x in (self.queries, self.keys, self.values):
+            for column in range(0, typical(x.shape[-1]), ops.PANEL):
+                if place := self.site.address(x, (*head[:-1], head[-1] + 1, row, column)):
+                    self.k.prefetch(*place, near=False)

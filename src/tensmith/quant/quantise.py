@@ -32,6 +32,7 @@ _CODES = ops.Quantize(UINT8, 0, LEVELS)
 # shares of that imbalance move to the weights that read them. A fixed range takes less, because a
 # channel that seemed narrow would be clipped on other data.
 _FIXED_SHARE, _TOKEN_SHARE = 0.25, 0.35
+_COARSE = ("int8", "bf16")
 
 
 def quantise(
@@ -75,23 +76,38 @@ class _Quantiser:
         self.new: dict[Node, Node] = {}
         self.codes: dict[tuple[Site, str], Coded] = {}  # on a "grid" or by "token"
         self.halves: dict[Site, Node] = {}
-        self.corrections: dict[Node, Array] = {}  # for the additions of biases
+        self.biases: dict[Node, Array] = {}  # new ones, by the addition
+        self.coarse: set[Node] = set()  # what comes from layers that round their activations
         self.grid, self.smoothing = functools.cache(self._grid), functools.cache(self._smoothing)
 
     def rule(self, g: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node:
         layer, precision = self.chosen.get(node, (None, "fp32"))
         if layer and precision != "fp32":
             result = self._lower(g, layer, precision, *operands)
-        elif node in self.corrections:
-            bias = known(operands[1]) + self.corrections[node]
-            result = g.apply("add", operands[0], g.constant(bias.astype(FLOAT32)))
+        elif node in self.biases:
+            result = g.apply("add", operands[0], g.constant(self.biases[node].astype(FLOAT32)))
+        elif isinstance(node.op, ops.Attention) and self._may_round(node):
+            result = g.add(replace(node.op, rounds=True), *operands)
         else:
             result = g.add(node.op, *operands)
         self.new[node] = result
+        if precision in _COARSE if layer else not self.coarse.isdisjoint(node.operands):
+            self.coarse.add(node)
         if site := self.stored.get(node):
             steps = g.constant(_along(self.grid(site).steps, site))
             result = self.new[node] = replace(self._on_grid(g, site), scale=steps).build(g)
         return result
+
+    def _may_round(self, attention: Node) -> bool:
+        """It follows the layers that feed it, but one query would not repay rounding many keys."""
+        queries, keys, values = attention.operands[:3]
+        return (
+            self.machine.has_dot(BFLOAT16)
+            and self.coarse.issuperset((queries, keys, values))
+            and not self.recipe.keeps_float(attention.origins[0].module)
+            and queries.shape[-1] % 2 == 0
+            and (queries.shape[-2] != 1 or keys.shape[-2] == 1)
+        )
 
     def _profile(self, site: Site | None) -> Profile | None:
         return self.recipe.profiles.get(self.layers.names.get(site)) if site else None
@@ -140,10 +156,13 @@ class _Quantiser:
         terms = lost * scales.by_input(layer.weights, (usual / factors).astype(FLOAT32))
         correction = terms.sum(tuple(range(1, terms.ndim)), FLOAT64)
         correction = correction.reshape(-1, *(1,) * (terms.ndim - 2))
+        bias = correction + (known(layer.bias.operands[1]) if layer.bias else 0)
+        if layer in self.fixed:
+            bias = _in_whole_steps(bias, steps.reshape(correction.shape), codes)
         if layer.bias:
-            self.corrections[layer.bias] = correction
+            self.biases[layer.bias] = bias
             return result
-        return g.apply("add", result, g.constant(correction.astype(FLOAT32)))
+        return g.apply("add", result, g.constant(bias.astype(FLOAT32)))
 
     def _like(self, g: GraphBuilder, x: Node, source: Coded | Node) -> Node:
         """A product's source, padded or flattened as its operand `x` is."""
@@ -162,7 +181,7 @@ class _Quantiser:
 
     def _rounded(self, g: GraphBuilder, site: Site) -> Node:
         if site not in self.halves:
-            self.halves[site] = g.cast(self.new[site.node], BFLOAT16)
+            self.halves[site] = g.apply("to_bf16", self.new[site.node])
         return self.halves[site]
 
     def _grid(self, site: Site) -> Grid:
@@ -210,6 +229,15 @@ class _Quantiser:
                     x = (x - g.term(g.constant(profile.centre))) * g.term(g.constant(1 / factors))
                 self.codes[site, "token"] = _by_row(g, x)
         return self.codes[site, "token"]
+
+
+def _in_whole_steps(bias: Array, steps: Array, codes: Array) -> Array:
+    """So that it can start the integer sums. One code of an input moves those by many steps.
+
+    That is not so where all weights are zero, and the bias is the whole result.
+    """
+    has_weights = codes.reshape(len(codes), -1).any(1).reshape(steps.shape)
+    return np.where(has_weights, np.rint(bias / steps) * steps, bias)
 
 
 def _by_row(g: GraphBuilder, x: Term) -> Coded:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensmith.core import functions
 from tensmith.core.dtypes import (
     BYTES,
     FLOAT32,
@@ -70,6 +71,7 @@ class Attention(Op):
     """
 
     scale: float
+    rounds: bool = False  # the operands of both products to bfloat16, though no sum
 
     def infer(self, *operands: TensorType) -> TensorType:
         queries, keys, values, *bias = operands
@@ -79,6 +81,7 @@ class Attention(Op):
             "the leading axes must agree",
         )
         require(queries.shape[-1] == keys.shape[-1], "queries and keys must be equally wide")
+        require(not self.rounds or keys.shape[-1] % 2 == 0, "rounded keys must fill their words")
         require(keys.shape[-2] == values.shape[-2], "each key needs a value")
         scores = (*queries.shape[:-1], keys.shape[-2])
         require(
@@ -88,11 +91,16 @@ class Attention(Op):
         return TensorType(queries.dtype, (*queries.shape[:-1], values.shape[-1]))
 
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
-        queries, keys, values, *bias = (operand.astype(FLOAT64) for operand in operands)
-        scores = self.scale * queries @ keys.swapaxes(-1, -2) + sum(bias)
+        def factor(x: Array) -> Array:
+            return exactly(functions.apply("to_bf16", [x.astype(FLOAT32)]) if self.rounds else x)
+
+        queries, keys, values = map(factor, operands[:3])
+        scores = self.scale * queries @ keys.swapaxes(-1, -2) + sum(operands[3:])
         weights = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(FLOAT64).min))
         sums = weights.sum(-1, keepdims=True)
-        return np.asarray(weights @ values / np.where(sums == 0, 1, sums), operands[0].dtype)
+        return np.asarray(
+            factor(weights) @ values / np.where(sums == 0, 1, sums), operands[0].dtype
+        )
 
     def flops(self, result: TensorType, *operands: TensorType) -> Size:
         queries, keys, values = (operand.shape for operand in operands[:3])

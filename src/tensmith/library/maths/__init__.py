@@ -6,7 +6,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tensmith.core.dtypes import FLOAT32, INT32, NARROW_FLOATS, DType, Number, unsigned
+from tensmith.core.dtypes import FLOAT32, INT32, NARROW_FLOATS, UINT8, DType, Number, unsigned
 from tensmith.core.terms import Term
 from tensmith.kernel.builder import KernelBuilder
 from tensmith.kernel.ir import Register
@@ -22,6 +22,7 @@ _EXPANSIONS: dict[str, Callable[..., Term]] = {
     "floor": exact.floor,
     "quotient": exact.quotient,
     "remainder": exact.remainder,
+    "to_bf16": narrow.to_bf16,
     "sign_bit": exact.sign_bit,
     "exp": exponential.exp,
     "log": exponential.log,
@@ -69,8 +70,11 @@ def to_word(k: KernelBuilder, values: Sequence[Register]) -> Register:
     """Narrow numbers side by side in an int32, the first one lowest."""
     word = term(k, k.immediate(0, INT32))
     for number, value in enumerate(values):
-        bits = term(k, k.bitcast(value, unsigned(value.dtype))).to(INT32)
-        word = word | bits << 8 * number * value.dtype.itemsize
+        bits, insertion = term(k, k.bitcast(value, unsigned(value.dtype))), f"with_byte_{number}"
+        if value.vector and bits.dtype == UINT8 and insertion in k.machine.extras:
+            word = word.call(insertion, bits)
+        else:
+            word = word | bits.to(INT32) << 8 * number * value.dtype.itemsize
     result: Register = word.value
     return result
 
@@ -82,4 +86,19 @@ def exp_of_nonpositive(k: KernelBuilder, x: Register) -> Register:
 
 def across(k: KernelBuilder, function: str, x: Register) -> Register:
     result: Register = exact.across(k, function, term(k, x)).value
+    return result
+
+
+def transpose(k: KernelBuilder, rows: Sequence[Register]) -> list[Register]:
+    """Of a square of vectors. Each round swaps the corners of ever larger squares within it."""
+    result, lanes, side = list(rows), range(len(rows)), 1
+    if not rows[0].vector:  # Along an axis of extent 1 there is no lane.
+        result = [k.variable(row, vector=True) for row in rows]
+    while side < len(rows):
+        upper = [lane + (len(rows) - side) * bool(lane & side) for lane in lanes]
+        for top in (row for row in lanes if not row & side):
+            pair = result[top], result[top + side]
+            result[top] = k.shuffle(*pair, upper)
+            result[top + side] = k.shuffle(*pair, (lane + side for lane in upper))
+        side *= 2
     return result

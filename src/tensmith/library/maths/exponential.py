@@ -76,7 +76,7 @@ def _reduce_exp(k: KernelBuilder, x: Term) -> tuple[Term, Term, Term]:
 
 def _scaled(k: KernelBuilder, mantissa: Term, n: Term, biased: Term) -> Term:
     form, dtype = FORMATS[n.dtype], n.dtype
-    if k.machine.scales and dtype == FLOAT32 and n.value.vector:
+    if "scale" in k.machine.extras and dtype == FLOAT32 and n.value.vector:
         return mantissa.call("scale", n)
     # Two factors, so that each is a normal number when the result overflows or is subnormal.
     room = 2 * (form.bias + 1)

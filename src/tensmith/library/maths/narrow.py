@@ -81,6 +81,12 @@ def narrow(k: KernelBuilder, x: Term, dtype: DType) -> Term:
     return reinterpret(k, result.to(form.integer), dtype)
 
 
+def to_bf16(k: KernelBuilder, x: Term) -> Term:
+    if x.value.vector and "to_bf16" in k.machine.extras:
+        return x.like(k.apply("to_bf16", x.value))
+    return narrow(k, (abs(x) < float(np.finfo(FLOAT32).tiny)).pick(x * 0, x), BFLOAT16)
+
+
 def _shift_rounding(bits: Term, count: int) -> Term:
     return bits + ((1 << count - 1) - 1) + ((bits >> count) & 1) >> count
 

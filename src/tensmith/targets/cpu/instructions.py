@@ -98,9 +98,30 @@ _X86_BYTES = {
     **_for_gcc("to_i32_i8v", '__asm__("vpmovsxbd %1, %0" : "=v"(y) : "vm"(x))'),
 }
 
+
+def _with_byte(number: int) -> dict[str, str]:
+    """The load puts all 16 bytes into each quarter, and there a masked shuffle picks four."""
+    name, mask = f"with_byte_{number}_u8v", 0x1111111111111111 << number
+    return {
+        name: (
+            f"INLINE i32v {name}(i32v word, u8v x) {{\n"
+            "  typedef int four __attribute__((vector_size(16)));\n#ifdef __clang__\n"
+            f"  const i32v all = __builtin_shufflevector((four)x, (four)x{', 0, 1, 2, 3' * 4});\n"
+            "#else\n"
+            "  const i32v all = __builtin_ia32_broadcasti32x4_512((four)x, word, -1);\n#endif\n"
+            '  __asm__("vpshufb %2, %1, %0%{%3%}" : "+v"(word)\n'
+            f'          : "v"(all), "v"(LANES * 0x01010101), "Yk"({mask:#x}ull));\n'
+            "  return word;\n}"
+        )
+    }
+
+
 AVX512 = {
     **_x86("__builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4)"),
     **_X86_BYTES,
+    **_with_byte(1),
+    **_with_byte(2),
+    **_with_byte(3),
     "scale_f32v": _assembly("scale_f32v", "x n", "vscalefps %2, %1, %0", "v"),
     **_for_gcc("to_u8_i32v", '__asm__("vpmovdb %1, %0" : "=vm"(y) : "v"(x))'),
     **_for_gcc("to_i8_i32v", '__asm__("vpmovdb %1, %0" : "=vm"(y) : "v"(x))'),
@@ -135,7 +156,13 @@ AVX512 = {
     ),
 }
 AVX512_VNNI = _dot("dot_u8", "vpdpbusd %[b], %[a], %[c]", "v")
-AVX512_BF16 = _dot("dot_bf16", "vdpbf16ps %[b], %[a], %[c]", "v", "f32v")
+AVX512_BF16 = {
+    **_dot("dot_bf16", "vdpbf16ps %[b], %[a], %[c]", "v", "f32v"),
+    "to_bf16_f32v": (
+        "INLINE i16v to_bf16_f32v(f32v x) {\n"
+        '  i16v y;\n  __asm__("vcvtneps2bf16 %1, %0" : "=v"(y) : "v"(x));\n  return y;\n}'
+    ),
+}
 
 AVX2 = {
     **_x86("__builtin_ia32_vfmaddps256(a, b, c)"),

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from tensmith.core.dtypes import INT8, UINT8, DType
-from tensmith.core.machine import Machine
+from tensmith.core.machine import EXTRAS, Machine
 from tensmith.errors import TensmithError
 from tensmith.kernel import ir
 from tensmith.runtime import host
@@ -57,11 +57,9 @@ class Isa:
         return fits and host.features().issuperset(self.features)
 
     def machine(self, threads: int) -> Machine:
-        sizes, scales = (
-            (self.lanes, self.registers, self.cache_bytes),
-            "scale_f32v" in self.instructions,
-        )
-        return Machine(*sizes, threads, self.dots, self.codes, scales)
+        extras = frozenset(name.rpartition("_")[0] for name in self.instructions) & set(EXTRAS)
+        sizes = self.lanes, self.registers, self.cache_bytes
+        return Machine(*sizes, threads, self.dots, self.codes, extras)
 
 
 AVX512 = Isa(
