@@ -137,3 +137,19 @@ def region_of(array: Any, dtype: DType, is_written: bool) -> Region:
             raise TensmithError("has a negative stride: pass a copy")
         length += (extent - 1) * step
     return Region(address, dtype, shape, strides, length)
+
+
+def reached(written: Sequence[int], starts: Sequence[int], spans: Sequence[int]) -> set[int]:
+    """The arrays whose elements a store may change."""
+    return {
+        other
+        for own in written
+        for other, start in enumerate(starts)
+        if other == own or -spans[other] < start - starts[own] < spans[own]
+    }
+
+
+def mark_changed(arrays: Sequence[Any], written: Sequence[int]) -> None:
+    """So that autograd, and a compiled model whose weights these are, can tell."""
+    if tensors := [arrays[n] for n in written if not isinstance(arrays[n], np.ndarray)]:
+        sys.modules["torch"].autograd.graph.increment_version(tensors)

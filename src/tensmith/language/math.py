@@ -6,7 +6,9 @@ from typing import Any
 
 from tensmith.core.dtypes import BOOL, working
 from tensmith.core.terms import Term
+from tensmith.graph import formulas
 from tensmith.graph.ir import Node
+from tensmith.language import grids
 from tensmith.language.dtypes import Mistake, is_float
 from tensmith.language.primitive import Primitive
 from tensmith.language.values import Pointer, TileBuilder, describe
@@ -24,13 +26,11 @@ def _of_floats(name: str, formula: Callable[[Term], Term] | None = None) -> Prim
     return Primitive(rule)
 
 
-cos, erf, exp, floor, log, sin, sqrt = map(
-    _of_floats, ("cos", "erf", "exp", "floor", "log", "sin", "sqrt")
-)
-ceil = _of_floats("ceil", lambda x: -(-x).call("floor"))
-exp2, log2 = _of_floats("exp2"), _of_floats("log2")
+exp, exp2, log, log2 = map(_of_floats, ("exp", "exp2", "log", "log2"))
+cos, erf, floor, sin, sqrt = map(_of_floats, ("cos", "erf", "floor", "sin", "sqrt"))
+ceil = _of_floats("ceil", formulas.ceil)
 rsqrt = _of_floats("rsqrt", lambda x: 1 / x.call("sqrt"))
-sigmoid = _of_floats("sigmoid", lambda x: 1 / (1 + (-x).call("exp")))
+sigmoid = _of_floats("sigmoid", formulas.sigmoid)
 
 
 @Primitive
@@ -79,5 +79,5 @@ def where(b: TileBuilder, condition: Any, x: Any, y: Any) -> Any:
 @Primitive
 def cdiv(b: TileBuilder, x: Any, div: Any) -> Any:
     if isinstance(x, int) and isinstance(div, int):
-        return (x + div - 1) // div
+        return grids.cdiv(x, div)
     return b.compute("quotient", b.compute("subtract", b.compute("add", x, div), 1), div)

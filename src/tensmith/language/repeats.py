@@ -4,19 +4,65 @@ Reading a launch's arguments afresh takes as long as a kernel that moves a megab
 """
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensmith.language.arguments import torch_type
 from tensmith.language.dtypes import ElementType
-from tensmith.language.source import Function
-from tensmith.runtime.executable import Executable
-from tensmith.runtime.memory import address_of
+from tensmith.language.grids import extents_of
+from tensmith.language.source import Function, Source
+from tensmith.language.variant import Prepared, is_interpreting
+
+_MOST_KEPT = 256
 
 
-def outline(values: Sequence[Any]) -> list[Hashable] | None:
-    """All of some arguments but those addresses, if they are ordinary ones for the CPU."""
+class _Repeat(NamedTuple):
+    prepared: Prepared
+    places: Sequence[int]  # of the arrays, among the arguments as they were given
+    names: Sequence[str]  # of those arguments
+    defaults: dict[str, Any]  # the others
+
+
+class Repeats:
+    """Those of one kernel. `args` and `kwargs` are a launch's, as the user gave them."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._kept: dict[Hashable, _Repeat] = {}
+
+    def run(self, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Whether this launch could be made as an earlier one was."""
+        values, torch = (*args, *kwargs.values()), sys.modules.get("torch")
+        repeat = self._kept.get(_outline(values, kwargs))
+        if repeat is None or is_interpreting() or (torch and torch.compiler.is_exporting()):
+            return False
+        prepared, places, names, defaults = repeat
+        named = defaults | dict(zip(names, values, strict=True)) if callable(grid) else {}
+        extents = extents_of(self._source.name, grid, named, torch_type("SymInt"))
+        return all(extents) and prepared.run(extents, [values[place] for place in places])
+
+    def remember(
+        self,
+        prepared: Prepared,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        named: Mapping[str, Any],
+        arrays: Sequence[Any],
+    ) -> None:
+        """Only if each of the arrays was given, and only once. `named` includes the defaults."""
+        values, names = (*args, *kwargs.values()), [*self._source.parameters[: len(args)], *kwargs]
+        places = [[n for n, x in enumerate(values) if x is array] for array in arrays]
+        if (key := _outline(values, kwargs)) and all(len(found) == 1 for found in places):
+            if len(self._kept) >= _MOST_KEPT:
+                self._kept.clear()
+            defaults = {name: x for name, x in named.items() if name not in names}
+            self._kept[key] = _Repeat(prepared, [place for (place,) in places], names, defaults)
+
+
+def _outline(values: Sequence[Any], keywords: Mapping[str, Any]) -> Hashable:
+    """All of some arguments but those addresses, or None unless they are ordinary for the CPU."""
     torch, result = sys.modules.get("torch"), list[Hashable]()
     for x in values:
         kind = type(x)
@@ -34,41 +80,4 @@ def outline(values: Sequence[Any]) -> list[Hashable] | None:
             result.append(x)
         else:
             return None
-    return result
-
-
-class Prepared(NamedTuple):
-    """For arrays that share no memory with one that the kernel writes to."""
-
-    executable: Executable
-    written: Sequence[int]
-    spans: Sequence[int]  # of each array, in bytes
-    sizes: tuple[int, ...]  # after the grid
-
-    def run(self, grid: Sequence[int], arrays: Sequence[Any]) -> bool:
-        """Whether they do not, and so it has run."""
-        try:
-            starts = [address_of(x) if type(x) is np.ndarray else x.data_ptr() for x in arrays]
-        except RuntimeError:  # which the long way explains
-            return False
-        if len(reached(self.written, starts, self.spans)) > len(self.written):
-            return False
-        mark_changed(arrays, self.written)
-        self.executable.run_in_place(starts, (*grid, *self.sizes))
-        return True
-
-
-def reached(written: Sequence[int], starts: Sequence[int], spans: Sequence[int]) -> set[int]:
-    """The arrays whose elements a store may change."""
-    return {
-        other
-        for own in written
-        for other, start in enumerate(starts)
-        if other == own or -spans[other] < start - starts[own] < spans[own]
-    }
-
-
-def mark_changed(arrays: Sequence[Any], written: Sequence[int]) -> None:
-    """So that autograd, and a compiled model whose weights these are, can tell."""
-    if tensors := [arrays[n] for n in written if not isinstance(arrays[n], np.ndarray)]:
-        sys.modules["torch"].autograd.graph.increment_version(tensors)
+    return *result, tuple(keywords)

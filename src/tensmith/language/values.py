@@ -151,9 +151,9 @@ class TileBuilder(GraphBuilder):
         dtype = FLOAT32 if divides and dtype in NARROW_FLOATS else dtype
         return [self.tile(x, dtype) for x in operands]
 
-    def compute(self, function: str, *operands: Any, divides: bool = False) -> Node:
+    def compute(self, function: str, *operands: Any) -> Node:
         """A function of `core.functions`, with its result rounded to the operands' type."""
-        nodes = self.promoted(*operands, divides=divides)
+        nodes = self.promoted(*operands)
         self.common_shape(nodes)
         dtype = nodes[0].dtype
         result = self.apply(function, *(self.cast(x, working(dtype)) for x in nodes))

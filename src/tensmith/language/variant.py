@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,12 +13,36 @@ from tensmith import hooks, instruments, pipeline
 from tensmith.errors import TensmithError
 from tensmith.extras import require
 from tensmith.graph.ops.launch import TritonLaunch, decoded, interpret_tiles
-from tensmith.language.arguments import Region, region_of
-from tensmith.language.repeats import Prepared, mark_changed, reached
+from tensmith.language.arguments import Region, mark_changed, reached, region_of
 from tensmith.language.source import Source
-from tensmith.language.translation import ArrayKind, Kind, NumberKind, translate
+from tensmith.language.translation import ArrayKind, Kind, NumberKind, Translation, translate
 from tensmith.runtime.executable import Executable
+from tensmith.runtime.memory import address_of
 from tensmith.runtime.observing import unobserved
+
+
+class Prepared(NamedTuple):
+    """A launch on the CPU that can be made again, on other arrays of the same layout."""
+
+    translation: Translation
+    executable: Executable
+    spans: Sequence[int]  # of each array, in bytes
+    sizes: tuple[int, ...]  # after the grid
+
+    def run(self, grid: Sequence[int], arrays: Sequence[Any]) -> bool:
+        """Whether it has run. It does not if another array overlaps one that it writes to."""
+        if not self.translation.is_current():
+            return False
+        try:
+            starts = [address_of(x) if type(x) is np.ndarray else x.data_ptr() for x in arrays]
+        except RuntimeError:  # which the long way explains
+            return False
+        written = self.translation.program.written
+        if len(reached(written, starts, self.spans)) > len(written):
+            return False
+        mark_changed(arrays, written)
+        self.executable.run_in_place(starts, (*grid, *self.sizes))
+        return True
 
 
 class Variant:
@@ -77,7 +101,7 @@ class Variant:
                 self._executables[changing] = Executable(pipeline.build_kernel(program, changing))
         executable, sizes = self._executables[changing], (*(x.length for x in regions), *numbers)
         executable.run_in_place(starts, (*grid, *sizes))
-        return Prepared(executable, program.written, spans, sizes) if all(spans) else None
+        return Prepared(self.translation, executable, spans, sizes) if all(spans) else None
 
     def _regions(self, arrays: Sequence[Any]) -> list[Region]:
         program, regions = self.program, list[Region]()
