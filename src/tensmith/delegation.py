@@ -45,15 +45,23 @@ def check_delegable(graph: Graph) -> None:
         raise TensmithError("\n".join([f"{count} cannot be written for an NPU", *lines]))
 
 
+class NpuLayers(Layers):
+    """With a graph's operations. Calibration watches every tensor that a region could hold."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.operations = recognise(graph)
+        ends = (x for op in self.operations if op.kind for x in (*op.reads, op.result))
+        super().__init__(graph, dict.fromkeys(x for x in ends if x.dtype == FLOAT32))
+
+
 def layers_for_npu(graph: Graph) -> Layers:
-    """With every tensor that a region could hold, for calibration to watch."""
-    ends = (x for op in recognise(graph) if op.kind for x in (*op.reads, op.result))
-    return Layers(graph, dict.fromkeys(x for x in ends if x.dtype == FLOAT32))
+    return NpuLayers(graph)
 
 
 def delegate(layers: Layers, recipe: Recipe, npu: Npu, coded_ends: Mapping[int, str]) -> Delegated:
     """`coded_ends` names the inputs and outputs that are to be int8, by their position."""
-    graph, operations = layers.graph, recognise(layers.graph)
+    assert isinstance(layers, NpuLayers)
+    graph, operations = layers.graph, layers.operations
     seen = dict(_seen(layers, recipe))
     barred = dict(delicate(operations, graph.outputs))
     barred |= {op: reason for op in operations if (reason := _bar(op, recipe, seen))}

@@ -10,6 +10,7 @@ import numpy as np
 from tensmith import pipeline
 from tensmith.core.dtypes import FLOAT64, Array
 from tensmith.core.symbolic import typical
+from tensmith.delegation import NpuLayers
 from tensmith.graph.interpreter import interpret
 from tensmith.graph.ir import Node, Resolve
 from tensmith.interface.batches import Sample
@@ -18,7 +19,7 @@ from tensmith.interface.evaluation import by_pytorch
 from tensmith.options import Options
 from tensmith.quant.quantise import precision_of
 from tensmith.quant.recipe import Recipe
-from tensmith.targets.npu.operations import MOVES, recognise
+from tensmith.targets.npu.operations import MOVES
 
 LARGE_ERROR = 0.2
 _RANKED_ON = 2  # samples; each costs a run of the model for every module
@@ -83,18 +84,12 @@ class Tally:
 class Trials:
     """Tries recipes on some samples. `outputs` is how many of the graph's the caller sees."""
 
+    _halfway: str | None = "bf16"  # what a module is widened to before float32
+
     def __init__(
         self, graphs: Graphs, samples: Sequence[Sample], outputs: int, options: Options
     ) -> None:
         self.graphs, self.samples, self.outputs, self.options = graphs, samples, outputs, options
-        self._costs = Counter[str]()
-        for layer in () if options.npu else graphs.own.all:
-            self._costs[layer.module] += layer.cost
-        for op in (
-            recognise(graphs.own.graph) if options.npu else ()
-        ):  # It narrows more than layers.
-            if op.kind and op.kind not in MOVES:
-                self._costs[op.origins[0].module] += sum(typical(node.flops) for node in op.nodes)
         self._references = [self._run(sample, Recipe()) for sample in samples]
 
     def error(
@@ -125,26 +120,47 @@ class Trials:
     def narrow_modules(self, recipe: Recipe) -> dict[str, str]:
         layers = self.graphs.own
         chosen = ((layer.module, precision_of(layer, layers, recipe)) for layer in layers.all)
-        if self.options.npu:
-            chosen = ((module, recipe.precision_of(module)) for module in self._costs)
         return {module: precision for module, precision in chosen if precision != "fp32"}
 
     def ladder(self, recipe: Recipe) -> list[Recipe]:
         """Ever dearer recipes. Each also widens the module that does most damage for its cost."""
-        costs = self._costs
+        costs, halfway = self._costs(), self._halfway
         damages = sorted(self.damages(recipe), key=lambda x: -(x.error**2) / (costs[x.module] or 1))
-        steps = [
-            (x.module, "bf16") for x in damages if x.precision != "bf16" and not self.options.npu
-        ]
+        steps = [(x.module, halfway) for x in damages if halfway and x.precision != halfway]
         steps += [(x.module, "fp32") for x in damages]
         recipes = (replace(recipe, exceptions=dict(steps[:count])) for count in range(len(steps)))
         return [x for x in recipes if self.narrow_modules(x)]
+
+    def _costs(self) -> Counter[str]:
+        """Of each module that can be narrowed."""
+        costs = Counter[str]()
+        for layer in self.graphs.own.all:
+            costs[layer.module] += layer.cost
+        return costs
 
     def _run(self, sample: Sample, recipe: Recipe) -> list[Array]:
         layers, arrays = self.graphs.find(sample)
         graph = pipeline.narrow(layers, recipe, self.options)
         with blaming(sample):
             return interpret(graph, arrays, by_pytorch)[: self.outputs]
+
+
+class NpuTrials(Trials):
+    """An NPU narrows more than layers, and what it does not take stays in float32."""
+
+    _halfway = None
+
+    def narrow_modules(self, recipe: Recipe) -> dict[str, str]:
+        chosen = ((module, recipe.precision_of(module)) for module in self._costs())
+        return {module: precision for module, precision in chosen if precision != "fp32"}
+
+    def _costs(self) -> Counter[str]:
+        layers, costs = self.graphs.own, Counter[str]()
+        assert isinstance(layers, NpuLayers)
+        for op in layers.operations:
+            if op.kind and op.kind not in MOVES:
+                costs[op.origins[0].module] += sum(typical(node.flops) for node in op.nodes)
+        return costs
 
 
 class _Memory:

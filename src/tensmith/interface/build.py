@@ -26,7 +26,7 @@ from tensmith.frontend.sizes import LARGEST_EXTENT, Range
 from tensmith.frontend.trees import flatten
 from tensmith.frontend.user_passes import apply_passes
 from tensmith.graph.ir import Graph
-from tensmith.interface.accuracy import LARGE_ERROR, Report, Trials
+from tensmith.interface.accuracy import LARGE_ERROR, NpuTrials, Report, Trials
 from tensmith.interface.batches import Sample, check_data, samples_of
 from tensmith.interface.calibration import Graphs
 from tensmith.interface.comparison import disagreement
@@ -171,13 +171,10 @@ class Build:
         elif not (self.calibration and self.calibration.held_out):
             raise TensmithError("no calibration data was held out: pass some batches to report()")
         graphs = self._graphs(self._float_graph())
-        held_out = self.calibration.held_out if self.calibration else ()
-        trials = self._trials(
-            graphs,
-            held_out
-            if data is None
-            else list(graphs.in_turn(samples_of(data, self.call, "report"))),
-        )
+        samples = self.calibration.held_out if self.calibration else ()
+        if data is not None:
+            samples = list(graphs.in_turn(samples_of(data, self.call, "report")))
+        trials = self._trials(graphs, samples)
         error = trials.error(self.recipe, self._runner.run)
         return Report(error, len(trials.samples), tuple(trials.damages(self.recipe)))
 
@@ -194,28 +191,35 @@ class Build:
                 recipe, Executable(build(recipe).artifact, self.options.threads).run
             )
 
-        if tuner.recipe.precision != "fp32":
-            graphs = self._graphs(graph)
-            tuner.calibrate(graphs, self.call)
-            if tuner.calibration and not tuner.is_settled:
-                trials = self._trials(graphs, tuner.calibration.held_out)
-                tuner.meet_max_error(trials, real_error)
-            if not self.options.npu:
-                tuner.warn_if_idle(graphs.own)
+        if tuner.recipe.precision == "fp32":
+            return build(tuner.recipe)
+        graphs = self._graphs(graph)
+        tuner.calibrate(graphs, self.call)
+        if tuner.calibration and not tuner.is_settled:
+            trials = self._trials(graphs, tuner.calibration.held_out)
+            tuner.meet_max_error(trials, real_error)
         built = attempts[0] if attempts else build(tuner.recipe)
-        if self.options.npu and tuner.calibration and tuner.max_error is None:
-            trials = self._trials(graphs, tuner.calibration.held_out or tuner.calibration.last)
-            error = trials.error(tuner.recipe, Executable(built.artifact, self.options.threads).run)
-            if not error <= LARGE_ERROR:
-                warn_caller(
-                    f"With the NPU's one scale for each tensor, the error is {error:.2g} on "
-                    "calibration data. Set max_error to leave the worst modules on the CPU."
-                )
+        if self.options.npu:
+            self._warn_if_coarse(graphs, built)
+        else:
+            tuner.warn_if_idle(graphs.own)
         return built
 
+    def _warn_if_coarse(self, graphs: Graphs, built: pipeline.Built) -> None:
+        tuner = self.tuner
+        if tuner.calibration is None or tuner.max_error is not None:
+            return
+        trials = self._trials(graphs, tuner.calibration.held_out or tuner.calibration.last)
+        error = trials.error(tuner.recipe, Executable(built.artifact, self.options.threads).run)
+        if not error <= LARGE_ERROR:
+            warn_caller(
+                f"With the NPU's one scale for each tensor, the error is {error:.2g} on "
+                "calibration data. Set max_error to leave the worst modules on the CPU."
+            )
+
     def _trials(self, graphs: Graphs, samples: Sequence[Sample]) -> Trials:
-        boundary = self.capture.boundary
-        return Trials(graphs, samples, len(boundary.outputs) - len(boundary.updates), self.options)
+        boundary, kind = self.capture.boundary, NpuTrials if self.options.npu else Trials
+        return kind(graphs, samples, len(boundary.outputs) - len(boundary.updates), self.options)
 
     def _graphs(self, graph: Graph) -> Graphs:
         return Graphs(pipeline.layers_of(graph, self.options), self.capture.boundary, self._trace)
