@@ -17,23 +17,22 @@ from tensmith.dumping import Dump
 from tensmith.errors import TensmithError
 from tensmith.frontend import internals
 from tensmith.frontend.calls import Call
-from tensmith.frontend.capture import Boundary, capture_model, capture_program
+from tensmith.frontend.capture import capture_model, capture_program
 from tensmith.frontend.dtypes import to_addresses, to_array, to_tensor
 from tensmith.frontend.dynamic import Axes, Axis
 from tensmith.frontend.importer import CannotCompile, import_graph
 from tensmith.frontend.partition import Part, partition
 from tensmith.frontend.sizes import LARGEST_EXTENT, Range
-from tensmith.frontend.trees import flatten
 from tensmith.frontend.user_passes import apply_passes
 from tensmith.graph.ir import Graph
 from tensmith.interface.accuracy import LARGE_ERROR, NpuTrials, Report, Trials
 from tensmith.interface.batches import Sample, check_data, samples_of
 from tensmith.interface.calibration import Graphs
-from tensmith.interface.comparison import disagreement
-from tensmith.interface.effects import overwrite, undone
+from tensmith.interface.effects import overwrite
 from tensmith.interface.fallback import Mixture
 from tensmith.interface.gpu import build_for_gpu, list_for_gpu
 from tensmith.interface.precision import Tuner
+from tensmith.interface.probing import Shapes, differing_sizes, run_in_pytorch
 from tensmith.interface.remarks import warn_caller
 from tensmith.options import Options
 from tensmith.quant.layers import Layers
@@ -48,8 +47,6 @@ from tensmith.tuning import tune_tiles
 
 if TYPE_CHECKING:
     from tensmith.targets.gpu.running import GpuExecutable
-
-Shapes = tuple[torch.Size, ...]
 
 
 class Build:
@@ -83,12 +80,12 @@ class Build:
         if options.tune:
             self._tune(call.tensors)
         if axes and not isinstance(model, ExportedProgram):
-            lowest = self.capture.sizes.lowest()
             # Passes and precision change results on purpose, so then the trace is what is compared.
             # So it is for a GPU, which may not be there.
             is_exact = not options.passes and options.recipe.is_exact and not options.gpu
-            compute = self._compute if is_exact else functools.partial(_interpret, traced.boundary)
-            self.distrusted = [at for at in lowest if self._differs(compute, model, call, at)]
+            as_traced = functools.partial(run_in_pytorch, traced.boundary)
+            compute = self._compute if is_exact else as_traced
+            self.distrusted = differing_sizes(self.capture, model, call, self._serves, compute)
             if self.distrusted:
                 self.pack()
 
@@ -299,6 +296,9 @@ class Build:
         with internals.unseen_by_modes():  # The steps stand for the operators that they call.
             return runner.run(tensors, sizes)
 
+    def _serves(self, shapes: Shapes) -> bool:
+        return self.sizes_for(shapes) is not None
+
     def _sizes_for(self, shapes: Shapes) -> dict[Symbol, int] | None:
         """The value of each dimension, if this build serves arguments of these shapes."""
         sizes = self.capture.sizes
@@ -323,56 +323,3 @@ class Build:
                     f"the model uses as_strided, whose result depends on how {name!r} lies in "
                     "memory: pass a contiguous copy of it"
                 )
-
-    def _differs(
-        self,
-        compute: Callable[[Sequence[Tensor]], list[Tensor]],
-        model: Callable[..., Any],
-        call: Call,
-        sizes: Mapping[Symbol, int],
-    ) -> bool:
-        """Whether eager gives other results than `compute` at these sizes, or none."""
-        boundary = self.capture.boundary
-        expected = self.capture.sizes.input_shapes[: len(call.tensors)]
-        shapes = tuple(torch.Size(evaluate(n, sizes) for n in shape) for shape in expected)
-        if any(n < 0 for shape in shapes for n in shape) or self.sizes_for(shapes) is None:
-            return False
-        tensors = [x.to(call.device) for x in map(_probe, call.tensors, shapes)]
-        references: list[Tensor] = []
-        with (
-            undone(self.capture.watch.modules, boundary.state) as state,
-            torch.no_grad(),
-            torch.autocast(call.device.type, enabled=False),
-        ):
-            random_state = torch.get_rng_state()
-            try:
-                results = compute([*tensors, *boundary.state])
-                torch.set_rng_state(random_state)
-                args, kwargs = call.unpack(call.arguments.build(iter(tensors)))
-                structure = flatten(model(*args, **kwargs), references, "result")
-            except Exception:
-                return True
-            references += [[*tensors, *state()][number] for number in boundary.updates]
-            return structure != self.capture.results or bool(disagreement(results, references))
-
-
-def _interpret(boundary: Boundary, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Runs a captured graph in PyTorch."""
-    given: dict[Any, Any] = {node: value for node, (_, value) in boundary.weights.items()}
-    given |= {node: tensor for (_, node), tensor in zip(boundary.inputs, tensors, strict=True)}
-    results = boundary.module(*map(given.get, boundary.module.graph.find_nodes(op="placeholder")))
-    return [results[place].clone() for place in boundary.output_places]
-
-
-def _probe(example: Tensor, shape: torch.Size) -> Tensor:
-    """The example cut or repeated to a shape. Noise keeps zeros from hiding a difference."""
-    if example.is_meta or not example.numel():
-        example = torch.zeros(shape, dtype=example.dtype, device="cpu")
-    probe = example.detach().cpu()
-    for axis, extent in enumerate(shape):
-        places = torch.arange(extent, device="cpu") % max(1, probe.shape[axis])
-        probe = probe.index_select(axis, places)
-    if probe.is_floating_point() and probe.numel() and probe.min() == probe.max():
-        noise = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu")
-        probe = probe + noise.to(probe.dtype)
-    return probe.clone(memory_format=torch.contiguous_format)
