@@ -119,7 +119,7 @@ class Build:
         else:
             (self._pack_for_gpu if self.options.gpu else self._pack_for_cpu)(graph, dump)
             graphs = [graph]
-        list_for_gpu(graphs, self.options, capture.device)
+        list_for_gpu(graphs, self.options)
         needed = [
             *capture.sizes.conditions(self.distrusted),
             *(c for g in graphs for c in g.conditions),

@@ -14,6 +14,7 @@ from tensmith.extras import require
 from tensmith.graph.ir import Graph
 from tensmith.options import Options
 from tensmith.targets.choice import check_for_gpu
+from tensmith.targets.gpu.module import Module
 
 if TYPE_CHECKING:
     from tensmith.targets.gpu.running import GpuExecutable
@@ -40,30 +41,33 @@ def build_for_gpu(
 ) -> "GpuExecutable":
     from tensmith.targets.gpu.running import GpuExecutable
 
-    return GpuExecutable(offloading.build(graph, options, dump), device)
+    module = offloading.build(graph, options, dump)
+    if listing := instruments.listing():
+        _list_accesses(module, listing, listing.gpu or _name_of(device))
+    return GpuExecutable(module, device)
 
 
-def list_for_gpu(graphs: Sequence[Graph], options: Options, device: torch.device) -> None:
-    """Gives a listing of accesses what Triton makes of a model, if that is what it is after."""
+def list_for_gpu(graphs: Sequence[Graph], options: Options) -> None:
+    """For a listing that asks what a GPU would do with a model that is built for something else."""
     listing = instruments.listing()
-    if listing is None or not (listing.gpu or options.gpu):
-        return
+    if listing and listing.gpu and not options.gpu:
+        for graph in graphs:
+            _list_accesses(offloading.build(graph, options, Dump(None)), listing, listing.gpu)
+
+
+def _list_accesses(module: Module, listing: instruments.Listing, target: str) -> None:
     from tensmith.targets.gpu.accesses import sites_for, sites_of
     from tensmith.targets.gpu.loading import example_arguments, load
     from tensmith.targets.gpu.without_gpu import compile_for
 
-    target = listing.gpu or _name_of(device)
-    for module in (offloading.build(graph, options, Dump(None)) for graph in graphs):
-        kernels = load(module)
-        for x in module.launches:
-            compiled = compile_for(
-                kernels[x.kernel], example_arguments(x.arguments), x.options, target
-            )
-            listing.add([module.steps[x.step].label(x.step)], sites_of(compiled, x.origins))
-        for op in module.user_launches.values():
-            numbers = list(map(typical, op.numbers))
-            with op.kernel.in_triton(example_arguments(op.types), numbers) as launch:
-                listing.add([op.program.name], sites_for(*launch, target))
+    kernels = load(module)
+    for x in module.launches:
+        compiled = compile_for(kernels[x.kernel], example_arguments(x.arguments), x.options, target)
+        listing.add([module.steps[x.step].label(x.step)], sites_of(compiled, x.origins))
+    for op in module.user_launches.values():
+        numbers = list(map(typical, op.numbers))
+        with op.kernel.in_triton(example_arguments(op.types), numbers) as launch:
+            listing.add([op.program.name], sites_for(*launch, target))
 
 
 def _name_of(device: torch.device) -> str:

@@ -2,11 +2,15 @@
 
 import itertools
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from tensmith.runtime.observing import Timing, Workload
 
 _CAPTURING = threading.Lock()  # PyTorch allows one capture at a time.
 
@@ -48,6 +52,7 @@ class Stopwatch:
     """Laps on the current stream, from its making on."""
 
     def __init__(self) -> None:
+        self._start = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
         self._events: list[Any] = []
         self.lap()
 
@@ -56,7 +61,8 @@ class Stopwatch:
         self._events.append(cuda.Event(enable_timing=True))
         self._events[-1].record()
 
-    def nanoseconds(self) -> list[int]:
-        """Of each lap. It waits for the last."""
+    def timing(self, workload: Workload) -> Timing:
+        """With a lap for each step. It waits for the last."""
         self._events[-1].synchronize()
-        return [round(1e6 * a.elapsed_time(b)) for a, b in itertools.pairwise(self._events)]
+        laps = [round(1e6 * a.elapsed_time(b)) for a, b in itertools.pairwise(self._events)]
+        return Timing(workload, np.array(laps, np.int64), self._start)

@@ -2,12 +2,10 @@
 
 import functools
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +13,7 @@ from tensmith.core.symbolic import Symbol, evaluate
 from tensmith.errors import TensmithError
 from tensmith.graph.ops.tiles import TileProgram
 from tensmith.runtime.manifest import Step
-from tensmith.runtime.observing import Cost, Observer, Timing, Workload, observers
+from tensmith.runtime.observing import Cost, Observer, Workload, observers
 from tensmith.targets.gpu.loading import interpreted_run, load, torch_type, upload
 from tensmith.targets.gpu.module import Module
 from tensmith.targets.gpu.replay import Replay, Stopwatch
@@ -87,9 +85,9 @@ class GpuExecutable:
             self._launch(self.names["run"], tensors, sizes)  # so that no step includes compiling
         workload = self._workloads.get(sizes) or self._add_workload(sizes)
         tensors = [self._dense(x) for x in tensors]
-        start, watch = time.clock_gettime_ns(time.CLOCK_MONOTONIC), Stopwatch()
+        watch = Stopwatch()
         outputs = self._launch(self.names["run"], tensors, sizes, watch.lap)
-        observer.record(Timing(workload, np.array(watch.nanoseconds(), np.int64), start))
+        observer.record(watch.timing(workload))
         return outputs
 
     def _launch(
@@ -137,7 +135,7 @@ def launch_alone(
         if not listeners or torch.cuda.is_current_stream_capturing():
             launch()
             return
-        start, watch = time.clock_gettime_ns(time.CLOCK_MONOTONIC), Stopwatch()
+        watch = Stopwatch()
         launch()
         watch.lap()
     step, cost = (
@@ -145,7 +143,7 @@ def launch_alone(
         Cost(0, sum(x.nbytes for x in arrays), 0, 32),
     )
     workload = Workload([step], [cost], 1, 0, torch.cuda.get_device_name(arrays[0].device))
-    listeners[0].record(Timing(workload, np.array(watch.nanoseconds(), np.int64), start))
+    listeners[0].record(watch.timing(workload))
 
 
 def is_gpu(device: torch.device) -> bool:

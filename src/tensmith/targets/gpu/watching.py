@@ -4,11 +4,17 @@ import contextvars
 from collections.abc import Callable
 from typing import Any
 
-from triton.runtime import Autotuner, JITFunction
+from triton.runtime import JITFunction
 from triton.runtime.interpreter import InterpretedFunction
 
 from tensmith.errors import TensmithError
-from tensmith.targets.gpu.without_gpu import FILE_PREFIX, compile_for, interpret, parse_target
+from tensmith.targets.gpu.without_gpu import (
+    FILE_PREFIX,
+    compile_for,
+    interpret,
+    parse_target,
+    skip_autotuning,
+)
 
 _is_inside = contextvars.ContextVar("is_inside", default=False)
 
@@ -49,7 +55,6 @@ def watch_launches(target: str | None, see: Callable[[str, Any], None]) -> None:
 
     if target:
         parse_target(target)
-        # Nothing can be timed, so a kernel that tunes itself takes its first configuration.
-        Autotuner._bench = lambda *args, **kwargs: [0.0] * 3
+        skip_autotuning()
     for kind in (JITFunction, InterpretedFunction):
         kind.run = watched(kind.run)

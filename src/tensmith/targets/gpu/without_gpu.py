@@ -22,7 +22,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.language.extra import libdevice
-from triton.runtime import interpreter
+from triton.runtime import Autotuner, interpreter
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
@@ -89,6 +89,11 @@ def interpret(fn: Any, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     """Does what `fn[grid](*args, **kwargs)` does, in Triton's interpreter."""
     with _interpreting():
         _interpreted(fn).run(*args, grid=grid, warmup=False, **kwargs)
+
+
+def skip_autotuning() -> None:
+    """Nothing can be timed, so a kernel that tunes itself takes its first configuration."""
+    Autotuner._bench = lambda *args, **kwargs: [0.0] * 3
 
 
 @contextmanager
