@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from tensmith.core.dtypes import FLOAT32
-from tensmith.core.origin import Problem, tabulate
+from tensmith.core.origin import Problem, refusal
 from tensmith.errors import TensmithError
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
@@ -41,8 +41,7 @@ def check_delegable(graph: Graph) -> None:
         if isinstance(x.op, ops.Control)
     ]
     if controls:
-        count, lines = tabulate(controls)
-        raise TensmithError("\n".join([f"{count} cannot be written for an NPU", *lines]))
+        raise refusal("{count} cannot be written for an NPU", controls)
 
 
 class NpuLayers(Layers):

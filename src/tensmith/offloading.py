@@ -4,10 +4,9 @@ from functools import partial
 
 from tensmith import pipeline
 from tensmith.core.dtypes import FLOAT8S, FLOATS
-from tensmith.core.origin import Origin, Problem, tabulate
+from tensmith.core.origin import Origin, Problem, refusal
 from tensmith.describe import format_plan
 from tensmith.dumping import Dump
-from tensmith.errors import TensmithError
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
 from tensmith.graph.ops.control import with_inner_nodes
@@ -54,8 +53,7 @@ def _check_offloadable(graph: Graph) -> None:
         if (reason := _obstacle(node))
     ]
     if problems:
-        count, lines = tabulate(problems)
-        raise TensmithError("\n".join([f"{count} cannot be compiled for a GPU", *lines]))
+        raise refusal("{count} cannot be compiled for a GPU", problems)
 
 
 def _obstacle(node: Node) -> str | None:

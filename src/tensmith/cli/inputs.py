@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from tensmith.cli.arrays import read_arrays
-from tensmith.cli.terminal import counted
 from tensmith.core.dtypes import EXOTIC, unsigned
+from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.runtime.manifest import Manifest, TensorSpec
 from tensmith.runtime.signature import dtype_of

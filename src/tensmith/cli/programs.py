@@ -5,8 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from tensmith.cli.shapes import spell_shape
-from tensmith.cli.terminal import counted, say, show_table
-from tensmith.core.units import spell_bytes
+from tensmith.cli.terminal import say, show_table
+from tensmith.core.units import counted, spell_bytes
 from tensmith.runtime.files import mapped
 from tensmith.targets.executorch import container
 from tensmith.targets.executorch.summary import End, Plan, read_program

@@ -1,7 +1,8 @@
 """The functions of single elements that both IRs are made of: their types and their meaning.
 
 To add one, give it a row here, and a spelling in C (`targets/cpu/spelling.py`) or an expansion
-into other functions (`library/maths/`).
+into other functions (`library/maths/`). One that a model's graph may hold also needs a spelling in
+`targets/gpu/spelling.py`.
 """
 
 import math

@@ -1,7 +1,11 @@
 """Where a piece of a compiled program came from, in the user's terms."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+from tensmith.core.units import counted
+from tensmith.errors import TensmithError
 
 JIT = "jit."  # A user's kernel is the operator with this before its name.
 
@@ -32,6 +36,13 @@ class Origin:
         return self.op + module + (f" ({self.position})" if self.position else "")
 
 
+def enclosing(modules: Sequence[str]) -> list[str]:
+    """The names on the path to the innermost module that holds all of these."""
+    levels = zip(*(module.split(".") for module in modules), strict=False)
+    shared = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
+    return [names[0] for names in shared if names[0]]
+
+
 @dataclass(frozen=True)
 class Problem:
     origin: Origin
@@ -48,4 +59,10 @@ def tabulate(problems: Sequence[Problem]) -> tuple[str, list[str]]:
     )
     widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
     lines = [f"  {at:{widths[0]}}  {module:{widths[1]}}  {what}" for at, module, what in rows]
-    return f"{len(rows)} operation{'s' * (len(rows) != 1)}", lines
+    return counted(len(rows), "operation"), lines
+
+
+def refusal(headline: str, problems: Sequence[Problem]) -> TensmithError:
+    """An error that lists them. In the headline, `{count}` stands for how many there are."""
+    count, lines = tabulate(problems)
+    return TensmithError("\n".join([headline.format(count=count), *lines]))

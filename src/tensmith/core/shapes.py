@@ -82,3 +82,8 @@ def replaced(values: Sequence[Size], axis: int, value: Size) -> tuple[Size, ...]
     changed = list(values)
     changed[axis] = value
     return tuple(changed)
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    """The permutation of axes that undoes this one."""
+    return sorted(range(len(order)), key=order.__getitem__)

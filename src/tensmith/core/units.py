@@ -1,4 +1,4 @@
-"""Amounts of memory, as people read them."""
+"""Counts and amounts of memory, as people read them."""
 
 
 def spell_bytes(count: int) -> str:
@@ -6,3 +6,7 @@ def spell_bytes(count: int) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

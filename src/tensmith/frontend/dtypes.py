@@ -15,6 +15,7 @@ from tensmith.core.dtypes import (
     DType,
     unsigned,
 )
+from tensmith.core.shapes import inverse
 from tensmith.frontend import internals
 from tensmith.frontend.problems import Unsupported
 
@@ -90,4 +91,4 @@ def laid_out_like(tensor: Tensor, example: Tensor) -> Tensor:
     order = sorted(range(tensor.ndim), key=lambda axis: -steps[axis])
     if 0 in steps:
         return tensor.contiguous()
-    return tensor.permute(order).contiguous().permute([order.index(a) for a in range(tensor.ndim)])
+    return tensor.permute(order).contiguous().permute(inverse(order))

@@ -23,6 +23,7 @@ from tensmith.frontend.aten.control import HIGHER_ORDER, Subgraph
 from tensmith.frontend.aten.scalars import PYTHON_FUNCTIONS, takes_varying_numbers
 from tensmith.frontend.capture import Capture
 from tensmith.frontend.dtypes import dtype_of, to_array
+from tensmith.frontend.examples import attribute_of
 from tensmith.frontend.problems import AFTER_NOTE, Unsupported, origin_of, report
 from tensmith.graph.ir import Graph, IllTyped, Node, TensorType
 from tensmith.graph.safety import safety_conditions
@@ -129,7 +130,7 @@ class Importer:
         return g.broadcast(g.cast(g.constant(to_array(core)), working(dtype)), value.shape)
 
     def _subgraph(self, node: fx.Node) -> Subgraph:
-        module = operator.attrgetter(str(node.target))(node.graph.owning_module)
+        module = attribute_of(node)
 
         def inline(builder: Builder, arguments: Sequence[Any]) -> list[Any]:
             inner, origins = Importer(self.capture, builder), builder.origins

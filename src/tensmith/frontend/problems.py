@@ -2,13 +2,14 @@
 
 import os
 import re
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import fx
 
-from tensmith.core.origin import Origin, Problem, tabulate
+from tensmith.core.origin import Origin, Problem, refusal
 from tensmith.errors import TensmithError
 from tensmith.frontend import internals
 from tensmith.frontend.recurrent import NAMES
@@ -52,6 +53,12 @@ def user_frame(frames: Sequence[tuple[str, int | str | None]]) -> tuple[str, int
     return file, int(line or 0)
 
 
+def raised_at(error: BaseException) -> str:
+    """For a message: ` at model.py:41`, or nothing where the user's line is unknown."""
+    frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    position = Origin("", "", *user_frame(frames)).position
+    return f" at {position}" if position else ""
+
+
 def report(problems: Sequence[Problem]) -> TensmithError:
-    count, lines = tabulate(problems)
-    return TensmithError("\n".join([f"{count} cannot be compiled", *lines]))
+    return refusal("{count} cannot be compiled", problems)

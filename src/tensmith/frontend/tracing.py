@@ -2,7 +2,6 @@
 
 import re
 import threading
-import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,10 +9,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from tensmith.core.origin import Origin
 from tensmith.errors import TensmithError
 from tensmith.frontend import internals
-from tensmith.frontend.problems import user_frame
+from tensmith.frontend.problems import raised_at
 
 # torch.export keeps its state in globals, and puts stand-ins into the model while it traces.
 TRACING = threading.RLock()
@@ -53,11 +51,9 @@ def tracing(weights: Iterable[Tensor]) -> Iterator[None]:
 
 
 def _cannot_trace(error: BaseException) -> TensmithError:
-    frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
-    position = Origin("", "", *user_frame(frames)).position
     paragraph = re.split(r"(?<!:)\n\n", str(error).strip())[0]  # A colon leads on to the next.
     reason = " ".join(paragraph.split())[:600]
     return TensmithError(
-        f"torch.export cannot trace the model{f' at {position}' * bool(position)}: "
+        f"torch.export cannot trace the model{raised_at(error)}: "
         f"{type(error).__name__}: {reason}\n{_WAYS_OUT}"
     )

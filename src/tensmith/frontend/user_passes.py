@@ -3,19 +3,17 @@
 import copy
 import dataclasses
 import functools
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from torch import Tensor, fx
 
-from tensmith.core.origin import Origin
 from tensmith.errors import TensmithError
 from tensmith.frontend import examples, internals
 from tensmith.frontend.capture import Boundary, Capture, reads_strides
 from tensmith.frontend.normalising import normalise
 from tensmith.frontend.ordering import arrange, is_wrapper
-from tensmith.frontend.problems import user_frame
+from tensmith.frontend.problems import raised_at
 
 
 class PassFailed(TensmithError):
@@ -34,7 +32,7 @@ def apply_passes(capture: Capture, passes: Sequence[Callable[[Any], Any]]) -> Ca
         try:
             result = function(module.graph)
         except Exception as error:
-            raise PassFailed(f"{name} failed{_position(error)}: {_reason(error)}") from error
+            raise PassFailed(f"{name} failed{raised_at(error)}: {_reason(error)}") from error
         try:
             module = _module_of(result, module)
             _check_structure(module.graph, original.graph)
@@ -51,12 +49,6 @@ def _name_of(function: object) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     return getattr(function, "__name__", type(function).__name__)
-
-
-def _position(error: Exception) -> str:
-    frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
-    position = Origin("", "", *user_frame(frames)).position
-    return f" at {position}" if position else ""
 
 
 def _reason(error: Exception) -> str:

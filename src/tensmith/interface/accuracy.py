@@ -10,6 +10,7 @@ import numpy as np
 from tensmith import pipeline
 from tensmith.core.dtypes import FLOAT64, Array
 from tensmith.core.symbolic import typical
+from tensmith.core.units import counted
 from tensmith.delegation import NpuLayers
 from tensmith.graph.interpreter import interpret
 from tensmith.graph.ir import Node, Resolve
@@ -40,7 +41,7 @@ class Report:
     modules: tuple[Damage, ...]  # the worst first
 
     def __str__(self) -> str:
-        samples = f"{self.samples} sample{'s' * (self.samples != 1)}"
+        samples = counted(self.samples, "sample")
         lines = [f"Relative error of the outputs: {self.error:.2g}, on {samples}."]
         if shown := self.modules[:_SHOWN]:
             lines.append(

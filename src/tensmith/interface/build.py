@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from tensmith import pipeline
-from tensmith.core.origin import Problem, tabulate
+from tensmith.core.origin import Problem, refusal
 from tensmith.core.symbolic import Condition, Symbol, evaluate
 from tensmith.describe import Interface
 from tensmith.dumping import Dump
@@ -251,9 +251,8 @@ class Build:
 
     def whole(self) -> pipeline.Built:
         if self._built is None:
-            count, lines = tabulate(self.left_to_pytorch)
-            head = f"the model cannot be saved, because it leaves {count} to PyTorch"
-            raise TensmithError("\n".join([head, *lines]))
+            headline = "the model cannot be saved, because it leaves {count} to PyTorch"
+            raise refusal(headline, self.left_to_pytorch)
         return self._built
 
     def _float_graph(self) -> Graph:

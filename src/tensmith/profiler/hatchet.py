@@ -11,7 +11,7 @@ from tensmith.profiler import tree
 from tensmith.profiler.tree import Node, Value
 from tensmith.runtime import host
 from tensmith.runtime.encoding import brackets
-from tensmith.runtime.files import replacing
+from tensmith.runtime.files import mapped, replacing
 
 MAX_BYTES = 256 << 20
 MAX_DEPTH = 300  # of the tree
@@ -51,17 +51,13 @@ def _as_json(node: Node) -> dict[str, Any]:
 def read_hatchet(path: Path) -> Profile:
     name = repr(str(path))
     try:
-        if path.exists() and not path.is_file():  # Opening a pipe could wait for ever.
-            raise TensmithError(f"cannot read {name}: it is not a regular file")
-        if path.stat().st_size > MAX_BYTES:
-            raise TensmithError(
-                f"cannot read {name}: it is over the limit of {MAX_BYTES >> 20} MiB"
-            )
-        text = path.read_bytes()
+        data = mapped(path)
     except OSError as error:
         raise TensmithError(f"cannot read {name}: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise TensmithError(f"cannot read {name}: it is over the limit of {MAX_BYTES >> 20} MiB")
     try:
-        return _parse(text)
+        return _parse(bytes(data))
     except _Malformed as error:
         raise TensmithError(f"{name} is not a profile: {error}") from None
 

@@ -1,8 +1,8 @@
 """A native step in the model's own terms."""
 
-import itertools
 from collections.abc import Hashable
 
+from tensmith.core.origin import enclosing
 from tensmith.profiler import tree
 from tensmith.profiler.context import Names
 from tensmith.runtime.observing import Workload
@@ -13,10 +13,8 @@ def describe_step(
 ) -> tuple[Names, dict[str, tree.Value]]:
     """Its path, which leads through the module that holds all of it, and `count` runs' metrics."""
     step, cost = workload.steps[number], workload.costs[number]
-    levels = zip(*(module.split(".") for module in step.modules), strict=False)
-    parent = [names[0] for names in itertools.takewhile(lambda x: len(set(x)) == 1, levels)]
     positions = dict.fromkeys(origin.position for origin in step.origins if origin.position)
-    return (*filter(None, parent), step.label(number)), {
+    return (*enclosing(step.modules), step.label(number)), {
         **tree.work(count, cost.flops, cost.bytes, cost.bits, bool(workload.gpu)),
         tree.WEIGHT_BYTES: count * cost.weight_bytes,
         tree.MODEL_BYTES: workload.weight_bytes,

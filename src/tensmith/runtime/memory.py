@@ -6,7 +6,7 @@ import mmap
 
 import numpy as np
 
-ALIGNMENT = 64
+ALIGNMENT = 64  # as in abi.h, and in targets/c/driver.c
 _HUGE_PAGE = 2 << 20
 
 # The data pointer is an array's first field. `PyArray_DATA` builds that into every extension of

@@ -9,6 +9,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
+from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.runtime.artifact import map_artifact, parse_artifact
 from tensmith.runtime.instance import Instance
@@ -76,10 +77,8 @@ class LoadedModel:
         return arrays
 
     def _mistake(self, problem: str) -> TensmithError:
-        count, names = len(self._parameters), ", ".join(self._parameters)
-        return TensmithError(
-            f"the model takes {count} argument{'s' * (count != 1)} ({names}), but {problem}"
-        )
+        count, names = counted(len(self._parameters), "argument"), ", ".join(self._parameters)
+        return TensmithError(f"the model takes {count} ({names}), but {problem}")
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> LoadedModel:

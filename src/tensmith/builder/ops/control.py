@@ -107,9 +107,8 @@ def conditional(
         numbers.append(tuple(map(tensors.index, arguments)))
         changed.append({numbers[-1][n]: n for n in _by_reference(graph, arguments, body.changed)})
     choice = Choice((then, otherwise), tuple(numbers), tuple(changed))
-    _refuse_aliases(
-        [tensors[n] for n in choice.all_changed], [tensors[n] for n in choice.all_changed]
-    )
+    updated = [tensors[n] for n in choice.all_changed]
+    _refuse_aliases(updated, updated)
     node = g.add(choice, g.reshape(flag, ()), *map(read, tensors))
     then_branch._sealed, else_branch._sealed = then, otherwise
     for position, number in enumerate(choice.all_changed, len(then.outputs)):

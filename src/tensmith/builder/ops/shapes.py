@@ -13,6 +13,7 @@ from tensmith.builder.mistakes import axes_of, axis_of, integer, integers, shape
 from tensmith.builder.ops.operands import alike, in_place, positions
 from tensmith.builder.records import TensorSpec
 from tensmith.builder.tensors import Tensor, View, alias, read
+from tensmith.core.shapes import inverse
 from tensmith.graph import ops
 from tensmith.graph.ir import IllTyped, Node, require
 
@@ -202,15 +203,11 @@ def _box(t: Tensor, index: Any, axes: Any, sizes: Any) -> tuple[Node, list[Node]
     return g.permute(x, order), places, order
 
 
-def _restored(x: Node, order: list[int]) -> Tensor:
-    return Tensor(recorder().permute(x, [order.index(axis) for axis in range(x.rank)]))
-
-
 @operation
 def dynamic_slice(t: Tensor, index: Any, axes: Any, sizes: Any, no_overlap: bool = False) -> Tensor:
     """A box that starts where `index` says, with one entry for each of `axes`."""
-    x, places, order = _box(t, index, axes, sizes)
-    return _restored(recorder().take(x, places), order)
+    g, (x, places, order) = recorder(), _box(t, index, axes, sizes)
+    return Tensor(g.permute(g.take(x, places), inverse(order)))
 
 
 @operation
@@ -220,7 +217,8 @@ def dynamic_update(
     """`t` with such a box replaced."""
     g, (x, places, order), update = recorder(), _box(t, index, axes, sizes), alike(t, t_update)[1]
     require(update.rank == x.rank, "the update must have the shape of the box")
-    return _restored(g.add(ops.Scatter(None, False), x, g.permute(update, order), *places), order)
+    updated = g.add(ops.Scatter(None, False), x, g.permute(update, order), *places)
+    return Tensor(g.permute(updated, inverse(order)))
 
 
 dynamic_update_ = in_place(dynamic_update)

@@ -16,7 +16,7 @@ from tensmith.cli.calibration.slots import Slots
 from tensmith.cli.calibration.texts import text_batches
 from tensmith.cli.models.subject import Subject
 from tensmith.cli.precision import RANDOM, Lowering
-from tensmith.cli.terminal import counted
+from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.interface.batches import Named
 

@@ -5,8 +5,9 @@ import argparse
 from tensmith.cli.inputs import made_up_inputs
 from tensmith.cli.precision import Lowering, read_lowering
 from tensmith.cli.sources import is_artifact, parse_source
-from tensmith.cli.terminal import counted, note, say, show_table, spell_seconds
+from tensmith.cli.terminal import note, say, show_table, spell_seconds
 from tensmith.cli.timing import median_seconds
+from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.runtime.artifact import read_artifact
 from tensmith.runtime.instance import Instance

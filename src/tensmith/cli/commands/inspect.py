@@ -10,8 +10,9 @@ from typing import Any
 
 from tensmith.cli.programs import is_program, show_program
 from tensmith.cli.shapes import spell_shape
-from tensmith.cli.terminal import counted, say, show_table
-from tensmith.core.units import spell_bytes
+from tensmith.cli.terminal import say, show_table
+from tensmith.core.origin import enclosing
+from tensmith.core.units import counted, spell_bytes
 from tensmith.runtime.artifact import Artifact, read_artifact
 from tensmith.runtime.manifest import Step
 from tensmith.runtime.signature import fixed_bytes
@@ -109,18 +110,8 @@ def _step_row(step: Step) -> Sequence[str]:
     operators = (op if count == 1 else f"{op} x{count}" for op, count in uses.items())
     return (
         step.name,
-        _enclosing(step.modules),
+        ".".join(enclosing(step.modules)),
         f"{step.flops / 1e6:,.1f}",
         spell_bytes(step.bytes),
         ", ".join(operators),
     )
-
-
-def _enclosing(modules: Sequence[str]) -> str:
-    """The innermost module that holds them all."""
-    path = []
-    for names in zip(*(module.split(".") for module in modules), strict=False):
-        if len(set(names)) > 1:
-            break
-        path.append(names[0])
-    return ".".join(path)

@@ -15,8 +15,9 @@ from typing import Any
 
 from tensmith.cli.inputs import made_up_inputs, read_inputs
 from tensmith.cli.target import check_target, run_target
-from tensmith.cli.terminal import counted, note, say
+from tensmith.cli.terminal import note, say
 from tensmith.cli.timing import burst
+from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.extras import require
 from tensmith.instruments import ByteCount, Listing, instruments

@@ -22,7 +22,8 @@ from tensmith.cli.models.subject import Inputs, Subject
 from tensmith.cli.precision import Lowering
 from tensmith.cli.shapes import InputShape, join_sizes, spell_shape
 from tensmith.cli.sources import ModelSource
-from tensmith.cli.terminal import counted, progress, say
+from tensmith.cli.terminal import progress, say
+from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.frontend.calls import bind, signature_of
 from tensmith.frontend.dtypes import to_array

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensmith.core import functions
 from tensmith.core.dtypes import BOOL, FLOATS, INT64, UINT8
-from tensmith.core.shapes import replaced
+from tensmith.core.shapes import inverse, replaced
 from tensmith.frontend.aten.pointwise import floor_divide
 from tensmith.frontend.aten.table import Builder, Operand, axis_of, imports
 from tensmith.frontend.problems import Unsupported
@@ -21,14 +21,6 @@ _COMBINERS = {
 }
 
 
-def _with_an_axis(g: Builder, x: Node) -> Node:
-    return g.reshape(x, x.shape or (1,))
-
-
-def _flat(g: Builder, x: Node) -> Node:
-    return g.reshape(x, [x.type.size])
-
-
 @imports("embedding")
 def _embedding(g: Builder, table: Node, index: Node, *_: Any) -> Node:
     return g.take(table, [index])
@@ -36,7 +28,7 @@ def _embedding(g: Builder, table: Node, index: Node, *_: Any) -> Node:
 
 @imports("index_select")
 def _index_select(g: Builder, x: Node, dim: int, index: Node) -> Node:
-    return g.reshape(g.take_along(_with_an_axis(g, x), axis_of(x, dim), _flat(g, index)), g.shape)
+    return g.reshape(g.take_along(g.with_an_axis(x), axis_of(x, dim), g.flat(index)), g.shape)
 
 
 def _along(g: Builder, index: Node, axis: int) -> list[Node]:
@@ -52,7 +44,7 @@ def gather(g: Builder, x: Node, axis: int, index: Node) -> Node:
 def _gather(g: Builder, x: Node, dim: int, index: Node, *_: Any) -> Node:
     if index.type.size == 0:
         return g.full(g.shape, 0, g.dtype)
-    x, index = _with_an_axis(g, x), _with_an_axis(g, index)
+    x, index = g.with_an_axis(x), g.with_an_axis(index)
     return g.reshape(gather(g, x, axis_of(x, dim), index), g.shape)
 
 
@@ -71,10 +63,6 @@ def _lead_with(x: Node, indices: Sequence[Node | None]) -> tuple[list[int], list
 def _moving(rank: int, count: int, to: int) -> list[int]:
     """The permutation that moves the first `count` axes to start at `to`."""
     return [*range(count, count + to), *range(count), *range(count + to, rank)]
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
 
 
 @imports("index.Tensor", "_unsafe_index.Tensor")
@@ -112,9 +100,9 @@ def _index_put(
     shape = g.take(table, chosen, wraps=True).shape
     moved = _moving(len(shape), len(shape) - x.rank + len(chosen), place)
     values = g.reshape(values, values.shape[max(0, values.rank - len(shape)) :])
-    updates = g.permute(g.broadcast(values, [shape[axis] for axis in moved]), _inverse(moved))
+    updates = g.permute(g.broadcast(values, [shape[axis] for axis in moved]), inverse(moved))
     result = scatter(g, "add" if accumulate else None, table, updates, chosen, wraps=True)
-    return g.permute(result, _inverse(order))
+    return g.permute(result, inverse(order))
 
 
 def _put_where(g: Builder, x: Node, axis: int, mask: Node, values: Node, accumulate: bool) -> Node:
@@ -158,11 +146,11 @@ def _scatter(
 ) -> Node:
     if index.type.size == 0:
         return x
-    index, updates = _with_an_axis(g, index), g.operand(source)
+    index, updates = g.with_an_axis(index), g.operand(source)
     for axis, extent in enumerate(index.shape if updates.rank else ()):
         updates = g.slice(updates, axis, 0, extent)
     indices = _along(g, index, axis_of(x, dim))
-    return g.reshape(_combine(g, how, _with_an_axis(g, x), updates, indices, keeps_old), g.shape)
+    return g.reshape(_combine(g, how, g.with_an_axis(x), updates, indices, keeps_old), g.shape)
 
 
 imports("scatter_add")(partial(_scatter, how="add"))
@@ -173,8 +161,8 @@ def _index_reduce(
     g: Builder, x: Node, dim: int, index: Node, source: Node, how: str | None, keeps_old: bool
 ) -> Node:
     axis = axis_of(x, dim)
-    table, updates = (g.move_axis(_with_an_axis(g, y), axis, 0) for y in (x, source))
-    result = _combine(g, how, table, updates, [_flat(g, index)], keeps_old)
+    table, updates = (g.move_axis(g.with_an_axis(y), axis, 0) for y in (x, source))
+    result = _combine(g, how, table, updates, [g.flat(index)], keeps_old)
     return g.reshape(g.move_axis(result, 0, axis), g.shape)
 
 
@@ -189,21 +177,21 @@ def _index_add(g: Builder, x: Node, dim: int, index: Node, source: Node, alpha: 
 
 @imports("take")
 def _take(g: Builder, x: Node, index: Node) -> Node:
-    return g.take(_flat(g, x), [index], wraps=True)
+    return g.take(g.flat(x), [index], wraps=True)
 
 
 @imports("put")
 def _put(g: Builder, x: Node, index: Node, source: Node, accumulate: bool) -> Node:
-    table, updates, places = (_flat(g, y) for y in (x, source, index))
+    table, updates, places = (g.flat(y) for y in (x, source, index))
     result = scatter(g, "add" if accumulate else None, table, updates, [places], wraps=True)
     return g.reshape(result, g.shape)
 
 
 @imports("masked_scatter")
 def _masked_scatter(g: Builder, x: Node, mask: Node, source: Node) -> Node:
-    picks = _flat(g, g.broadcast(mask, g.shape))
+    picks = g.flat(g.broadcast(mask, g.shape))
     counts = g.term(g.add(ops.Scan("add", 0), g.cast(picks, INT64)))
-    taken = g.take(_flat(g, source), [g.term(picks).pick(counts - 1, 0).value])
+    taken = g.take(g.flat(source), [g.term(picks).pick(counts - 1, 0).value])
     return g.apply("select", mask, g.reshape(taken, g.shape), x)
 
 

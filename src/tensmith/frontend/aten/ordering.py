@@ -18,7 +18,7 @@ def _order(g: Builder, x: Node, axis: int, descending: bool, count: Size) -> Nod
 
 
 def _rows(g: Builder, x: Node, dim: int) -> tuple[Node, int]:
-    return g.reshape(x, x.shape or (1,)), axis_of(x, dim)
+    return g.with_an_axis(x), axis_of(x, dim)
 
 
 def _found(g: Builder, x: Node, axis: int, places: Node) -> list[Node]:
@@ -61,7 +61,7 @@ def _median(skips_nan: bool, g: Builder, x: Node, dim: int, *_: Any) -> list[Nod
 
 
 def _median_of_all(skips_nan: bool, g: Builder, x: Node) -> Node:
-    return _median(skips_nan, g, g.reshape(x, [x.type.size]), 0)[0]
+    return _median(skips_nan, g, g.flat(x), 0)[0]
 
 
 for _name in ("median", "nanmedian"):

@@ -72,12 +72,12 @@ def _variance(g: Builder, x: Node, dims: Dims, correction: float | None, *_: Any
 
 
 def _extreme(function: str, g: Builder, x: Node, dim: int, *_: Any) -> list[Node]:
-    x = g.reshape(x, x.shape or (1,))
+    x = g.with_an_axis(x)
     return [g.reshape(y, g.shape) for y in extreme(g, function, x, axis_of(x, dim))]
 
 
 def _place_of_extreme(function: str, g: Builder, x: Node, dim: int | None, *_: Any) -> Node:
-    return _extreme(function, g, g.reshape(x, [x.type.size]) if dim is None else x, dim or 0)[1]
+    return _extreme(function, g, g.flat(x) if dim is None else x, dim or 0)[1]
 
 
 imports("max.dim")(partial(_extreme, "maximum"))

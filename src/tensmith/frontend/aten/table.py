@@ -88,6 +88,13 @@ class Builder(GraphBuilder):
             [self.fitted(x, replaced(shape, axis, x.shape[axis])) for x in parts], axis
         )
 
+    def flat(self, x: Node) -> Node:
+        return self.reshape(x, [x.type.size])
+
+    def with_an_axis(self, x: Node) -> Node:
+        """To most operators, a tensor with no axes has one of extent 1."""
+        return self.reshape(x, x.shape or (1,))
+
     def operand(self, x: Operand, dtype: DType | None = None) -> Node:
         """A tensor or a number as a node of `dtype`, which is the result's unless given."""
         dtype = self.dtype if dtype is None else dtype

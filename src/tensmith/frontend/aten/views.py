@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from tensmith.core.dtypes import INT64, Number
-from tensmith.core.shapes import dense_strides, replaced
+from tensmith.core.shapes import dense_strides, inverse, replaced
 from tensmith.core.symbolic import Size, at_most, maximum, minimum, product
 from tensmith.frontend.aten.indexing import scatter
 from tensmith.frontend.aten.table import Builder, axis_of, imports
@@ -155,7 +155,7 @@ def _write_diagonal(g: Builder, x: Node, new: Node, offset: int, dim: int, other
     order += [axis for axis in range(x.rank) if axis not in order]
     places = [(g.t(g.iota(new.shape[-1]), INT64) + max(n, 0)).value for n in (-offset, offset)]
     result = scatter(g, None, g.permute(x, order), g.move_axis(new, -1, 0), places)
-    return g.permute(result, [order.index(axis) for axis in range(x.rank)])
+    return g.permute(result, inverse(order))
 
 
 @imports("unfold")
@@ -192,8 +192,8 @@ def _write_strided(g: Builder, x: Node, new: Node, shape: Any, strides: Any, off
     order, start = _in_memory(g, x, shape, strides, offset)
     memory = g.permute(x, order)
     places = g.add(ops.Strided(tuple(shape), tuple(strides), start), g.iota(x.type.size))
-    result = scatter(g, None, g.reshape(memory, [x.type.size]), new, [places])
-    return g.permute(g.reshape(result, memory.shape), [order.index(a) for a in range(x.rank)])
+    result = scatter(g, None, g.flat(memory), new, [places])
+    return g.permute(g.reshape(result, memory.shape), inverse(order))
 
 
 def _pad_with_edges(reflects: bool, g: Builder, x: Node, amounts: Sequence[Size]) -> Node:

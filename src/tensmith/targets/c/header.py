@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tensmith.core.dtypes import BOOL, FLOAT32, FLOATS, INT64, INTEGERS, Array, unsigned
+from tensmith.core.symbolic import round_up
+from tensmith.runtime.memory import ALIGNMENT
 from tensmith.targets.c.signature import Signature, Tensor
 from tensmith.targets.cpu.generated import Generated
 from tensmith.targets.cpu.source import inert
-
-_ALIGNMENT = 64  # as in driver.c
 
 
 def handwritten(name: str) -> str:
@@ -23,7 +23,7 @@ def memory_bytes(model: Generated, signature: Signature) -> int:
     """What `lay_out` in driver.c finds for one thread, at the most."""
     plan = max((x.plan for x in model.variants), key=lambda x: x.arena_bytes + x.scratch_bytes)
     parts = [plan.arena_bytes, plan.scratch_bytes, *(x.largest_bytes for x in signature.updated)]
-    return sum(-(-part // _ALIGNMENT) * _ALIGNMENT for part in parts) + _ALIGNMENT
+    return int(sum(round_up(part, ALIGNMENT) for part in parts) + ALIGNMENT)
 
 
 def header(model: Generated, signature: Signature) -> str:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tensmith.core.dtypes import DType, unsigned
+from tensmith.core.shapes import inverse
 from tensmith.core.symbolic import Dimension, typical
 from tensmith.graph.ir import TensorType
 from tensmith.graph.ops.launch import UserKernel
@@ -73,4 +74,4 @@ def upload(weight: Weight, device: torch.device) -> Tensor:
     array, order = weight
     bits = np.array(array.transpose(order), order="C").view(unsigned(array.dtype))
     tensor = torch.from_numpy(bits).view(torch_type(array.dtype)).to(device)
-    return tensor.permute([order.index(axis) for axis in range(array.ndim)])
+    return tensor.permute(inverse(order))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tensmith.core.origin import Problem, tabulate
+from tensmith.core.origin import Problem, refusal
 from tensmith.errors import TensmithError
 from tensmith.extras import require
 from tensmith.runtime.files import check_writable, write_together
@@ -91,8 +91,7 @@ def finish_deferred(source: Path, request: Request) -> Report:
 
 def require_whole(left_on_cpu: Sequence[Problem], purpose: str) -> None:
     if left_on_cpu:
-        count, lines = tabulate(left_on_cpu)
-        raise TensmithError("\n".join([f"{purpose}, but {count} would stay on the CPU", *lines]))
+        raise refusal(purpose + ", but {count} would stay on the CPU", left_on_cpu)
 
 
 def _whole_network(model: Delegated, names: Sequence[str]) -> bytes:

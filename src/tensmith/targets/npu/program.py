@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tensmith.core.dtypes import INT8
-from tensmith.core.origin import Problem, tabulate
+from tensmith.core.origin import Problem, refusal
 from tensmith.errors import TensmithError
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
@@ -43,9 +43,8 @@ def deferred_program(
     writer = _Writer(PlanBuilder(inputs), target)
     outputs = stitch(partition, writer, inputs, ends)
     if writer.problems:
-        count, lines = tabulate(writer.problems)
-        head = f"neither the NPU nor ExecuTorch's portable kernels can compute {count}"
-        raise TensmithError("\n".join([head, *lines]))
+        headline = "neither the NPU nor ExecuTorch's portable kernels can compute {count}"
+        raise refusal(headline, writer.problems)
     # These are the names that ExecuTorch's own passes give such methods.
     numbers: dict[str, float] = {}
     for position, (step, zero) in ends.items():

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensmith.core.origin import Problem, tabulate
-from tensmith.core.units import spell_bytes
+from tensmith.core.units import counted, spell_bytes
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Report:
         return "\n".join(self._lines())
 
     def _lines(self) -> Iterator[str]:
-        regions = f"{self.regions} region{'s' * (self.regions != 1)}"
+        regions = counted(self.regions, "region")
         yield f"{regions} for {self.backend}" if self.regions else "Nothing runs on the NPU"
         if self.left_on_cpu:
             count, lines = tabulate(self.left_on_cpu)
