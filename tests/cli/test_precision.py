@@ -11,7 +11,7 @@ import tensmith
 from tensmith.cli.calibration.data import read_batches
 from tensmith.cli.models.huggingface import from_transformers
 from tensmith.cli.models.subject import Inputs, Subject
-from tensmith.cli.precision import Lowering
+from tensmith.cli.precision import Narrowing
 from tensmith.cli.shapes import parse_input_shape
 
 pytestmark = pytest.mark.usefixtures("cli")
@@ -99,8 +99,8 @@ def test_bad_data_names_its_file(cli, model):
 
 
 def batches_of(subject, source, **options):
-    lowering = Lowering("int8", source, **options)
-    return [named.batch for named in read_batches(lowering, subject, False)]
+    narrowing = Narrowing("int8", source, **options)
+    return [named.batch for named in read_batches(narrowing, subject, False)]
 
 
 def test_images_are_read_as_they_look(cli, model):

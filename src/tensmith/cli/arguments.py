@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from tensmith.cli.commands import bench, compile, inspect, profile, run, targets, view
 from tensmith.cli.deployment import add_deployment
-from tensmith.cli.precision import add_lowering
+from tensmith.cli.precision import add_narrowing
 from tensmith.cli.profiling import add_recording, add_viewing
 from tensmith.cli.shapes import InputShape, parse_input_shape
 from tensmith.cli.terminal import complain
@@ -57,7 +57,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command.add_argument(
         "--dump", type=Path, metavar="DIR", help="write each stage's IR, the plan and the C here"
     )
-    add_lowering(command)
+    add_narrowing(command)
     add_deployment(command)
 
     command = add("run", run.main, "run a compiled model on arrays in files")
@@ -74,7 +74,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command.add_argument("model", metavar="MODEL", help=f"FILE.tsm, {_MODELS}")
     _add_input_shapes(command)
     _add_threads(command)
-    add_lowering(command)
+    add_narrowing(command)
 
     command = add("inspect", inspect.main, "describe a compiled model without running its code")
     command.add_argument("artifact", metavar="FILE", help="FILE.tsm or FILE.pte")

@@ -12,7 +12,7 @@ RANDOM = "random"
 
 
 @dataclass(frozen=True)
-class Lowering:
+class Narrowing:
     precision: str = "fp32"
     calibration: str | None = None
     keep_float: tuple[str, ...] = ()
@@ -22,7 +22,7 @@ class Lowering:
     pixel_std: tuple[float, ...] | None = None
 
 
-def add_lowering(command: argparse.ArgumentParser) -> None:
+def add_narrowing(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("lower precision").add_argument
     add("--precision", choices=PRECISIONS, help="by default fp32, or int8 with --max-error")
     add(
@@ -44,9 +44,9 @@ def add_lowering(command: argparse.ArgumentParser) -> None:
         add(f"--pixel-{name}", type=_numbers, metavar="R,G,B", help=meaning)
 
 
-def read_lowering(arguments: argparse.Namespace) -> Lowering:
+def read_narrowing(arguments: argparse.Namespace) -> Narrowing:
     """Reports a slip before torch is imported."""
-    lowering = Lowering(
+    narrowing = Narrowing(
         arguments.precision or ("fp32" if arguments.max_error is None else "int8"),
         arguments.calibration,
         tuple(arguments.keep_float),
@@ -55,16 +55,16 @@ def read_lowering(arguments: argparse.Namespace) -> Lowering:
         arguments.pixel_mean,
         arguments.pixel_std,
     )
-    if lowering.precision == "fp32" and lowering != Lowering():
+    if narrowing.precision == "fp32" and narrowing != Narrowing():
         raise TensmithError("these options need a lower precision, such as --precision int8")
-    data = lowering.calibration
+    data = narrowing.calibration
     if data is not None and data != RANDOM and not (data and Path(data).exists()):
         raise TensmithError(f"--calibration: there is no file or folder {data!r}")
-    if data is None and lowering.max_error is not None:
+    if data is None and narrowing.max_error is not None:
         raise TensmithError("--max-error needs --calibration, to measure the error on")
-    if 0 in (lowering.pixel_std or ()):
+    if 0 in (narrowing.pixel_std or ()):
         raise TensmithError("--pixel-std must not be 0")
-    return lowering
+    return narrowing
 
 
 def _numbers(text: str) -> tuple[float, ...]:

@@ -28,7 +28,7 @@ def python_frames() -> Names:
     """The user's own, spelled as Proton does."""
     frames: list[str] = []
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__") != "tensmith.cli.target":
+    while frame and frame.f_globals.get("__name__") != "tensmith.cli.scripts":
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in _MACHINERY:
             frames.append(f"{frame.f_code.co_filename}:{frame.f_lineno}@{frame.f_code.co_name}")
         frame = frame.f_back

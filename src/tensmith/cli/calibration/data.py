@@ -15,7 +15,7 @@ from tensmith.cli.calibration.images import image_batches
 from tensmith.cli.calibration.slots import Slots
 from tensmith.cli.calibration.texts import text_batches
 from tensmith.cli.models.subject import Subject
-from tensmith.cli.precision import RANDOM, Lowering
+from tensmith.cli.precision import RANDOM, Narrowing
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.interface.batches import Named
@@ -23,10 +23,10 @@ from tensmith.interface.batches import Named
 _RANDOM_BATCHES = 16
 
 
-def read_batches(lowering: Lowering, subject: Subject, is_dynamic: bool) -> Iterator[Named]:
-    assert lowering.calibration is not None
-    slots, path = Slots(subject, is_dynamic), Path(lowering.calibration)
-    if lowering.calibration == RANDOM:
+def read_batches(narrowing: Narrowing, subject: Subject, is_dynamic: bool) -> Iterator[Named]:
+    assert narrowing.calibration is not None
+    slots, path = Slots(subject, is_dynamic), Path(narrowing.calibration)
+    if narrowing.calibration == RANDOM:
         warnings.warn(
             "Calibrated on random numbers: the speed is real, but accuracy will suffer. "
             "Before you ship the model, calibrate it on real inputs.",
@@ -42,7 +42,7 @@ def read_batches(lowering: Lowering, subject: Subject, is_dynamic: bool) -> Iter
         _mention_others(files, chosen)
         if chosen is arrays:
             return array_batches(arrays, slots)
-        return image_batches(images, slots, lowering, subject.image_settings)
+        return image_batches(images, slots, narrowing, subject.image_settings)
     if path.is_dir():
         raise TensmithError(f"the folder {str(path)!r} has no images, and no .npy or .npz files")
     if subject.load_tokenizer is None:

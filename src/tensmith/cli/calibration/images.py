@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tensmith.cli.calibration.slots import Slots, spread_out
-from tensmith.cli.precision import Lowering
+from tensmith.cli.precision import Narrowing
 from tensmith.cli.shapes import spell_shape
 from tensmith.errors import TensmithError
 from tensmith.extras import require
@@ -26,7 +26,7 @@ _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def image_batches(
-    paths: Sequence[Path], slots: Slots, lowering: Lowering, settings: Mapping[str, Any]
+    paths: Sequence[Path], slots: Slots, narrowing: Narrowing, settings: Mapping[str, Any]
 ) -> Iterator[Named]:
     require("PIL", "images", "calibrating on images")
     name, example = next(iter(slots.examples.items()))
@@ -39,7 +39,7 @@ def image_batches(
             "calibrate on .npy files instead"
         )
     is_bytes = example.dtype == torch.uint8
-    mean, std = (0, 1) if is_bytes else _normalisation(lowering, settings, channels)
+    mean, std = (0, 1) if is_bytes else _normalisation(narrowing, settings, channels)
     size, read, unreadable = len(example) if example.ndim == 4 else 1, [], 0
     paths = spread_out(paths)
     for path in paths:
@@ -62,7 +62,7 @@ def image_batches(
 
 
 def _normalisation(
-    lowering: Lowering, settings: Mapping[str, Any], channels: int
+    narrowing: Narrowing, settings: Mapping[str, Any], channels: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """From the options, else from the model's own files, else ImageNet's."""
     mean, std = _IMAGENET
@@ -72,7 +72,7 @@ def _normalisation(
         mean, std = settings.get("image_mean", mean), settings.get("image_std", std)
     # Such a model may take values that do not run from 0 to 1.
     top = 255 * (settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1)
-    given = (lowering.pixel_mean, mean), (lowering.pixel_std, std)
+    given = (narrowing.pixel_mean, mean), (narrowing.pixel_std, std)
     first, second = (
         np.array(own or np.divide(usual, top), float).reshape(-1) for own, usual in given
     )

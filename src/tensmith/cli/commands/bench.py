@@ -3,7 +3,7 @@
 import argparse
 
 from tensmith.cli.inputs import made_up_inputs
-from tensmith.cli.precision import Lowering, read_lowering
+from tensmith.cli.precision import Narrowing, read_narrowing
 from tensmith.cli.sources import is_artifact, parse_source
 from tensmith.cli.terminal import note, say, show_table, spell_seconds
 from tensmith.cli.timing import median_seconds
@@ -21,7 +21,7 @@ def main(arguments: argparse.Namespace) -> None:
 def _time_artifact(arguments: argparse.Namespace) -> None:
     if arguments.shapes:
         raise TensmithError("a compiled model carries its shapes: leave out --input-shape")
-    if read_lowering(arguments) != Lowering():
+    if read_narrowing(arguments) != Narrowing():
         raise TensmithError("a compiled model carries its precision: leave out --precision")
     instance = Instance(read_artifact(arguments.model), arguments.threads)
     inputs, where = made_up_inputs(instance.manifest)
@@ -31,7 +31,7 @@ def _time_artifact(arguments: argparse.Namespace) -> None:
 
 
 def _time_beside_eager(arguments: argparse.Namespace) -> None:
-    source, lowering = parse_source(arguments.model), read_lowering(arguments)
+    source, narrowing = parse_source(arguments.model), read_narrowing(arguments)
     threads = resolve_threads(arguments.threads)
 
     import torch
@@ -39,7 +39,7 @@ def _time_beside_eager(arguments: argparse.Namespace) -> None:
     from tensmith.cli.models.build import build_checked
 
     torch.set_num_threads(threads)
-    subject, compiled = build_checked(source, arguments.shapes, threads, lowering)
+    subject, compiled = build_checked(source, arguments.shapes, threads, narrowing)
     eager, (args, kwargs) = subject.eager, subject.inputs
     note("Timing")
     with torch.inference_mode():

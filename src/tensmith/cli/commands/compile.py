@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tensmith.cli.deployment import Deployment, choose_outputs, npu_request, read_deployment
-from tensmith.cli.precision import Lowering, read_lowering
+from tensmith.cli.precision import Narrowing, read_narrowing
 from tensmith.cli.sources import ModelSource, parse_source
 from tensmith.cli.terminal import progress, say
 from tensmith.core.units import spell_bytes
@@ -43,8 +43,8 @@ def _for_cpu(arguments: argparse.Namespace, source: ModelSource) -> None:
 def _for_npu(arguments: argparse.Namespace, source: ModelSource) -> None:
     from tensmith.targets.choice import check_for_npu
 
-    request, lowering = npu_request(arguments, source.name), read_lowering(arguments)
-    check_for_npu(lowering.precision, lowering.calibration is not None)
+    request, narrowing = npu_request(arguments, source.name), read_narrowing(arguments)
+    check_for_npu(narrowing.precision, narrowing.calibration is not None)
     request.check()
     _, compiled = _build(arguments, source)
     with progress(f"Writing {request.path}"):
@@ -60,7 +60,11 @@ def _finish(arguments: argparse.Namespace, deployment: Deployment) -> None:
     if not deployment.delegate or arguments.output is None:
         raise TensmithError("to finish a deferred .pte file, give --target, --delegate and -o")
     others = (arguments.shapes, arguments.threads, arguments.verify, arguments.dump, deployment.io)
-    if any(others) or deployment.require_full_delegation or read_lowering(arguments) != Lowering():
+    if (
+        any(others)
+        or deployment.require_full_delegation
+        or read_narrowing(arguments) != Narrowing()
+    ):
         raise TensmithError(
             "a deferred .pte file has its shapes, its scales and its regions already"
         )
@@ -71,13 +75,13 @@ def _finish(arguments: argparse.Namespace, deployment: Deployment) -> None:
 
 
 def _build(arguments: argparse.Namespace, source: ModelSource) -> tuple[Any, Any]:
-    lowering, deployment = read_lowering(arguments), read_deployment(arguments)
+    narrowing, deployment = read_narrowing(arguments), read_deployment(arguments)
 
     from tensmith.cli.models.build import build_checked
 
     shapes, threads = arguments.shapes, arguments.threads
     return build_checked(
-        source, shapes, threads, lowering, arguments.verify, arguments.dump, deployment
+        source, shapes, threads, narrowing, arguments.verify, arguments.dump, deployment
     )
 
 

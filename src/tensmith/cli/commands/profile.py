@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any
 
 from tensmith.cli.inputs import made_up_inputs, read_inputs
-from tensmith.cli.target import check_target, run_target
+from tensmith.cli.scripts import check_script, run_script
 from tensmith.cli.terminal import note, say
 from tensmith.cli.timing import burst
 from tensmith.core.units import counted
@@ -46,12 +46,12 @@ def main(arguments: argparse.Namespace) -> None:
         return
     if arguments.calls or arguments.threads:
         raise TensmithError("--calls and --threads are for a .tsm file; a script sets its own")
-    _profile_target(words, arguments)
+    _profile_script(words, arguments)
 
 
-def _profile_target(words: Sequence[str], arguments: argparse.Namespace) -> None:
-    """The profile is written as Python exits, after the target's threads and exit handlers."""
-    check_target(words[0])
+def _profile_script(words: Sequence[str], arguments: argparse.Namespace) -> None:
+    """The profile is written as Python exits, after the script's threads and exit handlers."""
+    check_script(words[0])
     recording = Recording(arguments.name, arguments.context, arguments.data, is_outermost=True)
     _instrument(arguments)
     _swap_handlers(signal.SIG_DFL, _write_and_die)
@@ -60,7 +60,7 @@ def _profile_target(words: Sequence[str], arguments: argparse.Namespace) -> None
     atexit.register(last_words.close)
     RECORDER.begin(recording)
     try:
-        sys.exit(run_target(words))
+        sys.exit(run_script(words))
     except KeyboardInterrupt:  # Python ends by that signal itself, so that a shell stops too.
         last_words.callback(_write_and_die, signal.SIGINT, None)
         raise

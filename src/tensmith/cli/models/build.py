@@ -19,7 +19,7 @@ from tensmith.cli.models.example import example
 from tensmith.cli.models.exported import from_pt2
 from tensmith.cli.models.factory import from_factory
 from tensmith.cli.models.subject import Inputs, Subject
-from tensmith.cli.precision import Lowering
+from tensmith.cli.precision import Narrowing
 from tensmith.cli.shapes import InputShape, join_sizes, spell_shape
 from tensmith.cli.sources import ModelSource
 from tensmith.cli.terminal import progress, say
@@ -38,7 +38,7 @@ def build_checked(
     source: ModelSource,
     shapes: Sequence[InputShape],
     threads: int | None,
-    lowering: Lowering,
+    narrowing: Narrowing,
     verify: bool = False,
     dump: Path | None = None,
     deployment: Deployment | None = None,
@@ -58,14 +58,14 @@ def build_checked(
         options: dict[str, Any] = {"example_kwargs": kwargs, "threads": threads}
         options["dynamic_shapes"] = _dynamic_shapes(subject, shapes)
         is_dynamic = bool(options["dynamic_shapes"] or subject.exported)
-        batches = read_batches(lowering, subject, is_dynamic) if lowering.calibration else None
+        batches = read_batches(narrowing, subject, is_dynamic) if narrowing.calibration else None
         compiled = tensmith.compile(
             model,
             args,
-            precision=lowering.precision,
+            precision=narrowing.precision,
             calibration=batches,
-            keep_float=lowering.keep_float,
-            max_error=lowering.max_error,
+            keep_float=narrowing.keep_float,
+            max_error=narrowing.max_error,
             dump=dump,
             **vars(deployment or Deployment()),
             **options,
@@ -76,7 +76,7 @@ def build_checked(
         say(remark)
     steps = counted(len(compiled.plan), "step")
     say(f"Compiled for ({_spelled(subject.inputs)}) to {steps} in {seconds:.1f} s.")
-    is_exact = lowering.precision == "fp32"
+    is_exact = narrowing.precision == "fp32"
     results = _results(compiled, subject.inputs)
     compiled.reset_state()
     how = disagreement(results, references) if is_exact else None
@@ -87,7 +87,7 @@ def build_checked(
         error = max(map(relative_error, results, references), default=0)
         say(f"Relative error against eager: {error:.1e}")
     else:
-        _show_accuracy(subject, compiled, lowering.report)
+        _show_accuracy(subject, compiled, narrowing.report)
     if verify:
         say(f"Verified{'' if is_exact else ' in float32'}: {verdict}.")
     if all(map(is_degenerate, references)):

@@ -13,14 +13,14 @@ from tensmith.errors import TensmithError
 from tensmith.extras import require
 
 
-def check_target(name: str) -> None:
+def check_script(name: str) -> None:
     if _is_pytest(name):
         require("pytest", "dev", "profiling tests")
     elif not Path(name).is_file():
         raise TensmithError(f"there is no script {name!r}")
 
 
-def run_target(words: Sequence[str]) -> str | int | None:
+def run_script(words: Sequence[str]) -> str | int | None:
     """Gives what `sys.exit` should be called with."""
     sys.argv = list(words)
     try:
