@@ -69,10 +69,8 @@ def delegate(layers: Layers, recipe: Recipe, npu: Npu, coded_ends: Mapping[int, 
     quantise_networks(networks, seen, graph.outputs, npu.scales_linear_by_channel)
     # An end that a region touches has that region's scale, so that nothing stands between them.
     own = {node: x.scale for y in networks for node, x in (*y.inputs.items(), *y.outputs.items())}
-    nodes, chosen = (
-        (*graph.inputs, *graph.outputs),
-        choose_scales(graph, recipe.profiles, coded_ends),
-    )
+    nodes = (*graph.inputs, *graph.outputs)
+    chosen = choose_scales(graph, recipe.profiles, coded_ends)
     return Delegated(divided, {n: own.get(nodes[n], scale) for n, scale in chosen.items()})
 
 

@@ -156,7 +156,7 @@ class Sizes:
             self._symbols[new[0]] = (extent - int(offset)) // int(factor)
             return
         taken = {dimension.name for dimension in self.dimensions}
-        name = bounds.name + "_" * (bounds.name in taken) + str(len(taken)) * (bounds.name in taken)
+        name = f"{bounds.name}_{len(taken)}" if bounds.name in taken else bounds.name
         dimension = Dimension(name, bounds.low, bounds.high, hint)
         self.dimensions.append(dimension)
         self._extents[place] = dimension.expr

@@ -33,8 +33,7 @@ class Mixture:
         self.plan: list[Step] = []
         self._last_uses: dict[fx.Node, int] = {}
         for number, piece in enumerate(self.pieces):
-            reads = piece.inputs if isinstance(piece, Part) else piece.all_input_nodes
-            self._last_uses |= dict.fromkeys(reads, number)
+            self._last_uses |= dict.fromkeys(_reads(piece), number)
             if isinstance(piece, Part) and options.gpu:
                 on_gpu = build_for_gpu(piece.graph, options, Dump(options.dump), capture.device)
                 self.executables[number] = on_gpu
@@ -45,11 +44,8 @@ class Mixture:
                 self.executables[number] = Executable(built.artifact, options.threads)
                 self.sources.append(built.source)
                 self.plan += built.artifact.manifest.steps
-            elif isinstance(piece.meta.get("val"), Tensor | tuple | list):
-                origins = (origin_of(piece, capture.boundary.root),)
-                self.plan += [Step("pytorch", origins, 0, 0)] * (
-                    piece.target is not operator.getitem
-                )
+            elif _is_step(piece):
+                self.plan.append(Step("pytorch", (origin_of(piece, capture.boundary.root),), 0, 0))
         for output in capture.boundary.outputs:
             self._last_uses[output] = len(self.pieces)
 
@@ -89,7 +85,7 @@ class Mixture:
                     ours.update(piece.outputs)
                 else:
                     values[piece] = call(piece)
-                for node in piece.inputs if isinstance(piece, Part) else piece.all_input_nodes:
+                for node in _reads(piece):
                     if self._last_uses[node] == number:
                         values.pop(node, None)
             # PyTorch's results may be views of the arguments, of the weights or of each other.
@@ -104,3 +100,13 @@ class Mixture:
         with internals.unseen_by_modes():
             results = zip(executable.run(tensors, sizes), part.outputs, strict=True)
             return [tensor.to(node.meta["val"].device) for tensor, node in results]
+
+
+def _reads(piece: Part | fx.Node) -> Sequence[fx.Node]:
+    return piece.inputs if isinstance(piece, Part) else piece.all_input_nodes
+
+
+def _is_step(node: fx.Node) -> bool:
+    """Arithmetic on numbers, and picking one of several results, are not."""
+    gives_tensors = isinstance(node.meta.get("val"), Tensor | tuple | list)
+    return gives_tensors and node.target is not operator.getitem

@@ -31,6 +31,7 @@ _METHODS = frozenset(
 # Python's functions that take tiles, and those that take only constants.
 _ON_TILES = {min: tl.minimum, max: tl.maximum}
 _ON_CONSTANTS = (bool, float, int, isinstance, len, max, min, cdiv, next_power_of_2)
+_READABLE = (ModuleType, ElementType, PointerType)  # the constants whose attributes a kernel has
 
 
 class Method(functools.partial[Any]):
@@ -144,9 +145,7 @@ class Evaluator(ABC):
                 close = difflib.get_close_matches(name, offered, 1, 0.7)
                 advice = "".join(f": did you mean tl.{x}?" for x in close)
                 raise Mistake(f"tensmith.language has no {name}{advice}")
-        elif not isinstance(owner, ModuleType | ElementType | PointerType) or not hasattr(
-            owner, name
-        ):
+        elif not (isinstance(owner, _READABLE) and hasattr(owner, name)):
             raise Mistake(f"{describe(owner)} has no attribute {name} that a kernel can read")
         return getattr(owner, name)
 

@@ -149,10 +149,8 @@ class Translator(Evaluator):
             with b.inside(block):
                 scopes.append(arm())
         first, second = scopes
-        merged, choices = (
-            {name: x for name, x in first.items() if name in second},
-            list[tiles.Choice](),
-        )
+        merged = {name: x for name, x in first.items() if name in second}
+        choices = list[tiles.Choice]()
         for name in [name for name in merged if first[name] is not second[name]]:
             values = []
             for block, scope in zip(blocks, scopes, strict=True):

@@ -69,10 +69,8 @@ class Counterparts:
             yield
         except CompilationError as error:
             inner: Any = error
-            while isinstance(inner.__cause__, CompilationError) and self._source_of(
-                inner.__cause__
-            ):
-                inner = inner.__cause__
+            while isinstance(cause := inner.__cause__, CompilationError) and self._source_of(cause):
+                inner = cause
             if not (source := self._source_of(inner)):
                 raise
             place, definition = copy.copy(inner.node), source.definition
@@ -87,7 +85,7 @@ class Counterparts:
 
     def _outer(self, source: Source, name: str) -> Any:
         value = self.of(source.look_up(name))
-        if isinstance(value, ModuleType) and not value.__name__.startswith("triton"):
+        if _is_users_module(value):
             return self._module(value, source)
         is_constant = isinstance(value, int | float | str | tuple | triton.language.dtype | None)
         return triton.language.constexpr(value) if is_constant else value
@@ -98,7 +96,11 @@ class Counterparts:
             twin = self._made[module, source] = ModuleType(module.__name__)
             for name in vars(module).keys() & set(source.function.__code__.co_names):
                 value = self.of(vars(module)[name])
-                is_own = isinstance(value, ModuleType) and not value.__name__.startswith("triton")
+                is_own = _is_users_module(value)
                 setattr(twin, name, self._module(value, source) if is_own else value)
         result: ModuleType = self._made[module, source]
         return result
+
+
+def _is_users_module(value: object) -> bool:
+    return isinstance(value, ModuleType) and not value.__name__.startswith("triton")

@@ -145,7 +145,6 @@ class _View:
 
     def overwrite(self, cells: Tensor) -> None:
         for extent, step, span in [] if self.is_plain else self.levels[::-1]:
-            cells = F.pad(cells, (0, step - span)).reshape(*cells.shape[:-1], extent, step)[
-                ..., :span
-            ]
+            entries = F.pad(cells, (0, step - span)).reshape(*cells.shape[:-1], extent, step)
+            cells = entries[..., :span]
         self.tensor.copy_(cells if self.is_plain else cells.squeeze(-1))

@@ -15,11 +15,8 @@ from tensmith.graph.ir import Node
 
 @imports("mm", "bmm")
 def _matmul(g: Builder, a: Node, b: Node) -> Node:
-    return g.add(
-        ops.MatMul(),
-        a,
-        g.fitted(b, (*a.shape[:-2], a.shape[-1])[: b.rank - 1]) if a.rank == b.rank else b,
-    )
+    b = g.fitted(b, (*a.shape[:-2], a.shape[-1])) if a.rank == b.rank else b
+    return g.add(ops.MatMul(), a, b)
 
 
 @imports("addmm")

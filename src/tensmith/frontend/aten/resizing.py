@@ -31,11 +31,8 @@ class _Axis:
         """The distance between two new pixels, in old ones."""
         g = self.g
         if self.aligns_corners:
-            return (
-                g.t(self.old - 1, dtype)
-                / g.t(self.new - 1, dtype).call("maximum", 1)
-                * (g.t(self.new - 1, dtype).call("minimum", 1))
-            )
+            old, new = g.t(self.old - 1, dtype), g.t(self.new - 1, dtype)
+            return old / new.call("maximum", 1) * new.call("minimum", 1)
         if self.factor and self.factor > 0:
             return g.t(1 / self.factor, dtype)
         return g.t(self.old, dtype) / g.t(self.new, dtype)

@@ -32,10 +32,8 @@ def foresee(sweeper: Sweeper) -> Iterator[Fetch]:
             and node.rank == 1
             and node.operands[0] in known & moving
         ):
-            reader, column = (
-                Sweeper(k, program, sweeper.arrays),
-                Symbol("column", 0, node.shape[0] - 1),
-            )
+            reader = Sweeper(k, program, sweeper.arrays)
+            column = Symbol("column", 0, node.shape[0] - 1)
             step = int(isinstance(node.op, tiles.Load))
             reader.held = sweeper.held | {first: k.apply("add", sweeper.held[first], step)}
             with suppress(NoFormula):

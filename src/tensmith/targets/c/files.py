@@ -75,10 +75,8 @@ def write_c(
     if path.suffix == ".c":
         code = unit(model, signature, state, weights_as_text(model.weights)).encode()
     else:
-        text, compiler = (
-            unit(model, signature, state, WEIGHTS_FROM_FILE),
-            compiler_for(model.target),
-        )
+        text = unit(model, signature, state, WEIGHTS_FROM_FILE)
+        compiler = compiler_for(model.target)
         code = build_standalone(text, path.name, model.weights.data, compiler)
     contents = [code, header(model, signature).encode()]
     if vector is not None:

@@ -69,10 +69,8 @@ def fit(model: Generated, signature: Signature, state: Sequence[bytes], has: Mem
 
 def _measure(elf: bytes) -> tuple[int, int]:
     """The bytes of code and tables in an object, and the most stack that a call can take."""
-    (start,), (count, names_at) = (
-        struct.unpack_from("<I", elf, 32),
-        struct.unpack_from("<HH", elf, 48),
-    )
+    (start,) = struct.unpack_from("<I", elf, 32)
+    count, names_at = struct.unpack_from("<HH", elf, 48)
     sections = list(_SECTION.iter_unpack(elf[start : start + count * _SECTION.size]))
     code, frames = 0, list[int]()
     for name, kind, flags, offset, size in sections:

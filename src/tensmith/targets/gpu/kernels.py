@@ -71,11 +71,9 @@ def _elements(reader: Reader) -> tuple[Size, int]:
 def _rows(reader: Reader, stage: Stage, reductions: Sequence[Node]) -> tuple[Size, int]:
     """A pass over the rows for each reduction, and one more to write them."""
     assert stage.frame is not None
-    body, shape, order = (
-        reader.body,
-        stage.frame.shape,
-        reader.memory.orders[reductions[0].operands[0]],
-    )
+    body = reader.body
+    shape = stage.frame.shape
+    order = reader.memory.orders[reductions[0].operands[0]]
     across = [axis for axis in order if axis not in stage.frame.axes]
     along = [axis for axis in order if axis in stage.frame.axes]
     count, length = (product(shape[axis] for axis in axes) for axes in (across, along))

@@ -109,10 +109,8 @@ class GpuExecutable:
     def _add_workload(self, sizes: tuple[int, ...]) -> Workload:
         values: dict[Symbol, int] = dict(zip(self.module.dimensions, sizes, strict=True))
         costs = [Cost(*(evaluate(size, values) for size in work)) for work in self.module.work]
-        weights, name = (
-            sum(x.nbytes for x in self._weights),
-            torch.cuda.get_device_name(self.device),
-        )
+        weights = sum(x.nbytes for x in self._weights)
+        name = torch.cuda.get_device_name(self.device)
         if len(self._workloads) >= _KEPT_WORKLOADS:
             self._workloads.clear()
         return self._workloads.setdefault(
@@ -138,10 +136,8 @@ def launch_alone(
         watch = Stopwatch()
         launch()
         watch.lap()
-    step, cost = (
-        Step(program.name, (program.origin,), 0, 0),
-        Cost(0, sum(x.nbytes for x in arrays), 0, 32),
-    )
+    step = Step(program.name, (program.origin,), 0, 0)
+    cost = Cost(0, sum(x.nbytes for x in arrays), 0, 32)
     workload = Workload([step], [cost], 1, 0, torch.cuda.get_device_name(arrays[0].device))
     listeners[0].record(watch.timing(workload))
 

@@ -102,9 +102,8 @@ def _whole_network(model: Delegated, names: Sequence[str]) -> bytes:
     if len(networks) != 1:
         raise TensmithError(f"a .tflite file holds one region, and the model has {len(networks)}")
     (network,) = networks
-    if set(network.inputs) != set(graph.inputs) or sorted(map(id, network.outputs)) != sorted(
-        map(id, graph.outputs)
-    ):
+    has_inputs = set(network.inputs) == set(graph.inputs)
+    if not has_inputs or Counter(list(network.outputs)) != Counter(graph.outputs):
         raise TensmithError(
             "in a .tflite file, each input must be used, and each output computed once"
         )

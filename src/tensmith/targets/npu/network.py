@@ -33,9 +33,7 @@ class Tensor:
     holds: Node | None = None  # the value in the float graph whose range it must cover
     limits: tuple[float, float] = NO_CLAMP  # which that value cannot pass
     fixed: tuple[float, int] | None = None
-    steps: Array = field(
-        default_factory=lambda: np.zeros(0, FLOAT32)
-    )  # one, or one for each output
+    steps: Array = field(default_factory=lambda: np.zeros(0, FLOAT32))  # one, or one per output
     zero: int = 0
 
     @property
