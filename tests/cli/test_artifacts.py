@@ -14,6 +14,7 @@ import torch
 
 import tensmith
 from tensmith.cli import arrays
+from tensmith.cli.inputs import made_up_inputs
 from tensmith.runtime.artifact import read_artifact, write_artifact
 
 LEFT, RIGHT = np.random.default_rng(0).standard_normal((2, 2, 4), np.float32)
@@ -126,6 +127,30 @@ def test_bench_times_a_file(cli, pair):
     text = cli.succeeds("bench", pair[1], "--threads", 1)
     assert re.fullmatch(r"[\d.]+ .?s a call \(median\) on 1 thread\n", text)
     assert "carries its shapes" in cli.fails("bench", pair[1], "--input-shape", "2x4")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn])
+def test_a_file_is_timed_on_floats_from_0_to_1_of_any_width(cli, dtype):
+    tensmith.compile(lambda x: x.float(), (torch.ones(64).to(dtype),)).save("narrow.tsm")
+    (made_up,), _ = made_up_inputs(read_artifact("narrow.tsm").manifest)
+    values = tensmith.load("narrow.tsm")(made_up)
+    assert 0 <= values.min() < 0.25 < 0.75 < values.max() <= 1
+
+
+def test_the_parts_of_peak_memory_include_the_state(cli):
+    class Total(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(4))
+
+        def forward(self, x):
+            return self.total.add_(x) * 2
+
+    tensmith.compile(Total(), (torch.ones(4),)).save("total.tsm")
+    line = cli.succeeds("inspect", "total.tsm").splitlines()[-1]
+    peak, *parts = map(int, re.findall(r"(\d+) B", line))
+    assert "state 32 B" in line
+    assert peak == sum(parts)
 
 
 def test_inspect_describes_a_file(cli, pair):

@@ -4,6 +4,7 @@ import copy
 import tracemalloc
 import weakref
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -37,6 +38,13 @@ def test_every_form_of_the_same_data_gives_the_same_model():
     first, *others = (quantised(model, (x,), form)(x) for form in forms)
     assert relative(first, model(x)) < 0.03
     assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
+def test_arrays_of_narrow_floats_are_data_too(dtype):
+    model, data, x = small(), images(4).numpy().astype(dtype), images(1)
+    narrow, wide = (quantised(model, (x,), [form])(x) for form in (data, data.astype(np.float32)))
+    assert torch.equal(narrow, wide)
 
 
 def test_texts_may_vary_in_length_and_come_as_dicts():

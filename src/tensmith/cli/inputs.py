@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from tensmith.cli.arrays import read_arrays
-from tensmith.core.dtypes import EXOTIC, unsigned
+from tensmith.core.dtypes import EXOTIC, FLOATS, NARROW_FLOATS, unsigned
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.runtime.manifest import Manifest, TensorSpec
@@ -38,7 +38,7 @@ def _made_up(spec: TensorSpec, sizes: dict[str, int]) -> np.ndarray:
     dtype = dtype_of(spec)
     if "mask" in spec.name:
         return np.ones(shape, dtype)
-    if dtype.kind == "f":
+    if dtype in FLOATS + NARROW_FLOATS:
         return np.random.default_rng(0).random(shape).astype(dtype)
     return np.zeros(shape, dtype)
 

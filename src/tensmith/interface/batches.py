@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tensmith.core.dtypes import FLOAT32, NARROW_FLOATS
 from tensmith.errors import TensmithError
 from tensmith.frontend.calls import Call, is_ordinary
 
@@ -113,6 +114,8 @@ def _pick(template: Any, value: Any, place: str, found: dict[int, Any]) -> None:
 
 
 def _like(value: Any, example: Tensor, name: str) -> Tensor:
+    if isinstance(value, np.ndarray) and value.dtype in NARROW_FLOATS:
+        value = value.astype(FLOAT32)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         dtype = value.dtype.newbyteorder("=") if value.itemsize <= 8 else np.float64
         value = torch.from_numpy(value.astype(dtype, order="C"))

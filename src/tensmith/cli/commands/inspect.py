@@ -18,6 +18,8 @@ from tensmith.runtime.manifest import Step
 from tensmith.runtime.signature import fixed_bytes
 from tensmith.runtime.threads import resolve_threads
 
+_IN_MEMORY = ("weights", "state", "arena", "scratch", "inputs", "outputs")
+
 
 def main(arguments: argparse.Namespace) -> None:
     if is_program(arguments.artifact):
@@ -99,9 +101,7 @@ def _show(artifact: Artifact, sizes: dict[str, int], threads: int) -> None:
     say(f"Built for    {', '.join(targets)}")
     say(f"Work         {flops / 1e6:,.1f} MFLOP in {counted(len(manifest.steps), 'step')}")
     say(f"File         {size['file']}: weights {size['weights']}, code {size['code']}")
-    parts = (
-        f"{name} {size[name]}" for name in ("weights", "arena", "scratch", "inputs", "outputs")
-    )
+    parts = (f"{name} {size[name]}" for name in _IN_MEMORY if name != "state" or manifest.state)
     say(f"Peak memory  {size['peak_memory']} on {counted(threads, 'thread')}: {', '.join(parts)}")
 
 
