@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import tensmith
 import tensmith.language as tl
+from tensmith.language.variant import Variant
 from tensmith.profiler.hatchet import read_hatchet
 from tensmith.targets.gpu.without_gpu import interpret
 
@@ -114,6 +115,22 @@ def test_a_tile_is_loaded_before_it_is_stored_over(either_way):
         x = np.arange(65.0)
         shifted_copy[1,](x, y := target(x), 64, 1)
         assert y.tolist() == [0, *range(64)]
+
+
+def test_a_launch_like_an_earlier_one_takes_the_short_way(define, monkeypatch):
+    kernel = define("""
+        @tensmith.jit
+        def kernel(x, n, BLOCK: tl.constexpr = 4):
+            i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+            tl.store(x + i, i, mask=i < n)
+    """)["kernel"]
+    long_ways, run = [], Variant.run
+    monkeypatch.setattr(Variant, "run", lambda *args: long_ways.append(1) or run(*args))
+    for n in (10, 10, 9, 10, 9):
+        x = np.zeros(10, np.int32)
+        kernel[lambda named: (tensmith.cdiv(named["n"], named["BLOCK"]),)](x, n=n, num_warps=4)
+        assert x.tolist() == [*range(n), *[0] * (10 - n)]
+    assert len(long_ways) == 2
 
 
 def test_a_changed_global_builds_again(define):
