@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from tensmith.core.dtypes import FLOAT32
-from tensmith.core.origin import Problem, tabulate
+from tensmith.core.origin import Problem, refusal
 from tensmith.errors import TensmithError
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
@@ -41,19 +41,26 @@ def check_delegable(graph: Graph) -> None:
         if isinstance(x.op, ops.Control)
     ]
     if controls:
-        count, lines = tabulate(controls)
-        raise TensmithError("\n".join([f"{count} cannot be written for an NPU", *lines]))
+        raise refusal("{count} cannot be written for an NPU", controls)
+
+
+class NpuLayers(Layers):
+    """With a graph's operations. Calibration watches every tensor that a region could hold."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.operations = recognise(graph)
+        ends = (x for op in self.operations if op.kind for x in (*op.reads, op.result))
+        super().__init__(graph, dict.fromkeys(x for x in ends if x.dtype == FLOAT32))
 
 
 def layers_for_npu(graph: Graph) -> Layers:
-    """With every tensor that a region could hold, for calibration to watch."""
-    ends = (x for op in recognise(graph) if op.kind for x in (*op.reads, op.result))
-    return Layers(graph, dict.fromkeys(x for x in ends if x.dtype == FLOAT32))
+    return NpuLayers(graph)
 
 
 def delegate(layers: Layers, recipe: Recipe, npu: Npu, coded_ends: Mapping[int, str]) -> Delegated:
     """`coded_ends` names the inputs and outputs that are to be int8, by their position."""
-    graph, operations = layers.graph, recognise(layers.graph)
+    assert isinstance(layers, NpuLayers)
+    graph, operations = layers.graph, layers.operations
     seen = dict(_seen(layers, recipe))
     barred = dict(delicate(operations, graph.outputs))
     barred |= {op: reason for op in operations if (reason := _bar(op, recipe, seen))}
@@ -62,10 +69,8 @@ def delegate(layers: Layers, recipe: Recipe, npu: Npu, coded_ends: Mapping[int, 
     quantise_networks(networks, seen, graph.outputs, npu.scales_linear_by_channel)
     # An end that a region touches has that region's scale, so that nothing stands between them.
     own = {node: x.scale for y in networks for node, x in (*y.inputs.items(), *y.outputs.items())}
-    nodes, chosen = (
-        (*graph.inputs, *graph.outputs),
-        choose_scales(graph, recipe.profiles, coded_ends),
-    )
+    nodes = (*graph.inputs, *graph.outputs)
+    chosen = choose_scales(graph, recipe.profiles, coded_ends)
     return Delegated(divided, {n: own.get(nodes[n], scale) for n, scale in chosen.items()})
 
 

@@ -10,30 +10,29 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from tensmith import pipeline
-from tensmith.core.origin import Problem, tabulate
+from tensmith.core.origin import Problem, refusal
 from tensmith.core.symbolic import Condition, Symbol, evaluate
 from tensmith.describe import Interface
 from tensmith.dumping import Dump
 from tensmith.errors import TensmithError
 from tensmith.frontend import internals
 from tensmith.frontend.calls import Call
-from tensmith.frontend.capture import Boundary, capture_model, capture_program
+from tensmith.frontend.capture import capture_model, capture_program
 from tensmith.frontend.dtypes import to_addresses, to_array, to_tensor
 from tensmith.frontend.dynamic import Axes, Axis
 from tensmith.frontend.importer import CannotCompile, import_graph
 from tensmith.frontend.partition import Part, partition
 from tensmith.frontend.sizes import LARGEST_EXTENT, Range
-from tensmith.frontend.trees import flatten
 from tensmith.frontend.user_passes import apply_passes
 from tensmith.graph.ir import Graph
-from tensmith.interface.accuracy import LARGE_ERROR, Report, Trials
+from tensmith.interface.accuracy import LARGE_ERROR, NpuTrials, Report, Trials
 from tensmith.interface.batches import Sample, check_data, samples_of
 from tensmith.interface.calibration import Graphs
-from tensmith.interface.comparison import disagreement
-from tensmith.interface.effects import overwrite, undone
+from tensmith.interface.effects import overwrite
 from tensmith.interface.fallback import Mixture
 from tensmith.interface.gpu import build_for_gpu, list_for_gpu
 from tensmith.interface.precision import Tuner
+from tensmith.interface.probing import Shapes, differing_sizes, run_in_pytorch
 from tensmith.interface.remarks import warn_caller
 from tensmith.options import Options
 from tensmith.quant.layers import Layers
@@ -48,8 +47,6 @@ from tensmith.tuning import tune_tiles
 
 if TYPE_CHECKING:
     from tensmith.targets.gpu.running import GpuExecutable
-
-Shapes = tuple[torch.Size, ...]
 
 
 class Build:
@@ -83,12 +80,12 @@ class Build:
         if options.tune:
             self._tune(call.tensors)
         if axes and not isinstance(model, ExportedProgram):
-            lowest = self.capture.sizes.lowest()
             # Passes and precision change results on purpose, so then the trace is what is compared.
             # So it is for a GPU, which may not be there.
             is_exact = not options.passes and options.recipe.is_exact and not options.gpu
-            compute = self._compute if is_exact else functools.partial(_interpret, traced.boundary)
-            self.distrusted = [at for at in lowest if self._differs(compute, model, call, at)]
+            as_traced = functools.partial(run_in_pytorch, traced.boundary)
+            compute = self._compute if is_exact else as_traced
+            self.distrusted = differing_sizes(self.capture, model, call, self._serves, compute)
             if self.distrusted:
                 self.pack()
 
@@ -122,7 +119,7 @@ class Build:
         else:
             (self._pack_for_gpu if self.options.gpu else self._pack_for_cpu)(graph, dump)
             graphs = [graph]
-        list_for_gpu(graphs, self.options, capture.device)
+        list_for_gpu(graphs, self.options)
         needed = [
             *capture.sizes.conditions(self.distrusted),
             *(c for g in graphs for c in g.conditions),
@@ -171,13 +168,10 @@ class Build:
         elif not (self.calibration and self.calibration.held_out):
             raise TensmithError("no calibration data was held out: pass some batches to report()")
         graphs = self._graphs(self._float_graph())
-        held_out = self.calibration.held_out if self.calibration else ()
-        trials = self._trials(
-            graphs,
-            held_out
-            if data is None
-            else list(graphs.in_turn(samples_of(data, self.call, "report"))),
-        )
+        samples = self.calibration.held_out if self.calibration else ()
+        if data is not None:
+            samples = list(graphs.in_turn(samples_of(data, self.call, "report")))
+        trials = self._trials(graphs, samples)
         error = trials.error(self.recipe, self._runner.run)
         return Report(error, len(trials.samples), tuple(trials.damages(self.recipe)))
 
@@ -194,28 +188,35 @@ class Build:
                 recipe, Executable(build(recipe).artifact, self.options.threads).run
             )
 
-        if tuner.recipe.precision != "fp32":
-            graphs = self._graphs(graph)
-            tuner.calibrate(graphs, self.call)
-            if tuner.calibration and not tuner.is_settled:
-                trials = self._trials(graphs, tuner.calibration.held_out)
-                tuner.meet_max_error(trials, real_error)
-            if not self.options.npu:
-                tuner.warn_if_idle(graphs.own)
+        if tuner.recipe.precision == "fp32":
+            return build(tuner.recipe)
+        graphs = self._graphs(graph)
+        tuner.calibrate(graphs, self.call)
+        if tuner.calibration and not tuner.is_settled:
+            trials = self._trials(graphs, tuner.calibration.held_out)
+            tuner.meet_max_error(trials, real_error)
         built = attempts[0] if attempts else build(tuner.recipe)
-        if self.options.npu and tuner.calibration and tuner.max_error is None:
-            trials = self._trials(graphs, tuner.calibration.held_out or tuner.calibration.last)
-            error = trials.error(tuner.recipe, Executable(built.artifact, self.options.threads).run)
-            if not error <= LARGE_ERROR:
-                warn_caller(
-                    f"With the NPU's one scale for each tensor, the error is {error:.2g} on "
-                    "calibration data. Set max_error to leave the worst modules on the CPU."
-                )
+        if self.options.npu:
+            self._warn_if_coarse(graphs, built)
+        else:
+            tuner.warn_if_idle(graphs.own)
         return built
 
+    def _warn_if_coarse(self, graphs: Graphs, built: pipeline.Built) -> None:
+        tuner = self.tuner
+        if tuner.calibration is None or tuner.max_error is not None:
+            return
+        trials = self._trials(graphs, tuner.calibration.held_out or tuner.calibration.last)
+        error = trials.error(tuner.recipe, Executable(built.artifact, self.options.threads).run)
+        if not error <= LARGE_ERROR:
+            warn_caller(
+                f"With the NPU's one scale for each tensor, the error is {error:.2g} on "
+                "calibration data. Set max_error to leave the worst modules on the CPU."
+            )
+
     def _trials(self, graphs: Graphs, samples: Sequence[Sample]) -> Trials:
-        boundary = self.capture.boundary
-        return Trials(graphs, samples, len(boundary.outputs) - len(boundary.updates), self.options)
+        boundary, kind = self.capture.boundary, NpuTrials if self.options.npu else Trials
+        return kind(graphs, samples, len(boundary.outputs) - len(boundary.updates), self.options)
 
     def _graphs(self, graph: Graph) -> Graphs:
         return Graphs(pipeline.layers_of(graph, self.options), self.capture.boundary, self._trace)
@@ -250,9 +251,8 @@ class Build:
 
     def whole(self) -> pipeline.Built:
         if self._built is None:
-            count, lines = tabulate(self.left_to_pytorch)
-            head = f"the model cannot be saved, because it leaves {count} to PyTorch"
-            raise TensmithError("\n".join([head, *lines]))
+            headline = "the model cannot be saved, because it leaves {count} to PyTorch"
+            raise refusal(headline, self.left_to_pytorch)
         return self._built
 
     def _float_graph(self) -> Graph:
@@ -309,6 +309,9 @@ class Build:
         with internals.unseen_by_modes():  # The steps stand for the operators that they call.
             return runner.run(tensors, sizes)
 
+    def _serves(self, shapes: Shapes) -> bool:
+        return self.sizes_for(shapes) is not None
+
     def _sizes_for(self, shapes: Shapes) -> dict[Symbol, int] | None:
         """The value of each dimension, if this build serves arguments of these shapes."""
         sizes = self.capture.sizes
@@ -333,56 +336,3 @@ class Build:
                     f"the model uses as_strided, whose result depends on how {name!r} lies in "
                     "memory: pass a contiguous copy of it"
                 )
-
-    def _differs(
-        self,
-        compute: Callable[[Sequence[Tensor]], list[Tensor]],
-        model: Callable[..., Any],
-        call: Call,
-        sizes: Mapping[Symbol, int],
-    ) -> bool:
-        """Whether eager gives other results than `compute` at these sizes, or none."""
-        boundary = self.capture.boundary
-        expected = self.capture.sizes.input_shapes[: len(call.tensors)]
-        shapes = tuple(torch.Size(evaluate(n, sizes) for n in shape) for shape in expected)
-        if any(n < 0 for shape in shapes for n in shape) or self.sizes_for(shapes) is None:
-            return False
-        tensors = [x.to(call.device) for x in map(_probe, call.tensors, shapes)]
-        references: list[Tensor] = []
-        with (
-            undone(self.capture.watch.modules, boundary.state) as state,
-            torch.no_grad(),
-            torch.autocast(call.device.type, enabled=False),
-        ):
-            random_state = torch.get_rng_state()
-            try:
-                results = compute([*tensors, *boundary.state])
-                torch.set_rng_state(random_state)
-                args, kwargs = call.unpack(call.arguments.build(iter(tensors)))
-                structure = flatten(model(*args, **kwargs), references, "result")
-            except Exception:
-                return True
-            references += [[*tensors, *state()][number] for number in boundary.updates]
-            return structure != self.capture.results or bool(disagreement(results, references))
-
-
-def _interpret(boundary: Boundary, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Runs a captured graph in PyTorch."""
-    given: dict[Any, Any] = {node: value for node, (_, value) in boundary.weights.items()}
-    given |= {node: tensor for (_, node), tensor in zip(boundary.inputs, tensors, strict=True)}
-    results = boundary.module(*map(given.get, boundary.module.graph.find_nodes(op="placeholder")))
-    return [results[place].clone() for place in boundary.output_places]
-
-
-def _probe(example: Tensor, shape: torch.Size) -> Tensor:
-    """The example cut or repeated to a shape. Noise keeps zeros from hiding a difference."""
-    if example.is_meta or not example.numel():
-        example = torch.zeros(shape, dtype=example.dtype, device="cpu")
-    probe = example.detach().cpu()
-    for axis, extent in enumerate(shape):
-        places = torch.arange(extent, device="cpu") % max(1, probe.shape[axis])
-        probe = probe.index_select(axis, places)
-    if probe.is_floating_point() and probe.numel() and probe.min() == probe.max():
-        noise = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu")
-        probe = probe + noise.to(probe.dtype)
-    return probe.clone(memory_format=torch.contiguous_format)

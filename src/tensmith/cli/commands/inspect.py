@@ -10,12 +10,15 @@ from typing import Any
 
 from tensmith.cli.programs import is_program, show_program
 from tensmith.cli.shapes import spell_shape
-from tensmith.cli.terminal import counted, say, show_table
-from tensmith.core.units import spell_bytes
+from tensmith.cli.terminal import say, show_table
+from tensmith.core.origin import enclosing
+from tensmith.core.units import counted, spell_bytes
 from tensmith.runtime.artifact import Artifact, read_artifact
 from tensmith.runtime.manifest import Step
 from tensmith.runtime.signature import fixed_bytes
 from tensmith.runtime.threads import resolve_threads
+
+_IN_MEMORY = ("weights", "state", "arena", "scratch", "inputs", "outputs")
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -98,9 +101,7 @@ def _show(artifact: Artifact, sizes: dict[str, int], threads: int) -> None:
     say(f"Built for    {', '.join(targets)}")
     say(f"Work         {flops / 1e6:,.1f} MFLOP in {counted(len(manifest.steps), 'step')}")
     say(f"File         {size['file']}: weights {size['weights']}, code {size['code']}")
-    parts = (
-        f"{name} {size[name]}" for name in ("weights", "arena", "scratch", "inputs", "outputs")
-    )
+    parts = (f"{name} {size[name]}" for name in _IN_MEMORY if name != "state" or manifest.state)
     say(f"Peak memory  {size['peak_memory']} on {counted(threads, 'thread')}: {', '.join(parts)}")
 
 
@@ -109,18 +110,8 @@ def _step_row(step: Step) -> Sequence[str]:
     operators = (op if count == 1 else f"{op} x{count}" for op, count in uses.items())
     return (
         step.name,
-        _enclosing(step.modules),
+        ".".join(enclosing(step.modules)),
         f"{step.flops / 1e6:,.1f}",
         spell_bytes(step.bytes),
         ", ".join(operators),
     )
-
-
-def _enclosing(modules: Sequence[str]) -> str:
-    """The innermost module that holds them all."""
-    path = []
-    for names in zip(*(module.split(".") for module in modules), strict=False):
-        if len(set(names)) > 1:
-            break
-        path.append(names[0])
-    return ".".join(path)
