@@ -1,24 +1,14 @@
 """What each step of a plan computes and moves, as formulas of the dynamic sizes."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from tensmith.core.symbolic import Size, maximum, total, typical
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.kernel import ir
 from tensmith.schedule.chains import Chain
-from tensmith.schedule.steps import Schedule
+from tensmith.schedule.steps import Cost, Schedule
 from tensmith.targets.cpu.kernels import tensors_of
-
-
-class Cost(NamedTuple):
-    """In the order of `tensmith_costs`."""
-
-    flops: Size
-    bytes: Size  # of the tensors that it reads and writes, each once
-    weight_bytes: Size
-    bits: int
 
 
 def costs_of(plan: Schedule, program: ir.Program) -> list[Cost]:

@@ -53,10 +53,6 @@ class NpuLayers(Layers):
         super().__init__(graph, dict.fromkeys(x for x in ends if x.dtype == FLOAT32))
 
 
-def layers_for_npu(graph: Graph) -> Layers:
-    return NpuLayers(graph)
-
-
 def delegate(layers: Layers, recipe: Recipe, npu: Npu, coded_ends: Mapping[int, str]) -> Delegated:
     """`coded_ends` names the inputs and outputs that are to be int8, by their position."""
     assert isinstance(layers, NpuLayers)

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensmith.core.symbolic import Size, bounds
-from tensmith.costs import Cost
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
 from tensmith.graph.ops.tiles import TileProgram
 from tensmith.kernel import ir
 from tensmith.runtime.manifest import Manifest, SizeRange, Step, TensorSpec, Tree
 from tensmith.schedule.chains import Chain
-from tensmith.schedule.steps import Schedule, origins
+from tensmith.schedule.steps import Cost, Schedule, origins
 from tensmith.targets.cpu.storage import Storage
 
 

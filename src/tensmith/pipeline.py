@@ -10,8 +10,8 @@ from tensmith import instruments
 from tensmith.core.dtypes import INT8
 from tensmith.core.machine import Machine
 from tensmith.core.symbolic import Size, bounds, total
-from tensmith.costs import Cost, costs_of
-from tensmith.delegation import check_delegable, delegate, layers_for_npu
+from tensmith.costs import costs_of
+from tensmith.delegation import NpuLayers, check_delegable, delegate
 from tensmith.describe import Interface, describe, describe_kernel, format_plan
 from tensmith.dumping import Dump
 from tensmith.graph.ir import Graph
@@ -38,7 +38,7 @@ from tensmith.quant.quantise import quantise
 from tensmith.quant.recipe import Recipe
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.manifest import Manifest
-from tensmith.schedule.steps import schedule
+from tensmith.schedule.steps import Cost, schedule
 from tensmith.targets.cpu.emit import emit
 from tensmith.targets.cpu.generated import Generated, Variant
 from tensmith.targets.cpu.isa import Isa
@@ -101,7 +101,7 @@ def prepare(graph: Graph, options: Options, dump: Dump) -> Graph:
 
 def layers_of(graph: Graph, options: Options) -> Layers:
     """What calibration has to watch."""
-    return layers_for_npu(graph) if options.npu else Layers(graph)
+    return NpuLayers(graph) if options.npu else Layers(graph)
 
 
 def narrow(layers: Layers, recipe: Recipe, options: Options) -> Graph:
@@ -117,7 +117,7 @@ def finish(graph: Graph, interface: Interface, options: Options, dump: Dump) -> 
     if options.npu:
         log.info("Choosing regions for the NPU")
         ends = interface.plain_ends(graph) if options.recipe.int8_ends else {}
-        delegated = delegate(layers_for_npu(graph), options.recipe, options.npu, ends)
+        delegated = delegate(NpuLayers(graph), options.recipe, options.npu, ends)
         if options.requires_full_delegation:
             require_whole(delegated.partition.left_on_cpu, "full delegation is required")
         dump.write("regions.txt", partial(format_partition, delegated.partition))

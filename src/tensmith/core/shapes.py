@@ -1,9 +1,18 @@
 """Shapes, and the indices that address their elements."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from tensmith.core.symbolic import Size, product, recombine, total
+from tensmith.core.symbolic import (
+    Condition,
+    Dimension,
+    Size,
+    Symbol,
+    evaluate,
+    product,
+    recombine,
+    total,
+)
 
 Shape: TypeAlias = tuple[Size, ...]
 Index: TypeAlias = tuple[Size, ...]
@@ -87,3 +96,24 @@ def replaced(values: Sequence[Size], axis: int, value: Size) -> tuple[Size, ...]
 def inverse(order: Sequence[int]) -> list[int]:
     """The permutation of axes that undoes this one."""
     return sorted(range(len(order)), key=order.__getitem__)
+
+
+def sizes_for(
+    expected: Iterable[Shape],
+    shapes: Iterable[Sequence[int]],
+    dimensions: Iterable[Dimension],
+    conditions: Iterable[Condition],
+) -> dict[Symbol, int] | None:
+    """The value of each dimension with which `expected` becomes `shapes`, if all are allowed."""
+    pairs = [
+        pair for both in zip(expected, shapes, strict=False) for pair in zip(*both, strict=False)
+    ]
+    extents = dict(pairs)
+    values = {d: extents.get(d.expr, -1) for d in dimensions}
+    known = dict[Symbol, int](values.items())
+    fits = (
+        all(d.low <= value <= d.high for d, value in values.items())
+        and all(evaluate(size, known) == extent for size, extent in pairs)
+        and all(evaluate(condition.slack, known) >= 0 for condition in conditions)
+    )
+    return known if fits else None

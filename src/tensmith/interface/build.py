@@ -11,7 +11,8 @@ from torch.export import ExportedProgram
 
 from tensmith import pipeline
 from tensmith.core.origin import Problem, refusal
-from tensmith.core.symbolic import Condition, Symbol, evaluate
+from tensmith.core.shapes import sizes_for
+from tensmith.core.symbolic import Condition, Symbol
 from tensmith.describe import Interface
 from tensmith.dumping import Dump
 from tensmith.errors import TensmithError
@@ -31,7 +32,7 @@ from tensmith.interface.calibration import Graphs
 from tensmith.interface.effects import overwrite
 from tensmith.interface.fallback import Mixture
 from tensmith.interface.gpu import build_for_gpu, list_for_gpu
-from tensmith.interface.precision import Tuner
+from tensmith.interface.precision import Calibrator
 from tensmith.interface.probing import Shapes, differing_sizes, run_in_pytorch
 from tensmith.interface.remarks import warn_caller
 from tensmith.options import Options
@@ -56,14 +57,14 @@ class Build:
         call: Call,
         axes: Axes,
         options: Options,
-        tuner: Tuner,
+        calibrator: Calibrator,
     ) -> None:
         if isinstance(model, ExportedProgram):
             traced = capture_program(model, call)
         else:
             traced = capture_model(model, call, axes)
         self.capture = apply_passes(traced, options.passes)
-        self.model, self.options, self.tuner = model, options, tuner
+        self.model, self.options, self.calibrator = model, options, calibrator
         if options.npu and (updates := traced.boundary.updates):
             name = traced.boundary.inputs[updates[0]][0]
             raise TensmithError(
@@ -104,7 +105,7 @@ class Build:
                 raise TensmithError(
                     f"io needs a model that is compiled whole, but {error}"
                 ) from None
-            if self.tuner.has_data:
+            if self.calibrator.has_data:
                 raise TensmithError(
                     f"calibration needs a model that is compiled whole, but {error}"
                 ) from None
@@ -126,7 +127,7 @@ class Build:
         ]
         self.conditions: list[Condition] = list(dict.fromkeys(needed))
         self.sizes_for = functools.lru_cache(1024)(self._sizes_for)
-        self.recipe, self.calibration = self.tuner.recipe, self.tuner.calibration
+        self.recipe, self.calibration = self.calibrator.recipe, self.calibrator.calibration
         capture.watch.accept(versions)
 
     def _pack_for_cpu(self, graph: Graph, dump: Dump) -> None:
@@ -176,7 +177,7 @@ class Build:
         return Report(error, len(trials.samples), tuple(trials.damages(self.recipe)))
 
     def _build(self, graph: Graph, interface: Interface, dump: Dump) -> pipeline.Built:
-        tuner, attempts = self.tuner, list[pipeline.Built]()
+        calibrator, attempts = self.calibrator, list[pipeline.Built]()
 
         def build(recipe: Recipe) -> pipeline.Built:
             options = dataclasses.replace(self.options, recipe=recipe)
@@ -188,26 +189,30 @@ class Build:
                 recipe, Executable(build(recipe).artifact, self.options.threads).run
             )
 
-        if tuner.recipe.precision == "fp32":
-            return build(tuner.recipe)
+        if calibrator.recipe.precision == "fp32":
+            return build(calibrator.recipe)
         graphs = self._graphs(graph)
-        tuner.calibrate(graphs, self.call)
-        if tuner.calibration and not tuner.is_settled:
-            trials = self._trials(graphs, tuner.calibration.held_out)
-            tuner.meet_max_error(trials, real_error)
-        built = attempts[0] if attempts else build(tuner.recipe)
+        calibrator.calibrate(graphs, self.call)
+        if calibrator.calibration and not calibrator.is_settled:
+            trials = self._trials(graphs, calibrator.calibration.held_out)
+            calibrator.meet_max_error(trials, real_error)
+        built = attempts[0] if attempts else build(calibrator.recipe)
         if self.options.npu:
             self._warn_if_coarse(graphs, built)
         else:
-            tuner.warn_if_idle(graphs.own)
+            calibrator.warn_if_idle(graphs.own)
         return built
 
     def _warn_if_coarse(self, graphs: Graphs, built: pipeline.Built) -> None:
-        tuner = self.tuner
-        if tuner.calibration is None or tuner.max_error is not None:
+        calibrator = self.calibrator
+        if calibrator.calibration is None or calibrator.max_error is not None:
             return
-        trials = self._trials(graphs, tuner.calibration.held_out or tuner.calibration.last)
-        error = trials.error(tuner.recipe, Executable(built.artifact, self.options.threads).run)
+        trials = self._trials(
+            graphs, calibrator.calibration.held_out or calibrator.calibration.last
+        )
+        error = trials.error(
+            calibrator.recipe, Executable(built.artifact, self.options.threads).run
+        )
         if not error <= LARGE_ERROR:
             warn_caller(
                 f"With the NPU's one scale for each tensor, the error is {error:.2g} on "
@@ -315,19 +320,7 @@ class Build:
     def _sizes_for(self, shapes: Shapes) -> dict[Symbol, int] | None:
         """The value of each dimension, if this build serves arguments of these shapes."""
         sizes = self.capture.sizes
-        pairs = [
-            pair
-            for expected, shape in zip(sizes.input_shapes, shapes, strict=False)
-            for pair in zip(expected, shape, strict=False)
-        ]
-        extents = dict(pairs)
-        values: dict[Symbol, int] = {d: extents.get(d.expr, -1) for d in sizes.dimensions}
-        fits = (
-            all(d.low <= value <= d.high for d, value in values.items())
-            and all(evaluate(expected, values) == extent for expected, extent in pairs)
-            and all(evaluate(condition.slack, values) >= 0 for condition in self.conditions)
-        )
-        return values if fits else None
+        return sizes_for(sizes.input_shapes, shapes, sizes.dimensions, self.conditions)
 
     def _refuse_strides(self, tensors: Sequence[Tensor]) -> None:
         for (name, _), tensor in zip(self.capture.boundary.inputs, tensors, strict=False):

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from tensmith.core.dtypes import Array
-from tensmith.core.symbolic import Symbol, evaluate
+from tensmith.core.shapes import sizes_for
 from tensmith.errors import TensmithError
 from tensmith.frontend.capture import Boundary
 from tensmith.frontend.dtypes import to_array
@@ -77,17 +77,8 @@ class Graphs:
 
 
 def _takes(graph: Graph, arrays: Sequence[Array]) -> bool:
-    pairs = [
-        pair
-        for x, y in zip(graph.inputs, arrays, strict=True)
-        for pair in zip(x.shape, y.shape, strict=True)
-    ]
-    values: dict[Symbol, int] = {d: dict(pairs).get(d.expr, -1) for d in graph.dimensions}
-    return (
-        all(d.low <= value <= d.high for d, value in values.items())
-        and all(evaluate(expected, values) == extent for expected, extent in pairs)
-        and all(evaluate(condition.slack, values) >= 0 for condition in graph.conditions)
-    )
+    expected, shapes = [x.shape for x in graph.inputs], [x.shape for x in arrays]
+    return sizes_for(expected, shapes, graph.dimensions, graph.conditions) is not None
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from tensmith.interface.build import Build
 from tensmith.interface.effects import overwrite
 from tensmith.interface.exporting import export
 from tensmith.interface.gpu import options_on
-from tensmith.interface.precision import Tuner, recipe_from
+from tensmith.interface.precision import Calibrator, recipe_from
 from tensmith.interface.remarks import warn_caller
 from tensmith.interface.shortcuts import Shortcuts, outline
 from tensmith.options import Options
@@ -109,7 +109,9 @@ def compile(
         target == GPU,
         bool(tune),
     )
-    compiled = CompiledModel(model, options, dynamic_shapes, Tuner(recipe, calibration, max_error))
+    compiled = CompiledModel(
+        model, options, dynamic_shapes, Calibrator(recipe, calibration, max_error)
+    )
     if example_inputs is not None or example_kwargs is not None:
         compiled._build_for(bind(compiled._signature, *examples(example_inputs, example_kwargs)))
     return compiled
@@ -138,8 +140,10 @@ def examples(args: object, kwargs: object) -> tuple[Sequence[Any], Mapping[str, 
 class CompiledModel:
     """Call it as the model is called. `plan`, `source` and `save` are of the build last used."""
 
-    def __init__(self, model: Model, options: Options, dynamic_shapes: Any, tuner: Tuner) -> None:
-        self._tuner = tuner
+    def __init__(
+        self, model: Model, options: Options, dynamic_shapes: Any, calibrator: Calibrator
+    ) -> None:
+        self._calibrator = calibrator
         self._model, self._options, self._dynamic_shapes = model, options, dynamic_shapes
         is_exported = isinstance(model, ExportedProgram)
         self._signature = signature_of_program(model) if is_exported else signature_of(model)  # type: ignore[arg-type]
@@ -296,8 +300,8 @@ class CompiledModel:
             with TRACING, unobserved():  # Another thread may be doing the same, so look again.
                 build = self._builds.get(key)
                 change = build.capture.watch.change() if build else Change.STRUCTURE
-                if build and change and build.calibration is self._tuner.calibration:
-                    self._tuner.weights_changed()
+                if build and change and build.calibration is self._calibrator.calibration:
+                    self._calibrator.weights_changed()
                 if build is None or change is Change.STRUCTURE:
                     build = self._add_build(key, call, axes)
                 elif change:
@@ -312,7 +316,7 @@ class CompiledModel:
                 find_compiler()  # before the slow part, like the next
                 compiler_for(options.target)
             pipeline.log.info("Tracing the model")
-            build = Build(self._model, call, axes, options, self._tuner)
+            build = Build(self._model, call, axes, options, self._calibrator)
             self._signatures_built += key not in self._builds
             self._builds[key] = build
             self._shortcuts.clear()  # They would keep the builds that this one puts out.

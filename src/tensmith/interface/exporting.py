@@ -13,7 +13,6 @@ from tensmith.errors import TensmithError
 from tensmith.frontend.calls import is_ordinary
 from tensmith.frontend.dtypes import to_array
 from tensmith.interface.build import Build
-from tensmith.quant.ends import Scale
 from tensmith.runtime.executable import Executable
 from tensmith.targets.c.files import paths_for, write_c
 from tensmith.targets.c.footprint import Footprint
@@ -87,7 +86,7 @@ def _vector(build: Build, model: Generated, tensors: Sequence[Tensor]) -> list[A
     if model.scales:
         for number, x in enumerate(inputs):
             if number in model.scales and x.dtype == FLOAT32:
-                inputs[number] = Scale(*model.scales[number]).quantize(x)
+                inputs[number] = model.scales[number].quantize(x)
         here = model if target.runs_here else build.on_codes(target.stand_in())
         artifact = here.artifact_for_here()
     results = Executable(artifact).run([*inputs, *map(to_array, build.capture.boundary.state)])

@@ -39,7 +39,7 @@ def recipe_from(
     return Recipe(precision, tuple(patterns), int8_ends=io is not None)
 
 
-class Tuner:
+class Calibrator:
     """Calibrates a model once. Its builds for other shapes share the scales, and so agree."""
 
     def __init__(self, recipe: Recipe, data: Iterable[Any] | None, max_error: Any) -> None:

@@ -1,17 +1,31 @@
 """A dequantised tensor taken apart, for the rules that move work onto its codes."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from tensmith.core import functions
-from tensmith.core.dtypes import BYTES, INT32, Array
+from tensmith.core.dtypes import BYTES, INT8, INT32, Array
 from tensmith.core.symbolic import Expr
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Node
+
+TO_INT8 = ops.Quantize(INT8, -128, 127)
+
+
+class Scale(NamedTuple):
+    """Of the int8 codes of a whole tensor."""
+
+    step: float
+    zero: int
+
+    def quantize(self, values: Array) -> Array:
+        multiplier = np.asarray(1 / np.float32(self.step))
+        return TO_INT8.evaluate(operator.index, values, multiplier, np.asarray(self.zero, INT32))
 
 
 @dataclass(frozen=True)

@@ -8,30 +8,19 @@ that deals in codes, the first `quantize` and the last `dequantize` are left out
 
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
-from tensmith.core.dtypes import BYTES, FLOAT32, INT8, INT32, UINT8, Array
+from tensmith.core.dtypes import BYTES, FLOAT32, INT8, INT32, UINT8
 from tensmith.core.origin import Origin
 from tensmith.errors import TensmithError
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node
 from tensmith.graph.rewrite import rewrite
-from tensmith.passes.coded import Coded, known
+from tensmith.passes.coded import TO_INT8, Coded, Scale, known
 from tensmith.quant import scales
 from tensmith.quant.statistics import Profile
-
-_CODES = ops.Quantize(INT8, -128, 127)
-
-
-class Scale(NamedTuple):
-    step: float
-    zero: int
-
-    def quantize(self, values: Array) -> Array:
-        return _CODES.evaluate(int, values, 1 / np.float32(self.step), np.int32(self.zero))  # type: ignore[arg-type]
 
 
 def float_ends(graph: Graph) -> Iterator[tuple[int, Node]]:
@@ -73,7 +62,7 @@ def with_coded_ends(graph: Graph, chosen: Mapping[int, Scale], takes_codes: bool
     def coded(g: GraphBuilder, x: Node, scale: Scale) -> Coded:
         step, zero = np.asarray(scale.step, FLOAT32), g.literal(scale.zero, INT32)
         if x.dtype != INT8:
-            x = g.add(_CODES, x, g.constant(np.asarray(1 / step)), zero)
+            x = g.add(TO_INT8, x, g.constant(np.asarray(1 / step)), zero)
         return Coded(x, g.constant(step), zero)
 
     def rule(g: GraphBuilder, node: Node, _: tuple[Node, ...]) -> Node | None:

@@ -18,10 +18,10 @@ from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node, Op
 from tensmith.graph.rewrite import rewrite
-from tensmith.passes.coded import Coded, known
+from tensmith.passes.coded import Coded, Scale, known
 from tensmith.passes.pack_weights import is_depthwise
 from tensmith.quant import scales
-from tensmith.quant.ends import Scale, viewed
+from tensmith.quant.ends import viewed
 from tensmith.quant.layers import Layer, Layers, Site, unpadded
 from tensmith.quant.recipe import Recipe
 from tensmith.quant.scales import LEVELS, Grid

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.runtime import native
 from tensmith.runtime.artifact import Artifact
@@ -132,7 +133,7 @@ class Executable:
         dtypes = self._input_dtypes
         if len(arrays) != len(dtypes):
             names = ", ".join(spec.name for spec in self.manifest.native_inputs)
-            expected = f"{len(dtypes)} input{'s' * (len(dtypes) != 1)} ({names})"
+            expected = f"{counted(len(dtypes), 'input')} ({names})"
             raise TensmithError(f"expected {expected}, got {len(arrays)}")
         tensors, shapes = [], []
         for index, array in enumerate(arrays):

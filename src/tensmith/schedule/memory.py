@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from tensmith.core.symbolic import Size, Symbol, bounds, round_up, typical
-
-ALIGNMENT = 64
+from tensmith.runtime.memory import ALIGNMENT
 
 Key = TypeVar("Key")
 

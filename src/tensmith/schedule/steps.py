@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tensmith.core.machine import Machine
 from tensmith.core.origin import Origin
@@ -17,6 +18,15 @@ from tensmith.schedule.chains import Chain, form_chains
 from tensmith.schedule.fusion import fuse
 from tensmith.schedule.layout import Layout, choose_layouts, row_major_nodes, spread_inputs
 from tensmith.schedule.row_groups import group_rows
+
+
+class Cost(NamedTuple):
+    """Of a step, as formulas of the dynamic sizes, in the order of `tensmith_costs`."""
+
+    flops: Size
+    bytes: Size  # of the tensors that it reads and writes, each once
+    weight_bytes: Size
+    bits: int
 
 
 @dataclass(frozen=True)

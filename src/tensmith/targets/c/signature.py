@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensmith.core.dtypes import BOOL, FLOAT32, FLOAT64, INTEGERS, DType
+from tensmith.passes.coded import Scale
 from tensmith.runtime.manifest import SizeRange, TensorSpec
 from tensmith.runtime.signature import dtype_of
 from tensmith.targets.cpu.generated import Generated
@@ -19,7 +20,7 @@ class Tensor:
     spec: TensorSpec
     is_written: bool
     largest_bytes: int
-    scale: tuple[float, int] | None
+    scale: Scale | None
 
     @property
     def dtype(self) -> DType:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tensmith.core.dtypes import Array
+from tensmith.passes.coded import Scale
 from tensmith.runtime.artifact import Artifact, Counting
 from tensmith.runtime.manifest import Manifest, Plan
 from tensmith.runtime.observing import Site
@@ -28,7 +29,7 @@ class Generated:
     weights: Array
     tensor_bytes: tuple[int, ...]  # of the native inputs and outputs, at the largest sizes
     # The scale and the zero of each of those that has become int8, by its position.
-    scales: Mapping[int, tuple[float, int]] = field(default_factory=dict)
+    scales: Mapping[int, Scale] = field(default_factory=dict)
 
     def artifact(self) -> Artifact:
         """With all variants, for the target."""

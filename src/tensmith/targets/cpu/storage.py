@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 
 from tensmith.core.dtypes import Array
-from tensmith.core.symbolic import Size, round_up
+from tensmith.core.symbolic import Size, round_up, typical
 from tensmith.kernel import ir
 from tensmith.runtime.memory import ALIGNMENT, aligned_bytes
 from tensmith.schedule.memory import Arena, Lifetime, plan_arena
@@ -30,7 +30,7 @@ class Weights:
             if np.array_equal(data, other):
                 return offset
         alike.append((self._end, data))
-        self._end += -(-data.size // ALIGNMENT) * ALIGNMENT
+        self._end += typical(round_up(data.size, ALIGNMENT))
         return alike[-1][0]
 
     def joined(self) -> Array:

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from tensmith.core.dtypes import Array
 from tensmith.core.origin import Origin
-from tensmith.core.symbolic import Dimension, Size
+from tensmith.core.symbolic import Dimension
 from tensmith.graph import ops
 from tensmith.graph.ir import TensorType
 from tensmith.runtime.manifest import Step
 from tensmith.schedule.layout import Order
+from tensmith.schedule.steps import Cost
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,6 @@ class Weight(NamedTuple):
     order: Order  # of its axes in the GPU's memory
 
 
-class Work(NamedTuple):
-    """Of one step, as `runtime.observing.Cost` lists it."""
-
-    flops: Size
-    bytes: Size
-    weight_bytes: Size
-    bits: int
-
-
 @dataclass(frozen=True)
 class Module:
     """`run(inputs, weights, sizes, device, lap)` gives the outputs. `lap` follows each step.
@@ -54,5 +46,5 @@ class Module:
     launches: tuple[Launch, ...]
     user_launches: Mapping[str, ops.Launch]  # by the name that `run` calls each under
     steps: tuple[Step, ...]
-    work: tuple[Work, ...]
+    work: tuple[Cost, ...]
     is_static: bool  # Every call launches the same work, so a CUDA graph can hold it.

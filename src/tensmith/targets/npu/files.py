@@ -9,6 +9,7 @@ from pathlib import Path
 from tensmith.core.origin import Problem, refusal
 from tensmith.errors import TensmithError
 from tensmith.extras import require
+from tensmith.passes.coded import Scale
 from tensmith.runtime.files import check_writable, write_together
 from tensmith.targets.budget import Memory, check_fit
 from tensmith.targets.executorch import container
@@ -23,7 +24,6 @@ from tensmith.targets.npu.program import (
     finished_program,
 )
 from tensmith.targets.npu.report import Report
-from tensmith.targets.npu.stitching import Scale
 from tensmith.targets.npu.vendor import Payload, Settings, Vendor
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensmith.core.dtypes import FLOAT32, INT8, Array, DType
 from tensmith.graph.ir import Node
+from tensmith.passes.coded import Scale
 from tensmith.targets.npu.operations import NO_CLAMP, Operation
 from tensmith.targets.npu.resizing import BILINEAR, NEAREST
 
@@ -42,8 +43,8 @@ class Tensor:
         return step
 
     @property
-    def scale(self) -> tuple[float, int]:
-        return float(self.step), self.zero
+    def scale(self) -> Scale:
+        return Scale(float(self.step), self.zero)
 
     def code_of(self, value: float) -> int:
         """As TFLite rounds a clamp's ends."""

@@ -12,6 +12,7 @@ from tensmith.core.origin import Problem, refusal
 from tensmith.errors import TensmithError
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
+from tensmith.passes.coded import Scale
 from tensmith.targets.executorch.container import (
     IN_SEGMENT,
     SCALAR_TYPES,
@@ -23,7 +24,7 @@ from tensmith.targets.executorch.plan import PlanBuilder, Tensor
 from tensmith.targets.executorch.portable import NotPortable, write_coding, write_node
 from tensmith.targets.npu.network import Network
 from tensmith.targets.npu.partition import Partition
-from tensmith.targets.npu.stitching import Scale, stitch
+from tensmith.targets.npu.stitching import stitch
 from tensmith.targets.npu.vendor import Payload, Vendor
 
 DEFERRED = "TfliteBackend"

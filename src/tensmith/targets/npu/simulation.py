@@ -13,14 +13,14 @@ from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node
 from tensmith.graph.rewrite import remove_dead_code
-from tensmith.passes.coded import Coded
+from tensmith.passes.coded import Coded, Scale
 from tensmith.passes.compute_on_codes import as_type
 from tensmith.passes.narrow_products import integer_sums
 from tensmith.targets.npu import fixed_point, resizing
 from tensmith.targets.npu.fixed_point import scaled, split, times
 from tensmith.targets.npu.network import PRODUCTS, Network, Operator, Tensor, same_margins
 from tensmith.targets.npu.partition import Partition
-from tensmith.targets.npu.stitching import Scale, stitch
+from tensmith.targets.npu.stitching import stitch
 
 _CHANNELS_FIRST, _CHANNELS_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
 _HEADROOM = 20  # bits by which the terms of a sum are made finer

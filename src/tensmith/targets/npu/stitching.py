@@ -4,13 +4,13 @@ The ExecuTorch program and the host's simulation are both made by this, and so a
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Generic, Protocol, TypeAlias, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from tensmith.graph.ir import Node
+from tensmith.passes.coded import Scale
 from tensmith.targets.npu.network import Network
 from tensmith.targets.npu.partition import Partition, Region
 
-Scale: TypeAlias = tuple[float, int]  # a step and a zero
 Value = TypeVar("Value")
 
 
