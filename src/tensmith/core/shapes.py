@@ -11,7 +11,7 @@ from tensmith.core.symbolic import (
     evaluate,
     product,
     recombine,
-    total,
+    weighted_total,
 )
 
 Shape: TypeAlias = tuple[Size, ...]
@@ -29,7 +29,7 @@ def dense_strides(shape: Sequence[Size], order: Sequence[int]) -> tuple[Size, ..
 
 
 def dot(index: Sequence[Size], strides: Sequence[Size]) -> Size:
-    return recombine(total(i * step for i, step in zip(index, strides, strict=True)))
+    return recombine(weighted_total(index, strides))
 
 
 def flatten(index: Sequence[Size], shape: Sequence[Size]) -> Size:

@@ -16,12 +16,14 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 
 # Only the order of two serial numbers matters, so sharing the counter changes no result.
 _serials = itertools.count()
+_REMEMBERED = 1024  # divisions: an unrolled tile makes the same few over and over
 
 
 class NotStatic(TypeError):
@@ -135,9 +137,7 @@ class Expr:
             return self if other == 1 else _collect((m, c * other) for m, c in self.terms)
         if not isinstance(other, Expr):
             return NotImplemented
-        return _collect(
-            (tuple(sorted(m + n)), c * d) for m, c in self.terms for n, d in other.terms
-        )
+        return weighted_total([self], [other])
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -146,7 +146,9 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other
+        if not isinstance(other, int | Expr):
+            return NotImplemented
+        return self if other == 0 else weighted_total([self, other], [1, -1])
 
     def __rsub__(self, other: Size) -> Size:
         return -self + other
@@ -233,6 +235,16 @@ def product(sizes: Iterable[Size]) -> Size:
 
 def total(sizes: Iterable[Size]) -> Size:
     return _collect(term for size in sizes for term in terms(size))
+
+
+def weighted_total(sizes: Iterable[Size], weights: Iterable[Size]) -> Size:
+    """The sum of the products, without a normal form for each on the way."""
+    return _collect(
+        (tuple(sorted(m + n)) if m and n else m + n, c * d)
+        for size, weight in zip(sizes, weights, strict=True)
+        for m, c in terms(size)
+        for n, d in terms(weight)
+    )
 
 
 def ceil_divide(size: Size, divisor: Size) -> Size:
@@ -423,6 +435,7 @@ def _lone_atom(size: Size, function: str) -> Opaque | None:
     return None
 
 
+@lru_cache(_REMEMBERED)
 def _divide(size: Size, divisor: Size) -> Size:
     whole, rest = _split(size, divisor)
     if _is_below(rest, divisor):
@@ -442,6 +455,7 @@ def _divide(size: Size, divisor: Size) -> Size:
     return whole + Opaque("//", rest, divisor).expr
 
 
+@lru_cache(_REMEMBERED)
 def _remainder(size: Size, divisor: Size) -> Size:
     _, rest = _split(size, divisor)
     if _is_below(rest, divisor):

@@ -141,8 +141,9 @@ def _observe(
 
     def look(node: Node, value: Array) -> Array:
         for site in sites.get(node, ()):
-            observer = observers.setdefault(layers.names[site], Observer(site.axis))
-            if not observer.add(number, value):
+            if (name := layers.names[site]) not in observers:
+                observers[name] = Observer(site.axis)
+            if not observers[name].add(number, value):
                 readers = [x.module for x in layers.readers.get(site, ()) if is_wanted(x.module)]
                 if readers:
                     raise TensmithError(

@@ -24,8 +24,9 @@ _LINE = 64  # bytes
 _LOOK_AHEAD = 16  # steps, by which weights are called into the first cache
 _CACHE_BYTES_PER_STEP = 512  # of a reduction: a tile's weights, the next ones, and the left operand
 _RESIDENT_SHARE = 0.6  # of the cache, for rows of the left operand that all weights pass
-# At least, to share each line of weights. On a Zen 4, 32 lose 4% and 64 gain 8%.
-_ROWS_PER_BAND = 48
+# The rows of a band at least, for each lane: what they take over a line of weights is the time that
+# the next has to arrive. With 16 lanes on a Zen 4, 32 rows lose 4% and 64 gain 8%.
+_ROWS_PER_LANE = 3
 _TASKS_PER_BAND = 4
 _TILES_PER_PART = 10  # that use weights between their arrival and their eviction
 _TASK_SIZE = 1 << 16  # multiply-adds
@@ -106,7 +107,7 @@ def multiply_in_parallel(
         group = typical(ceil_divide(strips, groups))
     resident = int(_RESIDENT_SHARE * machine.cache_bytes) // (4 * depth)
     turns: Size
-    if group < strips and min(resident, rows // machine.threads) >= _ROWS_PER_BAND:
+    if group < strips and min(resident, rows // machine.threads) >= _ROWS_PER_LANE * machine.lanes:
         bands = typical(round_up(math.ceil(rows / resident), machine.threads))
         turns = math.ceil(rows / bands / tile.rows)
         height = turns * tile.rows
