@@ -23,12 +23,14 @@ from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.interpreter import interpret
 from tensmith.kernel import interpreter as kernel_interpreter
+from tensmith.kernel.builder import KernelBuilder
 from tensmith.kernel.verifier import verify_program
 from tensmith.library.lowering import lower
 from tensmith.quant.recipe import Recipe
 from tensmith.schedule.steps import schedule
 from tensmith.targets.cpu.emit import emit
 from tensmith.targets.cpu.isa import AVX512_BF16, GENERIC, ISAS, NEON, NEON_DOT
+from tensmith.targets.cpu.packing import PackedStores, pack_stores
 from tensmith.targets.cpu.storage import Weights, allocate
 
 HERE = [isa for isa in ISAS if isa.runs_here()]
@@ -117,6 +119,45 @@ def test_ties_nan_and_infinity_at_a_quantize(run):
     for unsigned, signed in (run(graph, arrays), interpret(graph, arrays)):
         assert unsigned.tolist() == [10, 12, 10, 8, 10, 255, 0, 255] * 5
         assert signed.tolist() == [10, 12, 10, 8, 10, 127, -127, 127] * 5
+
+
+def test_requantised_sums_saturate_at_any_size_zero_and_range(run):
+    rng, g = np.random.default_rng(0), GraphBuilder()
+    g.origins = (Origin("requantize"),)
+    magnitudes = 2 ** rng.integers(1, 32, (5, 1))
+    sums = rng.integers(-magnitudes, magnitudes, (5, 119)).astype(INT32)
+    sums[0, :4] = -(2**31), 2**31 - 1, 1, 3
+    x, given = g.input("x", INT32, sums.shape), g.input("zero", INT32, (5, 1))
+    zeros = np.array([[0], [-9], [255], [300], [17]], INT32)
+    outputs, expected = [], []
+    for multiplier, zero, low, high in [
+        (0.5, 0, 0, 255),
+        (0.001, 255, 0, 255),
+        (3.0, 7, 0, 255),
+        (0.5, -5, 0, 255),
+        (0.25, 9, 9, 200),
+        (3.0, zeros, 0, 255),
+    ]:
+        settings = (
+            g.constant(np.full(119, multiplier, FLOAT32)),
+            given if zero is zeros else g.literal(zero, INT32),
+        )
+        outputs.append(g.add(ops.Quantize(UINT8, low, high), x, *settings))
+        scaled = sums.astype(FLOAT32) * np.float32(multiplier)
+        expected.append((np.rint(scaled.astype(float)) + zero).clip(low, high).astype(UINT8))
+    assert_same(run(g.finish(outputs), [sums, zeros]), expected)
+
+
+def test_saturated_stores_wait_for_each_other_but_not_past_a_reader():
+    k = KernelBuilder("stores", AVX512_BF16.machine(1))
+    sums, codes = k.scratch(INT32, 160), k.scratch(UINT8, 160)
+    for n in range(10):
+        place = 16 * n + k.lane()
+        k.store(codes, place, k.apply("saturate", k.load(sums, place)))
+        if n == 6:
+            k.load(codes, place)
+    statements = pack_stores(k.finish().body, lambda store: True)
+    assert [len(x.stores) for x in statements if isinstance(x, PackedStores)] == [4, 3, 3]
 
 
 def by_tflite(x, multiplier, rounding):

@@ -67,6 +67,11 @@ def _with_byte(number: int) -> Function:
     return Function(2, (UINT8,), meaning, gives=INT32, words=1)
 
 
+def _nearest(x: Array) -> Array:
+    """A tie goes to the even neighbour. What an int32 cannot hold gives the lowest one."""
+    return np.where(np.abs(x) < 2**31, np.rint(x), -(2**31))
+
+
 def _flushed(x: Array) -> Array:
     return np.where(np.abs(x) < np.finfo(FLOAT32).tiny, np.copysign(0, x), x)
 
@@ -104,7 +109,9 @@ FUNCTIONS = {
     "dot_s8_pairs": _dot(INT8, INT8, INT32, paired=True),
     # Rounds an operand for "dot_bf16", to which a subnormal number is zero anyway.
     "to_bf16": Function(1, (FLOAT32,), _flushed, gives=BFLOAT16, cost=2),
-    # The next four are only for vectors, on a machine that has them as one instruction.
+    # The next six are only for vectors, on a machine that has instructions for them.
+    "nearest": Function(1, (FLOAT32,), _nearest, gives=INT32),
+    "saturate": Function(1, (INT32,), lambda x: x.clip(0, 255), gives=UINT8),
     **{f"with_byte_{number}": _with_byte(number) for number in (1, 2, 3)},
     # x * 2**n, for a whole n.
     "scale": Function(2, (FLOAT32,), lambda x, n: x * np.exp2(n.astype(np.float64))),

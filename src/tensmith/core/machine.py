@@ -7,7 +7,10 @@ from tensmith.core.dtypes import BFLOAT16, INT8, UINT8, DType
 # The function that multiplies words of each type by those of weights.
 DOTS = {UINT8: "dot_u8", INT8: "dot_s8", BFLOAT16: "dot_bf16"}
 # Functions that kernels can do without.
-EXTRAS = ("scale", "to_bf16", "with_byte_1", "with_byte_2", "with_byte_3")
+EXTRAS = (
+    *("maximum", "minimum", "scale", "nearest", "to_bf16"),  # of float32
+    *("saturate", "with_byte_1", "with_byte_2", "with_byte_3"),
+)
 
 
 @dataclass(frozen=True)

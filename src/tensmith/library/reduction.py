@@ -68,9 +68,24 @@ def _emit_row(site: Site, row: Sequence[Run], start: Index, along_row: bool) -> 
             site.given[node] = _reduce(site, node, row, start, along_row)
         else:
             site.read(node, start)  # once, outside the passes that use it
+    for x in _same_along(site, row):
+        site.read(x, broadcast_index(start, x.shape))  # or each store would force a new load
     is_full = stage.frame is None or stage.root.shape == stage.frame.shape
-    for index in sweep(site.k, row if is_full else [], start, along_row):
-        site.write(index)
+    if is_full and along_row and isinstance(stage.root.op, ops.Quantize):
+        for index, _ in _unrolled(site.k, row, start):  # Several vectors share their narrowing.
+            site.write(index)
+    else:
+        for index in sweep(site.k, row if is_full else [], start, along_row):
+            site.write(index)
+
+
+def _same_along(site: Site, row: Sequence[Run]) -> Iterator[Node]:
+    """Stored operands of the root that have one value for a row, as its scale has."""
+    root = site.stage.root
+    for x in root.operands if isinstance(root.op, ops.POINTWISE) else ():
+        extents = (1,) * (root.rank - x.rank) + x.shape
+        if x in site.placements and all(extents[axis] == 1 for run in row for axis in run.axes):
+            yield x
 
 
 def _reduce(

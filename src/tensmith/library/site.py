@@ -225,7 +225,7 @@ class Site:
                 result: ir.Register = (
                     dequantize(*terms)
                     if isinstance(op, ops.Dequantize)
-                    else quantize(k, op, *terms)
+                    else quantize(k, node, *terms)
                 ).value
                 return result
             case ops.Words(axis):

@@ -14,8 +14,8 @@ from tensmith.library.maths import exact, exponential, narrow, trigonometric
 
 _EXPANSIONS: dict[str, Callable[..., Term]] = {
     "copy": lambda k, x: x,
-    "maximum": partial(exact.extreme, "at_least", "or"),
-    "minimum": partial(exact.extreme, "at_most", "and"),
+    "maximum": partial(exact.extreme, "maximum", "at_least", "or"),
+    "minimum": partial(exact.extreme, "minimum", "at_most", "and"),
     "fmax": lambda k, a, b: a.differs(a).pick(b, a.call("at_least", b)),
     "fmin": lambda k, a, b: a.differs(a).pick(b, a.call("at_most", b)),
     "round": exact.round_to_even,

@@ -2,20 +2,21 @@
 
 import math
 
-from tensmith.core.dtypes import BOOL, FLOATS, INT64, UINT8
+from tensmith.core.dtypes import BOOL, FLOAT32, FLOATS, INT64, UINT8
 from tensmith.core.terms import Term
 from tensmith.kernel.builder import KernelBuilder
 from tensmith.kernel.ir import Immediate
 from tensmith.library.maths.bits import FORMATS, bits_of, with_sign_of
 
 
-def extreme(clamp: str, logical: str, k: KernelBuilder, a: Term, b: Term) -> Term:
+def extreme(function: str, clamp: str, logical: str, k: KernelBuilder, a: Term, b: Term) -> Term:
     if a.dtype == BOOL:
         return a.call(logical, b)
-    result = a.call(clamp, b)
     if a.dtype not in FLOATS or (isinstance(b.value, Immediate) and not math.isnan(b.value.value)):
-        return result
-    return b.differs(b).pick(b, result)
+        return a.call(clamp, b)
+    if a.dtype == FLOAT32 and b.value.vector and function in k.machine.extras:
+        return a.like(k.apply(function, a.value, b.value))
+    return b.differs(b).pick(b, a.call(clamp, b))
 
 
 def across(k: KernelBuilder, function: str, x: Term) -> Term:

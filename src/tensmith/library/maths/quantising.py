@@ -1,13 +1,19 @@
 """`Quantize` and `Dequantize` for one element. They fuse no multiply-add, so all CPUs agree."""
 
-from tensmith.core.dtypes import FLOAT32, FLOATS, INT32, INT64, INTEGERS
+import numpy as np
+
+from tensmith.core.dtypes import FLOAT32, FLOATS, INT32, INT64, INTEGERS, UINT8
 from tensmith.core.terms import Term
-from tensmith.graph.ops import Quantize, Rounding
+from tensmith.graph.ir import Node
+from tensmith.graph.ops import Constant, Quantize, Rounding
 from tensmith.kernel.builder import KernelBuilder
+from tensmith.kernel.ir import Immediate
 from tensmith.library.maths.bits import FORMATS, bits_of
 
 
-def quantize(k: KernelBuilder, op: Quantize, x: Term, multiplier: Term, zero: Term) -> Term:
+def quantize(k: KernelBuilder, node: Node, x: Term, multiplier: Term, zero: Term) -> Term:
+    op = node.op
+    assert isinstance(op, Quantize)
     if op.rounding is not Rounding.EVEN:
         y = _in_fixed_point(k, x, multiplier, op.rounding)
         return (y.call("at_least", op.low - zero).call("at_most", op.high - zero) + zero).to(
@@ -16,12 +22,27 @@ def quantize(k: KernelBuilder, op: Quantize, x: Term, multiplier: Term, zero: Te
     y = x.to(FLOAT32) * multiplier
     if op.meets_nan and x.dtype in FLOATS:
         y = y.differs(y).pick(0, y)
+    if op.dtype == UINT8 and y.value.vector and "saturate" in k.machine.extras:
+        return _saturating(node, op, y, zero)
     # These bits are in the order of the numbers, however large. Clamping them as integers leaves
     # the multipliers free for the next tile's products.
     magic = y.like(k.immediate(FORMATS[FLOAT32].magic, FLOAT32))
     rounded, origin = bits_of(k, y + magic), bits_of(k, magic) - zero
     code = rounded.call("at_least", origin + op.low).call("at_most", origin + op.high) + zero
     return code.to(op.dtype)
+
+
+def _saturating(node: Node, op: Quantize, y: Term, zero: Term) -> Term:
+    """Narrowing clamps for nothing. So a clamp is left only where an int32 could overflow."""
+    x, multiplier, _ = node.operands
+    offset = zero.value.value if isinstance(zero.value, Immediate) else None
+    is_plain = offset is not None and 0 <= offset <= 255
+    shrinks = isinstance(multiplier.op, Constant) and np.abs(multiplier.op.array).max() <= 0.5
+    if op.low > 0 or not is_plain:
+        y = y.call("at_least", (op.low - zero).to(FLOAT32))
+    if op.high < 255 or not (is_plain and shrinks and x.dtype == INT32):
+        y = y.call("at_most", (op.high - zero).to(FLOAT32))
+    return (y.call("nearest") + zero).call("saturate")
 
 
 def dequantize(codes: Term, scale: Term, zero: Term) -> Term:

@@ -99,6 +99,36 @@ _X86_BYTES = {
 }
 
 
+def _extreme(name: str, instruction: str) -> dict[str, str]:
+    """The instruction passes on a NaN of a's, and the mask keeps one of b's."""
+    return {
+        f"{name}_f32v": (
+            f"INLINE f32v {name}_f32v(f32v a, f32v b) {{\n  unsigned short ordered;\n"
+            f'  __asm__("vcmpordps %0, %0, %1\\n{instruction} %2, %0, %0%{{%1%}}"\n'
+            '          : "+v"(b), "=&Yk"(ordered) : "v"(a));\n  return b;\n}'
+        )
+    }
+
+
+def _saturating(lanes: int, store: str) -> dict[str, str]:
+    """Packing works on each 16 bytes apart, so a permutation then brings each vector together."""
+    order = ", ".join(str(4 * part + n) for n in range(4) for part in range(lanes // 4))
+    return {
+        "nearest_f32v": (
+            "INLINE i32v nearest_f32v(f32v x) {\n  i32v y;\n"
+            '  __asm__("vcvtps2dq %1, %0" : "=v"(y) : "v"(x));\n  return y;\n}'
+        ),
+        "pack_i32v": _assembly("pack_i32v", "a b", "vpackssdw %2, %1, %0", "v", "i32v"),
+        "pack_again_i32v": (
+            "INLINE i32v pack_again_i32v(i32v a, i32v b) {\n  i32v y;\n"
+            '  __asm__("vpackuswb %2, %1, %0" : "=v"(y) : "v"(a), "v"(b));\n'
+            f'  __asm__("vpermd %0, %1, %0" : "+v"(y) : "v"((i32v){{{order}}}));\n'
+            "  return y;\n}"
+        ),
+        "store_quarter_i32v": f"#define store_quarter_i32v(p, x, n) {store}",
+    }
+
+
 def _with_byte(number: int) -> dict[str, str]:
     """The load puts all 16 bytes into each quarter, and there a masked shuffle picks four."""
     name, mask = f"with_byte_{number}_u8v", 0x1111111111111111 << number
@@ -119,6 +149,14 @@ def _with_byte(number: int) -> dict[str, str]:
 AVX512 = {
     **_x86("__builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4)"),
     **_X86_BYTES,
+    **_extreme("maximum", "vmaxps"),
+    **_extreme("minimum", "vminps"),
+    **_saturating(16, '__asm__("vextracti32x4 $" #n ", %1, %0" : "=m"(*(u8u *)(p)) : "v"(x))'),
+    "saturate_i32v": (
+        "INLINE u8v saturate_i32v(i32v x) {\n  u8v y;\n"
+        '  __asm__("vpmaxsd %1, %0, %0" : "+v"(x) : "v"((i32v){0}));\n'
+        '  __asm__("vpmovusdb %1, %0" : "=v"(y) : "v"(x));\n  return y;\n}'
+    ),
     **_with_byte(1),
     **_with_byte(2),
     **_with_byte(3),
@@ -167,6 +205,12 @@ AVX512_BF16 = {
 AVX2 = {
     **_x86("__builtin_ia32_vfmaddps256(a, b, c)"),
     **_X86_BYTES,
+    **_saturating(8, "(*(u8u *)(p) = (u8v)((i64 __attribute__((vector_size(32))))(x))[n])"),
+    "saturate_i32v": (
+        "INLINE u8v saturate_i32v(i32v x) {\n  u8v y;\n"
+        '  __asm__("vextracti128 $1, %1, %x0\\nvpackssdw %x0, %x1, %x0\\nvpackuswb %x0, %x0, %x0"\n'
+        '          : "=&x"(y) : "x"(x));\n  return y;\n}'
+    ),
     **_for_gcc(
         "to_u8_i32v",
         "i32v t, u;\n"

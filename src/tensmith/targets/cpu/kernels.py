@@ -8,6 +8,7 @@ from tensmith.core.dtypes import BOOL, INT32, INT64
 from tensmith.core.symbolic import Size, Symbol, stride, symbols
 from tensmith.kernel import ir
 from tensmith.targets.cpu.indices import Binding, Indices
+from tensmith.targets.cpu.packing import PackedStores, pack_stores
 from tensmith.targets.cpu.spelling import Speller, c_number, c_type, in_memory
 
 _LONGEST_NESTED = 56  # characters of an expression that is written where it is used
@@ -67,8 +68,15 @@ class _Writer:
         )
 
     def _block(self, block: ir.Block) -> None:
-        for statement in block:
-            self._statement(statement)
+        # What is saturated may be needed twice, and so must have a name.
+        self.uses.update(
+            x.operands[0] for x in block if isinstance(x, ir.Compute) and x.function == "saturate"
+        )
+        for statement in pack_stores(block, self._is_whole):
+            if isinstance(statement, PackedStores):
+                self._store_packed(statement.stores)
+            else:
+                self._statement(statement)
 
     def _statement(self, statement: ir.Statement) -> None:
         speller, spell = self.speller, self.indices.spell
@@ -163,6 +171,28 @@ class _Writer:
             self._line(f"{each} {self._element_at(buffer, offset)} = {name}[lane];")
         else:
             self._line(f"{self._move('store', buffer, offset, lane, mask, text)};")
+
+    def _is_whole(self, store: ir.Store) -> bool:
+        """Whether it writes a full vector of neighbouring elements."""
+        lane = ir.lane_of(store.offset)
+        if lane is None or store.mask:
+            return False
+        return lane.count == self.kernel.lanes and _lane_stride(store.offset, lane) == 1
+
+    def _store_packed(self, stores: Sequence[ir.Store]) -> None:
+        def call(helper: str, *arguments: str) -> str:
+            return self.speller.call(helper, INT32, True, *arguments)
+
+        a, b, c, d = ([self._name(store.value) for store in stores] * 2)[:4]
+        name = self.indices.fresh("v")
+        self._line(
+            f"const i32v {name} = {call('pack_again', call('pack', a, b), call('pack', c, d))};"
+        )
+        for number, store in enumerate(stores):
+            lane = ir.lane_of(store.offset)
+            assert lane is not None
+            address = self._address(store.buffer, store.offset - lane.expr)
+            self._line(f"{call('store_quarter', address, name, str(number))};")
 
     def _move(
         self,
