@@ -47,6 +47,13 @@ def run(request, tmp_path):
     return run
 
 
+@pytest.fixture(params=["cc", "clang"])
+def compiler(request, monkeypatch):
+    """They differ in what they let assembly do with a register."""
+    if request.param == "clang":
+        monkeypatch.setenv("CC", " ".join(ZIG))
+
+
 class Products:
     """A graph of products of codes with scales of 1, and what they must give."""
 
@@ -121,6 +128,7 @@ def test_ties_nan_and_infinity_at_a_quantize(run):
         assert signed.tolist() == [10, 12, 10, 8, 10, 127, -127, 127] * 5
 
 
+@pytest.mark.usefixtures("compiler")
 def test_requantised_sums_saturate_at_any_size_zero_and_range(run):
     rng, g = np.random.default_rng(0), GraphBuilder()
     g.origins = (Origin("requantize"),)
@@ -202,6 +210,7 @@ def test_numbers_that_a_narrow_float_holds_give_exact_products(precision, run):
 WITH_BF16 = replace(HERE[0], dots=HERE[0].dots | {"dot_bf16"})
 
 
+@pytest.mark.usefixtures("compiler")
 @pytest.mark.parametrize(("queries", "keys", "width"), [(1, 1, 2), (7, 19, 6), (37, 35, 34)])
 def test_attention_that_rounds_its_factors(queries, keys, width):
     q, k, v = (torch.randn(2, n, width) for n in (queries, keys, keys))
@@ -273,19 +282,19 @@ def network():
     return graph_of(model, x), [x.numpy()], fast._current("recipe").recipe, [fast(x).numpy()]
 
 
+@pytest.mark.usefixtures("compiler")
 def test_an_integer_network_gives_the_same_bits_everywhere(network, run):
     graph, arrays, recipe, expected = network
     assert_same(run(graph, arrays, recipe), expected, tolerance=0)
 
 
-def test_and_in_both_interpreters_and_through_clang_on_one_thread(network, monkeypatch):
+def test_and_in_both_interpreters_and_on_one_thread(network):
     graph, arrays, recipe, expected = network
     final, machine = optimised(graph, AVX512_BF16, recipe), AVX512_BF16.machine(2)
     assert_same(interpret(final, arrays), expected, tolerance=0)
     program = lower(schedule(final, machine), machine)
     verify_program(program)
     assert_same(kernel_interpreter.interpret(program, arrays, {}), [expected[0].ravel()], 0)
-    monkeypatch.setenv("CC", " ".join(ZIG))
     assert_same(native(graph, HERE[0], 1, recipe).run(arrays), expected, tolerance=0)
 
 

@@ -207,9 +207,10 @@ AVX2 = {
     **_X86_BYTES,
     **_saturating(8, "(*(u8u *)(p) = (u8v)((i64 __attribute__((vector_size(32))))(x))[n])"),
     "saturate_i32v": (
-        "INLINE u8v saturate_i32v(i32v x) {\n  u8v y;\n"
-        '  __asm__("vextracti128 $1, %1, %x0\\nvpackssdw %x0, %x1, %x0\\nvpackuswb %x0, %x0, %x0"\n'
-        '          : "=&x"(y) : "x"(x));\n  return y;\n}'
+        "INLINE u8v saturate_i32v(i32v x) {\n"
+        "  i64 y __attribute__((vector_size(16))); /* clang has no register for a u8v */\n"
+        '  __asm__("vextracti128 $1, %1, %0\\nvpackssdw %0, %x1, %0\\nvpackuswb %0, %0, %0"\n'
+        '          : "=&x"(y) : "x"(x));\n  return (u8v)y[0];\n}'
     ),
     **_for_gcc(
         "to_u8_i32v",
