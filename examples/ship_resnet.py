@@ -41,6 +41,7 @@ def build(path, *photographs):
 
 def run(path, *photographs):
     model, labels = tensmith.load(path), json.loads(Path(path).with_suffix(".json").read_text())
+    model(pixels_of(photographs[0]))  # A first call also reads the file.
     profiler.start(Path(path).with_suffix(""))
     for photograph in photographs:
         with profiler.scope("decode"):

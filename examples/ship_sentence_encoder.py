@@ -5,6 +5,7 @@
     tensmith view encoder.hatchet
 
 The corpus has a text on each line, to calibrate on. One build serves all batches and lengths.
+Where the file runs, install "tokenizers<1", as transformers does: version 1 has another interface.
 """
 
 import sys
