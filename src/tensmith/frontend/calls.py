@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from inspect import Parameter, Signature
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from tensmith.errors import TensmithError
 from tensmith.frontend.trees import Structure, flatten
+from tensmith.runtime.manifest import Tree
 
 CPU = torch.device("cpu")
 _ANYTHING = Signature(
@@ -25,11 +26,36 @@ class Call:
     tensors: Sequence[Tensor]
     keywords: Sequence[str] = ()  # in the order that they were given
     device: torch.device = CPU  # of the tensors
+    skipped: tuple[
+        tuple[int, str, Any], ...
+    ] = ()  # each position, name and default before the last
+    # A trace takes the tensors for distinct and contiguous, but for what these two say.
+    aliases: Mapping[int, int] = field(default_factory=dict)  # the earlier place of the same tensor
+    strides: tuple[tuple[int, ...], ...] = ()
+
+    def without_data(self, shapes: Sequence[Sequence[int]] = ()) -> "Call":
+        """Enough to trace again, at its own shapes or these. It keeps no caller's memory alive."""
+        pairs = zip(self.tensors, shapes or [x.shape for x in self.tensors], strict=False)
+        return replace(
+            self, tensors=[torch.empty(n, dtype=x.dtype, device="meta") for x, n in pairs]
+        )
 
     @property
     def order(self) -> list[str]:
         """The names of the arguments as the caller wrote them."""
         return [*(n for n in self.arguments.keys or () if n not in self.keywords), *self.keywords]
+
+    def tree(self) -> Tree:
+        """For a file, in which a skipped parameter keeps its position, fixed at its default."""
+        tree = self.arguments.tree()
+        keys, children = list(tree.keys), list(tree.children)
+        for position, name, default in self.skipped:
+            is_plain = type(default) in (bool, int, float, str, type(None))
+            keys.insert(position, name)
+            children.insert(
+                position, Tree("constant", value=default if is_plain else "its default")
+            )
+        return Tree("dict", tuple(children), tuple(keys))
 
     def unpack(self, named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Positional and keyword arguments, from what `arguments` builds."""
@@ -59,7 +85,17 @@ def bind(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -
             named |= value if kind is Parameter.VAR_KEYWORD else {name: value}
     tensors: list[Tensor] = []
     call = Call(flatten(named, tensors, "argument"), len(bound.args), tensors, tuple(kwargs))
+    if kwargs:
+        call = replace(call, skipped=_skipped(signature, bound.arguments))
     return call if all(map(is_ordinary, tensors)) else replace(call, device=_gpu_of(call))
+
+
+def _skipped(signature: Signature, given: Mapping[str, Any]) -> tuple[tuple[int, str, Any], ...]:
+    positional = [x for x in signature.parameters.values() if x.kind <= x.POSITIONAL_OR_KEYWORD]
+    last = max((n for n, x in enumerate(positional) if x.name in given), default=0)
+    return tuple(
+        (n, x.name, x.default) for n, x in enumerate(positional[:last]) if x.name not in given
+    )
 
 
 def _gpu_of(call: Call) -> torch.device:

@@ -87,8 +87,11 @@ def laid_out_like(tensor: Tensor, example: Tensor) -> Tensor:
     """With its axes in the order that a traced tensor has, on which a view of it may depend."""
     if tensor.layout is not torch.strided:
         return tensor
-    steps = [n if isinstance(n, int) else internals.hint_of(n) for n in example.stride()]
-    order = sorted(range(tensor.ndim), key=lambda axis: -steps[axis])
-    if 0 in steps:
-        return tensor.contiguous()
+    order = axis_order(example)
     return tensor.permute(order).contiguous().permute(inverse(order))
+
+
+def axis_order(example: Tensor) -> list[int]:
+    """From the outermost in memory. One that is broadcast is taken for row-major."""
+    steps = [n if isinstance(n, int) else internals.hint_of(n) for n in example.stride()]
+    return sorted(range(example.ndim), key=lambda axis: 0 if 0 in steps else -steps[axis])

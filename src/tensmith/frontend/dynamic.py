@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from inspect import Signature
+from inspect import Parameter, Signature
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -109,6 +109,8 @@ def explain_fixed(axes: Axes, refusal: str) -> None:
 
 
 def _by_argument(spec: Any, call: Call, signature: Signature) -> Any:
+    if isinstance(spec, tuple | list):
+        spec = _spread(spec, call, signature)
     if isinstance(spec, tuple | list) and len(spec) <= len(signature.parameters):
         spec = dict(zip(call.order, spec, strict=False)) if len(spec) <= len(call.order) else spec
     if not isinstance(spec, Mapping):
@@ -117,10 +119,33 @@ def _by_argument(spec: Any, call: Call, signature: Signature) -> Any:
     for name, parameter in signature.parameters.items():
         if parameter.kind is parameter.VAR_POSITIONAL and isinstance(named.get(name), tuple | list):
             named |= {f"{name}_{number}": item for number, item in enumerate(named.pop(name))}
+        elif parameter.kind is parameter.VAR_KEYWORD and name not in (call.arguments.keys or ()):
+            named |= named.pop(name, None) or {}
     given = call.arguments.keys or ()
     return {
         name: x for name, x in named.items() if name in given or name not in signature.parameters
     }
+
+
+def _spread(spec: Sequence[Any], call: Call, signature: Signature) -> Any:
+    """torch.export takes one entry for all of `*args`. This gives each of them its own."""
+    kinds = [parameter.kind for parameter in signature.parameters.values()]
+    if Parameter.VAR_POSITIONAL not in kinds or len(spec) <= kinds.index(Parameter.VAR_POSITIONAL):
+        return spec
+    start = kinds.index(Parameter.VAR_POSITIONAL)
+    group, count = spec[start], call.positional - start
+    if len(spec) - 1 + count != len(call.order):
+        return spec
+    if not isinstance(group, tuple | list | None) or len(group or [None] * count) != count:
+        return spec
+    # For a single argument, it may as well be that one's axes, or its items.
+    is_nested = count == 1 and call.arguments.children[start].form != "tensor"
+    if is_nested and not (group and isinstance(group[0], tuple | list)):
+        return spec
+    if not all(isinstance(x, Mapping | tuple | list | None) for x in group or ()):
+        return spec
+    spread = [*spec[:start], *(group or [None] * count), *spec[start + 1 :]]
+    return dict(zip(call.order, spread, strict=True))
 
 
 def _leaves(spec: Any, structure: Structure, place: str) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """Every use of PyTorch's private names, so that a new release of it changes one file."""
 
 import copy
+import functools
 import logging
 import operator
 import re
@@ -10,7 +11,7 @@ from typing import Any, TypeAlias
 
 import torch
 import torch.ao.quantization.fx._decomposed  # which defines PT2E's operators
-from torch import Tensor, fx, nn
+from torch import Tensor, UntypedStorage, fx, nn
 from torch._decomp import get_decompositions
 from torch._dynamo.exc import UserError
 from torch._inductor.fx_passes import control_dependencies as control_dependencies
@@ -28,9 +29,18 @@ ExportRefusal = UserError
 symbolic_root = torch._sym_sqrt  # type: ignore[attr-defined]
 promise: Callable[[Any], None] = torch._check  # tells the tracer a fact about sizes
 unseen_by_modes = torch._C._DisableTorchDispatch
+unseen_by_overrides = torch._C.DisableTorchFunction
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 
+# Where a module keeps its parameters, its buffers and its children.
+REGISTRIES = ("_parameters", "_buffers", "_modules")
+# A recurrent layer's copies of its parameters, which it refreshes when it sees stand-ins.
+RECURRENT_CACHES = ("_flat_weights", "_flat_weight_refs")
+CAN_REALLOCATE = hasattr(UntypedStorage, "_swap_data_ptr_")
+
+is_copy_on_write: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 # Counts a tensor's changes in place. An inference tensor has no count.
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 
@@ -40,13 +50,36 @@ def is_traced(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor | FunctionalTensor)
 
 
-def registries(module: nn.Module) -> tuple[dict[str, Any], ...]:
-    """Where a module keeps its parameters, its buffers and its children."""
-    return module._parameters, module._buffers, module._modules
+def own_tensors(module: nn.Module) -> list[Tensor]:
+    own = vars(module)
+    tables = (own.get(name, {}) for name in REGISTRIES[:2])
+    return [x for table in tables for x in table.values() if x is not None]
+
+
+@contextmanager
+def global_hooks_skipping_wrappers() -> Iterator[None]:
+    """Hooks on all modules are for the model's, and not for those that tracing puts around it."""
+
+    def filtered(hook: Callable[..., Any]) -> Callable[..., Any]:
+        def run(module: nn.Module, *args: Any) -> Any:
+            is_wrapper = type(module).__module__.startswith(("torch.export.", "tensmith."))
+            return None if is_wrapper else hook(module, *args)
+
+        return functools.update_wrapper(run, hook, assigned=(), updated=())
+
+    tables = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+    hooks = [(table, key, hook) for table in tables for key, hook in table.items()]
+    for table, key, hook in hooks:
+        table[key] = filtered(hook)
+    try:
+        yield
+    finally:
+        for table, key, hook in hooks:
+            table.update({key: hook} if key in table else {})
 
 
 def buffers_of(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
+    return vars(module).get("_buffers", {})  # type: ignore[no-any-return]
 
 
 def open_container(value: object) -> tuple[list[Any], list[Any] | None, Any] | None:
@@ -152,9 +185,48 @@ def memory_of(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def body_of(tensor: Tensor) -> int:
-    """The address of its TensorImpl."""
-    return int(tensor._cdata)
+def body_of(value: Tensor | UntypedStorage) -> int:
+    """The address of its TensorImpl or StorageImpl."""
+    return int(value._cdata)
+
+
+def holders_of(value: Tensor | UntypedStorage) -> int:
+    """How many references PyTorch has to it, apart from that of the Python object."""
+    if isinstance(value, Tensor):
+        return int(value._use_count()) - 1  # type: ignore[attr-defined]
+    return torch._C._storage_Use_Count(value._cdata) - 1
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether it is dense, and has elements of its own at some address."""
+    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    is_stored = is_plain and torch._C._has_storage(tensor) and not tensor.is_nested
+    return is_stored and not torch._is_functional_tensor(tensor) and address_of(tensor) > 0
+
+
+def address_of(tensor: Tensor) -> int:
+    """Unlike `data_ptr`, it is not for writing, and so leaves copy-on-write in force."""
+    start: int = torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    return start and start + int(tensor.storage_offset()) * tensor.itemsize
+
+
+def copy_on_write(tensor: Tensor) -> None:
+    """Sets the flag on its storage. The copy goes at once, so a write has nothing to copy."""
+    torch._lazy_clone(tensor.detach())
+
+
+def reallocate(storage: UntypedStorage) -> None:
+    """Moves its data into memory of its own. All tensors that share the storage follow."""
+    storage._swap_data_ptr_(storage.clone())  # type: ignore[attr-defined, no-untyped-call]
+
+
+def traces_with_dynamo(module: str) -> bool:
+    return module == "torch._dynamo.eval_frame"
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents."""
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def mutates(target: object) -> bool:

@@ -109,6 +109,11 @@ class Sizes:
             condition = Condition(slack, f"the model was traced only for sizes where {text}")
             self.guards.append(Guard(condition, is_threshold))
 
+    def refuse_one(self, reason: str) -> None:
+        """No dimension may be 1."""
+        slacks = (d.expr - 2 for d in self.dimensions if d.low == 1)
+        self.guards += [Guard(Condition(slack, reason), is_threshold=False) for slack in slacks]
+
     def conditions(self, distrusted: Iterable[Mapping[Symbol, int]]) -> list[Condition]:
         """What a call must meet.
 

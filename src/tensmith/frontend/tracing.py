@@ -33,6 +33,7 @@ def tracing(weights: Iterable[Tensor]) -> Iterator[None]:
         TRACING,
         warnings.catch_warnings(),
         internals.quiet_tracer(),
+        internals.global_hooks_skipping_wrappers(),
         torch.inference_mode(any(weight.is_inference() for weight in weights)),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),

@@ -10,7 +10,8 @@ from torch import Tensor, fx
 
 from tensmith.errors import TensmithError
 from tensmith.frontend import examples, internals
-from tensmith.frontend.capture import Boundary, Capture, reads_strides
+from tensmith.frontend.boundary import Boundary, reads_strides
+from tensmith.frontend.capture import Capture
 from tensmith.frontend.normalising import normalise
 from tensmith.frontend.ordering import arrange, is_wrapper
 from tensmith.frontend.problems import raised_at
@@ -145,5 +146,5 @@ def _moved(boundary: Boundary, module: fx.GraphModule) -> Boundary:
         inputs=[(name, inputs[node]) for name, node in boundary.inputs],
         weights=weights,
         outputs=[results[place] for place in boundary.output_places],
-        reads_strides=reads_strides(module.graph),
+        reads_strides=boundary.reads_strides or reads_strides(module.graph),
     )

@@ -1,4 +1,4 @@
-"""Keeps the results of one of Dynamo's graphs sharing memory as they do in eager.
+"""Keeps the results of one of Dynamo's graphs laid out, and sharing memory, as in eager.
 
 Compiled code gives each result memory of its own. But the Python between two graphs may write
 through one result and expect to see it in another, or in an input. So such results are not
@@ -9,11 +9,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from tensmith.errors import TensmithError
 from tensmith.frontend import internals
-from tensmith.frontend.dtypes import laid_out_like
+from tensmith.frontend.dtypes import axis_order, laid_out_like
 
 
 def _memory(node: object) -> set[int]:
@@ -41,7 +42,8 @@ class Aliases:
         self.computed = [
             x for x in dict.fromkeys(bases) if isinstance(x, fx.Node) and x not in self.inputs
         ]
-        self.is_plain = not self.views and self.computed == self.results
+        self.strided = [x for x in self.computed if x in self.views.values() or _is_permuted(x)]
+        self.is_plain = not self.views and not self.strided and self.computed == self.results
 
     def check(self) -> None:
         for view, source in self.views.items():
@@ -61,14 +63,21 @@ class Aliases:
             return computed
         values = dict(zip(self.inputs, arguments, strict=True))
         for node, value in zip(self.computed, computed, strict=True):
-            is_base = isinstance(value, Tensor) and node in self.views.values()
-            values[node] = laid_out_like(value, node.meta["example_value"]) if is_base else value
+            is_strided = isinstance(value, Tensor) and node in self.strided
+            values[node] = laid_out_like(value, node.meta["example_value"]) if is_strided else value
         replay = fx.Interpreter(self.module)
         replay.env = values
         for view in sorted(self.views):
             source = self.views[view]
             values[view] = values[source] if _is_in_place(view, source) else replay.run_node(view)
         return [values[node] if isinstance(node, fx.Node) else node for node in self.results]
+
+
+def _is_permuted(node: fx.Node) -> bool:
+    example = node.meta.get("example_value")
+    if not isinstance(example, Tensor) or example.layout is not torch.strided:
+        return False
+    return axis_order(example) != list(range(example.ndim))
 
 
 def _is_in_place(node: fx.Node, source: fx.Node) -> bool:

@@ -14,10 +14,11 @@ from tensmith.frontend.calls import bind
 from tensmith.frontend.problems import SOURCE_NOTE, origin_of
 from tensmith.frontend.user_passes import PassFailed
 from tensmith.interface.aliases import Aliases
-from tensmith.interface.compiled import KEPT_BUILDS, CompiledModel, compile
+from tensmith.interface.builds import KEPT_BUILDS
+from tensmith.interface.compiled import CompiledModel, compile
 from tensmith.interface.remarks import warn_caller
 
-_OPTIONS = ("threads", "precision", "passes", "fallback", "dump", "target", "tune")
+_OPTIONS = ("threads", "precision", "passes", "fallback", "freeze", "dump", "target", "tune")
 _NEEDS_GRADIENTS = (
     "Tensmith compiles for inference, and this call needs gradients, so it runs in {}. "
     "For compiled code, call the model under torch.no_grad() or torch.inference_mode()."
@@ -112,7 +113,7 @@ class _Runner:
 
     def __call__(self, *arguments: Any) -> Any:
         if self.gave_up:
-            return self.graph(*arguments)
+            return self.graph.forward(*arguments)
         model, given = self._model_for(arguments), [arguments[number] for number in self.given]
         try:
             self.aliases.check()
@@ -125,7 +126,7 @@ class _Runner:
                 raise
             self.gave_up = True
             warn_caller(f"a graph runs in {_elsewhere(self.settings)}, because {error}")
-            return self.graph(*arguments)
+            return self.graph.forward(*arguments)
         return self.aliases.restore(arguments, model._run(build, call))
 
     def _model_for(self, arguments: Sequence[Any]) -> CompiledModel:
@@ -136,5 +137,5 @@ class _Runner:
             if len(self.models) == KEPT_BUILDS:
                 del self.models[next(iter(self.models))]
             bound = _Bound(self, arguments)
-            model = compile(bound, dynamic_shapes=self.dynamic_shapes, **self.settings)
+            model = compile(bound.forward, dynamic_shapes=self.dynamic_shapes, **self.settings)
             return self.models.setdefault(key, model)

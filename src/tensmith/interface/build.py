@@ -1,11 +1,11 @@
 """One build of a model: its capture, its code, and the weights that they were made from."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
@@ -18,7 +18,7 @@ from tensmith.dumping import Dump
 from tensmith.errors import TensmithError
 from tensmith.frontend import internals
 from tensmith.frontend.calls import Call
-from tensmith.frontend.capture import capture_model, capture_program
+from tensmith.frontend.capture import Capture, capture_model
 from tensmith.frontend.dtypes import to_addresses, to_array, to_tensor
 from tensmith.frontend.dynamic import Axes, Axis
 from tensmith.frontend.importer import CannotCompile, import_graph
@@ -26,6 +26,7 @@ from tensmith.frontend.partition import Part, partition
 from tensmith.frontend.sizes import LARGEST_EXTENT, Range
 from tensmith.frontend.user_passes import apply_passes
 from tensmith.graph.ir import Graph
+from tensmith.interface import gradients
 from tensmith.interface.accuracy import LARGE_ERROR, NpuTrials, Report, Trials
 from tensmith.interface.batches import Sample, check_data, samples_of
 from tensmith.interface.calibration import Graphs
@@ -54,15 +55,13 @@ class Build:
     def __init__(
         self,
         model: Callable[..., Any] | ExportedProgram,
+        traced: Capture,
         call: Call,
         axes: Axes,
         options: Options,
         calibrator: Calibrator,
     ) -> None:
-        if isinstance(model, ExportedProgram):
-            traced = capture_program(model, call)
-        else:
-            traced = capture_model(model, call, axes)
+        self.traced = traced
         self.capture = apply_passes(traced, options.passes)
         self.model, self.options, self.calibrator = model, options, calibrator
         if options.npu and (updates := traced.boundary.updates):
@@ -71,9 +70,7 @@ class Build:
                 f"a model for an NPU must change nothing, but this one updates {name!r}: "
                 "let it take that as an argument, and return the new value"
             )
-        # Enough to trace again, without keeping the caller's data alive.
-        shapes = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in call.tensors]
-        self.call = dataclasses.replace(call, tensors=shapes)
+        self.call = call.without_data()
         self.distrusted: list[Mapping[Symbol, int]] = []
         self.left_to_pytorch: Sequence[Problem] = ()
         self._built: pipeline.Built | None = None
@@ -93,7 +90,7 @@ class Build:
     def pack(self) -> None:
         """From the captured graph and the weights of now, to code that is ready to run."""
         capture, boundary = self.capture, self.capture.boundary
-        versions = capture.watch.read_versions()
+        digests = capture.watch.weights.read()
         dump = Dump(self.options.dump)
         dump.write("aten.txt", lambda: boundary.module.print_readable(print_output=False))
         try:
@@ -128,13 +125,15 @@ class Build:
         self.conditions: list[Condition] = list(dict.fromkeys(needed))
         self.sizes_for = functools.lru_cache(1024)(self._sizes_for)
         self.recipe, self.calibration = self.calibrator.recipe, self.calibrator.calibration
-        capture.watch.accept(versions)
+        capture.watch.weights.accept(digests)
 
     def _pack_for_cpu(self, graph: Graph, dump: Dump) -> None:
         capture, boundary = self.capture, self.capture.boundary
         names = [name or "output" for name in capture.results.tensor_names("")]
         names = [f"output.{name}" if name[0].isdigit() else name for name in names]
-        trees = capture.arguments.tree(), capture.results.tree()
+        stored = len(boundary.outputs) - len(boundary.updates) - len(names)
+        names += [f"stored.{number}" for number in range(stored)]
+        trees = self.call.tree(), capture.results.tree()
         self._interface = Interface(*trees, names, len(boundary.state), boundary.updates)
         built = self._build(pipeline.prepare(graph, self.options, dump), self._interface, dump)
         self._built, self.source = built, built.source
@@ -236,11 +235,22 @@ class Build:
             for axis, extent in enumerate(tensor.shape)
             if 1 < extent != example.shape[axis] and not self.options.npu
         }
-        capture = capture_model(self.model, dataclasses.replace(self.call, tensors=tensors), axes)
+        call = dataclasses.replace(self.call, tensors=tensors, strides=())
+        capture = capture_model(self.model, call, axes)
+        capture = capture if self.capture.replay.effects else capture.without_replay()
         graph = import_graph(apply_passes(capture, self.options.passes))
         return pipeline.layers_of(pipeline.prepare(graph, self.options, Dump(None)), self.options)
 
-    def artifact(self) -> Artifact:
+    def without_replay(self) -> "Build":
+        """For a file or a report, which have no use for what the model stores in Python."""
+        if not self.capture.replay.effects:
+            return self
+        bare = copy.copy(self)
+        bare.capture = self.capture.without_replay()
+        bare.pack()
+        return bare
+
+    def artifact(self, needs_row_major: bool = False) -> Artifact:
         built = self.whole()
         is_same = self.options.target.name == "native"
         artifact = built.artifact if is_same else built.generated.artifact()
@@ -268,29 +278,39 @@ class Build:
     def check_memory(self, tensors: Sequence[Tensor]) -> None:
         """Refuses arguments that lie in memory in a way that would change eager's result."""
         boundary = self.capture.boundary
-        if boundary.reads_strides:
+        is_exported = isinstance(self.model, ExportedProgram)  # and so cannot be traced again
+        if boundary.reads_strides or (is_exported and self.capture.depends_on_strides):
             self._refuse_strides(tensors)
         if boundary.updates:
             names, arrays = [name for name, _ in boundary.inputs], [*tensors, *boundary.state]
             with internals.unseen_by_modes():
                 refuse_overlap(names, list(map(to_addresses, arrays)), boundary.updates)
 
-    def run(self, tensors: Sequence[Tensor]) -> Any:
-        boundary = self.capture.boundary
-        if not boundary.updates:
-            return self.capture.results.build(iter(self._compute(tensors)))
-        tensors = [*tensors, *boundary.state]
-        results = self._compute(tensors)
-        with internals.unseen_by_modes():
-            overwrite([tensors[n] for n in boundary.updates], results[-len(boundary.updates) :])
-        return self.capture.results.build(iter(results))
+    def run(self, tensors: Sequence[Tensor], sources: Sequence[Tensor] = ()) -> Any:
+        """`sources` are the arguments that a backward pass may ask about."""
+        capture, boundary = self.capture, self.capture.boundary
+        changed = [[*tensors, *boundary.state][number] for number in boundary.updates]
+        tracked = [n for n in boundary.updates if sources and n < len(tensors)]
+        for number in tracked:
+            gradients.refuse_leaf(boundary.inputs[number][0], tensors[number])
+        outputs = gradients.barred(self._compute([*tensors, *boundary.state]), sources)
+        if changed:
+            values = outputs[-len(changed) :]
+            with internals.unseen_by_modes():
+                overwrite(changed, values)
+                for number in tracked:  # again, for autograd to see
+                    tensors[number].copy_(values[boundary.updates.index(number)])
+        remaining = iter(outputs)
+        results = capture.results.build(remaining)
+        capture.replay(remaining)
+        return results
 
     @property
     def reads_in_place(self) -> bool:
         """Whether `run_at` is all that a call needs."""
         boundary = self.capture.boundary
-        has_checks = boundary.state or boundary.updates or boundary.reads_strides
-        return isinstance(self._runner, Executable) and not has_checks
+        has_effects = boundary.state or boundary.updates or self.capture.replay.effects
+        return isinstance(self._runner, Executable) and not (has_effects or boundary.reads_strides)
 
     def run_at(self, shapes: tuple[tuple[int, ...], ...], addresses: list[int]) -> Any:
         """On dense tensors of the types that it was built for, which the caller keeps alive."""
@@ -326,6 +346,6 @@ class Build:
         for (name, _), tensor in zip(self.capture.boundary.inputs, tensors, strict=False):
             if not tensor.is_contiguous() or tensor.storage_offset():
                 raise TensmithError(
-                    f"the model uses as_strided, whose result depends on how {name!r} lies in "
-                    "memory: pass a contiguous copy of it"
+                    f"the model depends on how {name!r} lies in memory, as with as_strided, "
+                    "storage_offset or a write to a reshaped tensor: pass a contiguous copy of it"
                 )

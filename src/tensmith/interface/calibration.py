@@ -12,7 +12,7 @@ from torch import Tensor
 from tensmith.core.dtypes import Array
 from tensmith.core.shapes import sizes_for
 from tensmith.errors import TensmithError
-from tensmith.frontend.capture import Boundary
+from tensmith.frontend.boundary import Boundary
 from tensmith.frontend.dtypes import to_array
 from tensmith.graph.interpreter import interpret
 from tensmith.graph.ir import Graph, Node, Resolve

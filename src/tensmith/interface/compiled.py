@@ -1,5 +1,6 @@
 """`tensmith.compile`, and the callable that it returns."""
 
+import functools
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -9,23 +10,20 @@ from typing import Any
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from tensmith import hooks, pipeline
-from tensmith.core.origin import Problem, tabulate
-from tensmith.core.symbolic import evaluate
+from tensmith.core.origin import Problem
 from tensmith.errors import TensmithError
 from tensmith.frontend import dynamic
 from tensmith.frontend.calls import Call, bind, signature_of
-from tensmith.frontend.capture import signature_of_program
+from tensmith.frontend.capture import capture_model, signature_of_program
 from tensmith.frontend.internals import is_traced
 from tensmith.frontend.tracing import TRACING
-from tensmith.frontend.watch import Change
+from tensmith.interface import gradients, layouts
 from tensmith.interface.accuracy import Report
 from tensmith.interface.build import Build
+from tensmith.interface.builds import Builds, Model
 from tensmith.interface.effects import overwrite
 from tensmith.interface.exporting import export
-from tensmith.interface.gpu import options_on
 from tensmith.interface.precision import Calibrator, recipe_from
-from tensmith.interface.remarks import warn_caller
 from tensmith.interface.shortcuts import Shortcuts, outline
 from tensmith.options import Options
 from tensmith.runtime.artifact import write_artifact
@@ -40,14 +38,8 @@ from tensmith.targets.choice import (
     check_for_npu,
     choose_target,
 )
-from tensmith.targets.cpu.compilers import compiler_for, find_compiler
 from tensmith.targets.npu.report import Report as NpuReport
 from tensmith.targets.npu.vendor import Settings
-
-MANY_BUILDS = 8
-KEPT_BUILDS = 32  # each holds its own packed weights
-
-Model = Callable[..., Any] | ExportedProgram
 
 
 def compile(
@@ -67,6 +59,7 @@ def compile(
     dynamic_shapes: Any = None,
     passes: Sequence[Callable[[fx.Graph], fx.Graph | None]] | None = None,
     fallback: bool = False,
+    freeze: bool = False,
     tune: bool = False,
     dump: str | os.PathLike[str] | None = None,
 ) -> "CompiledModel":
@@ -109,9 +102,8 @@ def compile(
         target == GPU,
         bool(tune),
     )
-    compiled = CompiledModel(
-        model, options, dynamic_shapes, Calibrator(recipe, calibration, max_error)
-    )
+    calibrator = Calibrator(recipe, calibration, max_error)
+    compiled = CompiledModel(model, options, dynamic_shapes, calibrator, bool(freeze))
     if example_inputs is not None or example_kwargs is not None:
         compiled._build_for(bind(compiled._signature, *examples(example_inputs, example_kwargs)))
     return compiled
@@ -141,31 +133,37 @@ class CompiledModel:
     """Call it as the model is called. `plan`, `source` and `save` are of the build last used."""
 
     def __init__(
-        self, model: Model, options: Options, dynamic_shapes: Any, calibrator: Calibrator
+        self,
+        model: Model,
+        options: Options,
+        dynamic_shapes: Any,
+        calibrator: Calibrator,
+        freeze: bool,
     ) -> None:
-        self._calibrator = calibrator
-        self._model, self._options, self._dynamic_shapes = model, options, dynamic_shapes
+        self.__wrapped__, self._options, self._dynamic_shapes = model, options, dynamic_shapes
         is_exported = isinstance(model, ExportedProgram)
         self._signature = signature_of_program(model) if is_exported else signature_of(model)  # type: ignore[arg-type]
-        self._builds: dict[Hashable, Build] = {}
+        self._turn = threading.RLock()
+        self._builds = Builds(model, options, calibrator, freeze, self._turn, self._adopt)
         self._axes: dict[Hashable, dynamic.Axes] = {}
         self._shortcuts = Shortcuts()
-        self._latest: Build | None = None
-        self._signatures_built = 0
-        self._warned: set[str] = set()
+        self._latest: Build | None = None  # for separate, contiguous tensors
+        self._latest_layout: Call | None = None  # if the last call's were not
         self._first_state: dict[int, tuple[Tensor, Tensor]] = {}
-        self._turn = threading.RLock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         key, addresses = outline(args, kwargs)
         if (shortcut := self._shortcuts.get(key)) and not shortcut.build.capture.watch.change():
-            self._latest = shortcut.build
+            self._latest, self._latest_layout = shortcut.build, None
             return shortcut.run(addresses)
         call = bind(self._signature, args, kwargs)
-        if call.tensors and is_traced(call.tensors[0]) and callable(self._model):
-            return self._model(*args, **kwargs)  # It is part of a larger model being compiled.
+        if call.tensors and is_traced(call.tensors[0]) and callable(self.__wrapped__):
+            if self._builds.is_frozen:
+                raise TensmithError("to freeze a part of a compiled model, freeze the whole")
+            return self.__wrapped__(*args, **kwargs)  # It is part of a larger model being compiled.
+        sources = gradients.sources_among(call.tensors)
         build = self._serving(call)
-        result = self._run(build, call)  # first, for it may refuse the arguments
+        result = self._run(build, call, sources)  # first, for it may refuse the arguments
         if build is self._latest:
             self._shortcuts.add(key, build, (*args, *kwargs.values()), call.tensors)
         return result
@@ -197,11 +195,14 @@ class CompiledModel:
         if (target := self._options.target).part:
             raise TensmithError(f"{target.name} cannot load a .tsm file: use export('model.c')")
         build = self._build_to_write()
+        needs_row_major = self._do_strides_matter(build)
         with self._turn, unobserved():
-            artifact = build.artifact()
+            artifact = build.artifact(needs_row_major)
         write_artifact(artifact, path)
         if Path(os.fsdecode(path)).suffix in (".c", ".so"):
-            self._warn("save() writes a .tsm file under any name. For C programs, use export().")
+            self._builds.warn(
+                "save() writes a .tsm file under any name. For C programs, use export()."
+            )
 
     def export(
         self,
@@ -224,7 +225,9 @@ class CompiledModel:
     def report(self, data: Iterable[Any] | None = None) -> Report:
         """The error that the lower precision makes, on `data` or on what calibration held out."""
         with TRACING, self._turn, unobserved():
-            return self._build_for(self._current("report").call).report(data)
+            build = self._build_for(self._current("report").call)
+            with self._builds.as_built():
+                return build.without_replay().report(data)
 
     def reset_state(self) -> None:
         """Gives the buffers that the model updates the values that they had when it was built."""
@@ -232,17 +235,17 @@ class CompiledModel:
             for tensor, value in list(self._first_state.values()):
                 overwrite([tensor], [value])
 
-    def _run(self, build: Build, call: Call) -> Any:
+    def _run(self, build: Build, call: Call, sources: Sequence[Tensor] = ()) -> Any:
         if not build.capture.boundary.state:
-            return build.run(call.tensors)
+            return build.run(call.tensors, sources)
         with self._turn:
-            return build.run(call.tensors)
+            return build.run(call.tensors, sources)
 
-    def _repack(self) -> None:
-        with TRACING, unobserved():
-            for build in self._builds.values():
-                if build.capture.watch.change() is not Change.STRUCTURE:
-                    build.pack()
+    def _adopt(self, build: Build) -> None:
+        self._shortcuts.clear()  # They would keep the builds that this one puts out.
+        self._latest = self._latest or build
+        for tensor in build.capture.boundary.state:
+            self._first_state.setdefault(id(tensor), (tensor, tensor.detach().clone()))
 
     def _current(self, wanted: str) -> Build:
         if self._latest is None:
@@ -255,23 +258,55 @@ class CompiledModel:
     def _build_to_write(self) -> Build:
         if self._options.gpu or self._current("file").options.gpu:
             raise TensmithError(GPU_HAS_NO_FILE)
-        return self._build_for(self._current("file").call)
+        special = self._latest_layout
+        with TRACING, unobserved():
+            build = self._build_for(self._current("file").call)
+            self._latest_layout = special
+            if special and not self._agrees(build, special, with_updates=False):
+                raise layouts.unlike_file(special)
+            return build.without_replay()
+
+    def _do_strides_matter(self, build: Build) -> bool:
+        if not build.capture.depends_on_strides or isinstance(self.__wrapped__, ExportedProgram):
+            return build.capture.depends_on_strides
+        return not self._agrees(build, layouts.column_major(build.call), with_updates=True)
+
+    def _agrees(self, build: Build, special: Call, with_updates: bool) -> bool:
+        assert callable(self.__wrapped__)
+        with TRACING, self._turn, unobserved(), self._builds.as_built():
+            try:
+                trace = capture_model(self.__wrapped__, special)
+            except TensmithError:
+                return False
+            return layouts.agree(build.traced, trace, special, with_updates)
 
     def _serving(self, call: Call) -> Build:
-        """Sizes that a dynamic build was not traced for get a static build of their own."""
-        build = self._build_for(call)
-        if self._dynamic_shapes is not None:
-            shapes = tuple([tensor.shape for tensor in call.tensors])
-            if build.sizes_for(shapes) is None:
-                dynamic.check_extents(self._axes_of(call), shapes)
-                build = self._find(("variant", *self._key(call, {})), call, {})
+        """Sizes and layouts that the usual build was not traced for get builds of their own."""
+        find = functools.partial(self._builds.find, before_call=True)
+        axes, shapes = self._axes_of(call), tuple([tensor.shape for tensor in call.tensors])
+        build = self._build_for(call, before_call=True)
+        if axes and build.sizes_for(shapes) is None:
+            dynamic.check_extents(axes, shapes)
+            build, axes = find(self._key(call, {}), call, {}), {}
         build.check_memory(call.tensors)
+        if special := self._layout_of(call, build):
+            dynamic.check_extents(axes, shapes)
+            usual, axes = build, {} if special.strides else axes
+            build = find(self._key(special, axes), special, axes, usual)
+            if build.sizes_for(shapes) is None:
+                build = find(self._key(special, {}), special, {}, usual)
+            build.check_memory(call.tensors)
         return build
 
-    def _build_for(self, call: Call) -> Build:
+    def _build_for(self, call: Call, before_call: bool = False) -> Build:
         axes = self._axes_of(call)
-        build = self._latest = self._find(self._key(call, axes), call, axes)
+        build = self._builds.find(self._key(call, axes), call, axes, before_call=before_call)
+        self._latest, self._latest_layout = build, self._layout_of(call, build)
         return build
+
+    def _layout_of(self, call: Call, build: Build) -> Call | None:
+        is_exported = isinstance(self.__wrapped__, ExportedProgram)
+        return None if is_exported else layouts.as_laid_out(call, build.capture)
 
     def _axes_of(self, call: Call) -> dynamic.Axes:
         if self._dynamic_shapes is None:
@@ -287,71 +322,10 @@ class CompiledModel:
         }
 
     def _key(self, call: Call, axes: dynamic.Axes) -> tuple[Hashable, ...]:
-        if isinstance(self._model, ExportedProgram):  # whose shapes are already decided
+        if isinstance(self.__wrapped__, ExportedProgram):  # whose shapes are already decided
             return call.arguments, call.device
         shapes: list[Any] = [tensor.shape for tensor in call.tensors]
         for number, axis in axes:
             shapes[number] = (*shapes[number][:axis], None, *shapes[number][axis + 1 :])
-        return call.arguments, call.device, *shapes, *[tensor.dtype for tensor in call.tensors]
-
-    def _find(self, key: Hashable, call: Call, axes: dynamic.Axes) -> Build:
-        build = self._builds.get(key)
-        if build is None or build.capture.watch.change():
-            with TRACING, unobserved():  # Another thread may be doing the same, so look again.
-                build = self._builds.get(key)
-                change = build.capture.watch.change() if build else Change.STRUCTURE
-                if build and change and build.calibration is self._calibrator.calibration:
-                    self._calibrator.weights_changed()
-                if build is None or change is Change.STRUCTURE:
-                    build = self._add_build(key, call, axes)
-                elif change:
-                    build.pack()
-        return build
-
-    def _add_build(self, key: Hashable, call: Call, axes: dynamic.Axes) -> Build:
-        dynamic.check_extents(axes, [tensor.shape for tensor in call.tensors])
-        with hooks.around_build(), self._turn:
-            options = options_on(call.device, self._options)
-            if not options.gpu:
-                find_compiler()  # before the slow part, like the next
-                compiler_for(options.target)
-            pipeline.log.info("Tracing the model")
-            build = Build(self._model, call, axes, options, self._calibrator)
-            self._signatures_built += key not in self._builds
-            self._builds[key] = build
-            self._shortcuts.clear()  # They would keep the builds that this one puts out.
-            self._latest = self._latest or build
-            for tensor in build.capture.boundary.state:
-                self._first_state.setdefault(id(tensor), (tensor, tensor.detach().clone()))
-        if len(self._builds) > KEPT_BUILDS:
-            del self._builds[next(iter(self._builds))]
-        self._remark_on(build, axes)
-        return build
-
-    def _remark_on(self, build: Build, axes: dynamic.Axes) -> None:
-        if self._signatures_built == MANY_BUILDS:
-            self._warn(
-                f"the model has been built {MANY_BUILDS} times, for different input shapes or "
-                "Python arguments. To serve many shapes with one build, pass dynamic_shapes= to "
-                "tensmith.compile."
-            )
-        if build.left_to_pytorch:
-            count, lines = tabulate(build.left_to_pytorch)
-            self._warn("\n".join([f"{count} cannot be compiled, and will run in PyTorch", *lines]))
-        sizes = build.capture.sizes
-        if not any(axis.is_optional for axis in axes.values()) and axes:
-            ends = sizes.lowest()
-            ends.append({d: min(d.high, 1 << 20) for d in sizes.dimensions})
-            broken = [
-                c.message for c in build.conditions if any(evaluate(c.slack, x) < 0 for x in ends)
-            ]
-            if broken:
-                self._warn(
-                    f"one build does not serve the whole range of sizes: {'; '.join(broken[:3])}. "
-                    "Other sizes get a build each, and a saved file refuses them."
-                )
-
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warn_caller(message)
+        layout = call.device, call.strides, *call.aliases.items()
+        return call.arguments, layout, *shapes, *[tensor.dtype for tensor in call.tensors]

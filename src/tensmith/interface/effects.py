@@ -27,12 +27,14 @@ def undone(
         replacements = {id(old): getattr(module, name) for module, name, old in held}
         return [replacements.get(id(tensor), tensor) for tensor in state]
 
-    saved = [tensor.detach().clone() for tensor in state]
+    saved, memory = [tensor.detach().clone() for tensor in state], [x.data for x in state]
     try:
         with torch.random.fork_rng(devices=[]):
             yield current
     finally:
         for module, name, tensor in held:
             setattr(module, name, tensor)
+        for tensor, data in zip(state, memory, strict=True):
+            tensor.data = data
         pairs = [(new, old) for new, old in zip(state, saved, strict=True) if not new.equal(old)]
         overwrite([new for new, _ in pairs], [old for _, old in pairs])

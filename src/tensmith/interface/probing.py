@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from tensmith.core.symbolic import Symbol, evaluate
+from tensmith.frontend.boundary import Boundary
 from tensmith.frontend.calls import Call
-from tensmith.frontend.capture import Boundary, Capture
+from tensmith.frontend.capture import Capture
 from tensmith.frontend.trees import flatten
 from tensmith.interface.comparison import disagreement
 from tensmith.interface.effects import undone
@@ -29,7 +30,7 @@ def differing_sizes(
         shapes = tuple(torch.Size(evaluate(n, sizes) for n in shape) for shape in expected)
         if any(n < 0 for shape in shapes for n in shape) or not serves(shapes):
             continue
-        tensors = [x.to(call.device) for x in map(_probe, call.tensors, shapes)]
+        tensors = [x.to(call.device) for x in map(probe, call.tensors, shapes)]
         if _differs(capture, model, call, compute, tensors):
             found.append(sizes)
     return found
@@ -39,7 +40,8 @@ def run_in_pytorch(boundary: Boundary, tensors: Sequence[Tensor]) -> list[Tensor
     """What a captured graph gives: the results, and then the updates."""
     given: dict[Any, Any] = {node: value for node, (_, value) in boundary.weights.items()}
     given |= {node: tensor for (_, node), tensor in zip(boundary.inputs, tensors, strict=True)}
-    results = boundary.module(*map(given.get, boundary.module.graph.find_nodes(op="placeholder")))
+    placeholders = boundary.module.graph.find_nodes(op="placeholder")
+    results = boundary.module.forward(*map(given.get, placeholders))
     return [results[place].clone() for place in boundary.output_places]
 
 
@@ -52,7 +54,8 @@ def _differs(
 ) -> bool:
     boundary, references = capture.boundary, list[Tensor]()
     with (
-        undone(capture.watch.modules, boundary.state) as state,
+        capture.watch.reach.preserved(),
+        undone(capture.watch.reach.modules, boundary.state) as state,
         torch.no_grad(),
         torch.autocast(call.device.type, enabled=False),
     ):
@@ -64,19 +67,20 @@ def _differs(
             structure = flatten(model(*args, **kwargs), references, "result")
         except Exception:
             return True
+        del results[len(references) : len(results) - len(boundary.updates)]  # those to be stored
         references += [[*tensors, *state()][number] for number in boundary.updates]
         return structure != capture.results or bool(disagreement(results, references))
 
 
-def _probe(example: Tensor, shape: torch.Size) -> Tensor:
+def probe(example: Tensor, shape: torch.Size, seed: int = 0) -> Tensor:
     """The example cut or repeated to a shape. Noise keeps zeros from hiding a difference."""
     if example.is_meta or not example.numel():
         example = torch.zeros(shape, dtype=example.dtype, device="cpu")
-    probe = example.detach().cpu()
+    data = example.detach().cpu()
     for axis, extent in enumerate(shape):
-        places = torch.arange(extent, device="cpu") % max(1, probe.shape[axis])
-        probe = probe.index_select(axis, places)
-    if probe.is_floating_point() and probe.numel() and probe.min() == probe.max():
-        noise = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu")
-        probe = probe + noise.to(probe.dtype)
-    return probe.clone(memory_format=torch.contiguous_format)
+        places = torch.arange(extent, device="cpu") % max(1, data.shape[axis])
+        data = data.index_select(axis, places)
+    if data.is_floating_point() and data.numel() and data.min() == data.max():
+        noise = torch.rand(shape, generator=torch.Generator().manual_seed(seed), device="cpu")
+        data = data + noise.to(data.dtype)
+    return data.clone(memory_format=torch.contiguous_format)

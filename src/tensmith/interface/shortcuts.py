@@ -9,8 +9,10 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from tensmith.frontend import internals
 from tensmith.interface.build import Build
 
 _MOST_SHORTCUTS = 1024
@@ -38,14 +40,16 @@ def outline(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Hashable, list
                 continue
             if not (type(x) is Tensor and x.is_cpu and x.is_contiguous()) or x.is_neg():
                 return None, []
-            address, dtype = x.data_ptr(), x.dtype
-            if not address or address % dtype.itemsize:
+            if x.requires_grad and torch.is_grad_enabled():
                 return None, []
-            key += x.shape, dtype
+            address, dtype = x.data_ptr(), x.dtype
+            if not address or address % dtype.itemsize or address in addresses:
+                return None, []
+            key += x.shape, x.stride(), dtype
             addresses.append(address)
     except RuntimeError:  # A nested tensor has no shape, and one inside vmap no memory.
         return None, []
-    return tuple(key), addresses
+    return None if internals.in_forward_mode() else tuple(key), addresses
 
 
 class Shortcuts(dict[Hashable, Shortcut]):
@@ -55,8 +59,7 @@ class Shortcuts(dict[Hashable, Shortcut]):
         self, key: Hashable, build: Build, written: Sequence[Any], taken: Sequence[Tensor]
     ) -> None:
         places = {id(x): n for n, x in enumerate(x for x in written if type(x) is Tensor)}
-        # One tensor that is given twice does not show which argument goes where.
-        if key is not None and build.reads_in_place and len(places) == len(taken):
+        if key is not None and build.reads_in_place:
             if len(self) >= _MOST_SHORTCUTS:
                 self.clear()
             order = tuple(places[id(x)] for x in taken)

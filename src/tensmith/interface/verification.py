@@ -84,7 +84,8 @@ def verify(
 
     def run(function: Callable[[Any, Any], Any]) -> Any:
         copies = (tensor.detach().clone() for tensor in call.tensors)
-        with undone(capture.watch.modules, capture.boundary.state), torch.no_grad():
+        reach = capture.watch.reach
+        with reach.preserved(), undone(reach.modules, capture.boundary.state), torch.no_grad():
             return function(*call.unpack(call.arguments.build(copies)))
 
     # Keeping every module's results prevents fusion, so the model is also built as it would be.
