@@ -1,8 +1,16 @@
 """Tensmith compiles a PyTorch model to native code that runs without PyTorch."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
+if sys.platform == "win32":  # before the imports, which need a POSIX system
+    raise ImportError(
+        "Tensmith does not support Windows. It is for Linux, on x86-64 and 64-bit Arm, and is "
+        "untested on macOS. On Windows, run it in WSL 2 or in a Linux container."
+    )
+
+from tensmith.core.forking import delaying_forks
 from tensmith.errors import TensmithError
 from tensmith.extras import require
 from tensmith.hooks import register_post_compile_hook, register_pre_compile_hook
@@ -41,12 +49,13 @@ else:
             "verify": "interface.verification",
         }
         if name in ("builder", "language", "profiler"):
-            return importlib.import_module(f"tensmith.{name}")
+            with delaying_forks():
+                return importlib.import_module(f"tensmith.{name}")
         if name not in modules:
             raise AttributeError(f"module 'tensmith' has no attribute {name!r}")
         if not modules[name].startswith("language"):
             require("torch", "torch", "compiling a model")
-        with unobserved():
+        with delaying_forks(), unobserved():  # A child would wait for a half-done import for ever.
             value = getattr(importlib.import_module(f"tensmith.{modules[name]}"), name)
         globals()[name] = value  # A grid calls `cdiv` at each launch.
         return value

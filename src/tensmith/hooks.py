@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Self, TypeAlias
 
+from tensmith.core.forking import delaying_forks
 from tensmith.errors import TensmithError
 
 Hook: TypeAlias = Callable[[], object]
@@ -53,7 +54,8 @@ def around_build() -> Iterator[None]:
     try:
         for hook in list(_pre_hooks.values()):
             hook()
-        yield
+        with delaying_forks():
+            yield
     finally:
         with ExitStack() as stack:
             for hook in reversed(list(_post_hooks.values())):

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from tensmith.core.forking import fork_safe
 from tensmith.runtime.observing import Site
 
 
@@ -14,7 +15,7 @@ class Listing:
     show: Callable[[str], None]
     gpu: str | None = None  # With one, it lists what that GPU's compiler makes, and nothing else.
     _shown: set[str] = field(default_factory=set)
-    _turn: threading.Lock = field(default_factory=threading.Lock)
+    _turn: threading.Lock = field(default_factory=lambda: fork_safe(threading.Lock()))
 
     def add(self, names: Sequence[str], sites: Iterable[Site]) -> None:
         """`names` are by step."""

@@ -4,22 +4,43 @@ import re
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
 
+from tensmith.core.forking import delaying_forks, fork_safe
 from tensmith.errors import TensmithError
 from tensmith.frontend import internals
 from tensmith.frontend.problems import raised_at
-
-# torch.export keeps its state in globals, and puts stand-ins into the model while it traces.
-TRACING = threading.RLock()
 
 _WAYS_OUT = (
     "A branch or loop on a tensor's value can be written with torch.where, torch.cond or "
     'torch.while_loop. torch.compile(model, backend="tensmith") leaves such lines to Python.'
 )
+
+
+class _TracingLock:
+    """torch.export keeps its state in globals, and puts stand-ins into the model while it traces.
+
+    So one thread traces at a time, and no other forks meanwhile.
+    """
+
+    def __init__(self) -> None:
+        self._lock = fork_safe(threading.RLock())
+        self._held: list[ExitStack] = []
+
+    def __enter__(self) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(self._lock)
+            stack.enter_context(delaying_forks())
+            self._held.append(stack.pop_all())
+
+    def __exit__(self, *error: object) -> None:
+        self._held.pop().close()
+
+
+TRACING = _TracingLock()
 
 
 class ModelFailed(Exception):

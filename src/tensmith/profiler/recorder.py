@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 
+from tensmith.core.forking import fork_safe
 from tensmith.errors import TensmithError
 from tensmith.profiler.attaching import Attachments
 from tensmith.profiler.context import Names
@@ -23,7 +24,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self.recordings: tuple[Recording, ...] = ()
-        self._pauses, self._turn = _Pauses(), threading.RLock()
+        self._pauses, self._turn = _Pauses(), fork_safe(threading.RLock())
         self._eager = Attachments(self.is_listening, self._record_operator)
 
     def begin(self, recording: Recording) -> None:
@@ -106,7 +107,6 @@ class Recorder:
 
     def _after_fork(self) -> None:
         """A child must not write over its parent's file."""
-        self._turn = threading.RLock()
         self._forget(self.recordings)
 
 

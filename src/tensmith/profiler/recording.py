@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensmith.core.forking import fork_safe
 from tensmith.errors import TensmithError
 from tensmith.profiler import tree
 from tensmith.profiler.context import DEEPEST, SCOPES, Names, python_frames
@@ -76,7 +77,7 @@ class _Lane:
     """What one thread has done. Its lock is only ever contended as the profile ends."""
 
     def __init__(self, mark: int, is_first: bool, namer: StepNames) -> None:
-        self.thread, self.lock = threading.current_thread(), threading.RLock()
+        self.thread, self.lock = threading.current_thread(), fork_safe(threading.RLock())
         self.root, self.threads = Node(tree.ROOT), 1
         self.scopes, self._mark, self._is_first = SCOPES.get()[:DEEPEST], mark, is_first
         self.depth, self._namer = 0, namer  # `depth` counts the scopes that it has entered itself.
@@ -133,7 +134,7 @@ class Recording:
         self.clock, self._has_frames = Clock(), context == "python"
         self._trace = Trace() if data == "trace" else None
         self.detail = Detail.THREADS if self._trace else Detail.STEPS
-        self._own, self._turn = threading.local(), threading.RLock()
+        self._own, self._turn = threading.local(), fork_safe(threading.RLock())
         self._lanes: list[_Lane] = []
         self._namer = StepNames()
         self._finished, self._threads = Node(tree.ROOT), 1
