@@ -2,17 +2,27 @@ import dataclasses
 import json
 import os
 import random
+import signal
+import subprocess
 import zipfile
 
 import numpy as np
 import pytest
-from runtime.handmade import TENSOR, lookup_model, offset_model, on_small_disk, run_python
+from runtime.handmade import (
+    TENSOR,
+    lookup_model,
+    offset_model,
+    on_small_disk,
+    python_command,
+    run_python,
+)
 
 from tensmith import TensmithError
 from tensmith.errors import CompilerBug
 from tensmith.runtime.artifact import MAX_MANIFEST_BYTES, Code, read_artifact, write_artifact
 from tensmith.runtime.container import write_members
 from tensmith.runtime.encoding import brackets
+from tensmith.runtime.files import replacing
 from tensmith.runtime.manifest import Tree
 from tensmith.runtime.model import load
 
@@ -206,6 +216,34 @@ def test_interrupted_save_keeps_the_old_file(path, monkeypatch):
         write_artifact(other, path)
     assert list(path.parent.iterdir()) == [path]
     assert path.read_bytes() == before
+
+
+SAVE = """
+    import os, signal, sys
+    from tensmith.runtime.artifact import read_artifact, write_artifact
+    if sys.argv[2] == "named":  # as on macOS, or over NFS
+        del os.O_TMPFILE
+    os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
+    write_artifact(read_artifact(sys.argv[1]), sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize(("way", "left"), [("unnamed", 0), ("named", 1)])
+def test_a_killed_save_leaves_nothing_past_the_next(path, small, way, left):
+    assert subprocess.run(python_command(SAVE, path, way)).returncode == -signal.SIGKILL
+    assert len(list(path.parent.iterdir())) == 1 + left
+    assert contents(read_artifact(path)) == contents(small)
+    write_artifact(small, other := path.with_name("other.tsm"))
+    assert set(path.parent.iterdir()) == {path, other}
+
+
+def test_a_save_leaves_alone_one_that_is_under_way(path, small, monkeypatch):
+    monkeypatch.delattr(os, "O_TMPFILE")
+    with replacing(slow := path.with_name("slow")) as file:
+        file.write(b"whole")
+        file.flush()
+        write_artifact(small, path)
+    assert slow.read_bytes() == b"whole" and set(path.parent.iterdir()) == {path, slow}
 
 
 def test_full_disk_keeps_the_old_file(path, tmp_path_factory):

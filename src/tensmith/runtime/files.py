@@ -2,26 +2,31 @@
 
 import contextlib
 import errno
+import fcntl
 import mmap
 import os
+import re
 import stat
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
 from tensmith.errors import TensmithError
 
-PARTIAL_NAME = r"\.tensmith-[0-9a-f]{16}\.partial"  # the pattern of a file that is being written
+_PARTIAL_NAME = re.compile(r"\.tensmith-[0-9a-f]{16}\.partial")
+_DESCRIPTORS = Path("/proc/self/fd")
+_ABANDONED_SECONDS = 3600  # the age at which an empty partial file's writer is taken to be dead
 
 
-def mapped(path: str | os.PathLike[str]) -> memoryview:
+def mapped(path: str | os.PathLike[str], kind: type[mmap.mmap] = mmap.mmap) -> memoryview:
     """A file's bytes, read-only. They stay valid after it is removed or replaced."""
     if not stat.S_ISREG(Path(path).stat().st_mode):  # Opening a pipe could wait for ever.
         raise OSError(errno.EINVAL, "it is not a regular file")
     with Path(path).open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         try:
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            return memoryview(kind(file.fileno(), 0, access=mmap.ACCESS_READ))
         except ValueError:  # It is empty.
             return memoryview(b"")
         except OSError as error:
@@ -32,7 +37,11 @@ def mapped(path: str | os.PathLike[str]) -> memoryview:
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` if the block succeeds, and else is removed."""
+    """A new file that takes the place of `path` if the block succeeds, and else is removed.
+
+    Where the system allows it, the file has no name until it is whole, so that a killed process
+    leaves nothing. Elsewhere, the next write to the folder removes what was left.
+    """
     target = Path(os.path.realpath(path))
     try:
         old_mode = target.stat().st_mode
@@ -40,20 +49,48 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         old_mode = None
     if old_mode is not None and not stat.S_ISREG(old_mode):
         raise OSError(errno.EINVAL, "Not a regular file")
+    _remove_abandoned(target.parent)
     partial = target.with_name(f".tensmith-{os.urandom(8).hex()}.partial")
     try:
-        with partial.open("xb") as file:
+        unnamed = _open_unnamed(target.parent)
+        with unnamed or partial.open("xb") as file:
+            with contextlib.suppress(OSError):  # Some file systems have no locks.
+                fcntl.flock(file, fcntl.LOCK_EX)  # It shows that the writer is alive.
             if old_mode is not None:
                 with contextlib.suppress(OSError):  # Some file systems have no permissions.
                     os.fchmod(file.fileno(), old_mode & 0o777)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(target)
+            if unnamed:  # With a descriptor, `link` follows the symbolic link in /proc.
+                os.link(f"{_DESCRIPTORS}/{file.fileno()}", partial, src_dir_fd=file.fileno())
+            partial.replace(target)
     except BaseException:
         with contextlib.suppress(OSError):
             partial.unlink()
         raise
+
+
+def _open_unnamed(folder: Path) -> BinaryIO | None:
+    if not hasattr(os, "O_TMPFILE") or not _DESCRIPTORS.is_dir():
+        return None
+    try:
+        return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    except OSError:  # If the file system is not the cause, the other way fails too.
+        return None
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """A partial file that nobody has locked. One that is still empty may be about to be."""
+    with contextlib.suppress(OSError):  # A folder may allow writing and no listing.
+        for name in filter(_PARTIAL_NAME.fullmatch, os.listdir(folder)):  # noqa: PTH208 (speed)
+            flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW
+            with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+                stack.callback(os.close, descriptor := os.open(folder / name, flags))
+                status = os.fstat(descriptor)
+                if status.st_size or status.st_mtime < time.time() - _ABANDONED_SECONDS:
+                    fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    (folder / name).unlink()
 
 
 def write_together(files: Mapping[Path, bytes]) -> None:

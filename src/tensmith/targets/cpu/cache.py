@@ -8,20 +8,18 @@ import contextlib
 import hashlib
 import os
 import re
-import time
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
 
-from tensmith.runtime.files import PARTIAL_NAME, replacing
+from tensmith.runtime.files import replacing
 
 MAX_BYTES = 512 << 20
 
 _ENTRY_NAME = r"[0-9a-f]{64}\.tensmith-code"
 _SEAL_BYTES = 32
-_ABANDONED_SECONDS = 3600  # the age at which a partial file's writer is taken to be dead
 
 _warned_about: set[Path] = set()
 
@@ -73,11 +71,6 @@ class Cache:
                 if re.fullmatch(_ENTRY_NAME, path.name):
                     status = path.lstat()
                     entries.append((status.st_mtime_ns, status.st_size, path))
-                elif (
-                    re.fullmatch(PARTIAL_NAME, path.name)
-                    and path.lstat().st_mtime < time.time() - _ABANDONED_SECONDS
-                ):
-                    path.unlink()
         total = 0
         for _, size, path in sorted(entries, reverse=True):
             total += size
