@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from runtime.handmade import lookup_model, run_python
 
 import tensmith
 from tensmith.cli import main
 from tensmith.runtime import host
-from tensmith.runtime.artifact import FORMAT_VERSION, read_artifact
+from tensmith.runtime.artifact import FORMAT_VERSION, read_artifact, write_artifact
 
 STORED = Path(__file__).with_name("stored")
 
@@ -34,6 +35,26 @@ def test_each_format_opens_on_any_machine(version, capsys):
 def test_format_1_runs():
     result = tensmith.load(STORED / "format-1.tsm")(np.ones((8, 32), np.float32))
     np.testing.assert_allclose(result[7, :3], [-0.21552145, -0.15207438, 0.09137474], rtol=1e-6)
+
+
+@pytest.mark.skipif(
+    (host.system(), host.architecture()) != ("linux", "x86_64"), reason="its code is for x86 Linux"
+)
+@pytest.mark.parametrize("order", [1, -1])
+def test_old_and_new_files_share_whichever_pool_is_first(order, tmp_path):
+    script = """
+        import sys, numpy as np, tensmith
+        for path in sys.argv[1:]:
+            model = tensmith.load(path, threads=2)
+            if "format-1" in path:
+                print("old", f"{model(np.ones((8, 32), 'float32'))[7, 0]:.5f}")
+            else:
+                ones = np.ones(2000, "float32")
+                print("new", model(np.ones(1000, "int64"), ones[:1000], ones, ones[0])[0].sum())
+    """
+    write_artifact(lookup_model(), tmp_path / "new.tsm")
+    output = run_python(script, *[STORED / "format-1.tsm", tmp_path / "new.tsm"][::order])
+    assert output.splitlines()[::order] == ["old -0.21552", "new 5000.0"]
 
 
 @pytest.mark.skipif(host.system() != "linux", reason="its code is for Linux")

@@ -120,6 +120,21 @@ static void more_tasks_than_a_range_holds(void) {
   CHECK(sums[0].total + sums[1].total == count * (count - 1) / 2);
 }
 
+static void interrupt(tsm_context *context, void *const *buffers, tsm_int task, tsm_int thread,
+                      tsm_int follows) {
+  if (++*(atomic_int *)buffers[0] >= 50)
+    __atomic_store_n(&context->failure, TSM_INTERRUPTED, __ATOMIC_RELAXED);
+}
+static void an_interrupt_drops_the_other_tasks(void) {
+  for (int round = 0; round < 200; round++) {
+    atomic_int begun = 0;
+    tsm_context context = {.threads = 1 + round % MOST_THREADS};
+    tensmith_parallel_for(&context, interrupt, (void *[]){&begun}, 1000000);
+    CHECK(50 <= begun && begun <= 50 + MOST_THREADS * MOST_THREADS);
+  }
+  each_task_runs_once();
+}
+
 static void check_surroundings(tsm_int thread) {
   sigset_t blocked;
   pthread_sigmask(SIG_SETMASK, NULL, &blocked);
@@ -180,6 +195,7 @@ static const struct {
     ENTRY(workers_that_never_start), ENTRY(too_few_threads),
     ENTRY(signals_and_stacks),       ENTRY(rounding_follows_the_caller),
     ENTRY(fork_during_a_launch),     ENTRY(more_tasks_than_a_range_holds),
+    ENTRY(an_interrupt_drops_the_other_tasks),
 };
 
 int main(int count, char **arguments) {

@@ -29,10 +29,11 @@ struct tsm_context {
                        tsm_int count);
   tsm_int *timings;       /* null, or for each step a total to add its nanoseconds to */
   tsm_int (*clock)(void); /* read only when there are timings */
-  tsm_int failure;        /* any task may set an error code here, and any thread end loops so */
+  tsm_int failure;        /* any task may set an error code here, and any thread TSM_INTERRUPTED */
 };
 
 #define TSM_WRONG_VERSION (-1)
+#define TSM_INTERRUPTED (-2) /* Tasks then end early, so whoever sets it must skip later launches. */
 
 #ifndef TSM_EMBEDDED /* in a C interface, which keeps these to itself */
 #define TSM_ENTRY __attribute__((visibility("default")))

@@ -13,6 +13,7 @@ from tensmith.runtime.container import Malformed, Members, starts_with_member, w
 from tensmith.runtime.encoding import brackets, fields_of, from_json
 from tensmith.runtime.files import mapped, replacing
 from tensmith.runtime.manifest import Manifest, Plan
+from tensmith.runtime.mapping import WatchedFile
 from tensmith.runtime.memory import ALIGNMENT, address_of
 from tensmith.runtime.observing import Site
 from tensmith.runtime.signature import fixed_bytes
@@ -59,6 +60,7 @@ class Artifact:
     weights: np.ndarray
     state: tuple[bytes | memoryview, ...] = ()  # the values to start from
     counting: Counting | None = None  # It is never saved.
+    file: WatchedFile | None = None  # if the weights and the state are views of one
 
     def __post_init__(self) -> None:
         weights = self.weights
@@ -109,7 +111,7 @@ def map_artifact(path: str | os.PathLike[str]) -> tuple[memoryview, str]:
     """A file's bytes, unchecked, and what errors call it."""
     name = _quoted(path)
     try:
-        return mapped(path), name
+        return mapped(path, WatchedFile), name
     except OSError as error:
         raise TensmithError(f"cannot read {name}: {error.strerror}") from None
 
@@ -128,9 +130,13 @@ def parse_artifact(data: memoryview, name: str) -> Artifact:
         if list(map(len, state)) != [fixed_bytes(spec) for spec in specs]:
             raise Malformed("its state does not match its manifest")
         weights = np.frombuffer(members.read(_WEIGHTS), np.uint8)
-        return Artifact(contents.model, code, weights, state)
     except Malformed as error:
         raise TensmithError(f"{name} is damaged: {error}") from None
+    file = data.obj if isinstance(data.obj, WatchedFile) else None
+    if file is not None:
+        file.name, file.checksums = name, members.checksums
+        file.check()
+    return Artifact(contents.model, code, weights, state, file=file)
 
 
 def _quoted(path: object) -> str:

@@ -73,6 +73,7 @@ class Members:
 
     def __init__(self, data: memoryview) -> None:
         self._bytes = data
+        self.checksums: list[tuple[slice, int]] = []  # of the views that it has given
         try:
             self._entries = dict(_table_of(data))
         except (struct.error, OverflowError):
@@ -104,6 +105,8 @@ class Members:
             data = _inflated(data, size)
         if len(data) != size or zlib.crc32(data) != entry.checksum:
             raise Malformed(f"{name} does not match its checksum")
+        if not is_deflated:
+            self.checksums.append((slice(start, start + size), entry.checksum))
         return data
 
 

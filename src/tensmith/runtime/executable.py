@@ -1,10 +1,9 @@
 """A model's native code, loaded and ready to run on flat lists of arrays."""
 
 import ctypes
-import functools
 import itertools
+import math
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ import numpy as np
 
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
-from tensmith.runtime import native
+from tensmith.runtime import interrupts, native
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.memory import address_of, aligned_bytes
 from tensmith.runtime.observing import Cost, Detail, Timing, Workload, observers
@@ -40,6 +39,7 @@ class _Layout:
     arena_bytes: int
     scratch_bytes: int
     outputs: tuple[tuple[Shape, np.dtype], ...]
+    seconds: float  # that the last call took, or a guess before the first
     workload: Workload | None = None  # once a profiler has asked
 
 
@@ -53,13 +53,15 @@ class _Workspace:
         self.tensors, context.tensors = pointers.data, address_of(pointers)
         self.layout: _Layout | None = None
         self._arena = self._scratch = aligned_bytes(0)
+        self._shares: np.ndarray | None = None
 
-    @functools.cached_property
     def shares(self) -> np.ndarray:
         """Room for the tracer's notes."""
-        rows = aligned_bytes(64 * _MOST_SHARES).view(np.int64).reshape(_MOST_SHARES, -1)
-        self.context.shares, self.context.capacity = address_of(rows), _MOST_SHARES
-        return rows[:, :4]
+        if self._shares is None:
+            rows = aligned_bytes(64 * _MOST_SHARES).view(np.int64).reshape(_MOST_SHARES, -1)
+            self.context.shares, self.context.capacity = address_of(rows), _MOST_SHARES
+            self._shares = rows[:, :4]
+        return self._shares
 
     def adopt(self, layout: _Layout) -> None:
         self.layout = None  # in case an allocation fails
@@ -90,6 +92,7 @@ class Executable:
         # Each use of these two is one atomic operation, so there is no lock for a fork to catch.
         self._layouts: dict[tuple[Shape, ...], _Layout] = {}
         self._idle: list[_Workspace] = []
+        self._last_kernel: tuple[tuple[int, ...], _Layout] | None = None
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """One inference. The outputs are new arrays."""
@@ -109,9 +112,7 @@ class Executable:
 
     def run_in_place(self, addresses: Sequence[int], sizes: tuple[int, ...]) -> None:
         """One launch of a user's kernel, which takes the caller's memory as it is."""
-        layout = self._layouts.get((sizes,)) or self._remember(
-            (sizes,), _Layout(np.array(sizes, np.int64), 0, self.manifest.scratch_bytes, ())
-        )
+        layout = self._layouts.get((sizes,)) or self._kernel_layout(sizes)
         self._execute(layout, addresses)
 
     def time_steps(self, arrays: Sequence[np.ndarray], calls: int) -> list[float]:
@@ -172,7 +173,7 @@ class Executable:
             workspace.context.failure = 0
             if record is None:
                 workspace.context.timings = None
-                status = self._launch(workspace, self._library.run)
+                status = self._launch(workspace, layout, self._library.run)
             else:
                 status = self._launch_timed(workspace, layout, detail, record)
         finally:
@@ -193,13 +194,13 @@ class Executable:
         layout.workload = workload = layout.workload or self._workload(layout)
         context.timings = address_of(counters)
         if detail is Detail.THREADS and (tracer := native.tracer_in(self._pool_code)):
-            shares = workspace.shares
-            status = self._launch(workspace, lambda address: tracer(address, self._library.run))
+            shares = workspace.shares()
+            status = self._launch(workspace, layout, lambda at: tracer(at, self._library.run))
             shares = shares[: context.used]
             record(Timing(workload, steps, context.start, shares[shares[:, 3] > 0], moved))
         else:
             start = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
-            status = self._launch(workspace, self._library.run)
+            status = self._launch(workspace, layout, self._library.run)
             record(Timing(workload, steps, start, moved=moved))
         return status
 
@@ -213,25 +214,45 @@ class Executable:
         costs = [*map(Cost._make, table.tolist())]
         return Workload(steps, costs, self.threads, self._weights.size, sites=self._sites)
 
-    def _launch(self, workspace: _Workspace, run: Callable[[int], int]) -> int:
-        if (
-            not self.manifest.may_not_end
-            or threading.current_thread() is not threading.main_thread()
-        ):
-            return run(workspace.address)
-        # Python handles no signal while its main thread is in native code, so that one waits.
-        from concurrent.futures import ThreadPoolExecutor  # Slow to import, and rarely needed.
+    def _launch(self, workspace: _Workspace, layout: _Layout, run: Callable[[int], int]) -> int:
+        start = time.perf_counter()
+        if layout.seconds < interrupts.LONG_SECONDS and not self.manifest.may_not_end:
+            status = run(workspace.address)
+        else:
+            status = self._launch_interruptibly(workspace, run)
+        if not status:
+            layout.seconds = time.perf_counter() - start
+        return status
 
-        with ThreadPoolExecutor(1) as helper:
-            try:
-                try:
-                    call = helper.submit(run, workspace.address)
-                except RuntimeError:  # No thread can start, as when memory is short.
-                    return run(workspace.address)
-                return call.result()
-            except BaseException:
-                workspace.context.failure = native.INTERRUPTED
-                raise
+    def _launch_interruptibly(self, workspace: _Workspace, run: Callable[[int], int]) -> int:
+        context = workspace.context
+
+        def stop() -> None:
+            # Later launches call a function that runs no task. That works on code of any age.
+            context.parallel_for = self._pool.clock
+            context.failure = native.INTERRUPTED
+
+        try:
+            return interrupts.run_interruptibly(lambda: run(workspace.address), stop)
+        finally:
+            context.parallel_for = self._pool.parallel_for
+
+    def _kernel_layout(self, sizes: tuple[int, ...]) -> _Layout:
+        last = self._last_kernel
+        seconds = (
+            interrupts.guess_from_earlier(last[1].seconds, last[0], sizes) if last else math.inf
+        )
+        layout = _Layout(np.array(sizes, np.int64), 0, self.manifest.scratch_bytes, (), seconds)
+        self._last_kernel = sizes, layout
+        return self._remember((sizes,), layout)
+
+    def _guess_seconds(self, sizes: np.ndarray) -> float:
+        steps = self.manifest.steps
+        if not self._library.costs:  # The manifest has those of the largest sizes.
+            return sum(interrupts.guess_from_costs(step.flops, step.bytes) for step in steps)
+        table = np.zeros((len(steps), len(Cost._fields)), np.int64)
+        self._library.costs(address_of(sizes), address_of(table))
+        return interrupts.guess_from_costs(*table[:, :2].sum(0, float).tolist())
 
     def _measure(self, shapes: tuple[Shape, ...]) -> _Layout:
         inputs, outputs = self.manifest.native_inputs, self.manifest.native_outputs
@@ -257,7 +278,8 @@ class Executable:
         for shape, dtype in results:
             if not is_addressable(shape, dtype):
                 raise MemoryError(f"cannot allocate a {dtype} output of shape {shape}")
-        return self._remember(shapes, _Layout(sizes, arena_bytes, scratch_bytes, results))
+        layout = _Layout(sizes, arena_bytes, scratch_bytes, results, self._guess_seconds(sizes))
+        return self._remember(shapes, layout)
 
     def _remember(self, shapes: tuple[Shape, ...], layout: _Layout) -> _Layout:
         if len(self._layouts) >= MAX_LAYOUTS:

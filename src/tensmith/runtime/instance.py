@@ -4,17 +4,21 @@ Native code has none. It gives the new values as further outputs, which take eff
 if the whole call succeeds.
 """
 
-import os
 import threading
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
+from tensmith.core.forking import fork_safe
 from tensmith.errors import TensmithError
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.executable import Executable
+from tensmith.runtime.interrupts import commit
 from tensmith.runtime.signature import dtype_of
+
+Given = TypeVar("Given")
+Result = TypeVar("Result")
 
 _OVERLAP_EFFORT = 100_000  # candidates that NumPy may try, before overlap is assumed
 
@@ -24,16 +28,22 @@ class Instance:
         self.executable = Executable(artifact, threads)
         self.manifest = self.executable.manifest
         self._state = self._initial = self._as_state(artifact.state)  # replaced, never changed
-        self._turn = threading.Lock()
-        _instances.add(self)
+        self._turn = fork_safe(threading.Lock())
+        self._file = artifact.file
+
+    def read_file(self, read: Callable[[Given], Result], given: Given) -> Result:
+        """What a function without effects gives, unless the model's file has been overwritten."""
+        return read(given) if self._file is None else self._file.reading(read, given)
 
     def reset_state(self) -> None:
+        if self._file is not None:
+            self._file.check()
         with self._turn:
             self._state = self._initial
 
     def get_state(self) -> tuple[bytes, ...]:
         """As the last call to finish left it."""
-        return tuple(array.tobytes() for array in self._state)
+        return self.read_file(lambda state: tuple(array.tobytes() for array in state), self._state)
 
     def set_state(self, state: Sequence[bytes]) -> None:
         if list(map(len, state)) != [array.nbytes for array in self._initial]:
@@ -43,7 +53,7 @@ class Instance:
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         if not self.manifest.updates:
-            return self.executable.run(arrays)
+            return self.read_file(self.executable.run, arrays)
         manifest, count = self.manifest, len(self.manifest.inputs)
         names = [spec.name for spec in manifest.inputs]
         if len(arrays) != count:
@@ -58,18 +68,22 @@ class Instance:
                 )
         refuse_overlap(names, views, changed)
         if not self._state:
-            return self._apply(self.executable.run(arrays), views)
+            return self._apply(self.read_file(self.executable.run, arrays), views)
         with self._turn:
-            return self._apply(self.executable.run([*arrays, *self._state]), views)
+            return self._apply(self.read_file(self.executable.run, [*arrays, *self._state]), views)
 
     def _apply(self, results: list[np.ndarray], inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         count, state = len(self.manifest.outputs), list(self._state)
-        for number, new in zip(self.manifest.updates, results[count:], strict=True):
-            if number < len(inputs):
-                np.copyto(inputs[number], new)
-            else:
-                state[number - len(inputs)] = new
-        self._state = state
+
+        def change() -> None:
+            for number, new in zip(self.manifest.updates, results[count:], strict=True):
+                if number < len(inputs):
+                    np.copyto(inputs[number], new)
+                else:
+                    state[number - len(inputs)] = new
+            self._state = state
+
+        commit(change)
         return results[:count]
 
     def _as_state(self, state: Sequence[bytes | memoryview]) -> list[np.ndarray]:
@@ -77,16 +91,6 @@ class Instance:
             np.frombuffer(data, dtype_of(spec)).reshape(spec.shape)  # type: ignore[arg-type]
             for data, spec in zip(state, self.manifest.state, strict=True)
         ]
-
-
-def _renew_turns() -> None:
-    """A forked child lacks the threads that were in a call, so nobody would end their turns."""
-    for instance in _instances:
-        instance._turn = threading.Lock()
-
-
-_instances: weakref.WeakSet[Instance] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_renew_turns)
 
 
 def refuse_overlap(

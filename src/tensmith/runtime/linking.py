@@ -12,16 +12,16 @@ from tensmith.runtime.memory import aligned_bytes
 _SLACK_BYTES = 4 << 20  # that the linker may need beyond the size of a library
 
 
-def _from_libc(name: str, *types: Any) -> Any:
-    """It keeps the GIL, so that no other thread forks while the linker is halfway."""
+def from_libc(name: str, *types: Any) -> Any:
+    """A function that keeps the GIL, so that no other thread forks while it is halfway."""
     return ctypes.PYFUNCTYPE(*types)((name, ctypes.pythonapi))
 
 
 # Not `ctypes.CDLL`, each of which leaves a class that only the garbage collector frees.
-_dlopen = _from_libc("dlopen", c_void_p, c_char_p, c_int)
-_dlerror = _from_libc("dlerror", c_char_p)
-_dlsym = _from_libc("dlsym", c_void_p, c_void_p, c_char_p)
-_dlclose = _from_libc("dlclose", c_int, c_void_p)
+_dlopen = from_libc("dlopen", c_void_p, c_char_p, c_int)
+_dlerror = from_libc("dlerror", c_char_p)
+_dlsym = from_libc("dlsym", c_void_p, c_void_p, c_char_p)
+_dlclose = from_libc("dlclose", c_int, c_void_p)
 
 
 def open_library(code: bytes) -> int:
@@ -40,7 +40,9 @@ def open_library(code: bytes) -> int:
         return _open_from_disk(code, token)
     except OSError as error:
         problems.append(f"from the temporary folder: {error}")
-    raise TensmithError(f"cannot load the model's native code {'; nor '.join(problems)}")
+    reason = "; nor ".join(problems)
+    advice = ". It is for glibc only: compile it again" * ("__register_atfork" in reason)
+    raise TensmithError(f"cannot load the model's native code {reason}{advice}")
 
 
 def close_library(handle: int) -> None:

@@ -120,6 +120,16 @@ static int claim(member *owner, int thread) {
   return -1;
 }
 
+static int is_interrupted(tsm_context *context) {
+  return __atomic_load_n(&context->failure, __ATOMIC_RELAXED) == TSM_INTERRUPTED;
+}
+
+/* Takes all that `owner` has left, and returns how many. Only for a thread that has a claim. */
+static int drop_tasks(member *owner) {
+  const range tasks = atomic_exchange(&owner->tasks, make_range(0, 0, threads_of(owner->tasks)));
+  return end_of(tasks) - next_of(tasks);
+}
+
 /* Runs every task that `thread` can claim, and returns how many. */
 static int run_tasks(int thread) {
   member *self = &members[thread];
@@ -135,6 +145,7 @@ static int run_tasks(int thread) {
       self->last_launch = pool.job.launch;
       self->last_task = task;
       pool.job.kernel(pool.job.context, pool.job.buffers, task, thread, follows);
+      if (is_interrupted(pool.job.context)) finished += drop_tasks(owner);
     }
   }
   return finished;
@@ -229,7 +240,8 @@ EXPORT void tensmith_parallel_for(tsm_context *context, tsm_kernel *kernel, void
                                   tsm_int count) {
   tsm_int wanted = smaller(smaller(context->threads, count), MAX_THREADS);
   if (wanted <= 1 || atomic_exchange_explicit(&pool.held, 1, memory_order_acquire)) {
-    for (tsm_int task = 0; task < count; task++) kernel(context, buffers, task, 0, task > 0);
+    for (tsm_int task = 0; task < count && !is_interrupted(context); task++)
+      kernel(context, buffers, task, 0, task > 0);
     return;
   }
   int threads = gather_threads((int)wanted);
@@ -251,9 +263,26 @@ static void forget_threads(void) {
   memset(&pool, 0, sizeof pool);
 }
 
+#if defined(TSM_ANY_LIBC) && defined(__GLIBC__)
+/* glibc links `pthread_atfork` statically, to a function that musl lacks. So a library that is to
+   load under both takes whichever of the two it finds. */
+typedef void fork_handler(void);
+extern int __register_atfork(fork_handler *, fork_handler *, fork_handler *, void *library)
+    __attribute__((weak));
+#pragma weak pthread_atfork
+extern void *__dso_handle __attribute__((visibility("hidden")));
+
+__attribute__((constructor)) static void prepare_for_fork(void) {
+  if (__register_atfork)
+    __register_atfork(NULL, NULL, forget_threads, &__dso_handle);
+  else
+    pthread_atfork(NULL, NULL, forget_threads);
+}
+#else
 __attribute__((constructor)) static void prepare_for_fork(void) {
   pthread_atfork(NULL, NULL, forget_threads);
 }
+#endif
 
 #ifdef TSM_EMBEDDED
 /* A C program may unload its model, and this code with it. Only at exit can a call be under way. */

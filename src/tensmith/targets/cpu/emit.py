@@ -28,6 +28,11 @@ _LAUNCHING = """\
   for (i64 *const turn = (i64 *)(count), start = *turn = 0; \\
        *turn < (limit) && *(u8 *)(flag) && !__atomic_load_n(&context->failure, __ATOMIC_RELAXED); \\
        ++*turn)
+#ifdef TSM_EMBEDDED /* Nothing interrupts a C program's call. */
+#define POLL
+#else
+#define POLL if (__atomic_load_n(&context->failure, __ATOMIC_RELAXED) == TSM_INTERRUPTED) return
+#endif
 #define SEPARATE static __attribute__((noinline))
 """
 

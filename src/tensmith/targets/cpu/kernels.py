@@ -9,6 +9,7 @@ from tensmith.core.symbolic import Size, Symbol, stride, symbols
 from tensmith.kernel import ir
 from tensmith.targets.cpu.indices import Binding, Indices
 from tensmith.targets.cpu.packing import PackedStores, pack_stores
+from tensmith.targets.cpu.polling import should_poll
 from tensmith.targets.cpu.spelling import Speller, c_number, c_type, in_memory
 
 _LONGEST_NESTED = 56  # characters of an expression that is written where it is used
@@ -47,6 +48,7 @@ class _Writer:
         self.latest: tuple[ir.Register, str] | None = None
 
     def write(self) -> str:
+        self._line("POLL;")
         for number in range(len(self.surroundings.dimensions)):
             self._line(f"const ix size{number} = context->sizes[{number}];")
         for number, buffer in enumerate(tensors_of(self.kernel)):
@@ -123,15 +125,16 @@ class _Writer:
             case ir.Loop(symbol, start, stop, body):
                 i = self.indices.fresh("j")
                 head = f"for (ix {i} = {spell(start)}; {i} < {spell(stop)}; {i}++)"
-                self._nested(head, body, self.indices.bind(symbol, i))
+                polls = ["POLL;"] if should_poll(statement) else []
+                self._nested(head, body, *polls, self.indices.bind(symbol, i))
             case ir.When(amount, body):
                 self._nested(f"if ({spell(amount)} > 0)", body)
 
-    def _nested(self, head: str, body: ir.Block, binding: Binding | None = None) -> None:
+    def _nested(self, head: str, body: ir.Block, *first: str | Binding) -> None:
         self._line(f"{head} {{")
         self.depth += 1
-        if binding:
-            self._line(binding)
+        for line in first:
+            self._line(line)
         self._block(body)
         self.depth -= 1
         self._line("}")
