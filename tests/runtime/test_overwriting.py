@@ -7,6 +7,7 @@ import pickle
 import shutil
 import signal
 import subprocess
+import time
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from runtime.handmade import counter_model, make_artifact, python_command, run_p
 
 import tensmith
 from tensmith import TensmithError
+from tensmith.runtime.artifact import read_artifact
 from tensmith.runtime.manifest import TensorSpec
 from tensmith.runtime.mapping import WatchedFile
 from tensmith.runtime.memory import aligned_bytes
@@ -51,6 +53,22 @@ def test_one_changed_byte_is_noticed(saved):
             file.write(b"\2")
     with pytest.raises(TensmithError, match="overwritten"):
         model(OPEN)
+
+
+def test_a_write_during_the_briefest_read_is_noticed(saved):
+    """As by `rsync --inplace`, which reaches the end of the file last."""
+    file = read_artifact(path := saved(counter_model(SIZE))).file
+    time.sleep(0.02)  # past a tick of the file system's clock
+    with path.open("r+b") as writer, pytest.raises(TensmithError, match="overwritten"):
+        file.reading(lambda at: os.pwrite(writer.fileno(), b"\2", at), len(file) - SIZE // 2)
+
+
+def test_calls_in_quick_succession_make_one_system_call_each(saved, monkeypatch):
+    model, calls, fstat = tensmith.load(saved(counter_model(SIZE))), [], os.fstat
+    monkeypatch.setattr(os, "fstat", lambda descriptor: calls.append(1) or fstat(descriptor))
+    for _ in range(1000):
+        model(OPEN)
+    assert 1000 <= len(calls) < 1200
 
 
 def test_cp_is_noticed_within_one_tick_of_the_clock(saved, monkeypatch):

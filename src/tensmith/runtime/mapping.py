@@ -28,7 +28,8 @@ Given = TypeVar("Given")
 Result = TypeVar("Result")
 
 _TAIL_BYTES = 256  # A zip ends with its table, and that with the checksum of the weights.
-_BRIEF_SECONDS = 100e-6  # A second system call would add more than 2% to a shorter read.
+_FRESH_SECONDS = 200e-6  # Past this, a second system call adds under 1% to a caller's time.
+_TICK_SECONDS = 0.01  # of the clock that Linux stamps files by
 _MAP_FIXED = 0x10  # on Linux and macOS
 _SIGACTION_BYTES = 512  # more than any system's `struct sigaction`
 
@@ -45,7 +46,7 @@ class WatchedFile(mmap.mmap):
         self._descriptor = os.dup(descriptor)
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         self._size, self._stamp = len(self), self._status()[1]
-        self._is_lost = False
+        self._is_lost, self._fresh_until = False, 0.0
         self._faults: set[tuple[int, int, int]] = set()  # by thread, size and stamp
         self._tail = os.pread(descriptor, _TAIL_BYTES, max(0, self._size - _TAIL_BYTES))
         _files[id(self)] = self
@@ -55,31 +56,33 @@ class WatchedFile(mmap.mmap):
     def check(self) -> int:
         """Raises if the contents have changed. Else it gives the time of the file's last change."""
         size, stamp = self._status()
-        if self._is_lost or size != self._size:
+        # The tail shows a file that was replaced whole, however coarse its timestamps are.
+        if size != self._size or self[-_TAIL_BYTES:] != self._tail or self._is_lost:
             raise self._lose()
         if stamp != self._stamp:  # which `chmod`, `touch`, a link or a rename also change
+            time.sleep(_TICK_SECONDS)  # so that any later write gets another stamp
             data = memoryview(self)
-            if self[-_TAIL_BYTES:] != self._tail or any(
-                zlib.crc32(data[part]) != checksum for part, checksum in self.checksums
-            ):
+            if any(zlib.crc32(data[part]) != checksum for part, checksum in self.checksums):
                 raise self._lose()
             self._stamp = stamp
+        self._fresh_until = time.monotonic() + _FRESH_SECONDS
         return stamp
 
     def reading(self, read: Callable[[Given], Result], given: Given) -> Result:
-        """What a function without effects gives, once it is known to have seen the true bytes."""
-        stamp, start = self.check(), time.perf_counter()
+        """What a function without effects gives, once it is known to have seen the true bytes.
+
+        The check after it proves that. The one before only keeps it from working on wrong bytes,
+        so calls in quick succession do without that system call.
+        """
+        if time.monotonic() > self._fresh_until or self[-_TAIL_BYTES:] != self._tail:
+            self.check()
+        stamp = self._stamp
         try:
             result = read(given)
         except TensmithError:
             self.check()  # The wrong bytes may be the cause.
             raise
-        # That shows a file that is being replaced whole, however coarse its timestamps are.
-        if self[-_TAIL_BYTES:] != self._tail or self._is_lost:
-            raise self._lose()
-        if time.perf_counter() - start < _BRIEF_SECONDS or self.check() == stamp:
-            return result
-        return self.reading(read, given)
+        return result if self.check() == stamp else self.reading(read, given)
 
     def rescue(self) -> bool:
         """Whether this thread's bus error may have come from here, and is worth another try."""
@@ -106,7 +109,7 @@ class WatchedFile(mmap.mmap):
         return status.st_size, status.st_ctime_ns
 
     def _lose(self) -> TensmithError:
-        self._is_lost = True
+        self._is_lost, self._fresh_until = True, 0.0
         return TensmithError(
             f"{self.name} was overwritten while it was loaded, so the model's weights are gone: "
             "load it again. To replace a file that is in use, rename the new one over it (mv)"
