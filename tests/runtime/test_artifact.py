@@ -1,4 +1,6 @@
 import dataclasses
+import errno
+import fcntl
 import json
 import os
 import random
@@ -244,6 +246,27 @@ def test_a_save_leaves_alone_one_that_is_under_way(path, small, monkeypatch):
         file.flush()
         write_artifact(small, path)
     assert slow.read_bytes() == b"whole" and set(path.parent.iterdir()) == {path, slow}
+
+
+def test_without_locks_only_an_old_partial_file_is_removed(path, small, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    old, young = (path.with_name(f".tensmith-{16 * digit}.partial") for digit in "01")
+    old.write_bytes(b"half"), young.write_bytes(b"half")
+    os.utime(old, (0, 0))
+    write_artifact(small, path)
+    assert set(path.parent.iterdir()) == {path, young}
+
+
+def test_a_save_keeps_who_may_read_the_file(path, small):
+    owners = (1, 1) if os.getuid() == 0 else (os.getuid(), max([os.getgid(), *os.getgroups()]))
+    os.chown(path, *owners)
+    path.chmod(0o640)
+    write_artifact(small, path)
+    status = path.stat()
+    assert (status.st_uid, status.st_gid, status.st_mode & 0o777) == (*owners, 0o640)
 
 
 def test_full_disk_keeps_the_old_file(path, tmp_path_factory):

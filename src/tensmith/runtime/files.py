@@ -16,7 +16,7 @@ from tensmith.errors import TensmithError
 
 _PARTIAL_NAME = re.compile(r"\.tensmith-[0-9a-f]{16}\.partial")
 _DESCRIPTORS = Path("/proc/self/fd")
-_ABANDONED_SECONDS = 3600  # the age at which an empty partial file's writer is taken to be dead
+_ABANDONED_SECONDS = 3600  # the age at which a writer is taken to be dead, if no lock tells
 
 
 def mapped(path: str | os.PathLike[str], kind: type[mmap.mmap] = mmap.mmap) -> memoryview:
@@ -44,10 +44,10 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """
     target = Path(os.path.realpath(path))
     try:
-        old_mode = target.stat().st_mode
+        old = target.stat()
     except FileNotFoundError:
-        old_mode = None
-    if old_mode is not None and not stat.S_ISREG(old_mode):
+        old = None
+    if old is not None and not stat.S_ISREG(old.st_mode):
         raise OSError(errno.EINVAL, "Not a regular file")
     _remove_abandoned(target.parent)
     partial = target.with_name(f".tensmith-{os.urandom(8).hex()}.partial")
@@ -56,9 +56,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         with unnamed or partial.open("xb") as file:
             with contextlib.suppress(OSError):  # Some file systems have no locks.
                 fcntl.flock(file, fcntl.LOCK_EX)  # It shows that the writer is alive.
-            if old_mode is not None:
-                with contextlib.suppress(OSError):  # Some file systems have no permissions.
-                    os.fchmod(file.fileno(), old_mode & 0o777)
+            if old is not None:
+                _copy_access(old, file.fileno())
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -69,6 +68,14 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         with contextlib.suppress(OSError):
             partial.unlink()
         raise
+
+
+def _copy_access(old: os.stat_result, descriptor: int) -> None:
+    """The mode alone would open a file that was for one group to another."""
+    with contextlib.suppress(OSError):  # Some file systems have no permissions.
+        os.fchmod(descriptor, old.st_mode & 0o777)
+        os.fchown(descriptor, -1, old.st_gid)
+        os.fchown(descriptor, old.st_uid, -1)  # which only root may change
 
 
 def _open_unnamed(folder: Path) -> BinaryIO | None:
@@ -88,9 +95,19 @@ def _remove_abandoned(folder: Path) -> None:
             with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
                 stack.callback(os.close, descriptor := os.open(folder / name, flags))
                 status = os.fstat(descriptor)
-                if status.st_size or status.st_mtime < time.time() - _ABANDONED_SECONDS:
-                    fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                is_old = status.st_mtime < time.time() - _ABANDONED_SECONDS
+                if (status.st_size or is_old) and not _is_locked(descriptor, otherwise=not is_old):
                     (folder / name).unlink()
+
+
+def _is_locked(descriptor: int, otherwise: bool) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:  # The file system has no locks.
+        return otherwise
+    return False
 
 
 def write_together(files: Mapping[Path, bytes]) -> None:
