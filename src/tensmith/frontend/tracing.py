@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tensmith.core.forking import delaying_forks, fork_safe
 from tensmith.errors import TensmithError
-from tensmith.frontend import internals
+from tensmith.frontend import internals, openmp
 from tensmith.frontend.problems import raised_at
 
 _WAYS_OUT = (
@@ -41,6 +41,7 @@ class _TracingLock:
 
 
 TRACING = _TracingLock()
+openmp.end_workers_before_forks()
 
 
 class ModelFailed(Exception):
