@@ -94,6 +94,17 @@ def test_zig_stands_in_for_cc_and_builds_for_the_baseline(zig, monkeypatch, tmp_
     assert opened(build_library(Source(guard, SMALL.parts)), tmp_path).answer() == 42
 
 
+@pytest.mark.parametrize("body", ["echo 'no developer tools were found' >&2; exit 1", "exit 0"])
+def test_zig_stands_in_for_a_stub_of_cc(body, monkeypatch, tmp_path):
+    assert Path(find_compiler().command[0]).name == "cc"
+    Path(script_compiler(tmp_path, body).command[0]).rename(tmp_path / "cc")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert Path(find_compiler().command[0]).name == "zig"
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    with pytest.raises(TensmithError, match=r"does not work.*pip install ziglang"):
+        build_library(SMALL)
+
+
 def test_cross_compiling(zig):
     compiler = Compiler((*ZIG, "-target", "aarch64-linux-gnu"))
     for library in (build_library(LARGE, compiler=compiler), build_pool(compiler)):

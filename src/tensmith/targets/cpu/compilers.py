@@ -1,17 +1,20 @@
 """Finds the C compiler for a target."""
 
-import importlib.resources
+import functools
 import importlib.util
 import os
 import platform
 import shlex
 import shutil
+import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from tensmith.errors import TensmithError
 from tensmith.extras import require
 from tensmith.runtime import host
+from tensmith.targets.cpu.processes import run_together
 from tensmith.targets.cpu.target import Target
 
 _BASELINES = {"x86_64": "-march=x86-64", "aarch64": "-march=armv8-a"}
@@ -34,7 +37,7 @@ class Compiler:
 
 
 def find_compiler() -> Compiler:
-    """`$CC`, else `cc`, else the ziglang package. It runs none of them."""
+    """`$CC`, else `cc` if it works, else the ziglang package."""
     if setting := os.environ.get("CC", "").strip():
         try:
             command = shlex.split(setting)
@@ -45,17 +48,18 @@ def find_compiler() -> Compiler:
                 f"CC is {setting!r}, but there is no program {command[0]!r}: correct or unset CC"
             )
         return Compiler(tuple(command))
-    if path := shutil.which("cc"):
-        return Compiler((path,))
-    if path := _packaged_zig():
-        return Compiler((path, "cc"))
+    own, zig = shutil.which("cc"), _packaged_zig()
+    if own and (not zig or _works(own)):  # With no other, a build says what is wrong with it.
+        return Compiler((own,))
+    if zig:
+        return Compiler((zig, "cc"))
     raise TensmithError(
         f"compiling a model needs a C compiler, and none was found: {INSTALL_ADVICE}"
     )
 
 
 def compiler_for(target: Target) -> Compiler:
-    """This machine's own if that can serve, and else zig. It runs neither."""
+    """This machine's own if that can serve, and else zig."""
     if target.name == "native":
         return find_compiler()
     if target.is_here:  # Distributions raise their compilers' baselines.
@@ -85,6 +89,19 @@ def baseline_flags(compiler: Compiler) -> tuple[str, ...]:
     if lacks("-target", "--target") and platform.libc_ver()[0] == "glibc":
         flags += ["-target", f"{host.architecture()}-{_ZIG_SYSTEMS['linux']}"]
     return tuple(flags)
+
+
+@functools.cache
+def _works(program: str) -> bool:
+    """That of macOS may only offer to install one, and a slim image may lack libc's headers."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="tensmith-") as folder:
+            Path(folder, "probe.c").write_text("#include <pthread.h>\nint probe;\n")
+            command = program, "-shared", "-fPIC", "-pthread", f"{folder}/probe.c", "-o"
+            run_together([(*command, f"{folder}/probe.so")], os.environ | {"TMPDIR": folder})
+            return Path(folder, "probe.so").exists()
+    except (OSError, subprocess.CalledProcessError):
+        return False
 
 
 def _packaged_zig() -> str | None:
