@@ -1,6 +1,8 @@
 """Thread counts, CPU features and memory."""
 
+import ctypes
 import os
+import random
 import subprocess
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from tensmith import TensmithError
 from tensmith.runtime import host, threads
 from tensmith.runtime.memory import address_of, aligned_bytes
 from tensmith.runtime.threads import cpu_quotas, default_threads, resolve_threads
+from tensmith.targets.c.header import handwritten
 
 only_x86 = pytest.mark.skipif(host.architecture() != "x86_64", reason="names x86 features")
 
@@ -53,7 +56,25 @@ def test_default_follows_the_tightest_quota(monkeypatch, quotas, expected):
     assert default_threads() == expected
 
 
-def quotas_of(folder, membership, root, kind, files):
+@pytest.fixture(scope="module")
+def quotas_of(tmp_path_factory):
+    """Those that Python finds. The C interface must find the least of them."""
+    library = tmp_path_factory.mktemp("quota") / "quota.so"
+    text = handwritten("quota.c") + "int least(char *process) { return cpu_quota(process); }"
+    command = ["cc", "-Wall", "-Werror", "-shared", "-fPIC", "-xc", "-", "-o", library]
+    subprocess.run(command, input=text, text=True, check=True)
+
+    def find(folder, *layout):
+        if layout:
+            lay_out(folder, *layout)
+        quotas = list(cpu_quotas(folder))
+        assert ctypes.CDLL(library).least(bytes(folder)) == min(quotas, default=1 << 30)
+        return quotas
+
+    return find
+
+
+def lay_out(folder, membership, root, kind, files):
     mount = folder / "control groups"
     escaped = str(mount).replace(" ", r"\040")
     files = {mount / name: text for name, text in files.items()}
@@ -62,10 +83,9 @@ def quotas_of(folder, membership, root, kind, files):
     for path, text in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
-    return list(cpu_quotas(folder))
 
 
-def test_nested_quotas_of_version_2(tmp_path):
+def test_nested_quotas_of_version_2(quotas_of, tmp_path):
     files = {
         "a/b/c/cpu.max": "800000 100000\n",
         "a/b/cpu.max": "max 100000\n",
@@ -75,7 +95,7 @@ def test_nested_quotas_of_version_2(tmp_path):
     assert quotas_of(tmp_path, "0::/a/b/c", "/", "cgroup2 cgroup2 rw", files) == [8, 2]
 
 
-def test_quota_of_version_1_in_a_container(tmp_path):
+def test_quota_of_version_1_in_a_container(quotas_of, tmp_path):
     files = {
         "job/cpu.cfs_quota_us": "-1\n",
         "job/cpu.cfs_period_us": "100000\n",
@@ -86,8 +106,31 @@ def test_quota_of_version_1_in_a_container(tmp_path):
     assert quotas_of(tmp_path, "1:cpu,cpuacct:/box/job", "/box", kind, files) == [3]
 
 
-def test_missing_or_garbled_quotas_are_no_limit(tmp_path):
-    assert list(cpu_quotas(tmp_path)) == []
+def test_random_hierarchies_of_quotas(quotas_of, tmp_path):
+    choose, found = random.Random(0).choice, set()
+    groups = ["", "a", "a/b", "ab", "a/b/c d"]
+    for number in range(100):
+        limits = {x: choose(["max", "-1", "", "50000", "200000", "750000"]) for x in groups}
+        files = {Path(x, "cpu.max"): f"{limit} 100000\n" for x, limit in limits.items()}
+        layout = f"0::/{choose(groups)}", f"/{choose(groups[:4])}", "cgroup2 none rw", files
+        found.add(min(quotas_of(tmp_path / str(number), *layout), default=None))
+    assert found == {None, 0, 2, 7}
+
+
+def test_windows_is_refused_by_name():
+    script = """
+        import sys
+        sys.platform = "win32"
+        try:
+            import tensmith
+        except ImportError as error:
+            print(error)
+    """
+    assert "does not support Windows. It is for Linux" in run_python(script)
+
+
+def test_missing_or_garbled_quotas_are_no_limit(quotas_of, tmp_path):
+    assert quotas_of(tmp_path) == []
     assert quotas_of(tmp_path, "0::/", "/", "cgroup2 none rw", {"cpu.max": "5 0"}) == []
 
 

@@ -124,6 +124,56 @@ def test_two_models_share_a_program_and_a_pool(suffix, tmp_path):
     assert run_c(tmp_path, PRELUDE + text, "first" + suffix, "second" + suffix) == b"3"
 
 
+@pytest.mark.needs("musl-gcc")
+def test_a_library_loads_under_musl_and_survives_a_fork(encoder, tmp_path):
+    fast, inputs, _ = encoder
+    fast.export(tmp_path / "model.so", test_vector=inputs)
+    arguments = ", ".join(re.findall(r"model_test_in_\w+", (tmp_path / "model_test.h").read_text()))
+    text = f"""
+        #include <dirent.h>
+        #include <dlfcn.h>
+        #include <sys/wait.h>
+        #include <unistd.h>
+        #include "model.h"
+        #include "model_test.h"
+        static int call_and_count_threads(__typeof__(model_run) *run) {{
+          static float y[MODEL_OUT_OUTPUT_COUNT];
+          assert(!run({arguments}, y, &(tensmith_options){{.threads = 2}}));
+          assert(!memcmp(y, model_test_out_output, sizeof y));
+          int threads = -2;
+          for (DIR *tasks = opendir("/proc/self/task"); readdir(tasks);) threads++;
+          return threads;
+        }}
+        int main(void) {{
+          void *library = dlopen("{tmp_path}/model.so", RTLD_NOW);
+          if (!library) return fputs(dlerror(), stderr), 1;
+          int status, threads = call_and_count_threads(dlsym(library, "model_run"));
+          if (!fork()) _exit(call_and_count_threads(dlsym(library, "model_run")));
+          wait(&status);
+          printf("%d %d", threads, WEXITSTATUS(status));
+        }}
+    """
+    assert run_c(tmp_path, PRELUDE + text, compiler=("musl-gcc",)) == b"2 2"
+
+
+def test_the_default_threads_follow_the_quota(tmp_path):
+    """The program reads its /proc from a folder of ours."""
+    x = torch.ones(1 << 18)
+    tensmith.compile(lambda x: x.abs().sqrt(), (x,)).export(tmp_path / "m.c")
+    (tmp_path / "cgroup").write_text("0::/\n")
+    (tmp_path / "mountinfo").write_text(f"1 2 0:3 / {tmp_path} rw - cgroup2 none rw\n")
+    (tmp_path / "cpu.max").write_text("150000 100000\n")
+    text = """
+        #define _GNU_SOURCE
+        #include <stdio.h>
+        #include <string.h>
+        #define fopen(path, mode) fopen(strrchr(path, '/') + 1, mode)
+        #include "m.c"
+        int main(void) { return chdir(FOLDER) || printf("%d", count_threads(0)) < 0; }
+    """
+    assert run_c(tmp_path, text, f'-DFOLDER="{tmp_path}"') == b"1"
+
+
 def test_a_library_can_be_unloaded_and_replaced(tmp_path):
     x = torch.ones(1 << 18)
     for factor in (2, 3):
@@ -179,7 +229,8 @@ def test_sizes_state_arenas_and_error_codes(tmp_path):
           int64_t ids[] = {1, 2, 3, 4};
           int32_t seen = 0;
           float values[4], total[TALLY_OUT_TOTAL_COUNT];
-          tally_state state;
+          tally_state state = {0};
+          assert(tally_run(2, ids, &seen, values, total, &state, 0) == TENSMITH_BAD_ARGUMENT);
           tally_reset(&state);
           assert(!tally_run(2, ids, &seen, values, total, &state, 0));
           assert(values[0] == 1000 && values[3] == 6000 && total[0] == 41 && total[1] == 61);

@@ -9,6 +9,7 @@ import torch
 from networks import Convnet, Encoder, images, relative, sentences
 from precision.test_pt2e import Static
 from shipping import boards
+from shipping.machines import run_c
 from test_other_builds import Everything
 from torch import nn
 
@@ -128,6 +129,23 @@ def test_the_part_has_limits_of_its_own(tmp_path):
         TensmithError, match=r"not fit imxrt700: it needs at least 8.0 MiB .*7.5 MiB"
     ):
         fast.export(tmp_path / "model.c")
+
+
+def test_a_call_that_interrupts_another_does_not_share_its_arena(tmp_path):
+    fast = tensmith.compile(torch.relu, (torch.ones(3),), target="cortex-m33")
+    fast.export(tmp_path / "model.c")
+    text = """
+        #include "model.c"
+        #include <stdio.h>
+        int main(void) {
+          float x[3] = {0}, y[3];
+          char *const memory = take_memory(1); /* as the interrupted call has */
+          const int during = model_run(x, y, 0);
+          return_memory(memory);
+          return printf("%d %d", during == TENSMITH_NO_MEMORY, model_run(x, y, 0)) < 0;
+        }
+    """
+    assert run_c(tmp_path, text) == b"1 0"
 
 
 def test_only_c_is_written(tmp_path):

@@ -1,6 +1,8 @@
 """One file for every CPU of an architecture, whether or not that is this machine's."""
 
+import dataclasses
 import functools
+import shlex
 import signal
 import subprocess
 import sys
@@ -10,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from networks import Convnet, Encoder, images, relative, sentences
-from runtime.handmade import run_python
+from runtime.handmade import RUNTIME, run_python
 from shipping.machines import (
     CPUS,
     EACH_CPU,
@@ -27,8 +29,9 @@ from tensmith import TensmithError
 from tensmith.cli.models.example import example
 from tensmith.runtime import host, native
 from tensmith.runtime.artifact import read_artifact
+from tensmith.targets.c.files import write_c
 from tensmith.targets.cpu.compilers import Compiler
-from tensmith.targets.cpu.target import ARCHITECTURES
+from tensmith.targets.cpu.target import ARCHITECTURES, Target
 from tensmith.targets.cpu.toolchain import build_library, build_pool
 
 HERE = host.architecture()
@@ -166,6 +169,22 @@ def test_zig_needs_no_newer_glibc_for_this_machine_either(tmp_path):
     assert_portable(tmp_path / "pool.so")
 
 
+@pytest.mark.needs("musl-gcc")
+@pytest.mark.parametrize("own_compiler", [True, False], ids=["cc", "zig"])
+def test_a_file_runs_under_musl(own_compiler, built, tmp_path):
+    _, path, inputs, reference = built("cnn", "fp32", HERE)
+    artifact, source = read_artifact(path), Path(__file__).with_name("loader.c")
+    code = native.best_code(artifact.code)
+    if not own_compiler:
+        code = dataclasses.replace(code, pool=build_pool(Compiler(ZIG)))
+    subprocess.run(["musl-gcc", f"-I{RUNTIME}", source, "-o", tmp_path / "loader"], check=True)
+    arguments = artifact.weights, inputs, reference.nbytes, tmp_path
+    done = run_variant([tmp_path / "loader"], code, *arguments)
+    assert done.returncode == 0, done.stderr
+    result = np.frombuffer(done.stdout, np.float32).reshape(reference.shape).copy()
+    assert relative(result, reference) < ERRORS["fp32"]
+
+
 def test_a_foreign_file_is_refused_by_name(built):
     with pytest.raises(TensmithError, match=f"built for {FOREIGN} linux, but this is {HERE}"):
         tensmith.load(built("cnn", "fp32", FOREIGN)[1])
@@ -178,11 +197,12 @@ def test_cross_compiling_names_its_extra(monkeypatch):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_everything_builds_for_macos(architecture, built, tmp_path):
+def test_everything_builds_for_macos(architecture, built, tmp_path, monkeypatch):
     """None of it is run."""
     fast = built("cnn", "int8", architecture)[0]
     compiler = Compiler((*ZIG, "-target", f"{architecture}-macos"))
-    code = fast._latest.whole().generated.variants[0].code
+    model = fast._latest.whole().generated
+    code = model.variants[0].code
     libraries = [
         build_pool(compiler),
         build_library(code.source, code.isa.flags, compiler=compiler),
@@ -198,5 +218,11 @@ def test_everything_builds_for_macos(architecture, built, tmp_path):
         "model.dylib",
     ]
     subprocess.run(command, cwd=tmp_path, check=True)
-    for library in (*libraries, (tmp_path / "model.dylib").read_bytes()):
+    monkeypatch.setenv("CC", shlex.join(compiler.command))
+    on_a_mac = Target("native", "darwin", architecture, (code.isa,))
+    write_c(dataclasses.replace(model, target=on_a_mac), (), tmp_path / "model.so")
+    standalone = (tmp_path / "model.so").read_bytes()
+    assert b"@rpath/model.so\0" in standalone and b"_model_run\0" in standalone
+    assert standalone.index(model.weights.tobytes()) % 64 == 0
+    for library in (*libraries, (tmp_path / "model.dylib").read_bytes(), standalone):
         assert library.startswith(bytes.fromhex("cffaedfe"))  # Mach-O

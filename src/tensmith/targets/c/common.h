@@ -4,7 +4,7 @@
 /* What a function returns. A positive code is the model's own, as for an index out of range. */
 enum {
   TENSMITH_OK = 0,
-  TENSMITH_BAD_ARGUMENT = -1, /* a pointer is null or misaligned, or `threads` is out of range */
+  TENSMITH_BAD_ARGUMENT = -1, /* a null or misaligned pointer, a state not reset, bad `threads` */
   TENSMITH_BAD_SIZE = -2,     /* a dynamic size is out of its range */
   TENSMITH_OVERLAP = -3,      /* something that the call writes overlaps something else */
   TENSMITH_SMALL_ARENA = -4,

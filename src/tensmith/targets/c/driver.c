@@ -106,11 +106,12 @@ static const char *explain(int code) {
   switch (code) {
     case TENSMITH_OK: return "no error";
     case TENSMITH_BAD_ARGUMENT:
-      return "a pointer is null or misaligned, or the number of threads is out of range";
+      return "a pointer is null or misaligned, the state was never reset, or the number of threads "
+             "is out of range";
     case TENSMITH_BAD_SIZE: return "a dynamic size is out of its range";
     case TENSMITH_OVERLAP: return "something that the call writes overlaps another argument";
     case TENSMITH_SMALL_ARENA: return "the arena is too small";
-    case TENSMITH_NO_MEMORY: return "out of memory";
+    case TENSMITH_NO_MEMORY: return "out of memory, or another call is using the static arena";
     case TENSMITH_WRONG_CPU: return "this CPU lacks instructions that the model was built for";
   }
   return code > 0 && code <= FAILURES ? failures[code - 1] : "unknown error code";

@@ -66,6 +66,7 @@ def _declarations(model: Generated, signature: Signature) -> Iterator[str]:
         yield "typedef struct {"
         for x in signature.state:
             yield f"  {x.element} {x.name}[{x.count or 1}]; {_comment(x)}"
+        yield "  uint32_t reset_mark; /* how a call knows that it has been reset */"
         yield f"}} {name}_state;\n\n{signature.reset};\n"
     yield "/* Tensors are dense, in row-major order. After an error, the outputs mean nothing, and"
     yield "   all else is as it was. */"

@@ -14,7 +14,10 @@ static int available_cpus(void) {
 
 static int default_threads(void) {
   const char *digit = getenv("TENSMITH_THREADS");
-  if (!digit || !*digit) return DEFAULT_THREADS ? DEFAULT_THREADS : min(available_cpus(), MAX_THREADS);
+  if (!digit || !*digit) {
+    if (DEFAULT_THREADS) return DEFAULT_THREADS;
+    return (int)max(1, min(min(available_cpus(), cpu_quota("/proc/self")), MAX_THREADS));
+  }
   int count = 0;
   for (; *digit >= '0' && *digit <= '9' && count <= MAX_THREADS; digit++)
     count = 10 * count + *digit - '0';

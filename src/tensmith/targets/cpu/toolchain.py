@@ -34,8 +34,10 @@ from tensmith.targets.cpu.target import Target
 _COMMON_FLAGS = ("-O2", "-g0", "-std=gnu11", "-fPIC", "-fvisibility=hidden", "-fno-fast-math")
 _EXACT_FLAGS = ("-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing")
 _MODEL_FLAGS = (*_COMMON_FLAGS, *_EXACT_FLAGS, "-ffreestanding", "-fno-stack-protector")
+# Some distributions harden by default, with functions that only glibc has.
+_ANY_LIBC_FLAGS = ("-DTSM_ANY_LIBC", "-U_FORTIFY_SOURCE", "-fno-stack-protector")
 # -S drops the debugging data in zig's own part of libc, which names a folder of the builder's.
-_POOL_FLAGS = (*_COMMON_FLAGS, "-pthread", "-Wl,-S")
+_POOL_FLAGS = (*_COMMON_FLAGS, *_ANY_LIBC_FLAGS, "-pthread", "-Wl,-S")
 
 _OLDEST_GLIBC = {"x86_64": "2.2.5", "aarch64": "2.17"}
 _MOVED_INTO_LIBC = (
@@ -72,9 +74,13 @@ def build_pool(compiler: Compiler | None = None) -> bytes:
     return _build_cached(Source(text, ()), _POOL_FLAGS, compiler, _old_threads(compiler))
 
 
-def build_standalone(text: str, name: str, weights: memoryview, compiler: Compiler) -> bytes:
+def build_standalone(text: str, name: str, weights: memoryview, target: Target) -> bytes:
     """A shared library for C programs. The text may `.incbin` the macro WEIGHTS_FILE."""
-    flags = (*_POOL_FLAGS, *_EXACT_FLAGS, "-Xlinker", f"-soname={name}")
+    compiler = compiler_for(target)
+    naming = (
+        ("-install_name", f"@rpath/{name}") if target.system == "darwin" else (f"-soname={name}",)
+    )
+    flags = (*_POOL_FLAGS, *_EXACT_FLAGS, *(x for word in naming for x in ("-Xlinker", word)))
     return _build_explained([Source(text, ())], flags, compiler, _old_threads(compiler), weights)
 
 
