@@ -208,6 +208,23 @@ def test_full_temporary_disk(part, temporary, cache_folder):
     assert not cache_folder.exists()
 
 
+def test_a_build_removes_what_a_killed_one_left_a_day_ago(temporary):
+    killed = """
+        import os, signal
+        from tensmith.targets.cpu import toolchain
+        toolchain.run_together = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        toolchain.build_library(toolchain.Source("int x;", ()))
+    """
+    subprocess.run(python_command(killed), env=os.environ | {"CC": "cc"})
+    (left,) = temporary.iterdir()
+    (foreign := temporary / "tensmith-my_notes").mkdir()
+    build_library(SMALL)
+    assert set(temporary.iterdir()) == {left, foreign}
+    os.utime(left, (0, 0)), os.utime(foreign, (0, 0))
+    build_library(LARGE)
+    assert list(temporary.iterdir()) == [foreign]
+
+
 def compilers_in(folder):
     """The live processes that are building in `folder`, and their parents."""
     parents = {}

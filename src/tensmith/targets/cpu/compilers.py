@@ -7,14 +7,13 @@ import platform
 import shlex
 import shutil
 import subprocess
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from tensmith.errors import TensmithError
 from tensmith.extras import require
 from tensmith.runtime import host
-from tensmith.targets.cpu.processes import run_together
+from tensmith.targets.cpu.processes import run_together, scratch_folder
 from tensmith.targets.cpu.target import Target
 
 _BASELINES = {"x86_64": "-march=x86-64", "aarch64": "-march=armv8-a"}
@@ -95,7 +94,7 @@ def baseline_flags(compiler: Compiler) -> tuple[str, ...]:
 def _works(program: str) -> bool:
     """That of macOS may only offer to install one, and a slim image may lack libc's headers."""
     try:
-        with tempfile.TemporaryDirectory(prefix="tensmith-") as folder:
+        with scratch_folder() as folder:
             Path(folder, "probe.c").write_text("#include <pthread.h>\nint probe;\n")
             command = program, "-shared", "-fPIC", "-pthread", f"{folder}/probe.c", "-o"
             run_together([(*command, f"{folder}/probe.so")], os.environ | {"TMPDIR": folder})

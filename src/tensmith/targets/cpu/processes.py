@@ -1,14 +1,29 @@
-"""Runs commands side by side, and leaves none of their processes behind."""
+"""Runs commands side by side, and leaves none of their processes or files behind."""
 
 import contextlib
 import os
 import selectors
+import shutil
 import signal
 import subprocess
+import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 _POLL_SECONDS = 0.05
+_ABANDONED_SECONDS = 24 * 3600  # longer than any build, on any machine that shares the folder
+_FOLDER_PREFIX = "tensmith-scratch."
+
+
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """Also removes those that killed processes have left, which may hold a model's weights."""
+    for folder in Path(tempfile.gettempdir()).glob(_FOLDER_PREFIX + "?" * 8):
+        with contextlib.suppress(OSError):  # Another process is removing it too.
+            status = folder.lstat()
+            if status.st_uid == os.getuid() and status.st_mtime < time.time() - _ABANDONED_SECONDS:
+                shutil.rmtree(folder)
+    return tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX)
 
 
 class _Job:

@@ -26,7 +26,7 @@ from tensmith.targets.cpu.compilers import (
     identity,
 )
 from tensmith.targets.cpu.isa import Isa
-from tensmith.targets.cpu.processes import run_together
+from tensmith.targets.cpu.processes import run_together, scratch_folder
 from tensmith.targets.cpu.source import Source, c_string
 from tensmith.targets.cpu.target import Target
 
@@ -158,7 +158,7 @@ def _build(
 ) -> bytes:
     driver = (*compiler.command, *baseline_flags(compiler), *flags)
     try:
-        with tempfile.TemporaryDirectory(prefix="tensmith-") as folder:
+        with scratch_folder() as folder:
             # The compiler's own temporary files go here too, in case it is killed.
             environment = os.environ | {
                 "TMPDIR": folder,
