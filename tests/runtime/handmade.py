@@ -168,9 +168,9 @@ def python_command(script, *arguments):
 
 def run_python(script, *arguments, launcher=(), **environment):
     command = [*launcher, *python_command(script, *arguments)]
-    done = subprocess.run(
-        command, env=os.environ | environment, capture_output=True, text=True, timeout=60
-    )
+    environment = os.environ | environment
+    environment.pop("OPENBLAS_CORETYPE", None)  # An emulated CPU may lack what it asks for.
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 
