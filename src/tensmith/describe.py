@@ -11,6 +11,7 @@ from tensmith.kernel import ir
 from tensmith.runtime.manifest import Manifest, SizeRange, Step, TensorSpec, Tree
 from tensmith.schedule.chains import Chain
 from tensmith.schedule.steps import Cost, Schedule, origins
+from tensmith.targets.cpu.polling import has_long_branch
 from tensmith.targets.cpu.storage import Storage
 
 
@@ -55,7 +56,7 @@ def describe(
         inputs=inputs[:given],
         state=inputs[given:],
         updates=tuple(interface.updates),
-        may_not_end=program.may_not_end,
+        may_not_end=program.may_not_end or has_long_branch(program),
         outputs=tuple(map(_spec, interface.output_names, graph.outputs)),
         arguments=interface.arguments,
         results=interface.results,

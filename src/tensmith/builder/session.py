@@ -16,6 +16,7 @@ from tensmith.builder.program import Ir
 from tensmith.builder.records import DeviceToHostStream, HostToDeviceStream, Stream
 from tensmith.builder.tensors import Tensor
 from tensmith.core.dtypes import Array
+from tensmith.core.forking import delaying_forks, fork_safe
 from tensmith.graph.interpreter import interpret
 from tensmith.graph.ir import Graph, IllTyped, require
 from tensmith.options import Options
@@ -61,7 +62,7 @@ class Session:
         variables = ir.main_graph._inputs
         self._values = {tensor: tensor._data for tensor in variables if tensor._data is not None}
         self._state = [variables[number] for number in self._program.main.changed]
-        self._turn = threading.RLock()
+        self._turn = fork_safe(threading.RLock())
         self._graph: Graph | None = None
         self._native: tuple[pipeline.Built, Executable] | None = None
         if self._device == "reference":
@@ -143,7 +144,7 @@ class Session:
             self._variable(x): arrays.matching(data, x.dtype.dtype, x.shape, x, False).copy()
             for x, data in tensors.items()
         }
-        with self._turn:
+        with self._turn, delaying_forks():
             self._values |= new
             if not new.keys() <= set(self._state):
                 self._graph = self._native = None
@@ -182,7 +183,7 @@ class Session:
             else:
                 results = self._compiled()[1].run(inputs)
             count = len(self._program.outputs)
-            self._values |= zip(self._state, results[count:], strict=True)
+            self._values = self._values | dict(zip(self._state, results[count:], strict=True))
         return results[:count]
 
     def _linked(self) -> Graph:
@@ -192,7 +193,8 @@ class Session:
     def _compiled(self) -> tuple[pipeline.Built, Executable]:
         with self._turn:
             if self._native is None:
-                graph, interface = link(self._program, list(self._values.values()))
-                built = pipeline.build(graph, interface, self._options)
+                with delaying_forks():
+                    graph, interface = link(self._program, list(self._values.values()))
+                    built = pipeline.build(graph, interface, self._options)
                 self._native = built, Executable(built.artifact, self._options.threads)
             return self._native

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim
 
+from tensmith.core.forking import fork_safe
 from tensmith.errors import TensmithError
 from tensmith.frontend import internals
 from tensmith.frontend.calls import bind
@@ -109,7 +110,7 @@ class _Runner:
             node.meta["custom"] = {SOURCE_NOTE: (origin.file, origin.line, path)}
         self.models: dict[tuple[int, ...], CompiledModel] = {}  # One graph may serve many models.
         self.gave_up = False
-        self.lock = threading.Lock()
+        self.lock = fork_safe(threading.Lock())
 
     def __call__(self, *arguments: Any) -> Any:
         if self.gave_up:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
+from tensmith.core.forking import fork_safe
 from tensmith.core.origin import Problem
 from tensmith.errors import TensmithError
 from tensmith.frontend import dynamic
@@ -143,7 +144,7 @@ class CompiledModel:
         self.__wrapped__, self._options, self._dynamic_shapes = model, options, dynamic_shapes
         is_exported = isinstance(model, ExportedProgram)
         self._signature = signature_of_program(model) if is_exported else signature_of(model)  # type: ignore[arg-type]
-        self._turn = threading.RLock()
+        self._turn = fork_safe(threading.RLock())
         self._builds = Builds(model, options, calibrator, freeze, self._turn, self._adopt)
         self._axes: dict[Hashable, dynamic.Axes] = {}
         self._shortcuts = Shortcuts()
@@ -232,8 +233,8 @@ class CompiledModel:
     def reset_state(self) -> None:
         """Gives the buffers that the model updates the values that they had when it was built."""
         with self._turn:
-            for tensor, value in list(self._first_state.values()):
-                overwrite([tensor], [value])
+            pairs = list(self._first_state.values())
+            overwrite([tensor for tensor, _ in pairs], [value for _, value in pairs])
 
     def _run(self, build: Build, call: Call, sources: Sequence[Tensor] = ()) -> Any:
         if not build.capture.boundary.state:

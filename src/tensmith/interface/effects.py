@@ -6,11 +6,20 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from tensmith.core.forking import delaying_forks
+from tensmith.runtime.interrupts import commit
+
 
 def overwrite(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
-    with torch.inference_mode(any(map(Tensor.is_inference, tensors))), torch.no_grad():
-        for tensor, value in zip(tensors, values, strict=True):
-            tensor.copy_(value)
+    """All or none, as a forked child or a handler of Ctrl-C sees it."""
+
+    def copy() -> None:
+        with torch.inference_mode(any(map(Tensor.is_inference, tensors))), torch.no_grad():
+            for tensor, value in zip(tensors, values, strict=True):
+                tensor.copy_(value)
+
+    with delaying_forks():
+        commit(copy)
 
 
 @contextmanager

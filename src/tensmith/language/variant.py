@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensmith import hooks, instruments, pipeline
+from tensmith.core.forking import delaying_forks
 from tensmith.errors import TensmithError
 from tensmith.extras import require
 from tensmith.graph.ops.launch import TritonLaunch, decoded, interpret_tiles
@@ -50,7 +51,8 @@ class Variant:
 
     def __init__(self, source: Source, kinds: Sequence[Kind], settings: Mapping[str, Any]) -> None:
         self._source, self._kinds, self._settings = source, kinds, settings
-        self.translation = translate(source, kinds)
+        with delaying_forks():
+            self.translation = translate(source, kinds)
         self.program = self.translation.program
         self._executables: dict[frozenset[int], Executable] = {}
         self._in_triton: Any = None

@@ -87,7 +87,7 @@ class Manifest:
     # each entry of `updates`, which is a position in those two together.
     state: tuple[TensorSpec, ...] = ()
     updates: tuple[int, ...] = ()
-    may_not_end: bool = False  # It has a loop that the data ends.
+    may_not_end: bool = False  # The data decides how long it takes: by a loop, or a long branch.
 
     @property
     def plan(self) -> Plan:

@@ -44,8 +44,8 @@ class LoadedModel:
         self._instance.reset_state()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        can_lend = operator.index(protocol) >= 5
-        file = pickle.PickleBuffer(self._file) if can_lend else bytes(self._file)
+        data = self._instance.read_file(bytes, self._file)  # A view could change before it is sent.
+        file = pickle.PickleBuffer(data) if operator.index(protocol) >= 5 else data
         return unpickle, (file, self._instance.get_state(), self._threads)
 
     def __copy__(self) -> "LoadedModel":

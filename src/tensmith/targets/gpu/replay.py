@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tensmith.core.forking import fork_safe
 from tensmith.runtime.observing import Timing, Workload
 
-_CAPTURING = threading.Lock()  # PyTorch allows one capture at a time.
+_CAPTURING = fork_safe(threading.Lock())  # PyTorch allows one capture at a time.
 
 
 class Replay:
@@ -22,7 +23,11 @@ class Replay:
         self, run: Callable[[Sequence[Tensor]], list[Tensor]], examples: Sequence[Tensor]
     ) -> None:
         cuda: Any = torch.cuda
-        self._turn, self._graph, self._free = threading.Lock(), cuda.CUDAGraph(), cuda.Event()
+        self._turn, self._graph, self._free = (
+            fork_safe(threading.Lock()),
+            cuda.CUDAGraph(),
+            cuda.Event(),
+        )
         # Tensors made in inference mode could not be written outside it.
         with _CAPTURING, torch.inference_mode(False), torch.no_grad():
             self._inputs = [x.clone(memory_format=torch.contiguous_format) for x in examples]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensmith.core.forking import fork_safe
 from tensmith.core.symbolic import Symbol, evaluate
 from tensmith.errors import TensmithError
 from tensmith.graph.ops.tiles import TileProgram
@@ -36,7 +37,7 @@ class GpuExecutable:
         self.module = replace(module, weights=())  # The host's copies can go.
         self._types = [(torch_type(kind.dtype), len(kind.shape)) for _, kind in module.inputs]
         self._replay: tuple[object, Replay] | None = None
-        self._recording = threading.Lock()
+        self._recording = fork_safe(threading.Lock())
         self._workloads: dict[tuple[int, ...], Workload] = {}
 
     def run(self, tensors: Sequence[Tensor], values: Mapping[Symbol, int]) -> list[Tensor]:

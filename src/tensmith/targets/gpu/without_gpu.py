@@ -27,11 +27,12 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from tensmith.core.dtypes import BFLOAT16, FLOAT32, UINT16, Array
+from tensmith.core.forking import delaying_forks, fork_safe
 from tensmith.errors import TensmithError
 
 FILE_PREFIX = "<tensmith-"  # of the code that we write, which is in no file
 
-_PATCHING = threading.RLock()
+_PATCHING = fork_safe(threading.RLock())
 # Python lets an object change its class only to one with the same first base.
 _COMPILABLE = type("Compilable", (InterpretedFunction, JITFunction), {})
 
@@ -99,7 +100,7 @@ def skip_autotuning() -> None:
 @contextmanager
 def _compiling(roots: Iterable[Any]) -> Iterator[None]:
     """Functions made for the interpreter turn into compilable ones, wherever they are held."""
-    with _PATCHING, triton.knobs.runtime.scope(), ExitStack() as undo:
+    with _PATCHING, delaying_forks(), triton.knobs.runtime.scope(), ExitStack() as undo:
         triton.knobs.runtime.interpret = False
         _unpatch_core()
         for fn in _interpreted_functions(roots):
@@ -149,7 +150,13 @@ def _interpreting() -> Iterator[None]:
     def bind(fn: Any, tensor: Any, owner: Any = None) -> Any:
         return fn if tensor is None else functools.partial(fn, tensor)
 
-    with _PATCHING, np.errstate(all="ignore"), warnings.catch_warnings(), ExitStack() as undo:
+    with (
+        _PATCHING,
+        delaying_forks(),
+        np.errstate(all="ignore"),
+        warnings.catch_warnings(),
+        ExitStack() as undo,
+    ):
         warnings.filterwarnings("ignore", "All-NaN")
         for space in (tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base):
             undo.callback(_restore, space, dict(vars(space)))

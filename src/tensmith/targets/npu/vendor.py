@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from tensmith.errors import TensmithError
-from tensmith.targets.cpu.processes import run_together
+from tensmith.targets.cpu.processes import run_together, scratch_folder
 
 _SHOWN_LINES = 4
 
@@ -49,7 +48,7 @@ class Vendor(Protocol):
 def workspace(network: bytes) -> Iterator[Path]:
     """The network as a file in a new folder."""
     try:
-        with tempfile.TemporaryDirectory(prefix="tensmith-") as folder:
+        with scratch_folder() as folder:
             (path := Path(folder, "region.tflite")).write_bytes(network)
             yield path
     except OSError as error:
