@@ -70,13 +70,23 @@ def mean(g: GraphBuilder, x: Node, axes: Sequence[int]) -> Node:
     return g.apply("divide", g.reduce("add", x, axes), product(x.shape[axis] for axis in axes))
 
 
+def moments(g: GraphBuilder, x: Node, axes: Sequence[int]) -> tuple[Term, Term, Term]:
+    """The deviations from the mean along the axes, the mean, and the biased variance.
+
+    This is the corrected two-pass algorithm. A sum's rounding leaves the mean a little off, which
+    is all the variance that a constant row seems to have. The mean of the deviations is that error.
+    """
+    rough = g.term(mean(g, x, axes))
+    deviation = g.term(x) - rough
+    error, square = (g.term(mean(g, y.value, axes)) for y in (deviation, deviation * deviation))
+    return deviation - error, rough + error, (square - error * error).call("at_least", 0)
+
+
 def standardise(g: GraphBuilder, x: Node, axes: Sequence[int], epsilon: float) -> tuple[Node, ...]:
     """With zero mean and unit variance along the axes; then the mean, and what scaled it."""
-    centre = mean(g, x, axes)
-    deviation = g.apply("subtract", x, centre)
-    variance = mean(g, g.apply("multiply", deviation, deviation), axes)
-    scale = g.apply("divide", 1, g.apply("sqrt", g.apply("add", variance, epsilon)))
-    return g.apply("multiply", deviation, scale), centre, scale
+    deviation, centre, variance = moments(g, x, axes)
+    scale = 1 / (variance + epsilon).call("sqrt")
+    return (deviation * scale).value, centre.value, scale.value
 
 
 def below_peak(g: GraphBuilder, x: Node, axes: Sequence[int]) -> Node:

@@ -1,10 +1,11 @@
 """Kernels that run along rows: reductions, what is fused around them, and scans.
 
-Layer norm and softmax have no kernel of their own. They are stages with two reductions, each one
-pass over a row, and a last pass that writes it.
+Layer norm and softmax have no kernel of their own. They are stages with two passes over a row that
+reduce it, and a last pass that writes it. Reductions that do not need each other share a pass.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from tensmith.core import functions
 from tensmith.core.dtypes import FLOAT32, FLOAT64
@@ -17,6 +18,7 @@ from tensmith.kernel.builder import KernelBuilder, Span
 from tensmith.library import maths
 from tensmith.library.loops import Run, is_worth_vectors, merge_axes, share_out, sweep
 from tensmith.library.site import Placement, Site
+from tensmith.schedule.fusion import Stage
 from tensmith.schedule.layout import Order
 
 _ACCUMULATORS = 4  # independent ones, to hide the latency of an addition
@@ -63,10 +65,10 @@ def emit_row_group(sites: Sequence[Site]) -> None:
 def _emit_row(site: Site, row: Sequence[Run], start: Index, along_row: bool) -> None:
     stage = site.stage
     site.kept.clear()
-    for node in stage.per_row:
-        if isinstance(node.op, ops.Reduce):
-            site.given[node] = _reduce(site, node, row, start, along_row)
-        else:
+    for nodes in _by_pass(stage):
+        if reductions := [node for node in nodes if isinstance(node.op, ops.Reduce)]:
+            _reduce(site, reductions, row, start, along_row)
+        for node in nodes:
             site.read(node, start)  # once, outside the passes that use it
     for x in _same_along(site, row):
         site.read(x, broadcast_index(start, x.shape))  # or each store would force a new load
@@ -79,6 +81,16 @@ def _emit_row(site: Site, row: Sequence[Run], start: Index, along_row: bool) -> 
             site.write(index)
 
 
+def _by_pass(stage: Stage) -> list[list[Node]]:
+    """The values of a row, grouped by how many passes over it they take."""
+    passes: dict[Node, int] = {}
+    for node in stage.nodes:
+        earlier = max((passes.get(x, 0) for x in node.operands), default=0)
+        passes[node] = earlier + isinstance(node.op, ops.Reduce)
+    ordered = sorted(stage.per_row, key=passes.__getitem__)
+    return [list(group) for _, group in groupby(ordered, passes.__getitem__)]
+
+
 def _same_along(site: Site, row: Sequence[Run]) -> Iterator[Node]:
     """Stored operands of the root that have one value for a row, as its scale has."""
     root = site.stage.root
@@ -89,34 +101,54 @@ def _same_along(site: Site, row: Sequence[Run]) -> Iterator[Node]:
 
 
 def _reduce(
-    site: Site, node: Node, row: Sequence[Run], start: Index, along_row: bool
-) -> ir.Register:
-    assert isinstance(node.op, ops.Reduce)
-    k, function, operand = site.k, node.op.function, node.operands[0]
-    length = product(run.extent for run in row)
-    count = _ACCUMULATORS if along_row else 1
-    terms = bounds(length)[1] // (count * k.machine.lanes if along_row else 1)
-    is_long = function == "add" and node.dtype == FLOAT32 and terms > _LONGEST_FLOAT32_SUM
-    dtype = FLOAT64 if is_long else node.dtype
-    identity = functions.identity(function, dtype)
+    site: Site, nodes: Sequence[Node], row: Sequence[Run], start: Index, along_row: bool
+) -> None:
+    """One pass over a row, which gives the site the values of these reductions."""
+    k, length = site.k, product(run.extent for run in row)
     vector = along_row or ir.lane_of(*start) is not None
-    sums = [k.variable(k.immediate(identity, dtype), vector) for _ in range(count)]
-    keep = _row_in_scratch(site, operand, row) if along_row else None
+    accumulators = [_Accumulator(k, node, length, along_row, vector) for node in nodes]
+    operands = dict.fromkeys(node.operands[0] for node in nodes) if along_row else ()
+    kept = {x: place for x in operands if (place := _row_in_scratch(site, x, row))}
 
     for index, number in _unrolled(k, row, start) if along_row else _plain(k, row, start):
-        value = site.read(operand, index)
-        if keep:
-            k.store(keep.buffer, keep.offset(index), value)
-        if along_row:
-            value = k.in_use(ir.lane_of(*index), value, identity)
-        k.assign(sums[number], maths.apply(k, function, sums[number], k.cast(value, dtype)))
+        for x, place in kept.items():
+            k.store(place.buffer, place.offset(index), site.read(x, index))
+        for node, accumulator in zip(nodes, accumulators, strict=True):
+            accumulator.add(number, site.read(node.operands[0], index), index)
 
-    if keep:
-        site.kept[operand] = keep
-    result: ir.Register = sums[0]
-    for other in sums[1:]:
-        result = maths.apply(k, function, result, other)
-    return k.cast(maths.across(k, function, result) if along_row else result, node.dtype)
+    site.kept |= kept
+    for node, accumulator in zip(nodes, accumulators, strict=True):
+        site.given[node] = k.cast(accumulator.result(), node.dtype)
+
+
+class _Accumulator:
+    """The partial results of one reduction."""
+
+    def __init__(
+        self, k: KernelBuilder, node: Node, length: Size, along_row: bool, vector: bool
+    ) -> None:
+        assert isinstance(node.op, ops.Reduce)
+        self.k, self.function, self.along_row = k, node.op.function, along_row
+        count = _ACCUMULATORS if along_row else 1
+        terms = bounds(length)[1] // (count * k.machine.lanes if along_row else 1)
+        is_long = self.function == "add" and node.dtype == FLOAT32 and terms > _LONGEST_FLOAT32_SUM
+        self.dtype = FLOAT64 if is_long else node.dtype
+        self.identity = functions.identity(self.function, self.dtype)
+        self.parts = [
+            k.variable(k.immediate(self.identity, self.dtype), vector) for _ in range(count)
+        ]
+
+    def add(self, number: int, value: ir.Register, index: Index) -> None:
+        k, part = self.k, self.parts[number]
+        if self.along_row:
+            value = k.in_use(ir.lane_of(*index), value, self.identity)
+        k.assign(part, maths.apply(k, self.function, part, k.cast(value, self.dtype)))
+
+    def result(self) -> ir.Register:
+        result: ir.Register = self.parts[0]
+        for other in self.parts[1:]:
+            result = maths.apply(self.k, self.function, result, other)
+        return maths.across(self.k, self.function, result) if self.along_row else result
 
 
 def _plain(k: KernelBuilder, row: Sequence[Run], start: Index) -> Iterator[tuple[Index, int]]:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tensmith.core.dtypes import BOOL
+from tensmith.core.dtypes import BOOL, FLOAT64
 from tensmith.core.symbolic import product
 from tensmith.frontend.aten.table import Builder, axis_of, imports
 from tensmith.frontend.problems import Unsupported
 from tensmith.graph import ops
-from tensmith.graph.formulas import below_peak, extreme, mean, power, softmax
+from tensmith.graph.formulas import below_peak, extreme, mean, moments, power, softmax
 from tensmith.graph.ir import Node
 
 Dims = Sequence[int] | int | None
@@ -57,18 +57,22 @@ def _mean_of_all(g: Builder, x: Node, *_: Any) -> Node:
     return _mean(g, x, None)
 
 
-@imports("var.correction", "var_mean.correction", "prims::var")
-def _variance(g: Builder, x: Node, dims: Dims, correction: float | None, *_: Any) -> Any:
+def _spread(
+    is_root: bool, g: Builder, x: Node, dims: Dims, correction: float | None, *_: Any
+) -> Any:
+    """In float64, as in eager, so that no square overflows where the result would not."""
     axes = _axes(x, dims)
-    centre = mean(g, x, axes)
-    deviation = g.apply("subtract", x, centre)
-    count = g.operand(product(x.shape[axis] for axis in axes))
-    freedom = g.apply(
-        "maximum", g.apply("subtract", count, 1 if correction is None else correction), 0
-    )
-    squares = g.reduce("add", g.apply("multiply", deviation, deviation), axes)
-    results = [g.reshape(y, g.shape) for y in (g.apply("divide", squares, freedom), centre)]
+    _, centre, variance = moments(g, g.cast(x, FLOAT64), axes)
+    count = g.t(product(x.shape[axis] for axis in axes), FLOAT64)
+    freedom = (count - (1 if correction is None else correction)).call("maximum", 0)
+    variance = variance * count / freedom
+    spread = variance.call("sqrt") if is_root else variance
+    results = [g.reshape(g.operand(y.value), g.shape) for y in (spread, centre)]
     return results if len(g.expected) == 2 else results[0]
+
+
+imports("var.correction", "var_mean.correction", "prims::var")(partial(_spread, False))
+imports("std.correction", "std_mean.correction")(partial(_spread, True))
 
 
 def _extreme(function: str, g: Builder, x: Node, dim: int, *_: Any) -> list[Node]:
