@@ -96,6 +96,8 @@ class _Attention:
         def keep_score(row: Size, key: Size, score: Register) -> None:
             bias = [site.read(x, broadcast_index((*query(row), key), x.shape)) for x in self.bias]
             scaled = k.apply("fma" if bias else "multiply", score, self.op.scale, *bias)
+            for x in bias if self.op.masks else ():
+                scaled = k.apply("select", k.apply("equal", x, -math.inf), x, scaled)
             k.store(self.scores, row * self.pitch + key, scaled)
 
         def finish(row: Size, column: Size, total: Register) -> None:

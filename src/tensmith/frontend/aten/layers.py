@@ -143,6 +143,8 @@ def _attention(
 ) -> Node:
     if shares_heads:
         keys, values = (_repeat_heads(g, x, queries.shape[-3]) for x in (keys, values))
+    # Eager adds a mask, so a NaN shows through it. Only its fused kernel skips the later keys.
+    skips = is_causal and _is_fused_in_eager(g, queries, keys, values)
     masks = [] if mask is None else [mask]
     if is_causal:
         rows, columns = (g.add(ops.Iota(x.shape[-2])) for x in (queries, keys))
@@ -160,15 +162,23 @@ def _attention(
         scale = 1 / math.sqrt(max(width, 1))
     operands = (g.broadcast(x, (*g.shape[:-2], *x.shape[-2:])) for x in (queries, keys, values))
     if g.dtype == FLOAT32:
-        return g.add(ops.Attention(scale), *operands, *bias)
+        return g.add(ops.Attention(scale, masks=skips), *operands, *bias)
     queries, keys, values = operands
     scores = g.term(_matmul(g, queries, g.move_axis(keys, -1, -2))) * scale
     scores = sum(map(g.term, bias), scores)
+    scores = g.term(masks[-1]).pick(scores, -math.inf) if skips else scores
     last = [queries.rank - 1]
     peak = g.term(g.reduce("maximum", scores.value, last))
     weights = (scores - peak.equals(-math.inf).pick(0, peak)).call("exp")
     total = g.term(g.reduce("add", weights.value, last))
     return _matmul(g, (weights / total.equals(0).pick(1, total)).value, values)
+
+
+def _is_fused_in_eager(g: Builder, *operands: Node) -> bool:
+    """Whether `[batch, heads, length, width]` differ only in length, and have dense rows."""
+    shapes = {(*x.shape[:2], x.shape[-1]) for x in operands}
+    has_rows = all(x.ndim == 4 and isinstance(x.stride(-1), int) for x in g.examples[:3])
+    return len(shapes) == 1 and has_rows and all(x.stride(-1) == 1 for x in g.examples[:3])
 
 
 def _repeat_heads(g: Builder, x: Node, heads: Size) -> Node:

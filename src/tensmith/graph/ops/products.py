@@ -72,6 +72,7 @@ class Attention(Op):
 
     scale: float
     rounds: bool = False  # the operands of both products to bfloat16, though no sum
+    masks: bool = False  # A bias of minus infinity replaces its score, even one that is NaN.
 
     def infer(self, *operands: TensorType) -> TensorType:
         queries, keys, values, *bias = operands
@@ -96,6 +97,8 @@ class Attention(Op):
 
         queries, keys, values = map(factor, operands[:3])
         scores = self.scale * queries @ keys.swapaxes(-1, -2) + sum(operands[3:])
+        for bias in operands[3:] if self.masks else ():
+            scores = np.where(bias == -np.inf, bias, scores)
         weights = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(FLOAT64).min))
         sums = weights.sum(-1, keepdims=True)
         return np.asarray(
