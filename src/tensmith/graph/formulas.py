@@ -79,7 +79,8 @@ def moments(g: GraphBuilder, x: Node, axes: Sequence[int]) -> tuple[Term, Term, 
     rough = g.term(mean(g, x, axes))
     deviation = g.term(x) - rough
     error, square = (g.term(mean(g, y.value, axes)) for y in (deviation, deviation * deviation))
-    return deviation - error, rough + error, (square - error * error).call("at_least", 0)
+    centre = rough + error
+    return g.term(x) - centre, centre, (square - error * error).call("at_least", 0)
 
 
 def standardise(g: GraphBuilder, x: Node, axes: Sequence[int], epsilon: float) -> tuple[Node, ...]:

@@ -22,6 +22,7 @@ from tensmith.schedule.fusion import Stage
 from tensmith.schedule.layout import Order
 
 _ACCUMULATORS = 4  # independent ones, to hide the latency of an addition
+_LAST = -1  # They are numbered from the end, so that this one ends any turn of a loop.
 _LONGEST_FLOAT32_SUM = 256  # terms in one accumulator; a longer sum is kept in float64
 _COSTLY = 10  # instructions, from which a value is better kept than computed in two passes
 _LONGEST_KEPT_ROW = 1 << 18
@@ -106,15 +107,15 @@ def _reduce(
     """One pass over a row, which gives the site the values of these reductions."""
     k, length = site.k, product(run.extent for run in row)
     vector = along_row or ir.lane_of(*start) is not None
-    accumulators = [_Accumulator(k, node, length, along_row, vector) for node in nodes]
+    accumulators = [_Accumulator(site, node, length, along_row, vector) for node in nodes]
     operands = dict.fromkeys(node.operands[0] for node in nodes) if along_row else ()
     kept = {x: place for x in operands if (place := _row_in_scratch(site, x, row))}
 
     for index, number in _unrolled(k, row, start) if along_row else _plain(k, row, start):
         for x, place in kept.items():
             k.store(place.buffer, place.offset(index), site.read(x, index))
-        for node, accumulator in zip(nodes, accumulators, strict=True):
-            accumulator.add(number, site.read(node.operands[0], index), index)
+        for accumulator in accumulators:
+            accumulator.add(number, index)
 
     site.kept |= kept
     for node, accumulator in zip(nodes, accumulators, strict=True):
@@ -124,35 +125,53 @@ def _reduce(
 class _Accumulator:
     """The partial results of one reduction."""
 
-    def __init__(
-        self, k: KernelBuilder, node: Node, length: Size, along_row: bool, vector: bool
-    ) -> None:
+    def __init__(self, site: Site, node: Node, length: Size, along_row: bool, vector: bool) -> None:
         assert isinstance(node.op, ops.Reduce)
-        self.k, self.function, self.along_row = k, node.op.function, along_row
+        k, (x,) = site.k, node.operands
+        self.site, self.function, self.along_row = site, node.op.function, along_row
         count = _ACCUMULATORS if along_row else 1
         terms = bounds(length)[1] // (count * k.machine.lanes if along_row else 1)
-        is_long = self.function == "add" and node.dtype == FLOAT32 and terms > _LONGEST_FLOAT32_SUM
-        self.dtype = FLOAT64 if is_long else node.dtype
-        self.identity = functions.identity(self.function, self.dtype)
-        self.parts = [
-            k.variable(k.immediate(self.identity, self.dtype), vector) for _ in range(count)
-        ]
+        is_sum = self.function == "add" and node.dtype == FLOAT32
+        self.is_long = is_sum and terms > _LONGEST_FLOAT32_SUM
+        is_square = x.op == ops.Elementwise("multiply") and len(set(x.operands)) == 1
+        self.squares = is_sum and is_square and x in site.stage.nodes
+        self.operand = x.operands[0] if self.squares else x
+        dtype = FLOAT64 if self.is_long else node.dtype
+        self.identity = functions.identity(self.function, dtype)
+        start = k.immediate(self.identity, dtype)
+        self.parts = [k.variable(start, vector) for _ in range(1 if self.is_long else count)]
+        self.pending: ir.Register | None = None  # Widening is slow, so a few vectors share it.
 
-    def add(self, number: int, value: ir.Register, index: Index) -> None:
-        k, part = self.k, self.parts[number]
+    def add(self, number: int, index: Index) -> None:
+        k, value = self.site.k, self.site.read(self.operand, index)
         if self.along_row:
             value = k.in_use(ir.lane_of(*index), value, self.identity)
-        k.assign(part, maths.apply(k, self.function, part, k.cast(value, self.dtype)))
+        if not self.is_long:
+            k.assign(self.parts[number], self._joined(self.parts[number], value))
+            return
+        self.pending = self._joined(self.pending, value)
+        if number == _LAST:
+            k.assign(self.parts[0], k.apply("add", self.parts[0], k.cast(self.pending, FLOAT64)))
+            self.pending = None
 
     def result(self) -> ir.Register:
+        k = self.site.k
         result: ir.Register = self.parts[0]
         for other in self.parts[1:]:
-            result = maths.apply(self.k, self.function, result, other)
-        return maths.across(self.k, self.function, result) if self.along_row else result
+            result = maths.apply(k, self.function, result, other)
+        return maths.across(k, self.function, result) if self.along_row else result
+
+    def _joined(self, earlier: ir.Register | None, value: ir.Register) -> ir.Register:
+        k = self.site.k
+        if earlier is None:
+            return k.apply("multiply", value, value) if self.squares else value
+        if self.squares:
+            return k.apply("fma", value, value, earlier)
+        return maths.apply(k, self.function, earlier, value)
 
 
 def _plain(k: KernelBuilder, row: Sequence[Run], start: Index) -> Iterator[tuple[Index, int]]:
-    return ((index, 0) for index in sweep(k, row, start, vector=False))
+    return ((index, _LAST) for index in sweep(k, row, start, vector=False))
 
 
 def _unrolled(k: KernelBuilder, row: Sequence[Run], start: Index) -> Iterator[tuple[Index, int]]:
@@ -164,9 +183,9 @@ def _unrolled(k: KernelBuilder, row: Sequence[Run], start: Index) -> Iterator[tu
         for group in k.loop(0, groups):
             for number in range(_ACCUMULATORS):
                 position = (group * _ACCUMULATORS + number) * lanes + k.lane()
-                yield run.place(index, position), number
+                yield run.place(index, position), number - _ACCUMULATORS
         for position in k.vectors(Span(groups * _ACCUMULATORS * lanes, run.extent, run.extent)):
-            yield run.place(index, position), 0
+            yield run.place(index, position), _LAST
 
 
 def _row_in_scratch(site: Site, node: Node, row: Sequence[Run]) -> Placement | None:

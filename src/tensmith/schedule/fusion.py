@@ -5,7 +5,7 @@ same stage and no element would be computed twice; otherwise it starts a stage. 
 stage that reads it. Stages run in the order of their roots, unless an ordering edge says otherwise.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
@@ -109,6 +109,7 @@ def fuse(
     """The stages in an order that they can run in. Each node of `stored` is the root of one."""
     ordered = graph.ordered_nodes()
     frames, epilogues = _find_row_values(graph), _find_epilogues(graph, stored)
+    joints = _find_joints(graph, frames)
     uses: defaultdict[Node, set[_Use]] = defaultdict(set)
     waiting: defaultdict[Node, set[Stage]] = defaultdict(set)  # for a node, without reading it
     stages, precedence = [], Precedence[Stage]()
@@ -123,6 +124,7 @@ def fuse(
         fusible = node not in stored and all(use.depth < _DEPTH_LIMIT for use in readings)
         if not (fusible and is_free and node not in ordered):
             joins = fusible and _may_join(node, readings, frames, epilogues, rules)
+            joins = joins and (node not in joints or _has_room(joints[node], readings))
             if not (joins and _is_on_time(node, next(iter(readers)), followers, precedence)):
                 stages.append(Stage(node))
                 readings = {_Use(stages[-1])}
@@ -170,17 +172,22 @@ def _may_join(
     if isinstance(node.op, rules.assemblers) or any(use.in_memory for use in readings):
         return False
     if node in frames and _sets_frame(node, readings):
-        frame = frames[node]
-        return (
-            stage.anchor is None
-            and stage.frame in (None, frame)
-            and stage.root.shape in (frame.shape, frame.reduced)
-            and all(use.framed for use in readings)
-        )
+        return _has_room(frames[node], readings)
     if isinstance(node.op, ANCHORS) or node in epilogues:
         is_vacant = stage.anchor is None and stage.frame is None
         return is_vacant and all(use.aligned for use in readings)
     return not any(use.repeated for use in readings)
+
+
+def _has_room(frame: Frame, readings: set[_Use]) -> bool:
+    """Whether the stage of these readings can run over such rows."""
+    stage = next(iter(readings)).stage
+    return (
+        stage.anchor is None
+        and stage.frame in (None, frame)
+        and stage.root.shape in (frame.shape, frame.reduced)
+        and all(use.framed for use in readings)
+    )
 
 
 def _find_row_values(graph: Graph) -> dict[Node, Frame]:
@@ -194,6 +201,25 @@ def _find_row_values(graph: Graph) -> dict[Node, Frame]:
                 if operand in frames and operand.shape == node.shape:
                     frames[node] = frames[operand]
     return frames
+
+
+def _find_joints(graph: Graph, frames: dict[Node, Frame]) -> dict[Node, Frame]:
+    """The nodes in which several reductions of a row meet, as in a variance or at a norm's end.
+
+    One stays with its reductions. Fused into a reader elsewhere, it would leave each a stage.
+    """
+    passes: Counter[Node] = Counter()
+    joints = {}
+    for node in graph.nodes:
+        if isinstance(node.op, (*ops.POINTWISE, ops.Reduce)):
+            passes[node] = max(passes[x] for x in node.operands) + isinstance(node.op, ops.Reduce)
+        if isinstance(node.op, ops.POINTWISE):
+            values = [x for x in dict.fromkeys(node.operands) if x in frames]
+            for x in values:
+                meets = node in frames and len(values) > 1
+                if meets or (passes[x] > 1 and frames[x].shape == node.shape):
+                    joints[node] = frames.get(node, frames[x])
+    return joints
 
 
 def _find_epilogues(graph: Graph, stored: Collection[Node]) -> set[Node]:
