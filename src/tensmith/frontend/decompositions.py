@@ -1,12 +1,17 @@
 """Which of PyTorch's decompositions lead from ATen's long tail to the operators that we import."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor, fx
 
+from tensmith.core.dtypes import FLOAT32, convert
 from tensmith.frontend import internals
 from tensmith.frontend.aten import RULES
+from tensmith.frontend.aten.rounding import may_round, rounded_in_eager
+from tensmith.frontend.dtypes import dtype_of
 
 # These have a decomposition that export's own table leaves out.
 _FURTHER = (
@@ -20,4 +25,25 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     """An operator that has a rule stays whole."""
     table = torch.export.default_decompositions().materialize()
     table = internals.further_decompositions(*_FURTHER) | table
-    return {operator: split for operator, split in table.items() if operator not in RULES}
+    return {op: _after_rounding(op, split) for op, split in table.items() if op not in RULES}
+
+
+def _after_rounding(operator: Any, split: Callable[..., Any]) -> Callable[..., Any]:
+    """A decomposition widens all its operands, where eager first rounds some of them."""
+    if isinstance(split, partial) or not may_round(operator):
+        return split  # Export wraps eager's own composite kernels so, and knows them by it.
+
+    def round_and_split(*args: Any, **kwargs: Any) -> Any:
+        names = list(internals.named_arguments(fx.Graph().call_function(operator)))
+        given = dict(zip(names, args, strict=False)) | kwargs
+        floats = [x for x in given.values() if isinstance(x, Tensor) and x.is_floating_point()]
+        dtypes = {x.dtype for x in floats if x.ndim} or {x.dtype for x in floats}
+        dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+        for name in list(rounded_in_eager(operator, given, dtype)):
+            if isinstance(x := given[name], Tensor):
+                given[name] = x.to(dtype)
+            elif isinstance(x, int | float):
+                given[name] = convert(convert(x, FLOAT32), dtype_of(dtype))
+        return split(*[given.pop(name) for name in names[: len(args)]], **given)
+
+    return round_and_split

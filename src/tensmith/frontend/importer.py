@@ -20,6 +20,7 @@ from tensmith.errors import CompilerBug, TensmithError
 from tensmith.frontend import internals
 from tensmith.frontend.aten import RULES, Builder, why_no_rule
 from tensmith.frontend.aten.control import HIGHER_ORDER, Subgraph
+from tensmith.frontend.aten.rounding import rounded_in_eager
 from tensmith.frontend.aten.scalars import PYTHON_FUNCTIONS, takes_varying_numbers
 from tensmith.frontend.capture import Capture
 from tensmith.frontend.dtypes import dtype_of, to_array
@@ -186,7 +187,8 @@ class Importer:
         examples = example if isinstance(example, tuple | list) else [example]
         types = [self._type_of(x) if isinstance(x, Tensor) else None for x in examples]
         is_aten = isinstance(node.target, internals.Operator)
-        given = list(internals.named_arguments(node).values()) if is_aten else list(node.args)
+        named = internals.named_arguments(node) if is_aten else {}
+        given = list(named.values()) if is_aten else list(node.args)
         arguments: Any = fx.node.map_arg(given, self._value)
         numbers = [x for x in node.all_input_nodes if not isinstance(x.meta.get("val"), Tensor)]
         is_varying = any(isinstance(self._value(x), Node) for x in numbers)
@@ -195,6 +197,12 @@ class Importer:
         g.expected = [kind and TensorType(working(kind.dtype), kind.shape) for kind in types]
         g.examples = fx.node.map_arg(given, lambda x: x.meta.get("val"))
         g.wanted = _wanted(node)
+        g.narrow = next((x.dtype for x in types[:1] if x and x.dtype in NARROW_FLOATS), None)
+        traced = dict(zip(named, g.examples, strict=False))
+        rounded = set(rounded_in_eager(node.target, traced, getattr(example, "dtype", None)))
+        if rounded:
+            pairs = zip(named, arguments, strict=True)
+            arguments = [g.narrowed(x) if name in rounded else x for name, x in pairs]
         result = rule(g, *arguments)
         is_exact = is_aten and getattr(node.target, "is_view", False)
         values = result if isinstance(result, list) else [result]

@@ -18,7 +18,7 @@ def _full(g: Builder, shape: Any, value: Operand, *_: Any) -> Node:
     return g.broadcast(g.operand(value), g.shape)
 
 
-@imports("scalar_tensor")
+@imports("scalar_tensor", "prims::scalar_tensor")
 def _scalar(g: Builder, value: Operand, *_: Any) -> Node:
     return g.operand(value)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tensmith.core.dtypes import BOOL, FLOAT64, FLOATS, UINT8
+from tensmith.core.dtypes import BFLOAT16, BOOL, FLOAT64, FLOATS, UINT8
 from tensmith.core.terms import Term
 from tensmith.frontend.aten.table import Builder, Operand, imports
 from tensmith.graph import formulas
@@ -183,7 +183,8 @@ def floor_divide(g: Builder, a: Term, b: Term) -> Term:
 
 @imports("div.Tensor_mode", "div.Scalar_mode")
 def _divide(g: Builder, left: Operand, right: Operand, mode: str | None) -> Any:
-    a, b = g.t(left), g.t(right)
+    is_scalar = not isinstance(right, Node) or right.type.size == 1
+    a, b = map(g.t if is_scalar else g.stepwise, (left, right))
     if mode == "floor":
         return floor_divide(g, a, b).value
     if a.dtype in FLOATS:
@@ -222,6 +223,8 @@ for _side, _dunder in (("left", "__lshift__"), ("right", "__rshift__")):
 def _power(g: Builder, base: Operand, exponent: Operand) -> Any:
     x = g.t(base)
     if isinstance(exponent, int | float):
+        if g.narrow == BFLOAT16 and exponent in (3, -2):
+            x = g.stepwise(base)
         if exponent == 0 or (x.dtype == BOOL and exponent > 0):
             return x.value if exponent else g.full(g.shape, 1, g.dtype)
         if (result := formulas.plain_power(x, exponent)) is not None:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 
-from tensmith.core.dtypes import DType, Number, working
+from tensmith.core.dtypes import FLOAT32, DType, Number, convert, working
 from tensmith.core.shapes import Shape, replaced
 from tensmith.core.symbolic import Expr, Size
 from tensmith.core.terms import Term
@@ -59,6 +59,7 @@ class Builder(GraphBuilder):
     def __init__(self) -> None:
         super().__init__()
         self.expected: Sequence[TensorType | None] = ()  # the types of its results
+        self.narrow: DType | None = None  # that of the first, if it is computed in a wider one
         self.examples: Any = ()  # its arguments as they were traced
         self.wanted: Collection[Any] = ()  # the numbers of the results that are used
 
@@ -111,6 +112,23 @@ class Builder(GraphBuilder):
         if limit := SATURATION.get(dtype):
             x = self.apply("at_most", self.apply("at_least", x, -limit), limit)
         return self.cast(self.cast(x, dtype), working(dtype))
+
+    def narrowed(self, x: Operand) -> Operand:
+        """As the result's type holds it. A constant stays a number, for rules that ask which."""
+        if self.narrow is None:
+            return x
+        if isinstance(x, int | float):
+            return convert(convert(x, FLOAT32), self.narrow)
+        return self.rounded(self.operand(x), self.narrow)
+
+    def stepwise(self, x: Operand) -> Term:
+        """For a formula that eager's kernel computes in the result's own type, step by step."""
+
+        def compute(function: str, *operands: Operand) -> Operand:
+            result = self.apply(function, *operands)
+            return self.narrowed(result) if result.dtype == self.dtype else result
+
+        return Term(self.operand(x), compute, self.cast)
 
     def promoted(self, a: Operand, b: Operand) -> tuple[Node, Node]:
         """The operator's first two arguments, in the type that PyTorch compares them in."""
