@@ -22,4 +22,5 @@ class Options:
     requires_full_delegation: bool = False
     gpu: bool = False  # With one, `target` and `threads` have no effect.
     tune: bool = False
+    range_check: bool = False  # whether a call fails on what a fixed int8 range would ruin
     tile_ranks: tuple[int, ...] = ()  # by step, as tuning has found them

@@ -35,6 +35,7 @@ from tensmith.passes.unroll import unroll
 from tensmith.quant.ends import choose_scales, with_coded_ends
 from tensmith.quant.layers import Layers
 from tensmith.quant.quantise import quantise
+from tensmith.quant.range_checks import check_ranges
 from tensmith.quant.recipe import Recipe
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.manifest import Manifest
@@ -150,6 +151,7 @@ def generate(
         final = quantise(graph, recipe, machine, inputs=coded_inputs)  # but not inside loops
         final = with_coded_ends(final, scales, takes_codes) if scales else final
         dump.write("quantise.txt", partial(format_graph, final))
+        final = _run([check_ranges] * options.range_check, final, dump)
         final = _run(last_passes(machine), final, dump)
 
         log.info("Generating kernels")

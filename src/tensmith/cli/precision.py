@@ -20,6 +20,7 @@ class Narrowing:
     report: bool = False
     pixel_mean: tuple[float, ...] | None = None
     pixel_std: tuple[float, ...] | None = None
+    range_check: bool = True
 
 
 def add_narrowing(command: argparse.ArgumentParser) -> None:
@@ -39,6 +40,12 @@ def add_narrowing(command: argparse.ArgumentParser) -> None:
     )
     add("--max-error", type=float, metavar="E", help="widen modules until the error is this low")
     add("--report", action="store_true", help="rank the modules by the error that each makes")
+    add(
+        "--no-range-check",
+        dest="range_check",
+        action="store_false",
+        help="let int8 clamp inputs that are NaN or far outside the calibrated range",
+    )
     for name, verb in (("mean", "subtract from"), ("std", "divide")):
         meaning = f"what to {verb} the values of calibration images, which run from 0 to 1"
         add(f"--pixel-{name}", type=_numbers, metavar="R,G,B", help=meaning)
@@ -54,8 +61,10 @@ def read_narrowing(arguments: argparse.Namespace) -> Narrowing:
         arguments.report,
         arguments.pixel_mean,
         arguments.pixel_std,
+        arguments.range_check,
     )
-    if narrowing.precision == "fp32" and narrowing != Narrowing():
+    # A model that is quantised already has ranges to check with no option.
+    if narrowing.precision == "fp32" and narrowing != Narrowing(range_check=narrowing.range_check):
         raise TensmithError("these options need a lower precision, such as --precision int8")
     data = narrowing.calibration
     if data is not None and data != RANDOM and not (data and Path(data).exists()):

@@ -12,6 +12,7 @@ from tensmith.core.dtypes import FLOAT64, Array
 from tensmith.core.symbolic import typical
 from tensmith.core.units import counted
 from tensmith.delegation import NpuLayers
+from tensmith.errors import TensmithError
 from tensmith.graph.interpreter import interpret
 from tensmith.graph.ir import Node, Resolve
 from tensmith.interface.batches import Sample
@@ -19,6 +20,7 @@ from tensmith.interface.calibration import Graphs, blaming
 from tensmith.interface.evaluation import by_pytorch
 from tensmith.options import Options
 from tensmith.quant.quantise import precision_of
+from tensmith.quant.range_checks import is_out_of_range
 from tensmith.quant.recipe import Recipe
 from tensmith.targets.npu.operations import MOVES
 
@@ -100,8 +102,8 @@ class Trials:
         tally = Tally()
         for sample, references in zip(self.samples, self._references, strict=True):
             layers, arrays = self.graphs.find(sample)
-            is_own = layers is self.graphs.own
-            tally.add(run(arrays) if run and is_own else self._run(sample, recipe), references)
+            results = _unless_out_of_range(run, arrays) if run and layers is self.graphs.own else []
+            tally.add(results or self._run(sample, recipe), references)
         return tally.error
 
     def damages(self, recipe: Recipe) -> list[Damage]:
@@ -144,6 +146,18 @@ class Trials:
         graph = pipeline.narrow(layers, recipe, self.options)
         with blaming(sample):
             return interpret(graph, arrays, by_pytorch)[: self.outputs]
+
+
+def _unless_out_of_range(
+    run: Callable[[list[Array]], list[Array]], arrays: list[Array]
+) -> list[Array]:
+    """The error of a sample that the range check refuses is still to be measured."""
+    try:
+        return run(arrays)
+    except TensmithError as error:
+        if not is_out_of_range(error):
+            raise
+        return []
 
 
 class NpuTrials(Trials):

@@ -119,11 +119,12 @@ def _nest(graph: Graph, chains: Sequence[Chain]) -> dict[Node, Nesting]:
 
 
 def _gather_steps(graph: Graph, chains: Sequence[Chain]) -> tuple[tuple[Chain, ...], ...]:
-    """A chain that only prepares an operand for another, as packing does, shares its step."""
+    """A chain that only prepares or checks an operand for another shares its step."""
     readers: defaultdict[Node, set[int]] = defaultdict(set)
     for number, chain in enumerate(chains):
         for stage in chain.stages:
-            for node in stage.reads:
+            checks = (x for y in stage.nodes for x in y.after if isinstance(x.op, ops.Checked))
+            for node in (*stage.reads, *(x for x in checks if x not in stage.nodes)):
                 readers[node].add(number)
     awaited = {earlier for node in graph.nodes for earlier in node.after}
     for node in reversed(graph.nodes):
@@ -131,7 +132,8 @@ def _gather_steps(graph: Graph, chains: Sequence[Chain]) -> tuple[tuple[Chain, .
     steps = {number: [chain] for number, chain in enumerate(chains)}
     for number, chain in enumerate(chains):
         root = chain.stages[-1].root
-        if len(readers[root]) == 1 and _only_moves_data(chain):
+        is_minor = _only_moves_data(chain) or isinstance(root.op, ops.Checked)
+        if is_minor and len(readers[root] - {number}) == len(readers[root]) == 1:
             (reader,) = readers[root]
             is_part = set(map(id, root.origins)) <= set(map(id, origins([chains[reader]])))
             may_wait = reader == number + 1 or all(
