@@ -148,6 +148,25 @@ def test_a_changed_global_builds_again(define):
     assert results == [np.inf, np.inf, -np.inf, np.inf] and len(builds) == 3
 
 
+def test_a_change_inside_a_module_or_a_container_builds_again(define):
+    names = define("""
+        import types, numpy
+        config = types.ModuleType("config")
+        config.GAIN, config.TABLE, WRAPPED, ARRAY = 1, {"a": [1]}, tl.constexpr(1), numpy.ones(2)
+        @tensmith.jit
+        def kernel(x):
+            tl.store(x, config.GAIN * config.TABLE["a"][-1] * WRAPPED * float(ARRAY[1]))
+    """)
+    changes = "pass", "config.GAIN = 2", "config.TABLE['a'].append(3)", "WRAPPED.value = 5"
+    x, builds, results = np.zeros(1, np.float32), [], []
+    with tensmith.register_pre_compile_hook(lambda: builds.append(1)):
+        for change in (*changes, "ARRAY[1] = 7", "pass"):
+            exec(change, names)
+            names["kernel"][1,](x)
+            results.append(x[0])
+    assert results == [1, 2, 6, 30, 210, 210] and len(builds) == 5
+
+
 def test_a_compiled_model_sees_what_a_kernel_has_written():
     layer, x = torch.nn.Linear(4, 4).eval(), torch.randn(1, 4)
     fast = tensmith.compile(layer, (x,))

@@ -15,6 +15,7 @@ from tensmith.core.dtypes import BOOL
 from tensmith.errors import TensmithError
 from tensmith.graph.ir import IllTyped, Node
 from tensmith.language import operators
+from tensmith.language.captures import Captures
 from tensmith.language.dtypes import ELEMENT_TYPES, ElementType, Mistake, PointerType, unwrapped
 from tensmith.language.grids import cdiv, next_power_of_2
 from tensmith.language.primitive import Primitive
@@ -39,9 +40,8 @@ class Method(functools.partial[Any]):
 
 
 class Evaluator(ABC):
-    def __init__(self, b: TileBuilder, source: Source, seen: dict[tuple[Source, str], Any]) -> None:
-        """`seen` collects what the kernel takes from around it, and so depends on."""
-        self.b, self.source, self.seen = b, source, seen
+    def __init__(self, b: TileBuilder, source: Source, captures: Captures) -> None:
+        self.b, self.source, self.captures = b, source, captures
         self.scope: dict[str, Any] = {}
 
     @abstractmethod
@@ -120,7 +120,7 @@ class Evaluator(ABC):
                 f"{name} has no value here. A loop's counter ends with the loop, and any other "
                 "name outlives a loop or a branch only if it has a value before"
             )
-        value = self.seen[self.source, name] = self.source.look_up(name)
+        value = self.captures.take(self.source, name, functools.partial(self.source.look_up, name))
         if value is MISSING:
             raise Mistake(f"{name} is not defined")
         return value
@@ -147,6 +147,8 @@ class Evaluator(ABC):
                 raise Mistake(f"tensmith.language has no {name}{advice}")
         elif not (isinstance(owner, _READABLE) and hasattr(owner, name)):
             raise Mistake(f"{describe(owner)} has no attribute {name} that a kernel can read")
+        elif isinstance(owner, ModuleType):
+            return self.captures.take(owner, name, functools.partial(getattr, owner, name, MISSING))
         return getattr(owner, name)
 
     def _attribute_of_tile(self, owner: Node | Pointer, name: str) -> Any:

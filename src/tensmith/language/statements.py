@@ -100,7 +100,7 @@ class Translator(Evaluator):
             names = ", ".join(callee.signature.parameters)
             raise Mistake(f"{callee.name} takes ({names}): {error}") from None
         bound.apply_defaults()
-        inner, call = Translator(self.b, callee, self.seen), self.b.origins[0]
+        inner, call = Translator(self.b, callee, self.captures), self.b.origins[0]
         inner.depth = self.depth + 1
         for name, value in bound.arguments.items():
             inner.scope[name] = (

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tensmith.core.dtypes import INT32, INT64, DType
 from tensmith.errors import TensmithError
 from tensmith.graph.ops import tiles
+from tensmith.language.captures import Captures
 from tensmith.language.source import Source
 from tensmith.language.statements import Translator
 from tensmith.language.values import Pointer, TileBuilder
@@ -32,17 +33,18 @@ Kind: TypeAlias = ArrayKind | NumberKind | ConstantKind
 @dataclass(frozen=True, eq=False)
 class Translation:
     program: tiles.TileProgram
-    seen: dict[tuple[Source, str], Any]
+    captures: Captures
 
     def is_current(self) -> bool:
         """Whether the names around the kernel still mean what they did."""
-        return all(source.look_up(name) is value for (source, name), value in self.seen.items())
+        return self.captures.are_current()
 
 
 def translate(source: Source, kinds: Sequence[Kind]) -> Translation:
     b, origin = TileBuilder(), source.origin(source.definition)
     b.origins = (origin,)
-    translator, arrays, numbers = Translator(b, source, {}), dict[int, tiles.Parameter](), []
+    translator = Translator(b, source, Captures())
+    arrays, numbers = dict[int, tiles.Parameter](), []
     for name, kind in zip(source.signature.parameters, kinds, strict=True):
         match kind:
             case ArrayKind(number, dtype):
@@ -63,4 +65,4 @@ def translate(source: Source, kinds: Sequence[Kind]) -> Translation:
         raise TensmithError(source.explain(source.definition, reason)) from None
     parameters = tuple(arrays.values())
     program = tiles.TileProgram(origin, parameters, tuple(numbers), b.place, b.grid, tuple(b.nodes))
-    return Translation(program, translator.seen)
+    return Translation(program, translator.captures)
