@@ -90,6 +90,19 @@ def test_an_outlier_in_the_data_costs_little(freak):
         assert relative(quantised(model, (x[:1],), [data])(x), model(x)) < 1.5 * clean
 
 
+def test_new_weights_are_calibrated_again_on_what_an_iterator_gave(monkeypatch):
+    model, data, x = small(), images(4), images(1)
+    buffer = torch.empty_like(x)
+    fast = quantised(model, (x,), (buffer.copy_(row) for row in data))
+    monkeypatch.setattr("tensmith.interface.precision._MOST_KEPT_BYTES", data.nbytes - 1)
+    forgetful = quantised(model, (x,), iter(data))
+    model[0].weight.mul_(20)
+    assert torch.equal(fast(x), quantised(model, (x,), [data])(x))
+    for _ in range(2):
+        with pytest.raises(TensmithError, match="used up: compile again, with a list"):
+            forgetful(x)
+
+
 def test_a_loud_minority_is_no_outlier():
     model, data = small(), images(32)
     data[12:] /= 20

@@ -13,12 +13,14 @@ from tensmith.frontend.calls import Call
 from tensmith.graph import ops
 from tensmith.graph.ops.control import with_inner_nodes
 from tensmith.interface.accuracy import Trials
-from tensmith.interface.batches import check_data, samples_of
+from tensmith.interface.batches import Named, Sample, check_data, samples_of
 from tensmith.interface.calibration import Calibration, Graphs, calibrate
 from tensmith.interface.remarks import warn_caller
 from tensmith.quant.layers import Layers
 from tensmith.quant.quantise import precision_of
 from tensmith.quant.recipe import PRECISIONS, Recipe, matches
+
+_MOST_KEPT_BYTES = 256 << 20  # of the calibration data that an iterator gives
 
 
 def recipe_from(
@@ -64,13 +66,7 @@ class Calibrator:
         return self._data is not None
 
     def weights_changed(self) -> None:
-        if self.calibration and isinstance(self._data, Iterator):
-            warn_caller(
-                "the model has changed, but its calibration data was an iterator and is used up, "
-                "so the old ranges stay. Pass a list or a DataLoader to have it calibrated again."
-            )
-        else:
-            self.recipe, self.calibration = self._asked, None
+        self.recipe, self.calibration = self._asked, None
 
     def calibrate(self, graphs: Graphs, call: Call) -> None:
         _check_patterns(graphs.own, self._asked)
@@ -80,11 +76,14 @@ class Calibrator:
             return
         if self._is_read and isinstance(self._data, Iterator):
             raise TensmithError(
-                "a build that failed has used up the calibration data: compile again"
+                "the model has changed or a build has failed, and the iterator of calibration data "
+                "is used up: compile again, with a list or a DataLoader"
             )
         self._is_read = True
         pipeline.log.info("Calibrating")
         samples = samples_of(self._data, call, "calibration")
+        if isinstance(self._data, Iterator):
+            samples = self._keeping(samples, call)
         self.calibration = calibrate(
             graphs,
             samples,
@@ -94,6 +93,19 @@ class Calibrator:
         )
         self.recipe = replace(self._asked, profiles=self.calibration.profiles)
         self.is_settled = self.max_error is None
+
+    def _keeping(self, samples: Iterable[Sample], call: Call) -> Iterator[Sample]:
+        """Copies take the place of an iterator, so that a changed model can be calibrated again."""
+        kept, size = list[Named](), 0
+        for sample in samples:
+            size += sum(x.nbytes for x in sample.tensors)
+            if size <= _MOST_KEPT_BYTES:
+                batch = call.arguments.build(x.clone() for x in sample.tensors)
+                kept.append(Named(sample.name.removeprefix("calibration "), batch))
+            else:
+                kept.clear()
+            yield sample
+        self._data = kept or self._data
 
     def warn_if_idle(self, layers: Layers) -> None:
         if not any(precision_of(x, layers, self.recipe) != "fp32" for x in layers.all):
