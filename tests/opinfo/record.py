@@ -39,12 +39,20 @@ PyTorch by `fallback=True`.
 
 The types are bool, uint8, int8 to int64, float16, bfloat16, float32, float64, and FP8 as e4m3fn,
 e5m2, e4m3fnuz and e5m2fnuz. Floats narrower than float32 are computed in it, so
-they escape the roundings and overflows that a few of PyTorch's kernels have on the way.
+they escape the roundings and overflows that a few of PyTorch's kernels have on the way. A scalar
+beside a 16-bit tensor is rounded first where eager rounds it: in `x + 0.1`, but not in `x * 0.1`.
+
+`nn.TransformerEncoder`, its layers and `nn.MultiheadAttention` give the results of eager's fast
+paths, which it takes under `torch.no_grad()`. So an encoder gives zeros where eager drops padding.
 
 ## Where results may differ from eager
 
 - Sums are taken in another order, and exp, log and the like are our own, within 8 units in the
   last place. Attention takes a weight below 1e-38 for zero.
+- A layer, group or instance norm of a constant row is exactly 0. `var` and `std` work in float64.
+  Other sums of squares overflow where eager's do. A norm then gives zeros, and eager zeros or NaN.
+- With `is_causal`, a NaN in a hidden key spoils the rows that it spoils in eager. One in a hidden
+  value makes every row NaN, which eager does only within a block of 512 keys.
 - Among equal elements, `topk`, `kthvalue`, `median` and an unstable `sort` give the first position.
 - Of two writes to one place by a scatter, the later wins.
 - A NaN may have other bits, which only a view as an integer type shows.

@@ -123,7 +123,8 @@ def test_the_rule_on_any_counts():
         if max(counts) <= 6:
             assert fast(x).equal(rounded(x.clamp(-999, 999), 0.5, 0))
         else:
-            pytest.raises(TensmithError, fast, x)
+            with pytest.raises(TensmithError, match=FAR):
+                fast(x)
 
     agrees()
 

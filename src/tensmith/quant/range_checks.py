@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensmith.core.dtypes import FLOAT32, FLOATS, INT32, INT64
+from tensmith.core.dtypes import FLOAT32, FLOATS, INT32, INT64, convert
 from tensmith.core.symbolic import Expr, bounds, product
 from tensmith.errors import TensmithError
 from tensmith.graph import ops
@@ -98,15 +98,21 @@ def _check(g: GraphBuilder, x: Node, limit: float) -> Node:
         f"over a tenth of {what} lies beyond {limit:.3g}, which is {_FAR} times its calibrated "
         f"range: scale it as the calibration data was, calibrate on such inputs, {_WAY_OUT}"
     )
-    axes, size = range(min(1, x.rank - 1), x.rank) if x.rank else (), abs(g.term(x))
+    axes = range(min(1, x.rank - 1), x.rank) if x.rank else ()
+    # As integers, magnitudes keep their order and NaN is the largest, which makes a maximum cheap.
+    size = g.term(g.add(ops.Bitcast(INT32), x)) & 0x7FFFFFFF
     length = product(x.shape[axis] for axis in axes)
-    is_far = (size > limit).to(INT32 if bounds(length)[1] < 2**31 else INT64)
+    is_far = (size > _bits(limit)).to(INT32 if bounds(length)[1] < 2**31 else INT64)
     far = g.term(g.reduce("add", is_far.value, axes)).to(INT64)
     peak = g.term(g.reduce("maximum", size.value, axes))
-    counts = g.checked(far.value, (peak < math.inf).value, not_finite)
+    counts = g.checked(far.value, (peak < _bits(math.inf)).value, not_finite)
     counts = g.checked(counts, ((far <= _PIXEL) | (far <= length // _RARE)).value, too_far)
     total = g.term(g.reduce("add", counts, range(x.rank)))
     return g.checked(total.value, (total <= x.type.size // _RARE).value, too_far)
+
+
+def _bits(value: float) -> int:
+    return int(np.asarray(convert(value, FLOAT32), FLOAT32).view(INT32))
 
 
 def _makes_nan(node: Node, least: list[float]) -> bool:

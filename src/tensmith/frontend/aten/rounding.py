@@ -22,13 +22,9 @@ _ROUNDED_SETTINGS = {
     **dict.fromkeys(("add", "sub", "rsub", "index_add"), "alpha"),
     "scatter": "value",
 }
-_SCALINGS = (
-    "mul",
-    "div",
-    "floor_divide",
-    "ldexp",
-)  # by a second operand of one element, which stays wide
-_SCALINGS_ON_GPU = (*_SCALINGS, "add", "sub", "rsub")  # by any number
+# A second operand of one element stays wide in these, and on a GPU any number does.
+_SCALINGS = ("mul", "div", "floor_divide", "ldexp")
+_SCALINGS_ON_GPU = (*_SCALINGS, "add", "sub", "rsub")
 
 
 def may_round(target: Any) -> bool:
