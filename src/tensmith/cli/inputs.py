@@ -39,7 +39,8 @@ def _made_up(spec: TensorSpec, sizes: dict[str, int]) -> np.ndarray:
     if "mask" in spec.name:
         return np.ones(shape, dtype)
     if dtype in FLOATS + NARROW_FLOATS:
-        return np.random.default_rng(0).random(shape).astype(dtype)
+        # Small, so that they lie within the range of an int8 model.
+        return (np.random.default_rng(0).random(shape) / 64).astype(dtype)
     return np.zeros(shape, dtype)
 
 

@@ -14,6 +14,7 @@ import torch.ao.quantization.fx._decomposed  # which defines PT2E's operators
 from torch import Tensor, UntypedStorage, fx, nn
 from torch._decomp import get_decompositions
 from torch._dynamo.exc import UserError
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._inductor.fx_passes import control_dependencies as control_dependencies
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -30,6 +31,7 @@ symbolic_root = torch._sym_sqrt  # type: ignore[attr-defined]
 promise: Callable[[Any], None] = torch._check  # tells the tracer a fact about sizes
 unseen_by_modes = torch._C._DisableTorchDispatch
 unseen_by_overrides = torch._C.DisableTorchFunction
+fused_encoder_layer = torch._transformer_encoder_layer_fwd
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 
@@ -178,6 +180,24 @@ def path_of_source(source: str) -> str:
     """A module's path, from Dynamo's expression for it, such as `L['self']._modules['a']`."""
     steps = re.findall(r"\['([^']*)'\]|\.(\w+)|\[(\d+)\]", source)
     return ".".join(name for name in map("".join, steps[1:]) if name != "_modules")
+
+
+def modules_guarded_on(attribute: str) -> list[Any]:
+    """Those whose attribute Dynamo has read, for the graph that it is handing to a back end."""
+    output = InstructionTranslator.current_tx().output
+    sources: list[Any] = [guard.originating_source for guard in output.guards]
+    owners = (x.base for x in sources if getattr(x, "member", None) == attribute)
+    return list(dict.fromkeys(map(output.resolve_source_value, owners)))
+
+
+def calls_around(node: fx.Node, module: nn.Module) -> list[str]:
+    """Dynamo's names for the calls of a module that a node of its graph is inside."""
+    calls = node.meta.get("nn_module_stack") or ()
+    return [call for call in calls if call.partition("@")[0] == str(id(module))]
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def memory_of(tensor: Tensor) -> int:

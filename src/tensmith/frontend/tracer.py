@@ -20,6 +20,7 @@ from tensmith.frontend.changes.effects import Effect
 from tensmith.frontend.changes.places import Write
 from tensmith.frontend.changes.reach import Reach
 from tensmith.frontend.decompositions import decompositions
+from tensmith.frontend.fast_paths import as_in_eager
 from tensmith.frontend.numbering import Numbering, fed_by
 from tensmith.frontend.sightings import Sightings, writes_to_view_or_copy
 from tensmith.frontend.tracing import ModelFailed, tracing
@@ -145,8 +146,12 @@ class Tracer:
         args, kwargs = call.unpack(named)
         before = reach.read()
         try:
-            with sightings.recording(inspect.currentframe()), reach.recording():
-                result = self._model(*args, **kwargs)
+            with (
+                as_in_eager(self._model) as model,
+                sightings.recording(inspect.currentframe()),
+                reach.recording(),
+            ):
+                result = model(*args, **kwargs)
         except Exception as error:
             raise ModelFailed from error
         after: list[Tensor] = []

@@ -10,7 +10,7 @@ from torch.export import Dim
 
 from tensmith.core.forking import fork_safe
 from tensmith.errors import TensmithError
-from tensmith.frontend import internals
+from tensmith.frontend import fast_paths, internals
 from tensmith.frontend.calls import bind
 from tensmith.frontend.problems import SOURCE_NOTE, origin_of
 from tensmith.frontend.user_passes import PassFailed
@@ -19,7 +19,17 @@ from tensmith.interface.builds import KEPT_BUILDS
 from tensmith.interface.compiled import CompiledModel, compile
 from tensmith.interface.remarks import warn_caller
 
-_OPTIONS = ("threads", "precision", "passes", "fallback", "freeze", "dump", "target", "tune")
+_OPTIONS = (
+    "threads",
+    "precision",
+    "range_check",
+    "passes",
+    "fallback",
+    "freeze",
+    "dump",
+    "target",
+    "tune",
+)
 _NEEDS_GRADIENTS = (
     "Tensmith compiles for inference, and this call needs gradients, so it runs in {}. "
     "For compiled code, call the model under torch.no_grad() or torch.inference_mode()."
@@ -37,6 +47,7 @@ def compile_graph(
         raise TensmithError(f"there is no option {unknown[0]!r}; there are {', '.join(_OPTIONS)}")
     settings = {"fallback": True, **(options or {})}
     compile(graph, **settings)  # checks the settings, and builds nothing
+    fast_paths.restore_in(graph)
     nodes = [node for node in graph.graph.nodes if node.op != "placeholder"]
     values = internals.tree_leaves([node.meta.get("example_value") for node in nodes])
     results = internals.tree_leaves(graph.graph.output_node().args)

@@ -55,6 +55,7 @@ def compile(
     keep_float: Sequence[str] | None = None,
     max_error: float | None = None,
     io: str | None = None,
+    range_check: bool = True,
     delegate: bool = False,
     require_full_delegation: bool = False,
     dynamic_shapes: Any = None,
@@ -102,6 +103,7 @@ def compile(
         bool(require_full_delegation),
         target == GPU,
         bool(tune),
+        range_check=bool(range_check),
     )
     calibrator = Calibrator(recipe, calibration, max_error)
     compiled = CompiledModel(model, options, dynamic_shapes, calibrator, bool(freeze))

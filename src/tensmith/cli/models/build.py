@@ -32,6 +32,7 @@ from tensmith.interface.accuracy import LARGE_ERROR, Tally
 from tensmith.interface.comparison import disagreement, is_degenerate, relative_error
 from tensmith.interface.compiled import CompiledModel
 from tensmith.interface.effects import undone
+from tensmith.quant.range_checks import is_out_of_range
 
 
 def build_checked(
@@ -66,6 +67,7 @@ def build_checked(
             calibration=batches,
             keep_float=narrowing.keep_float,
             max_error=narrowing.max_error,
+            range_check=narrowing.range_check,
             dump=dump,
             **vars(deployment or Deployment()),
             **options,
@@ -77,7 +79,7 @@ def build_checked(
     steps = counted(len(compiled.plan), "step")
     say(f"Compiled for ({_spelled(subject.inputs)}) to {steps} in {seconds:.1f} s.")
     is_exact = narrowing.precision == "fp32"
-    results = _results(compiled, subject.inputs)
+    results = _results(compiled, subject.inputs) if is_exact else []
     compiled.reset_state()
     how = disagreement(results, references) if is_exact else None
     if how or (verify and not verdict):
@@ -103,13 +105,20 @@ def _show_accuracy(subject: Subject, compiled: CompiledModel, is_ranked: bool) -
     calls = [Inputs(tuple(args), kwargs) for args, kwargs in map(build.call.unpack, batches)]
     for inputs in calls or [subject.inputs]:
         both = []
-        for model in (compiled, subject.eager):
-            with _state_kept(subject.eager):
-                both.append([to_array(x.contiguous()) for x in _results(model, inputs)])
-            compiled.reset_state()
+        try:
+            for model in (compiled, subject.eager):
+                with _state_kept(subject.eager):
+                    both.append([to_array(x.contiguous()) for x in _results(model, inputs)])
+                compiled.reset_state()
+        except TensmithError as error:
+            if not is_out_of_range(error):
+                raise
+            say(f"The error against eager is not measured: {error}")
+            break
         tally.add(*both)
-    data = f"{counted(len(calls), 'sample')} kept from calibration" if calls else "the example"
-    say(f"Relative error against eager: {tally.error:.1e}, on {data}")
+    else:
+        data = f"{counted(len(calls), 'sample')} kept from calibration" if calls else "the example"
+        say(f"Relative error against eager: {tally.error:.1e}, on {data}")
     if is_ranked:
         example = bind(signature_of(subject.eager), *subject.inputs)
         batch = example.arguments.build(iter(example.tensors))
