@@ -64,8 +64,8 @@ def test_poptorch_builds_once_for_one_shape(builds):
 
 def test_an_ipu_option_says_that_it_has_no_meaning():
     options = poptorch.Options()
-    with pytest.warns(UserWarning, match="deviceIterations is an IPU option with no meaning"):
-        assert options.deviceIterations(4) is options
+    with pytest.warns(UserWarning, match="useIpuId is an IPU option with no meaning"):
+        assert options.useIpuId(4) is options
     with pytest.warns(UserWarning, match="Precision.setPartialsType"):
         options.Precision.setPartialsType(torch.half)
     with pytest.raises(AttributeError, match="deviceIteration"):

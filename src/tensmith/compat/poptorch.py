@@ -3,88 +3,57 @@
 import tensmith.compat.poptorch as poptorch
 """
 
-import warnings
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from typing import Any
 
+from torch import Tensor
+
+from tensmith.compat.batching import Batching, CommGroupType, OutputMode
+from tensmith.compat.poptorch_options import Options
 from tensmith.errors import TensmithError
-from tensmith.frontend.calls import bind, signature_of
+from tensmith.frontend.calls import Call, bind, signature_of
+from tensmith.frontend.trees import flatten
 from tensmith.hooks import register_post_compile_hook as registerPostCompileHook
 from tensmith.hooks import register_pre_compile_hook as registerPreCompileHook
 from tensmith.interface.compiled import CompiledModel, compile
 
-__all__ = ["Options", "inferenceModel", "registerPostCompileHook", "registerPreCompileHook"]
+__all__ = [
+    "AnchorMode",
+    "CommGroupType",
+    "Options",
+    "OutputMode",
+    "inferenceModel",
+    "registerPostCompileHook",
+    "registerPreCompileHook",
+]
 
-_WHOLE_BATCH = "each call runs its whole batch at once"
-_EVERY_RESULT = "each call returns all of its results"
-# What happens instead, where that is worth saying.
-_IPU_OPTIONS = {
-    "deviceIterations": _WHOLE_BATCH,
-    "replicationFactor": _WHOLE_BATCH,
-    "inputReplicaGrouping": _WHOLE_BATCH,
-    "anchorMode": _EVERY_RESULT,
-    "outputMode": _EVERY_RESULT,
-    "enableExecutableCaching": "built code is always cached, in TENSMITH_CACHE_DIR",
-    "randomSeed": "compiled models draw no random numbers",
-} | dict.fromkeys(
-    (
-        *("anchorTensor", "appendToLocationExcludes", "autoRoundNumIPUs", "broadcastBuffers"),
-        *("connectionType", "disableModuleNamescope", "enableProfiling", "enableStableNorm"),
-        *("enableSyntheticData", "loadFromFile", "logCycleCount", "logDir", "maxRepeatLogs"),
-        *("modelName", "relaxOptimizerAttributesChecks", "setAvailableMemoryProportion"),
-        *("setExecutionStrategy", "showCompilationProgressBar", "syncPattern", "useIpuId"),
-        *("useIpuModel", "useOfflineIpuTarget"),
-    ),
-    "",
-)
-_IPU_GROUPS = ("Distributed", "Jit", "Precision", "TensorLocations", "Training", "_Popart")
-
-
-def _ignoring(name: str, instead: str, result: Any) -> Callable[..., Any]:
-    def setter(*args: Any, **kwargs: Any) -> Any:
-        text = f"Options.{name} is an IPU option with no meaning on a CPU, and is ignored"
-        warnings.warn(f"{text}: {instead}" if instead else text, stacklevel=2)
-        return result
-
-    return setter
-
-
-class _Group:
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __getattr__(self, name: str) -> Callable[..., Self]:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return _ignoring(f"{self._name}.{name}", "", self)
-
-
-class Options:
-    """All of PopTorch's options are about IPUs. Setting one warns that it changes nothing."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name in _IPU_GROUPS:
-            return _Group(name)
-        if name in _IPU_OPTIONS:
-            return _ignoring(name, _IPU_OPTIONS[name], self)
-        raise AttributeError(f"Options has no option {name!r}")
-
-    def clone(self) -> "Options":
-        return Options()
+AnchorMode = OutputMode  # its name in PopTorch's earlier releases
 
 
 class _Executor:
     """A model that is built once, for one set of shapes. Other attributes are the model's."""
 
-    def __init__(self, model: Callable[..., Any]) -> None:
-        self.model = model
+    def __init__(self, model: Callable[..., Any], batching: Batching) -> None:
+        self.model, self._batching = model, batching
         self._compiled: CompiledModel = compile(model)
         self._signature = signature_of(model)
         self._inputs: dict[str, str] | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         self.compile(*args, **kwargs)
-        return self._compiled(*args, **kwargs)
+        if self._batching.iterations == self._batching.replicas == 1:
+            return self._compiled(*args, **kwargs)
+        structures, results = set(), list[list[Tensor]]()
+        for micro_args, micro_kwargs in self._micro_batches(bind(self._signature, args, kwargs)):
+            results.append([])
+            result = self._compiled(*micro_args, **micro_kwargs)
+            structures.add(flatten(result, results[-1], "result"))
+        if len(structures) > 1:
+            raise TensmithError(
+                "the micro-batches of a call give results that differ in more than their tensors: "
+                "return what changes as a tensor"
+            )
+        return structures.pop().build(map(self._batching.join, zip(*results, strict=True)))
 
     def __getattr__(self, name: str) -> Any:
         if name == "model":  # while it is being copied
@@ -98,26 +67,39 @@ class _Executor:
             name: f"shape {tuple(tensor.shape)} and dtype {tensor.dtype}"
             for name, tensor in zip(names, call.tensors, strict=True)
         }
-        if self._inputs is None:
-            self._compiled._build_for(call)
-            self._inputs = inputs
-        for name in self._inputs | inputs:
-            if self._inputs.get(name) != inputs.get(name):
+        built = inputs if self._inputs is None else self._inputs
+        for name in built | inputs:
+            if built.get(name) != inputs.get(name):
                 raise TensmithError(
                     f"argument {name}: the model was compiled for "
-                    f"{self._inputs.get(name, 'no tensor')}, but got {inputs.get(name, 'none')}. "
+                    f"{built.get(name, 'no tensor')}, but got {inputs.get(name, 'none')}. "
                     "Use tensmith.compile for a model whose inputs change."
                 )
+        has_replicas = self._batching.replicas > 1
+        if self._inputs is None or has_replicas:  # A change to the model may give it state.
+            build = self._compiled._build_for(
+                bind(self._signature, *next(self._micro_batches(call)))
+            )
+            if has_replicas and build.capture.boundary.state:
+                raise TensmithError(
+                    "the model updates a buffer, of which each replica would need its own: "
+                    "set replicationFactor(1), or give each stream of data a copy of the model"
+                )
+        self._inputs = inputs
 
     def isCompiled(self) -> bool:
         return self._inputs is not None
 
     def copyWeightsToDevice(self) -> None:
-        """Packs the weights again. Only edits that cannot be noticed need it."""
-        self._compiled._repack()
+        """There is nothing to copy: a write to a weight counts from the next call."""
+
+    def _micro_batches(self, call: Call) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+        names = list(call.arguments.tensor_names(""))
+        for tensors in self._batching.split(names, call.tensors):
+            yield call.unpack(call.arguments.build(iter(tensors)))
 
 
 def inferenceModel(model: Callable[..., Any], options: Options | None = None) -> _Executor:
     if not isinstance(options, Options | None):
         raise TensmithError(f"options must be an Options, got {type(options).__name__}")
-    return _Executor(model)
+    return _Executor(model, Batching() if options is None else options._use())

@@ -1,0 +1,248 @@
+"""PopTorch's `Options`. Those that decide results are kept, and those about IPUs are ignored."""
+
+import ast
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from enum import Enum
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import torch
+
+from tensmith.compat.batching import Batching, CommGroupType, OutputMode
+from tensmith.errors import TensmithError
+from tensmith.interface.remarks import warn_caller
+from tensmith.runtime.files import mapped
+
+_Choice = TypeVar("_Choice", bound=Enum)
+
+# What happens instead, where that is worth saying.
+_IPU_OPTIONS = {
+    "enableExecutableCaching": "built code is always cached, in TENSMITH_CACHE_DIR",
+    "enableSyntheticData": "the model computes on its real arguments",
+    "updatableNamedBuffers": "a write to any buffer counts from the next call",
+} | dict.fromkeys(
+    (
+        *("anchorTensor", "appendToLocationExcludes", "autoRoundNumIPUs", "broadcastBuffers"),
+        *("connectionType", "disableModuleNamescope", "enableProfiling", "enableStableNorm"),
+        *("logCycleCount", "logDir", "maxRepeatLogs", "modelName"),
+        *("relaxOptimizerAttributesChecks", "setAvailableMemoryProportion"),
+        *("setExecutionStrategy", "showCompilationProgressBar", "sourceLocationExcludes"),
+        *("syncPattern", "useIpuId", "useIpuModel", "useOfflineIpuTarget"),
+    ),
+    "",
+)
+_IPU_GROUPS = ("Distributed", "Jit", "TensorLocations")
+_NO_TRAPS = "compiled code raises no floating-point exceptions: test results with torch.isfinite"
+# PopART's own settings that would change results: the one value that is taken, and why.
+_POPART_DEFAULTS = {
+    "accumulationFactor": (1, "a model for inference accumulates no gradients"),
+    "enableFloatingPointChecks": (False, _NO_TRAPS),
+    "replicatedGraphCount": (1, "use Options.replicationFactor"),
+}
+_ENUMS = {"AnchorMode": OutputMode, "OutputMode": OutputMode, "CommGroupType": CommGroupType}
+_MOST_FILE_BYTES = 1 << 20
+
+
+class Options:
+    """Its setters have PopTorch's names and parameters, and return it."""
+
+    __slots__ = ("_batching", "_is_in_use")  # so that assigning to an option is an error
+
+    def __init__(self) -> None:
+        self._batching, self._is_in_use = Batching(), False
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _GROUPS:
+            return _GROUPS[name](name, self)
+        if name in _IPU_OPTIONS:
+            return _ignoring(name, _IPU_OPTIONS[name], self)
+        raise AttributeError(f"Options has no option {name!r}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is not in use."""
+        return Options, (), (None, {"_batching": self._batching})
+
+    @property
+    def device_iterations(self) -> int:
+        return self._batching.iterations
+
+    @property
+    def replication_factor(self) -> int:
+        return self._batching.replicas
+
+    def deviceIterations(self, device_iterations: int) -> Self:
+        return self._set(iterations=_count("deviceIterations", device_iterations))
+
+    def replicationFactor(self, replication_factor: int) -> Self:
+        return self._set(replicas=_count("replicationFactor", replication_factor))
+
+    def inputReplicaGrouping(self, input_group_size: int, input_group_type: CommGroupType) -> Self:
+        size = _count("the group size of inputReplicaGrouping", input_group_size)
+        grouping = _choice("inputReplicaGrouping", CommGroupType, input_group_type)
+        if grouping is CommGroupType.All or (grouping is CommGroupType.NoGrouping and size > 1):
+            raise TensmithError(
+                f"inputReplicaGrouping cannot form groups of {size} with {grouping.name}: "
+                "use CommGroupType.Consecutive or CommGroupType.Orthogonal"
+            )
+        return self._set(group_size=size, grouping=grouping)
+
+    def outputMode(self, output_mode: OutputMode, output_return_period: int | None = None) -> Self:
+        mode, period = _choice("outputMode", OutputMode, output_mode), 1
+        if mode is OutputMode.EveryN:
+            period = _count("the period of OutputMode.EveryN", output_return_period)
+        return self._set(mode=mode, period=period)
+
+    def anchorMode(self, anchor_mode: OutputMode, anchor_return_period: int | None = None) -> Self:
+        return self.outputMode(anchor_mode, anchor_return_period)
+
+    def randomSeed(self, random_seed: int) -> Self:
+        """As in PopTorch, this seeds PyTorch, and so decides the weights of later modules."""
+        if isinstance(random_seed, bool) or not isinstance(random_seed, Integral):
+            raise TensmithError(f"randomSeed must be an integer, got {random_seed!r}")
+        torch.manual_seed(random_seed)
+        return self
+
+    def loadFromFile(self, filepath: str | os.PathLike[str]) -> Self:
+        """A line is a call such as `deviceIterations(4)`. It is parsed, and never run as Python."""
+        loaded = self.clone()
+        for number, line in enumerate(_lines_of(filepath), 1):
+            try:
+                for statement in ast.parse(line.strip()).body:
+                    _apply(
+                        loaded, statement.value if isinstance(statement, ast.Expr) else statement
+                    )
+            except (SyntaxError, AttributeError, TypeError, ValueError, RuntimeError) as error:
+                reason = error.msg if isinstance(error, SyntaxError) else error
+                raise TensmithError(f"{Path(filepath).name}:{number}: {reason}") from None
+        return self._set(**vars(loaded._batching))
+
+    def clone(self) -> "Options":
+        return Options()._set(**vars(self._batching))
+
+    def _set(self, **fields: Any) -> Self:
+        changed = replace(self._batching, **fields)
+        if self._is_in_use and changed != self._batching:
+            raise TensmithError(
+                "a model has these options already, and would not see the change: "
+                "set it on options.clone(), and pass that to inferenceModel"
+            )
+        self._batching = changed
+        return self
+
+    def _use(self) -> Batching:
+        self._batching.check()
+        self._is_in_use = True
+        return self._batching
+
+
+class _Group:
+    """Such as `Options.Jit`. A setter that it does not define is ignored."""
+
+    def __init__(self, name: str, options: Options) -> None:
+        self._name, self._options = name, options
+
+    def __getattr__(self, name: str) -> Callable[..., Self]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _ignoring(f"{self._name}.{name}", "", self)
+
+
+class _Training(_Group):
+    @property
+    def gradient_accumulation(self) -> int:
+        return self._options._batching.accumulation
+
+    def gradientAccumulation(self, gradient_accumulation: int) -> Self:
+        self._options._set(accumulation=_count("gradientAccumulation", gradient_accumulation))
+        return self
+
+
+class _Precision(_Group):
+    def enableFloatingPointExceptions(self, enabled: bool) -> Self:
+        if enabled:
+            raise TensmithError(f"enableFloatingPointExceptions is not supported: {_NO_TRAPS}")
+        return self
+
+
+class _Popart(_Group):
+    def set(self, key: str, value: object) -> Self:
+        default, instead = _POPART_DEFAULTS.get(key, (value, ""))
+        if instead and value != default:
+            raise TensmithError(f"PopART's {key} must stay {default}: {instead}")
+        return self.__getattr__("set")()
+
+
+_GROUPS: dict[str, type[_Group]] = {
+    "Training": _Training,
+    "Precision": _Precision,
+    "_Popart": _Popart,
+}
+_GROUPS |= dict.fromkeys(_IPU_GROUPS, _Group)
+
+
+def _ignoring(name: str, instead: str, result: Any) -> Callable[..., Any]:
+    def setter(*args: Any, **kwargs: Any) -> Any:
+        text = f"Options.{name} is an IPU option with no meaning on a CPU, and is ignored"
+        warn_caller(f"{text}: {instead}" if instead else text)
+        return result
+
+    return setter
+
+
+def _count(what: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise TensmithError(f"{what} must be a positive integer, got {value!r}")
+    return int(value)
+
+
+def _choice(setter: str, kind: type[_Choice], value: object) -> _Choice:
+    if not isinstance(value, kind):
+        names = ", ".join(f"{kind.__name__}.{x.name}" for x in kind)
+        raise TensmithError(f"{setter} takes one of {names}, got {value!r}")
+    return value
+
+
+def _lines_of(path: str | os.PathLike[str]) -> list[str]:
+    try:
+        if len(data := mapped(path)) > _MOST_FILE_BYTES:
+            raise ValueError("it is over the limit of 1 MiB")
+        return str(data, "utf-8-sig").splitlines()
+    except (OSError, TypeError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise TensmithError(f"cannot read the options in {str(path)!r}: {reason}") from None
+
+
+def _apply(options: Options, call: ast.AST) -> Any:
+    """Makes a chain of calls, such as `deviceIterations(2).Training.gradientAccumulation(1)`."""
+
+    def member(node: ast.AST) -> Any:
+        match node:
+            case ast.Name(name) if _is_settable(name):
+                return getattr(options, name)
+            case ast.Attribute(owner, name) if _is_settable(name):
+                is_call = isinstance(owner, ast.Call)
+                return getattr(_apply(options, owner) if is_call else member(owner), name)
+        raise ValueError(f"{ast.unparse(node)} cannot be set from a file")
+
+    if not isinstance(call, ast.Call):
+        raise ValueError("expected a call such as deviceIterations(4)")
+    keywords = {str(x.arg): _argument(x.value) for x in call.keywords}
+    return member(call.func)(*map(_argument, call.args), **keywords)
+
+
+def _is_settable(name: str) -> bool:
+    return name in _GROUPS or not (name.startswith("_") or name in ("clone", "loadFromFile"))
+
+
+def _argument(node: ast.expr) -> object:
+    """What is no literal stays text, which only an ignored option takes."""
+    match node:
+        case ast.Attribute(ast.Attribute(ast.Name("poptorch"), kind), name) if kind in _ENUMS:
+            return _ENUMS[kind].__members__.get(name, name)
+    try:
+        return ast.literal_eval(node)
+    except ValueError:
+        return ast.unparse(node)
