@@ -17,6 +17,7 @@ from networks import Encoder, sentences
 from oracle import graph_of, small_integers
 from torch import nn
 from torch.export import Dim
+from triton.compiler import make_backend
 
 import tensmith
 from examples.ordering_pass import model as three_steps
@@ -24,6 +25,7 @@ from examples.ordering_pass import product_in_between
 from tensmith import offloading
 from tensmith.dumping import Dump
 from tensmith.graph.interpreter import interpret
+from tensmith.targets.gpu import loading
 from tensmith.targets.gpu.choose_calls import choose_calls
 from tensmith.targets.gpu.without_gpu import parse_target
 
@@ -63,6 +65,41 @@ def test_functions_compile_to_accurate_instructions(target):
     assert all(x.asm[BINARIES[target]] for x in kernels)
     text = "".join(x.asm["ttir"] for x in kernels)
     assert "precise_divf" in text and "precise_sqrt" in text and "arith.divf" not in text
+
+
+def on_subnormals(x):
+    return torch.stack(
+        [(-x).floor(), x.ceil(), x.log(), x.log().exp(), x.sqrt(), (x * 3).fmod(x * 2)]
+    )
+
+
+def test_subnormals_are_kept(device):
+    x = torch.tensor([2.0**-149, 1e-42, 1e-39, 2.0**-64, 3e-20], device=device)
+    got = tensmith.compile(on_subnormals, target="cuda")(x)
+    torch.testing.assert_close(got, on_subnormals(x), rtol=1e-5, atol=0)
+    assert got[4].equal(x.double().sqrt().float())
+
+
+def test_no_instruction_flushes_a_subnormal_operand():
+    fast = tensmith.compile(functions, (torch.ones(3, 1), torch.ones(3)), target="cuda")
+    ptx = "".join(x.asm["ptx"] for x in compile_kernels(fast, "cuda:90").values())
+    # libdevice has these two under any setting, on operands that it has scaled or bounded.
+    assert set(re.findall(r"\S*\.ftz\S*", ptx)) <= {"ex2.approx.ftz.f32", "rcp.approx.ftz.f32"}
+    assert "cvt.rmi.f32.f32" in ptx
+
+
+@pytest.mark.parametrize("hip", [None, "7.0"])
+def test_a_launch_has_the_options_that_its_gpu_takes(hip, interpreter, monkeypatch):
+    given = []
+    with monkeypatch.context() as patch:
+        module = offloading.offload(graph_of(torch.floor, torch.ones(3)), Dump(None))
+        patch.setattr(torch.version, "hip", hip)
+        names = loading.load(module)
+    monkeypatch.setattr(loading, "interpret", lambda *launch: given.append(launch[-1]))
+    loading.interpreted_run(module, names)([torch.ones(3)], [], (), "cpu", lambda: None)
+    options = make_backend(parse_target("hip:gfx942" if hip else "cuda:90")).parse_options(*given)
+    assert given[0].items() <= vars(options).items()
+    assert not getattr(options, "allow_flush_denorm" if hip else "enable_reflect_ftz")
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int8], ids=str)

@@ -1,15 +1,18 @@
 """CUDA graphs, streams and events: against a double of `torch.cuda`, and on a GPU."""
 
+import gc
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import pytest
 import torch
 from gpu.harness import assert_same, executable_of
 from torch import nn
 from torch.export import Dim
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tensmith
 from benchmarks.gpu import ENGINES, compare, main
@@ -19,6 +22,7 @@ from tensmith.profiler.hatchet import read_hatchet
 from tensmith.runtime import observing
 from tensmith.targets.gpu import running
 from tensmith.targets.gpu.loading import interpreted_run
+from tensmith.targets.gpu.replay import Replay, StreamUses
 
 
 class Cuda:
@@ -165,15 +169,74 @@ def test_threads_take_turns(cuda):
     assert cuda.log.count("capture on side") == 1
 
 
-def test_a_change_of_tf32_is_followed(cuda):
-    (_, fast), settings = built(cuda), torch.backends.cuda.matmul
+def test_a_change_of_the_libraries_settings_is_followed(cuda):
+    (_, fast), matmul = built(cuda), torch.backends.cuda.matmul
+
+    @contextmanager
+    def setting(owner, name, value):
+        before = getattr(owner, name)
+        setattr(owner, name, value)
+        try:
+            yield
+        finally:
+            setattr(owner, name, before)
+
+    changes = (
+        setting(matmul, "fp32_precision", "tf32"),
+        setting(matmul, "allow_fp16_accumulation", True),
+        setting(matmul, "allow_bf16_reduced_precision_reduction", False),
+        setting(torch.backends.cudnn, "deterministic", True),
+        sdpa_kernel(SDPBackend.MATH),
+    )
     fast(ids())
-    before, settings.fp32_precision = settings.fp32_precision, "tf32"
-    try:
-        fast(ids())
-    finally:
-        settings.fp32_precision = before
-    assert cuda.log.count("capture on side") == 2
+    with ExitStack() as stack:
+        for captures, change in enumerate(changes, 2):
+            stack.enter_context(change)
+            fast(ids()), fast(ids())
+            assert cuda.log.count("capture on side") == captures
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_graph_has_a_blas_workspace_of_its_own(fails, cuda, monkeypatch):
+    cached, in_graph = {}, []  # As in PyTorch, a stream keeps the workspace of its first product.
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", cached.clear, raising=False)
+
+    def product(tensors):
+        is_capturing = cuda.is_current_stream_capturing()
+        pool = cached.setdefault(cuda.current_stream(), "graph's" if is_capturing else "common")
+        in_graph.extend([pool] * is_capturing)
+        return [tensors[0] * (1 // (not (fails and is_capturing)))]
+
+    with pytest.raises(ZeroDivisionError) if fails else nullcontext():
+        Replay(product, [torch.ones(2)])
+    assert in_graph == ["graph's"] and not cached
+
+
+def test_memory_is_not_reused_while_another_stream_reads_it(cuda, monkeypatch):
+    (_, fast), other, uses = built(cuda), cuda.Stream("other"), []
+    executable = executable_of(fast)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda x, on: uses.append((id(x), on)))
+    executable._uses = StreamUses(executable._weights)
+    with cuda.stream(other):
+        executable.run([ids()], {}), executable.run([ids()], {})
+    held = [*executable._weights, *executable._replay[1]._inputs]
+    assert len(held) == 4 and uses == [(id(x), other) for x in held]
+
+
+def test_a_callers_graph_takes_only_frozen_weights_and_keeps_them(cuda, monkeypatch):
+    monkeypatch.setattr(running, "_IN_CALLERS_GRAPHS", set())
+    x = torch.ones(2, 3)
+    fast = cuda.adopt(tensmith.compile(nn.Linear(3, 2), (x,), target="cuda"))
+    with cuda.graph(cuda.CUDAGraph()), pytest.raises(tensmith.TensmithError, match="freeze=True"):
+        fast(x)
+    executable_of(fast).is_frozen = True
+    weight = weakref.ref(executable_of(fast)._weights[0])
+    with cuda.graph(cuda.CUDAGraph()):
+        fast(x)
+    del fast
+    gc.collect()
+    assert weight() is not None
 
 
 def test_checks_cannot_be_in_a_callers_graph(cuda):
@@ -207,6 +270,17 @@ def test_replay_from_threads_and_streams():
     with ThreadPoolExecutor(4) as pool:
         assert_same(list(pool.map(call, inputs)), [model(x).cpu() for x in inputs])
     assert executable_of(fast)._replay is not None
+
+
+@pytest.mark.gpu
+def test_replay_outlives_pytorchs_blas_workspaces():
+    model, x = nn.Linear(32768, 64).cuda().half(), torch.randn(64, 32768).cuda().half()
+    fast = tensmith.compile(model, (x,))
+    before = fast(x)
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    others = [torch.ones(1 << 23, device="cuda") for _ in range(4)]
+    assert fast(x).equal(before) and all(other.eq(1).all() for other in others)
 
 
 @pytest.mark.gpu

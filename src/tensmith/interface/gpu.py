@@ -37,14 +37,14 @@ def options_on(device: torch.device, options: Options) -> Options:
 
 
 def build_for_gpu(
-    graph: Graph, options: Options, dump: Dump, device: torch.device
+    graph: Graph, options: Options, dump: Dump, device: torch.device, is_frozen: bool = False
 ) -> "GpuExecutable":
     from tensmith.targets.gpu.running import GpuExecutable
 
     module = offloading.build(graph, options, dump)
     if listing := instruments.listing():
         _list_accesses(module, listing, listing.gpu or _name_of(device))
-    return GpuExecutable(module, device)
+    return GpuExecutable(module, device, is_frozen)
 
 
 def list_for_gpu(graphs: Sequence[Graph], options: Options) -> None:

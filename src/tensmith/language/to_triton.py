@@ -3,11 +3,12 @@
 import ast
 import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
+import torch
 import triton
 import triton.language
 from triton.compiler.errors import CompilationError
@@ -18,6 +19,7 @@ from tensmith.language.dtypes import ElementType
 from tensmith.language.grids import cdiv, next_power_of_2
 from tensmith.language.primitive import Primitive
 from tensmith.language.source import Function, Source
+from tensmith.targets.gpu.module import CUDA_OPTIONS
 
 _SAME = (
     (sys.modules["tensmith"], triton),
@@ -27,6 +29,13 @@ _SAME = (
     (cdiv, triton.cdiv),
     (next_power_of_2, triton.next_power_of_2),
 )
+
+
+def launch_options(given: Mapping[str, Any], asserts: bool) -> dict[str, Any]:
+    """The user's, and those without which Triton would flush subnormals and skip assertions."""
+    # Its debug mode would also trap on an integer that wraps.
+    checks = {"debug": True, "sanitize_overflow": False} if asserts else {}
+    return {**given, **checks, **({} if torch.version.hip else CUDA_OPTIONS)}
 
 
 class Counterparts:

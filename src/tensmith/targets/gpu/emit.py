@@ -13,19 +13,21 @@ from tensmith.schedule.fusion import Stage
 from tensmith.targets.gpu.calls import CALLS
 from tensmith.targets.gpu.host import Host
 from tensmith.targets.gpu.kernels import write_kernel
-from tensmith.targets.gpu.module import Launch, Module, Weight
+from tensmith.targets.gpu.module import CUDA_OPTIONS, Launch, Module, Weight
 from tensmith.targets.gpu.placement import TRUE, Memory, Plan, plan_stages, row_major
 from tensmith.targets.gpu.spelling import HELPERS
 from tensmith.targets.gpu.steps import name_of, step_of, work_of
 
-_HEAD = '''\
+_HEAD = f'''\
 """A model compiled by Tensmith for a GPU."""
 
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice'''
+from triton.language.extra import libdevice
+
+no_flush = {{}} if torch.version.hip else {CUDA_OPTIONS}'''
 
 
 def emit(plan: Plan) -> Module:
@@ -141,12 +143,13 @@ class _Writer:
             *(f"failed[{flag}:]" for flag in flags),
             *(self.sizes[dimension] for dimension in kernel.dimensions),
             *(f"{option}={value}" for option, value in options.items()),
+            "**no_flush",
         ]
         self._write(f"{name}[{self.host.sizes([kernel.programs])}]({', '.join(arguments)})")
         types = (*(x.type for x in tensors), *(TensorType(INT32, (1,)) for _ in flags))
         origins = {line: x for line, x in enumerate(kernel.origins, first) if x}
         self.launches.append(
-            Launch(self._step, name, (*types, *kernel.dimensions), options, origins)
+            Launch(self._step, name, (*types, *kernel.dimensions), options | CUDA_OPTIONS, origins)
         )
 
     def _launch_users(self, op: ops.Launch, arrays: list[str]) -> list[str]:

@@ -13,6 +13,10 @@ from tensmith.runtime.manifest import Step
 from tensmith.schedule.layout import Order
 from tensmith.schedule.steps import Cost
 
+# Launch options for NVIDIA's GPUs, where libdevice would otherwise flush subnormals to zero.
+# Triton refuses them for AMD's.
+CUDA_OPTIONS = {"enable_reflect_ftz": False}
+
 
 @dataclass(frozen=True)
 class Launch:

@@ -3,7 +3,8 @@
 import itertools
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -36,14 +37,17 @@ class Replay:
             with cuda.stream(side):
                 run(self._inputs)  # Compiling kernels and setting up libraries cannot be captured.
             # Other threads may go on using the GPU meanwhile.
-            with cuda.graph(self._graph, stream=side, capture_error_mode="thread_local"):
+            capture = cuda.graph(self._graph, stream=side, capture_error_mode="thread_local")
+            with _own_blas_workspace(), capture:
                 self._outputs = run(self._inputs)
             self._free.record(side)
+        self._uses = StreamUses(self._inputs)
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         with self._turn:
             stream = torch.cuda.current_stream()
             stream.wait_event(self._free)  # The last call may still be running, on another stream.
+            self._uses.add(stream)
             try:
                 for buffer, tensor in zip(self._inputs, tensors, strict=True):
                     buffer.copy_(tensor)
@@ -51,6 +55,38 @@ class Replay:
                 return [output.clone() for output in self._outputs]
             finally:
                 self._free.record(stream)
+
+
+@contextmanager
+def _own_blas_workspace() -> Iterator[None]:
+    """Has a capture take cuBLAS's workspace from the graph's own pool.
+
+    PyTorch caches one for each stream, and frees it whenever it likes. Clearing that cache before
+    keeps the warm-up's out of the graph, and clearing it after keeps the graph's from other work.
+    """
+    clear = getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)  # not in a CPU build
+    clear()
+    try:
+        yield
+    finally:
+        clear()
+
+
+class StreamUses:
+    """Keeps PyTorch from reusing these tensors' memory while a stream may still be reading it.
+
+    Its allocator knows only of the stream that a tensor was made on, unless it is told of others.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._tensors = [x for x in tensors if x.is_cuda]
+        self._streams: set[torch.cuda.Stream] = set()
+
+    def add(self, stream: torch.cuda.Stream) -> None:
+        if stream not in self._streams:
+            for tensor in self._tensors:
+                tensor.record_stream(stream)
+            self._streams.add(stream)
 
 
 class Stopwatch:

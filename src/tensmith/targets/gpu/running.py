@@ -17,7 +17,7 @@ from tensmith.runtime.manifest import Step
 from tensmith.runtime.observing import Cost, Observer, Workload, observers
 from tensmith.targets.gpu.loading import interpreted_run, load, torch_type, upload
 from tensmith.targets.gpu.module import Module
-from tensmith.targets.gpu.replay import Replay, Stopwatch
+from tensmith.targets.gpu.replay import Replay, Stopwatch, StreamUses
 from tensmith.targets.gpu.without_gpu import wants_interpreter
 
 _NO_GPU = (
@@ -25,15 +25,18 @@ _NO_GPU = (
     "its arguments to a GPU, or set TRITON_INTERPRET=1 to run its kernels in Triton's interpreter"
 )
 _KEPT_WORKLOADS = 1024
+# A caller's CUDA graph has the addresses of their weights, and nothing tells when it is gone.
+_IN_CALLERS_GRAPHS: set["GpuExecutable"] = set()
 
 
 class GpuExecutable:
     """Any number of threads may call one at once, on any streams."""
 
-    def __init__(self, module: Module, device: torch.device) -> None:
-        self.device, self.names = device, load(module)
+    def __init__(self, module: Module, device: torch.device, is_frozen: bool = False) -> None:
+        self.device, self.names, self.is_frozen = device, load(module), is_frozen
         with torch.inference_mode(False):
             self._weights = [upload(weight, device) for weight in module.weights]
+        self._uses = StreamUses(self._weights)
         self.module = replace(module, weights=())  # The host's copies can go.
         self._types = [(torch_type(kind.dtype), len(kind.shape)) for _, kind in module.inputs]
         self._replay: tuple[object, Replay] | None = None
@@ -60,24 +63,34 @@ class GpuExecutable:
     def _on_gpu(self, tensors: Sequence[Tensor], sizes: tuple[int, ...]) -> list[Tensor]:
         launch = functools.partial(self._launch, self.names["run"], sizes=sizes)
         if torch.cuda.is_current_stream_capturing():
-            if self.module.failures:
-                raise TensmithError(
-                    "the model checks values that it reads, such as indices, and waits for the "
-                    "answer, so it cannot be captured in a CUDA graph of yours"
-                )
+            self._join_callers_graph()
             return launch(tensors)
+        self._uses.add(torch.cuda.current_stream())
         for observer in observers[:1]:
             if observer.detail():
                 return self._timed(tensors, sizes, observer)
         if not self.module.is_static:
             return launch(tensors)
         # A graph keeps the kernels that the libraries chose under the settings of its capture.
-        settings = _precision_settings()
+        settings = _library_settings()
         with self._recording:
             if self._replay is None or self._replay[0] != settings:
                 self._replay = settings, Replay(launch, [x.to(self.device) for x in tensors])
             replay = self._replay[1]
         return replay(tensors)
+
+    def _join_callers_graph(self) -> None:
+        if self.module.failures:
+            raise TensmithError(
+                "the model checks values that it reads, such as indices, and waits for the "
+                "answer, so it cannot be captured in a CUDA graph of yours"
+            )
+        if not self.is_frozen:
+            raise TensmithError(
+                "a CUDA graph of yours would miss later writes to the model's weights, for it "
+                "reads packed copies: compile with freeze=True, or let the model use its own graph"
+            )
+        _IN_CALLERS_GRAPHS.add(self)
 
     def _timed(
         self, tensors: Sequence[Tensor], sizes: tuple[int, ...], observer: Observer
@@ -147,7 +160,23 @@ def is_gpu(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _precision_settings() -> tuple[object, ...]:
-    """Whether eager would use TF32 now."""
+def _library_settings() -> tuple[object, ...]:
+    """Those by which eager chooses its kernels, and so how it rounds and whether it repeats."""
     backends: Any = torch.backends
-    return backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision
+    cuda, cudnn, matmul = backends.cuda, backends.cudnn, backends.cuda.matmul
+    return (
+        matmul.fp32_precision,
+        matmul.allow_fp16_accumulation,
+        matmul.allow_fp16_reduced_precision_reduction,
+        matmul.allow_bf16_reduced_precision_reduction,
+        cudnn.conv.fp32_precision,
+        cudnn.enabled,
+        cudnn.deterministic,
+        cudnn.benchmark,
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
+        cuda.math_sdp_enabled(),
+        cuda.fp16_bf16_reduction_math_sdp_allowed(),
+        torch.are_deterministic_algorithms_enabled(),
+    )

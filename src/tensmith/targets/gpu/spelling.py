@@ -59,7 +59,7 @@ _FLOAT = _ANY | {
 }
 _FLOAT32 = _FLOAT | {
     "divide": "tl.div_rn({0}, {1})",  # `/` and `tl.sqrt` are approximations in this type
-    "sqrt": "tl.sqrt_rn({0})",
+    "sqrt": "square_root({0})",
     "sign_bit": "{0}.to(tl.int32, bitcast=True) < 0",
 }
 _BOOL = _ANY | {"maximum": "{0} | {1}", "minimum": "{0} & {1}"}
@@ -80,6 +80,12 @@ def quotient(a, b):
     "remainder": """\
 def remainder(a, b):
     return a % tl.where((b == 0) | (b == -1), 1, b)""",
+    "square_root": '''\
+def square_root(x):
+    """Scaled exactly, for on AMD's GPUs Triton 3.6 takes a subnormal operand for zero."""
+    is_tiny = x < 2.0**-64
+    root = tl.sqrt_rn(tl.where(is_tiny, x * 2.0**64, x))
+    return tl.where(is_tiny, root * 2.0**-32, root)''',
     "multiply": """\
 def multiply(a, b):
     return a * b""",

@@ -29,6 +29,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from tensmith.core.dtypes import BFLOAT16, FLOAT32, UINT16, Array
 from tensmith.core.forking import delaying_forks, fork_safe
 from tensmith.errors import TensmithError
+from tensmith.targets.gpu.module import CUDA_OPTIONS
 
 FILE_PREFIX = "<tensmith-"  # of the code that we write, which is in no file
 
@@ -76,6 +77,8 @@ def parse_target(name: str) -> Any:
 def compile_for(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], target: str) -> Any:
     """Triton's compiled kernel, specialised to these arguments as a launch would be."""
     gpu = parse_target(target)
+    if gpu.backend != "cuda":
+        kwargs = {name: x for name, x in kwargs.items() if name not in CUDA_OPTIONS}
     with _compiling([fn, *args, *kwargs.values()]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")
         backend = make_backend(gpu)
