@@ -155,6 +155,51 @@ def test_portable_kernels_agree_with_eager(name, tmp_path):
     torch.testing.assert_close(run_program(path, x), tree_leaves(model(x)))
 
 
+def test_what_fails_in_eager_fails_on_the_board(tmp_path):
+    table = torch.randn(5, 2)
+
+    def model(n):
+        added = table.index_add(0, n[1], table[:2])
+        return F.embedding(n[0], table), added, F.one_hot(n[2], 5), 7 % n[3], table[n[4]]
+
+    good = torch.tensor([[4, 0], [4, 0], [4, 0], [1, 2], [-1, -5]])
+    fast = delegated(model, lambda: (good,), samples=1)
+    path, _ = deferred(fast, tmp_path)
+    torch.testing.assert_close(run_program(path, good), list(model(good)))
+    for row, value in ((0, -1), (1, -1), (2, 5), (3, 0), (4, -6)):
+        bad = good.clone()
+        bad[row, 1] = value
+        for way in (model, fast, lambda n: run_program(path, n)):
+            with pytest.raises((RuntimeError, IndexError)):
+                way(bad)
+
+
+def test_an_infinity_saturates_on_its_way_to_the_npu(tmp_path):
+    fast = delegated(lambda x: x.exp().tanh() + x.abs().log().sigmoid(), lambda: (torch.randn(8),))
+    x = torch.tensor([1, -1, 0, 30, 60, 100, 1e30, -100])
+    path, report = deferred(fast, tmp_path)
+    assert report.regions == 1 and fast(x)[5] > 1.5
+    assert torch.equal(run_program(path, x)[0], fast(x))
+
+
+@pytest.mark.parametrize("after", [torch.clone, torch.sin])
+def test_a_nan_on_its_way_to_the_npu_fails_the_call(after, tmp_path):
+    linear, x = nn.Linear(8, 4), torch.rand(2, 8)
+    fast = delegated(lambda x: linear(after(x.sqrt())), lambda: (torch.rand(2, 8),))
+    path, _ = deferred(fast, tmp_path)
+    assert torch.equal(run_program(path, x)[0], fast(x))
+    for place in (0, 7, 15):
+        with pytest.raises(RuntimeError):
+            run_program(path, x.put(torch.tensor(place), torch.tensor(-1.0)))
+
+
+def test_a_max_pool_on_the_cpu_keeps_a_nan(tmp_path):
+    model, x = nn.Sequential(nn.MaxPool2d(2, 1, 1, 2)), torch.randn(1, 2, 5, 5)
+    path, _ = deferred(delegated(model, lambda: (x,), samples=1), tmp_path)
+    x[0, 0, 2, 2], x[0, 1, 1, 1] = torch.nan, torch.inf
+    torch.testing.assert_close(run_program(path, x)[0], model(x), equal_nan=True)
+
+
 def test_what_has_no_portable_kernel_is_listed(tmp_path):
     fast = delegated(lambda x: (x.sort().values, x.cumprod(1)), lambda: (torch.randn(3, 4),))
     with pytest.raises(

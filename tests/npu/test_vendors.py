@@ -1,9 +1,11 @@
 """Payloads, against ExecuTorch's own code for them; and what happens when a vendor's tool fails."""
 
 import importlib.util
+import shutil
 import struct
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +16,11 @@ from networks import Convnet, images
 from npu.oracles import LiteRT, delegated
 
 from tensmith import TensmithError
+from tensmith.targets.executorch.summary import read_program
 from tensmith.targets.npu import devices, rules
+from tensmith.targets.npu.files import Request, finish_deferred
+
+STORED = Path(__file__).parents[1] / "stored" / "deferred-1.pte"
 
 
 def two_by_two(a, b):
@@ -158,6 +164,38 @@ def test_a_failure_of_the_converter_keeps_the_old_file(
     with pytest.raises(TensmithError, match=message):
         delegated(two_by_two, pairs, "imxrt700").save(path)
     assert [x.read_text() for x in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize(
+    ("modules", "stated", "version"),
+    [
+        (["neutron_converter"], "", "3.2.0"),
+        (["neutron_compiler"], "__version__ = '3.3.0'", "3.3.0"),
+        (["neutron_compiler"], "", "unknown"),
+        ([], "", None),
+    ],
+)
+def test_each_release_of_the_sdk(modules, stated, version, tmp_path, monkeypatch):
+    double, sdk = Path(__file__).with_name("double"), tmp_path / "eiq_neutron_sdk"
+    shutil.copytree(double / sdk.name, sdk, ignore=shutil.ignore_patterns("neutron_conv*"))
+    text = (double / sdk.name / "neutron_converter.py").read_text()
+    for name in modules:
+        function = "compileModel" if name == "neutron_compiler" else "convertModel"
+        (sdk / f"{name}.py").write_text(text.replace("convertModel", function))
+    (sdk / "__init__.py").write_text(stated)
+    if version == "3.2.0":
+        (record := tmp_path / "eiq_neutron_sdk-3.2.0.dist-info").mkdir()
+        (record / "METADATA").write_text("Name: eiq-neutron-sdk\nVersion: 3.2.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    request = Request(devices.NPUS["imxrt700"], tmp_path / "m.pte")
+    if version is None:
+        with pytest.raises(TensmithError, match="neither neutron_compiler nor neutron_converter"):
+            finish_deferred(STORED, request)
+        return
+    assert f"Neutron SDK {version}: the firmware's driver" in str(finish_deferred(STORED, request))
+    delegates = read_program(request.path)[1].plans[0].delegates
+    assert [x.specs["sdk_version"] for x in delegates] == [version] * 2
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("eiq_neutron_sdk"), reason="needs NXP's SDK")

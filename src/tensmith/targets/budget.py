@@ -28,8 +28,9 @@ def check_fit(
     weights: int,
     peak: Iterable[tuple[int, str]],
     is_partial: bool = False,
+    advice: str = "",
 ) -> None:
-    """`peak` has the bytes and a description of each thing in RAM."""
+    """`peak` has the bytes and a description of each thing in RAM. `advice` is for too little."""
     problems, least = [], "at least " * is_partial
     if needed.flash > has.flash:
         problems.append(
@@ -44,6 +45,7 @@ def check_fit(
             f"it needs {least}{_exactly(needed.ram)} of RAM, and has {_exactly(has.ram)}. "
             "At the peak, that holds:"
             + "".join(f"\n  {spell_bytes(size):>10}  {what}" for size, what in held if size)
+            + f"\n{advice}" * bool(advice)
         )
     if problems:
         raise TensmithError(f"the model does not fit {part}: " + "\nAlso, ".join(problems))

@@ -67,6 +67,17 @@ def write_coding(plan: PlanBuilder, x: Tensor, step: float, zero: int, label: st
     return out
 
 
+def write_guard(plan: PlanBuilder, node: Node, x: Tensor, step: float, zero: int) -> Tensor:
+    """Makes `x` safe for `quantize`, which gives any code for a NaN or an infinity.
+
+    A NaN fails the call, and the rest is clamped to just beyond int8's range.
+    """
+    at = _Site(plan, node)
+    peak = at.call("amax.out", x.reshaped(math.prod(x.shape)), [0], True, out=at.new([1]))
+    _insist(at, at.apply("equal", peak, peak, dtype=BOOL))
+    return at.call("clamp.out", x, float(step * (-129 - zero)), float(step * (128 - zero)))
+
+
 class _Site:
     """Where one node is being written."""
 
@@ -115,6 +126,36 @@ def _elementwise(at: _Site, op: ops.Elementwise, *operands: Tensor) -> Tensor:
     return at.apply(op.function, *operands)
 
 
+def _checked(at: _Site, op: ops.Checked, x: Tensor, holds: Tensor) -> Tensor:
+    if count := math.prod(holds.shape):
+        _insist(at, at.call("amin.out", holds.reshaped(count), [0], True, out=at.new([1], BOOL)))
+    return x
+
+
+def _insist(at: _Site, flag: Tensor) -> None:
+    """ExecuTorch has no assertions, but an index out of range makes it fail the call."""
+    inside, outside = (constant(np.array([n], INT64)) for n in (0, 1))
+    place = at.apply("select", flag, inside, outside, dtype=INT64)
+    at.call("index.Tensor_out", inside, MaybeTensors([place]), out=at.new([1], INT64))
+
+
+def _indices(at: _Site, wraps: bool, table: Tensor, places: Sequence[Tensor]) -> MaybeTensors:
+    """The kernels count a negative index from the end. Where it is an error, it goes past that."""
+    indices = MaybeTensors()
+    for place, extent in zip(places, table.shape, strict=False):
+        if not wraps and (place.storage.data is None or (place.storage.data < 0).any()):
+            zero, outside = (constant(np.array(n, INT64)) for n in (0, extent))
+            is_negative = at.apply("less", place, zero, dtype=BOOL)
+            indices.append(at.apply("select", is_negative, outside, place, dtype=INT64))
+        else:
+            indices.append(place)
+    return indices
+
+
+def _gather(at: _Site, op: ops.Gather, table: Tensor, *places: Tensor) -> Tensor:
+    return at.call("index.Tensor_out", table, _indices(at, op.wraps, table, places))
+
+
 def _reduce(at: _Site, op: ops.Reduce, x: Tensor) -> Tensor:
     if op.function == "add":
         return at.call("sum.IntList_out", x, op.axes, True, SCALAR_TYPES[x.dtype.name])
@@ -159,7 +200,8 @@ def _pad(at: _Site, op: ops.Pad, x: Tensor, _: Tensor) -> Tensor:
 def _scatter(at: _Site, op: ops.Scatter, table: Tensor, updates: Tensor, *places: Tensor) -> Tensor:
     if op.function not in (None, "add"):
         raise NotPortable("the portable kernels scatter only by replacing, or by adding numbers")
-    return at.call("index_put.out", table, MaybeTensors(places), updates, op.function == "add")
+    indices = _indices(at, op.wraps, table, places)
+    return at.call("index_put.out", table, indices, updates, op.function == "add")
 
 
 def _product(at: _Site, a: Tensor, b: Tensor) -> Tensor:
@@ -209,22 +251,29 @@ def _convolution(at: _Site, op: ops.Conv, x: Tensor, weights: Tensor) -> Tensor:
 
 def _pool(at: _Site, op: ops.Pool, x: Tensor) -> Tensor:
     (window, x), (_, out) = _as_image(op.window, x), _as_image(op.window, at.new())
-    arguments = x, window.size, window.stride, (0, 0)
+    settings = window.size, window.stride, (0, 0)
     if op.function == "add":
-        at.call("avg_pool2d.out", *arguments, False, True, 1, out=out)
-    else:
-        results = out, at.new(out.shape, INT64)
+        return at.call("avg_pool2d.out", x, *settings, False, True, 1, out=out).reshaped(*at.shape)
+
+    def maxima(image: Tensor) -> Tensor:
+        arguments, values = (image, *settings, window.dilation, False), at.new(out.shape)
         at.plan.call(
-            "aten::max_pool2d_with_indices.out", (*arguments, window.dilation, False), *results
+            "aten::max_pool2d_with_indices.out", arguments, values, at.new(out.shape, INT64)
         )
-    return out.reshaped(*at.shape)
+        return values
+
+    # The kernel passes over a NaN, so a second pool finds the windows that have one.
+    zero, one, nan = (constant(np.array(n, x.dtype)) for n in (0, 1, np.nan))
+    marks = at.apply("select", at.apply("equal", x, x, dtype=BOOL), zero, one)
+    is_clean = at.apply("equal", maxima(marks), zero, dtype=BOOL)
+    return at.apply("select", is_clean, maxima(x), nan).reshaped(*at.shape)
 
 
 _WRITERS: dict[type, Callable[..., Tensor]] = {
     **dict.fromkeys((ops.Constant, ops.Literal, ops.Iota), _source),
     ops.Elementwise: _elementwise,
     ops.Cast: lambda at, op, x: at.call("_to_copy.out", x, False, None),
-    ops.Checked: lambda at, op, x, holds: x,  # ExecuTorch has no assertions.
+    ops.Checked: _checked,
     ops.Reduce: _reduce,
     ops.Scan: _scan,
     ops.Order: _order,
@@ -237,7 +286,7 @@ _WRITERS: dict[type, Callable[..., Tensor]] = {
     ),
     ops.Concat: lambda at, op, *parts: at.call("cat.out", parts, op.axis),
     ops.Pad: _pad,
-    ops.Gather: lambda at, op, x, *places: at.call("index.Tensor_out", x, MaybeTensors(places)),
+    ops.Gather: _gather,
     ops.Scatter: _scatter,
     ops.MatMul: lambda at, op, a, b: _product(at, a, b),
     ops.Attention: _attention,

@@ -18,6 +18,7 @@ class Npu:
     vendor: Callable[[str, Settings], Vendor]  # given the name; it raises if it cannot work
     memory: Memory = field(default_factory=Memory)
     scales_linear_by_channel: bool = True
+    reads_flash: bool = True  # under some of its vendor's settings, at least
 
 
 _ETHOS = {
@@ -33,6 +34,13 @@ NPUS = {
             for family, (table, sizes) in _ETHOS.items()
             for macs in sizes
         ),
-        Npu("imxrt700", rules.NEUTRON, Converter, MICROCONTROLLERS["imxrt700"].memory, False),
+        Npu(
+            "imxrt700",
+            rules.NEUTRON,
+            Converter,
+            MICROCONTROLLERS["imxrt700"].memory,
+            scales_linear_by_channel=False,
+            reads_flash=False,
+        ),
     )
 }

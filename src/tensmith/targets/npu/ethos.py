@@ -19,7 +19,14 @@ from tensmith.errors import TensmithError
 from tensmith.extras import require
 from tensmith.runtime.files import mapped
 from tensmith.targets.executorch.container import padded
-from tensmith.targets.npu.vendor import Payload, Settings, last_lines, run_python, workspace
+from tensmith.targets.npu.vendor import (
+    Payload,
+    Settings,
+    last_lines,
+    run_python,
+    total_estimates,
+    workspace,
+)
 
 _OWN_CONFIG = "Arm/vela.ini"
 # A system config and a memory mode. ExecuTorch's examples build their firmware for these.
@@ -46,6 +53,9 @@ class Vela:
         self._config = _read_config(
             path, {"System_Config": self._system, "Memory_Mode": self._mode}
         )
+        self._weights_in = _memory_of_weights(self._config, self._system, self._mode)
+        self.reads_ram = self._weights_in == "SRAM"
+        self._version = importlib.metadata.version("ethos-u-vela")
         self._flags = [
             f"--accelerator-config={target}",
             f"--system-config={self._system}",
@@ -56,6 +66,7 @@ class Vela:
             "target": target,
             "output_format": "vela",
             "compile_flags": flags,
+            "vela_version": self._version,
         }
 
     def compile(self, network: bytes, scratch: int) -> Payload:
@@ -67,8 +78,8 @@ class Vela:
                 payload = self._run(network, "--optimise=Size")
         return payload
 
-    def describe(self, estimates: Mapping[str, float]) -> list[str]:
-        given = self._settings
+    def describe(self, payloads: Sequence[Payload]) -> list[str]:
+        given, estimates = self._settings, total_estimates(payloads)
         config = os.fspath(given.vela_config or _OWN_CONFIG)
         choices = (
             ("config", config, given.vela_config),
@@ -76,8 +87,10 @@ class Vela:
             ("memory mode", self._mode, given.memory_mode),
         )
         spelled = ", ".join(f"{name} {x}{' (default)' * (not own)}" for name, x, own in choices)
-        lines = [f"Vela {importlib.metadata.version('ethos-u-vela')}: {spelled}"]
+        lines = [f"Vela {self._version}: {spelled}"]
         if estimates:
+            if self.reads_ram:  # Vela counts weights there as on-chip flash.
+                estimates |= {"SRAM": estimates["SRAM"] + estimates["flash"], "flash": 0}
             names = dict.fromkeys(_MEMORIES.values())
             memories = ", ".join(
                 f"{x} {spell_bytes(int(estimates[x]))}" for x in names if estimates[x]
@@ -87,6 +100,7 @@ class Vela:
                 f"({estimates['seconds'] * 1e3:.2f} ms), {memories}; "
                 f"it leaves {estimates['left']:.0f} operators on the CPU"
             )
+            lines.append(f"The NPU reads its weights from {self._weights_in}")
         return lines
 
     def _run(self, network: bytes, *options: str) -> Payload:
@@ -94,7 +108,8 @@ class Vela:
 
         with workspace(network) as path:
             folder, config = path.parent, path.with_suffix(".ini")
-            config.write_text(self._config, "utf-8")
+            with config.open("w", encoding="utf-8") as file:  # plainly, for Vela's simple parser
+                self._config.write(file, space_around_delimiters=False)
             arguments = [*self._flags, *options, f"--config={config}", "--output-format=raw"]
             output = run_python(
                 "Vela", ["-m", "ethosu.vela", *arguments, f"--output-dir={folder}", path], folder
@@ -123,8 +138,8 @@ def _config_path(given: str | os.PathLike[str] | None) -> Path:
     return Path(given).absolute()
 
 
-def _read_config(config: Path, wanted: Mapping[str, object]) -> str:
-    """It must have these sections. It is written out plainly, for Vela's parser is a simple one."""
+def _read_config(config: Path, wanted: Mapping[str, object]) -> configparser.ConfigParser:
+    """It must have these sections."""
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"))
     parser.optionxform = str  # type: ignore[assignment,method-assign]
     try:
@@ -141,8 +156,28 @@ def _read_config(config: Path, wanted: Mapping[str, object]) -> str:
                 f"{config.name} has no {kind.replace('_', ' ').lower()} {name!r}; "
                 f"it has {', '.join(names) or 'none'}"
             )
-    parser.write(text := io.StringIO(), space_around_delimiters=False)
-    return text.getvalue()
+    return parser
+
+
+def _memory_of_weights(config: configparser.ConfigParser, system: str, mode: str) -> str:
+    """The memory mode gives their AXI port, and the system config the memory behind that."""
+    port = _setting(config, f"Memory_Mode.{mode}", "const_mem_area") or "Axi0"
+    memory = _setting(config, f"System_Config.{system}", f"{port.lower()}_port") or "Sram"
+    return memory.upper() if memory.lower() in ("sram", "dram") else "flash"
+
+
+def _setting(config: configparser.ConfigParser, section: str, key: str) -> str | None:
+    """Of a section, or of those that it inherits from."""
+    seen = set[str]()
+    while config.has_section(section):
+        if section in seen:
+            raise TensmithError(f"in Vela's config, {section} inherits from itself")
+        seen.add(section)
+        options = {name.lower(): value for name, value in config[section].items()}
+        if key in options:
+            return options[key]
+        section = options.get("inherit", "")
+    return None
 
 
 def _estimates(summary: Mapping[str, str]) -> dict[str, float]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tensmith.core.origin import Problem, refusal
+from tensmith.core.units import spell_bytes
 from tensmith.errors import TensmithError
 from tensmith.extras import require
 from tensmith.passes.coded import Scale
@@ -22,9 +23,10 @@ from tensmith.targets.npu.program import (
     check_deferred,
     deferred_program,
     finished_program,
+    networks_of,
 )
 from tensmith.targets.npu.report import Report
-from tensmith.targets.npu.vendor import Payload, Settings, Vendor
+from tensmith.targets.npu.vendor import Payload, Settings, Vendor, total_estimates
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Request:
 
     def check(self) -> Vendor | None:
         """Raises now what would be raised after long work. It gives any vendor that is needed."""
-        if self.path.suffix not in (".pte", ".tflite"):
+        if self.suffix not in (".pte", ".tflite"):
             raise TensmithError(
                 f"cannot write {str(self.path)!r}: for the NPU of {self.npu.name}, "
                 "its name must end in .pte or .tflite"
@@ -54,13 +56,21 @@ class Request:
         check_writable(self.path)
         for package in ("flatbuffers", "tflite"):
             require(package, "npu", "writing a file for an NPU")
-        if self.path.suffix == ".pte" and not self.deferred:
+        if self.suffix == ".pte" and not self.deferred:
             return self.npu.vendor(self.npu.name, self.settings)
         if self.settings != Settings():
             raise TensmithError("Vela does not run for this file, so its settings have no effect")
-        if self.path.suffix == ".tflite" and (self.deferred or self.ram):
+        if self.suffix == ".tflite" and (self.deferred or self.ram):
             raise TensmithError("a .tflite file has no plan to defer, nor one for its RAM")
         return None
+
+    @property
+    def suffix(self) -> str:
+        return self.path.suffix.lower()
+
+    @property
+    def limits(self) -> dict[str, int]:
+        return {name: int(x) for name, x in (("ram", self.ram), ("flash", self.flash)) if x}
 
     @property
     def memory(self) -> Memory:
@@ -70,12 +80,12 @@ class Request:
 def write_for_npu(model: Delegated, names: Sequence[str], request: Request) -> Report | None:
     """`names` are those of the inputs and then the outputs."""
     vendor = request.check()
-    if request.path.suffix == ".tflite":
+    if request.suffix == ".tflite":
         data = _whole_network(model, names)
         check_fit(request.npu.name, request.memory, Memory(0, len(data)), len(data), ())
         write_together({request.path: data})
         return None
-    program, peak = deferred_program(model.partition, model.ends, request.npu.name)
+    program, peak = deferred_program(model.partition, model.ends, request.npu.name, request.limits)
     return _write_program(program, request, vendor, peak, model.partition.left_on_cpu)
 
 
@@ -85,7 +95,8 @@ def finish_deferred(source: Path, request: Request) -> Report:
         raise TensmithError("a deferred .pte file can only be finished, as another .pte file")
     if not any(plan.delegates for plan in summary.plans):
         raise TensmithError(f"{str(source)!r} has no region to finish")
-    check_deferred(program, repr(str(source)), request.npu.name)
+    limits = check_deferred(program, repr(str(source)), request.npu.name) | request.limits
+    request = replace(request, ram=limits.get("ram"), flash=limits.get("flash"))
     return _write_program(program, request, vendor, [(_arena(summary), "the planned arena")], ())
 
 
@@ -123,14 +134,24 @@ def _write_program(
     left_on_cpu: Sequence[Problem],
 ) -> Report:
     summary, has = summarise(program), request.memory
-    arena, payloads, estimates = _arena(summary), list[Payload](), Counter[str]()
+    arena, networks, payloads = _arena(summary), networks_of(program), list[Payload]()
     if vendor:
-        program, payloads = finished_program(program, vendor, has.ram - arena)
-    for payload in payloads:
-        estimates.update(payload.estimates)
+        payloads = _compile_within(has.ram - arena, vendor, networks)
+        program = finished_program(program, vendor, payloads)
+        in_ram, remarks = _in_ram(vendor, payloads), vendor.describe(payloads)
+    else:
+        from tensmith.targets.npu.tflite_file import constant_bytes
+
+        constants = sum(map(constant_bytes, networks))
+        in_ram, remarks = 0 if request.npu.reads_flash else constants, [_to_finish(request)]
+        if constants and not in_ram:
+            remarks.append(
+                f"In some memory modes the NPU's weights need RAM too: {spell_bytes(constants)} "
+                "before compression. That is counted when it is finished"
+            )
+    estimates = total_estimates(payloads)
     scratch = max((x.scratch for x in payloads), default=0)
     fast_scratch = max((x.fast_scratch for x in payloads), default=0)
-    remarks = vendor.describe(estimates) if vendor else [_to_finish(request)]
     remarks += [f"{x.name} is {x.outputs[0].value!r}" for x in summary.plans[1:] if x.outputs]
     data = container.serialise(program)
     report = Report(
@@ -140,16 +161,51 @@ def _write_program(
         arena=arena,
         scratch=scratch,
         fast_scratch=fast_scratch,
+        weights_in_ram=in_ram,
         cycles=round(estimates["cycles"]) if estimates else None,
         operators=tuple(summary.plans[0].operators),
         left_on_cpu=left_on_cpu,
         remarks=tuple(remarks),
     )
-    peak = [*peak, (scratch, "scratch of the NPU"), (fast_scratch, "fast scratch of the NPU")]
+    peak = [
+        *peak,
+        (scratch, "scratch of the NPU"),
+        (fast_scratch, "fast scratch of the NPU"),
+        (in_ram, "weights of the NPU, which it cannot read from flash"),
+    ]
     weights, needed = sum(map(len, program.segments)), Memory(report.ram, report.flash)
-    check_fit(request.npu.name, has, needed, weights, peak, is_partial=not vendor)
+    advice = _ways_to_flash(request.npu) if in_ram else ""
+    check_fit(request.npu.name, has, needed, weights, peak, not vendor, advice)
     write_together({request.path: data})
     return report
+
+
+def _compile_within(ram: int, vendor: Vendor, networks: Sequence[bytes]) -> list[Payload]:
+    """Scratch may take what the payloads leave of `ram`, which is known only once they are made."""
+    allowed = ram
+    while True:
+        payloads = [vendor.compile(network, allowed) for network in networks]
+        scratch = max((x.scratch for x in payloads), default=0)
+        left = ram - _in_ram(vendor, payloads)
+        if not 0 < left < scratch <= allowed:  # It fits, or cannot.
+            return payloads
+        allowed = left
+
+
+def _in_ram(vendor: Vendor, payloads: Sequence[Payload]) -> int:
+    return sum(len(x.data) for x in payloads) if vendor.reads_ram else 0
+
+
+def _ways_to_flash(npu: Npu) -> str:
+    if npu.reads_flash:
+        return (
+            "If the board's NPU can reach flash, give the --system-config and the --memory-mode, "
+            "such as Shared_Sram, that say so"
+        )
+    return (
+        "Weights stay in flash for the modules that keep_float names, and without --delegate. "
+        "From -o model.tflite, NXP's own tools can also build code that fetches them piece by piece"
+    )
 
 
 def _arena(summary: Summary) -> int:

@@ -2,7 +2,8 @@
 
 import importlib.util
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ _MOST_ENDS = 255
 
 class Converter:
     backend = "NeutronBackend"
+    reads_ram = True  # It has no access to flash.
 
     def __init__(self, target: str, settings: Settings) -> None:
         if settings != Settings():
@@ -40,18 +42,24 @@ class Converter:
 
         with workspace(network) as path:
             script, result = Path(__file__).with_name("neutron_child.py"), path.with_stem("result")
-            output = run_python(_TOOL, [script, self._target, path, result], path.parent)
+            version = path.with_name("version.txt")
+            output = run_python(_TOOL, [script, self._target, path, result, version], path.parent)
             if not result.exists():
                 raise TensmithError(f"{_TOOL} ended without a result{last_lines(output)}")
             try:
-                return _payload(result.read_bytes(), *end_sizes(network))
+                payload = _payload(result.read_bytes(), *end_sizes(network))
             except (struct.error, AttributeError, IndexError, TypeError, ValueError):
                 raise TensmithError(
                     f"the result of {_TOOL} is not of the form that is known"
                 ) from None
+            return replace(payload, specs={"sdk_version": version.read_text("utf-8")})
 
-    def describe(self, estimates: Mapping[str, float]) -> list[str]:
-        return []
+    def describe(self, payloads: Sequence[Payload]) -> list[str]:
+        return [
+            f"eIQ Neutron SDK {payload.specs['sdk_version']}: the firmware's driver must be of the "
+            "same version, or it rejects the microcode"
+            for payload in payloads[:1]
+        ]
 
 
 def _payload(converted: bytes, input_sizes: list[int], output_sizes: list[int]) -> Payload:

@@ -3,6 +3,7 @@
 In between, each delegate's payload is its TFLite file. That is what a deferred `.pte` file holds.
 """
 
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -20,20 +21,23 @@ from tensmith.targets.executorch.container import (
     spec_tables,
     specs_of,
 )
-from tensmith.targets.executorch.plan import PlanBuilder, Tensor
-from tensmith.targets.executorch.portable import NotPortable, write_coding, write_node
+from tensmith.targets.executorch.flat import Table
+from tensmith.targets.executorch.plan import PlanBuilder, Storage, Tensor
+from tensmith.targets.executorch.portable import NotPortable, write_coding, write_guard, write_node
 from tensmith.targets.npu.network import Network
 from tensmith.targets.npu.partition import Partition
 from tensmith.targets.npu.stitching import stitch
 from tensmith.targets.npu.vendor import Payload, Vendor
 
 DEFERRED = "TfliteBackend"
+_LIMITS = ("ram", "flash")  # specs of a deferred region, if the user gave them
+_BOUNDED = [ops.Elementwise(name) for name in ("sin", "cos", "atan", "tanh", "erf")]
 
 
 def deferred_program(
-    partition: Partition, ends: Mapping[int, Scale], target: str
+    partition: Partition, ends: Mapping[int, Scale], target: str, limits: Mapping[str, int]
 ) -> tuple[Program, list[tuple[int, str]]]:
-    """It also tells what fills the arena."""
+    """It also tells what fills the arena. The `limits` are kept for when it is finished."""
     graph, inputs = partition.graph, []
     for position, node in enumerate(graph.inputs):
         dtype = INT8 if position in ends else node.dtype
@@ -41,7 +45,7 @@ def deferred_program(
         if dtype.name not in SCALAR_TYPES:
             raise TensmithError(f"ExecuTorch cannot take the input {node.op.name!r}, of {dtype}")
         inputs.append(Tensor.new(dtype, node.shape, f"{dtype} input {node.op.name!r}"))
-    writer = _Writer(PlanBuilder(inputs), target)
+    writer = _Writer(PlanBuilder(inputs), {"target": target} | {x: str(limits[x]) for x in limits})
     outputs = stitch(partition, writer, inputs, ends)
     if writer.problems:
         headline = "neither the NPU nor ExecuTorch's portable kernels can compute {count}"
@@ -54,8 +58,10 @@ def deferred_program(
     return writer.plan.finish(outputs, numbers), list(writer.plan.at_peak())
 
 
-def check_deferred(program: Program, name: str, target: str) -> None:
-    for delegate in (x for plan in program.root["plans"] for x in plan["delegates"]):
+def check_deferred(program: Program, name: str, target: str) -> dict[str, int]:
+    """It gives the limits that the program was deferred with."""
+    limits: dict[str, int] = {}
+    for delegate in _delegates(program):
         specs = specs_of(delegate)
         if (delegate["id"], delegate["payload"]["location"]) != (DEFERRED, IN_SEGMENT):
             raise TensmithError(f"{name} is not deferred: it has a delegate {delegate['id']!r}")
@@ -63,42 +69,63 @@ def check_deferred(program: Program, name: str, target: str) -> None:
             raise TensmithError(
                 f"{name} follows the rules of {specs.get('target')!r}, not {target}"
             )
-        if specs != _specs(program.payload(delegate), target):
+        for limit in _LIMITS:
+            if re.fullmatch("[0-9]{1,30}", specs.get(limit, "")):
+                limits[limit] = int(specs.pop(limit))
+        if specs != {"target": target, "crc32": _checksum(program.payload(delegate))}:
             raise TensmithError(f"{name} is damaged: a region does not match its checksum")
+    return limits
 
 
-def finished_program(
-    program: Program, vendor: Vendor, scratch: int
-) -> tuple[Program, list[Payload]]:
-    segments, payloads, plans = list(program.segments), [], []
-    final = {"id": vendor.backend, "specs": spec_tables(vendor.specs)}
-    for plan in program.root["plans"]:
-        for delegate in plan["delegates"]:
-            payloads.append(vendor.compile(bytes(program.payload(delegate)), scratch))
-            segments[delegate["payload"]["index"]] = payloads[-1].data
-        plans.append(plan | {"delegates": [delegate | final for delegate in plan["delegates"]]})
-    return Program(program.root | {"plans": plans}, segments), payloads
+def networks_of(program: Program) -> list[bytes]:
+    """The TFLite file of each deferred region."""
+    return [bytes(program.payload(delegate)) for delegate in _delegates(program)]
 
 
-def _specs(network: bytes | memoryview, target: str) -> dict[str, str]:
-    return {"target": target, "crc32": f"{zlib.crc32(network):08x}"}
+def finished_program(program: Program, vendor: Vendor, payloads: Sequence[Payload]) -> Program:
+    """With a payload in the place of each of `networks_of(program)`."""
+    segments, remaining = list(program.segments), iter(payloads)
+
+    def finished(delegate: Table) -> Table:
+        payload = next(remaining)
+        segments[delegate["payload"]["index"]] = payload.data
+        specs = spec_tables({**vendor.specs, **payload.specs})
+        return delegate | {"id": vendor.backend, "specs": specs}
+
+    plans = [x | {"delegates": list(map(finished, x["delegates"]))} for x in program.root["plans"]]
+    return Program(program.root | {"plans": plans}, segments)
+
+
+def _delegates(program: Program) -> list[Table]:
+    return [delegate for plan in program.root["plans"] for delegate in plan["delegates"]]
+
+
+def _checksum(network: bytes | memoryview) -> str:
+    return f"{zlib.crc32(network):08x}"
 
 
 class _Writer:
-    def __init__(self, plan: PlanBuilder, target: str) -> None:
-        self.plan, self._target = plan, target
+    def __init__(self, plan: PlanBuilder, specs: Mapping[str, str]) -> None:
+        self.plan, self._specs = plan, specs
         self.problems: list[Problem] = []
+        self._unsafe: set[Storage] = set()  # of results on the CPU that may be huge, or NaN
 
     def compute(self, node: Node, operands: Sequence[Tensor]) -> Tensor:
         try:
-            return write_node(self.plan, node, operands)
+            result = write_node(self.plan, node, operands)
         except NotPortable as reason:
             self.problems += [Problem(origin, str(reason)) for origin in node.origins[-1:]]
             return Tensor.new(
                 node.dtype if node.dtype.name in SCALAR_TYPES else INT8, node.shape, ""
             )
+        is_tame = isinstance(node.op, ops.View) or node.op in _BOUNDED
+        if not is_tame or any(x.storage in self._unsafe for x in operands):
+            self._unsafe.add(result.storage)
+        return result
 
     def convert(self, node: Node, x: Tensor, scale: Scale) -> Tensor:
+        if x.storage in self._unsafe:
+            x = write_guard(self.plan, node, x, *scale)
         return write_coding(self.plan, x, *scale, _label(node))
 
     def delegate(self, network: Network, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -110,7 +137,7 @@ class _Writer:
         tensors |= {x: Tensor.new(INT8, x.shape, f"int8 {_label(x)}") for x in distinct}
         needed = replace(network, outputs=distinct).pruned()
         data, arguments = serialise(needed), [tensors[x] for x in (*needed.inputs, *distinct)]
-        self.plan.delegate(DEFERRED, data, _specs(data, self._target), arguments)
+        self.plan.delegate(DEFERRED, data, {**self._specs, "crc32": _checksum(data)}, arguments)
         return [tensors[twins.get(x, x)].reshaped(*x.shape) for x in network.outputs]
 
 

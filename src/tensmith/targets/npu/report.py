@@ -17,6 +17,7 @@ class Report:
     arena: int  # the memory that the program plans
     scratch: int  # for the temporary allocator
     fast_scratch: int
+    weights_in_ram: int  # the regions' weights and commands, where the NPU reads them from RAM
     cycles: int | None  # as the vendor's compiler estimates them
     operators: tuple[str, ...]
     left_on_cpu: Sequence[Problem]
@@ -24,7 +25,7 @@ class Report:
 
     @property
     def ram(self) -> int:
-        return self.arena + self.scratch + self.fast_scratch
+        return self.arena + self.scratch + self.fast_scratch + self.weights_in_ram
 
     def __str__(self) -> str:
         return "\n".join(self._lines())
@@ -40,6 +41,7 @@ class Report:
             "planned arena": self.arena,
             "NPU scratch from the temporary allocator": self.scratch,
             "fast scratch": self.fast_scratch,
+            "the NPU's weights": self.weights_in_ram,
         }
         sizes = ", ".join(f"{name} {count:,} bytes" for name, count in parts.items() if count)
         yield f"Flash {spell_bytes(self.flash)}, and RAM {spell_bytes(self.ram)}: {sizes}"

@@ -45,7 +45,10 @@ class _Host:
 
     def compute(self, node: Node, operands: Sequence[Node]) -> Node:
         self.g.origins = node.origins
-        return self.g.add(node.op, *operands)
+        result = self.g.add(node.op, *operands)
+        if isinstance(node.op, ops.Checked):  # An assertion has no reader.
+            self.g.keep(result)
+        return result
 
     def convert(self, node: Node, x: Node, scale: Scale) -> Node:
         g, step, is_codes = self.g, np.float32(scale[0]), x.dtype == INT8

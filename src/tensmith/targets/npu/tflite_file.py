@@ -143,6 +143,12 @@ def end_sizes(data: bytes) -> tuple[list[int], list[int]]:
     return inputs, outputs
 
 
+def constant_bytes(data: bytes) -> int:
+    """Those of the weights, the biases and the other constant tensors."""
+    model = tflite.Model.GetRootAs(data)
+    return sum(model.Buffers(n).DataLength() for n in range(model.BuffersLength()))
+
+
 def _table(b: Any, table: str, /, **fields: Any) -> int:
     """By the schema's own functions. A list has the offsets of tables, and None is left out."""
 

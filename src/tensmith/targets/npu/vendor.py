@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -31,17 +32,26 @@ class Payload:
     scratch: int  # the bytes that the back end takes from the runtime's temporary allocator
     fast_scratch: int = 0  # those that the firmware sets aside for it
     estimates: Mapping[str, float] = field(default_factory=dict)  # which add up over regions
+    specs: Mapping[str, str] = field(default_factory=dict)  # recorded beside the vendor's own
 
 
 class Vendor(Protocol):
     backend: str  # ExecuTorch's id for it
     specs: Mapping[str, str]
+    reads_ram: bool  # whether the NPU needs its payloads, weights and all, in SRAM
 
     def compile(self, network: bytes, scratch: int) -> Payload:
         """Of a TFLite file. It may give up speed to stay within `scratch` bytes."""
 
-    def describe(self, estimates: Mapping[str, float]) -> list[str]:
+    def describe(self, payloads: Sequence[Payload]) -> list[str]:
         """Lines for the report."""
+
+
+def total_estimates(payloads: Sequence[Payload]) -> dict[str, float]:
+    totals = Counter[str]()
+    for payload in payloads:
+        totals.update(payload.estimates)
+    return dict(totals)
 
 
 @contextmanager
