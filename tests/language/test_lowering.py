@@ -127,6 +127,34 @@ def test_the_names_around_a_kernel_go_with_it(define, in_triton):
     assert without_gpu.compile_for(*in_triton[0], "hip:gfx942").metadata.num_warps == 2
 
 
+def test_a_kernel_keeps_subnormals_in_triton(define, in_triton, monkeypatch):
+    kernel = define("""
+        @tensmith.jit
+        def kernel(x):
+            v = tl.load(x)
+            tl.store(x, tl.floor(v) + tl.ceil(v) + tl.log(v) + tl.exp(v) + tl.sqrt(v) + tl.rsqrt(v))
+    """)["kernel"]
+    kernel[1,](torch.ones(1))
+    ptx = without_gpu.compile_for(*in_triton[0], "cuda:90").asm["ptx"]
+    assert "cvt.rmi.f32.f32" in ptx and ".ftz" not in ptx
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    kernel[1,](torch.ones(1), num_warps=2)
+    assert in_triton[1][2] == {"num_warps": 2}
+
+
+@pytest.mark.parametrize("target", ["cuda:90", "hip:gfx942"])
+def test_an_assertion_goes_to_triton(target, define, in_triton):
+    define("""
+        @tensmith.jit
+        def kernel(x):
+            n = tl.load(x)
+            tl.device_assert(n > 0, "not positive")
+            tl.store(x, n * n)
+    """)["kernel"][1,](torch.ones(1, dtype=torch.int32))
+    text = without_gpu.compile_for(*in_triton[0], target).asm["ttir"]
+    assert text.count("tt.assert") == 1 and "not positive" in text
+
+
 def test_what_triton_refuses_is_reported_at_its_place(define):
     names = define("""
         if True:

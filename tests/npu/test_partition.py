@@ -1,7 +1,9 @@
 """What goes to the NPU, in how many regions, and why the rest does not."""
 
 import inspect
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,6 +13,12 @@ from torch import nn
 
 import tensmith
 from tensmith import TensmithError
+from tensmith.core.dtypes import BOOL, INT64
+from tensmith.core.origin import Origin
+from tensmith.graph import ops
+from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.interpreter import interpret
+from tensmith.passes.unroll import unroll
 from tensmith.targets.npu.partition import Region
 
 
@@ -214,6 +222,22 @@ def test_a_recurrent_layer_is_unrolled(is_bidirectional):
     model = nn.LSTM(4, 8, batch_first=True, bidirectional=is_bidirectional).eval()
     fast, (x,) = delegated(model, noise(2, 5, 4), samples=40), noise(2, 5, 4)()
     assert not fast.left_on_cpu and relative(fast(x)[0], model(x)[0]) < 0.05
+
+
+def test_an_unrolled_loop_keeps_its_assertions():
+    body, g = GraphBuilder(), GraphBuilder()
+    body.origins = g.origins = (Origin("loop"),)
+    _, n = (body.input(name, INT64, ()) for name in ("turn", "n"))
+    body.insist(body.apply("less", n, body.literal(5, INT64)), "too large")
+    step = body.finish([body.apply("add", n, body.literal(1, INT64))])
+    go = body.literal(True, BOOL)
+    step = replace(step, nodes=(*step.nodes, go), outputs=(go, *step.outputs))
+    loop = ops.Loop((step,), 1, 3)
+    graph = unroll(g.finish(g.results(loop, g.literal(True, BOOL), g.input("n", INT64, ()))))
+    assert not any(isinstance(node.op, ops.Loop) for node in graph.nodes)
+    assert interpret(graph, [np.array(2)]) == [5]
+    with pytest.raises(TensmithError, match="too large"):
+        interpret(graph, [np.array(3)])
 
 
 class Counter(nn.Module):

@@ -56,6 +56,7 @@ class Variant:
         self.program = self.translation.program
         self._executables: dict[frozenset[int], Executable] = {}
         self._in_triton: Any = None
+        self._asserts = self.program.asserts
 
     def run(
         self, grid: Sequence[int], arrays: Sequence[Any], numbers: Sequence[int]
@@ -70,7 +71,7 @@ class Variant:
     def in_triton(self, arrays: Sequence[Any], numbers: Sequence[int]) -> Iterator[TritonLaunch]:
         """What Triton refuses meanwhile is reported at the user's line."""
         require("triton", "gpu", "a kernel for a GPU")
-        from tensmith.language.to_triton import Counterparts
+        from tensmith.language.to_triton import Counterparts, launch_options
 
         self._in_triton = counterparts = self._in_triton or Counterparts()
         args, given = [], iter(numbers)
@@ -81,8 +82,9 @@ class Variant:
                 args.append(1 if kind.dtype is None else decoded(next(given), kind.dtype).item())
             else:
                 args.append(counterparts.of(kind.value))
+        options = launch_options(self._settings, self._asserts)
         with counterparts.explaining():
-            yield counterparts.function(self._source), args, dict(self._settings)
+            yield counterparts.function(self._source), args, options
 
     def _run_on_cpu(
         self, grid: Sequence[int], arrays: Sequence[Any], numbers: Sequence[int]

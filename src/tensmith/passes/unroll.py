@@ -44,10 +44,13 @@ def unroll(graph: Graph) -> Graph:
 
 def _inline(g: GraphBuilder, body: Graph, arguments: Sequence[Node]) -> list[Node]:
     values = dict(zip(body.inputs, arguments, strict=True))
+    outer = g.after
     for node in body.nodes:
+        g.follow(values[x] for x in node.after)  # An assertion lives by such an edge alone.
         operands = [values[x] for x in node.operands]
         if isinstance(node.op, ops.Gather) and operands[1:] == [arguments[0]]:  # this turn's row
             values[node] = g.reshape(g.slice(operands[0], 0, arguments[0].op.value, 1), node.shape)  # type: ignore[attr-defined]
         elif node not in values:
             values[node] = g.add(node.op, *operands)
+        g.after = outer
     return [values[x] for x in body.outputs]
