@@ -155,6 +155,28 @@ def test_portable_kernels_agree_with_eager(name, tmp_path):
     torch.testing.assert_close(run_program(path, x), tree_leaves(model(x)))
 
 
+def test_portable_kernels_are_exact_at_the_edges(tmp_path):
+    class Model(nn.Module):
+        def forward(self, n, d, x):
+            n, pairs = n[:, None], n[:, None] + d
+            quotients = n // d, n % d, n.div(d, rounding_mode="trunc"), n.fmod(d)
+            sums = pairs.sum(1), pairs.int().sum(0, dtype=torch.int32), pairs.double().sum(1)
+            return *quotients, *sums, 1 / x.abs(), x[:, None].atan2(x)
+
+    class Holder(nn.Sequential):
+        def forward(self, *inputs):
+            return self[0](*inputs)
+
+    model, x = Model(), torch.tensor([0.0, -0.0, 1.0, -1.0])
+    n = torch.tensor([0, 1, -1, 6, -7, 2**24 + 1, 2**53 + 1, -(2**53) - 1, 2**59 + 3])
+    inputs = n, torch.tensor([1, -1, 2, -3, 2**55 + 1]), x
+    fast = delegated(Holder(model), lambda: inputs, samples=1, keep_float=["0"])
+    results = run_program(deferred(fast, tmp_path)[0], *inputs)
+    for got, expected in zip(results, model(*inputs), strict=True):
+        slack = 4 * torch.finfo(got.dtype).eps if got.is_floating_point() else 0
+        torch.testing.assert_close(got, expected, rtol=slack, atol=0)
+
+
 def test_what_fails_in_eager_fails_on_the_board(tmp_path):
     table = torch.randn(5, 2)
 

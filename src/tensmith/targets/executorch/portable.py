@@ -123,7 +123,24 @@ def _elementwise(at: _Site, op: ops.Elementwise, *operands: Tensor) -> Tensor:
         zero, one = (constant(np.array(n, x.dtype)) for n in (0, 1))
         inverse = at.apply("divide", one, x, dtype=x.dtype)
         return at.apply("or", at.apply("less", x, zero), at.apply("less", inverse, zero))
+    if op.function == "abs" and at.node.dtype in FLOATS:  # The kernel leaves -0 as it is.
+        return at.apply("add", at.apply("abs", *operands), constant(np.array(0, at.node.dtype)))
+    if op.function in ("quotient", "remainder") and at.node.dtype == INT64:
+        quotient = _long_quotient(at, *operands)
+        return quotient if op.function == "quotient" else _rest(at, *operands, quotient)
     return at.apply(op.function, *operands)
+
+
+def _long_quotient(at: _Site, a: Tensor, b: Tensor) -> Tensor:
+    """Towards zero. Only this kernel is exact: the others divide in float64."""
+    floor, zero = at.call("floor_divide.out", a, b), constant(np.array(0, INT64))
+    is_inexact = at.apply("not_equal", _rest(at, a, b, floor), zero, dtype=BOOL)
+    is_low = at.apply("and", is_inexact, at.apply("less", floor, zero, dtype=BOOL), dtype=BOOL)
+    return at.apply("add", floor, at.call("_to_copy.out", is_low, False, None))
+
+
+def _rest(at: _Site, a: Tensor, b: Tensor, quotient: Tensor) -> Tensor:
+    return at.apply("subtract", a, at.apply("multiply", quotient, b))
 
 
 def _checked(at: _Site, op: ops.Checked, x: Tensor, holds: Tensor) -> Tensor:
@@ -158,7 +175,11 @@ def _gather(at: _Site, op: ops.Gather, table: Tensor, *places: Tensor) -> Tensor
 
 def _reduce(at: _Site, op: ops.Reduce, x: Tensor) -> Tensor:
     if op.function == "add":
-        return at.call("sum.IntList_out", x, op.axes, True, SCALAR_TYPES[x.dtype.name])
+        # Along a single axis, the optimised kernel sums in float32 whatever the type.
+        unit = [1] * (x.dtype != FLOAT32)
+        axes, out = [*op.axes, *[len(x.shape)] * len(unit)], at.new([*at.shape, *unit])
+        arguments = x.reshaped(*x.shape, *unit), axes, True, SCALAR_TYPES[x.dtype.name]
+        return at.call("sum.IntList_out", *arguments, out=out).reshaped(*at.shape)
     if op.function != "multiply":
         return at.call(f"a{op.function[:3]}.out", x, op.axes, True)
     for axis in op.axes:
