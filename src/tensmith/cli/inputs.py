@@ -1,7 +1,8 @@
 """Arrays for a compiled model's inputs: from files, or made up."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,13 +11,15 @@ from tensmith.core.dtypes import EXOTIC, FLOATS, NARROW_FLOATS, unsigned
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.runtime.manifest import Manifest, TensorSpec
-from tensmith.runtime.signature import dtype_of
+from tensmith.runtime.signature import dtype_of, fill_defaults
 
 _TIMED_SIZE = 64  # of a dynamic size, or as near as its range allows
 
 
 def read_inputs(texts: Sequence[str], manifest: Manifest) -> list[np.ndarray]:
-    inputs = _bind(texts, [spec.name for spec in manifest.inputs])
+    names = [spec.name for spec in manifest.inputs]
+    inputs = _bind(texts, names, optional={names[number] for number in manifest.defaults})
+    fill_defaults(manifest.inputs, manifest.defaults, inputs)
     for number, spec in enumerate(manifest.inputs):
         if spec.dtype in EXOTIC and inputs[number].dtype == unsigned(EXOTIC[spec.dtype]):
             inputs[number] = inputs[number].view(EXOTIC[spec.dtype])
@@ -44,7 +47,7 @@ def _made_up(spec: TensorSpec, sizes: dict[str, int]) -> np.ndarray:
     return np.zeros(shape, dtype)
 
 
-def _bind(texts: Sequence[str], names: Sequence[str]) -> list[np.ndarray]:
+def _bind(texts: Sequence[str], names: Sequence[str], optional: Collection[str]) -> list[Any]:
     """An array for each input. Those without a name go, in order, to the inputs that are left."""
     takes = f"the model takes {counted(len(names), 'input')} ({', '.join(names)})"
     named: dict[str, np.ndarray] = {}
@@ -62,10 +65,10 @@ def _bind(texts: Sequence[str], names: Sequence[str]) -> list[np.ndarray]:
     left = [name for name in names if name not in named]
     if len(unnamed) > len(left):
         raise TensmithError(f"{takes}, but got {len(named) + len(unnamed)}")
-    if missing := left[len(unnamed) :]:
+    if missing := [name for name in left[len(unnamed) :] if name not in optional]:
         raise TensmithError(f"{takes}, but got nothing for {', '.join(missing)}")
-    named.update(zip(left, unnamed, strict=True))
-    return [named[name] for name in names]
+    named.update(zip(left, unnamed, strict=False))
+    return [named.get(name) for name in names]
 
 
 def _arrays_in(text: str) -> Iterator[tuple[str | None, np.ndarray]]:

@@ -1,5 +1,6 @@
 """Everything about a compiled model except its code and its weights."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Literal
 
@@ -33,7 +34,15 @@ class Tree:
     kind: Literal["tensor", "constant", "tuple", "list", "dict"]
     children: tuple["Tree", ...] = ()
     keys: tuple[str | int, ...] = ()  # of a dict, one for each child
-    value: bool | int | float | str | None = None  # of a constant
+    # Of a constant. A tensor argument that has one is optional: if a call leaves it out, it is
+    # filled with this value, in the shape of the first input.
+    value: bool | int | float | str | None = None
+
+    def tensors(self) -> Iterator["Tree"]:
+        if self.kind == "tensor":
+            yield self
+        for child in self.children:
+            yield from child.tensors()
 
 
 @dataclass(frozen=True)
@@ -95,6 +104,22 @@ class Manifest:
 
     def following(self, plan: Plan | None) -> "Manifest":
         return self if plan is None else replace(self, **vars(plan))
+
+    @property
+    def defaults(self) -> dict[int, object]:
+        """What fills each optional input, by its position among the inputs."""
+        tensors = enumerate(self.arguments.tensors())
+        return {number: tree.value for number, tree in tensors if tree.value is not None}
+
+    def with_defaults(self, defaults: Mapping[str, int]) -> "Manifest":
+        """With the tensor arguments of these names made optional."""
+        children = tuple(
+            replace(child, value=defaults[key]) if key in defaults else child
+            for key, child in zip(
+                map(str, self.arguments.keys), self.arguments.children, strict=True
+            )
+        )
+        return replace(self, arguments=replace(self.arguments, children=children))
 
     @property
     def native_inputs(self) -> tuple[TensorSpec, ...]:

@@ -15,6 +15,7 @@ from tensmith.runtime.artifact import map_artifact, parse_artifact
 from tensmith.runtime.instance import Instance
 from tensmith.runtime.manifest import Step, Tree
 from tensmith.runtime.memory import aligned_copy
+from tensmith.runtime.signature import fill_defaults
 
 
 class LoadedModel:
@@ -26,8 +27,9 @@ class LoadedModel:
         arguments = instance.manifest.arguments
         self._parameters = dict(zip(map(str, arguments.keys), arguments.children, strict=True))
         self._results = instance.manifest.results
+        self._defaults = instance.manifest.defaults
         flat = all(child.kind == "tensor" for child in arguments.children)
-        self._flat_count = len(arguments.children) if flat else None
+        self._flat_count = len(arguments.children) if flat and not self._defaults else None
 
     @property
     def plan(self) -> tuple[Step, ...]:
@@ -72,8 +74,11 @@ class LoadedModel:
         for name, tree in parameters.items():
             if name in given:
                 _flatten(tree, given[name], name, arrays)
+            elif tree.kind == "tensor" and tree.value is not None:
+                arrays.append(None)
             elif _has_tensors(tree):
                 raise self._mistake(f"argument {name!r} is missing")
+        fill_defaults(self._instance.manifest.inputs, self._defaults, arrays)
         return arrays
 
     def _mistake(self, problem: str) -> TensmithError:

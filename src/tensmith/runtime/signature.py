@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -43,6 +44,16 @@ def as_input(value: object, spec: TensorSpec) -> np.ndarray:
     if array.dtype not in (dtype, dtype.newbyteorder()):
         raise TensmithError(f"input {spec.name!r}: expected dtype {spec.dtype}, got {array.dtype}")
     return np.require(array, dtype, ("C_CONTIGUOUS", "ALIGNED"))
+
+
+def fill_defaults(
+    specs: Sequence[TensorSpec], defaults: Mapping[int, object], inputs: list[Any]
+) -> None:
+    """Puts an array in place of each optional input that is None."""
+    for number, value in defaults.items():
+        if inputs[number] is None:
+            shape = as_input(inputs[0], specs[0]).shape
+            inputs[number] = np.full(shape, value, dtype_of(specs[number]))
 
 
 def bind_sizes(manifest: Manifest, shapes: Sequence[Shape]) -> list[int]:

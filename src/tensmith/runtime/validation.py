@@ -19,6 +19,10 @@ def check_manifest(manifest: Manifest) -> None:
     specs = len(manifest.inputs), len(manifest.outputs)
     if manifest.arguments.kind != "dict" or tensors != specs:
         raise Malformed("its arguments and results do not match its inputs and outputs")
+    for number, value in manifest.defaults.items():
+        is_like_first = number > 0 and manifest.inputs[number].shape == manifest.inputs[0].shape
+        if not is_like_first or value not in (0, 1):  # Every dtype holds those.
+            raise Malformed("its manifest has an invalid optional input")
     updated = set(manifest.updates) & set(range(len(manifest.native_inputs)))
     if len(updated) != len(manifest.updates) or any(
         isinstance(extent, str) for spec in manifest.state for extent in spec.shape

@@ -14,7 +14,7 @@ from tensmith.cli.terminal import say, show_table
 from tensmith.core.origin import enclosing
 from tensmith.core.units import counted, spell_bytes
 from tensmith.runtime.artifact import Artifact, read_artifact
-from tensmith.runtime.manifest import Step
+from tensmith.runtime.manifest import Manifest, Step
 from tensmith.runtime.signature import fixed_bytes
 from tensmith.runtime.threads import resolve_threads
 
@@ -59,6 +59,8 @@ def _as_json(artifact: Artifact, sizes: dict[str, int], threads: int) -> dict[st
     return {
         "inputs": [asdict(spec) for spec in manifest.inputs],
         "outputs": [asdict(spec) for spec in manifest.outputs],
+        "optional": _optional_inputs(manifest),
+        "sizes": [asdict(size) for size in manifest.sizes],
         "targets": [
             {"isa": code.isa, "architecture": code.architecture, "system": code.system}
             for code in artifact.code
@@ -98,11 +100,19 @@ def _show(artifact: Artifact, sizes: dict[str, int], threads: int) -> None:
     size = {name: spell_bytes(count) for name, count in sizes.items()}
     flops = sum(step.flops for step in manifest.steps)
     targets = (f"{code.isa} ({code.architecture} {code.system})" for code in artifact.code)
+    if manifest.sizes:
+        say(f"Sizes        {', '.join(f'{x.name} {x.low}..{x.high}' for x in manifest.sizes)}")
+    if optional := _optional_inputs(manifest):
+        say(f"Optional     {', '.join(optional)}")
     say(f"Built for    {', '.join(targets)}")
     say(f"Work         {flops / 1e6:,.1f} MFLOP in {counted(len(manifest.steps), 'step')}")
     say(f"File         {size['file']}: weights {size['weights']}, code {size['code']}")
     parts = (f"{name} {size[name]}" for name in _IN_MEMORY if name != "state" or manifest.state)
     say(f"Peak memory  {size['peak_memory']} on {counted(threads, 'thread')}: {', '.join(parts)}")
+
+
+def _optional_inputs(manifest: Manifest) -> list[str]:
+    return [manifest.inputs[number].name for number in manifest.defaults]
 
 
 def _step_row(step: Step) -> Sequence[str]:
