@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.format import MAGIC_PREFIX, write_array
 
 from tensmith.core.dtypes import EXOTIC, unsigned
+from tensmith.core.lfs import refuse_lfs_pointer
 from tensmith.errors import TensmithError
 from tensmith.runtime.files import replacing
 
@@ -17,6 +18,7 @@ def read_arrays(path: Path, mapped: bool = False) -> np.ndarray | dict[str, np.n
 
     A `mapped` array is read from its `.npy` file only as it is used.
     """
+    refuse_lfs_pointer(path)
     problem = f"cannot read {str(path)!r}"
     try:
         if path.exists() and not path.is_file():  # Opening a pipe could wait for ever.
@@ -55,7 +57,7 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     }
     try:
         with replacing(path) as file:
-            if path.suffix == ".npy":
+            if path.suffix.lower() == ".npy":
                 (array,) = arrays.values()
                 write_array(file, array, allow_pickle=False)
                 return

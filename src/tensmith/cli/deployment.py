@@ -49,7 +49,7 @@ def read_deployment(arguments: argparse.Namespace) -> Deployment:
 
     if arguments.target == GPU:
         raise TensmithError(GPU_HAS_NO_FILE)
-    is_tflite = arguments.output is not None and arguments.output.suffix == ".tflite"
+    is_tflite = arguments.output is not None and arguments.output.suffix.lower() == ".tflite"
     delegate = arguments.delegate or is_tflite
     for name in ("require_full_delegation", "deferred", *_VELA_OPTIONS):
         if getattr(arguments, name) and not delegate:
@@ -79,14 +79,14 @@ def choose_outputs(arguments: argparse.Namespace, name: str) -> list[Path]:
 
     target, _ = choose_target(arguments.target, delegate=False)
     output: Path = arguments.output or Path(name + (".c" if target.part else ".tsm"))
-    if output.suffix == ".pte":
+    if output.suffix.lower() == ".pte":
         raise TensmithError("a .pte file is for an NPU: give its --target, and --delegate")
     check_destination(output, *([".c"] if target.part else [".tsm", ".so", ".c"]))
     if not target.part and (arguments.ram or arguments.flash):
         raise TensmithError("--ram and --flash need a microcontroller, as in --target cortex-m33")
     if target.name != "native":
         compiler_for(target)
-    if output.suffix != ".tsm":
+    if output.suffix.lower() != ".tsm":
         return paths_for(output, target, arguments.test_vector)
     if arguments.io or arguments.test_vector:
         raise TensmithError("--io and --test-vector are for C programs: write a .c or a .so file")

@@ -8,7 +8,7 @@ from tensmith.runtime.files import check_writable
 
 def check_destination(path: Path, *suffixes: str) -> None:
     """The suffix is required so that a slip cannot overwrite a model or its source."""
-    if path.suffix not in suffixes:
+    if path.suffix.lower() not in suffixes:
         raise TensmithError(
             f"cannot write {str(path)!r}: its name must end in {' or '.join(suffixes)}"
         )

@@ -16,7 +16,7 @@ _SHOWN_INSTRUCTIONS = 40
 
 def is_program(path: str) -> bool:
     try:
-        return Path(path).suffix == ".pte" or container.is_program(mapped(path))
+        return Path(path).suffix.lower() == ".pte" or container.is_program(mapped(path))
     except (OSError, ValueError):
         return False
 

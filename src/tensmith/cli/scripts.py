@@ -9,6 +9,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
+from tensmith.core.lfs import refuse_lfs_pointer
 from tensmith.errors import TensmithError
 from tensmith.extras import require
 
@@ -18,6 +19,8 @@ def check_script(name: str) -> None:
         require("pytest", "dev", "profiling tests")
     elif not Path(name).is_file():
         raise TensmithError(f"there is no script {name!r}")
+    else:
+        refuse_lfs_pointer(Path(name))
 
 
 def run_script(words: Sequence[str]) -> str | int | None:

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import warnings
+import zipfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -38,7 +39,7 @@ def main(arguments: argparse.Namespace) -> None:
         raise TensmithError("name what to profile: SCRIPT.py, pytest or FILE.tsm")
     if arguments.gpu and arguments.instrument != "print-mem-spaces":
         raise TensmithError("--target is for --instrument=print-mem-spaces")
-    if Path(words[0]).suffix == ".tsm":
+    if Path(words[0]).suffix.lower() == ".tsm" or _holds_model(Path(words[0])):
         if arguments.instrument:
             raise TensmithError("--instrument works as kernels are built: give it a script")
         inputs = arguments.parse_options(words[1:], arguments)
@@ -47,6 +48,11 @@ def main(arguments: argparse.Namespace) -> None:
     if arguments.calls or arguments.threads:
         raise TensmithError("--calls and --threads are for a .tsm file; a script sets its own")
     _profile_script(words, arguments)
+
+
+def _holds_model(path: Path) -> bool:
+    """A model may be saved under any name. No script is a zip, for Python source has no NUL."""
+    return path.is_file() and zipfile.is_zipfile(path)
 
 
 def _profile_script(words: Sequence[str], arguments: argparse.Namespace) -> None:

@@ -19,7 +19,7 @@ def main(arguments: argparse.Namespace) -> None:
     check_destination(output, ".npy", ".npz")
     artifact = read_artifact(arguments.artifact)
     names = [spec.name for spec in artifact.manifest.outputs]
-    if output.suffix == ".npy" and len(names) != 1:
+    if output.suffix.lower() == ".npy" and len(names) != 1:
         raise TensmithError(
             f"the model has {counted(len(names), 'output')} ({', '.join(names)}), "
             "but an .npy file holds one: write an .npz file"

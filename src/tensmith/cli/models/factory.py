@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 
+import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
@@ -47,10 +48,23 @@ def from_factory(source: ModelSource, shapes: Sequence[InputShape]) -> Subject:
             f"{name} must return a model, or a model and its example inputs, "
             f"but returned {type(model).__name__}"
         )
+    _refuse_torchscript(model, name)
     if isinstance(model, nn.Module):
         with blaming(f"cannot put the model of {name} in evaluation mode"):
             model.eval()
     return Subject(model, inputs or inputs_for(model, shapes))
+
+
+def _refuse_torchscript(model: object, name: str) -> None:
+    parts = model.named_modules() if isinstance(model, nn.Module) else [("", model)]
+    for path, part in parts:
+        if isinstance(part, torch.jit.ScriptModule | torch.jit.ScriptFunction | torch.ScriptMethod):
+            what = f"a model whose module {path} is TorchScript" if path else "TorchScript"
+            raise TensmithError(
+                f"{name} returned {what}, which torch.export cannot trace.\n"
+                "Use the Python model, without torch.jit.script, trace or load. "
+                "It can take its weights from the TorchScript's state_dict()."
+            )
 
 
 def _run_file(location: str) -> ModuleType:
