@@ -131,8 +131,11 @@ def _like(value: Any, example: Tensor, name: str) -> Tensor:
             f"but the model takes one like {tuple(example.shape)}"
         )
     tensor = value.detach().to(example.dtype)
-    if tensor.is_floating_point() and tensor.ne(tensor).any():
-        raise TensmithError(f"input {name!r} holds a NaN")
+    if tensor.is_floating_point():
+        if tensor.ne(tensor).any():
+            raise TensmithError(f"input {name!r} holds a NaN")
+    elif value.dtype != example.dtype and not torch.equal(tensor.double(), value.double()):
+        raise TensmithError(f"input {name!r} has values that {example.dtype} cannot hold")
     return tensor if tensor.ndim == example.ndim else tensor[None]
 
 
