@@ -3,16 +3,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import transformers
 from networks import images, relative
 from PIL import ExifTags, Image
 
 import tensmith
 from tensmith.cli.calibration.data import read_batches
-from tensmith.cli.models.huggingface import from_transformers
+from tensmith.cli.calibration.selection import Selection
 from tensmith.cli.models.subject import Inputs, Subject
 from tensmith.cli.precision import Narrowing
-from tensmith.cli.shapes import parse_input_shape
 
 pytestmark = pytest.mark.usefixtures("cli")
 
@@ -100,7 +98,7 @@ def test_bad_data_names_its_file(cli, model):
 
 def batches_of(subject, source, **options):
     narrowing = Narrowing("int8", source, **options)
-    return [named.batch for named in read_batches(narrowing, subject, False)]
+    return [named.batch for named in read_batches(narrowing, Selection(), subject, False)]
 
 
 def test_images_are_read_as_they_look(cli, model):
@@ -132,30 +130,3 @@ def test_images_are_read_as_they_look(cli, model):
         np.testing.assert_allclose(batch["input"][0, :, 9:, 1:-1], 0, atol=0.05)
     out = cli.succeeds(*COMPILE, "photos")
     assert "Thumbs.db" in out and "cut.jpg" in out and "--pixel-mean 0.485,0.456,0.406" in out
-
-
-def test_a_text_file_calibrates_a_transformers_model(cli):
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", "sat"]
-    config = transformers.BertConfig(
-        vocab_size=8,
-        hidden_size=16,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        intermediate_size=32,
-    )
-    transformers.BertModel(config).save_pretrained("tiny")
-    Path("texts.txt").write_text("\ufeffthe cat\r\n\r\nthe cat sat the cat sat\r\nsat", "utf-8")
-    command = "compile", "tiny", "--input-shape", "1x5", "--precision", "int8", "--calibration"
-    assert "has no tokenizer" in cli.fails(*command, "texts.txt")
-
-    transformers.BertTokenizer({word: n for n, word in enumerate(words)}).save_pretrained("tiny")
-    batches = batches_of(from_transformers("tiny", [parse_input_shape("1x5")]), "texts.txt")
-    assert [x["input_ids"].tolist() for x in batches] == [
-        [[2, 5, 6, 3, 0]], [[2, 5, 6, 7, 3]], [[2, 7, 3, 0, 0]]
-    ]  # fmt: skip
-    assert [x["attention_mask"].sum() for x in batches] == [4, 5, 3]
-    assert "kept from calibration" in cli.succeeds(*command, "texts.txt")
-    Path("texts.txt").write_text("the cat", "utf-16")
-    assert "'texts.txt' is not text in UTF-8" in cli.fails(*command, "texts.txt")
-    Path("texts.txt").write_text("\n \n")
-    assert "'texts.txt' is empty" in cli.fails(*command, "texts.txt")

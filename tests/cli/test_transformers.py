@@ -1,61 +1,31 @@
-import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 import transformers
+from cli.tiny import (
+    LFS_POINTER,
+    MASK,
+    SMALL,
+    TOKENS,
+    assert_close,
+    edit_config,
+    load,
+    ranges_of,
+    save,
+    save_sentence_model,
+    save_tokenizer,
+    write_json,
+)
 
 import tensmith
-from tensmith.cli.models import repository
-from tensmith.cli.models.huggingface import from_transformers
-from tensmith.cli.shapes import parse_input_shape
-
-SMALL = {
-    "hidden_size": 16,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "intermediate_size": 32,
-    "initializer_range": 0.5,
-}
-TOKENS = torch.tensor([[3, 1, 4, 1, 5, 9], [2, 6, 5, 3, 5, 8]])
-MASK = torch.tensor([[1, 1, 1, 1, 0, 0], [0, 1, 1, 1, 1, 1]])
+from tensmith import TensmithError
 
 pytestmark = pytest.mark.usefixtures("cli")
 
-
-def save(architecture, **settings):
-    torch.manual_seed(0)
-    model = architecture(architecture.config_class(**settings)).eval().requires_grad_(False)
-    model.save_pretrained("tiny")
-    return model
-
-
-def write_json(name, content):
-    path = Path("tiny", name)
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(content))
-
-
-def edit_config(**changes):
-    write_json("config.json", json.loads(Path("tiny/config.json").read_text()) | changes)
-
-
-def save_sentence_model(pooling, *later):
-    modules = [
-        {"path": f"{index}_{kind}" if index else "", "type": f"sentence_transformers.models.{kind}"}
-        for index, kind in enumerate(("Transformer", "Pooling", *later))
-    ]
-    model = save(transformers.BertModel, vocab_size=20, **SMALL)
-    write_json("modules.json", modules)
-    write_json("1_Pooling/config.json", pooling)
-    return model
-
-
-def load(*shapes):
-    return from_transformers("tiny", [parse_input_shape(shape) for shape in shapes])
+PAIRS = ["the cat", "the mat sat"], ["sat on the mat", "cat"]
 
 
 def unpadded_states(model):
@@ -63,15 +33,11 @@ def unpadded_states(model):
     return [row[mask.bool()].numpy() for row, mask in zip(states, MASK, strict=True)]
 
 
-def assert_close(result, expected):
-    assert np.abs(np.asarray(expected)).max() > 0.01
-    np.testing.assert_allclose(result, expected, rtol=1e-4, atol=2e-5)
-
-
 def test_a_decoder_compiles_with_its_head_and_no_cache(cli):
     model = save(transformers.GPT2LMHeadModel, vocab_size=20, n_embd=16, n_layer=1, n_head=2)
-    assert "--input-shape input_ids=1x128" in cli.fails("compile", "tiny")
+    assert ranges_of(load()) == {"batch": (1, 1024), "length": (1, 1024)}
     cli.succeeds("compile", "tiny", "--input-shape", "2x6")
+    assert "(input_ids, attention_mask)" in repr(tensmith.load("tiny.tsm"))
     mask = MASK.sort(descending=True).values
     results = tensmith.load("tiny.tsm")(TOKENS.numpy(), mask.numpy())
     assert list(results) == ["logits"]
@@ -113,7 +79,7 @@ def test_a_sentence_model_compiles_with_its_pooling_dense_and_normalisation(cli)
 def test_each_pooling_ignores_padding_at_either_end(pooling, meaning):
     expected = [meaning(states) for states in unpadded_states(save_sentence_model(pooling))]
     with torch.no_grad():
-        assert_close(load("2x6").eager(TOKENS, MASK), expected)
+        assert_close(load("2x6").eager(TOKENS, MASK, 0 * MASK), expected)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +107,6 @@ def test_an_image_model_carries_its_shape():
 
 def test_text_inputs_are_valid_and_varied():
     save(transformers.BertForSequenceClassification, vocab_size=20, **SMALL)
-    assert "token_type_ids" in load("1x8").remarks[0]
     subject = load("8x64", "token_type_ids=8x64")
     values = {name: tensor.unique().tolist() for name, tensor in subject.inputs.kwargs.items()}
     assert values == {
@@ -149,7 +114,7 @@ def test_text_inputs_are_valid_and_varied():
         "attention_mask": [0, 1],
         "token_type_ids": [0, 1],
     }
-    assert not subject.remarks
+    assert not subject.defaults
 
 
 def test_a_head_without_weights_is_refused(cli):
@@ -176,15 +141,112 @@ def test_a_damaged_folder_is_explained(cli):
     assert "is not JSON" in cli.fails("compile", "tiny", "--input-shape", "1x4")
 
 
-def test_a_mirror_that_lacks_a_file_is_told_from_one_that_fails(monkeypatch):
-    def download(*_):
-        cause = OSError()
-        cause.response = SimpleNamespace(status_code=status)
-        raise repository.LocalEntryNotFoundError("not here") from cause
+def test_a_model_for_pairs_needs_its_segments_at_any_size(cli):
+    settings = {"vocab_size": 20, "num_labels": 1, "max_position_embeddings": 24} | SMALL
+    model, tokenizer = (
+        save(transformers.BertForSequenceClassification, **settings),
+        save_tokenizer(),
+    )
+    assert "for pairs" in cli.succeeds("compile", "tiny")
+    assert "batch 1..1024, length 1..24" in cli.succeeds("inspect", "tiny.tsm")
+    loaded = tensmith.load("tiny.tsm")
+    for pairs in (PAIRS, (["cat"], ["mat"]), (["cat " * 30] * 40, ["mat"] * 40)):
+        tokens = tokenizer(
+            *pairs, padding=True, truncation=True, max_length=24, return_tensors="pt"
+        )
+        assert_close(loaded(**tokens)["logits"], model(**tokens).logits)
+    with pytest.raises(TensmithError, match="'token_type_ids' is missing"):
+        loaded(TOKENS, MASK)
 
-    monkeypatch.setattr(repository, "hf_hub_download", download)
-    status = 404
-    assert repository.Repository("nobody/nothing").json("", "modules.json") is None
-    status = 503
-    with pytest.raises(tensmith.TensmithError, match=r"out of reach.*modules\.json"):
-        repository.Repository("nobody/nothing").json("", "modules.json")
+
+def test_segments_are_optional_for_other_models(cli):
+    model = save(transformers.BertForSequenceClassification, vocab_size=20, **SMALL)
+    cli.succeeds("compile", "tiny")
+    loaded, segments = tensmith.load("tiny.tsm"), (TOKENS > 3).long()
+    single, paired = model(TOKENS, MASK).logits, model(TOKENS, MASK, segments).logits
+    assert (single - paired).abs().max() > 0.01
+    assert_close(loaded(TOKENS.numpy(), MASK.numpy())["logits"], single)
+    assert_close(
+        loaded(attention_mask=MASK, input_ids=TOKENS, token_type_ids=None)["logits"], single
+    )
+    assert_close(loaded(TOKENS, MASK, segments)["logits"], paired)
+    with pytest.raises(TensmithError, match="'attention_mask' is missing"):
+        loaded(TOKENS)
+
+    np.savez("two.npz", TOKENS, MASK)
+    np.save("segments.npy", segments)
+    for files, expected in (["two.npz"], single), (["two.npz", "segments.npy"], paired):
+        cli.succeeds("run", "tiny.tsm", *files, "-o", "y.npy")
+        assert_close(np.load("y.npy"), expected)
+    assert "Optional     token_type_ids" in cli.succeeds("inspect", "tiny.tsm")
+
+
+def test_a_c_function_has_no_optional_input(cli):
+    save(transformers.BertModel, vocab_size=20, **SMALL)
+    assert "single texts" in cli.succeeds("compile", "tiny", "--input-shape=1x4", "-o", "tiny.c")
+    header = Path("tiny.h").read_text()
+    assert "in_attention_mask" in header and "token_type_ids" not in header
+    assert (
+        "token_type_ids" in load("1x4", "token_type_ids=1x4", allows_optional=False).inputs.kwargs
+    )
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "is_required"),
+    [
+        ("BertForQuestionAnswering", {}, True),
+        ("BertForNextSentencePrediction", {}, True),
+        ("BertForSequenceClassification", {"id2label": {0: "ENTAILMENT", 1: "NEUTRAL"}}, True),
+        ("BertForSequenceClassification", {"finetuning_task": "mrpc"}, True),
+        ("BertForSequenceClassification", {"sentence_transformers": {}, "num_labels": 3}, True),
+        ("BertForTokenClassification", {"num_labels": 1}, False),
+        ("RobertaForQuestionAnswering", {"type_vocab_size": 1}, False),
+    ],
+)
+def test_which_models_need_segments(architecture, settings, is_required):
+    save(getattr(transformers, architecture), vocab_size=20, **SMALL, **settings)
+    subject = load()
+    assert list(subject.inputs.kwargs) == ["input_ids", "attention_mask", "token_type_ids"]
+    assert subject.defaults == ({} if is_required else {"token_type_ids": 0})
+
+
+def test_dynamic_lengths_end_where_the_positions_do():
+    model = save(transformers.RobertaModel, vocab_size=20, max_position_embeddings=18, **SMALL)
+    assert ranges_of(load())["length"] == (1, 16)
+    model(torch.full((1, 16), 5))
+    with pytest.raises((IndexError, RuntimeError)):
+        model(torch.full((1, 17), 5))
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    save(transformers.T5ForConditionalGeneration, vocab_size=20, **sizes)
+    assert list(ranges_of(load())) == ["batch", "length", "decoder_length"]
+
+
+def test_a_weight_that_only_training_reads_may_be_missing(cli):
+    layers = {"conv_dim": [8], "conv_kernel": [4], "conv_stride": [2], "num_conv_pos_embeddings": 4}
+    model = save(transformers.Wav2Vec2ForCTC, num_conv_pos_embedding_groups=2, **layers, **SMALL)
+    weights = safetensors.torch.load_file("tiny/model.safetensors")
+    del weights["wav2vec2.masked_spec_embed"]
+    safetensors.torch.save_file(weights, "tiny/model.safetensors")
+    cli.succeeds("compile", "tiny", "--input-shape", "1x40")
+    sound = torch.randn(1, 40)
+    assert_close(tensmith.load("tiny.tsm")(sound)["logits"], model(sound).logits)
+
+    del weights["wav2vec2.encoder.layer_norm.bias"]  # made up as zeros, as it may well have been
+    safetensors.torch.save_file(weights, "tiny/model.safetensors")
+    assert "encoder.layer_norm.bias" in cli.fails("compile", "tiny", "--input-shape", "1x40")
+
+
+def test_an_adapter_is_not_dropped(cli, monkeypatch):
+    monkeypatch.setattr(transformers.utils, "is_peft_available", lambda: False)
+    save(transformers.BertModel, vocab_size=20, **SMALL)
+    write_json("adapter_config.json", {"peft_type": "LORA"})
+    assert "a peft adapter" in cli.fails("compile", "tiny")
+
+
+def test_only_a_pointer_that_is_needed_is_refused(cli):
+    save(transformers.BertModel, vocab_size=20, **SMALL)
+    for name in ("pytorch_model.bin", "tf_model.h5"):
+        Path("tiny", name).write_text(LFS_POINTER)
+    assert "input_ids" in load().inputs.kwargs
+    Path("tiny/model.safetensors").write_text(LFS_POINTER)
+    assert "model.safetensors' is a Git LFS pointer" in cli.fails("compile", "tiny")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from tensmith.cli.calibration.selection import add_selection
 from tensmith.cli.commands import bench, compile, inspect, profile, run, targets, view
 from tensmith.cli.deployment import add_deployment
 from tensmith.cli.precision import add_narrowing
@@ -15,8 +16,8 @@ from tensmith.errors import TensmithError
 from tensmith.runtime.threads import resolve_threads
 
 _MODELS = (
-    "FILE.pt2, FILE.py:FACTORY, MODULE:FACTORY, hf:ORG/NAME, a transformers folder, "
-    "or example:mobilenetv2"
+    "FILE.pt2, FILE.py:FACTORY, MODULE:FACTORY, hf:ORG/NAME[@REVISION], "
+    "a transformers folder, or example:mobilenetv2"
 )
 
 
@@ -50,6 +51,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="FILE.tsm; for C programs FILE.so or FILE.c; for an NPU FILE.pte or FILE.tflite",
     )
     _add_input_shapes(command)
+    _add_prompt(command)
     _add_threads(command)
     command.add_argument(
         "--verify", action="store_true", help="compare with eager module by module"
@@ -58,6 +60,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--dump", type=Path, metavar="DIR", help="write each stage's IR, the plan and the C here"
     )
     add_narrowing(command)
+    add_selection(command)
     add_deployment(command)
 
     command = add("run", run.main, "run a compiled model on arrays in files")
@@ -73,8 +76,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command = add("bench", bench.main, "time a compiled model, or compile one and time eager too")
     command.add_argument("model", metavar="MODEL", help=f"FILE.tsm, {_MODELS}")
     _add_input_shapes(command)
+    _add_prompt(command)
     _add_threads(command)
     add_narrowing(command)
+    add_selection(command)
 
     command = add("inspect", inspect.main, "describe a compiled model without running its code")
     command.add_argument("artifact", metavar="FILE", help="FILE.tsm or FILE.pte")
@@ -107,6 +112,14 @@ def _add_input_shapes(command: _Parser) -> None:
         default=[],
         metavar="[NAME=]SHAPE[:DTYPE]",
         help="such as 1x3x224x224 or input_ids=B:1..32,L:1..512:int64, once for each input",
+    )
+
+
+def _add_prompt(command: _Parser) -> None:
+    command.add_argument(
+        "--prompt",
+        metavar="TEXT",
+        help="what a sentence encoder puts before each text; by default its own, and '' for none",
     )
 
 

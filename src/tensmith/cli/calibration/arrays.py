@@ -1,11 +1,13 @@
 """Calibration data in `.npy` and `.npz` files."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from tensmith.cli.arrays import read_arrays
+from tensmith.cli.calibration.selection import FIELD, listed, matching, names_answers
 from tensmith.cli.calibration.slots import Slots
 from tensmith.errors import TensmithError
 from tensmith.interface.batches import Named
@@ -13,36 +15,64 @@ from tensmith.interface.batches import Named
 SUFFIXES = (".npy", ".npz")
 
 
-def array_batches(paths: Iterable[Path], slots: Slots) -> Iterator[Named]:
+def array_batches(paths: Iterable[Path], slots: Slots, fields: Sequence[str]) -> Iterator[Named]:
     for path in paths:
         source, contents = f"file {str(path)!r}", read_arrays(path, mapped=True)
         arrays = contents if isinstance(contents, dict) else {"arr_0": contents}
-        for given in _by_input(arrays, slots, source):
+        if not arrays:
+            raise TensmithError(f"calibration {source} is empty")
+        for given in _by_input(arrays, slots, fields, source):
             if not all(x.size for x in given.values()):
                 raise TensmithError(f"calibration {source} is empty")
             yield from _in_parts(given, slots, source)
 
 
 def _by_input(
-    arrays: Mapping[str, np.ndarray], slots: Slots, source: str
+    arrays: Mapping[str, np.ndarray], slots: Slots, fields: Sequence[str], source: str
 ) -> list[dict[str, np.ndarray]]:
     """Further arrays, such as labels, are left out."""
-    names = list(slots.examples)
-    if not arrays:
-        raise TensmithError(f"calibration {source} is empty")
-    if all(name in arrays for name in names):
-        return [{name: arrays[name] for name in names}]
-    if len(names) == 1:
-        (name,) = names
-        fitting = [x for x in arrays.values() if slots.fits(name, x.shape) or _is_stack(x, slots)]
-        rank = max((x.ndim for x in fitting), default=0)
-        chosen = [x for x in fitting if x.ndim == rank] or list(arrays.values())[:1]
-        return [{name: x} for x in chosen]
-    if all(f"arr_{number}" in arrays for number in range(len(names))):
-        return [{name: arrays[f"arr_{number}"] for number, name in enumerate(names)}]
+    names, required = list(slots.examples), slots.required
+    if fields:
+        chosen = [key for field in fields for key in matching(field, list(arrays), source)]
+        if len(names) == 1:
+            return [{names[0]: arrays[key]} for key in chosen]
+        if not len(required) <= len(chosen) <= len(names):
+            raise TensmithError(f"give {FIELD} once for each of {', '.join(required)}, in order")
+        return [{name: arrays[key] for name, key in zip(names, chosen, strict=False)}]
+    if all(name in arrays for name in required):
+        return [{name: arrays[name] for name in names if name in arrays}]
+    if len(required) == 1:
+        return [{required[0]: arrays[_only_input(arrays, slots, source)]}]
+    if all(f"arr_{number}" in arrays for number in range(len(required))):
+        # One more is an optional input if it has that shape, and else labels.
+        like_first = [key for key, x in arrays.items() if x.shape == arrays["arr_0"].shape]
+        keys = {name: f"arr_{number}" for number, name in enumerate(names)}
+        return [{n: arrays[key] for n, key in keys.items() if n in required or key in like_first}]
     raise TensmithError(
-        f"calibration {source} must be an .npz file with an array for each of {', '.join(names)}"
+        f"calibration {source} must be an .npz file with an array for each of "
+        f"{', '.join(required)}.\nIf they have other names there, give {FIELD} for each, in order."
     )
+
+
+def _only_input(arrays: Mapping[str, np.ndarray], slots: Slots, source: str) -> str:
+    """The array that holds a model's one input, if no other could."""
+    name = slots.required[0]
+    keys = [key for key in arrays if not names_answers(key)] or list(arrays)
+    fitting = [k for k in keys if slots.fits(name, arrays[k].shape) or _is_stack(arrays[k], slots)]
+    if not fitting:
+        return max(keys, key=lambda key: arrays[key].size)  # Its shape will be refused.
+    # Beside a batch, a single item is something else, such as a mean.
+    batches = [key for key in fitting if arrays[key].ndim >= slots.examples[name].ndim] or fitting
+    # An input whose axes are in another order does not fit, while its target may.
+    sizes = {arrays[key].size for key in batches}
+    rivals = [key for key in keys if arrays[key].size in sizes]
+    if len(rivals) > 1:
+        raise TensmithError(
+            f"calibration {source} has several arrays that could be input {name!r}: "
+            f"{listed(rivals)}.\nName the right one, as in {FIELD} {shlex.quote(rivals[0])}, "
+            f"or give {FIELD} '*' if all are inputs."
+        )
+    return rivals[0]
 
 
 def _is_stack(array: np.ndarray, slots: Slots) -> bool:

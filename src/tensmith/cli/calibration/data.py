@@ -1,6 +1,5 @@
 """Tells the kinds of calibration data apart, and makes up the one that is no file."""
 
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,12 +9,15 @@ from torch import Tensor
 
 from tensmith.cli.calibration.arrays import SUFFIXES as ARRAY_SUFFIXES
 from tensmith.cli.calibration.arrays import array_batches
+from tensmith.cli.calibration.folders import files_in, refuse_answers
 from tensmith.cli.calibration.images import SUFFIXES as IMAGE_SUFFIXES
 from tensmith.cli.calibration.images import image_batches
+from tensmith.cli.calibration.selection import FIELD, Selection
 from tensmith.cli.calibration.slots import Slots
 from tensmith.cli.calibration.texts import text_batches
 from tensmith.cli.models.subject import Subject
 from tensmith.cli.precision import RANDOM, Narrowing
+from tensmith.core.lfs import refuse_lfs_pointer
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.interface.batches import Named
@@ -23,7 +25,9 @@ from tensmith.interface.batches import Named
 _RANDOM_BATCHES = 16
 
 
-def read_batches(narrowing: Narrowing, subject: Subject, is_dynamic: bool) -> Iterator[Named]:
+def read_batches(
+    narrowing: Narrowing, selection: Selection, subject: Subject, is_dynamic: bool
+) -> Iterator[Named]:
     assert narrowing.calibration is not None
     slots, path = Slots(subject, is_dynamic), Path(narrowing.calibration)
     if narrowing.calibration == RANDOM:
@@ -33,32 +37,33 @@ def read_batches(narrowing: Narrowing, subject: Subject, is_dynamic: bool) -> It
             stacklevel=1,
         )
         return _random_batches(slots)
-    files = list(_files_in(path)) if path.is_dir() else [path]
+    files = files_in(path, selection.files) if path.is_dir() else [path]
     arrays, images = (
         [file for file in files if file.suffix.lower() in suffixes]
         for suffixes in (ARRAY_SUFFIXES, IMAGE_SUFFIXES)
     )
-    if chosen := max(arrays, images, key=len):
+    chosen = max(arrays, images, key=len)
+    is_images = bool(chosen) and chosen is images
+    if is_images and selection.fields:
+        raise TensmithError(f"{FIELD} is for arrays and texts, but {str(path)!r} has images")
+    if not is_images and (narrowing.pixel_mean or narrowing.pixel_std or selection.pixel_max):
+        raise TensmithError(f"the --pixel options are for images, and {str(path)!r} is not those")
+    if chosen:
+        if path.is_dir() and selection.files is None:
+            refuse_answers(path, chosen)
         _mention_others(files, chosen)
-        if chosen is arrays:
-            return array_batches(arrays, slots)
-        return image_batches(images, slots, narrowing, subject.image_settings)
+        if is_images:
+            return image_batches(images, slots, narrowing, selection, subject.load_image_settings)
+        return array_batches(arrays, slots, selection.fields)
     if path.is_dir():
         raise TensmithError(f"the folder {str(path)!r} has no images, and no .npy or .npz files")
-    if subject.load_tokenizer is None:
+    refuse_lfs_pointer(path)
+    if subject.text is None:
         raise TensmithError(
             f"{str(path)!r} is not an .npy or .npz file or an image, "
             "and only a transformers model of text is calibrated on a text file"
         )
-    return text_batches(path, slots, subject.load_tokenizer())
-
-
-def _files_in(folder: Path) -> Iterator[Path]:
-    """In its subfolders too, but not what is hidden."""
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        paths = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
-        yield from filter(Path.is_file, paths)
+    return text_batches(path, slots, subject, selection.fields)
 
 
 def _mention_others(files: Sequence[Path], chosen: Sequence[Path]) -> None:

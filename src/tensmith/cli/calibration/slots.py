@@ -1,7 +1,9 @@
 """The tensors that a model takes, which calibration data has to fill."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
+
+import numpy as np
 
 from tensmith.cli.models.subject import Subject
 from tensmith.cli.shapes import spell_shape
@@ -11,7 +13,7 @@ from tensmith.interface.batches import Named
 
 T = TypeVar("T")
 
-MOST_ITEMS = 512  # images or texts; more would not change a range
+_MOST_ITEMS = 512  # images or texts; more would not change a range
 
 
 class Slots:
@@ -20,16 +22,29 @@ class Slots:
         self._is_dynamic = is_dynamic
         names = self._call.arguments.tensor_names("")
         self.examples = dict(zip(names, self._call.tensors, strict=True))
+        self._defaults = subject.defaults
+        self.required = [name for name in self.examples if name not in self._defaults]
 
     def batch(self, source: str, given: Mapping[str, Any]) -> Named:
-        """An input that is not `given` keeps the example's value."""
+        """Only optional inputs, masks and positions need not be `given`."""
         for name, value in given.items():
             if not self.fits(name, value.shape):
                 raise TensmithError(
                     f"calibration {source} has the shape {spell_shape(value.shape)}, but input "
                     f"{name!r} takes {spell_shape(self.examples[name].shape)}, at any batch size"
                 )
-        return Named(source, self._call.arguments.build(iter({**self.examples, **given}.values())))
+        inputs = {**self.examples, **given}
+        for name in self.examples:
+            if name in given:
+                continue
+            if name in self._defaults:
+                inputs[name] = np.full(next(iter(inputs.values())).shape, self._defaults[name])
+            elif not name.endswith(("mask", "position_ids")):
+                raise TensmithError(
+                    f"calibration {source} has nothing for input {name!r}: calibrate on an .npz "
+                    f"file with an array for each of {', '.join(self.required)}"
+                )
+        return Named(source, self._call.arguments.build(iter(inputs.values())))
 
     def fits(self, name: str, shape: Sequence[int]) -> bool:
         """Whether it is that of a batch, or of one item. Dynamic sizes are left to the compiler."""
@@ -39,7 +54,7 @@ class Slots:
         return wanted[1:] == tuple(shape) or (len(shape) == len(wanted) and wanted[1:] == shape[1:])
 
 
-def spread_out(items: Sequence[T]) -> list[T]:
-    """As many as are needed, evenly spaced, for a collection is often sorted by kind."""
-    count = min(len(items), MOST_ITEMS)
-    return [items[number * len(items) // count] for number in range(count)]
+def spread_out(items: Iterable[T], count: int) -> list[T]:
+    """As many of `count` items as are needed, evenly spaced, for they are often sorted by kind."""
+    wanted = {number * count // _MOST_ITEMS for number in range(_MOST_ITEMS)}
+    return [item for number, item in enumerate(items) if number in wanted]

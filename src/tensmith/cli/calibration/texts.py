@@ -1,52 +1,67 @@
-"""Calibration data in a text file, with one text on each line."""
+"""Calibration data in a file of texts, tokenised as the model's own tokenizer does it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from tensmith.cli.calibration.slots import MOST_ITEMS, Slots
+from tensmith.cli.calibration.fields import some_items
+from tensmith.cli.calibration.slots import Slots
+from tensmith.cli.models.subject import Subject
 from tensmith.errors import TensmithError
 from tensmith.interface.batches import Named
 
-_LONGEST_LINE = 1 << 16  # characters; a longer one counts as several
+_MOST_TOKENS = 512  # of a dynamic length; more would only take longer
 
 
-def text_batches(path: Path, slots: Slots, tokenizer: Any) -> Iterator[Named]:
-    rows, length = slots.examples["input_ids"].shape
-    texts = _some_texts(path)
-    for start in range(0, len(texts), rows):
-        lines = [texts[(start + row) % len(texts)] for row in range(rows)]
-        tokens = tokenizer([text for _, text in lines], truncation=True, max_length=length)
-        ids = np.full((rows, length), tokenizer.pad_token_id or 0)
-        mask = np.zeros_like(ids)
-        for row, found in enumerate(tokens["input_ids"]):
-            ids[row, : len(found)], mask[row, : len(found)] = found[:length], 1
-        made = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+def text_batches(
+    path: Path, slots: Slots, subject: Subject, fields: Sequence[str]
+) -> Iterator[Named]:
+    assert subject.text is not None
+    if slots.examples["input_ids"].ndim != 2:
+        raise TensmithError("the model takes several texts in a row: calibrate on arrays of tokens")
+    tokenizer = subject.text.load_tokenizer()
+    if tokenizer is None:
+        raise TensmithError("the model has no tokenizer: calibrate on arrays of tokens instead")
+    items = some_items(path, fields, subject.text.takes_pairs)
+    rows, padding = len(slots.examples["input_ids"]), tokenizer.pad_token_id or 0
+    shortest, longest = _lengths(subject, "input_ids")
+    for start in range(0, len(items), rows):
+        batch = [items[(start + row) % len(items)] for row in range(rows)]
+        sides = map(list, zip(*(item.texts for item in batch), strict=True))
+        tokens = tokenizer(*sides, truncation=True, max_length=longest)
+        ids = tokens["input_ids"]
+        length = min(max(shortest, *map(len, ids)), longest)
+        made = {
+            "input_ids": _padded(ids, length, padding),
+            "attention_mask": _padded([[1] * len(row) for row in ids], length, 0),
+            "token_type_ids": _padded(tokens.get("token_type_ids", [[]] * rows), length, 0),
+        }
+        if "position_ids" in slots.examples:
+            made["position_ids"] = np.resize(
+                np.arange(length), (len(slots.examples["position_ids"]), length)
+            )
+        if "decoder_input_ids" in slots.examples and subject.text.decoder_start is not None:
+            # What a decoder has written so far is text too, so the same text stands in for it.
+            written = [[subject.text.decoder_start, *row] for row in ids]
+            low, high = _lengths(subject, "decoder_input_ids")
+            length = min(max(low, length), high)
+            made["decoder_input_ids"] = _padded(written, length, padding)
+            made["decoder_attention_mask"] = _padded([[1] * len(x) for x in written], length, 0)
         given = {name: array for name, array in made.items() if name in slots.examples}
-        yield slots.batch(f"file {str(path)!r}, line {lines[0][0]}", given)
+        yield slots.batch(f"file {str(path)!r}, {batch[0].place}", given)
 
 
-def _some_texts(path: Path) -> list[tuple[int, str]]:
-    """Evenly spaced over the file, each with its line's number."""
-    count = sum(1 for _ in _texts(path))
-    if not count:
-        raise TensmithError(f"calibration file {str(path)!r} is empty")
-    wanted = {number * count // MOST_ITEMS for number in range(MOST_ITEMS)}
-    return [text for number, text in enumerate(_texts(path)) if number in wanted]
+def _lengths(subject: Subject, name: str) -> tuple[int, int]:
+    """The fewest and the most tokens that a batch is given."""
+    shape = next(shape for shape in subject.shapes if shape.name == name)
+    if size := dict(shape.dynamic).get(1):
+        return size.low, min(size.high, max(size.low, _MOST_TOKENS))
+    return shape.shape[1], shape.shape[1]
 
 
-def _texts(path: Path) -> Iterator[tuple[int, str]]:
-    if not path.is_file():  # Opening a pipe could wait for ever.
-        raise TensmithError(f"cannot read {str(path)!r}: it is not a regular file")
-    refusal = TensmithError(f"{str(path)!r} is not text in UTF-8: save it in that encoding")
-    with path.open(encoding="utf-8-sig") as file:
-        try:
-            for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
-                if "\0" in line:
-                    raise refusal
-                if text := line.strip():
-                    yield number, text
-        except UnicodeDecodeError:
-            raise refusal from None
+def _padded(rows: Sequence[Sequence[int]], length: int, padding: int) -> np.ndarray:
+    array = np.full((len(rows), length), padding)
+    for padded, row in zip(array, rows, strict=True):
+        padded[: len(row)] = row[:length]
+    return array

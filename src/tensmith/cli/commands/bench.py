@@ -2,6 +2,7 @@
 
 import argparse
 
+from tensmith.cli.calibration.selection import Selection, read_selection
 from tensmith.cli.inputs import made_up_inputs
 from tensmith.cli.precision import Narrowing, read_narrowing
 from tensmith.cli.sources import is_artifact, parse_source
@@ -21,7 +22,9 @@ def main(arguments: argparse.Namespace) -> None:
 def _time_artifact(arguments: argparse.Namespace) -> None:
     if arguments.shapes:
         raise TensmithError("a compiled model carries its shapes: leave out --input-shape")
-    if read_narrowing(arguments) != Narrowing():
+    if arguments.prompt is not None:
+        raise TensmithError("a compiled model carries its prompt: leave out --prompt")
+    if read_narrowing(arguments) != Narrowing() or read_selection(arguments) != Selection():
         raise TensmithError("a compiled model carries its precision: leave out --precision")
     instance = Instance(read_artifact(arguments.model), arguments.threads)
     inputs, where = made_up_inputs(instance.manifest)
@@ -31,7 +34,8 @@ def _time_artifact(arguments: argparse.Namespace) -> None:
 
 
 def _time_beside_eager(arguments: argparse.Namespace) -> None:
-    source, narrowing = parse_source(arguments.model), read_narrowing(arguments)
+    source = parse_source(arguments.model, arguments.prompt)
+    narrowing, selection = read_narrowing(arguments), read_selection(arguments)
     threads = resolve_threads(arguments.threads)
 
     import torch
@@ -39,7 +43,7 @@ def _time_beside_eager(arguments: argparse.Namespace) -> None:
     from tensmith.cli.models.build import build_checked
 
     torch.set_num_threads(threads)
-    subject, compiled = build_checked(source, arguments.shapes, threads, narrowing)
+    subject, compiled = build_checked(source, arguments.shapes, threads, narrowing, selection)
     eager, (args, kwargs) = subject.eager, subject.inputs
     note("Timing")
     with torch.inference_mode():

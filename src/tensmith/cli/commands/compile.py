@@ -2,28 +2,33 @@
 
 import argparse
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tensmith.cli.calibration.selection import Selection, read_selection
 from tensmith.cli.deployment import Deployment, choose_outputs, npu_request, read_deployment
 from tensmith.cli.precision import Narrowing, read_narrowing
 from tensmith.cli.sources import ModelSource, parse_source
 from tensmith.cli.terminal import progress, say
 from tensmith.core.units import spell_bytes
 from tensmith.errors import TensmithError
+from tensmith.runtime.artifact import write_artifact
 
 
 def main(arguments: argparse.Namespace) -> None:
     deployment = read_deployment(arguments)
-    if Path(arguments.model).suffix == ".pte":
+    if Path(arguments.model).suffix.lower() == ".pte":
         _finish(arguments, deployment)
     else:
-        (_for_npu if deployment.delegate else _for_cpu)(arguments, parse_source(arguments.model))
+        source = parse_source(arguments.model, arguments.prompt)
+        (_for_npu if deployment.delegate else _for_cpu)(arguments, source)
 
 
 def _for_cpu(arguments: argparse.Namespace, source: ModelSource) -> None:
     output, *headers = choose_outputs(arguments, source.name)
-    (subject, compiled), footprint = _build(arguments, source), None
+    subject, compiled = _build(arguments, source, allows_optional=not headers)
+    footprint = None
 
     from tensmith.frontend.calls import bind
 
@@ -36,7 +41,9 @@ def _for_cpu(arguments: argparse.Namespace, source: ModelSource) -> None:
                 output, test_vector=vector if arguments.test_vector else None, **limits
             )
         else:
-            compiled.save(output)
+            artifact = compiled._build_to_write().artifact()
+            manifest = artifact.manifest.with_defaults(subject.defaults)
+            write_artifact(replace(artifact, manifest=manifest), output)
     _conclude(footprint, output, *headers)
 
 
@@ -46,7 +53,7 @@ def _for_npu(arguments: argparse.Namespace, source: ModelSource) -> None:
     request, narrowing = npu_request(arguments, source.name), read_narrowing(arguments)
     check_for_npu(narrowing.precision, narrowing.calibration is not None)
     request.check()
-    _, compiled = _build(arguments, source)
+    _, compiled = _build(arguments, source, allows_optional=False)
     with progress(f"Writing {request.path}"):
         options = {"ram": request.ram, "flash": request.flash, "deferred": request.deferred}
         report = compiled.export(request.path, **options, **vars(request.settings))
@@ -64,6 +71,8 @@ def _finish(arguments: argparse.Namespace, deployment: Deployment) -> None:
         any(others)
         or deployment.require_full_delegation
         or read_narrowing(arguments) != Narrowing()
+        or read_selection(arguments) != Selection()
+        or arguments.prompt is not None
     ):
         raise TensmithError(
             "a deferred .pte file has its shapes, its scales and its regions already"
@@ -74,14 +83,24 @@ def _finish(arguments: argparse.Namespace, deployment: Deployment) -> None:
     _conclude(report, request.path)
 
 
-def _build(arguments: argparse.Namespace, source: ModelSource) -> tuple[Any, Any]:
+def _build(
+    arguments: argparse.Namespace, source: ModelSource, allows_optional: bool
+) -> tuple[Any, Any]:
     narrowing, deployment = read_narrowing(arguments), read_deployment(arguments)
+    selection = read_selection(arguments)
 
     from tensmith.cli.models.build import build_checked
 
-    shapes, threads = arguments.shapes, arguments.threads
     return build_checked(
-        source, shapes, threads, narrowing, arguments.verify, arguments.dump, deployment
+        source,
+        arguments.shapes,
+        arguments.threads,
+        narrowing,
+        selection,
+        verify=arguments.verify,
+        dump=arguments.dump,
+        deployment=deployment,
+        allows_optional=allows_optional,
     )
 
 

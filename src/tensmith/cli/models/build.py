@@ -13,6 +13,7 @@ from torch.export import Dim
 
 import tensmith
 from tensmith.cli.calibration.data import read_batches
+from tensmith.cli.calibration.selection import Selection
 from tensmith.cli.deployment import Deployment
 from tensmith.cli.models.blame import blaming
 from tensmith.cli.models.example import example
@@ -40,13 +41,16 @@ def build_checked(
     shapes: Sequence[InputShape],
     threads: int | None,
     narrowing: Narrowing,
+    selection: Selection,
+    *,
     verify: bool = False,
     dump: Path | None = None,
     deployment: Deployment | None = None,
+    allows_optional: bool = True,
 ) -> tuple[Subject, Any]:
     shapes = join_sizes(shapes)
     with progress("Loading the model"), warnings.catch_warnings(record=True) as warned:
-        subject = load(source, shapes)
+        subject = load(source, shapes, allows_optional)
         model = subject.exported or subject.eager
         # First, so that inputs which the model rejects are reported in its own words, and soon.
         with (
@@ -59,7 +63,9 @@ def build_checked(
         options: dict[str, Any] = {"example_kwargs": kwargs, "threads": threads}
         options["dynamic_shapes"] = _dynamic_shapes(subject, shapes)
         is_dynamic = bool(options["dynamic_shapes"] or subject.exported)
-        batches = read_batches(narrowing, subject, is_dynamic) if narrowing.calibration else None
+        batches = None
+        if narrowing.calibration:
+            batches = read_batches(narrowing, selection, subject, is_dynamic)
         compiled = tensmith.compile(
             model,
             args,
@@ -148,7 +154,7 @@ def _dynamic_shapes(subject: Subject, shapes: Sequence[InputShape]) -> list[Any]
     return [{axis: dims.get(size) for axis, size in shape.dynamic} for shape in ordered]
 
 
-def load(source: ModelSource, shapes: Sequence[InputShape]) -> Subject:
+def load(source: ModelSource, shapes: Sequence[InputShape], allows_optional: bool) -> Subject:
     match source.kind:
         case "example":
             return example(shapes)
@@ -159,7 +165,7 @@ def load(source: ModelSource, shapes: Sequence[InputShape]) -> Subject:
         case "transformers":
             from tensmith.cli.models.huggingface import from_transformers
 
-            return from_transformers(source.location, shapes)
+            return from_transformers(source, shapes, allows_optional)
 
 
 def _results(model: Callable[..., Any], inputs: Inputs) -> list[Tensor]:

@@ -1,129 +1,204 @@
-"""Models from `hf:ORG/NAME` and from transformers folders. None of their own code is ever run."""
+"""Models from `hf:ORG/NAME` and from transformers folders, with the inputs that they take."""
 
+import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from types import MethodType
 from typing import Any
 
-import torch
 import transformers
+from torch import Tensor, nn
 
+from tensmith.cli.models import checkpoint, texts
 from tensmith.cli.models.blame import blaming
 from tensmith.cli.models.inputs import Values, split_by_name
-from tensmith.cli.models.repository import Repository
-from tensmith.cli.models.sentence import SentenceEncoder, read_pipeline
-from tensmith.cli.models.subject import Inputs, Subject
-from tensmith.cli.shapes import InputShape
+from tensmith.cli.models.repository import NotCached, Repository, refusal
+from tensmith.cli.models.sentence import (
+    Pipeline,
+    SentenceEncoder,
+    cross_encoder_activation,
+    read_pipeline,
+)
+from tensmith.cli.models.subject import Inputs, Subject, Text
+from tensmith.cli.shapes import InputShape, join_sizes
+from tensmith.cli.sources import ModelSource
 from tensmith.errors import TensmithError
+from tensmith.runtime.manifest import SizeRange
 
-_SHAPE_HINTS = {"input_ids": "1x128", "pixel_values": "1x3x224x224"}
+_SEGMENTS = "token_type_ids"
+_MOST_TEXTS = 1024  # in a batch, where no shape is given
+_USUAL_LENGTH = 512  # for a model that has neither a table of positions nor a limit
+_SHAPE_HINTS = {
+    "input_ids": "1x2x128",  # Only a model that chooses among texts is asked for this.
+    "decoder_input_ids": "1x16",
+    "pixel_values": "1x3x224x224",
+    "input_values": "1x16000",
+}
 
 
-def from_transformers(location: str, shapes: Sequence[InputShape]) -> Subject:
+def from_transformers(
+    source: ModelSource, shapes: Sequence[InputShape], allows_optional: bool = True
+) -> Subject:
+    """Only a `.tsm` file `allows_optional` inputs. Anything else goes without them."""
     logging: Any = transformers.logging
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    repository = Repository(location)
-    with blaming(f"cannot load {location}"):
-        pipeline = read_pipeline(repository)
-        folder = pipeline.folder if pipeline else ""
-        network = _load(repository, folder, with_head=pipeline is None)
-        model = SentenceEncoder(network, pipeline).eval() if pipeline else network
-        parameters = list(inspect.signature(model.forward).parameters)
-        has_images = network.main_input_name == "pixel_values"
-        image_settings = (has_images and repository.json("", "preprocessor_config.json")) or {}
-        wanted = _complete(shapes, network, parameters, image_settings)
+    with blaming(f"cannot load {source.location}"):
+        loaded = _Loaded(Repository(source.location, source.revision))
+        wanted = _complete(shapes, loaded)
+        defaults = loaded.add_segments(wanted, allows_optional)
+        names = [name for name in loaded.parameters if name in wanted]
+        model = loaded.model_for(wanted, source.prompt)
+        fixed = {"use_cache": False} if "use_cache" in loaded.parameters else {}
+        _narrow_forward(model, names, fixed, loaded.activation)
 
-    config = network.config
+    network, config = loaded.network, loaded.network.config
     values = Values(network, getattr(config.get_text_config(), "vocab_size", None))
-    kwargs: dict[str, Any] = {
-        name: values.make(wanted[name]) for name in parameters if name in wanted
-    }
-    used = [wanted[name] for name in kwargs]
-    if "use_cache" in parameters:
-        kwargs["use_cache"] = False
-    remarks = list(pipeline.remarks if pipeline else ())
-    if getattr(config, "type_vocab_size", 0) > 1 and not (pipeline or "token_type_ids" in wanted):
-        remarks.append(
-            "Every token is taken to be of the first segment. "
-            "For pairs of texts, give an --input-shape for token_type_ids too."
-        )
+    kwargs = {name: values.make(wanted[name]) for name in names}
+    with blaming("the model fails in eager PyTorch"):
+        checkpoint.check_unused(source.location, network, loaded.missing, lambda: model(**kwargs))
+    start = getattr(config, "decoder_start_token_id", None)
     return Subject(
         model,
         Inputs((), kwargs),
-        remarks=tuple(remarks),
-        shapes=used,
-        load_tokenizer=partial(_load_tokenizer, location, folder)
-        if "input_ids" in kwargs
-        else None,
-        image_settings=image_settings,
+        remarks=tuple(loaded.remarks),
+        shapes=[wanted[name] for name in names],
+        defaults=defaults,
+        text=Text(loaded.tokenizer, loaded.takes_pairs, start) if "input_ids" in names else None,
+        load_image_settings=functools.partial(_image_settings, loaded.repository, must_know=True),
     )
 
 
-def _load_tokenizer(location: str, folder: str) -> Any:
-    with blaming(f"cannot load the tokenizer of {location}"):
-        loader: Any = transformers.AutoTokenizer
-        tokenizer = loader.from_pretrained(location, subfolder=folder, trust_remote_code=False)
-    # Where its files are missing, transformers makes up one that knows no word.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise TensmithError(f"{location} has no tokenizer: calibrate on arrays of tokens instead")
-    return tokenizer
+class _Loaded:
+    """A network, and what its files say about its use."""
+
+    def __init__(self, repository: Repository) -> None:
+        self.repository, self.remarks = repository, list[str]()
+        if repository.snapshot:
+            self.remarks.append(f"This is hf:{repository.location}@{repository.revision}.")
+        self.pipeline = pipeline = _pipeline(repository, self.remarks)
+        folder, self.head = (pipeline.folder, pipeline.head) if pipeline else ("", None)
+        overrides = pipeline.config_overrides if pipeline else {}
+        config = checkpoint.load_config(repository, folder, overrides)
+        loader = checkpoint.network_class(config, with_head=self.head is None)
+        self.activation, self.is_cross_encoder = None, False
+        if loader.__name__.endswith("SequenceClassification"):
+            activation = cross_encoder_activation(repository, pipeline, config)
+            self.is_cross_encoder = activation is not None
+            self.activation = None if isinstance(activation, nn.Identity) else activation
+        elif pipeline and not self.head:
+            raise refusal(repository, f"a {loader.__name__} for its cross-encoder")
+
+        self.network, self.missing = checkpoint.load_network(repository, folder, config, loader)
+        self.tokenizer = functools.cache(lambda: checkpoint.load_tokenizer(repository, folder))
+        self.parameters = list(inspect.signature(self.network.forward).parameters)
+        if self.head:
+            segments = [_SEGMENTS] if _SEGMENTS in self.parameters else []
+            self.parameters = ["input_ids", "attention_mask", *segments]
+        self.takes_pairs = self.is_cross_encoder or texts.is_for_pairs(self.network)
+        self.limit = None  # on the number of tokens
+        if self.network.main_input_name == "input_ids":
+            truncates = bool(self.head or self.is_cross_encoder)
+            self.limit = texts.length_limit(repository, self.network, pipeline, truncates)
+
+    def add_segments(self, wanted: dict[str, InputShape], allows_optional: bool) -> dict[str, int]:
+        """Adds `token_type_ids` where it has a use, and gives its default if it is optional."""
+        if "input_ids" not in wanted or _SEGMENTS in wanted or _SEGMENTS not in self.parameters:
+            return {}
+        shape = replace(wanted["input_ids"], name=_SEGMENTS, dtype=None)
+        kinds = getattr(self.network.config, "type_vocab_size", None)
+        if self.takes_pairs and (self._tokenizer_has_segments() if kinds is None else kinds > 1):
+            wanted[_SEGMENTS] = shape
+            self.remarks.append(f"The model is for pairs of texts, and needs their {_SEGMENTS}.")
+        elif allows_optional and kinds is not None:  # To GPT-2, which has none, zeros are tokens.
+            wanted[_SEGMENTS] = shape
+            return {_SEGMENTS: 0}
+        elif (kinds or 0) > 1 and not self.head:
+            self.remarks.append(f"It takes single texts. For pairs, give a shape for {_SEGMENTS}.")
+        return {}
+
+    def model_for(self, wanted: Mapping[str, InputShape], prompt: str | None) -> nn.Module:
+        """The network, with all that sentence-transformers would do to its tokens."""
+        repository, pipeline, limit = self.repository, self.pipeline, self.limit
+        if prompt is None:
+            prompt = pipeline.prompt if pipeline else ""
+        is_too_long = limit is not None and texts.longest(wanted["input_ids"]) > limit
+        if pipeline and pipeline.lower_case:
+            texts.check_lower_case(repository, self.tokenizer())
+        if self.head is None:
+            if prompt:
+                raise texts.no_prompt(prompt, "only a sentence encoder adds one")
+            if self.is_cross_encoder and is_too_long:
+                raise texts.too_long(repository.location, limit)
+            if self.activation:
+                name = type(self.activation).__name__
+                self.remarks.append(f"The result is the score: the {name} of the logits.")
+            network: nn.Module = self.network
+            return network
+        self.remarks.append(f"The result is the sentence embedding ({self.head.stages}).")
+        reframe: nn.Module = nn.Identity()
+        if prompt or is_too_long:
+            reframe = texts.reframing(repository.location, self.tokenizer(), prompt, limit)
+        if prompt:
+            self.remarks.append(f"The model puts {prompt!r} before each text: do not add it again.")
+        if is_too_long:
+            self.remarks.append(f"The model cuts each text to {limit} tokens, its max_seq_length.")
+        return SentenceEncoder(self.network, self.head, reframe).eval()
+
+    def _tokenizer_has_segments(self) -> bool:
+        """XLNet's has and GPT-2's has not, and neither config says so."""
+        return _SEGMENTS in getattr(self.tokenizer(), "model_input_names", ())
 
 
-def _load(repository: Repository, folder: str, with_head: bool) -> Any:
-    location = repository.location
-    settings = repository.json(folder, "config.json")
-    if settings is None:
-        raise TensmithError(f"{location} is not a transformers model: it has no config.json")
-    model_type, architectures = settings.get("model_type"), settings.get("architectures")
-    architecture = getattr(transformers, architectures[0], None) if architectures else None
-    is_known = isinstance(architecture, type) and issubclass(
-        architecture, transformers.PreTrainedModel
-    )
-    if model_type not in transformers.CONFIG_MAPPING or (architectures and not is_known):
-        raise TensmithError(
-            f"{location} is a {architectures[0] if architectures else model_type}, which "
-            f"transformers {transformers.__version__} does not have, and a model's own code is "
-            "never run.\nLoad it yourself in a function, and give that as FILE.py:FACTORY."
-        )
-
-    options: dict[str, Any] = {"subfolder": folder, "trust_remote_code": False}
-    config = transformers.AutoConfig.from_pretrained(location, **options)
-    loader: Any = architecture
-    if loader is None or not with_head:
-        encoders: Any = transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
-        only_encoder = not with_head and type(config) in encoders
-        loader = (encoders if only_encoder else transformers.MODEL_MAPPING)[type(config)]
-    model, report = loader.from_pretrained(
-        location,
-        config=config,
-        dtype=torch.float32,
-        # Left to the config, this could name a kernel to download.
-        attn_implementation="sdpa" if loader._supports_sdpa else "eager",
-        output_loading_info=True,
-        **options,
-    )
-    # transformers fills these with random numbers. A sentence encoder makes no use of the pooler.
-    missing = sorted(
-        key for key in report["missing_keys"] if with_head or not key.startswith("pooler.")
-    )
-    if missing:
-        raise TensmithError(
-            f"{location} lacks {len(missing)} of a {loader.__name__}'s weights, "
-            f"such as {missing[0]}"
-        )
-    return model.eval()
+def _pipeline(repository: Repository, remarks: list[str]) -> Pipeline | None:
+    """None for a model that is a transformer and no more."""
+    try:
+        modules = repository.json("", "modules.json")
+    except NotCached as error:  # transformers never asks for this file.
+        config = checkpoint.load_config(repository, "", {})
+        loader = checkpoint.network_class(config, with_head=True)
+        is_bare = loader.__name__.endswith("Model") and not loader.can_generate()
+        is_encoder = is_bare and loader.main_input_name == "input_ids"
+        if is_encoder or repository.location.startswith("sentence-transformers/"):
+            raise TensmithError(
+                f"{error}.\nThat file says whether this is a sentence encoder. "
+                f"For the transformer alone, compile the folder {repository.snapshot}"
+            ) from None
+        remarks.append(f"The hub is out of reach, so this is the cached {loader.__name__}.")
+        return None
+    return None if modules is None else read_pipeline(repository, modules)
 
 
-def _complete(
-    shapes: Sequence[InputShape],
-    network: Any,
-    parameters: Sequence[str],
-    preprocessor: dict[str, Any],
-) -> dict[str, InputShape]:
+def _narrow_forward(
+    model: nn.Module, names: Sequence[str], fixed: Mapping[str, Any], activation: nn.Module | None
+) -> None:
+    """Makes `names` all of its parameters, so that positions count only those.
+
+    A module around it would change the paths of its modules, which `--keep-float` matches.
+    """
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    signature = inspect.Signature([inspect.Parameter(name, kind) for name in ("self", *names)])
+
+    def forward(self: nn.Module, /, *args: Tensor, **kwargs: Tensor) -> Any:
+        inputs = dict(zip(names, args, strict=False), **kwargs)
+        result = type(self).forward(self, **inputs, **fixed)
+        return activation(result[0]) if activation else result
+
+    vars(forward)["__signature__"] = signature
+    model.forward = MethodType(forward, model)
+
+
+def _complete(shapes: Sequence[InputShape], loaded: _Loaded) -> dict[str, InputShape]:
     """The shape of each input by name: those given, and those that follow from the model."""
+    network, parameters = loaded.network, loaded.parameters
     main: str = network.main_input_name
+    needed = [main]
+    if network.config.is_encoder_decoder and "decoder_input_ids" in parameters:
+        needed.append("decoder_input_ids")
+    if not shapes and main == "input_ids" and "MultipleChoice" not in type(network).__name__:
+        shapes = _text_shapes(needed, loaded.limit or _USUAL_LENGTH)
+
     unnamed, wanted = split_by_name(shapes)
     if unknown := [name for name in wanted if name not in parameters]:
         raise TensmithError(f"the model has no input {unknown[0]!r}; its main one is {main}")
@@ -134,21 +209,34 @@ def _complete(
     wanted |= {name: replace(shape, name=name) for name, shape in zip(free, unnamed, strict=False)}
 
     if main == "pixel_values" and main not in wanted:
-        size = _image_size(network.config, preprocessor)
+        size = _image_size(network.config, _image_settings(loaded.repository, must_know=False))
         if size:
             wanted[main] = InputShape(main, (1, getattr(network.config, "num_channels", 3), *size))
-    needed = [main]
-    if network.config.is_encoder_decoder and "decoder_input_ids" in parameters:
-        needed.append("decoder_input_ids")
     if missing := [name for name in needed if name not in wanted]:
-        hints = {"decoder_input_ids": "1x16"} | _SHAPE_HINTS
-        flags = (f"--input-shape {name}={hints.get(name, 'SHAPE')}" for name in missing)
+        flags = (f"--input-shape {name}={_SHAPE_HINTS.get(name, 'SHAPE')}" for name in missing)
         raise TensmithError(f"the model does not carry its shapes: add {' '.join(flags)}")
     if "input_ids" in wanted and "attention_mask" in parameters:
         wanted.setdefault(
             "attention_mask", replace(wanted["input_ids"], name="attention_mask", dtype=None)
         )
     return wanted
+
+
+def _text_shapes(names: Sequence[str], limit: int) -> list[InputShape]:
+    """Any number of texts, of any length that the model takes."""
+    batch = SizeRange("batch", 1, _MOST_TEXTS)
+    shapes = []
+    for name in names:
+        length = SizeRange(name.replace("input_ids", "length"), 1, limit)
+        shapes.append(InputShape(name, (1, 1), dynamic=((0, batch), (1, length))))
+    return join_sizes(shapes)
+
+
+def _image_settings(repository: Repository, must_know: bool) -> dict[str, Any]:
+    """A processor's file holds them if it was saved by transformers 5."""
+    processor = repository.json("", "processor_config.json", must_know=False) or {}
+    settings = processor.get("image_processor")
+    return settings or repository.json("", "preprocessor_config.json", must_know) or {}
 
 
 def _image_size(config: object, preprocessor: dict[str, Any]) -> tuple[int, int] | None:

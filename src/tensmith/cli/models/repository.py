@@ -1,47 +1,111 @@
 """The files of a transformers model, in a folder or on the Hugging Face hub."""
 
+import contextlib
 import json
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
+from tensmith.core.lfs import refuse_lfs_pointer
 from tensmith.errors import TensmithError
 
 
-@dataclass(frozen=True)
-class Repository:
-    location: str
+class NotCached(TensmithError):
+    """The hub is out of reach, and the cache knows neither a file nor that there is none."""
 
-    def file(self, folder: str, name: str) -> Path | None:
-        """None where the model is known not to have this file."""
+
+class Repository:
+    """On the hub, all files come from the commit that the first one came from."""
+
+    def __init__(self, location: str, revision: str | None = None) -> None:
+        self.location, self.revision = location, revision
+        self.snapshot: Path | None = None  # the cache's folder for that commit
+        if Path(location).is_dir():
+            return
+        self.snapshot = self._find_snapshot()
+        self.revision = self.snapshot.name
+
+    def file(self, folder: str, name: str, must_know: bool = True) -> Path | None:
+        """None where the model lacks this file. Unless one `must_know`, also where it may."""
         relative = PurePosixPath(folder, name)
         if relative.is_absolute() or ".." in relative.parts:
             raise TensmithError(f"{self.location} refers to {folder!r}, which is outside it")
-        if Path(self.location).is_dir():
+        if self.snapshot is None:
             path = Path(self.location, relative)
+            refuse_lfs_pointer(path)
             return path if path.is_file() else None
         try:
-            return Path(hf_hub_download(self.location, str(relative)))
+            found = self._download(str(relative))
+        except NotCached:
+            if must_know:
+                raise
+            return None
+        if found is None:
+            _record_absence(self.snapshot, relative)
+        return found
+
+    def json(self, folder: str, name: str, must_know: bool = True) -> Any:
+        """The file's contents, or None where there is no such file."""
+        path = self.file(folder, name, must_know)
+        try:
+            return path and json.loads(path.read_bytes())
+        except ValueError as error:
+            raise TensmithError(f"{path} is not JSON: {error}") from None
+
+    def options(self, folder: str) -> dict[str, Any]:
+        """For transformers' `from_pretrained`."""
+        return {"subfolder": folder, "revision": self.revision, "trust_remote_code": False}
+
+    def refuse_lfs_pointers(self, folder: str, *patterns: str) -> None:
+        """To explain a failure. A clone may well have pointers for files that are not needed."""
+        for pattern in patterns if self.snapshot is None else ():
+            for path in sorted(Path(self.location, folder).glob(pattern)):
+                refuse_lfs_pointer(path)
+
+    def _find_snapshot(self) -> Path:
+        unknown = None
+        for name in ("config.json", "modules.json", "adapter_config.json"):
+            try:
+                if path := self._download(name):
+                    return path.parent
+            except NotCached as error:
+                unknown = unknown or error
+        at = f" at the revision {self.revision!r}" if self.revision else ""
+        raise unknown or TensmithError(
+            f"the hub has no transformers model {self.location}{at}: there is no config.json"
+        )
+
+    def _download(self, name: str) -> Path | None:
+        try:
+            return Path(hf_hub_download(self.location, name, revision=self.revision))
         except LocalEntryNotFoundError as error:
             # A mirror's plain 404 lacks the header by which the library knows a missing file.
             if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
                 return None
-            # The hub is out of reach, but the cache also remembers the files that it lacked.
-            if try_to_load_from_cache(self.location, str(relative)) is None:
-                raise TensmithError(
-                    f"the hub is out of reach, and the cache lacks {relative} of {self.location}"
+            # The cache also remembers the files that the hub lacked.
+            if try_to_load_from_cache(self.location, name, revision=self.revision) is None:
+                at = f"@{self.revision}" if self.revision else ""
+                raise NotCached(
+                    f"the hub is out of reach, and the cache lacks {name} of {self.location}{at}"
+                    ": run this command once with the hub in reach, and without HF_HUB_OFFLINE"
                 ) from None
         except EntryNotFoundError:
             pass
         return None
 
-    def json(self, folder: str, name: str) -> Any:
-        """The file's contents, or None where there is no such file."""
-        path = self.file(folder, name)
-        try:
-            return path and json.loads(path.read_bytes())
-        except ValueError as error:
-            raise TensmithError(f"{path} is not JSON: {error}") from None
+
+def _record_absence(snapshot: Path, relative: PurePosixPath) -> None:
+    """In the cache's own way, which the library skips for a mirror. Offline runs rely on it."""
+    marker = snapshot.parents[1] / ".no_exist" / snapshot.name / relative
+    with contextlib.suppress(OSError):  # The cache may be read-only.
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
+
+
+def refusal(repository: Repository, what: str) -> TensmithError:
+    return TensmithError(
+        f"{repository.location} has {what}, which Tensmith does not reproduce.\n"
+        "Load it yourself in a function, and give that as FILE.py:FACTORY."
+    )

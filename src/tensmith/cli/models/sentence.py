@@ -1,55 +1,35 @@
-"""What a sentence-transformers model does after its transformer, read from its own files."""
+"""What sentence-transformers does around a model's transformer, read from the model's own files.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+Each setting in them is reproduced, or known to change no result, or refused by name.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from tensmith.cli.models.repository import Repository
+from tensmith.cli.models.pooling import POOLINGS
+from tensmith.cli.models.repository import Repository, refusal
 from tensmith.errors import TensmithError
 
-
-def _first(tokens: Tensor, mask: Tensor) -> Tensor:
-    return _total(tokens, mask * (mask.cumsum(1) == 1))
-
-
-def _last(tokens: Tensor, mask: Tensor) -> Tensor:
-    return _total(tokens, mask * (mask.cumsum(1) == mask.sum(1, keepdim=True)))
-
-
-def _largest(tokens: Tensor, mask: Tensor) -> Tensor:
-    return tokens.masked_fill(mask == 0, -torch.inf).amax(1)
-
-
-def _mean(tokens: Tensor, weights: Tensor) -> Tensor:
-    return _total(tokens, weights) / weights.sum(1).clamp(min=1e-9)
-
-
-def _total_over_root(tokens: Tensor, mask: Tensor) -> Tensor:
-    return _total(tokens, mask) / mask.sum(1).clamp(min=1e-9).sqrt()
-
-
-def _mean_by_position(tokens: Tensor, mask: Tensor) -> Tensor:
-    return _mean(tokens, mask * mask.cumsum(1))
-
-
-def _total(tokens: Tensor, weights: Tensor) -> Tensor:
-    return (tokens * weights).sum(1)
-
-
-# Each mode, the flag that asks for it in older files, and its meaning. Those files concatenate
-# their modes in this order. The padding may be at either end.
-_POOLINGS: dict[str, tuple[str, Callable[[Tensor, Tensor], Tensor]]] = {
-    "cls": ("pooling_mode_cls_token", _first),
-    "max": ("pooling_mode_max_tokens", _largest),
-    "mean": ("pooling_mode_mean_tokens", _mean),
-    "mean_sqrt_len_tokens": ("pooling_mode_mean_sqrt_len_tokens", _total_over_root),
-    "weightedmean": ("pooling_mode_weightedmean_tokens", _mean_by_position),
-    "lasttoken": ("pooling_mode_lasttoken", _last),
+# The transformer's settings are in the first of these that there is.
+_SETTINGS_FILES = tuple(
+    f"sentence_{family}_config.json"
+    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
+_OLD_NAMES = {
+    "model_args": "model_kwargs",
+    "tokenizer_args": "processor_kwargs",
+    "config_args": "config_kwargs",
 }
+# sentence-transformers overrides these wherever a file has them.
+_HUB_OPTIONS = (
+    *("trust_remote_code", "revision", "subfolder"),
+    *("token", "cache_dir", "local_files_only"),
+)
 _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
 _EMBEDDING_TO_EMBEDDING = {
     "module_input_name": "sentence_embedding",
@@ -58,12 +38,25 @@ _EMBEDDING_TO_EMBEDDING = {
 
 
 @dataclass(frozen=True)
-class Pipeline:
-    folder: str  # of the transformer
+class Head:
+    """From the transformer's result to one embedding for each text."""
+
+    layer: int | None  # of the hidden states that are pooled; None for the final ones
     pooling_modes: tuple[str, ...]
     after_pooling: nn.Sequential
     width: int | None  # that the embedding is cut to
-    remarks: tuple[str, ...]
+    stages: str  # in words
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    folder: str  # of the transformer
+    head: Head | None  # None for a cross-encoder
+    config_overrides: Mapping[str, Any] = field(default_factory=dict)
+    max_length: int | None = None  # None where the tokenizer has it
+    prompt: str = ""  # that goes before every text
+    lower_case: bool = False
+    activation: str | None = None  # of a cross-encoder's logits
 
 
 class Normalize(nn.Module):
@@ -74,56 +67,78 @@ class Normalize(nn.Module):
 class SentenceEncoder(nn.Module):
     """From tokens to one embedding for each text."""
 
-    def __init__(self, transformer: Any, pipeline: Pipeline) -> None:
+    def __init__(self, transformer: Any, head: Head, reframe: nn.Module) -> None:
         super().__init__()
         transformer.config.use_cache = False
-        self.transformer = transformer
-        self.poolings = [_POOLINGS[mode][1] for mode in pipeline.pooling_modes]
-        self.after_pooling = pipeline.after_pooling
-        self.width = pipeline.width
+        self.reframe, self.transformer = reframe, transformer
+        self.poolings = [POOLINGS[mode][1] for mode in head.pooling_modes]
+        self.after_pooling = head.after_pooling
+        self.layer, self.width = head.layer, head.width
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        tokens = self.transformer(input_ids=input_ids, attention_mask=attention_mask)[0]
-        mask = attention_mask.unsqueeze(-1).to(tokens.dtype)
+    def forward(self, **inputs: Tensor) -> Tensor:
+        inputs = self.reframe(inputs)
+        if self.layer is None:
+            tokens = self.transformer(**inputs)[0]
+        else:
+            result = self.transformer(**inputs, output_hidden_states=True, return_dict=True)
+            tokens = result.hidden_states[self.layer]
+        mask = inputs["attention_mask"].unsqueeze(-1).to(tokens.dtype)
         pooled = torch.cat([pooling(tokens, mask) for pooling in self.poolings], dim=-1)
         embedding: Tensor = self.after_pooling(pooled)
         return embedding[:, : self.width] if self.width else embedding
 
 
-def read_pipeline(repository: Repository) -> Pipeline | None:
-    """None for a model that is a transformer and no more."""
-    modules = repository.json("", "modules.json")
-    if modules is None:
-        return None
-    overall = repository.json("", "config_sentence_transformers.json") or {}
-    kinds = [_kind(module["type"]) for module in modules]
-    if overall.get("model_type") == "CrossEncoder" and kinds == ["Transformer"]:
-        return None
-    for index, (kind, module) in enumerate(zip(kinds, modules, strict=True)):
-        if kind not in (("Transformer",), ("Pooling",), ("Dense", "Normalize"))[min(index, 2)]:
-            raise _refusal(repository, f"the module {module['type']} in place {index + 1}")
-    if len(modules) < 2:
-        raise _refusal(repository, "no pooling module")
+def read_pipeline(repository: Repository, modules: Sequence[Mapping[str, Any]]) -> Pipeline:
+    """`modules` is what modules.json holds.
 
-    first, second, *later = (module["path"] for module in modules)
-    settings = repository.json(first, "sentence_bert_config.json") or {}
-    _expect(repository, settings, {"transformer_task": "feature-extraction"})
-    _expect(repository, settings, {"module_output_name": "token_embeddings"})
-    pooling = _settings(repository, second)
-    _expect(repository, pooling, {"include_prompt": True})  # Only a tokenizer knows its length.
-    layers = (
-        (_dense if kind == "Dense" else _normalize)(repository, folder)
-        for kind, folder in zip(kinds[2:], later, strict=True)
-    )
-    modes = _pooling_modes(repository, pooling)
-    stages = ", ".join([f"{' and '.join(modes)} pooling", *map(str.lower, kinds[2:])])
+    Whatever cached that file also cached those that go with it, so offline an optional file that
+    the cache has never heard of is taken not to exist.
+    """
+    overall = repository.json("", "config_sentence_transformers.json", must_know=False) or {}
+    model_type = overall.get("model_type", "SentenceTransformer")
+    is_cross_encoder = model_type == "CrossEncoder"
+    kinds = [_kind(module["type"]) for module in modules]
+    places = [
+        ("Transformer",),
+        *([()] if is_cross_encoder else [("Pooling",), ("Dense", "Normalize")]),
+    ]
+    for index, (kind, module) in enumerate(zip(kinds, modules, strict=True)):
+        if kind not in places[min(index, len(places) - 1)]:
+            raise refusal(repository, f"the module {module['type']} in place {index + 1}")
+    if model_type not in ("SentenceTransformer", "CrossEncoder"):
+        raise refusal(repository, f"the model type {model_type}")
+    if len(modules) < len(places) - 1:
+        raise refusal(repository, "no pooling module")
+
+    folder, *later = (module["path"] for module in modules)
+    settings = _transformer_settings(repository, folder, is_cross_encoder)
+    layer = _chosen_layer(repository, settings, is_cross_encoder)
+    head = None
+    if not is_cross_encoder:
+        head = _head(repository, kinds[2:], later, layer, overall.get("truncate_dim"))
     return Pipeline(
-        folder=first,
-        pooling_modes=tuple(modes),
-        after_pooling=nn.Sequential(*layers),
-        width=overall.get("truncate_dim"),
-        remarks=(f"The result is the sentence embedding ({stages}).",),
+        folder,
+        head,
+        config_overrides=settings["config_kwargs"],
+        max_length=_max_length(repository, settings),
+        prompt=(overall.get("prompts") or {}).get(overall.get("default_prompt_name")) or "",
+        lower_case=bool(settings.get("do_lower_case")),
+        activation=overall.get("activation_fn"),
     )
+
+
+def cross_encoder_activation(
+    repository: Repository, pipeline: Pipeline | None, config: Any
+) -> nn.Module | None:
+    """What a CrossEncoder applies to its logits. None for a model that was not saved as one."""
+    section = getattr(config, "sentence_transformers", None)
+    legacy = getattr(config, "sbert_ce_default_activation_function", None)
+    if pipeline.head if pipeline else section is None and legacy is None:
+        return None
+    path = (pipeline and pipeline.activation) or (section or {}).get("activation_fn") or legacy
+    if path is None:
+        return nn.Sigmoid() if config.num_labels == 1 else nn.Identity()
+    return _activation(repository, path)
 
 
 def _kind(path: str) -> str:
@@ -131,24 +146,101 @@ def _kind(path: str) -> str:
     return path.rpartition(".")[2] if path.startswith("sentence_transformers.") else path + "?"
 
 
-def _pooling_modes(repository: Repository, settings: dict[str, Any]) -> Sequence[str]:
-    flagged = [mode for mode, (flag, _) in _POOLINGS.items() if settings.get(flag)]
+def _transformer_settings(
+    repository: Repository, folder: str, is_cross_encoder: bool
+) -> dict[str, Any]:
+    files = (repository.json(folder, name, must_know=False) for name in _SETTINGS_FILES)
+    found = next(filter(None, files), None) or repository.json(folder, _SETTINGS_FILES[0]) or {}
+    settings = {_OLD_NAMES.get(key, key): value for key, value in found.items()}
+    for key in _OLD_NAMES.values():
+        given = settings.get(key) or {}
+        settings[key] = {name: x for name, x in given.items() if name not in _HUB_OPTIONS}
+    usual = {
+        "transformer_task": "sequence-classification" if is_cross_encoder else "feature-extraction",
+        "module_output_name": "scores" if is_cross_encoder else "token_embeddings",
+    }
+    known = (
+        *("max_seq_length", "do_lower_case", "modality_config", "processing_kwargs"),
+        *("unpad_inputs", "backend", *_OLD_NAMES.values()),
+    )
+    _expect(repository, settings, usual, known)
+    speed_only = ("dtype", "torch_dtype", "attn_implementation", "add_pooling_layer")
+    _expect(repository, settings["model_kwargs"], {}, speed_only)
+    return settings
+
+
+def _max_length(repository: Repository, settings: Mapping[str, Any]) -> int | None:
+    """It is the one thing that the settings may change about tokenising."""
+    tokenizer, calls = settings["processor_kwargs"], settings.get("processing_kwargs") or {}
+    text = calls.get("text") or {}
+    _expect(repository, tokenizer, {}, ("model_max_length", "use_fast"))
+    _expect(repository, calls, {}, ("text", "image", "audio", "video"))
+    _expect(repository, text, {}, ("max_length", "padding", "pad_to_multiple_of"))
+    stated = (
+        text.get("max_length"),
+        tokenizer.get("model_max_length"),
+        settings.get("max_seq_length"),
+    )
+    return next(filter(None, stated), None)
+
+
+def _chosen_layer(
+    repository: Repository, settings: Mapping[str, Any], is_cross_encoder: bool
+) -> int | None:
+    """Which of the transformer's results goes on to the next module."""
+    modalities = settings.get("modality_config")
+    if modalities is None:
+        return None
+    if "message" in modalities:
+        raise refusal(repository, "a chat template for its texts in modality_config")
+    usual = "logits" if is_cross_encoder else "last_hidden_state"
+    match modalities.get("text"):
+        case {"method": "forward", "method_output_name": name} if name in (usual, [usual]):
+            return None
+        case {"method": "forward", "method_output_name": ["hidden_states", int(layer)]} if (
+            not is_cross_encoder
+        ):
+            return layer
+    raise refusal(repository, f"the setting modality_config={modalities!r}")
+
+
+def _head(
+    repository: Repository,
+    kinds: Sequence[str],
+    folders: Sequence[str],
+    layer: int | None,
+    width: int | None,
+) -> Head:
+    """`folders` start with the pooling's, and `kinds` are of the modules after it."""
+    modes = _pooling_modes(repository, _settings(repository, folders[0]))
+    layers = (
+        (_dense if kind == "Dense" else _normalize)(repository, folder)
+        for kind, folder in zip(kinds, folders[1:], strict=True)
+    )
+    stages = ", ".join([f"{' and '.join(modes)} pooling", *map(str.lower, kinds)])
+    return Head(layer, tuple(modes), nn.Sequential(*layers), width, stages)
+
+
+def _pooling_modes(repository: Repository, settings: Mapping[str, Any]) -> Sequence[str]:
+    flags = {flag: mode for mode, (flag, _) in POOLINGS.items()}
+    known = ("embedding_dimension", "word_embedding_dimension", "pooling_mode", *flags)
+    # A prompt that the caller adds cannot be told from the text.
+    _expect(repository, settings, {"include_prompt": True}, known)
+    flagged = [mode for flag, mode in flags.items() if settings.get(flag)]
     stated = settings.get("pooling_mode") or flagged or "mean"
     modes = [stated] if isinstance(stated, str) else stated
     for mode in modes:
-        if mode not in _POOLINGS:
-            raise _refusal(repository, f"the pooling mode {mode!r}")
+        if mode not in POOLINGS:
+            raise refusal(repository, f"the pooling mode {mode!r}")
     return modes
 
 
 def _dense(repository: Repository, folder: str) -> nn.Module:
     settings = _settings(repository, folder)
-    _expect(repository, settings, _EMBEDDING_TO_EMBEDDING | {"use_residual": False})
-    activation = settings.get("activation_function", "torch.nn.Tanh")
-    name = activation.rpartition(".")[2]
-    if not activation.startswith("torch.nn.") or name not in _ACTIVATIONS:
-        raise _refusal(repository, f"the activation {activation}")
-    if path := repository.file(folder, "model.safetensors"):
+    known = ("in_features", "out_features", "bias", "activation_function")
+    _expect(repository, settings, _EMBEDDING_TO_EMBEDDING | {"use_residual": False}, known)
+    activation = _activation(repository, settings.get("activation_function", "torch.nn.Tanh"))
+    if path := repository.file(folder, "model.safetensors", must_know=False):
         weights = safetensors.torch.load_file(path)
     elif path := repository.file(folder, "pytorch_model.bin"):
         weights = torch.load(path, map_location="cpu", weights_only=True)
@@ -158,12 +250,21 @@ def _dense(repository: Repository, folder: str) -> nn.Module:
         settings["in_features"], settings["out_features"], settings.get("bias", True)
     )
     linear.load_state_dict({key.removeprefix("linear."): value for key, value in weights.items()})
-    return nn.Sequential(linear, getattr(nn, name)())
+    return nn.Sequential(linear, activation)
 
 
 def _normalize(repository: Repository, folder: str) -> nn.Module:
-    _expect(repository, repository.json(folder, "config.json") or {}, _EMBEDDING_TO_EMBEDDING)
+    settings = repository.json(folder, "config.json", must_know=False) or {}
+    _expect(repository, settings, _EMBEDDING_TO_EMBEDDING, known=settings)  # It ignores the rest.
     return Normalize()
+
+
+def _activation(repository: Repository, path: str) -> nn.Module:
+    name = path.rpartition(".")[2]
+    if not path.startswith("torch.nn.") or name not in _ACTIVATIONS:
+        raise refusal(repository, f"the activation {path}")
+    activation: nn.Module = getattr(nn, name)()
+    return activation
 
 
 def _settings(repository: Repository, folder: str) -> dict[str, Any]:
@@ -173,14 +274,14 @@ def _settings(repository: Repository, folder: str) -> dict[str, Any]:
     return settings
 
 
-def _expect(repository: Repository, settings: dict[str, Any], usual: dict[str, Any]) -> None:
-    for key, value in usual.items():
-        if settings.get(key) not in (None, value):
-            raise _refusal(repository, f"the setting {key}={settings[key]!r}")
-
-
-def _refusal(repository: Repository, what: str) -> TensmithError:
-    return TensmithError(
-        f"{repository.location} has {what}, which Tensmith does not reproduce.\n"
-        "Load it yourself in a function, and give that as FILE.py:FACTORY."
-    )
+def _expect(
+    repository: Repository,
+    settings: Mapping[str, Any],
+    usual: Mapping[str, Any],
+    known: Collection[str],
+) -> None:
+    """Refuses any setting that has not its `usual` value, unless its key is `known`."""
+    for key, value in settings.items():
+        is_checked = key in usual or key not in known
+        if is_checked and value not in (None, {}, usual.get(key)):
+            raise refusal(repository, f"the setting {key}={value!r}")

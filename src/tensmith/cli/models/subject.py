@@ -14,6 +14,14 @@ class Inputs(NamedTuple):
     kwargs: dict[str, Any]
 
 
+class Text(NamedTuple):
+    """How strings become a model's inputs."""
+
+    load_tokenizer: Callable[[], Any]  # which gives None where there is none
+    takes_pairs: bool
+    decoder_start: int | None  # the token that a decoder's input begins with
+
+
 @dataclass(frozen=True)
 class Subject:
     eager: Callable[..., Any]
@@ -21,6 +29,7 @@ class Subject:
     exported: ExportedProgram | None = None  # compiled in place of `eager`, which was made from it
     remarks: tuple[str, ...] = ()  # what a user of the result has to know
     shapes: Sequence[InputShape] = ()  # that the first inputs were made from, if any were
+    defaults: Mapping[str, int] = field(default_factory=dict)  # that fill the optional inputs
     # How the model's own files say that its inputs are prepared.
-    load_tokenizer: Callable[[], Any] | None = None
-    image_settings: Mapping[str, Any] = field(default_factory=dict)
+    text: Text | None = None
+    load_image_settings: Callable[[], Mapping[str, Any]] = dict

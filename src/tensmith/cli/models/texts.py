@@ -1,0 +1,95 @@
+"""What a transformers model of text takes: how many tokens, and whether pairs of texts."""
+
+from typing import Any
+
+from torch import nn
+
+from tensmith.cli.models.repository import Repository, refusal
+from tensmith.cli.models.sentence import Pipeline
+from tensmith.cli.models.tokens import Reframe, frame_of, prompt_tokens
+from tensmith.cli.shapes import InputShape
+from tensmith.errors import TensmithError
+
+_NO_LIMIT = 1 << 30  # Tokenizers write a huge number for that.
+_PAIR_HEADS = ("QuestionAnswering", "MultipleChoice", "NextSentencePrediction")
+_PAIR_TASKS = ("mnli", "mrpc", "qnli", "qqp", "rte", "snli", "stsb", "wnli")
+_PAIR_LABELS = ("entail", "contradict", "equivalent", "duplicate", "paraphrase")
+
+
+def is_for_pairs(network: Any) -> bool:
+    """Whether its head, task or labels say so. One score for an input is taken for a ranking."""
+    config, name = network.config, type(network).__name__
+    if any(head in name for head in _PAIR_HEADS):
+        return True
+    if not name.endswith("SequenceClassification"):
+        return False
+    labels = " ".join(map(str, config.id2label.values())).lower()
+    task = str(getattr(config, "finetuning_task", "")).lower().replace("-", "")
+    return config.num_labels == 1 or task in _PAIR_TASKS or any(x in labels for x in _PAIR_LABELS)
+
+
+def _positions(network: Any) -> int | None:
+    """How many tokens it has positions for. RoBERTa and its kin count from past the padding."""
+    count = getattr(network.config.get_text_config(), "max_position_embeddings", None)
+    if not isinstance(count, int) or count < 1:
+        return None
+    tables = (getattr(module, "position_embeddings", None) for module in network.modules())
+    table = next((table for table in tables if isinstance(table, nn.Embedding)), None)
+    if table is None or table.padding_idx is None:
+        return count
+    return min(count, table.num_embeddings - table.padding_idx - 1)
+
+
+def _tokenizer_limit(repository: Repository, folder: str, must_know: bool) -> int | None:
+    settings = repository.json(folder, "tokenizer_config.json", must_know) or {}
+    limit = settings.get("model_max_length", settings.get("max_len"))
+    return int(limit) if isinstance(limit, int | float) and 0 < limit < _NO_LIMIT else None
+
+
+def length_limit(
+    repository: Repository, network: Any, pipeline: Pipeline | None, truncates: bool
+) -> int | None:
+    """The most tokens that it takes or, if sentence-transformers `truncates` for it, is given."""
+    positions, folder = _positions(network), pipeline.folder if pipeline else ""
+    if not truncates:
+        return positions or _tokenizer_limit(repository, folder, must_know=False)
+    stated = pipeline and pipeline.max_length
+    stated = stated or _tokenizer_limit(repository, folder, must_know=pipeline is not None)
+    return min(filter(None, (stated, positions)), default=None)
+
+
+def longest(shape: InputShape) -> int:
+    size = dict(shape.dynamic).get(len(shape.shape) - 1)
+    return size.high if size else max(shape.shape[-1:], default=1)
+
+
+def reframing(location: str, tokenizer: Any, prompt: str, limit: int | None) -> Reframe:
+    """What adds the prompt to each text, and cuts it to the limit."""
+    if tokenizer is None or tokenizer.truncation_side != "right":
+        reason = f"{location} has no tokenizer that truncates on the right"
+        raise no_prompt(prompt, reason) if prompt else too_long(location, limit)
+    tokens = prompt_tokens(tokenizer, prompt) if prompt else []
+    if tokens is None:
+        raise no_prompt(prompt, f"the tokenizer of {location} joins it to the text after it")
+    return Reframe(frame_of(tokenizer), tokens, limit or _NO_LIMIT, tokenizer.pad_token_id or 0)
+
+
+def no_prompt(prompt: str, reason: str) -> TensmithError:
+    return TensmithError(
+        f"the prompt {prompt!r} cannot be compiled in: {reason}.\n"
+        "Compile with --prompt '', and put it before each text yourself."
+    )
+
+
+def too_long(location: str, limit: int | None) -> TensmithError:
+    return TensmithError(
+        f"{location} stops at {limit} tokens (its max_seq_length), but --input-shape allows more."
+        f"\nLeave that option out, or give a length of at most {limit}."
+    )
+
+
+def check_lower_case(repository: Repository, tokenizer: Any) -> None:
+    """Tokens cannot be put in lower case afterwards, so the tokenizer has to do it."""
+    text = "The Cat SAT"
+    if tokenizer is None or tokenizer(text)["input_ids"] != tokenizer(text.lower())["input_ids"]:
+        raise refusal(repository, "do_lower_case=True with a tokenizer that keeps capitals")

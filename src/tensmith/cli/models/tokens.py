@@ -1,0 +1,76 @@
+"""Adds a prompt to tokenised texts and truncates them, as sentence-transformers does to strings.
+
+With the prompt `query :` and a limit of 6 tokens:
+
+    [CLS] a b c d [SEP]    becomes    [CLS] query : a b [SEP]
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+# Beginnings of texts that a tokenizer might join to the end of a prompt.
+_PROBES = ("a cat", "The cat", "1 cat", "(cat)", " cat", "élan", "猫", "")
+_LONGEST = 1 << 30  # of any length or limit
+
+
+class Frame(NamedTuple):
+    """How many special tokens a tokenizer puts around a text."""
+
+    before: int
+    after: int
+
+
+def frame_of(tokenizer: Any) -> Frame:
+    is_special = tokenizer(_PROBES[0], return_special_tokens_mask=True)["special_tokens_mask"]
+    return Frame(is_special.index(0), is_special[::-1].index(0))
+
+
+def prompt_tokens(tokenizer: Any, prompt: str) -> list[int] | None:
+    """None if the tokens of a prompt and a text are not simply the one's and then the other's."""
+
+    def tokens(text: str) -> list[int]:
+        return list(tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    own = tokens(prompt.rstrip())
+    is_separate = all(tokens(prompt + text) == own + tokens(text) for text in _PROBES)
+    return own if is_separate else None
+
+
+def _least(length: int, limit: int) -> int:
+    """`min`, without a comparison. torch.export would keep only the side that its example takes."""
+    is_over = (length - limit + _LONGEST) // _LONGEST
+    return length - is_over * (length - limit)
+
+
+class Reframe(nn.Module):
+    """The padding may be at either end, and is at the right afterwards."""
+
+    prompt: Tensor
+
+    def __init__(self, frame: Frame, prompt: Sequence[int], limit: int, padding: int) -> None:
+        super().__init__()
+        self.before, self.after = frame
+        self.added, self.limit, self.padding = len(prompt), limit, padding
+        self.register_buffer("prompt", torch.tensor([*prompt, padding]))  # It is never empty.
+
+    def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        ids, mask = inputs["input_ids"], inputs["attention_mask"]
+        given = mask.sum(1, keepdim=True)
+        kept = (given + self.added).clamp(max=self.limit)
+        place = torch.arange(_least(ids.shape[1] + self.added, self.limit))[None]
+        is_kept, is_end = place < kept, place >= kept - self.after
+        in_prompt = place - self.before
+        is_prompt = (in_prompt >= 0) & (in_prompt < self.added) & ~is_end
+
+        source = torch.where(in_prompt < 0, place, place - self.added)
+        source = torch.where(is_end, place - kept + given, source)
+        left_padding = (mask.cumsum(1) == 0).sum(1, keepdim=True)
+        source = (source + left_padding).clamp(0, ids.shape[1] - 1)
+
+        moved = {name: tensor.gather(1, source) for name, tensor in inputs.items()}
+        prompt = self.prompt[in_prompt.clamp(0, self.added)]
+        ids = torch.where(is_prompt, prompt, moved["input_ids"]).masked_fill(~is_kept, self.padding)
+        return moved | {"input_ids": ids, "attention_mask": is_kept.to(mask.dtype)}
