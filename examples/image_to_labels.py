@@ -2,8 +2,8 @@
 
     python examples/image_to_labels.py [MODEL] [classifier.tsm]
 
-MODEL is a transformers image classifier, microsoft/resnet-50 unless given. The file takes a
-photograph of any size as it is decoded, height x width x 3 bytes, and needs only NumPy to run.
+MODEL is a transformers classifier of 224-pixel images, by default microsoft/resnet-50. The file
+takes a decoded photograph of any size, height x width x 3 bytes, and needs only NumPy to run.
 """
 
 import sys
@@ -17,11 +17,11 @@ import tensmith
 
 
 class Labeller(torch.nn.Module):
-    def __init__(self, classifier):
+    def __init__(self, classifier, mean, deviation):
         super().__init__()
         self.classifier = classifier
-        self.register_buffer("mean", torch.tensor([0.485, 0.456, 0.406])[:, None, None])
-        self.register_buffer("deviation", torch.tensor([0.229, 0.224, 0.225])[:, None, None])
+        self.register_buffer("mean", torch.tensor(mean)[:, None, None])
+        self.register_buffer("deviation", torch.tensor(deviation)[:, None, None])
 
     def forward(self, photograph):
         pixels = F.interpolate(photograph.permute(2, 0, 1)[None] / 255, (224, 224), mode="bilinear")
@@ -32,7 +32,8 @@ class Labeller(torch.nn.Module):
 
 def main(name="microsoft/resnet-50", path="classifier.tsm"):
     classifier = transformers.AutoModelForImageClassification.from_pretrained(name)
-    model = Labeller(classifier).eval()
+    settings, _ = transformers.BaseImageProcessor.get_image_processor_dict(name)
+    model = Labeller(classifier, settings["image_mean"], settings["image_std"]).eval()
     sides = {0: Dim("height", max=8192), 1: Dim("width", max=8192)}
     example = torch.randint(256, (480, 640, 3), dtype=torch.uint8)
     tensmith.compile(model, (example,), dynamic_shapes=(sides,)).save(path)

@@ -22,7 +22,10 @@ MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0
 
 def pixels_of(photograph):
     """As the model was trained: the middle 224 pixels of 256."""
-    image = ImageOps.fit(Image.open(photograph).convert("RGB"), (256, 256))
+    upright = ImageOps.exif_transpose(Image.open(photograph))
+    if upright.mode.startswith(("I", "F")):  # Pillow would clip its values to a byte.
+        sys.exit(f"{photograph} has more than 8 bits in a pixel")
+    image = ImageOps.fit(upright.convert("RGB"), (256, 256))
     middle = np.asarray(image, np.float32)[16:240, 16:240] / 255
     return ((middle - MEAN) / DEVIATION).transpose(2, 0, 1)[None]
 

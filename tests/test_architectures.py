@@ -29,6 +29,8 @@ def test_the_example_that_goes_from_bytes_to_labels(tmp_path, capsys):
     transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes)).save_pretrained(
         tmp_path
     )
+    settings = '{"image_mean": [0.5, 0.5, 0.5], "image_std": [0.5, 0.5, 0.5]}'
+    (tmp_path / "preprocessor_config.json").write_text(settings)
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "image_to_labels.py"))
     example["main"](str(tmp_path), tmp_path / "m.tsm")
     assert capsys.readouterr().out.count("LABEL_") == 5
