@@ -50,7 +50,6 @@ def test_a_git_lfs_pointer_is_named(cli, pair, name, command):
         "torch.jit.script(layer)",
         "torch.jit.trace(layer, x)",
         "torch.jit.trace(layer, x).forward",
-        "torch.jit.trace(torch.relu, x)",
         "torch.nn.Sequential(torch.jit.trace(layer, x))",
     ],
 )

@@ -77,9 +77,10 @@ def test_a_mirror_that_lacks_a_file_is_told_from_one_that_fails(monkeypatch):
     cache(NEW)
     with monkeypatch.context() as online:
         online.setattr(repository, "hf_hub_download", download)
+        online.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
         status = 503
         with pytest.raises(TensmithError, match=r"out of reach.*modules\.json"):
-            repository.Repository("org/name").json("", "modules.json")
+            repository.Repository("org/name").json("", "modules.json", must_know=False)
         status = 404
         assert repository.Repository("org/name").json("", "modules.json") is None
     assert "last_hidden_state" in result_of("hf:org/name")  # The cache now knows.

@@ -25,8 +25,9 @@ from tensmith.cli.models.tokens import Reframe, frame_of, prompt_tokens
 
 pytestmark = pytest.mark.usefixtures("cli")
 
-PROMPTS = {"prompts": {"query": "query: ", "document": ""}, "default_prompt_name": "query"}
-TEXTS = ["the cat", "", "the cat sat on the mat " * 3, "query: cat"]
+NAMED = {"query": "query: ", "passage": "mat: ", "document": ""}
+PROMPTS = {"prompts": NAMED, "default_prompt_name": "query"}
+TEXTS = ["the cat", "", "the cat sat on the mat " * 3, "query cat"]
 
 
 def mean_embeddings(model, tokenizer, texts, limit):
@@ -46,6 +47,9 @@ def test_the_file_adds_the_default_prompt_and_truncates(cli):
         tokens = tokenizer(texts, padding=True, return_tensors="np")
         expected = mean_embeddings(model, tokenizer, [f"query: {x}" for x in texts], 8)
         assert_close(loaded(tokens["input_ids"], tokens["attention_mask"]), expected)
+    prompted = ["query: the cat", "mat: the cat sat on the mat"]
+    tokens = tokenizer(prompted, padding=True, return_tensors="np")
+    assert_close(loaded(**tokens), mean_embeddings(model, tokenizer, prompted, 8))
 
 
 @pytest.mark.parametrize("prompt", ["", "on the mat: "])
@@ -66,10 +70,13 @@ def test_reframing_equals_tokenising_with_the_prompt():
     for _ in range(200):
         prompt, limit, texts = words(4), generator.randint(3, 12), [words(10) for _ in range(3)]
         side = generator.choice(["left", "right"])
-        reframe = Reframe(frame_of(tokenizer), prompt_tokens(tokenizer, prompt), limit, 0)
+        known = [words(2) for _ in range(2)]
+        added, *others = (prompt_tokens(tokenizer, x) for x in (prompt, *known))
+        reframe = Reframe(frame_of(tokenizer), added, others, limit, 0)
         got = reframe(dict(tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")))
         options = {"padding": True, "truncation": True, "max_length": limit}
-        expected = tokenizer([prompt + text for text in texts], **options)
+        starts = tuple(filter(None, known))
+        expected = tokenizer([x if x.startswith(starts) else prompt + x for x in texts], **options)
         assert {name: x.tolist() for name, x in got.items()} == dict(expected)
 
 

@@ -29,7 +29,7 @@ def add_narrowing(command: argparse.ArgumentParser) -> None:
     add(
         "--calibration",
         metavar="DATA",
-        help=f"an .npy or .npz file, a folder of those or of images, a text file, or {RANDOM}",
+        help=f"an .npy or .npz file, a folder of those or of images, a file of texts, or {RANDOM}",
     )
     add(
         "--keep-float",

@@ -85,7 +85,8 @@ def _choose(
     if len(plain) == 1 and not takes_pairs:
         return plain
     offered = likely or names
-    example = " ".join(f"{FIELD} {shlex.quote(x[:60])}" for x in offered[: 1 + takes_pairs])
+    shown = [*likely, "NAME", "NAME"][: 1 + takes_pairs]
+    example = " ".join(f"{FIELD} {shlex.quote(name[:60])}" for name in shown)
     raise TensmithError(
         f"calibration {source} does not show which of its fields are the "
         f"{'pairs of texts' if takes_pairs else 'texts'}: {listed(offered)}.\n"

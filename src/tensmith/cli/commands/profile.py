@@ -51,7 +51,7 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def _holds_model(path: Path) -> bool:
-    """A model may be saved under any name. No script is a zip, for Python source has no NUL."""
+    """A model may be saved under any name, and no script is a zip."""
     return path.is_file() and zipfile.is_zipfile(path)
 
 

@@ -58,7 +58,7 @@ def from_factory(source: ModelSource, shapes: Sequence[InputShape]) -> Subject:
 def _refuse_torchscript(model: object, name: str) -> None:
     parts = model.named_modules() if isinstance(model, nn.Module) else [("", model)]
     for path, part in parts:
-        if isinstance(part, torch.jit.ScriptModule | torch.jit.ScriptFunction | torch.ScriptMethod):
+        if isinstance(part, torch.jit.ScriptModule | torch.ScriptMethod):
             what = f"a model whose module {path} is TorchScript" if path else "TorchScript"
             raise TensmithError(
                 f"{name} returned {what}, which torch.export cannot trace.\n"

@@ -126,6 +126,8 @@ class _Loaded:
         is_too_long = limit is not None and texts.longest(wanted["input_ids"]) > limit
         if pipeline and pipeline.lower_case:
             texts.check_lower_case(repository, self.tokenizer())
+        if limit and texts.longest(wanted["input_ids"]) == limit:
+            self.remarks.append(f"Tokenise with truncation=True, max_length={limit}.")
         if self.head is None:
             if prompt:
                 raise texts.no_prompt(prompt, "only a sentence encoder adds one")
@@ -139,9 +141,10 @@ class _Loaded:
         self.remarks.append(f"The result is the sentence embedding ({self.head.stages}).")
         reframe: nn.Module = nn.Identity()
         if prompt or is_too_long:
-            reframe = texts.reframing(repository.location, self.tokenizer(), prompt, limit)
+            named = pipeline.named_prompts if pipeline else ()
+            reframe = texts.reframing(repository.location, self.tokenizer(), prompt, named, limit)
         if prompt:
-            self.remarks.append(f"The model puts {prompt!r} before each text: do not add it again.")
+            self.remarks.append(f"The model puts {prompt!r} before each text that has no prompt.")
         if is_too_long:
             self.remarks.append(f"The model cuts each text to {limit} tokens, its max_seq_length.")
         return SentenceEncoder(self.network, self.head, reframe).eval()
@@ -165,7 +168,7 @@ def _pipeline(repository: Repository, remarks: list[str]) -> Pipeline | None:
                 f"{error}.\nThat file says whether this is a sentence encoder. "
                 f"For the transformer alone, compile the folder {repository.snapshot}"
             ) from None
-        remarks.append(f"The hub is out of reach, so this is the cached {loader.__name__}.")
+        remarks.append(f"Offline, this is the cached {loader.__name__}, with nothing around it.")
         return None
     return None if modules is None else read_pipeline(repository, modules)
 

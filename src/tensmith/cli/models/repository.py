@@ -5,7 +5,7 @@ import json
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from tensmith.core.lfs import refuse_lfs_pointer
@@ -13,7 +13,7 @@ from tensmith.errors import TensmithError
 
 
 class NotCached(TensmithError):
-    """The hub is out of reach, and the cache knows neither a file nor that there is none."""
+    """Offline mode is on, and the cache knows neither a file nor that there is none."""
 
 
 class Repository:
@@ -28,7 +28,7 @@ class Repository:
         self.revision = self.snapshot.name
 
     def file(self, folder: str, name: str, must_know: bool = True) -> Path | None:
-        """None where the model lacks this file. Unless one `must_know`, also where it may."""
+        """None where the model lacks it. Offline, unless one `must_know`, also where it may."""
         relative = PurePosixPath(folder, name)
         if relative.is_absolute() or ".." in relative.parts:
             raise TensmithError(f"{self.location} refers to {folder!r}, which is outside it")
@@ -86,14 +86,21 @@ class Repository:
                 return None
             # The cache also remembers the files that the hub lacked.
             if try_to_load_from_cache(self.location, name, revision=self.revision) is None:
-                at = f"@{self.revision}" if self.revision else ""
-                raise NotCached(
-                    f"the hub is out of reach, and the cache lacks {name} of {self.location}{at}"
-                    ": run this command once with the hub in reach, and without HF_HUB_OFFLINE"
-                ) from None
+                raise self._not_cached(name) from None
         except EntryNotFoundError:
             pass
         return None
+
+    def _not_cached(self, name: str) -> TensmithError:
+        """A request that fails must never change the model, so only offline mode may do without."""
+        at = f"@{self.revision}" if self.revision else ""
+        problem = f"the cache lacks {name} of {self.location}{at}"
+        if constants.HF_HUB_OFFLINE:
+            return NotCached(f"{problem}: run this command once without HF_HUB_OFFLINE")
+        return TensmithError(
+            f"the hub is out of reach, and {problem}: "
+            "try again, or set HF_HUB_OFFLINE=1 to use what is cached"
+        )
 
 
 def _record_absence(snapshot: Path, relative: PurePosixPath) -> None:

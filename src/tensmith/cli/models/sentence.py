@@ -55,6 +55,7 @@ class Pipeline:
     config_overrides: Mapping[str, Any] = field(default_factory=dict)
     max_length: int | None = None  # None where the tokenizer has it
     prompt: str = ""  # that goes before every text
+    named_prompts: tuple[str, ...] = ()  # that a caller may choose in its place
     lower_case: bool = False
     activation: str | None = None  # of a cross-encoder's logits
 
@@ -113,7 +114,7 @@ def read_pipeline(repository: Repository, modules: Sequence[Mapping[str, Any]]) 
     folder, *later = (module["path"] for module in modules)
     settings = _transformer_settings(repository, folder, is_cross_encoder)
     layer = _chosen_layer(repository, settings, is_cross_encoder)
-    head = None
+    prompts, head = overall.get("prompts") or {}, None
     if not is_cross_encoder:
         head = _head(repository, kinds[2:], later, layer, overall.get("truncate_dim"))
     return Pipeline(
@@ -121,7 +122,8 @@ def read_pipeline(repository: Repository, modules: Sequence[Mapping[str, Any]]) 
         head,
         config_overrides=settings["config_kwargs"],
         max_length=_max_length(repository, settings),
-        prompt=(overall.get("prompts") or {}).get(overall.get("default_prompt_name")) or "",
+        prompt=prompts.get(overall.get("default_prompt_name")) or "",
+        named_prompts=tuple(filter(None, prompts.values())),
         lower_case=bool(settings.get("do_lower_case")),
         activation=overall.get("activation_fn"),
     )

@@ -1,12 +1,13 @@
 """What a transformers model of text takes: how many tokens, and whether pairs of texts."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
 from tensmith.cli.models.repository import Repository, refusal
 from tensmith.cli.models.sentence import Pipeline
-from tensmith.cli.models.tokens import Reframe, frame_of, prompt_tokens
+from tensmith.cli.models.tokens import Reframe, frame_of, prompt_tokens, tokens_of
 from tensmith.cli.shapes import InputShape
 from tensmith.errors import TensmithError
 
@@ -63,15 +64,19 @@ def longest(shape: InputShape) -> int:
     return size.high if size else max(shape.shape[-1:], default=1)
 
 
-def reframing(location: str, tokenizer: Any, prompt: str, limit: int | None) -> Reframe:
-    """What adds the prompt to each text, and cuts it to the limit."""
+def reframing(
+    location: str, tokenizer: Any, prompt: str, named: Sequence[str], limit: int | None
+) -> Reframe:
+    """What adds the prompt to each text without it or a `named` one, and cuts it to the limit."""
     if tokenizer is None or tokenizer.truncation_side != "right":
         reason = f"{location} has no tokenizer that truncates on the right"
         raise no_prompt(prompt, reason) if prompt else too_long(location, limit)
     tokens = prompt_tokens(tokenizer, prompt) if prompt else []
     if tokens is None:
         raise no_prompt(prompt, f"the tokenizer of {location} joins it to the text after it")
-    return Reframe(frame_of(tokenizer), tokens, limit or _NO_LIMIT, tokenizer.pad_token_id or 0)
+    known = [tokens_of(tokenizer, x.rstrip()) for x in dict.fromkeys([prompt, *named]) if prompt]
+    padding = tokenizer.pad_token_id or 0
+    return Reframe(frame_of(tokenizer), tokens, known, limit or _NO_LIMIT, padding)
 
 
 def no_prompt(prompt: str, reason: str) -> TensmithError:

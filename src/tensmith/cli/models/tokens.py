@@ -3,6 +3,8 @@
 With the prompt `query :` and a limit of 6 tokens:
 
     [CLS] a b c d [SEP]    becomes    [CLS] query : a b [SEP]
+
+A text that begins with a known prompt keeps it, so a caller can still choose one for each text.
 """
 
 from collections.abc import Sequence
@@ -28,14 +30,16 @@ def frame_of(tokenizer: Any) -> Frame:
     return Frame(is_special.index(0), is_special[::-1].index(0))
 
 
+def tokens_of(tokenizer: Any, text: str) -> list[int]:
+    return list(tokenizer(text, add_special_tokens=False)["input_ids"])
+
+
 def prompt_tokens(tokenizer: Any, prompt: str) -> list[int] | None:
     """None if the tokens of a prompt and a text are not simply the one's and then the other's."""
-
-    def tokens(text: str) -> list[int]:
-        return list(tokenizer(text, add_special_tokens=False)["input_ids"])
-
-    own = tokens(prompt.rstrip())
-    is_separate = all(tokens(prompt + text) == own + tokens(text) for text in _PROBES)
+    own = tokens_of(tokenizer, prompt.rstrip())
+    is_separate = all(
+        tokens_of(tokenizer, prompt + text) == own + tokens_of(tokenizer, text) for text in _PROBES
+    )
     return own if is_separate else None
 
 
@@ -50,27 +54,41 @@ class Reframe(nn.Module):
 
     prompt: Tensor
 
-    def __init__(self, frame: Frame, prompt: Sequence[int], limit: int, padding: int) -> None:
+    def __init__(
+        self,
+        frame: Frame,
+        prompt: Sequence[int],
+        known: Sequence[Sequence[int]],
+        limit: int,
+        padding: int,
+    ) -> None:
         super().__init__()
         self.before, self.after = frame
-        self.added, self.limit, self.padding = len(prompt), limit, padding
+        self.most_added, self.limit, self.padding = len(prompt), limit, padding
+        self.known = [torch.tensor(tokens) for tokens in known if tokens]
         self.register_buffer("prompt", torch.tensor([*prompt, padding]))  # It is never empty.
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         ids, mask = inputs["input_ids"], inputs["attention_mask"]
-        given = mask.sum(1, keepdim=True)
-        kept = (given + self.added).clamp(max=self.limit)
-        place = torch.arange(_least(ids.shape[1] + self.added, self.limit))[None]
+        last, given = ids.shape[1] - 1, mask.sum(1, keepdim=True)
+        left_padding = (mask.cumsum(1) == 0).sum(1, keepdim=True)
+        added = torch.full_like(given, self.most_added)
+        for tokens in self.known:
+            start = left_padding + self.before + torch.arange(len(tokens))
+            has_it = (ids.gather(1, start.clamp(max=last)) == tokens).all(1, keepdim=True)
+            added = added.masked_fill(has_it & (self.before + len(tokens) <= given), 0)
+
+        kept = (given + added).clamp(max=self.limit)
+        place = torch.arange(_least(ids.shape[1] + self.most_added, self.limit))[None]
         is_kept, is_end = place < kept, place >= kept - self.after
         in_prompt = place - self.before
-        is_prompt = (in_prompt >= 0) & (in_prompt < self.added) & ~is_end
+        is_prompt = (in_prompt >= 0) & (in_prompt < added) & ~is_end
 
-        source = torch.where(in_prompt < 0, place, place - self.added)
+        source = torch.where(in_prompt < 0, place, place - added)
         source = torch.where(is_end, place - kept + given, source)
-        left_padding = (mask.cumsum(1) == 0).sum(1, keepdim=True)
-        source = (source + left_padding).clamp(0, ids.shape[1] - 1)
+        source = (source + left_padding).clamp(0, last)
 
         moved = {name: tensor.gather(1, source) for name, tensor in inputs.items()}
-        prompt = self.prompt[in_prompt.clamp(0, self.added)]
+        prompt = self.prompt[in_prompt.clamp(0, self.most_added)]
         ids = torch.where(is_prompt, prompt, moved["input_ids"]).masked_fill(~is_kept, self.padding)
         return moved | {"input_ids": ids, "attention_mask": is_kept.to(mask.dtype)}
