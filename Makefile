@@ -30,6 +30,8 @@ bench: .venv/bench
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.profiling
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.watching
+	$(BIN)/python -m benchmarks.watching --precision int8
 
 bench-gpu: .venv/bench
 	$(BIN)/python -m benchmarks.gpu

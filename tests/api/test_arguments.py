@@ -67,6 +67,17 @@ def test_identity_of_arguments_takes_eagers_path(tmp_path):
         fast.save(tmp_path / "m.tsm")
 
 
+def test_a_file_refuses_one_array_twice_only_if_that_matters(tmp_path):
+    (x, y), path = torch.randn(2, 4), tmp_path / "m.tsm"
+    a, b = x.numpy(), y.numpy()
+    tensmith.compile(lambda a, b: a * 2 if a is b else a - b, (x, y)).save(path)
+    assert_close(torch.from_numpy(tensmith.load(path)(a, b)), x - y)
+    with pytest.raises(TensmithError, match="'b' is 'a'"):
+        tensmith.load(path)(a, a)
+    tensmith.compile(lambda a, b: a * 2 if a is b else a + b, (x, y)).save(path)
+    assert_close(torch.from_numpy(tensmith.load(path)(a, a)), x * 2)
+
+
 def test_one_tensor_twice_needs_no_build_where_identity_is_not_tested(builds):
     (x, y), fast = torch.randn(2, 4), tensmith.compile(lambda a, b: a - b)
     assert_close([fast(x, y), fast(x, x)], [x - y, x - x])

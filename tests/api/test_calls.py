@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import tensmith
 from tensmith import TensmithError
-from tensmith.interface import compiled
+from tensmith.interface import builds as building
 
 
 def test_it_builds_at_the_first_call_and_for_each_new_signature(builds):
@@ -46,7 +46,7 @@ def test_an_object_argument_is_compared_by_its_attributes():
 
 
 def test_many_builds_give_one_warning(monkeypatch):
-    monkeypatch.setattr(compiled, "MANY_BUILDS", 2)
+    monkeypatch.setattr(building, "MANY_BUILDS", 2)
     fast = tensmith.compile(torch.neg)
     with pytest.warns(UserWarning, match="dynamic_shapes") as caught:
         for length in (1, 2, 3):

@@ -135,7 +135,7 @@ def test_what_is_not_a_model(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "reason"),
     [
-        (b'"format":2', b'"format":3,"more":0', "format version 3, newer"),
+        (b'"format":2', b'"format":4,"more":0', "format version 4, newer"),
         (b'"format":2', b'"format":true', "no format version"),
         (b'"format":2', b'"format":', "not JSON"),
         (b'"format":2', b'"format":' + b"[" * 100_000, "nests deeper than the limit"),

@@ -42,7 +42,7 @@ from tensmith.quant.recipe import Recipe
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.instance import refuse_overlap
-from tensmith.runtime.manifest import Step
+from tensmith.runtime.manifest import Assumption, Step
 from tensmith.targets.cpu.generated import Generated
 from tensmith.targets.cpu.target import Target
 from tensmith.tuning import tune_tiles
@@ -250,11 +250,12 @@ class Build:
         bare.pack()
         return bare
 
-    def artifact(self, needs_row_major: bool = False) -> Artifact:
+    def artifact(self, assumptions: Iterable[Assumption] = ()) -> Artifact:
         built = self.whole()
         is_same = self.options.target.name == "native"
         artifact = built.artifact if is_same else built.generated.artifact()
-        return dataclasses.replace(artifact, state=self.state())
+        manifest = dataclasses.replace(artifact.manifest, assumptions=tuple(assumptions))
+        return dataclasses.replace(artifact, manifest=manifest, state=self.state())
 
     def on_codes(self, target: Target) -> Generated:
         """Without the first `quantize` and the last `dequantize`, as C programs get it."""

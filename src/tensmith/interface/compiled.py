@@ -3,7 +3,7 @@
 import functools
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,8 @@ from tensmith.interface.exporting import export
 from tensmith.interface.precision import Calibrator, recipe_from
 from tensmith.interface.shortcuts import Shortcuts, outline
 from tensmith.options import Options
-from tensmith.runtime.artifact import write_artifact
-from tensmith.runtime.manifest import Step
+from tensmith.runtime.artifact import Artifact, write_artifact
+from tensmith.runtime.manifest import Assumption, Step
 from tensmith.runtime.observing import unobserved
 from tensmith.runtime.threads import resolve_threads
 from tensmith.targets.c.footprint import Footprint
@@ -197,11 +197,7 @@ class CompiledModel:
             return
         if (target := self._options.target).part:
             raise TensmithError(f"{target.name} cannot load a .tsm file: use export('model.c')")
-        build = self._build_to_write()
-        needs_row_major = self._do_strides_matter(build)
-        with self._turn, unobserved():
-            artifact = build.artifact(needs_row_major)
-        write_artifact(artifact, path)
+        write_artifact(self._artifact(), path)
         if Path(os.fsdecode(path)).suffix in (".c", ".so"):
             self._builds.warn(
                 "save() writes a .tsm file under any name. For C programs, use export()."
@@ -269,10 +265,23 @@ class CompiledModel:
                 raise layouts.unlike_file(special)
             return build.without_replay()
 
-    def _do_strides_matter(self, build: Build) -> bool:
-        if not build.capture.depends_on_strides or isinstance(self.__wrapped__, ExportedProgram):
-            return build.capture.depends_on_strides
-        return not self._agrees(build, layouts.column_major(build.call), with_updates=True)
+    def _artifact(self) -> Artifact:
+        build = self._build_to_write()
+        assumptions = list(self._assumptions_of(build))
+        with self._turn, unobserved():
+            return build.artifact(assumptions)
+
+    def _assumptions_of(self, build: Build) -> Iterator[Assumption]:
+        """A file cannot trace again, so it refuses the arguments that would need that."""
+        capture, call = build.capture, build.call
+        if capture.depends_on_strides and (
+            isinstance(self.__wrapped__, ExportedProgram)
+            or not self._agrees(build, layouts.column_major(call), with_updates=True)
+        ):
+            yield "contiguous"
+        repeats = layouts.with_repeats(call) if capture.watch.reach.tests_identity else ()
+        if not all(self._agrees(build, x, with_updates=False) for x in repeats):
+            yield "distinct"
 
     def _agrees(self, build: Build, special: Call, with_updates: bool) -> bool:
         assert callable(self.__wrapped__)

@@ -12,6 +12,8 @@ from tensmith.frontend.capture import Capture
 from tensmith.interface.comparison import disagreement
 from tensmith.interface.probing import probe, run_in_pytorch
 
+_FEW_PAIRS = range(2, 7)  # Each costs a trace.
+
 
 def as_laid_out(call: Call, capture: Capture) -> Call | None:
     """The call with its aliases and strides, unless `capture` is sure to be right for it."""
@@ -35,6 +37,15 @@ def column_major(call: Call) -> Call:
     shapes = ((*reversed(x.shape), 2 if x.ndim == 1 else 1) for x in call.tensors)
     strides = (torch.empty(shape, device="meta").stride()[-2::-1] for shape in shapes)
     return replace(call, strides=tuple(strides))
+
+
+def with_repeats(call: Call) -> list[Call]:
+    """Calls for trying whether identity matters: each pair that could be one tensor, and all."""
+    kinds = [(x.shape, x.dtype) for x in call.tensors]
+    pairs = [{n: m} for n, kind in enumerate(kinds) for m in range(n) if kinds[m] == kind]
+    together = {n: kinds.index(kind) for n, kind in enumerate(kinds) if kinds.index(kind) != n}
+    each = pairs if len(pairs) in _FEW_PAIRS else []
+    return [replace(call, aliases=aliases) for aliases in (together, *each) if aliases]
 
 
 def agree(plain: Capture, special: Capture, call: Call, with_updates: bool) -> bool:

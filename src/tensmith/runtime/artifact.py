@@ -19,7 +19,7 @@ from tensmith.runtime.observing import Site
 from tensmith.runtime.signature import fixed_bytes
 from tensmith.runtime.validation import check_manifest, check_plan
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_MANIFEST_BYTES = 32 << 20
 MAX_MANIFEST_NESTING = 100
 MAX_VARIANTS = 64
@@ -154,13 +154,14 @@ def _members_of(artifact: Artifact, name: str) -> dict[str, bytes | memoryview]:
         _Variant(code.isa, code.system, code.architecture, code.features) for code in artifact.code
     )
     is_plain = len(variants) == 1 and artifact.code[0].plan is None
-    text = _spelled(_Contents(1 if is_plain else 2, variants, artifact.manifest))
+    version = 3 if artifact.manifest.assumptions else 1 if is_plain else 2
+    text = _spelled(_Contents(version, variants, artifact.manifest))
     members: dict[str, bytes | memoryview] = {_MANIFEST: text}
     for index, code in enumerate(artifact.code):
         members[f"code/{index}/model.so"] = code.library
         is_repeated = index and code.pool == artifact.code[index - 1].pool
         members[f"code/{index}/pool.so"] = b"" if is_repeated else code.pool
-        if not is_plain:
+        if version > 1:
             members[f"code/{index}/plan.json"] = _spelled(code.plan)
     _check_sizes({member: len(data) for member, data in members.items()})
     _parse(text, name)

@@ -21,11 +21,12 @@ _OTHER_BYTES = bytes(set(range(256)) - set(_MARKS))
 def fields_of(record: Any) -> dict[str, Any]:
     """The `default` that lets `json.dumps` write a dataclass."""
     kind: type = type(record)
-    return {name: getattr(record, name) for name in _saved_fields(kind)}
+    values = {name: getattr(record, name) for name in _saved_fields(kind)}
+    return {name: x for name, x in values.items() if x or name not in _optional_fields(kind)}
 
 
 def from_json(kind: type[Record], value: object) -> Record:
-    """The dataclass that parsed JSON spells. Every field must be there, with exactly its type."""
+    """The dataclass that parsed JSON spells. Each field must have exactly its type."""
     record: Record = _decoder(kind, kind.__name__)(value)
     return record
 
@@ -51,8 +52,8 @@ def _decoder(kind: Any, place: str) -> Callable[[Any], Any]:
                 return tuple(map(item, value))
         elif is_record:
             fields = _field_decoders(kind)
-            if type(value) is dict and value.keys() == fields.keys():
-                return kind(**{name: field(value[name]) for name, field in fields.items()})
+            if type(value) is dict and value.keys() | _optional_fields(kind) == fields.keys():
+                return kind(**{name: fields[name](x) for name, x in value.items()})
         elif value in arguments if origin is Literal else type(value) in scalars:
             return value
         raise Malformed(f"its manifest has an invalid {place}")
@@ -69,3 +70,9 @@ def _field_decoders(kind: type) -> dict[str, Callable[[Any], Any]]:
 @functools.cache
 def _saved_fields(kind: type) -> list[str]:
     return [field.name for field in dataclasses.fields(kind) if field.metadata.get("saved", True)]
+
+
+@functools.cache
+def _optional_fields(kind: type) -> frozenset[str]:
+    """Those of a later format. They are left out when empty, so that an earlier one will do."""
+    return frozenset(x.name for x in dataclasses.fields(kind) if x.metadata.get("optional"))

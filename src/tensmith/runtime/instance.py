@@ -52,6 +52,8 @@ class Instance:
             self._state = self._as_state(state)
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if self.manifest.assumptions:
+            self._check_assumptions(arrays)
         if not self.manifest.updates:
             return self.read_file(self.executable.run, arrays)
         manifest, count = self.manifest, len(self.manifest.inputs)
@@ -71,6 +73,22 @@ class Instance:
             return self._apply(self.read_file(self.executable.run, arrays), views)
         with self._turn:
             return self._apply(self.read_file(self.executable.run, [*arrays, *self._state]), views)
+
+    def _check_assumptions(self, arrays: Sequence[np.ndarray]) -> None:
+        assumptions, first = self.manifest.assumptions, dict[int, str]()
+        for spec, array in zip(self.manifest.inputs, arrays, strict=False):
+            view, name = _as_view(array), spec.name
+            is_strided = isinstance(view, np.ndarray) and not view.flags.c_contiguous
+            if is_strided and "contiguous" in assumptions:
+                raise TensmithError(
+                    f"the model depends on the strides of its inputs, and was saved for contiguous "
+                    f"ones: pass a contiguous copy of {name!r}"
+                )
+            if (earlier := first.setdefault(id(array), name)) != name and "distinct" in assumptions:
+                raise TensmithError(
+                    f"the model tests whether two inputs are the same object, and was saved for "
+                    f"distinct ones, but {name!r} is {earlier!r}: pass a copy"
+                )
 
     def _apply(self, results: list[np.ndarray], inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         count, state = len(self.manifest.outputs), list(self._state)

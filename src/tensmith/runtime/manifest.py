@@ -1,10 +1,13 @@
 """Everything about a compiled model except its code and its weights."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Literal
 
 from tensmith.core.origin import JIT, Origin
+
+# Of the inputs, where the model would take another path for strided ones, or for one given twice.
+Assumption = Literal["contiguous", "distinct"]
 
 
 @dataclass(frozen=True)
@@ -97,10 +100,11 @@ class Manifest:
     state: tuple[TensorSpec, ...] = ()
     updates: tuple[int, ...] = ()
     may_not_end: bool = False  # The data decides how long it takes: by a loop, or a long branch.
+    assumptions: tuple[Assumption, ...] = field(default=(), metadata={"optional": True})
 
     @property
     def plan(self) -> Plan:
-        return Plan(**{field.name: getattr(self, field.name) for field in fields(Plan)})
+        return Plan(**{x.name: getattr(self, x.name) for x in fields(Plan)})
 
     def following(self, plan: Plan | None) -> "Manifest":
         return self if plan is None else replace(self, **vars(plan))

@@ -41,7 +41,7 @@ def _for_cpu(arguments: argparse.Namespace, source: ModelSource) -> None:
                 output, test_vector=vector if arguments.test_vector else None, **limits
             )
         else:
-            artifact = compiled._build_to_write().artifact()
+            artifact = compiled._artifact()
             manifest = artifact.manifest.with_defaults(subject.defaults)
             write_artifact(replace(artifact, manifest=manifest), output)
     _conclude(footprint, output, *headers)

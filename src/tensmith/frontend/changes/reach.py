@@ -39,6 +39,8 @@ _LAYERS = ("torch.nn.", "torch.ao.", "torch.distributions.")
 _SILENT = ("importlib", "_frozen_importlib", "logging", "warnings", "inspect", "re", "threading")
 _BY_ANY_NAME = frozenset(("getattr", "hasattr", "vars", "__dict__", "attrgetter", "setattr"))
 _BY_STRING = frozenset(("__import__", "import_module"))
+_BY_IDENTITY = frozenset(("id", "is_", "is_not", "is_set_to"))
+_FIXED_OPERANDS = ("LOAD_CONST", "LOAD_GLOBAL")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
@@ -63,23 +65,26 @@ class _Uses:
     globals: frozenset[str]
     imports: frozenset[str]
     takes_any_name: bool
+    tests_identity: bool  # of two values, neither of which is a constant such as None
 
 
 @functools.lru_cache(4096)
 def _uses(code: CodeType) -> _Uses:
     names, globals_, imports = set[str](), set[str](), set[str]()
-    codes = [code]
+    codes, compares = [code], False
     for inner in codes:
         codes += [x for x in inner.co_consts if isinstance(x, CodeType)]
         constants = (y for x in inner.co_consts for y in (x if type(x) is tuple else [x]))
         names.update(x for x in constants if isinstance(x, str) and x.isidentifier())
-        for step in dis.get_instructions(inner):
+        for earlier, step in itertools.pairwise(dis.get_instructions(inner)):
+            compares |= step.opname == "IS_OP" and earlier.opname not in _FIXED_OPERANDS
             if step.opcode in dis.hasname:
                 is_global, is_import = step.opname.endswith("GLOBAL"), step.opname == "IMPORT_NAME"
                 (globals_ if is_global else imports if is_import else names).add(step.argval)
     imports |= set() if _BY_STRING.isdisjoint(names | globals_) else names
     takes_any_name = not _BY_ANY_NAME.isdisjoint(names | globals_)
-    return _Uses(frozenset(names), frozenset(globals_), frozenset(imports), takes_any_name)
+    compares |= not _BY_IDENTITY.isdisjoint(names | globals_)
+    return _Uses(*map(frozenset, (names, globals_, imports)), takes_any_name, compares)
 
 
 @functools.cache
@@ -115,6 +120,10 @@ class Reach:
         self._assumes_calls = False
         self._add(places.Setting(torch.get_default_dtype, torch.set_default_dtype, "default dtype"))
         self._follow([(model, getattr(model, "__name__", "the model"))])
+
+    @property
+    def tests_identity(self) -> bool:
+        return any(_uses(code).tests_identity for code in self.entered)
 
     @contextmanager
     def recording(self) -> Iterator[None]:

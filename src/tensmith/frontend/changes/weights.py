@@ -13,12 +13,13 @@ from dataclasses import dataclass
 from torch import Tensor
 from xxhash import xxh3_128_digest
 
+from tensmith.core.forking import fork_safe
 from tensmith.frontend import internals
 from tensmith.frontend.changes import barriers
 from tensmith.frontend.changes.fingerprint import fingerprint_of
 
 _WORTH_A_SEARCH = 1 << 18  # bytes. Fewer are hashed in ten microseconds.
-_LOOKING = threading.RLock()
+_LOOKING = fork_safe(threading.RLock())
 
 
 @dataclass
