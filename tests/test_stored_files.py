@@ -62,3 +62,13 @@ def test_format_2_runs():
     model, x = tensmith.load(STORED / "format-2.tsm"), torch.arange(48.0).reshape(3, 16) % 5
     for calls, rows in ((11, 3), (12, 1)):
         assert np.array_equal(model(x[:rows].numpy()), counted(x[:rows], calls))
+
+
+@pytest.mark.skipif(
+    (host.system(), host.architecture()) != ("linux", "x86_64"), reason="its code is for x86 Linux"
+)
+def test_format_3_runs():
+    model, x = tensmith.load(STORED / "format-3.tsm"), torch.arange(48.0).reshape(3, 16) % 5
+    assert np.array_equal(model(x.numpy()).clip(0), counted(x, 0))
+    with pytest.raises(tensmith.TensmithError, match="contiguous copy of 'x'"):
+        model(np.asfortranarray(x.numpy()))

@@ -69,7 +69,7 @@ def _spoiled(x: Tensor, mask: Tensor | None, padding: Tensor | None) -> Tensor:
 @contextmanager
 def as_in_eager(model: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
     """Gives the model to call, which is another only for a `forward` that is already bound."""
-    replacements = {
+    replacements: dict[Any, Callable[[Any], Any]] = {
         nn.TransformerEncoder: _encoder,
         nn.TransformerEncoderLayer: _layer,
         nn.MultiheadAttention: _attention,
@@ -77,12 +77,12 @@ def as_in_eager(model: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
     plain = {kind: kind.forward for kind in replacements}
     try:
         for kind, replace in replacements.items():
-            kind.forward = replace(plain[kind])  # type: ignore[method-assign]
+            kind.forward = replace(plain[kind])
         is_bound = getattr(model, "__func__", None) in plain.values()
         yield model.__self__.forward if is_bound else model  # type: ignore[attr-defined]
     finally:
         for kind, forward in plain.items():
-            kind.forward = forward  # type: ignore[method-assign]
+            kind.forward = forward
 
 
 def _may_be_fast(x: Tensor) -> bool:
@@ -288,7 +288,8 @@ def _is_fused_in_eager(call: fx.Node) -> bool:
 
 
 def _fused_attention(*arguments: Any, **settings: Any) -> tuple[Tensor, Tensor | None]:
-    result, weights = F.multi_head_attention_forward(*arguments, **settings | {"is_causal": False})
+    settings["is_causal"] = False
+    result, weights = F.multi_head_attention_forward(*arguments, **settings)
     masks = map(settings.get, ("attn_mask", "key_padding_mask"))
     return _spoiled(result.transpose(0, 1), *masks).transpose(0, 1), weights
 
@@ -301,8 +302,8 @@ def _fused_layer(x: Tensor, width: int, heads: int, *arguments: Any) -> Tensor:
     hidden = mask if padding is None else padding[:, None, None]
 
     def attend(x: Tensor) -> Tensor:
-        parts = F.linear(x, *into).unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(*parts, hidden if hidden is None else hidden == 0)
+        q, k, v = torch.unflatten(F.linear(x, *into), 2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v, hidden if hidden is None else hidden == 0)
         return F.linear(mixed.transpose(1, 2).flatten(2), *out_of)
 
     def feed(x: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from tensmith.errors import TensmithError
 
 # Pillow knows others, and would start a program to read some of them.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
-_LUMA = np.float32([0.299, 0.587, 0.114])  # as Pillow makes colours grey
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as Pillow makes colours grey
 _WHITE_16 = 65535
 _WHITE_14 = 16383  # Sensors of up to 14 bits leave the top of a 16-bit file empty.
 _OVERSHOOT = 0.1  # of white, as resampling leaves it
@@ -33,7 +33,8 @@ def read_pixels(
         if image.has_transparency_data:
             paper = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(paper, image.convert("RGBA"))
-        return np.atleast_3d(_fitted(image.convert("L" if channels == 1 else "RGB"), size)) / 255
+        codes = _fitted(image.convert("L" if channels == 1 else "RGB"), size)
+        return np.atleast_3d(codes / 255)
     colours = (deep[..., :3] / (white or _usual_white(deep))).clip(0, 1)
     if deep.shape[-1] == 4:
         colours = 1 + (colours - 1) * (deep[..., 3:] / _WHITE_16)
@@ -99,8 +100,9 @@ def _deep_values(path: Path) -> np.ndarray | None:
     """The upright pixels as grey, RGB or RGBA, if they have more than 8 bits."""
     with _opened(path) as file:
         is_grey = file.mode.startswith(("I", "F"))
-        layout = _layout(file.tile[0].args) if file.tile else ""
-        is_deep_ppm = file.format == "PPM" and file.tile[0].args[-1:] == (_WHITE_16,)
+        decoding: Any = file.tile[0].args if file.tile else ""
+        layout = _layout(decoding)
+        is_deep_ppm = file.format == "PPM" and decoding[-1:] == (_WHITE_16,)
         if not (is_grey or is_deep_ppm or ";16" in layout) or file.format == "BMP":
             return None
         values = np.asarray(ImageOps.exif_transpose(file))
@@ -114,7 +116,7 @@ def _deep_values(path: Path) -> np.ndarray | None:
     swapped = found[1] + ("B" if is_little else "L")
     with _opened(path) as file:
         file.tile = [tile._replace(args=_with_layout(tile.args, swapped)) for tile in file.tile]
-        return high << 8 | np.asarray(ImageOps.exif_transpose(file))
+        return np.asarray(high << 8 | np.asarray(ImageOps.exif_transpose(file)))
 
 
 def _layout(arguments: Any) -> str:

@@ -21,7 +21,7 @@ def load_config(repository: Repository, folder: str, overrides: Mapping[str, Any
     # Without peft, transformers would load the weights that the adapter is meant to change.
     if repository.file(folder, "adapter_config.json", must_know=False):
         has_base = repository.file(folder, "config.json", must_know=False)
-        if not (has_base and transformers.utils.is_peft_available()):
+        if not (has_base and transformers.utils.import_utils.is_peft_available()):
             raise refusal(repository, "a peft adapter")
     settings = repository.json(folder, "config.json")
     if settings is None:

@@ -62,7 +62,7 @@ def _spread(
 ) -> Any:
     """In float64, as in eager, so that no square overflows where the result would not."""
     axes = _axes(x, dims)
-    _, centre, variance = moments(g, g.cast(x, FLOAT64), axes)
+    centre, variance = moments(g, g.cast(x, FLOAT64), axes)[1:]
     count = g.t(product(x.shape[axis] for axis in axes), FLOAT64)
     freedom = (count - (1 if correction is None else correction)).call("maximum", 0)
     variance = variance * count / freedom

@@ -84,7 +84,8 @@ def _uses(code: CodeType) -> _Uses:
     imports |= set() if _BY_STRING.isdisjoint(names | globals_) else names
     takes_any_name = not _BY_ANY_NAME.isdisjoint(names | globals_)
     compares |= not _BY_IDENTITY.isdisjoint(names | globals_)
-    return _Uses(*map(frozenset, (names, globals_, imports)), takes_any_name, compares)
+    used = frozenset(names), frozenset(globals_), frozenset(imports)
+    return _Uses(*used, takes_any_name, compares)
 
 
 @functools.cache

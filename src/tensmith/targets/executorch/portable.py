@@ -126,8 +126,9 @@ def _elementwise(at: _Site, op: ops.Elementwise, *operands: Tensor) -> Tensor:
     if op.function == "abs" and at.node.dtype in FLOATS:  # The kernel leaves -0 as it is.
         return at.apply("add", at.apply("abs", *operands), constant(np.array(0, at.node.dtype)))
     if op.function in ("quotient", "remainder") and at.node.dtype == INT64:
-        quotient = _long_quotient(at, *operands)
-        return quotient if op.function == "quotient" else _rest(at, *operands, quotient)
+        a, b = operands
+        quotient = _long_quotient(at, a, b)
+        return quotient if op.function == "quotient" else _rest(at, a, b, quotient)
     return at.apply(op.function, *operands)
 
 
