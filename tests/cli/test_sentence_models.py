@@ -73,8 +73,11 @@ def test_reframing_equals_tokenising_with_the_prompt():
         known = [words(2) for _ in range(2)]
         added, *others = (prompt_tokens(tokenizer, x) for x in (prompt, *known))
         reframe = Reframe(frame_of(tokenizer), added, others, limit, 0)
-        got = reframe(dict(tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")))
-        options = {"padding": True, "truncation": True, "max_length": limit}
+        given = tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")
+        got = reframe(dict(given))
+        # There is room for the prompt even if the longest text brings its own.
+        length = min(given["input_ids"].shape[1] + len(added), limit)
+        options = {"padding": "max_length", "truncation": True, "max_length": length}
         starts = tuple(filter(None, known))
         expected = tokenizer([x if x.startswith(starts) else prompt + x for x in texts], **options)
         assert {name: x.tolist() for name, x in got.items()} == dict(expected)
