@@ -105,6 +105,9 @@ CHANGES = {
     ),
     "enum": lambda _: assigning("k", Mode.THREE, module(lambda s, x: x * s.k.value, k=Mode.TWO)),
     "branch of cond": lambda _: assigning("k", 3.0, module(in_branch_of_cond, k=2.0)),
+    "hidden from Dynamo": lambda _: assigning(
+        "k", 3.0, module(torch.compiler.disable(lambda self, x: x * self.k), k=2.0)
+    ),
     "forward of the instance": lambda _: assigning("forward", lambda x: x * 3.0, double()),
     "forward of the class": lambda _: (
         double(),

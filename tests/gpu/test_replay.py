@@ -185,7 +185,7 @@ def test_a_change_of_the_libraries_settings_is_followed(cuda):
         setting(matmul, "fp32_precision", "tf32"),
         setting(matmul, "allow_fp16_accumulation", True),
         setting(matmul, "allow_bf16_reduced_precision_reduction", False),
-        setting(torch.backends.cudnn, "deterministic", True),
+        torch.backends.cudnn.flags(None, None, None, True, None, None),  # deterministic
         sdpa_kernel(SDPBackend.MATH),
     )
     fast(ids())

@@ -94,6 +94,30 @@ def test_mistakes_in_a_model():
         tensmith.compile(lambda x: scale(x, torch.empty(3, 6)))(x)
 
 
+GAIN = 2.0
+
+
+@tensmith.jit
+def gained(value):
+    return value * GAIN
+
+
+@tensmith.jit
+def amplify(x):
+    tl.store(x, gained(tl.load(x)))
+
+
+def test_a_global_that_only_a_kernel_reads_is_followed(monkeypatch):
+    def model(x):
+        amplify[1,](x := x + 1)
+        return x
+
+    fast = tensmith.compile(model)
+    assert fast(torch.ones(1)).item() == 4
+    monkeypatch.setitem(globals(), "GAIN", 3.0)
+    assert fast(torch.ones(1)).item() == 6
+
+
 @tensmith.jit
 def require_positive(x):
     assert tl.load(x) > 0, "it must be positive"

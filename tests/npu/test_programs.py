@@ -197,7 +197,10 @@ def test_what_fails_in_eager_fails_on_the_board(tmp_path):
 
 
 def test_an_infinity_saturates_on_its_way_to_the_npu(tmp_path):
-    fast = delegated(lambda x: x.exp().tanh() + x.abs().log().sigmoid(), lambda: (torch.randn(8),))
+    def model(x):
+        return x.exp().tanh() + x.abs().log().sigmoid()
+
+    fast = delegated(model, lambda: (torch.randn(8),), range_check=False)
     x = torch.tensor([1, -1, 0, 30, 60, 100, 1e30, -100])
     path, report = deferred(fast, tmp_path)
     assert report.regions == 1 and fast(x)[5] > 1.5

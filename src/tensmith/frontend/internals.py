@@ -240,8 +240,8 @@ def reallocate(storage: UntypedStorage) -> None:
     storage._swap_data_ptr_(storage.clone())  # type: ignore[attr-defined, no-untyped-call]
 
 
-def traces_with_dynamo(module: str) -> bool:
-    return module == "torch._dynamo.eval_frame"
+def traces_with_dynamo(module: str, function: str) -> bool:
+    return (module, function) == ("torch._dynamo.eval_frame", "compile_wrapper")
 
 
 def in_forward_mode() -> bool:

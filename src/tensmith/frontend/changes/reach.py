@@ -183,11 +183,11 @@ class Reach:
     def _see_call(self, frame: FrameType) -> None:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         package = module.partition(".")[0]
-        if internals.traces_with_dynamo(module):
+        if is_dynamo := internals.traces_with_dynamo(module, code.co_name):
             # Dynamo reads the branches of `torch.cond` and its like, so they never start.
             self._assumes_calls = True
             self._follow([])
-        if package in _SILENT or internals.traces_with_dynamo(module):
+        if package in _SILENT or is_dynamo:
             self._silenced_by = frame, ("return",)
             return
         is_library = package in sys.stdlib_module_names
@@ -291,7 +291,10 @@ class Reach:
         if issubclass(kind, Tensor) and not own:
             return
         if not classes and not issubclass(kind, Tensor):
-            self._queue.append(((own or {}).get("__wrapped__"), ""))
+            wrapped = (own or {}).get("__wrapped__")
+            if type(wrapped) is FunctionType and is_model_code(wrapped.__module__):
+                self._enter(wrapped.__code__, wrapped.__globals__)  # A kernel never starts.
+            self._queue.append((wrapped, ""))
             return
         if issubclass(kind, nn.Module):
             self.modules.append(value)
@@ -299,7 +302,7 @@ class Reach:
             self.objects[id(own)] = own
             self._add(Namespace(own, kind.__name__, self.names))
         if not issubclass(kind, (Tensor, *places.CONTAINERS)):
-            slots = [k for x in classes for k, v in vars(x).items() if _is_slot(k, v)]
+            slots = [name for x in classes for name in _slots(x)]
             fields = _fields(kind, ["__class__", "__dict__", *slots])
             self._add(places.Fields(value, kind.__name__, fields))
         self._queue += [(x, "") for x in classes]
@@ -369,8 +372,10 @@ def _own_dict(value: object) -> Contents | None:
     return own if isinstance(own, dict) else None
 
 
-def _is_slot(name: str, descriptor: object) -> bool:
-    return type(descriptor) is types.MemberDescriptorType and not name.startswith("__")
+def _slots(kind: type) -> list[str]:
+    """Not the members of a C struct, which may be read-only, and give a new object each time."""
+    members = (k for k, v in vars(kind).items() if type(v) is types.MemberDescriptorType)
+    return [x for x in members if not x.startswith("__")] if "__slots__" in vars(kind) else []
 
 
 def _fields(kind: type, names: Iterable[str]) -> dict[str, Any]:
