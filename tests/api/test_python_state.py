@@ -6,9 +6,11 @@ import copy
 import dataclasses
 import enum
 import functools
+import gc
 import itertools
 import logging
 import random
+import signal
 import sys
 import threading
 import time
@@ -387,3 +389,30 @@ def test_a_profiler_of_python_goes_on_after_a_build():
         tensmith.compile(double(), (torch.ones(2),))
         scaled_by_global(1)
     assert any(getattr(x.code, "co_name", "") == "scaled_by_global" for x in profile.getstats())
+
+
+def test_finalisers_and_signal_handlers_are_no_part_of_the_model():
+    moments, start = [], time.perf_counter()
+
+    def note(*_):
+        moments.append(float(time.perf_counter() - start))
+
+    class Garbage:
+        __del__ = note
+
+    def model(x):
+        signal.raise_signal(signal.SIGUSR1)
+        return x * len([[] for _ in range(200_000)])  # enough to start the collector
+
+    def litter(phase, _):
+        garbage = Garbage()
+        garbage.circle = garbage
+
+    previous = signal.signal(signal.SIGUSR1, note)
+    gc.callbacks.append(litter)
+    try:
+        assert tensmith.compile(model)(torch.ones(1)).item() == 200_000
+    finally:
+        gc.callbacks.remove(litter)
+        signal.signal(signal.SIGUSR1, previous)
+    assert moments and gc.isenabled()

@@ -103,9 +103,10 @@ def _check(g: GraphBuilder, x: Node, limit: float) -> Node:
     size = g.term(g.add(ops.Bitcast(INT32), x)) & 0x7FFFFFFF
     length = product(x.shape[axis] for axis in axes)
     is_far = (size > _bits(limit)).to(INT32 if bounds(length)[1] < 2**31 else INT64)
-    far = g.term(g.reduce("add", is_far.value, axes)).to(INT64)
-    peak = g.term(g.reduce("maximum", size.value, axes))
-    counts = g.checked(far.value, (peak < _bits(math.inf)).value, not_finite)
+    is_finite = g.term(g.reduce("maximum", size.value, axes)) < _bits(math.inf)
+    # Checks run in no fixed order, so a sample that is not finite must pass the others.
+    far = g.term(g.reduce("add", is_far.value, axes)).to(INT64) * is_finite.to(INT64)
+    counts = g.checked(far.value, is_finite.value, not_finite)
     counts = g.checked(counts, ((far <= _PIXEL) | (far <= length // _RARE)).value, too_far)
     total = g.term(g.reduce("add", counts, range(x.rank)))
     return g.checked(total.value, (total <= x.type.size // _RARE).value, too_far)

@@ -12,6 +12,7 @@ import gc
 import itertools
 import os
 import random
+import signal
 import sys
 import threading
 import time
@@ -118,6 +119,7 @@ class Reach:
         self._queue: list[tuple[object, str]] = []
         self._opened: set[tuple[CodeType, int]] = set()
         self._silenced_by: object = None
+        self._handlers: set[CodeType | None] = set()
         self._assumes_calls = False
         self._add(places.Setting(torch.get_default_dtype, torch.set_default_dtype, "default dtype"))
         self._follow([(model, getattr(model, "__name__", "the model"))])
@@ -128,7 +130,10 @@ class Reach:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with _profiled_by(self._see):
+        # Finalisers and signal handlers run in the midst of the model's code, and are none of it.
+        handlers = map(signal.getsignal, signal.valid_signals())
+        self._handlers = {getattr(handler, "__code__", None) for handler in handlers}
+        with _without_collector(), _profiled_by(self._see):
             yield
 
     def read(self) -> dict[Place, Contents]:
@@ -187,7 +192,7 @@ class Reach:
             # Dynamo reads the branches of `torch.cond` and its like, so they never start.
             self._assumes_calls = True
             self._follow([])
-        if package in _SILENT or is_dynamo:
+        if package in _SILENT or is_dynamo or code in self._handlers:
             self._silenced_by = frame, ("return",)
             return
         is_library = package in sys.stdlib_module_names
@@ -383,6 +388,17 @@ def _fields(kind: type, names: Iterable[str]) -> dict[str, Any]:
     native = (types.MemberDescriptorType, types.GetSetDescriptorType)
     pairs = itertools.product(names, reversed(kind.__mro__))
     return {name: vars(x)[name] for name, x in pairs if isinstance(vars(x).get(name), native)}
+
+
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextmanager
