@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# There is a worker for each core, so PyTorch's idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto
 
 .PHONY: demo test test-all operators lint bench bench-gpu
 
@@ -7,10 +9,10 @@ demo: .venv/dev
 	$(BIN)/tensmith bench example:mobilenetv2
 
 test: .venv/dev
-	$(BIN)/pytest -q -n auto $(TEST_OPTIONS)
+	$(PYTEST) -m "not long" $(TEST_OPTIONS)
 
 test-all: .venv/dev
-	ALL_OPERATORS=1 RANDOM_GRAPHS=200 $(BIN)/pytest -q -n auto
+	ALL_OPERATORS=1 RANDOM_GRAPHS=200 $(PYTEST)
 
 operators: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m opinfo.record

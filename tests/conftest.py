@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -12,10 +13,12 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def own_environment(tmp_path_factory):
     """Tests neither use nor fill the user's cache, and ignore the user's settings."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("TENSMITH_")]:
             patch.delenv(name)
-        patch.setenv("TENSMITH_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TENSMITH_CACHE_DIR", str(shared / "cache"))
         yield
 
 
@@ -26,6 +29,10 @@ def seeded():
 
 def pytest_addoption(parser):
     parser.addoption("--require-programs", action="store_true", help="fail where `needs` skips")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks all of torch and transformers.
 
 
 def pytest_runtest_setup(item):

@@ -57,6 +57,7 @@ def ship(name, path, data, *arguments):
     return printed.splitlines()
 
 
+@pytest.mark.long
 def test_shipping_a_resnet(tmp_path):
     rows, columns = np.indices((300, 400))
     paths = [tmp_path / f"{side}.png" for side in (20, 25, 30, 35)]
@@ -71,6 +72,7 @@ def test_shipping_a_resnet(tmp_path):
     ]
 
 
+@pytest.mark.long
 def test_shipping_a_sentence_encoder(tmp_path):
     corpus, texts = tmp_path / "corpus.txt", ["Shares fell today.", "Knead it, and heat the oven."]
     corpus.write_text("\n".join(" ".join(x.split()[:30]) for x in [*topics.values()][:16]), "utf-8")

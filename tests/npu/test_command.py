@@ -60,6 +60,7 @@ def assert_three_instructions(path, backend):
     ]
 
 
+@pytest.mark.long
 def test_mobilenetv2_for_ethos(tmp_path):
     output = tensmith(f"{MOBILENET} --target ethos-u55-128 -o m.pte", tmp_path)
     assert_three_instructions(tmp_path / "m.pte", "EthosUBackend")
@@ -68,6 +69,7 @@ def test_mobilenetv2_for_ethos(tmp_path):
     assert 4e6 < int(cycles.replace(",", "")) <= 8e6
 
 
+@pytest.mark.long
 def test_mobilenetv2_for_neutron_at_once_and_deferred(neutron_double, tmp_path):
     tensmith(f"{MOBILENET} --target imxrt700 -o direct.pte", tmp_path)
     assert_three_instructions(tmp_path / "direct.pte", "NeutronBackend")

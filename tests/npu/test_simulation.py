@@ -14,6 +14,7 @@ from tensmith.cli.models.example import example
 SEEDS = range(int(os.environ.get("RANDOM_GRAPHS", 12)))
 
 
+@pytest.mark.long
 def test_mobilenetv2(tmp_path):
     subject = example(())
     fast = delegated(subject.eager, lambda: (images(1, 224),), samples=2, io="int8")
@@ -21,6 +22,7 @@ def test_mobilenetv2(tmp_path):
     assert len(set(codes.flat)) > 100
 
 
+@pytest.mark.long
 def test_a_pretrained_resnet(tmp_path):
     from transformers import AutoModelForImageClassification
 

@@ -26,6 +26,7 @@ def check_on_board(fast, inputs, target, folder):
     assert 0 < stack <= footprint.stack
 
 
+@pytest.mark.long
 @needs_board
 def test_int8_mobilenetv2_on_the_rt700_equals_the_host(tmp_path):
     command = "compile example:mobilenetv2 --precision int8 --calibration random "

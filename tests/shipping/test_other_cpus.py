@@ -141,6 +141,7 @@ def test_each_variant_brings_its_own_plan(built, monkeypatch):
     assert runnable[-1].features == ()
 
 
+@pytest.mark.long
 def test_the_variants_add_little_to_the_file(tmp_path, monkeypatch):
     """In int8, where the weights are smallest and the variants most."""
     subject = example(())
@@ -196,6 +197,7 @@ def test_cross_compiling_names_its_extra(monkeypatch):
         tensmith.compile(torch.relu, (torch.ones(3),), target=FOREIGN)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_everything_builds_for_macos(architecture, built, tmp_path, monkeypatch):
     """None of it is run."""
