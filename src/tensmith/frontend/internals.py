@@ -21,8 +21,9 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.export import ExportedProgram
 from torch.export.dynamic_shapes import _DimHint
+from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _pytree
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 Operator: TypeAlias = OpOverload
 
@@ -242,6 +243,15 @@ def reallocate(storage: UntypedStorage) -> None:
 
 def traces_with_dynamo(module: str, function: str) -> bool:
     return (module, function) == ("torch._dynamo.eval_frame", "compile_wrapper")
+
+
+def has_modes() -> bool:
+    return bool(torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack())
+
+
+def active_modes() -> list[object]:
+    """This thread's `TorchFunctionMode`s and `TorchDispatchMode`s."""
+    return [*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]  # type: ignore[no-untyped-call]
 
 
 def in_forward_mode() -> bool:

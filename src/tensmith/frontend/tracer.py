@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 
 from tensmith.core.origin import Problem
 from tensmith.errors import TensmithError
-from tensmith.frontend import dynamic, internals
+from tensmith.frontend import dynamic, internals, stand_ins
 from tensmith.frontend.boundary import Boundary, find_boundary
 from tensmith.frontend.calls import Call
 from tensmith.frontend.changes import effects
@@ -99,20 +99,23 @@ class Tracer:
             remaining = iter(tensors)
             reach.reread()  # Export has put stand-ins in place of the weights.
             try:
-                for call in calls:
-                    if runs:
-                        between()
-                    runs.append(self._run(call, [next(remaining) for _ in call.tensors]))
+                with stand_ins.with_attributes(weights, flat):
+                    for call in calls:
+                        if runs:
+                            between()
+                        runs.append(self._run(call, [next(remaining) for _ in call.tensors]))
             finally:
                 reach.restore()
                 effects.clear_spoilt_caches(reach)
             return list(runs[-1].outputs)
 
         flat = _Flat(self._model, run_all)
+        weights = stand_ins.weights_of(flat)
         with ExitStack() as stack:
             stack.callback(reach.reread)  # once all stand-ins have gone
             stack.enter_context(tracing(flat.parameters()))
             program = self._export(flat, calls, axes)
+            stand_ins.check_classes(weights, reach)
             problems = switch_off_training(program.graph_module, "model")
             last, seen = runs[-1], runs[-1].sightings
             seen.depends_on_strides |= writes_to_view_or_copy(program.graph, seen.maybe_copied)

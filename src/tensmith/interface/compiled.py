@@ -18,7 +18,7 @@ from tensmith.frontend.calls import Call, bind, signature_of
 from tensmith.frontend.capture import capture_model, signature_of_program
 from tensmith.frontend.internals import is_traced
 from tensmith.frontend.tracing import TRACING
-from tensmith.interface import gradients, layouts
+from tensmith.interface import gradients, layouts, overrides
 from tensmith.interface.accuracy import Report
 from tensmith.interface.build import Build
 from tensmith.interface.builds import Builds, Model
@@ -108,7 +108,9 @@ def compile(
     calibrator = Calibrator(recipe, calibration, max_error)
     compiled = CompiledModel(model, options, dynamic_shapes, calibrator, bool(freeze))
     if example_inputs is not None or example_kwargs is not None:
-        compiled._build_for(bind(compiled._signature, *examples(example_inputs, example_kwargs)))
+        call = bind(compiled._signature, *examples(example_inputs, example_kwargs))
+        overrides.check_dispatch(call)
+        overrides.check_attributes(call, compiled._build_for(call).capture.watch.reach.names)
     return compiled
 
 
@@ -164,8 +166,10 @@ class CompiledModel:
             if self._builds.is_frozen:
                 raise TensmithError("to freeze a part of a compiled model, freeze the whole")
             return self.__wrapped__(*args, **kwargs)  # It is part of a larger model being compiled.
+        overrides.check_dispatch(call)
         sources = gradients.sources_among(call.tensors)
         build = self._serving(call)
+        overrides.check_attributes(call, build.capture.watch.reach.names)
         result = self._run(build, call, sources)  # first, for it may refuse the arguments
         if build is self._latest:
             self._shortcuts.add(key, build, (*args, *kwargs.values()), call.tensors)

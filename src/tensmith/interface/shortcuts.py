@@ -40,7 +40,7 @@ def outline(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Hashable, list
                 continue
             if not (type(x) is Tensor and x.is_cpu and x.is_contiguous()) or x.is_neg():
                 return None, []
-            if x.requires_grad and torch.is_grad_enabled():
+            if x.__dict__ or (x.requires_grad and torch.is_grad_enabled()):
                 return None, []
             address, dtype = x.data_ptr(), x.dtype
             if not address or address % dtype.itemsize or address in addresses:
@@ -49,7 +49,8 @@ def outline(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Hashable, list
             addresses.append(address)
     except RuntimeError:  # A nested tensor has no shape, and one inside vmap no memory.
         return None, []
-    return None if internals.in_forward_mode() else tuple(key), addresses
+    is_special = internals.in_forward_mode() or internals.has_modes()
+    return None if is_special else tuple(key), addresses
 
 
 class Shortcuts(dict[Hashable, Shortcut]):

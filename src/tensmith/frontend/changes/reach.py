@@ -128,6 +128,10 @@ class Reach:
     def tests_identity(self) -> bool:
         return any(_uses(code).tests_identity for code in self.entered)
 
+    def uses(self, name: str) -> bool:
+        """Whether the code that has run names this attribute or global."""
+        return name in self.names or any(name in _uses(code).globals for code in self.entered)
+
     @contextmanager
     def recording(self) -> Iterator[None]:
         # Finalisers and signal handlers run in the midst of the model's code, and are none of it.
@@ -293,8 +297,6 @@ class Reach:
         if hasattr(kind, "cache_clear") and hasattr(kind, "cache_info"):
             self.caches.append(value)
         classes = [x for x in kind.__mro__ if is_model_code(str(x.__module__))]
-        if issubclass(kind, Tensor) and not own:
-            return
         if not classes and not issubclass(kind, Tensor):
             wrapped = (own or {}).get("__wrapped__")
             if type(wrapped) is FunctionType and is_model_code(wrapped.__module__):
