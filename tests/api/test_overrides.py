@@ -58,6 +58,13 @@ def test_a_subclass_as_an_argument_is_refused_or_left_to_dynamo():
     assert result.tolist() == (2 * torch.relu(x) + 1).tolist()
 
 
+def test_an_arguments_subclass_is_refused_only_if_it_matters():
+    x = torch.randn(4)
+    assert_close(tensmith.compile(scaled)(Tagged(x, False)), torch.relu(x))
+    with pytest.raises(TensmithError, match="argument x is a Tagged"):
+        tensmith.compile(lambda x: x * isinstance(x, Tagged))(Tagged(x, False))
+
+
 def test_an_arguments_attribute_is_refused_only_if_it_may_be_read():
     x = torch.randn(4)
     fast = tensmith.compile(scaled)

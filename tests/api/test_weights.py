@@ -1,6 +1,7 @@
 """A compiled model follows its weights."""
 
 import copy
+import gc
 import random
 import sys
 
@@ -20,6 +21,14 @@ from tensmith.frontend.changes.weights import Weights
 def no_gradients():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def searchable_heap():
+    """The suite freezes the heap, and then a weight with other holders is always hashed."""
+    gc.unfreeze()
+    yield
+    gc.freeze()
 
 
 def network():

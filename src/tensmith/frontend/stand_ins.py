@@ -1,6 +1,6 @@
 """Export traces with a plain fake tensor for each weight. This makes up for what that lacks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from torch import Tensor, nn
@@ -43,15 +43,19 @@ def with_attributes(real: Mapping[str, Tensor], model: nn.Module) -> Iterator[No
 def check_classes(real: Mapping[str, Tensor], reach: Reach) -> None:
     """Export keeps the class of a weight only if that wraps other tensors, as torchao's do."""
     for path, weight in real.items():
-        for kind in () if hasattr(weight, "__tensor_flatten__") else type(weight).__mro__:
-            if kind not in nn.Parameter.__mro__ and _matters(kind, reach):
-                raise TensmithError(
-                    f"the weight {path.removeprefix('model.')} is a {kind.__name__}, whose "
-                    "behaviour compiled code would lose: make it a plain tensor, or use "
-                    'torch.compile(model, backend="tensmith")'
-                )
+        if not hasattr(weight, "__tensor_flatten__") and has_overrides(weight, reach.uses):
+            raise TensmithError(
+                f"the weight {path.removeprefix('model.')} is a {type(weight).__name__}, whose "
+                "behaviour compiled code would lose: make it a plain tensor, or use "
+                'torch.compile(model, backend="tensmith")'
+            )
 
 
-def _matters(kind: type, reach: Reach) -> bool:
-    own = vars(kind).keys() - _HOUSEKEEPING
-    return any(name.startswith("__") or reach.uses(name) for name in (*own, kind.__name__))
+def has_overrides(tensor: Tensor, is_used: Callable[[str], bool]) -> bool:
+    """Whether code that uses these names could tell it from a plain tensor by its class."""
+    return any(
+        name.startswith("__") or is_used(name)
+        for kind in type(tensor).__mro__
+        if kind not in nn.Parameter.__mro__
+        for name in (*(vars(kind).keys() - _HOUSEKEEPING), kind.__name__)
+    )

@@ -110,7 +110,7 @@ def compile(
     if example_inputs is not None or example_kwargs is not None:
         call = bind(compiled._signature, *examples(example_inputs, example_kwargs))
         overrides.check_dispatch(call)
-        overrides.check_attributes(call, compiled._build_for(call).capture.watch.reach.names)
+        overrides.check_arguments(call, compiled._build_for(call).capture.watch.reach.uses)
     return compiled
 
 
@@ -169,7 +169,7 @@ class CompiledModel:
         overrides.check_dispatch(call)
         sources = gradients.sources_among(call.tensors)
         build = self._serving(call)
-        overrides.check_attributes(call, build.capture.watch.reach.names)
+        overrides.check_arguments(call, build.capture.watch.reach.uses)
         result = self._run(build, call, sources)  # first, for it may refuse the arguments
         if build is self._latest:
             self._shortcuts.add(key, build, (*args, *kwargs.values()), call.tensors)

@@ -3,14 +3,13 @@
 The tracer stands a plain tensor in for each argument, and compiled code dispatches no operator.
 """
 
-from collections.abc import Container
-
-from torch import Tensor, nn
+from collections.abc import Callable
 
 from tensmith.errors import TensmithError
 from tensmith.frontend import internals
 from tensmith.frontend.calls import Call
 from tensmith.frontend.changes.reach import is_model_code
+from tensmith.frontend.stand_ins import has_overrides
 
 _OR_DYNAMO = 'or use torch.compile(model, backend="tensmith")'
 
@@ -23,24 +22,21 @@ def check_dispatch(call: Call) -> None:
                 f"the mode {type(mode).__name__} is active, and cannot see inside compiled code: "
                 "enter it inside the model, or make the call outside it"
             )
-    for name, tensor in _named(call):
-        if type(tensor) not in (Tensor, nn.Parameter):
+    check_arguments(call, lambda name: False)
+
+
+def check_arguments(call: Call, is_used: Callable[[str], bool]) -> None:
+    """`is_used` tells whether the model's code may read an attribute or a global of some name."""
+    for name, tensor in zip(call.arguments.tensor_names(""), call.tensors, strict=True):
+        if internals.is_traced(tensor):
+            continue
+        if has_overrides(tensor, is_used):
             raise TensmithError(
                 f"argument {name} is a {type(tensor).__name__}, whose behaviour compiled code "
                 f"would lose: pass {name}.as_subclass(torch.Tensor), {_OR_DYNAMO}"
             )
-
-
-def check_attributes(call: Call, used: Container[str]) -> None:
-    """`used` has the names of all attributes that the model's code may read."""
-    for name, tensor in _named(call):
-        for attribute in vars(tensor):
-            if attribute in used:
-                raise TensmithError(
-                    f"argument {name} has the Python attribute {attribute!r}, which the model may "
-                    f"read: pass that as an argument of its own, {_OR_DYNAMO}"
-                )
-
-
-def _named(call: Call) -> list[tuple[str, Tensor]]:
-    return list(zip(call.arguments.tensor_names(""), call.tensors, strict=True))
+        for attribute in filter(is_used, vars(tensor)):
+            raise TensmithError(
+                f"argument {name} has the Python attribute {attribute!r}, which the model may "
+                f"read: pass that as an argument of its own, {_OR_DYNAMO}"
+            )
