@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # There is a worker for each core, so PyTorch's idle threads must not spin.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist loadfile
 
 .PHONY: demo test test-all operators lint bench bench-gpu
 
@@ -12,7 +12,7 @@ test: .venv/dev
 	$(PYTEST) -m "not long" $(TEST_OPTIONS)
 
 test-all: .venv/dev
-	ALL_OPERATORS=1 RANDOM_GRAPHS=200 $(PYTEST)
+	ALL_OPERATORS=1 ALL_ISAS=1 RANDOM_GRAPHS=200 $(PYTEST)
 
 operators: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m opinfo.record
@@ -40,7 +40,7 @@ bench-gpu: .venv/bench
 
 # Each of these files records that an extra is installed.
 .venv/dev .venv/bench: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install -c constraints.txt -e ".[$(@F)]"
+	$(BIN)/pip install $(PIP_OPTIONS) -c constraints.txt -e ".[$(@F)]"
 	touch $@
 
 $(BIN)/python:

@@ -1,6 +1,8 @@
 import gc
 import os
+import random
 import shutil
+from collections import defaultdict
 
 import pytest
 import torch
@@ -31,8 +33,22 @@ def pytest_addoption(parser):
     parser.addoption("--require-programs", action="store_true", help="fail where `needs` skips")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test that is marked `sample(count)`, all but so many cases are `long`."""
+    cases = defaultdict(list)
+    for item in items:
+        if mark := item.get_closest_marker("sample"):
+            cases[item.nodeid.partition("[")[0], *mark.args].append(item)
+    for (name, count), group in cases.items():
+        for item in random.Random(name).sample(group, len(group))[count:]:
+            item.add_marker("long")
+
+
 def pytest_collection_finish():
-    gc.freeze()  # Or each full collection walks all of torch and transformers.
+    # Tracing makes objects by the million, and collections would take a sixth of the time.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

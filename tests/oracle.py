@@ -1,5 +1,6 @@
 """Takes a model through the compiler stage by stage, and compares each stage with eager."""
 
+import os
 from functools import partial
 
 import numpy as np
@@ -26,6 +27,7 @@ from tensmith.targets.cpu.isa import AVX512, ISAS
 from tensmith.targets.cpu.target import Target
 
 RUNNABLE = [isa for isa in ISAS if isa.runs_here() and isa.base is None]  # for floats
+CHECKED = RUNNABLE if os.environ.get("ALL_ISAS") else RUNNABLE[:1]
 FLOATS = Recipe()
 TOLERANCE = 2e-5  # of the largest magnitude in a result
 
@@ -73,7 +75,7 @@ def assert_same(results, references, tolerance=TOLERANCE, stage=""):
             np.testing.assert_allclose(result, reference, 0, tolerance * scale, err_msg=label)
 
 
-def check_graph(graph, arrays, references, tolerance=TOLERANCE, interpret=True):
+def check_graph(graph, arrays, references, tolerance=TOLERANCE, interpret=True, isas=CHECKED):
     """Returns the plan. Interpreting kernels finds stray accesses, but suits only small models."""
     verify_graph(graph)
     assert_same(graph_interpreter.interpret(graph, arrays), references, tolerance, "as imported")
@@ -86,14 +88,14 @@ def check_graph(graph, arrays, references, tolerance=TOLERANCE, interpret=True):
         sizes = graph_interpreter.bind_dimensions(final, arrays)
         flat = kernel_interpreter.interpret(program, arrays, sizes)
         assert_same(flat, [x.reshape(-1) for x in references], tolerance, "in the kernel IR")
-    for isa in reversed(RUNNABLE):
+    for isa in reversed(isas):
         executable = native(graph, isa)
         assert_same(executable.run(arrays), references, tolerance, f"on {isa.name}")
     return executable.manifest.steps
 
 
-def check(model, *inputs, tolerance=TOLERANCE, interpret=True):
+def check(model, *inputs, **settings):
     references = eager(model, *inputs)
     assert any(np.any(np.isfinite(x) & (x != 0)) for x in references), "the test shows nothing"
     arrays = [tensor.numpy() for tensor in inputs]
-    return check_graph(graph_of(model, *inputs), arrays, references, tolerance, interpret)
+    return check_graph(graph_of(model, *inputs), arrays, references, **settings)

@@ -7,6 +7,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import tensmith
+from tensmith.frontend.tracer import Tracer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(nested|enable_nested_tensor)")
 
@@ -125,3 +126,15 @@ def test_nothing_changes_with_the_fast_path_turned_off(compile_whole):
         same(compile_whole(stock), stock, *inputs)
     finally:
         torch.backends.mha.set_fastpath_enabled(True)
+
+
+def test_a_model_with_no_side_effect_is_traced_once(compile_whole, monkeypatch):
+    traces, trace, plain = [], Tracer.trace, nn.MultiheadAttention.forward
+    monkeypatch.setattr(Tracer, "trace", lambda *a, **k: traces.append(1) or trace(*a, **k))
+    attention = nn.MultiheadAttention(8, 2, batch_first=True).eval()
+
+    def model(x):
+        return attention(x, x, x)[0]
+
+    same(compile_whole(model), model, torch.randn(3, 4, 8))
+    assert len(traces) == 1 and nn.MultiheadAttention.forward is plain

@@ -161,6 +161,7 @@ def test_folding_never_expands_a_broadcast():
     assert fast._latest.artifact().weights.size < 100_000
 
 
+@pytest.mark.long
 def test_a_tensor_past_two_to_the_31_elements():
     def model(x):
         return x.argmax(), x[-3:] + 1, x.view(-1, 1 << 11).amax(1)[-1]

@@ -46,6 +46,7 @@ def test_neon(case, tmp_path):
 
 
 @pytest.mark.parametrize("isa", RUNNABLE, ids=lambda isa: isa.name)
+@pytest.mark.sample(1)
 def test_no_access_leaves_its_tensor(case, isa, tmp_path):
     graph, arrays, references = case
     results = run_standalone(graph, isa, arrays, tmp_path, SANITIZING, UNRANDOMISED)

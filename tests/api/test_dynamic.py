@@ -24,6 +24,7 @@ def saved(fast, folder):
 
 
 @pytest.mark.parametrize("kind", ["Bert", "GPT2", "Llama"])
+@pytest.mark.sample(1)
 def test_a_text_model_from_an_example_of_size_one(kind, builds, tmp_path):
     sizes = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 30}
     config = getattr(transformers, f"{kind}Config")(intermediate_size=40, use_cache=False, **sizes)

@@ -1,15 +1,19 @@
 """Matrix products, convolutions and attention. Small integers make most sums exact."""
 
 import random
+from functools import partial
 
+import oracle
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import check, graph_of, optimised, small_integers
+from oracle import graph_of, optimised, small_integers
 from torch import nn
 
 import tensmith
 from tensmith.graph import ops
+
+check = partial(oracle.check, isas=oracle.RUNNABLE)  # Each has tiles of its own.
 
 
 def with_integer_weights(model):

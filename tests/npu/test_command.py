@@ -162,6 +162,7 @@ def test_what_cannot_be_finished(cli, neutron_double):
 
 
 @pytest.mark.parametrize("in_segments", [True, False])
+@pytest.mark.sample(1)
 def test_inspect_reads_executorchs_own_files(cli, in_segments):
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower

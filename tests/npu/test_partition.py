@@ -218,6 +218,7 @@ def test_a_large_error_is_not_silent():
 
 
 @pytest.mark.parametrize("is_bidirectional", [False, True])
+@pytest.mark.sample(1)
 def test_a_recurrent_layer_is_unrolled(is_bidirectional):
     model = nn.LSTM(4, 8, batch_first=True, bidirectional=is_bidirectional).eval()
     fast, (x,) = delegated(model, noise(2, 5, 4), samples=40), noise(2, 5, 4)()

@@ -59,6 +59,7 @@ def test_a_keyword_spotter(target, tmp_path):
 
 @pytest.mark.needs("c++")
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sample(5)
 def test_a_random_network(seed, tmp_path):
     network, make = random_network(seed)
     target = ("ethos-u85-256", "ethos-u55-128", "ethos-u85-256", "imxrt700")[seed % 4]

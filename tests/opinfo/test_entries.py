@@ -24,20 +24,20 @@ def draw(dtype, count):
     return [pytest.param(name, dtype, id=f"{name}-{dtype}") for name in chosen]
 
 
-@pytest.mark.parametrize(("name", "dtype"), draw(torch.float32, 40))
+@pytest.mark.parametrize(("name", "dtype"), draw(torch.float32, 24))
 def test_float32_is_right_or_a_known_gap(name, dtype):
     refusals = harness.check_entry(name, dtype, record.SAMPLES if EVERYTHING else 4)
     gap = record.known_gaps().get(name, [])
     assert sorted(refusals) == gap if EVERYTHING else refusals <= set(gap)
 
 
-@pytest.mark.parametrize(("name", "dtype"), [x for dtype in OTHER_DTYPES for x in draw(dtype, 6)])
+@pytest.mark.parametrize(("name", "dtype"), [x for dtype in OTHER_DTYPES for x in draw(dtype, 3)])
 def test_other_types_are_right(name, dtype):
     refusals = harness.check_entry(name, dtype, 4)
     assert all(any(word in reason for word in record.REFUSED_IN_OTHER_TYPES) for reason in refusals)
 
 
-@pytest.mark.parametrize("name", random.Random(1).sample(NATIVE, len(NATIVE) if EVERYTHING else 12))
+@pytest.mark.parametrize("name", random.Random(1).sample(NATIVE, len(NATIVE) if EVERYTHING else 6))
 def test_with_dynamic_sizes_an_entry_is_right_or_refused_for_them(name):
     refusals = harness.check_entry(name, torch.float32, 2, dynamic=True)
     assert all(re.search("dynamic|static|cannot trace", reason) for reason in refusals)

@@ -85,6 +85,7 @@ class Products:
         assert_same(run(self.g.finish(self.outputs), self.arrays), self.expected, tolerance=0)
 
 
+@pytest.mark.sample(4)
 def test_sums_of_bytes_are_exact(run):
     rng, products = np.random.default_rng(0), Products()
 
@@ -129,6 +130,7 @@ def test_ties_nan_and_infinity_at_a_quantize(run):
 
 
 @pytest.mark.usefixtures("compiler")
+@pytest.mark.sample(6)
 def test_requantised_sums_saturate_at_any_size_zero_and_range(run):
     rng, g = np.random.default_rng(0), GraphBuilder()
     g.origins = (Origin("requantize"),)
@@ -180,6 +182,7 @@ def by_tflite(x, multiplier, rounding):
 
 
 @pytest.mark.parametrize("rounding", [ops.Rounding.TFLITE_ONCE, ops.Rounding.TFLITE_TWICE])
+@pytest.mark.sample(6)
 def test_the_roundings_of_tflite(rounding, run):
     multipliers = np.array([0.25, 0.5, 0.1, 0.0123, 1 - 2**-40, 1.5, 3e-5, 0.75])
     sums = np.concatenate([np.arange(-40, 40), np.arange(-40, 40) * 49_999])
@@ -194,6 +197,7 @@ def test_the_roundings_of_tflite(rounding, run):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.sample(6)
 def test_numbers_that_a_narrow_float_holds_give_exact_products(precision, run):
     matrix, filters = small_integers(37, 21), small_integers(20, 6, 3, 3)
     matrix[0], filters[:, 0, 0, 0] = 448, 448  # so that each scale is 1
@@ -283,6 +287,7 @@ def network():
 
 
 @pytest.mark.usefixtures("compiler")
+@pytest.mark.sample(6)
 def test_an_integer_network_gives_the_same_bits_everywhere(network, run):
     graph, arrays, recipe, expected = network
     assert_same(run(graph, arrays, recipe), expected, tolerance=0)
@@ -306,6 +311,7 @@ def test_no_access_leaves_its_tensor(network, isa, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["int8", "bf16", "fp8"])
+@pytest.mark.sample(1)
 def test_a_transformer_means_the_same_at_every_stage(precision, tmp_path):
     inputs, recipe = sentences(2, 7), Recipe(precision)
     graph, arrays = graph_of(Encoder(), *inputs), [x.numpy() for x in inputs]

@@ -46,6 +46,7 @@ def run(*words):
     ],
     ids=["script", "pytest"],
 )
+@pytest.mark.sample(1)
 def test_the_root_has_the_operator_and_the_scope(words):
     write("helper.py", SCRIPT)
     Path("out").mkdir()
@@ -67,6 +68,7 @@ def test_the_root_has_the_operator_and_the_scope(words):
         "if",
     ],
 )
+@pytest.mark.sample(3)
 def test_a_script_runs_as_it_does_alone(ending):
     write("folder/beside.py", "")
     write(

@@ -69,6 +69,7 @@ def test_the_cpus_listing_comes_from_the_lowered_code(tmp_path):
     assert profile(tmp_path, OURS + MODEL, "--instrument", "print-mem-spaces") == rows  # cached
 
 
+@pytest.mark.long
 def test_a_gpus_listing_of_our_kernels_tritons_and_a_models(tmp_path):
     options = "--instrument=print-mem-spaces", "--target"
     rows = profile(tmp_path, OURS + MODEL, *options, "hip:gfx942")

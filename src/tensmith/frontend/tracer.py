@@ -97,16 +97,18 @@ class Tracer:
         def run_all(tensors: list[Tensor]) -> list[Tensor]:
             dynamic.declare(axes, tensors)
             remaining = iter(tensors)
-            reach.reread()  # Export has put stand-ins in place of the weights.
-            try:
-                with stand_ins.with_attributes(weights, flat):
-                    for call in calls:
-                        if runs:
-                            between()
-                        runs.append(self._run(call, [next(remaining) for _ in call.tensors]))
-            finally:
-                reach.restore()
-                effects.clear_spoilt_caches(reach)
+            with as_in_eager(self._model) as model:
+                reach.reread()  # Weights and some methods now have stand-ins.
+                try:
+                    with stand_ins.with_attributes(weights, flat):
+                        for call in calls:
+                            if runs:
+                                between()
+                            inputs = [next(remaining) for _ in call.tensors]
+                            runs.append(self._run(model, call, inputs))
+                finally:
+                    reach.restore()
+                    effects.clear_spoilt_caches(reach)
             return list(runs[-1].outputs)
 
         flat = _Flat(self._model, run_all)
@@ -142,18 +144,14 @@ class Tracer:
             for own, before in attributes:  # Export leaves copies of a module's lists and dicts.
                 own.update(before)
 
-    def _run(self, call: Call, inputs: list[Tensor]) -> _Run:
+    def _run(self, model: Callable[..., Any], call: Call, inputs: list[Tensor]) -> _Run:
         reach, sightings = self.reach, Sightings(inputs)
         tensors = [inputs[call.aliases.get(number, number)] for number in range(len(inputs))]
         named = call.arguments.build(iter(tensors))
         args, kwargs = call.unpack(named)
         before = reach.read()
         try:
-            with (
-                as_in_eager(self._model) as model,
-                sightings.recording(inspect.currentframe()),
-                reach.recording(),
-            ):
+            with sightings.recording(inspect.currentframe()), reach.recording():
                 result = model(*args, **kwargs)
         except Exception as error:
             raise ModelFailed from error

@@ -54,9 +54,12 @@ class Aliases:
     def compute(self, arguments: Sequence[Any]) -> list[Any]:
         """The results that have memory of their own. This is what is traced."""
         interpreter = fx.Interpreter(self.module, garbage_collect_values=False)
-        interpreter.extra_traceback = False
-        interpreter.run(*arguments)
-        return [interpreter.env[node] for node in self.computed]
+        values = interpreter.env = dict(zip(self.inputs, arguments, strict=True))
+        # Not `run`: its progress bar reads a clock, which would pass for one of the model's.
+        for node in self.module.graph.nodes:
+            if node not in values:
+                values[node] = interpreter.run_node(node)
+        return [values[node] for node in self.computed]
 
     def restore(self, arguments: Sequence[Any], computed: Sequence[Any]) -> Sequence[Any]:
         if self.is_plain:
