@@ -128,6 +128,15 @@ CHANGES = {
         lambda k: k.move_to_end("a"),
     ),
     "set": lambda _: holding({"a", "b"}, lambda k: float(len(k)), lambda k: k.add("c")),
+    "member of a set": lambda _: holding(
+        {"a"}, lambda k: 2.0 + ("b" in k), lambda k: k.__ixor__({*"ab"})
+    ),
+    "empty set": lambda _: holding(set(), lambda k: 2.0 + len(k), lambda k: k.add(7)),
+    "empty list": lambda _: holding([], lambda k: 2.0 + len(k), lambda k: k.append(7)),
+    "hook with keywords": lambda _: (
+        double(),
+        lambda m: m[0].register_forward_hook(lambda m, a, k, y: y * 1.5, with_kwargs=True),
+    ),
     "nested": lambda _: holding(
         ({"a": [2.0]},), lambda k: k[0]["a"][0], lambda k: put(0)(k[0]["a"])
     ),

@@ -5,6 +5,7 @@ import functools
 import logging
 import operator
 import re
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
@@ -38,6 +39,11 @@ tree_map_only = _pytree.tree_map_only
 
 # Where a module keeps its parameters, its buffers and its children.
 REGISTRIES = ("_parameters", "_buffers", "_modules")
+_HOOKS = (
+    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+    *("_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"),
+    "_forward_hooks_always_called",
+)
 # A recurrent layer's copies of its parameters, which it refreshes when it sees stand-ins.
 RECURRENT_CACHES = ("_flat_weights", "_flat_weight_refs")
 CAN_REALLOCATE = hasattr(UntypedStorage, "_swap_data_ptr_")
@@ -57,6 +63,13 @@ def own_tensors(module: nn.Module) -> list[Tensor]:
     own = vars(module)
     tables = (own.get(name, {}) for name in REGISTRIES[:2])
     return [x for table in tables for x in table.values() if x is not None]
+
+
+def idle_tables(module: nn.Module) -> list[dict[Any, Any]]:
+    """Its empty dicts that cannot come to change a result unless a table of hooks changes too."""
+    tables = {k: v for k, v in vars(module).items() if k in _HOOKS and type(v) is OrderedDict}
+    others = [table for name, table in tables.items() if name not in _HOOKS[:2]]
+    return [table for table in (*others, *map(vars, tables.values())) if not table]
 
 
 @contextmanager

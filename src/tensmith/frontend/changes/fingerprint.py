@@ -20,7 +20,7 @@ from torch import Tensor, UntypedStorage, nn
 from tensmith.core.dtypes import Array
 from tensmith.frontend import internals
 
-_WORD = 8
+_WORD, _LINE, _PAGE = 8, 64, 4096
 # The least sizes, in words, of PyTorch's TensorImpl, StorageImpl and VersionCounter.
 _BODY, _STORAGE, _COUNTER = 22, 6, 3
 _HOLDERS = 1  # the word with the reference count, in the first two
@@ -49,6 +49,14 @@ def locate(addresses: Iterable[int], words: Iterable[int]) -> Array:
     return np.add.outer(starts, np.fromiter(words, np.int64)).ravel()
 
 
+def fetch_order(indices: Array) -> Array:
+    """A word of each page first, then one of each line, so that the misses overlap."""
+    rank = np.full(len(indices), 2)
+    for level, size in (1, _LINE), (0, _PAGE):
+        rank[np.unique((indices + 1) * _WORD // size, return_index=True)[1]] = level
+    return np.lexsort((indices, rank))
+
+
 def _read(address: int, words: Iterable[int]) -> list[int]:
     return list(map(int, gather(locate([address], words))))
 
@@ -68,6 +76,13 @@ def field_words(target: object, values: Iterable[object]) -> Sequence[int] | Non
     ]
     words += [_DICT_POINTER] if kind.__flags__ & _MANAGED_DICT else []
     return words if {*map(id, values)} <= {*_read(id(target), words)} else None
+
+
+@functools.cache
+def length_words(kind: type[list[Any] | set[Any]]) -> Sequence[int]:
+    """The words that show whether an empty one has gained an item."""
+    empty = kind()
+    return _altered(empty, lambda: empty.append(0) if isinstance(empty, list) else empty.add(0))
 
 
 @functools.cache
@@ -119,8 +134,8 @@ class TensorFingerprint:
         shared: Sequence[Tensor],
     ) -> None:
         bodies = list(map(internals.body_of, tensors))
-        self._bodies = locate(map(id, tensors), [layout.body])
-        self._fields = locate(bodies, [layout.storage, *range(layout.counter, _BODY)])
+        self._bodies = _ordered(locate(map(id, tensors), [layout.body]))
+        self._fields = _ordered(locate(bodies, [layout.storage, *range(layout.counter, _BODY)]))
         self._known = [gather(places).tobytes() for places in (self._bodies, self._fields)]
         counters = gather(locate(map(internals.body_of, weights), [layout.counter]))
         leaves = (
@@ -129,7 +144,7 @@ class TensorFingerprint:
             locate(map(internals.memory_of, shared), [_HOLDERS]),
             locate(map(internals.body_of, shared), [_HOLDERS]),
         )
-        self._leaves = np.sort(np.concatenate(leaves))
+        self._leaves = _ordered(np.concatenate(leaves))
 
     def read(self) -> bytes | None:
         """None once a tensor has other parts, for the old ones may have been freed."""
@@ -137,6 +152,10 @@ class TensorFingerprint:
         if gather(self._bodies).tobytes() != bodies or gather(self._fields).tobytes() != fields:
             return None
         return gather(self._leaves).tobytes()
+
+
+def _ordered(indices: Array) -> Array:
+    return indices[fetch_order(indices)]
 
 
 def fingerprint_of(

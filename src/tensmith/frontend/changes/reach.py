@@ -21,7 +21,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import Field, dataclass
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -44,6 +44,7 @@ _BY_IDENTITY = frozenset(("id", "is_", "is_not", "is_set_to"))
 _FIXED_OPERANDS = ("LOAD_CONST", "LOAD_GLOBAL")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
+_STATELESS = (*places.SCALARS, Field, types.UnionType)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time")
 _UNREPEATABLE = (os.urandom, *(getattr(time, x + y) for x in _CLOCKS for y in ("", "_ns")))
@@ -257,7 +258,7 @@ class Reach:
             value, label = self._queue.pop()
             if type(value) is str:
                 self._name([value])
-            elif id(value) not in self.objects and not issubclass(type(value), places.SCALARS):
+            elif id(value) not in self.objects and not issubclass(type(value), _STATELESS):
                 self.objects[id(value)] = value
                 if not is_unrepeatable(value):
                     self._visit(value, label)
