@@ -250,4 +250,4 @@ def test_a_call_compares_words_and_reads_no_object(monkeypatch):
     monkeypatch.setattr(guards, lambda self, x: reads.append(x.label) or changed_key(self, x))
     fast(x)
     # Later Pythons do not count the changes to a dict.
-    assert reads == ["default dtype"] or sys.version_info >= (3, 14)
+    assert reads == [] or sys.version_info >= (3, 14)
