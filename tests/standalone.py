@@ -24,8 +24,10 @@ SANITIZING = ("cc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 UNRANDOMISED = ("env", "ASAN_OPTIONS=detect_leaks=0", "setarch", "-R")
 
 _IS_ARM = host.architecture() == "aarch64"
-FOR_ARM = (*ZIG, "-target", "aarch64-linux-musl"), () if _IS_ARM else ("qemu-aarch64",)
-needs_arm = pytest.mark.needs(*FOR_ARM[1])
+_ROOT = "/usr/aarch64-linux-gnu"  # For musl, zig would first spend a minute building it.
+_EMULATOR = () if _IS_ARM else ("qemu-aarch64", "-L", _ROOT)
+FOR_ARM = (*ZIG, "-target", "aarch64-linux-gnu.2.17"), _EMULATOR
+needs_arm = pytest.mark.needs(*() if _IS_ARM else (_EMULATOR[0], f"{_ROOT}/lib/libc.so.6"))
 
 _MAIN = """
 #include <stdio.h>

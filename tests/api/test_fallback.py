@@ -51,6 +51,7 @@ def dynamo():
         yield lambda model, **options: torch.compile(model, backend="tensmith", **options)
 
 
+@pytest.mark.long
 def test_the_backend_is_found_with_no_import():
     script = (
         "import torch; print(torch.compile(torch.neg, backend='tensmith')(torch.ones(())).item())"

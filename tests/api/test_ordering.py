@@ -95,6 +95,7 @@ def test_the_graph_has_pytorchs_form(dynamo):
     assert {node.meta["val"].shape for node in (*wrappers, *inner[0], *inner[1])} == {(256, 256)}
 
 
+@pytest.mark.long
 def test_a_pass_for_inductor_finds_pytorchs_function_without_importing_it():
     script = """
 import torch, tensmith

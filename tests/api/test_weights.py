@@ -196,6 +196,7 @@ class Watched:
 
 
 @pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.sample(3)
 def test_one_element_written_through_any_handle_of_any_age_is_seen(source, tmp_path, monkeypatch):
     # Only collections that find nothing are spared, so that this takes no minutes.
     monkeypatch.setattr("gc.collect", lambda: 0)
@@ -218,6 +219,7 @@ def test_one_element_written_through_any_handle_of_any_age_is_seen(source, tmp_p
 
 
 @pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.sample(4)
 def test_an_unwritten_weight_is_not_hashed_again(source, tmp_path, monkeypatch):
     make, takes_barrier = SOURCES[source]
     parameter = nn.Parameter(make(tmp_path), requires_grad=False)

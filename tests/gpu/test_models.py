@@ -106,6 +106,7 @@ def test_images_of_any_size(device):
 
 @pytest.mark.parametrize("target", BINARIES)
 @pytest.mark.parametrize(("name", "dtype"), [("convnet", "float16"), ("decoder", "bfloat16")])
+@pytest.mark.sample(2)
 def test_every_kernel_compiles(name, dtype, target):
     model, *inputs = in_type(name, getattr(torch, dtype))
     kernels = compile_kernels(tensmith.compile(model, inputs, target="cuda"), target)

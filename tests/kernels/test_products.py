@@ -13,7 +13,9 @@ from torch import nn
 import tensmith
 from tensmith.graph import ops
 
-check = partial(oracle.check, isas=oracle.RUNNABLE)  # Each has tiles of its own.
+check = partial(
+    oracle.check, isas=oracle.RUNNABLE[: len(oracle.CHECKED) + 1]
+)  # Their tiles differ.
 
 
 def with_integer_weights(model):

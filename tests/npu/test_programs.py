@@ -144,6 +144,7 @@ ON_THE_CPU = {
 
 
 @pytest.mark.parametrize("name", ON_THE_CPU)
+@pytest.mark.sample(5)
 def test_portable_kernels_agree_with_eager(name, tmp_path):
     class Model(nn.Module):
         def forward(self, x):

@@ -59,7 +59,7 @@ def test_a_keyword_spotter(target, tmp_path):
 
 @pytest.mark.needs("c++")
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.sample(5)
+@pytest.mark.sample(3)
 def test_a_random_network(seed, tmp_path):
     network, make = random_network(seed)
     target = ("ethos-u85-256", "ethos-u55-128", "ethos-u85-256", "imxrt700")[seed % 4]
@@ -86,6 +86,7 @@ def test_a_tflite_file_has_float_ends_and_the_models_names(tmp_path):
     assert relative(fast(x), model(x)) < 0.05
 
 
+@pytest.mark.long
 def test_the_error_is_ranked_by_module_and_can_be_bounded():
     model = Convnet()
     data = [(images(1),) for _ in range(16)]

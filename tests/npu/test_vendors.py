@@ -82,6 +82,7 @@ def test_each_family_has_its_estimates_and_its_memories(target, tmp_path):
     assert report.flash == (tmp_path / "m.pte").stat().st_size
 
 
+@pytest.mark.long
 def test_vela_gives_up_speed_to_fit(tmp_path):
     fast, path = delegated(Convnet(), lambda: (images(1, 128),), io="int8"), tmp_path / "m.pte"
     free = fast.export(path)

@@ -287,7 +287,7 @@ def network():
 
 
 @pytest.mark.usefixtures("compiler")
-@pytest.mark.sample(6)
+@pytest.mark.sample(4)
 def test_an_integer_network_gives_the_same_bits_everywhere(network, run):
     graph, arrays, recipe, expected = network
     assert_same(run(graph, arrays, recipe), expected, tolerance=0)

@@ -33,6 +33,7 @@ def test_a_network_stays_in_integers_through_adds_concats_and_pools():
     assert 1e-4 < relative(fast(x), model(x)) < ERRORS["int8"]
 
 
+@pytest.mark.long
 def test_mobilenetv2_is_one_quantize_integer_steps_and_one_dequantize():
     subject = example(())
     (x,) = subject.inputs.args

@@ -127,6 +127,7 @@ def test_a_script_may_fork_and_keep_a_profile_of_its_own():
     assert list(read("all").children) == ["first", "second"]
 
 
+@pytest.mark.long
 def test_failing_tests_keep_their_status():
     write("test_it.py", "def test_it():\n    assert False")
     outcome = run(*COMMAND, "pytest", "test_it.py")

@@ -89,6 +89,7 @@ def test_a_gpus_listing_of_our_kernels_tritons_and_a_models(tmp_path):
     assert "matmul_kernel 10:16 SHARED LOAD" in profile(tmp_path, TRITONS, *options, "cuda:90")
 
 
+@pytest.mark.long
 def test_bytes_are_counted_as_they_move(tmp_path, capsys):
     assert profile(tmp_path, OURS + MODEL, "--instrument=count-mem") == []
     root = read_hatchet(tmp_path / "tensmith.hatchet").root

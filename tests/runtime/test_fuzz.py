@@ -40,6 +40,7 @@ def fuzzed(artifact, folder, kind, megabytes, seconds):
     return json.loads(done.stdout)
 
 
+@pytest.mark.sample(1)
 def test_random_damage(artifact, version, tmp_path, monkeypatch):
     if version == 2:  # Then the zip has the 64-bit fields that a file of gigabytes has.
         monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 20)

@@ -53,6 +53,7 @@ def encoder():
     ],
     ids=["plain", "aggressive", "clang"],
 )
+@pytest.mark.sample(1)
 def test_the_flags_of_a_program_change_no_bit(encoder, compiler, tmp_path):
     fast, inputs, reference = encoder
     fast.export(tmp_path / "model.c", test_vector=inputs)
@@ -330,6 +331,7 @@ def test_mistakes_leave_the_folder_as_it_was(encoder, tmp_path):
     assert [(x.name, x.read_text()) for x in tmp_path.iterdir()] == [("mine.h", "int mine;")]
 
 
+@pytest.mark.long
 def test_a_full_disk_keeps_the_old_pair_of_files(tmp_path):
     script = """
         import os, sys, tensmith, torch

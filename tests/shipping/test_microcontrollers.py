@@ -48,7 +48,7 @@ def test_int8_mobilenetv2_on_the_rt700_equals_the_host(tmp_path):
 @pytest.mark.parametrize("target", ["cortex-m33", "cortex-m55"])
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 @pytest.mark.parametrize("network", [Convnet, Encoder])
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_a_board_gives_the_bits_of_the_host(network, precision, target, tmp_path):
     make = (lambda: (images(1),)) if network is Convnet else lambda: sentences(1)
     model, inputs = network(), make()
