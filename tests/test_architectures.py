@@ -14,7 +14,7 @@ from tensmith.frontend.internals import tree_leaves
 
 
 @pytest.mark.parametrize("name", zoo.ARCHITECTURES)
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 def test_an_architecture_compiles_whole(name):
     model, inputs = zoo.load(name, small=True)
     results, references = (

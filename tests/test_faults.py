@@ -171,6 +171,7 @@ def test_a_tensor_past_two_to_the_31_elements():
     assert [y.tolist() for y in tensmith.compile(model)(x)] == [len(x) - 2, [1, 10, 1], 9]
 
 
+@pytest.mark.long
 def test_no_depth_reaches_the_recursion_limit():
     def model(x):
         for _ in range(400):

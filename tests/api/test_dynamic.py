@@ -24,7 +24,7 @@ def saved(fast, folder):
 
 
 @pytest.mark.parametrize("kind", ["Bert", "GPT2", "Llama"])
-@pytest.mark.sample(1)
+@pytest.mark.long
 def test_a_text_model_from_an_example_of_size_one(kind, builds, tmp_path):
     sizes = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 30}
     config = getattr(transformers, f"{kind}Config")(intermediate_size=40, use_cache=False, **sizes)
@@ -172,6 +172,7 @@ def test_a_size_that_the_code_fixes_is_named():
         tensmith.compile(lambda x: x / len(x), (torch.ones(3),), dynamic_shapes=({0: B},))
 
 
+@pytest.mark.long
 def test_a_divisor_that_is_zero_at_the_lowest_sizes():
     def model(x):
         return torch.nn.functional.pixel_unshuffle(x, 2)

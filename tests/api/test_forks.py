@@ -1,5 +1,6 @@
 """A process forks while another of its threads uses a compiled model."""
 
+import pytest
 from runtime.handmade import run_python
 
 SCRIPT = """
@@ -54,5 +55,6 @@ SCRIPT = """
 """
 
 
+@pytest.mark.long
 def test_a_child_has_whole_state_and_can_call_and_build():
     assert run_python(SCRIPT).split() == [*["True"] * 15, "2"]

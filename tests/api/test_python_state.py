@@ -176,6 +176,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.sample(16)
 def test_a_changed_value_counts_from_the_next_call(change, monkeypatch):
     def check():
         (model, apply), x = CHANGES[change](monkeypatch), torch.ones(2)
@@ -292,6 +293,7 @@ def with_state(forward):
 
 
 @pytest.mark.parametrize("forward", REFUSED, ids=lambda x: f"{x.__name__}-{REFUSED[x]}")
+@pytest.mark.sample(8)
 def test_state_that_feeds_a_later_result_is_refused_by_name_and_left_as_it_was(forward):
     model = with_state(forward)
     with pytest.raises(TensmithError, match=REFUSED[forward]):

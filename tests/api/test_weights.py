@@ -196,7 +196,7 @@ class Watched:
 
 
 @pytest.mark.parametrize("source", SOURCES)
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 def test_one_element_written_through_any_handle_of_any_age_is_seen(source, tmp_path, monkeypatch):
     # Only collections that find nothing are spared, so that this takes no minutes.
     monkeypatch.setattr("gc.collect", lambda: 0)

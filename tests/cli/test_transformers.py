@@ -44,6 +44,7 @@ def test_a_decoder_compiles_with_its_head_and_no_cache(cli):
     assert_close(results["logits"], model(TOKENS, attention_mask=mask).logits)
 
 
+@pytest.mark.long
 def test_a_sentence_model_compiles_with_its_pooling_dense_and_normalisation(cli):
     model = save_sentence_model({"pooling_mode_mean_tokens": True}, "Dense", "Normalize")
     dense = {"in_features": 16, "out_features": 5, "bias": True}
@@ -159,6 +160,7 @@ def test_a_model_for_pairs_needs_its_segments_at_any_size(cli):
         loaded(TOKENS, MASK)
 
 
+@pytest.mark.long
 def test_segments_are_optional_for_other_models(cli):
     model = save(transformers.BertForSequenceClassification, vocab_size=20, **SMALL)
     cli.succeeds("compile", "tiny")

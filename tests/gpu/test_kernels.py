@@ -237,6 +237,7 @@ def test_one_process_compiles_and_interprets():
     both_ways.main()
 
 
+@pytest.mark.long
 def test_also_when_triton_is_imported_for_its_interpreter():
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run(

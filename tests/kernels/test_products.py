@@ -73,6 +73,7 @@ def test_products_of_two_inputs():
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sample(7)
 def test_random_convolutions(seed):
     draw = random.Random(seed)
     axes = draw.choice([1, 2, 2, 2, 3])
@@ -96,6 +97,7 @@ def test_random_convolutions(seed):
 
 
 @pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.sample(1)
 def test_a_chain_of_windows_with_a_residual(stride):
     class Chain(nn.Module):
         def __init__(self):
@@ -137,6 +139,7 @@ def test_pooling_at_borders():
 @pytest.mark.parametrize(
     ("queries", "keys", "width"), [(1, 1, 4), (5, 19, 8), (17, 33, 20), (70, 49, 33), (3, 40, 1)]
 )
+@pytest.mark.sample(2)
 def test_attention(queries, keys, width):
     def model(q, k, v, keep):
         attend = F.scaled_dot_product_attention
@@ -169,6 +172,7 @@ def uses_winograd(model, x):
 
 
 @pytest.mark.parametrize(("shape", "outputs"), [((1, 64, 10, 10), 40), ((2, 70, 9, 13), 150)])
+@pytest.mark.sample(1)
 def test_winograd_is_exact_on_small_integers(shape, outputs):
     model, x = winograd_model(shape[1], outputs), small_integers(*shape)
     assert uses_winograd(model, x)

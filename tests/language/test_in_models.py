@@ -73,6 +73,7 @@ def test_it_changes_arguments_and_narrow_floats():
     assert torch.equal(ours, scale(x, eager))
 
 
+@pytest.mark.long
 def test_the_other_ways_through_the_compiler(examples):
     model, x = Model(examples), torch.randn(7, 20)
     with torch.no_grad():

@@ -162,7 +162,7 @@ def test_what_cannot_be_finished(cli, neutron_double):
 
 
 @pytest.mark.parametrize("in_segments", [True, False])
-@pytest.mark.sample(1)
+@pytest.mark.long
 def test_inspect_reads_executorchs_own_files(cli, in_segments):
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
@@ -199,6 +199,7 @@ def test_inspect_reads_executorchs_own_files(cli, in_segments):
     assert "Plan version returns 7" in cli.succeeds("inspect", "theirs.pte")
 
 
+@pytest.mark.long
 def test_damage_gives_only_clear_errors(cli):
     data, chance, path = STORED.read_bytes(), random.Random(0), Path("m.pte")
     for length in range(0, len(data) - 16, 37):

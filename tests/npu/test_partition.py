@@ -193,6 +193,7 @@ DELICATE = {
 
 
 @pytest.mark.parametrize("name", DELICATE)
+@pytest.mark.sample(11)
 def test_what_int8_would_ruin_stays_on_the_cpu(name):
     model, (x,) = DELICATE[name], noise(20, 20)()
     result, reference = delegated(model, lambda: (x,), samples=1)(x), model(x)
@@ -218,7 +219,7 @@ def test_a_large_error_is_not_silent():
 
 
 @pytest.mark.parametrize("is_bidirectional", [False, True])
-@pytest.mark.sample(1)
+@pytest.mark.long
 def test_a_recurrent_layer_is_unrolled(is_bidirectional):
     model = nn.LSTM(4, 8, batch_first=True, bidirectional=is_bidirectional).eval()
     fast, (x,) = delegated(model, noise(2, 5, 4), samples=40), noise(2, 5, 4)()

@@ -19,6 +19,7 @@ def deferred(fast, folder):
     return folder / "m.pte", report
 
 
+@pytest.mark.long
 def test_an_undelegated_operator_in_the_middle(tmp_path):
     model = Convnet()
     model.expand.append(nn.PReLU(40).requires_grad_(False))

@@ -82,7 +82,7 @@ def test_constant_data_and_dead_layers_break_no_scale(value):
 
 
 @pytest.mark.parametrize("freak", [lambda x: x[5, 1, 7, 7].fill_(1e4), lambda x: x[5].mul_(1e3)])
-@pytest.mark.sample(1)
+@pytest.mark.long
 def test_an_outlier_in_the_data_costs_little(freak):
     model, data, x = Convnet(), images(32), images(8)
     clean = relative(quantised(model, (x[:1],), [data])(x), model(x))

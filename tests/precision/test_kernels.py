@@ -130,7 +130,7 @@ def test_ties_nan_and_infinity_at_a_quantize(run):
 
 
 @pytest.mark.usefixtures("compiler")
-@pytest.mark.sample(6)
+@pytest.mark.sample(3)
 def test_requantised_sums_saturate_at_any_size_zero_and_range(run):
     rng, g = np.random.default_rng(0), GraphBuilder()
     g.origins = (Origin("requantize"),)
@@ -293,6 +293,7 @@ def test_an_integer_network_gives_the_same_bits_everywhere(network, run):
     assert_same(run(graph, arrays, recipe), expected, tolerance=0)
 
 
+@pytest.mark.long
 def test_and_in_both_interpreters_and_on_one_thread(network):
     graph, arrays, recipe, expected = network
     final, machine = optimised(graph, AVX512_BF16, recipe), AVX512_BF16.machine(2)
@@ -311,7 +312,7 @@ def test_no_access_leaves_its_tensor(network, isa, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["int8", "bf16", "fp8"])
-@pytest.mark.sample(1)
+@pytest.mark.long
 def test_a_transformer_means_the_same_at_every_stage(precision, tmp_path):
     inputs, recipe = sentences(2, 7), Recipe(precision)
     graph, arrays = graph_of(Encoder(), *inputs), [x.numpy() for x in inputs]

@@ -41,7 +41,7 @@ def test_mobilenetv2_is_one_quantize_integer_steps_and_one_dequantize():
 
 
 @pytest.mark.parametrize("precision", ERRORS)
-@pytest.mark.sample(1)
+@pytest.mark.long
 def test_a_convolutional_network_takes_dynamic_shapes(precision):
     model, axes = (
         Convnet(),
@@ -82,7 +82,7 @@ def test_smoothing_tames_a_channel_of_outliers():
 
 
 @pytest.mark.parametrize("precision", ERRORS)
-@pytest.mark.sample(1)
+@pytest.mark.long
 def test_a_row_of_minilm_depends_on_neither_its_batch_nor_its_padding(precision, tmp_path):
     """MiniLM's layers, with random weights and two of the six."""
     config = transformers.BertConfig(

@@ -46,7 +46,7 @@ def run(*words):
     ],
     ids=["script", "pytest"],
 )
-@pytest.mark.sample(1)
+@pytest.mark.long
 def test_the_root_has_the_operator_and_the_scope(words):
     write("helper.py", SCRIPT)
     Path("out").mkdir()

@@ -54,6 +54,7 @@ def profile(folder, script, *options):
     return [row.split(" ", 1)[1].replace("demo.py:", "") for row in rows]
 
 
+@pytest.mark.long
 def test_the_cpus_listing_comes_from_the_lowered_code(tmp_path):
     rows = profile(tmp_path, OURS + MODEL, "--instrument=print-mem-spaces")
     assert len(set(rows)) == len(rows)

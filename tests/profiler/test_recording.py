@@ -327,6 +327,7 @@ def test_the_python_context_has_the_users_calls(loaded):
     assert frame.name == f"{__file__}:{infer.__code__.co_firstlineno + 1}@infer"
 
 
+@pytest.mark.long
 def test_memory_does_not_grow_with_calls_threads_or_loads(saved, loaded):
     def request(model):
         with scope("request", {"n": 1}):

@@ -52,7 +52,7 @@ def test_random_damage(artifact, version, tmp_path, monkeypatch):
         assert message.startswith(starts) or message.endswith("which is not supported")
 
 
-@pytest.mark.sample(1)
+@pytest.mark.long
 def test_files_made_to_exhaust_the_reader(artifact, version, tmp_path):
     outcomes = fuzzed(artifact, tmp_path, "on_purpose", megabytes=768, seconds=20)
     deflated = "is compressed or out of place" if version == 1 else "does not match its checksum"

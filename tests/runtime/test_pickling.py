@@ -91,6 +91,7 @@ def test_a_damaged_pickle(saved):
         pickle.loads(spelled_pickle(file, bytes(7)))
 
 
+@pytest.mark.long
 def test_the_dask_example_on_two_workers_without_torch(saved, tmp_path):
     # Each Python of the cluster runs this as it starts.
     rules = """

@@ -298,6 +298,7 @@ def test_a_test_vector_keeps_every_bit(tmp_path):
     assert run_c(tmp_path, text) == b"".join(x.view(torch.uint8).numpy().tobytes() for x in inputs)
 
 
+@pytest.mark.long
 def test_int8_ends_have_their_scales_in_the_header(tmp_path):
     model, x, data = Convnet(), images(2), [images(2) for _ in range(8)]
     fast = tensmith.compile(model, (x,), precision="int8", calibration=data, io="int8")

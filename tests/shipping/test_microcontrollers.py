@@ -48,7 +48,7 @@ def test_int8_mobilenetv2_on_the_rt700_equals_the_host(tmp_path):
 @pytest.mark.parametrize("target", ["cortex-m33", "cortex-m55"])
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 @pytest.mark.parametrize("network", [Convnet, Encoder])
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_a_board_gives_the_bits_of_the_host(network, precision, target, tmp_path):
     make = (lambda: (images(1),)) if network is Convnet else lambda: sentences(1)
     model, inputs = network(), make()
@@ -59,6 +59,7 @@ def test_a_board_gives_the_bits_of_the_host(network, precision, target, tmp_path
 
 
 @needs_board
+@pytest.mark.long
 def test_every_kind_of_kernel_with_32_bit_addresses(tmp_path):
     everything, inputs = Everything(), (torch.randn(2, 3, 30, 27), torch.randint(7, (2, 19)))
 

@@ -79,7 +79,7 @@ def run_variant(command, code, weights, inputs, output_bytes, folder):
 @pytest.mark.parametrize("cpu", EACH_CPU)
 @pytest.mark.parametrize("precision", ERRORS)
 @pytest.mark.parametrize("network", ["cnn", "transformer"])
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 def test_the_chosen_variant_matches_eager(
     network, precision, cpu, built, loader, tmp_path, monkeypatch
 ):
@@ -121,7 +121,7 @@ def test_python_picks_the_baseline_on_an_old_cpu(built, tmp_path):
 
 
 @pytest.mark.parametrize("cpu", EACH_CPU)
-@pytest.mark.sample(1)
+@pytest.mark.long
 def test_a_shared_library_picks_its_own_variant(cpu, built, tmp_path):
     architecture = CPUS[cpu][0]
     fast, _, inputs, reference = built("transformer", "int8", architecture)

@@ -87,6 +87,7 @@ def test_each_compiler_keeps_exact_arithmetic(setting, zig, monkeypatch, tmp_pat
     assert list(temporary.iterdir()) == []
 
 
+@pytest.mark.long
 def test_zig_stands_in_for_cc_and_builds_for_the_baseline(zig, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", "")
     assert Path(find_compiler().command[0]).name == "zig"
