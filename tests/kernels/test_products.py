@@ -13,9 +13,8 @@ from torch import nn
 import tensmith
 from tensmith.graph import ops
 
-check = partial(
-    oracle.check, isas=oracle.RUNNABLE[: len(oracle.CHECKED) + 1]
-)  # Their tiles differ.
+# Tiles differ between instruction sets, so these tests take one more than the others do.
+check = partial(oracle.check, isas=oracle.RUNNABLE[: len(oracle.CHECKED) + 1])
 
 
 def with_integer_weights(model):

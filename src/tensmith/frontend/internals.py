@@ -39,8 +39,9 @@ tree_map_only = _pytree.tree_map_only
 
 # Where a module keeps its parameters, its buffers and its children.
 REGISTRIES = ("_parameters", "_buffers", "_modules")
+_FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _HOOKS = (
-    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+    *(*_FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks"),
     *("_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"),
     "_forward_hooks_always_called",
 )
@@ -68,7 +69,7 @@ def own_tensors(module: nn.Module) -> list[Tensor]:
 def idle_tables(module: nn.Module) -> list[dict[Any, Any]]:
     """Its empty dicts that cannot come to change a result unless a table of hooks changes too."""
     tables = {k: v for k, v in vars(module).items() if k in _HOOKS and type(v) is OrderedDict}
-    others = [table for name, table in tables.items() if name not in _HOOKS[:2]]
+    others = [table for name, table in tables.items() if name not in _FORWARD_HOOKS]
     return [table for table in (*others, *map(vars, tables.values())) if not table]
 
 

@@ -5,6 +5,8 @@ The tracer stands a plain tensor in for each argument, and compiled code dispatc
 
 from collections.abc import Callable
 
+from torch import Tensor
+
 from tensmith.errors import TensmithError
 from tensmith.frontend import internals
 from tensmith.frontend.calls import Call
@@ -27,6 +29,8 @@ def check_dispatch(call: Call) -> None:
 
 def check_arguments(call: Call, is_used: Callable[[str], bool]) -> None:
     """`is_used` tells whether the model's code may read an attribute or a global of some name."""
+    if all(type(x) is Tensor and not vars(x) for x in call.tensors):
+        return  # Nearly every call, which need not spell out its arguments' names.
     for name, tensor in zip(call.arguments.tensor_names(""), call.tensors, strict=True):
         if internals.is_traced(tensor):
             continue
@@ -35,7 +39,7 @@ def check_arguments(call: Call, is_used: Callable[[str], bool]) -> None:
                 f"argument {name} is a {type(tensor).__name__}, whose behaviour compiled code "
                 f"would lose: pass {name}.as_subclass(torch.Tensor), {_OR_DYNAMO}"
             )
-        for attribute in filter(is_used, vars(tensor)):
+        if (attribute := next(filter(is_used, vars(tensor)), None)) is not None:
             raise TensmithError(
                 f"argument {name} has the Python attribute {attribute!r}, which the model may "
                 f"read: pass that as an argument of its own, {_OR_DYNAMO}"

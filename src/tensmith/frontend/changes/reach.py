@@ -44,6 +44,7 @@ _BY_IDENTITY = frozenset(("id", "is_", "is_not", "is_set_to"))
 _FIXED_OPERANDS = ("LOAD_CONST", "LOAD_GLOBAL")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
+# A dataclass's fields and their types count as fixed: libraries have thousands of them.
 _STATELESS = (*places.SCALARS, Field, types.UnionType)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time")
