@@ -21,9 +21,9 @@ from benchmarks import models, zoo
 from benchmarks.peak import peak_multiply_adds
 from tensmith import builder
 from tensmith.cli.timing import burst, wait_until_idle
-from tensmith.frontend.internals import tree_leaves
-from tensmith.interface.backend import compile_graph
-from tensmith.interface.comparison import relative_error
+from tensmith.frontends.torch.calling.backend import compile_graph
+from tensmith.frontends.torch.calling.comparison import relative_error
+from tensmith.frontends.torch.internals import tree_leaves
 from tensmith.runtime.threads import default_threads
 from tensmith.targets.cpu.isa import ISAS
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import tensmith
 from tensmith.cli.timing import median_seconds
-from tensmith.interface.comparison import is_degenerate, relative_error
+from tensmith.frontends.torch.calling.comparison import is_degenerate, relative_error
 
 Model = Callable[..., Tensor]
 

@@ -7,24 +7,24 @@ import numpy as np
 import torch
 
 from tensmith import pipeline
-from tensmith.describe import Interface
-from tensmith.frontend.calls import bind, signature_of
-from tensmith.frontend.capture import capture_model
-from tensmith.frontend.importer import import_graph
-from tensmith.frontend.internals import tree_leaves
+from tensmith.frontends.torch.calls import bind, signature_of
+from tensmith.frontends.torch.capture import capture_model
+from tensmith.frontends.torch.importer import import_graph
+from tensmith.frontends.torch.internals import tree_leaves
 from tensmith.graph import interpreter as graph_interpreter
 from tensmith.graph.rewrite import everywhere
 from tensmith.graph.verifier import verify_graph
 from tensmith.kernel import interpreter as kernel_interpreter
-from tensmith.kernel.verifier import verify_program
+from tensmith.kernel.verifier import verify_procedure
 from tensmith.library.lowering import lower
 from tensmith.options import Options
 from tensmith.quant.quantise import quantise
 from tensmith.quant.recipe import Recipe
 from tensmith.runtime.executable import Executable
 from tensmith.schedule.steps import schedule
+from tensmith.targets.cpu.describe import Interface
 from tensmith.targets.cpu.isa import AVX512, ISAS
-from tensmith.targets.cpu.target import Target
+from tensmith.targets.cpu.platform import Platform
 
 RUNNABLE = [isa for isa in ISAS if isa.runs_here() and isa.base is None]  # for floats
 CHECKED = RUNNABLE if os.environ.get("ALL_ISAS") else RUNNABLE[:1]
@@ -59,7 +59,7 @@ def optimised(graph, isa=AVX512, recipe=FLOATS):
 
 
 def native(graph, isa, threads=2, recipe=FLOATS):
-    options = Options(Target.here(isa), threads, recipe=recipe)
+    options = Options(Platform.here(isa), threads, recipe=recipe)
     return Executable(pipeline.build(graph, Interface.flat(graph), options).artifact)
 
 
@@ -83,7 +83,7 @@ def check_graph(graph, arrays, references, tolerance=TOLERANCE, interpret=True, 
     assert_same(graph_interpreter.interpret(final, arrays), references, tolerance, "after passes")
     machine = AVX512.machine(2)
     program = lower(schedule(final, machine), machine)
-    verify_program(program)
+    verify_procedure(program)
     if interpret:
         sizes = graph_interpreter.bind_dimensions(final, arrays)
         flat = kernel_interpreter.interpret(program, arrays, sizes)

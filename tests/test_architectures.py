@@ -10,7 +10,7 @@ from oracle import assert_same
 
 import tensmith
 from benchmarks import zoo
-from tensmith.frontend.internals import tree_leaves
+from tensmith.frontends.torch.internals import tree_leaves
 
 
 @pytest.mark.parametrize("name", zoo.ARCHITECTURES)

@@ -7,7 +7,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import tensmith
-from tensmith.frontend.tracer import Tracer
+from tensmith.frontends.torch.tracer import Tracer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(nested|enable_nested_tensor)")
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import tensmith
 from tensmith import builder
-from tensmith.frontend.dtypes import to_array
+from tensmith.frontends.torch.dtypes import to_array
 from tensmith.graph.interpreter import interpret
 
 

@@ -10,10 +10,10 @@ if sys.platform == "win32":  # before the imports, which need a POSIX system
         "untested on macOS. On Windows, run it in WSL 2 or in a Linux container."
     )
 
+from tensmith.core.extras import require
 from tensmith.core.forking import delaying_forks
+from tensmith.core.hooks import register_post_compile_hook, register_pre_compile_hook
 from tensmith.errors import TensmithError
-from tensmith.extras import require
-from tensmith.hooks import register_post_compile_hook, register_pre_compile_hook
 from tensmith.runtime.model import load
 from tensmith.runtime.observing import unobserved
 
@@ -31,9 +31,9 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from tensmith.frontend.ordering import preserve_node_ordering
-    from tensmith.interface.compiled import compile
-    from tensmith.interface.verification import verify
+    from tensmith.frontends.torch.calling.compiled import compile
+    from tensmith.frontends.torch.calling.verification import verify
+    from tensmith.frontends.torch.ordering import preserve_node_ordering
     from tensmith.language.grids import cdiv, next_power_of_2
     from tensmith.language.kernel import jit
 else:
@@ -42,11 +42,11 @@ else:
         """These are imported when they are first used, for some need PyTorch."""
         modules = {
             "cdiv": "language.grids",
-            "compile": "interface.compiled",
+            "compile": "frontends.torch.calling.compiled",
             "jit": "language.kernel",
             "next_power_of_2": "language.grids",
-            "preserve_node_ordering": "frontend.ordering",
-            "verify": "interface.verification",
+            "preserve_node_ordering": "frontends.torch.ordering",
+            "verify": "frontends.torch.calling.verification",
         }
         if name in ("builder", "language", "profiler"):
             with delaying_forks():

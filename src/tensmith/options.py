@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from tensmith.quant.recipe import Recipe
-from tensmith.targets.cpu.target import Target
+from tensmith.targets.cpu.platform import Platform
 from tensmith.targets.npu.devices import Npu
 
 
 @dataclass(frozen=True)
 class Options:
-    target: Target
+    target: Platform
     threads: int | None  # None leaves it to the machine that runs the model
     fallback: bool = False
     dump: Path | None = None

@@ -6,48 +6,48 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
-from tensmith import instruments
 from tensmith.core.dtypes import INT8
 from tensmith.core.machine import Machine
 from tensmith.core.symbolic import Size, bounds, total
-from tensmith.costs import costs_of
-from tensmith.delegation import NpuLayers, check_delegable, delegate
-from tensmith.describe import Interface, describe, describe_kernel, format_plan
-from tensmith.dumping import Dump
 from tensmith.graph.ir import Graph
 from tensmith.graph.ops.tiles import TileProgram
 from tensmith.graph.printer import format_graph
 from tensmith.graph.rewrite import everywhere
-from tensmith.kernel.ir import Program
-from tensmith.kernel.printer import format_program
+from tensmith.kernel.ir import Procedure
+from tensmith.kernel.printer import format_procedure
 from tensmith.library.counting import count_bytes, find_sites
 from tensmith.library.jit.lowering import lower_alone
 from tensmith.library.lowering import lower
 from tensmith.options import Options
 from tensmith.passes.choose_winograd import choose_winograd
-from tensmith.passes.compute_on_codes import compute_on_codes
 from tensmith.passes.fold_constants import fold_all_but_narrow_weights, fold_constants
 from tensmith.passes.fold_scales import fold_scales
+from tensmith.passes.lower_to_integers import lower_to_integers
 from tensmith.passes.pack_weights import pack_weights
 from tensmith.passes.share import share_subexpressions
 from tensmith.passes.simplify import simplify
 from tensmith.passes.unroll import unroll
-from tensmith.quant.ends import choose_scales, with_coded_ends
+from tensmith.quant.io import choose_scales, with_coded_ends
 from tensmith.quant.layers import Layers
 from tensmith.quant.quantise import quantise
 from tensmith.quant.range_checks import check_ranges
 from tensmith.quant.recipe import Recipe
+from tensmith.runtime import instruments
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.manifest import Manifest
-from tensmith.schedule.steps import Cost, schedule
+from tensmith.schedule.steps import CostFormula, schedule
+from tensmith.targets.cpu.costs import costs_of
+from tensmith.targets.cpu.describe import Interface, describe, describe_kernel, format_plan
 from tensmith.targets.cpu.emit import emit
 from tensmith.targets.cpu.generated import Generated, Variant
 from tensmith.targets.cpu.isa import Isa
 from tensmith.targets.cpu.peak import at_peak
+from tensmith.targets.cpu.platform import platform_named
 from tensmith.targets.cpu.storage import Storage, Weights, allocate
-from tensmith.targets.cpu.target import target_named
+from tensmith.targets.dump import Dump
 from tensmith.targets.npu.files import Delegated, require_whole
 from tensmith.targets.npu.partition import format_partition
+from tensmith.targets.npu.pipeline import NpuLayers, check_delegable, delegate
 from tensmith.targets.npu.simulation import simulate
 
 log = logging.getLogger("tensmith")
@@ -66,7 +66,7 @@ FIRST_PASSES: tuple[Pass, ...] = (
 
 def last_passes(machine: Machine) -> tuple[Pass, ...]:
     return (
-        partial(compute_on_codes, codes=machine.codes),
+        partial(lower_to_integers, codes=machine.codes),
         partial(choose_winograd, machine=machine),
         partial(pack_weights, machine=machine),
         fold_constants,
@@ -157,7 +157,7 @@ def generate(
         log.info("Generating kernels")
         plan = schedule(final, machine)
         program = lower(plan, machine, options.tile_ranks)
-        dump.write("kernels.txt", partial(format_program, program))
+        dump.write("kernels.txt", partial(format_procedure, program))
         isa = isas[0].least_for(program)
         isas = [other for other in isas[1:] if not set(other.features) >= set(isa.features)]
         storage = allocate(program, weights)
@@ -178,25 +178,25 @@ def generate(
 
 def build_kernel(tile_program: TileProgram, changing: Collection[int]) -> Artifact:
     """A user's kernel by itself, for this machine. It joins the way above at the kernel IR."""
-    target, weights = target_named("native"), Weights()
+    target, weights = platform_named("native"), Weights()
     (isa,) = target.isas
     program = lower_alone(tile_program, isa.machine(target.threads(None)), changing)
     storage = allocate(program, weights)
     manifest = describe_kernel(tile_program, storage, program.may_not_end)
-    costs = [Cost(0, total(x.bytes for x in program.inputs), 0, 32)]
+    costs = [CostFormula(0, total(x.bytes for x in program.inputs), 0, 32)]
     variant = _emit(program, storage, weights, isa, manifest, (), costs, ())
     manifest = replace(manifest, failures=variant.code.failures)
     return Generated(target, manifest, (variant,), weights.joined(), ()).artifact_for_here()
 
 
 def _emit(
-    program: Program,
+    program: Procedure,
     storage: Storage,
     weights: Weights,
     isa: Isa,
     manifest: Manifest,
     extents: Sequence[Size],
-    costs: Sequence[Cost],
+    costs: Sequence[CostFormula],
     failures: Sequence[str],
 ) -> Variant:
     """The C, and whatever an instrument wants of it."""

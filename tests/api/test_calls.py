@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import tensmith
 from tensmith import TensmithError
-from tensmith.interface import builds as building
+from tensmith.frontends.torch.calling import builds as building
 
 
 def test_it_builds_at_the_first_call_and_for_each_new_signature(builds):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import tensmith
-from tensmith.interface import compiled
+from tensmith.frontends.torch.calling import compiled
 
 
 def difference(a, b, negate=False):

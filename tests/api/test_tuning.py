@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 import tensmith
-from tensmith import tuning
 from tensmith.runtime.executable import Executable
+from tensmith.targets.cpu import tuning
 
 
 def test_the_fastest_tiles_are_kept_and_remembered(monkeypatch):

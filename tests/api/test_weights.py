@@ -13,8 +13,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import tensmith
-from tensmith.frontend.changes import weights
-from tensmith.frontend.changes.weights import Weights
+from tensmith.frontends.torch.changes import weights
+from tensmith.frontends.torch.changes.weights import Weights
 
 
 @pytest.fixture(autouse=True)
@@ -247,8 +247,8 @@ def test_a_call_compares_words_and_reads_no_object(monkeypatch):
     fast = tensmith.compile(model)
     fast(x), fast(x)
     monkeypatch.setattr(Weights, "have_moved", lambda self: reads.append("weights"))
-    guards = "tensmith.frontend.changes.guards.Guards._changed_key"
-    changed_key = tensmith.frontend.changes.guards.Guards._changed_key
+    guards = "tensmith.frontends.torch.changes.guards.Guards._changed_key"
+    changed_key = tensmith.frontends.torch.changes.guards.Guards._changed_key
     monkeypatch.setattr(guards, lambda self, x: reads.append(x.label) or changed_key(self, x))
     fast(x)
     # Later Pythons do not count the changes to a dict.

@@ -7,7 +7,7 @@ import torch
 
 import tensmith
 from tensmith.cli.models.example import example
-from tensmith.interface.comparison import disagreement, relative_error
+from tensmith.frontends.torch.calling.comparison import disagreement, relative_error
 
 LINEAR = """
 def build():

@@ -13,15 +13,15 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tensmith
 from tensmith import TensmithError, cli
-from tensmith.frontend.calls import bind, signature_of
-from tensmith.frontend.capture import capture_model
-from tensmith.frontend.dtypes import to_addresses
-from tensmith.frontend.importer import import_graph
+from tensmith.frontends.torch.calling.gpu import options_on
+from tensmith.frontends.torch.calls import bind, signature_of
+from tensmith.frontends.torch.capture import capture_model
+from tensmith.frontends.torch.dtypes import to_addresses
+from tensmith.frontends.torch.importer import import_graph
 from tensmith.graph.interpreter import interpret
-from tensmith.interface.gpu import options_on
 from tensmith.options import Options
 from tensmith.runtime.instance import refuse_overlap
-from tensmith.targets.cpu.target import target_named
+from tensmith.targets.cpu.platform import platform_named
 
 
 class Counter(nn.Module):
@@ -160,9 +160,9 @@ def test_a_trace_on_a_gpu_means_the_same(pretend):
     call = bind(signature_of(model), list(map(pretend, inputs)), {})
     results = interpret(import_graph(capture_model(model, call)), [x.numpy() for x in inputs])
     assert_same(list(map(torch.from_numpy, results)), model(*inputs))
-    assert options_on(call.device, Options(target_named("native"), None)).gpu
+    assert options_on(call.device, Options(platform_named("native"), None)).gpu
     with pytest.raises(TensmithError, match="on cuda:0, but the target is cortex-m33"):
-        options_on(call.device, Options(target_named("cortex-m33"), None))
+        options_on(call.device, Options(platform_named("cortex-m33"), None))
 
 
 def test_mixed_devices(pretend):

@@ -22,10 +22,10 @@ from triton.compiler import make_backend
 import tensmith
 from examples.ordering_pass import model as three_steps
 from examples.ordering_pass import product_in_between
-from tensmith import offloading
-from tensmith.dumping import Dump
 from tensmith.graph.interpreter import interpret
+from tensmith.targets.dump import Dump
 from tensmith.targets.gpu import loading
+from tensmith.targets.gpu import pipeline as offloading
 from tensmith.targets.gpu.choose_calls import choose_calls
 from tensmith.targets.gpu.without_gpu import parse_target
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from tensmith import TensmithError
 from tensmith.kernel import ir
 from tensmith.kernel.interpreter import interpret
-from tensmith.kernel.verifier import verify_program
+from tensmith.kernel.verifier import verify_procedure
 from tensmith.language.variant import Variant
 from tensmith.library.jit.lowering import lower_alone
 from tensmith.targets.cpu.isa import AVX512
@@ -28,7 +28,7 @@ def programs(monkeypatch):
         found.append(program := lower_alone(tiles, AVX512.machine(2), tiles.written))
         flat = [np.asarray(x).reshape(-1) for x in arrays]
         sizes = (*grid, *map(len, flat), *numbers)
-        verify_program(ir.Program(program.steps, (), (), {}, program.dimensions, ()))
+        verify_procedure(ir.Procedure(program.steps, (), (), {}, program.dimensions, ()))
         interpret(program, flat, dict(zip(program.dimensions, sizes, strict=True)))
 
     monkeypatch.setattr(Variant, "run", run)

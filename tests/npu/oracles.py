@@ -12,7 +12,7 @@ import torch
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import tensmith
-from tensmith.frontend.internals import tree_leaves
+from tensmith.frontends.torch.internals import tree_leaves
 
 ETHOS = "ethos-u55-128"
 

@@ -8,7 +8,7 @@ from npu.oracles import delegated, run_program
 from torch import nn
 
 from tensmith import TensmithError
-from tensmith.frontend.internals import tree_leaves
+from tensmith.frontends.torch.internals import tree_leaves
 from tensmith.targets.executorch.summary import read_program
 
 pytestmark = pytest.mark.needs("c++")

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from opinfo import harness, record
-from tensmith.frontend.aten import RULES
-from tensmith.frontend.decompositions import decompositions
+from tensmith.frontends.torch.aten import RULES
+from tensmith.frontends.torch.decompositions import decompositions
 
 EVERYTHING = bool(os.environ.get("ALL_OPERATORS"))
 OTHER_DTYPES = (torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.uint8, torch.bool)

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import tensmith
 from tensmith import TensmithError
 from tensmith.quant import scales
-from tensmith.quant.statistics import Observer
+from tensmith.quant.statistics import RangeObserver
 
 
 def quantised(model, example, data):
@@ -95,7 +95,9 @@ def test_new_weights_are_calibrated_again_on_what_an_iterator_gave(monkeypatch):
     model, data, x = small(), images(4), images(1)
     buffer = torch.empty_like(x)
     fast = quantised(model, (x,), (buffer.copy_(row) for row in data))
-    monkeypatch.setattr("tensmith.interface.precision._MOST_KEPT_BYTES", data.nbytes - 1)
+    monkeypatch.setattr(
+        "tensmith.frontends.torch.calling.precision._MOST_KEPT_BYTES", data.nbytes - 1
+    )
     forgetful = quantised(model, (x,), iter(data))
     model[0].weight.mul_(20)
     assert torch.equal(fast(x), quantised(model, (x,), [data])(x))
@@ -185,7 +187,7 @@ def test_data_is_streamed():
 
 
 def test_the_memory_of_statistics_does_not_grow():
-    observer, rng, sizes = Observer(1), np.random.default_rng(0), []
+    observer, rng, sizes = RangeObserver(1), np.random.default_rng(0), []
     tracemalloc.start()
     for _ in range(2):
         for number in range(200):

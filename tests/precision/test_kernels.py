@@ -15,16 +15,16 @@ from standalone import FOR_ARM, SANITIZING, UNRANDOMISED, ZIG, needs_arm, run_st
 import tensmith
 from tensmith.core.dtypes import FLOAT32, INT8, INT32, UINT8
 from tensmith.core.origin import Origin
-from tensmith.frontend.calls import bind, signature_of
-from tensmith.frontend.capture import capture_model
-from tensmith.frontend.dynamic import read_axes
-from tensmith.frontend.importer import import_graph
+from tensmith.frontends.torch.calls import bind, signature_of
+from tensmith.frontends.torch.capture import capture_model
+from tensmith.frontends.torch.dynamic import read_axes
+from tensmith.frontends.torch.importer import import_graph
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.interpreter import interpret
 from tensmith.kernel import interpreter as kernel_interpreter
 from tensmith.kernel.builder import KernelBuilder
-from tensmith.kernel.verifier import verify_program
+from tensmith.kernel.verifier import verify_procedure
 from tensmith.library.lowering import lower
 from tensmith.quant.recipe import Recipe
 from tensmith.schedule.steps import schedule
@@ -230,7 +230,7 @@ def test_attention_that_rounds_its_factors(queries, keys, width):
     expected = (weights.bfloat16().float() @ v / weights.sum(-1, keepdim=True)).numpy()
     machine = AVX512_BF16.machine(2)
     program = lower(schedule(graph, machine), machine)
-    verify_program(program)
+    verify_procedure(program)
     for (result,) in (
         interpret(graph, arrays),
         kernel_interpreter.interpret(program, arrays, {}),
@@ -299,7 +299,7 @@ def test_and_in_both_interpreters_and_on_one_thread(network):
     final, machine = optimised(graph, AVX512_BF16, recipe), AVX512_BF16.machine(2)
     assert_same(interpret(final, arrays), expected, tolerance=0)
     program = lower(schedule(final, machine), machine)
-    verify_program(program)
+    verify_procedure(program)
     assert_same(kernel_interpreter.interpret(program, arrays, {}), [expected[0].ravel()], 0)
     assert_same(native(graph, HERE[0], 1, recipe).run(arrays), expected, tolerance=0)
 

@@ -18,7 +18,7 @@ from tensmith.runtime import host
 from tensmith.runtime.artifact import Artifact, Code
 from tensmith.runtime.manifest import Manifest, SizeRange, Step, TensorSpec, Tree
 from tensmith.runtime.memory import aligned_bytes
-from tensmith.targets.cpu.source import Source
+from tensmith.targets.cpu.source import CSource
 from tensmith.targets.cpu.toolchain import build_library, build_pool
 
 RUNTIME = Path(tensmith.runtime.__file__).parent
@@ -42,7 +42,7 @@ def make_artifact(text, inputs, outputs, weights=b"", **fields):
         **dict.fromkeys(("arena_bytes", "live_bytes", "scratch_bytes"), 0),
         "threads": None,
     }
-    library = build_library(Source((RUNTIME / "abi.h").read_text(), (text,)))
+    library = build_library(CSource((RUNTIME / "abi.h").read_text(), (text,)))
     code = Code("generic", host.system(), host.architecture(), (), library, build_pool())
     packed = aligned_bytes(len(weights))
     packed[:] = np.frombuffer(weights, np.uint8)

@@ -22,7 +22,7 @@ from tensmith import TensmithError
 from tensmith.runtime import executable, native
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.manifest import SizeRange, TensorSpec
-from tensmith.targets.cpu.source import Source
+from tensmith.targets.cpu.source import CSource
 from tensmith.targets.cpu.toolchain import build_library
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -36,7 +36,7 @@ def test_context_matches_the_header():
         offset = getattr(native.Context, name).offset
         checks.append(f"__builtin_offsetof(tsm_context, {name}) == {offset}")
     parts = tuple(f'_Static_assert({check}, "");' for check in checks)
-    assert build_library(Source((RUNTIME / "abi.h").read_text(), parts))
+    assert build_library(CSource((RUNTIME / "abi.h").read_text(), parts))
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])

@@ -31,7 +31,7 @@ from tensmith.runtime import host, native
 from tensmith.runtime.artifact import read_artifact
 from tensmith.targets.c.files import write_c
 from tensmith.targets.cpu.compilers import Compiler
-from tensmith.targets.cpu.target import ARCHITECTURES, Target
+from tensmith.targets.cpu.platform import ARCHITECTURES, Platform
 from tensmith.targets.cpu.toolchain import build_library, build_pool
 
 HERE = host.architecture()
@@ -224,7 +224,7 @@ def test_everything_builds_for_macos(architecture, built, tmp_path, monkeypatch)
     ]
     subprocess.run(command, cwd=tmp_path, check=True)
     monkeypatch.setenv("CC", shlex.join(compiler.command))
-    on_a_mac = Target("native", "darwin", architecture, (code.isa,))
+    on_a_mac = Platform("native", "darwin", architecture, (code.isa,))
     write_c(dataclasses.replace(model, target=on_a_mac), (), tmp_path / "model.so")
     standalone = (tmp_path / "model.so").read_bytes()
     assert b"@rpath/model.so\0" in standalone and b"_model_run\0" in standalone

@@ -18,13 +18,13 @@ from tensmith import TensmithError
 from tensmith.runtime import host
 from tensmith.targets.cpu import toolchain
 from tensmith.targets.cpu.compilers import Compiler, find_compiler
-from tensmith.targets.cpu.source import Source
+from tensmith.targets.cpu.source import CSource
 from tensmith.targets.cpu.toolchain import build_library, build_pool, split
 
 EXPORT = '__attribute__((visibility("default")))'
 PADDING = f"/* {'.' * 9000} */"
-SMALL = Source("", (f"{EXPORT} int answer(void) {{ return 42; }}",))
-LARGE = Source(
+SMALL = CSource("", (f"{EXPORT} int answer(void) {{ return 42; }}",))
+LARGE = CSource(
     "int helper(int x);",
     (
         f"{PADDING} int helper(int x) {{ return x + 1 > x; }}",
@@ -92,7 +92,7 @@ def test_zig_stands_in_for_cc_and_builds_for_the_baseline(zig, monkeypatch, tmp_
     monkeypatch.setenv("PATH", "")
     assert Path(find_compiler().command[0]).name == "zig"
     guard = "#if defined __AVX__ || defined __ARM_FEATURE_DOTPROD\n#error not the baseline\n#endif"
-    assert opened(build_library(Source(guard, SMALL.parts)), tmp_path).answer() == 42
+    assert opened(build_library(CSource(guard, SMALL.parts)), tmp_path).answer() == 42
 
 
 @pytest.mark.parametrize("body", ["echo 'no developer tools were found' >&2; exit 1", "exit 0"])
@@ -118,7 +118,7 @@ def test_split_is_complete_and_balanced():
         sizes = [numbers.randrange(1, 20_000) for _ in range(numbers.randrange(1, 30))]
         parts = tuple(str(index).ljust(size) for index, size in enumerate(sizes))
         cores = numbers.randrange(1, 9)
-        units = split(Source("prelude", parts), cores)
+        units = split(CSource("prelude", parts), cores)
         loads = [sum(map(len, unit.parts)) for unit in units]
         assert sorted(part for unit in units for part in unit.parts) == sorted(parts)
         assert {unit.prelude for unit in units} == {"prelude"}
@@ -142,7 +142,7 @@ def test_cache_is_keyed_by_source_flags_and_compiler(logged, cache_folder):
     (entry,) = cache_folder.iterdir()
     entry.write_bytes(entry.read_bytes()[:-1])
     assert (build_library(SMALL, compiler=compiler), len(commands())) == (first, 2)
-    build_library(Source("/* */", SMALL.parts), compiler=compiler)
+    build_library(CSource("/* */", SMALL.parts), compiler=compiler)
     build_library(SMALL, ["-O1"], compiler=compiler)
     build_library(SMALL, compiler=Compiler((*compiler.command, "-pipe")))
     os.utime(compiler.command[0], (1, 1))
@@ -180,7 +180,7 @@ def test_compiler_that_cannot_start(tmp_path):
 
 def test_rejected_source_shows_the_complaint(temporary, cache_folder):
     with pytest.raises(TensmithError, match=r"(?s)rejected the generated code.*undeclared"):
-        build_library(Source(LARGE.prelude, (*LARGE.parts, "int x = y;")))
+        build_library(CSource(LARGE.prelude, (*LARGE.parts, "int x = y;")))
     assert list(temporary.iterdir()) == []
     assert not cache_folder.exists()
 
@@ -189,11 +189,11 @@ BUILD = """
     import os, signal, sys
     from tensmith import TensmithError
     from tensmith.targets.cpu import toolchain
-    from tensmith.targets.cpu.source import Source
+    from tensmith.targets.cpu.source import CSource
     toolchain.default_threads = lambda: 2
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     try:
-        toolchain.build_library(Source("", (sys.argv[1],) * int(sys.argv[2])))
+        toolchain.build_library(CSource("", (sys.argv[1],) * int(sys.argv[2])))
     except (TensmithError, KeyboardInterrupt) as error:
         print(repr(error))
     assert os.listdir(os.environ["TMPDIR"]) == []

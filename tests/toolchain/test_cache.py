@@ -5,7 +5,7 @@ import pytest
 from runtime.handmade import on_small_disk, python_command, run_python
 
 from tensmith.targets.cpu.cache import Cache, default_cache
-from tensmith.targets.cpu.source import Source
+from tensmith.targets.cpu.source import CSource
 from tensmith.targets.cpu.toolchain import build_library
 
 
@@ -56,8 +56,8 @@ def test_only_its_own_files_are_deleted(cache_folder):
 def test_unusable_cache_warns_once(cache_folder):
     cache_folder.write_text("a file")
     with pytest.warns(UserWarning, match="TENSMITH_CACHE_DIR") as caught:
-        assert build_library(Source("int one;", ()))
-        assert build_library(Source("int two;", ()))
+        assert build_library(CSource("int one;", ()))
+        assert build_library(CSource("int two;", ()))
     assert len(caught) == 1
 
 
@@ -65,10 +65,10 @@ def test_unusable_cache_warns_once(cache_folder):
 def test_full_or_read_only_disk(cache_folder, options, reason):
     script = """
         import os, warnings
-        from tensmith.targets.cpu.source import Source
+        from tensmith.targets.cpu.source import CSource
         from tensmith.targets.cpu.toolchain import build_library
         with warnings.catch_warnings(record=True) as caught:
-            assert build_library(Source("char big[9000] = {1};", ()))
+            assert build_library(CSource("char big[9000] = {1};", ()))
         assert os.listdir(os.environ["TENSMITH_CACHE_DIR"]) == []
         print(*(warning.message for warning in caught))
     """

@@ -22,12 +22,12 @@ from tensmith.builder.records import (
 )
 from tensmith.core.dtypes import BOOL, INT64, Array
 from tensmith.core.origin import Origin
-from tensmith.describe import Interface
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node, require
 from tensmith.graph.rewrite import remove_dead_code
 from tensmith.runtime.manifest import Tree
+from tensmith.targets.cpu.describe import Interface
 
 _Slot = tuple[Stream, str]  # a stream's "data" or its "count"
 

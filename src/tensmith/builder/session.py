@@ -8,13 +8,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from tensmith import hooks, pipeline
+from tensmith import pipeline
 from tensmith.builder import arrays
 from tensmith.builder.linking import Program, link
 from tensmith.builder.mistakes import expect, public
 from tensmith.builder.program import Ir
 from tensmith.builder.records import DeviceToHostStream, HostToDeviceStream, Stream
 from tensmith.builder.tensors import Tensor
+from tensmith.core import hooks
 from tensmith.core.dtypes import Array
 from tensmith.core.forking import delaying_forks, fork_safe
 from tensmith.graph.interpreter import interpret
@@ -24,7 +25,7 @@ from tensmith.runtime.artifact import write_artifact
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.manifest import Step
 from tensmith.runtime.threads import resolve_threads
-from tensmith.targets.cpu.target import target_named
+from tensmith.targets.cpu.platform import platform_named
 
 _DEVICES = ("cpu", "ipu_model", "reference")
 
@@ -47,7 +48,7 @@ class Session:
             self._device in _DEVICES, f"the device must be one of {choices}, got {self._device!r}"
         )
         self._options = Options(
-            target_named("native"), None if threads is None else resolve_threads(threads)
+            platform_named("native"), None if threads is None else resolve_threads(threads)
         )
         self._program = Program(
             ir.main_graph._body(),

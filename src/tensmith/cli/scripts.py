@@ -9,9 +9,9 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
+from tensmith.core.extras import require
 from tensmith.core.lfs import refuse_lfs_pointer
 from tensmith.errors import TensmithError
-from tensmith.extras import require
 
 
 def check_script(name: str) -> None:

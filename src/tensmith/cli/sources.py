@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from tensmith.core.extras import require
 from tensmith.core.lfs import refuse_lfs_pointer
 from tensmith.errors import TensmithError
-from tensmith.extras import require
 
 EXAMPLE = "example:mobilenetv2"
 

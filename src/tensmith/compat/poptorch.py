@@ -10,12 +10,12 @@ from torch import Tensor
 
 from tensmith.compat.batching import Batching, CommGroupType, OutputMode
 from tensmith.compat.poptorch_options import Options
+from tensmith.core.hooks import register_post_compile_hook as registerPostCompileHook
+from tensmith.core.hooks import register_pre_compile_hook as registerPreCompileHook
 from tensmith.errors import TensmithError
-from tensmith.frontend.calls import Call, bind, signature_of
-from tensmith.frontend.trees import flatten
-from tensmith.hooks import register_post_compile_hook as registerPostCompileHook
-from tensmith.hooks import register_pre_compile_hook as registerPreCompileHook
-from tensmith.interface.compiled import CompiledModel, compile
+from tensmith.frontends.torch.calling.compiled import CompiledModel, compile
+from tensmith.frontends.torch.calls import Call, bind, signature_of
+from tensmith.frontends.torch.trees import flatten
 
 __all__ = [
     "AnchorMode",

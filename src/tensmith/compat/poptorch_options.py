@@ -12,8 +12,8 @@ from typing import Any, Self, TypeVar
 import torch
 
 from tensmith.compat.batching import Batching, CommGroupType, OutputMode
+from tensmith.core.warnings import warn_caller
 from tensmith.errors import TensmithError
-from tensmith.interface.remarks import warn_caller
 from tensmith.runtime.files import mapped
 
 _Choice = TypeVar("_Choice", bound=Enum)

@@ -82,7 +82,7 @@ class KernelBuilder:
             symbol = Symbol("i", bounds(start)[0], stop - 1)
             self._open()
             yield symbol.expr
-            self._close(lambda body: ir.Loop(symbol, start, stop, body))
+            self._close(lambda body: ir.For(symbol, start, stop, body))
 
     def nest(self, extents: Sequence[Size]) -> Iterator[Index]:
         """A loop for each extent, outermost first."""
@@ -207,7 +207,7 @@ class KernelBuilder:
         self._emit(ir.Check(fault, message))
 
     def leave(self, flag: Register) -> None:
-        self._emit(ir.Leave(flag))
+        self._emit(ir.Break(flag))
 
     # Memory
 

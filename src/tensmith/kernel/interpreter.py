@@ -32,7 +32,7 @@ class _Left(Exception):
 
 
 def interpret(
-    program: ir.Program, inputs: Sequence[Array], dimensions: Mapping[Symbol, int]
+    program: ir.Procedure, inputs: Sequence[Array], dimensions: Mapping[Symbol, int]
 ) -> list[Array]:
     """The outputs, flat."""
     machine = _Machine(dimensions)
@@ -59,9 +59,9 @@ class _Machine:
             match launch:
                 case ir.Kernel():
                     self._launch(launch)
-                case ir.Either(flag, then, otherwise):
+                case ir.If(flag, then, otherwise):
                     self.launch_all(then if self._load(flag, 0) else otherwise)
-                case ir.Repeat(flag, count, limit, body):
+                case ir.While(flag, count, limit, body):
                     for turn in itertools.count() if limit is None else range(self._index(limit)):
                         if not self._load(flag, 0):
                             break
@@ -127,9 +127,9 @@ class _Machine:
                     self._set(variable, self._get(value))
                 case ir.Check(fault, message) if self._get(fault).any():
                     raise TensmithError(message)
-                case ir.Leave(flag) if self._get(flag):
+                case ir.Break(flag) if self._get(flag):
                     raise _Left
-                case ir.Loop(symbol, start, stop, body):
+                case ir.For(symbol, start, stop, body):
                     with contextlib.suppress(_Left):
                         for position in range(self._index(start), self._index(stop)):
                             self._bind(symbol, position)

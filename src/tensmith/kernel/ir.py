@@ -169,14 +169,14 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Leave:
+class Break:
     """Ends the innermost loop if `flag` is true, or if the call has failed."""
 
     flag: Register
 
 
 @dataclass(frozen=True)
-class Tally:
+class Count:
     """Adds an int64 to a counter of the call, if it is profiled. They follow the steps' times."""
 
     counter: int
@@ -184,7 +184,7 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Loop:
+class For:
     symbol: Symbol
     start: Size
     stop: Size
@@ -211,9 +211,9 @@ Statement: TypeAlias = (
     | Forget
     | Assign
     | Check
-    | Leave
-    | Tally
-    | Loop
+    | Break
+    | Count
+    | For
     | When
 )
 Block: TypeAlias = tuple[Statement, ...]
@@ -222,7 +222,7 @@ Block: TypeAlias = tuple[Statement, ...]
 def walk(block: Block) -> Iterator[Statement]:
     for statement in block:
         yield statement
-        if isinstance(statement, Loop | When):
+        if isinstance(statement, For | When):
             yield from walk(statement.body)
 
 
@@ -233,7 +233,7 @@ def operands(statement: Statement) -> tuple[Register, ...]:
             return statement.operands
         case First(operand=value) | ToIndex(value=value) | Check(fault=value):
             return (value,)
-        case Assign(value=value) | Leave(flag=value) | Tally(amount=value):
+        case Assign(value=value) | Break(flag=value) | Count(amount=value):
             return (value,)
         case Load(mask=Register() as mask):
             return (mask,)
@@ -260,7 +260,7 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Either:
+class If:
     """Runs one of two sequences, as the one bool in `flag` says."""
 
     flag: Buffer
@@ -269,7 +269,7 @@ class Either:
 
 
 @dataclass(frozen=True)
-class Repeat:
+class While:
     """Runs `body` while `flag` is set and nothing has failed. `count` has the turn's number."""
 
     flag: Buffer
@@ -278,15 +278,15 @@ class Repeat:
     body: tuple[Launch, ...]
 
 
-Launch: TypeAlias = Kernel | Either | Repeat
+Launch: TypeAlias = Kernel | If | While
 
 
 def walk_launches(launches: Iterable[Launch]) -> Iterator[Launch]:
     for launch in launches:
         yield launch
-        if isinstance(launch, Either):
+        if isinstance(launch, If):
             yield from walk_launches(launch.then + launch.otherwise)
-        elif isinstance(launch, Repeat):
+        elif isinstance(launch, While):
             yield from walk_launches(launch.body)
 
 
@@ -295,7 +295,7 @@ def kernels_in(launches: Iterable[Launch]) -> list[Kernel]:
 
 
 @dataclass(frozen=True)
-class Program:
+class Procedure:
     """Launches in order. A global buffer that is not listed here is an intermediate."""
 
     steps: tuple[tuple[Launch, ...], ...]
@@ -316,7 +316,7 @@ class Program:
     @property
     def may_not_end(self) -> bool:
         """Whether it has a loop that the data ends."""
-        repeats = (x for x in walk_launches(self.launches) if isinstance(x, Repeat))
+        repeats = (x for x in walk_launches(self.launches) if isinstance(x, While))
         return any(repeat.limit is None for repeat in repeats) or any(
-            isinstance(x, Leave) for kernel in self.kernels for x in walk(kernel.body)
+            isinstance(x, Break) for kernel in self.kernels for x in walk(kernel.body)
         )

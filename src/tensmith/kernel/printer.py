@@ -43,7 +43,7 @@ class _Printer:
     def block(self, block: ir.Block, indent: str) -> Iterator[str]:
         for statement in block:
             yield indent + self._statement(statement)
-            if isinstance(statement, ir.Loop | ir.When):
+            if isinstance(statement, ir.For | ir.When):
                 yield from self.block(statement.body, indent + "  ")
 
     def _number(self, thing: object) -> int:
@@ -80,16 +80,16 @@ class _Printer:
                 return f"{define(variable) if declares else name(variable) + ' ='} {name(value)}"
             case ir.Check(fault, message):
                 return f"fail if {name(fault)}: {message!r}"
-            case ir.Leave(flag):
+            case ir.Break(flag):
                 return f"leave if {name(flag)}"
-            case ir.Tally(counter, amount):
+            case ir.Count(counter, amount):
                 return f"counter {counter} += {name(amount)}"
-            case ir.Loop(symbol, start, stop):
+            case ir.For(symbol, start, stop):
                 return f"for {size(start)} <= {self.atom(symbol)} < {size(stop)}:"
             case ir.When(amount):
                 return f"if {size(amount)} > 0:"
         assert_never(statement)
 
 
-def format_program(program: ir.Program) -> str:
+def format_procedure(program: ir.Procedure) -> str:
     return "\n\n".join(map(format_kernel, program.kernels))

@@ -7,7 +7,7 @@ from tensmith.errors import CompilerBug
 from tensmith.kernel import ir
 
 
-def verify_program(program: ir.Program) -> None:
+def verify_procedure(program: ir.Procedure) -> None:
     read_only = {*program.inputs, *program.constants}
     for kernel in program.kernels:
         scope = {kernel.task, kernel.follows, *program.dimensions, *kernel.buffers}
@@ -26,7 +26,7 @@ def _verify_block(kernel: ir.Kernel, block: ir.Block, outer: set[object]) -> Non
         lanes = {x.lane for x in needed if isinstance(x, ir.Varying)}
         if not well_typed or len(lanes) > 1:
             raise CompilerBug(f"kernel {kernel.name}: {statement} is ill-typed")
-        if isinstance(statement, ir.Loop | ir.When):
+        if isinstance(statement, ir.For | ir.When):
             _verify_block(kernel, statement.body, scope | set(defines))
         else:
             scope.update(defines)
@@ -79,11 +79,11 @@ def _describe(statement: ir.Statement) -> tuple[list[object], list[Size], list[o
             return [value] if declares else [value, variable], [], [variable], typed
         case ir.Check(fault):
             return [fault], [], [], fault.dtype == BOOL
-        case ir.Leave(flag):
+        case ir.Break(flag):
             return [flag], [], [], flag.dtype == BOOL and not flag.vector
-        case ir.Tally(_, amount):
+        case ir.Count(_, amount):
             return [amount], [], [], amount.dtype == INT64 and not amount.vector
-        case ir.Loop(symbol, start, stop):
+        case ir.For(symbol, start, stop):
             return [], [start, stop], [symbol], not _varies(start, stop)
         case ir.When(amount):
             return [], [amount], [], not _varies(amount)

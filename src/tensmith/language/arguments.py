@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from tensmith.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT8, DType
 from tensmith.errors import TensmithError
-from tensmith.graph.ops.launch import Memory
+from tensmith.graph.ops.launch import KernelMemory
 from tensmith.language.dtypes import ELEMENT_TYPES, ElementType, unwrapped
 from tensmith.language.source import Function, Source
 from tensmith.language.translation import ArrayKind, ConstantKind, Kind, NumberKind
@@ -105,11 +105,11 @@ class Region(NamedTuple):
     strides: Sequence[int]  # in elements
     length: int  # from its first element to its last
 
-    def memory(self) -> Memory:
+    def memory(self) -> KernelMemory:
         data = (ctypes.c_char * (self.length * self.dtype.itemsize)).from_address(self.address)
         is_own = np.zeros(self.length, BOOL)
         as_strided(is_own, self.shape, self.strides)[...] = True
-        return Memory(np.frombuffer(memoryview(data), UINT8).view(self.dtype), is_own)
+        return KernelMemory(np.frombuffer(memoryview(data), UINT8).view(self.dtype), is_own)
 
 
 _NOTHING = np.zeros(1, INT64)  # An empty array has no address of its own.

@@ -89,7 +89,7 @@ def _is_tracing(arrays: Sequence[Any]) -> bool:
     torch = sys.modules["torch"]
     if set(map(type, tensors)) <= {torch.Tensor, torch.nn.Parameter}:
         return bool(torch.compiler.is_exporting())
-    from tensmith.frontend.internals import is_traced
+    from tensmith.frontends.torch.internals import is_traced
 
     return any(map(is_traced, tensors))
 
@@ -99,6 +99,6 @@ def _trace(
 ) -> None:
     if any(isinstance(x, np.ndarray) for x in arrays):
         raise TensmithError(f"in a model, {variant.program.name} takes tensors and no NumPy arrays")
-    from tensmith.frontend.aten.launches import trace_launch
+    from tensmith.frontends.torch.aten.launches import trace_launch
 
     trace_launch(variant, grid, arrays, numbers)

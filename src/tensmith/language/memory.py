@@ -51,7 +51,7 @@ def load(
     if mask is None and other is not None:
         raise Mistake("`other` stands in where a mask is false, and there is no mask")
     operands = _operands(b, pointer, mask, 0 if other is None else other)
-    return b.add(tiles.Load(pointer.array), *operands)
+    return b.add(tiles.TileLoad(pointer.array), *operands)
 
 
 @Primitive
@@ -67,7 +67,7 @@ def store(
     operands = _operands(b, pointer, mask, value)
     if not pointer.offsets.rank and operands[0].type.size != 1:
         raise Mistake(f"a scalar pointer cannot take {describe(operands[2])}: add offsets to it")
-    b.add(tiles.Store(pointer.array), *operands)
+    b.add(tiles.TileStore(pointer.array), *operands)
 
 
 @Primitive

@@ -45,7 +45,7 @@ def _position(b: TileBuilder, name: str, input: object, axis: object, keep_dims:
     along, best = axis_among(x.rank, axis), _extreme(b, name, x, axis, keep_dims=True)
     length = x.shape[along]
     assert isinstance(length, int)
-    positions = b.reshape(b.add(tiles.Range(0, length)), (length, *(1,) * (x.rank - 1 - along)))
+    positions = b.reshape(b.add(tiles.TileRange(0, length)), (length, *(1,) * (x.rank - 1 - along)))
     is_best = b.apply("or", b.compute("equal", x, best), b.compute("not_equal", best, best))
     return _reduce(b, "minimum", b.apply("select", is_best, positions, length), along, keep_dims)
 

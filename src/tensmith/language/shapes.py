@@ -31,7 +31,7 @@ def arange(b: TileBuilder, start: Any, end: Any) -> Node:
     start, end = constant_int(start, "the start"), constant_int(end, "the end")
     if not (fits(start, INT32) and fits(end, INT32)):
         raise Mistake("the range must fit in int32")
-    return b.add(tiles.Range(start, *constant_shape(end - start)))
+    return b.add(tiles.TileRange(start, *constant_shape(end - start)))
 
 
 @Primitive

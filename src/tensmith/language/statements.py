@@ -150,7 +150,7 @@ class Translator(Evaluator):
                 scopes.append(arm())
         first, second = scopes
         merged = {name: x for name, x in first.items() if name in second}
-        choices = list[tiles.Choice]()
+        choices = list[tiles.TileChoice]()
         for name in [name for name in merged if first[name] is not second[name]]:
             values = []
             for block, scope in zip(blocks, scopes, strict=True):
@@ -160,8 +160,8 @@ class Translator(Evaluator):
                 name, values[0], values[1], "in one block of this branch", "in the other"
             )
             merged[name] = _mapped(values[0], lambda node: b.given(node.dtype, node.shape))
-            choices += map(tiles.Choice, *map(_nodes_in, (merged[name], *values)))
-        b.emit(tiles.Branch(flag, tuple(choices), *map(tuple, blocks)))
+            choices += map(tiles.TileChoice, *map(_nodes_in, (merged[name], *values)))
+        b.emit(tiles.TileBranch(flag, tuple(choices), *map(tuple, blocks)))
         return merged
 
     # Loops
@@ -194,7 +194,7 @@ class Translator(Evaluator):
     def _loop(
         self, loop: ast.For | ast.While, turn: Node, limit: Node | None, begin: Callable[[], None]
     ) -> None:
-        b, body, choices = self.b, list[Any](), list[tiles.Choice]()
+        b, body, choices = self.b, list[Any](), list[tiles.TileChoice]()
         firsts = {x: _as_tiles(b, self.scope[x]) for x in _assigned(loop) if x in self.scope}
         after = self.scope | {
             name: _mapped(value, lambda node: b.given(node.dtype, node.shape))
@@ -214,8 +214,8 @@ class Translator(Evaluator):
                 second = _mapped(
                     second, lambda x: x if x.operands and x in body else b.apply("copy", x)
                 )
-                choices += map(tiles.Choice, *map(_nodes_in, (after[name], first, second)))
-        b.emit(tiles.Loop(turn, limit, tuple(choices), tuple(body)))
+                choices += map(tiles.TileChoice, *map(_nodes_in, (after[name], first, second)))
+        b.emit(tiles.TileLoop(turn, limit, tuple(choices), tuple(body)))
         self.scope = after
 
 

@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensmith import hooks, instruments, pipeline
+from tensmith import pipeline
+from tensmith.core import hooks
+from tensmith.core.extras import require
 from tensmith.core.forking import delaying_forks
 from tensmith.errors import TensmithError
-from tensmith.extras import require
 from tensmith.graph.ops.launch import TritonLaunch, decoded, interpret_tiles
 from tensmith.language.arguments import Region, mark_changed, reached, region_of
 from tensmith.language.source import Source
 from tensmith.language.translation import ArrayKind, Kind, NumberKind, Translation, translate
+from tensmith.runtime import instruments
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.memory import address_of
 from tensmith.runtime.observing import unobserved
@@ -145,7 +147,7 @@ class Variant:
     def _list_for_gpu(
         self, listing: instruments.Listing, arrays: Sequence[Any], numbers: Sequence[int]
     ) -> None:
-        from tensmith.frontend.dtypes import to_tensor
+        from tensmith.frontends.torch.dtypes import to_tensor
         from tensmith.targets.gpu.accesses import sites_for
 
         assert listing.gpu is not None

@@ -18,7 +18,7 @@ from tensmith.kernel.builder import Span
 from tensmith.kernel.ir import Buffer, Register, lane_of
 from tensmith.library import gemm, maths
 from tensmith.library.arithmetic import Arithmetic
-from tensmith.library.site import Site
+from tensmith.library.fused_stage import FusedStage
 from tensmith.library.tiles import choose_tile
 
 _MOST_QUERIES = 32  # in a block
@@ -37,15 +37,15 @@ class _Panels:
         return (column // ops.PANEL * self.depth + step) * ops.PANEL + column % ops.PANEL
 
 
-def emit_attention(site: Site) -> None:
-    _Attention(site).emit()
+def emit_attention(fused: FusedStage) -> None:
+    _Attention(fused).emit()
 
 
 class _Attention:
-    def __init__(self, site: Site) -> None:
-        k, node = site.k, site.stage.anchor
+    def __init__(self, fused: FusedStage) -> None:
+        k, node = fused.k, fused.stage.anchor
         assert node is not None and isinstance(node.op, ops.Attention)
-        self.site, self.k, self.op = site, k, node.op
+        self.fused, self.k, self.op = fused, k, node.op
         self.queries, self.keys, self.values, *self.bias = node.operands
         *self.heads, self.query_count, self.width = self.queries.shape
         self.key_count, self.value_width = self.values.shape[-2:]
@@ -88,13 +88,13 @@ class _Attention:
             self._attend(tuple(head), first, height, overhangs)
 
     def _attend(self, head: Index, first: Size, height: int, overhangs: bool) -> None:
-        k, site = self.k, self.site
+        k, fused = self.k, self.fused
 
         def query(row: Size) -> Index:  # Rows that overhang repeat the last one.
             return (*head, minimum(first + row, self.query_count - 1) if overhangs else first + row)
 
         def keep_score(row: Size, key: Size, score: Register) -> None:
-            bias = [site.read(x, broadcast_index((*query(row), key), x.shape)) for x in self.bias]
+            bias = [fused.read(x, broadcast_index((*query(row), key), x.shape)) for x in self.bias]
             scaled = k.apply("fma" if bias else "multiply", score, self.op.scale, *bias)
             for x in bias if self.op.masks else ():
                 scaled = k.apply("select", k.apply("equal", x, -math.inf), x, scaled)
@@ -102,20 +102,20 @@ class _Attention:
 
         def finish(row: Size, column: Size, total: Register) -> None:
             share = k.load(self.shares, row)
-            site.finish((*query(row), column), k.apply("multiply", total, share))
+            fused.finish((*query(row), column), k.apply("multiply", total, share))
 
         # In a block of their own, the rows are close together whatever else lies between heads.
         block = k.scratch(self.dtype, height * self.width)
         for row in k.loop(0, height):
             for column in k.vectors(Span.whole(self.width)):
-                value = site.read(self.queries, (*query(row), column))
+                value = fused.read(self.queries, (*query(row), column))
                 k.store(block, row * self.width + column, self._factor(value))
         keys, values = self.packed_keys, self.packed_values
         self._multiply(height, block, self.width, keys, self.key_count, keep_score, 1)
         for start, count in k.strips(Span.whole(height), _ROWS_AT_ONCE):
             self._softmax([start + row for row in range(typical(count))], head, first)
         self._multiply(
-            height, self.weights, self.pitch, values, self.value_width, finish, site.cost
+            height, self.weights, self.pitch, values, self.value_width, finish, fused.cost
         )
 
     def _multiply(
@@ -157,7 +157,7 @@ class _Attention:
             keys = [minimum(square * lanes + n, self.key_count - 1) for n in range(lanes)]
             for start, count in k.strips(Span.whole(self.width), lanes):
                 column = start + k.lane(count)
-                rows = [self.site.read(self.keys, (*head, key, column)) for key in keys]
+                rows = [self.fused.read(self.keys, (*head, key, column)) for key in keys]
                 columns = maths.transpose(k, rows)
                 for number in range(0, count if isinstance(count, int) else lanes, self.steps):
                     for _ in k.when(count - number):
@@ -172,7 +172,7 @@ class _Attention:
         for first, keys in k.strips(Span.whole(self.key_count), self.steps):
             for start, count in k.strips(Span.whole(self.value_width), k.machine.lanes):
                 rows = [
-                    self.site.read(self.values, (*head, first + number, start + k.lane(count)))
+                    self.fused.read(self.values, (*head, first + number, start + k.lane(count)))
                     for number in range(keys if isinstance(keys, int) else 1)
                 ]
                 place = panels.offset(first // self.steps, start + k.lane())
@@ -213,5 +213,5 @@ class _Attention:
             return
         for x in (self.queries, self.keys, self.values):
             for column in range(0, typical(x.shape[-1]), ops.PANEL):
-                if place := self.site.address(x, (*head[:-1], head[-1] + 1, row, column)):
+                if place := self.fused.address(x, (*head[:-1], head[-1] + 1, row, column)):
                     self.k.prefetch(*place, near=False)

@@ -7,8 +7,8 @@ from tensmith.core.shapes import Shape
 from tensmith.core.symbolic import Size
 from tensmith.kernel import ir
 from tensmith.kernel.builder import KernelBuilder
+from tensmith.library.fused_stage import Placement
 from tensmith.library.loops import is_worth_vectors, merge_axes, share_out, sweep
-from tensmith.library.site import Placement
 
 
 def copy_kernel(

@@ -7,14 +7,14 @@ from tensmith.core.symbolic import Size, product, typical
 from tensmith.graph import ops
 from tensmith.library import gemm
 from tensmith.library.arithmetic import Arithmetic
+from tensmith.library.fused_stage import FusedStage, Row
 from tensmith.library.loops import merge_axes
-from tensmith.library.site import Row, Site
 
 _FEW_CHANNELS = 8
 
 
-def emit_convolution(site: Site, row: Row | None) -> None:
-    node = site.stage.anchor
+def emit_convolution(fused: FusedStage, row: Row | None) -> None:
+    node = fused.stage.anchor
     assert node is not None and isinstance(node.op, ops.PackedConv)
     x, weights = node.operands
     window, groups, columns = node.op.window, node.op.groups, node.op.columns
@@ -23,7 +23,7 @@ def emit_convolution(site: Site, row: Row | None) -> None:
     spread = x.shape[1] // (groups * channels)
 
     def probe(index: Index) -> list[Size]:
-        return site.probe([x], replaced(index, 1, index[1] * spread))
+        return fused.probe([x], replaced(index, 1, index[1] * spread))
 
     def source(group: Size, pixel: Index, tap: Index) -> Index:
         return (pixel[0], group * channels + tap[-1], *window.locate(pixel[1:], tap[:-1]))
@@ -55,26 +55,26 @@ def emit_convolution(site: Site, row: Row | None) -> None:
             rows=count,
             columns=columns,
             depth=tuple(run.extent for run in runs),
-            left=lambda number, step, part: site.read_step(
+            left=lambda number, step, part: fused.read_step(
                 x, source(group, pixel(number), tap_at(step)), 1, part
             ),
-            right=lambda step, column: site.read(weights, weight(step, column)),
-            finish=lambda number, column, value: site.finish(result(number, column), value),
-            finish_cost=site.cost,
-            touched=lambda number, column: site.touched(result(number, column)),
-            start=lambda column: site.start(result(0, column)),
+            right=lambda step, column: fused.read(weights, weight(step, column)),
+            finish=lambda number, column, value: fused.finish(result(number, column), value),
+            finish_cost=fused.cost,
+            touched=lambda number, column: fused.touched(result(number, column)),
+            start=lambda column: fused.start(result(0, column)),
             arithmetic=Arithmetic.of(node),
             line=lines[-1].extent if len(lines) > 1 and not row else None,
             overlaps=window.taps > 1 and typical(channels) < _FEW_CHANNELS,
-            panel=lambda column: site.address(weights, weight((0,) * len(runs), column)),
+            panel=lambda column: fused.address(weights, weight((0,) * len(runs), column)),
         )
 
     if row:
-        for group in site.k.loop(0, groups):
-            gemm.multiply(site.k, problem(group, node.shape[-1], lambda i: (row.image, row.y, i)))
+        for group in fused.k.loop(0, groups):
+            gemm.multiply(fused.k, problem(group, node.shape[-1], lambda i: (row.image, row.y, i)))
     else:
         gemm.multiply_in_parallel(
-            site.k,
+            fused.k,
             (groups,),
             lambda batch: problem(batch[0], product(pixels), lambda i: unflatten(i, pixels)),
         )

@@ -12,12 +12,12 @@ from tensmith.core.symbolic import Size
 from tensmith.kernel import ir
 from tensmith.kernel.builder import KernelBuilder
 from tensmith.library import maths
-from tensmith.runtime.observing import Site
+from tensmith.runtime.observing import AccessSite
 
 Access: TypeAlias = ir.Load | ir.Store
 
 
-def find_sites(program: ir.Program, origins: Sequence[Sequence[Origin]]) -> list[Site]:
+def find_sites(program: ir.Procedure, origins: Sequence[Sequence[Origin]]) -> list[AccessSite]:
     """`origins` are by step. Within one, sites are in the order of the source."""
     places = {
         _site(number, x, origins[number]): _origin(x, origins[number])
@@ -34,17 +34,19 @@ def _origin(access: Access, origins: Sequence[Origin]) -> Origin:
     return next((x for x in (access.origin, *origins) if x and x.file), Origin(""))
 
 
-def _site(step: int, access: Access, origins: Sequence[Origin]) -> Site:
+def _site(step: int, access: Access, origins: Sequence[Origin]) -> AccessSite:
     direction = "LOAD" if isinstance(access, ir.Load) else "STORE"
-    return Site(step, _origin(access, origins).exact_position, access.buffer.space.name, direction)
+    return AccessSite(
+        step, _origin(access, origins).exact_position, access.buffer.space.name, direction
+    )
 
 
 def count_bytes(
-    program: ir.Program,
+    program: ir.Procedure,
     origins: Sequence[Sequence[Origin]],
-    sites: Sequence[Site],
+    sites: Sequence[AccessSite],
     machine: Machine,
-) -> ir.Program:
+) -> ir.Procedure:
     counters = {site: counter for counter, site in enumerate(sites, len(program.steps))}
 
     def counted(step: int, launches: Sequence[ir.Launch]) -> Iterator[ir.Launch]:
@@ -52,9 +54,9 @@ def count_bytes(
             match x:
                 case ir.Kernel():
                     yield _counting(x, lambda at: counters[_site(step, at, origins[step])], machine)
-                case ir.Either(flag, then, otherwise):
-                    yield ir.Either(flag, *(tuple(counted(step, arm)) for arm in (then, otherwise)))
-                case ir.Repeat():
+                case ir.If(flag, then, otherwise):
+                    yield ir.If(flag, *(tuple(counted(step, arm)) for arm in (then, otherwise)))
+                case ir.While():
                     yield replace(x, body=tuple(counted(step, x.body)))
 
     steps = tuple(tuple(counted(*step)) for step in enumerate(program.steps))
@@ -86,15 +88,15 @@ def _counting(
                 else:
                     lane = ir.lane_of(x.offset)
                     pending[counter_of(x)] += width * (lane.count if lane else 1)
-            while pending and (x is None or isinstance(x, ir.Leave)):
+            while pending and (x is None or isinstance(x, ir.Break)):
                 yield from adding(*pending.popitem())
             if x:
                 yield (
                     replace(x, body=tuple(rewrite(x.body)))
-                    if isinstance(x, ir.Loop | ir.When)
+                    if isinstance(x, ir.For | ir.When)
                     else x
                 )
 
     body = tuple(rewrite(kernel.body))
     starts = (ir.Assign(x, ir.Immediate(INT64, False, 0), declares=True) for x in totals.values())
-    return replace(kernel, body=(*starts, *body, *(ir.Tally(*pair) for pair in totals.items())))
+    return replace(kernel, body=(*starts, *body, *(ir.Count(*pair) for pair in totals.items())))

@@ -16,15 +16,15 @@ from tensmith.kernel.builder import Span
 from tensmith.kernel.ir import Register
 from tensmith.library import maths
 from tensmith.library.arithmetic import Arithmetic
-from tensmith.library.site import Row, Site
+from tensmith.library.fused_stage import FusedStage, Row
 
 _PIXELS = 8  # accumulators: enough to keep two multiply-add units busy
 _PIXELS_OF_WORDS = 14  # Joining a word costs more than using it, and a longer tile shares more.
 _MOST_UNROLLED_TAPS = 9
 
 
-def emit_depthwise(site: Site, row: Row | None) -> None:
-    k, node = site.k, site.stage.anchor
+def emit_depthwise(fused: FusedStage, row: Row | None) -> None:
+    k, node = fused.k, fused.stage.anchor
     assert node is not None
     image, *line = (row.image, row.y) if row else k.tasks(node.shape[0], *node.shape[2:-1])
     width = node.shape[-1]
@@ -37,11 +37,11 @@ def emit_depthwise(site: Site, row: Row | None) -> None:
         # A dynamic remainder goes pixel by pixel.
         for start in [first] if isinstance(count, int) else k.loop(first, width):
             for channel in k.vectors(Span.whole(node.shape[1])):
-                _tile(site, (image, channel, *line), start, count if isinstance(count, int) else 1)
+                _tile(fused, (image, channel, *line), start, count if isinstance(count, int) else 1)
 
 
-def _tile(site: Site, line: Index, first: Size, count: int) -> None:
-    k, node = site.k, site.stage.anchor
+def _tile(fused: FusedStage, line: Index, first: Size, count: int) -> None:
+    k, node = fused.k, fused.stage.anchor
     assert node is not None and isinstance(node.op, ops.DepthwiseConv)
     x, weights = node.operands
     window = node.op.window
@@ -53,14 +53,14 @@ def _tile(site: Site, line: Index, first: Size, count: int) -> None:
             return (image, channel, *window.locate((*position, pixel), (*taps, tap)))
 
         if steps == 1:
-            return site.read_as(node.dtype, x, at(outer))
+            return fused.read_as(node.dtype, x, at(outer))
         rows = range(window.size[0])[operator.index(outer[0]) * steps :][:steps]
         return k.once(
-            (site, at(outer)), lambda: maths.to_word(k, [site.read(x, at((n,))) for n in rows])
+            (fused, at(outer)), lambda: maths.to_word(k, [fused.read(x, at((n,))) for n in rows])
         )
 
     *outer_size, width = map(operator.index, weights.shape[1:-1])
-    sums = [k.variable(site.start((*line, first)), vector=True) for _ in range(count)]
+    sums = [k.variable(fused.start((*line, first)), vector=True) for _ in range(count)]
     unrolled = steps > 1 or window.taps <= _MOST_UNROLLED_TAPS
     for outer in np.ndindex(*outer_size) if unrolled else k.nest(outer_size):
         readers: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
@@ -69,9 +69,9 @@ def _tile(site: Site, line: Index, first: Size, count: int) -> None:
         for _, pairs in sorted(readers.items()):
             for pixel, tap in pairs:
                 value = read(outer, first + pixel, tap)
-                weight = site.read(
+                weight = fused.read(
                     weights, (channel // ops.PANEL, *outer, tap, channel % ops.PANEL)
                 )
                 k.assign(sums[pixel], arithmetic.add(k, value, weight, sums[pixel]))
     for pixel, total in enumerate(sums):
-        site.finish((*line, first + pixel), total)
+        fused.finish((*line, first + pixel), total)

@@ -6,19 +6,19 @@ from tensmith.core.shapes import Index, Shape, replaced
 from tensmith.core.symbolic import Size, minimum
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
+from tensmith.library.fused_stage import FusedStage, Row
 from tensmith.library.loops import is_worth_vectors, merge_axes, share_out, sweep
-from tensmith.library.site import Row, Site
 from tensmith.schedule.chains import ROW_AXIS
 
 
-def emit_map(site: Site, row: Row | None) -> None:
-    root = site.stage.root
-    emit_box(site, root, (0,) * root.rank, root.shape, row, parallel=row is None)
+def emit_map(fused: FusedStage, row: Row | None) -> None:
+    root = fused.stage.root
+    emit_box(fused, root, (0,) * root.rank, root.shape, row, parallel=row is None)
 
 
-def emit_border(site: Site, row: Row | None) -> None:
+def emit_border(fused: FusedStage, row: Row | None) -> None:
     """Fills the margins of a `Pad`: those of each axis, along the interior of the axes before."""
-    pad = site.stage.root
+    pad = fused.stage.root
     assert isinstance(pad.op, ops.Pad)
     interior, fill = pad.operands
     corner: Index = (0,) * pad.rank
@@ -26,15 +26,15 @@ def emit_border(site: Site, row: Row | None) -> None:
     for axis, (low, high) in enumerate(pad.op.margins):
         for start, extent in ((0, low), (low + interior.shape[axis], high)):
             box = replaced(corner, axis, start), replaced(shape, axis, extent)
-            emit_box(site, fill, *box, row, parallel=False)
+            emit_box(fused, fill, *box, row, parallel=False)
         corner, shape = replaced(corner, axis, low), replaced(shape, axis, interior.shape[axis])
 
 
 def emit_box(
-    site: Site, source: Node, corner: Index, shape: Shape, row: Row | None, parallel: bool
+    fused: FusedStage, source: Node, corner: Index, shape: Shape, row: Row | None, parallel: bool
 ) -> None:
     """Writes `source`, which has this shape or is a scalar, into the root from `corner` on."""
-    k, placement = site.k, site.placements[site.stage.root]
+    k, placement = fused.k, fused.placements[fused.stage.root]
     if 0 in shape:
         return
 
@@ -51,12 +51,12 @@ def emit_box(
     runs = merge_axes(
         shape,
         [axis for axis in placement.order if axis not in pinned],
-        lambda index: [placement.offset(shift(index)), *site.probe([source], index)],
+        lambda index: [placement.offset(shift(index)), *fused.probe([source], index)],
     )
     vector = is_worth_vectors(k, runs)
-    anchor = site.stage.anchor
+    anchor = fused.stage.anchor
     taps = anchor.op.window.taps if anchor and isinstance(anchor.op, ops.Pool) else 0
-    spans = share_out(k, runs, site.cost + taps, vector) if parallel else None
+    spans = share_out(k, runs, fused.cost + taps, vector) if parallel else None
     for _ in k.when(inside):
         for index in sweep(k, runs, start, vector, spans):
-            site.write(shift(index), site.read(source, index if source.rank else ()))
+            fused.write(shift(index), fused.read(source, index if source.rank else ()))

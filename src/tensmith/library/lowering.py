@@ -17,11 +17,11 @@ from tensmith.library.control import copy_kernel
 from tensmith.library.convolution import emit_convolution
 from tensmith.library.depthwise import emit_depthwise
 from tensmith.library.elementwise import emit_border, emit_box, emit_map
+from tensmith.library.fused_stage import FusedStage, Placement, Row
 from tensmith.library.jit.lowering import lower_tiles
 from tensmith.library.matmul import emit_matmul
 from tensmith.library.reduction import emit_reduction, emit_row_group, emit_scan
 from tensmith.library.scatter import emit_scatter
-from tensmith.library.site import Placement, Row, Site
 from tensmith.library.sorting import emit_sort
 from tensmith.library.winograd import emit_winograd
 from tensmith.schedule.chains import ROW_AXIS, Chain
@@ -31,7 +31,7 @@ from tensmith.schedule.row_groups import RowGroup
 from tensmith.schedule.steps import Nesting, Schedule, corners, schedule
 
 
-def lower(plan: Schedule, machine: Machine, tile_ranks: Sequence[int] = ()) -> ir.Program:
+def lower(plan: Schedule, machine: Machine, tile_ranks: Sequence[int] = ()) -> ir.Procedure:
     """`tile_ranks` are by step."""
     graph = plan.graph
     lowering = _Lowering(plan, machine, {}, {})
@@ -41,7 +41,7 @@ def lower(plan: Schedule, machine: Machine, tile_ranks: Sequence[int] = ()) -> i
     ):
         lowering.machine = replace(machine, tile_rank=rank)
         steps.append(lowering.launches(chains))
-    return ir.Program(
+    return ir.Procedure(
         tuple(steps),
         tuple(lowering.placements[node].buffer for node in graph.inputs),
         tuple(lowering.placements[node].buffer for node in graph.outputs),
@@ -128,7 +128,7 @@ class _Lowering:
             return
         if isinstance(chain, RowGroup):
             k = KernelBuilder(chain.name, self.machine)
-            emit_row_group([Site(k, member, self.placements) for member in chain.stages])
+            emit_row_group([FusedStage(k, member, self.placements) for member in chain.stages])
             yield k.finish()
             return
         if root.type.size == 0 or (root.op == ops.Elementwise("copy") and self._is_in_place(root)):
@@ -136,12 +136,12 @@ class _Lowering:
         if len(chain.stages) == 1:
             # Each part is shared out in its own way.
             for part, corner in self._copied_parts(root):
-                site = Site(KernelBuilder(chain.name, self.machine), stage, self.placements)
-                emit_box(site, part, corner, part.shape, None, parallel=True)
-                yield site.k.finish()
+                fused = FusedStage(KernelBuilder(chain.name, self.machine), stage, self.placements)
+                emit_box(fused, part, corner, part.shape, None, parallel=True)
+                yield fused.k.finish()
         k = KernelBuilder(chain.name, self.machine)
         if len(chain.stages) == 1:
-            self._emit(Site(k, stage, self.placements), None)
+            self._emit(FusedStage(k, stage, self.placements), None)
         else:
             self._emit_rows(k, chain)
         yield k.finish()
@@ -162,7 +162,7 @@ class _Lowering:
         yield copy_kernel(self.machine, operands[0], flag, ())
         if isinstance(op, ops.Branch):
             then, otherwise = (self._inline(graph, operands[1:], results) for graph in op.graphs)
-            yield ir.Either(flag.buffer, then, otherwise)
+            yield ir.If(flag.buffer, then, otherwise)
             return
         assert isinstance(op, ops.Loop)
         (graph,), count, carried = op.graphs, _whole(ops.COUNT), results[: op.carried]
@@ -178,7 +178,7 @@ class _Lowering:
             body.append(
                 copy_kernel(self.machine, fresh[number], results[number], output.shape, row)
             )
-        yield ir.Repeat(flag.buffer, count.buffer, op.limit, _useful(body))
+        yield ir.While(flag.buffer, count.buffer, op.limit, _useful(body))
 
     def _inline(
         self, graph: Graph, inputs: Sequence[Placement], outputs: Sequence[Placement]
@@ -200,41 +200,41 @@ class _Lowering:
             start = first + k.continues(y) * max(0, band.height - band.step)
             stop = minimum(first + band.height, stage.root.shape[ROW_AXIS])
             for row in k.loop(maximum(start, 0), stop):
-                self._emit(Site(k, stage, self.placements), Row(image, row))
+                self._emit(FusedStage(k, stage, self.placements), Row(image, row))
 
-    def _emit(self, site: Site, row: Row | None) -> None:
-        stage = site.stage
+    def _emit(self, fused: FusedStage, row: Row | None) -> None:
+        stage = fused.stage
         node = stage.anchor or stage.root
-        site.k.origin = node.origins[0]
+        fused.k.origin = node.origins[0]
         match node.op:
             case ops.PackedMatMul():
-                emit_matmul(site)
+                emit_matmul(fused)
             case ops.WinogradConv():
-                emit_winograd(site)
+                emit_winograd(fused)
             case ops.PackedConv():
-                emit_convolution(site, row)
+                emit_convolution(fused, row)
             case ops.DepthwiseConv():
-                emit_depthwise(site, row)
+                emit_depthwise(fused, row)
             case ops.Attention():
-                emit_attention(site)
+                emit_attention(fused)
             case ops.Scan():
-                emit_scan(site)
+                emit_scan(fused)
             case ops.Scatter():
-                emit_scatter(site)
+                emit_scatter(fused)
             case ops.Order():
-                emit_sort(site)
+                emit_sort(fused)
             case ops.Pad():
-                emit_border(site, row)
+                emit_border(fused, row)
                 for part, corner in self._copied_parts(node) if row else ():
-                    emit_box(site, part, corner, part.shape, row, parallel=False)
+                    emit_box(fused, part, corner, part.shape, row, parallel=False)
             case ops.Concat():
                 pass  # it is nothing but its parts
             case _ if stage.frame:
                 first = stage.per_row[0]
                 data = first.operands[0] if isinstance(first.op, ops.Reduce) else stage.root
-                emit_reduction(site, self.plan.layouts[data].order)
+                emit_reduction(fused, self.plan.layouts[data].order)
             case _:
-                emit_map(site, row)
+                emit_map(fused, row)
 
     def _copied_parts(self, node: Node) -> list[tuple[Node, Index]]:
         """The operands that lie within a node but were not written in place, with their corners."""

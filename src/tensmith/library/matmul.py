@@ -5,11 +5,11 @@ from tensmith.core.symbolic import Size, product
 from tensmith.graph.ops import PANEL
 from tensmith.library import gemm
 from tensmith.library.arithmetic import Arithmetic
-from tensmith.library.site import Site
+from tensmith.library.fused_stage import FusedStage
 
 
-def emit_matmul(site: Site) -> None:
-    node = site.stage.anchor
+def emit_matmul(fused: FusedStage) -> None:
+    node = fused.stage.anchor
     assert node is not None
     a, b = node.operands
     # Trailing batch axes that share the weights are just more rows.
@@ -31,16 +31,16 @@ def emit_matmul(site: Site) -> None:
             rows=product(rows),
             columns=node.shape[-1],
             depth=b.shape[-2:-1],
-            left=lambda row, step, part: site.read_step(
+            left=lambda row, step, part: fused.read_step(
                 a, broadcast_index((*leading(row), *step), a.shape), -1, part
             ),
-            right=lambda step, column: site.read(b, weight(step[0], column)),
-            finish=lambda row, column, value: site.finish((*leading(row), column), value),
-            finish_cost=site.cost,
-            touched=lambda row, column: site.touched((*leading(row), column)),
-            start=lambda column: site.start((*leading(0), column)),
+            right=lambda step, column: fused.read(b, weight(step[0], column)),
+            finish=lambda row, column, value: fused.finish((*leading(row), column), value),
+            finish_cost=fused.cost,
+            touched=lambda row, column: fused.touched((*leading(row), column)),
+            start=lambda column: fused.start((*leading(0), column)),
             arithmetic=Arithmetic.of(node),
-            panel=lambda column: site.address(b, weight(0, column)),
+            panel=lambda column: fused.address(b, weight(0, column)),
         )
 
-    gemm.multiply_in_parallel(site.k, node.shape[:split], problem)
+    gemm.multiply_in_parallel(fused.k, node.shape[:split], problem)

@@ -16,8 +16,8 @@ from tensmith.graph.ir import Node
 from tensmith.kernel import ir
 from tensmith.kernel.builder import KernelBuilder, Span
 from tensmith.library import maths
+from tensmith.library.fused_stage import FusedStage, Placement
 from tensmith.library.loops import Run, is_worth_vectors, merge_axes, share_out, sweep
-from tensmith.library.site import Placement, Site
 from tensmith.schedule.fusion import Stage
 from tensmith.schedule.layout import Order
 
@@ -29,16 +29,16 @@ _LONGEST_KEPT_ROW = 1 << 18
 _GROUP_ELEMENTS = 1 << 11  # in the rows of a task, which stay in the first cache
 
 
-def emit_reduction(site: Site, order: Order) -> None:
+def emit_reduction(fused: FusedStage, order: Order) -> None:
     """`order` is that of the data being reduced, whose innermost axis goes into the lanes."""
-    k, stage, frame = site.k, site.stage, site.stage.frame
+    k, stage, frame = fused.k, fused.stage, fused.stage.frame
     assert frame is not None
     root = stage.root
     reduced = [node.operands[0] for node in stage.per_row if isinstance(node.op, ops.Reduce)]
 
     def probe(index: Index) -> list[Size]:
-        written = site.placements[root].offset(broadcast_index(index, root.shape))
-        return [written, *site.probe([*reduced, root], index)]
+        written = fused.placements[root].offset(broadcast_index(index, root.shape))
+        return [written, *fused.probe([*reduced, root], index)]
 
     rows = merge_axes(frame.shape, [axis for axis in order if axis not in frame.axes], probe)
     row = merge_axes(frame.shape, [axis for axis in order if axis in frame.axes], probe)
@@ -46,40 +46,40 @@ def emit_reduction(site: Site, order: Order) -> None:
     along_row = innermost in frame.axes and is_worth_vectors(k, row)
     across_rows = not along_row and is_worth_vectors(k, rows)
     length = max(1, typical(product(run.extent for run in row)))
-    spans = share_out(k, rows, length * (site.cost + len(reduced)), across_rows)
+    spans = share_out(k, rows, length * (fused.cost + len(reduced)), across_rows)
     for start in sweep(k, rows, (0,) * root.rank, across_rows, spans):
-        _emit_row(site, row, start, along_row)
+        _emit_row(fused, row, start, along_row)
 
 
-def emit_row_group(sites: Sequence[Site]) -> None:
+def emit_row_group(members: Sequence[FusedStage]) -> None:
     """Stage after stage, on the few rows that a task has."""
-    k, rows = sites[0].k, sites[0].stage.root.shape[:-1]
-    lengths = [(site.stage.frame or site.stage.root).shape[-1] for site in sites]
+    k, rows = members[0].k, members[0].stage.root.shape[:-1]
+    lengths = [(fused.stage.frame or fused.stage.root).shape[-1] for fused in members]
     count, size = product(rows), max(1, _GROUP_ELEMENTS // max(map(typical, lengths)))
     span = Span.part(count, size, *k.tasks(ceil_divide(count, size)))
-    for site, length in zip(sites, lengths, strict=True):
+    for fused, length in zip(members, lengths, strict=True):
         row = [Run((len(rows),), (length,))] * (length != 1)
         for number in k.loop(span.start, span.stop):
-            _emit_row(site, row, (*unflatten(number, rows), 0), along_row=bool(row))
+            _emit_row(fused, row, (*unflatten(number, rows), 0), along_row=bool(row))
 
 
-def _emit_row(site: Site, row: Sequence[Run], start: Index, along_row: bool) -> None:
-    stage = site.stage
-    site.kept.clear()
+def _emit_row(fused: FusedStage, row: Sequence[Run], start: Index, along_row: bool) -> None:
+    stage = fused.stage
+    fused.kept.clear()
     for nodes in _by_pass(stage):
         if reductions := [node for node in nodes if isinstance(node.op, ops.Reduce)]:
-            _reduce(site, reductions, row, start, along_row)
+            _reduce(fused, reductions, row, start, along_row)
         for node in nodes:
-            site.read(node, start)  # once, outside the passes that use it
-    for x in _same_along(site, row):
-        site.read(x, broadcast_index(start, x.shape))  # or each store would force a new load
+            fused.read(node, start)  # once, outside the passes that use it
+    for x in _same_along(fused, row):
+        fused.read(x, broadcast_index(start, x.shape))  # or each store would force a new load
     is_full = stage.frame is None or stage.root.shape == stage.frame.shape
     if is_full and along_row and isinstance(stage.root.op, ops.Quantize):
-        for index, _ in _unrolled(site.k, row, start):  # Several vectors share their narrowing.
-            site.write(index)
+        for index, _ in _unrolled(fused.k, row, start):  # Several vectors share their narrowing.
+            fused.write(index)
     else:
-        for index in sweep(site.k, row if is_full else [], start, along_row):
-            site.write(index)
+        for index in sweep(fused.k, row if is_full else [], start, along_row):
+            fused.write(index)
 
 
 def _by_pass(stage: Stage) -> list[list[Node]]:
@@ -92,49 +92,51 @@ def _by_pass(stage: Stage) -> list[list[Node]]:
     return [list(group) for _, group in groupby(ordered, passes.__getitem__)]
 
 
-def _same_along(site: Site, row: Sequence[Run]) -> Iterator[Node]:
+def _same_along(fused: FusedStage, row: Sequence[Run]) -> Iterator[Node]:
     """Stored operands of the root that have one value for a row, as its scale has."""
-    root = site.stage.root
+    root = fused.stage.root
     for x in root.operands if isinstance(root.op, ops.POINTWISE) else ():
         extents = (1,) * (root.rank - x.rank) + x.shape
-        if x in site.placements and all(extents[axis] == 1 for run in row for axis in run.axes):
+        if x in fused.placements and all(extents[axis] == 1 for run in row for axis in run.axes):
             yield x
 
 
 def _reduce(
-    site: Site, nodes: Sequence[Node], row: Sequence[Run], start: Index, along_row: bool
+    fused: FusedStage, nodes: Sequence[Node], row: Sequence[Run], start: Index, along_row: bool
 ) -> None:
-    """One pass over a row, which gives the site the values of these reductions."""
-    k, length = site.k, product(run.extent for run in row)
+    """One pass over a row, which gives the fused the values of these reductions."""
+    k, length = fused.k, product(run.extent for run in row)
     vector = along_row or ir.lane_of(*start) is not None
-    accumulators = [_Accumulator(site, node, length, along_row, vector) for node in nodes]
+    accumulators = [_Accumulator(fused, node, length, along_row, vector) for node in nodes]
     operands = dict.fromkeys(node.operands[0] for node in nodes) if along_row else ()
-    kept = {x: place for x in operands if (place := _row_in_scratch(site, x, row))}
+    kept = {x: place for x in operands if (place := _row_in_scratch(fused, x, row))}
 
     for index, number in _unrolled(k, row, start) if along_row else _plain(k, row, start):
         for x, place in kept.items():
-            k.store(place.buffer, place.offset(index), site.read(x, index))
+            k.store(place.buffer, place.offset(index), fused.read(x, index))
         for accumulator in accumulators:
             accumulator.add(number, index)
 
-    site.kept |= kept
+    fused.kept |= kept
     for node, accumulator in zip(nodes, accumulators, strict=True):
-        site.given[node] = k.cast(accumulator.result(), node.dtype)
+        fused.given[node] = k.cast(accumulator.result(), node.dtype)
 
 
 class _Accumulator:
     """The partial results of one reduction."""
 
-    def __init__(self, site: Site, node: Node, length: Size, along_row: bool, vector: bool) -> None:
+    def __init__(
+        self, fused: FusedStage, node: Node, length: Size, along_row: bool, vector: bool
+    ) -> None:
         assert isinstance(node.op, ops.Reduce)
-        k, (x,) = site.k, node.operands
-        self.site, self.function, self.along_row = site, node.op.function, along_row
+        k, (x,) = fused.k, node.operands
+        self.fused, self.function, self.along_row = fused, node.op.function, along_row
         count = _ACCUMULATORS if along_row else 1
         terms = bounds(length)[1] // (count * k.machine.lanes if along_row else 1)
         is_sum = self.function == "add" and node.dtype == FLOAT32
         self.is_long = is_sum and terms > _LONGEST_FLOAT32_SUM
         is_square = x.op == ops.Elementwise("multiply") and len(set(x.operands)) == 1
-        self.squares = is_sum and is_square and x in site.stage.nodes
+        self.squares = is_sum and is_square and x in fused.stage.nodes
         self.operand = x.operands[0] if self.squares else x
         dtype = FLOAT64 if self.is_long else node.dtype
         self.identity = functions.identity(self.function, dtype)
@@ -143,7 +145,7 @@ class _Accumulator:
         self.pending: ir.Register | None = None  # Widening is slow, so a few vectors share it.
 
     def add(self, number: int, index: Index) -> None:
-        k, value = self.site.k, self.site.read(self.operand, index)
+        k, value = self.fused.k, self.fused.read(self.operand, index)
         if self.along_row:
             value = k.in_use(ir.lane_of(*index), value, self.identity)
         if not self.is_long:
@@ -155,14 +157,14 @@ class _Accumulator:
             self.pending = None
 
     def result(self) -> ir.Register:
-        k = self.site.k
+        k = self.fused.k
         result: ir.Register = self.parts[0]
         for other in self.parts[1:]:
             result = maths.apply(k, self.function, result, other)
         return maths.across(k, self.function, result) if self.along_row else result
 
     def _joined(self, earlier: ir.Register | None, value: ir.Register) -> ir.Register:
-        k = self.site.k
+        k = self.fused.k
         if earlier is None:
             return k.apply("multiply", value, value) if self.squares else value
         if self.squares:
@@ -188,40 +190,40 @@ def _unrolled(k: KernelBuilder, row: Sequence[Run], start: Index) -> Iterator[tu
             yield run.place(index, position), _LAST
 
 
-def _row_in_scratch(site: Site, node: Node, row: Sequence[Run]) -> Placement | None:
+def _row_in_scratch(fused: FusedStage, node: Node, row: Sequence[Run]) -> Placement | None:
     """A place for one row of `node`, if it is costly and a later pass reads it too."""
-    stage = site.stage
+    stage = fused.stage
     axes = [axis for run in row for axis in run.axes]
     length = product(node.shape[axis] for axis in axes)
     if (
         node not in stage.nodes
-        or node in site.kept
+        or node in fused.kept
         or not isinstance(node.op, ops.Elementwise)
         or functions.FUNCTIONS[node.op.function].cost < _COSTLY
         or sum(node in other.operands for other in stage.nodes) < 2
         or bounds(length)[1] > _LONGEST_KEPT_ROW
     ):
         return None
-    buffer = site.k.scratch(node.dtype, length)
+    buffer = fused.k.scratch(node.dtype, length)
     return Placement(buffer, tuple(axes), dense_strides(node.shape, axes), (0,) * node.rank)
 
 
-def emit_scan(site: Site) -> None:
-    k, root = site.k, site.stage.root
+def emit_scan(fused: FusedStage) -> None:
+    k, root = fused.k, fused.stage.root
     assert isinstance(root.op, ops.Scan)
-    axis, function, placement = root.op.axis, root.op.function, site.placements[root]
+    axis, function, placement = root.op.axis, root.op.function, fused.placements[root]
     rows = merge_axes(
         root.shape,
         [other for other in placement.order if other != axis],
-        lambda index: [placement.offset(index), *site.probe(root.operands, index)],
+        lambda index: [placement.offset(index), *fused.probe(root.operands, index)],
     )
     vector = placement.order[-1] != axis and is_worth_vectors(k, rows)
     dtype = FLOAT64 if root.dtype == FLOAT32 else root.dtype  # as PyTorch accumulates
-    spans = share_out(k, rows, max(1, typical(root.shape[axis])) * site.cost, vector)
+    spans = share_out(k, rows, max(1, typical(root.shape[axis])) * fused.cost, vector)
     for start in sweep(k, rows, (0,) * root.rank, vector, spans):
         running = k.variable(k.immediate(functions.identity(function, dtype), dtype), vector)
         for position in k.loop(0, root.shape[axis]):
             index = replaced(start, axis, position)
-            value = k.cast(site.read(root.operands[0], index), dtype)
+            value = k.cast(fused.read(root.operands[0], index), dtype)
             k.assign(running, maths.apply(k, function, running, value))
-            site.write(index, k.cast(running, root.dtype))
+            fused.write(index, k.cast(running, root.dtype))

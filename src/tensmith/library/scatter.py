@@ -7,31 +7,31 @@ share out the axes that are not indexed, along which nothing can collide.
 from tensmith.core.symbolic import product, typical
 from tensmith.graph import ops
 from tensmith.library import maths
+from tensmith.library.fused_stage import FusedStage
 from tensmith.library.loops import is_worth_vectors, merge_axes, share_out, sweep
-from tensmith.library.site import Site
 
 
-def emit_scatter(site: Site) -> None:
-    k, root = site.k, site.stage.root
+def emit_scatter(fused: FusedStage) -> None:
+    k, root = fused.k, fused.stage.root
     assert isinstance(root.op, ops.Scatter)
     _, updates, *indices = root.operands
-    placement = site.placements[root]
+    placement = fused.placements[root]
     split = updates.rank - (root.rank - len(indices))
     places = updates.shape[:split]
     start = (0,) * len(indices)
     runs = merge_axes(
         updates.shape,
         range(split, updates.rank),
-        lambda i: [placement.offset((*start, *i[split:])), *site.probe([updates], i)],
+        lambda i: [placement.offset((*start, *i[split:])), *fused.probe([updates], i)],
     )
     vector = is_worth_vectors(k, runs)
-    spans = share_out(k, runs, site.cost * max(1, typical(product(places))), vector)
+    spans = share_out(k, runs, fused.cost * max(1, typical(product(places))), vector)
     for place in k.nest(places):
-        position = site.locate(root, indices, root.shape, place)
+        position = fused.locate(root, indices, root.shape, place)
         for index in sweep(k, runs, (*place, *(0,) * (updates.rank - split)), vector, spans):
             target = (*position, *index[split:])
-            value = site.read(updates, index)
+            value = fused.read(updates, index)
             if root.op.function:
                 old = k.load(placement.buffer, placement.offset(target))
                 value = maths.apply(k, root.op.function, old, value)
-            site.write(target, value)
+            fused.write(target, value)

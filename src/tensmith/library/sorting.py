@@ -10,7 +10,7 @@ from tensmith.graph import ops
 from tensmith.kernel.builder import KernelBuilder
 from tensmith.kernel.ir import Buffer, Register
 from tensmith.library import maths
-from tensmith.library.site import Site
+from tensmith.library.fused_stage import FusedStage
 
 _FEW = 32  # results, up to which it is quicker to keep only the leaders than to sort all
 
@@ -32,8 +32,8 @@ class _List:
         self.k.store(self.positions, place, position.value)
 
 
-def emit_sort(site: Site) -> None:
-    k, root = site.k, site.stage.root
+def emit_sort(fused: FusedStage) -> None:
+    k, root = fused.k, fused.stage.root
     assert isinstance(root.op, ops.Order)
     (x,), count, descending = root.operands, root.op.count, root.op.descending
     length = x.shape[-1]
@@ -46,7 +46,7 @@ def emit_sort(site: Site) -> None:
         return (low < high) | (high.differs(high) & low.equals(low))
 
     def key(position: Size) -> Term:
-        return maths.term(k, site.read(x, (*row, position)))
+        return maths.term(k, fused.read(x, (*row, position)))
 
     room = count if isinstance(count, int) and count <= _FEW else 2 * length
     entries = _List(k, k.scratch(x.dtype, room), k.scratch(INT64, room))
@@ -55,7 +55,7 @@ def emit_sort(site: Site) -> None:
     else:
         start = _merge_sort(entries, key, precedes, length)
     for place in k.loop(0, count):
-        site.write((*row, place), k.load(entries.positions, start + place))
+        fused.write((*row, place), k.load(entries.positions, start + place))
 
 
 def _number(k: KernelBuilder, size: Size) -> Term:

@@ -18,7 +18,7 @@ from tensmith.graph.ops import PANEL
 from tensmith.kernel import ir
 from tensmith.kernel.builder import Span
 from tensmith.library import gemm, maths
-from tensmith.library.site import Site
+from tensmith.library.fused_stage import FusedStage
 
 _MOST_TILES = 56  # in a block
 _MOST_COLUMNS = 128
@@ -39,15 +39,15 @@ def _taps(spread: Sequence[Term]) -> tuple[Term, Term, Term]:
     return spread[0], spread[1] - spread[2], spread[3]
 
 
-def emit_winograd(site: Site) -> None:
-    _Winograd(site).emit()
+def emit_winograd(fused: FusedStage) -> None:
+    _Winograd(fused).emit()
 
 
 class _Winograd:
-    def __init__(self, site: Site) -> None:
-        node, k = site.stage.anchor, site.k
+    def __init__(self, fused: FusedStage) -> None:
+        node, k = fused.stage.anchor, fused.k
         assert node is not None
-        self.site, self.k, self.shape, (self.x, self.weights) = site, k, node.shape, node.operands
+        self.fused, self.k, self.shape, (self.x, self.weights) = fused, k, node.shape, node.operands
         images, columns, height, width = node.shape
         self.grid = images, ceil_divide(height, 2), ceil_divide(width, 2)
         self.channels, tiles = self.x.shape[1], max(1, typical(product(self.grid)))
@@ -93,7 +93,7 @@ class _Winograd:
                     minimum(2 * corner[0] + y, height - 1),
                     minimum(2 * corner[1] + x, width - 1),
                 )
-                return maths.term(k, self.site.read(self.x, (image, channel, *place)))
+                return maths.term(k, self.fused.read(self.x, (image, channel, *place)))
 
             line = [_mixed(partial(pixel, x=x), number) for x in range(4)]
             for along in range(4):
@@ -101,13 +101,13 @@ class _Winograd:
                 k.store(self.mixtures, cell, _mixed(line.__getitem__, along).value)
 
     def _multiply(self, across: Size, along: Size, span: Span) -> None:
-        k, site, number = self.k, self.site, 4 * across + along
+        k, fused, number = self.k, self.fused, 4 * across + along
 
         def weight(step: Size, column: Size) -> Index:
             return across, along, column // PANEL, step, column % PANEL
 
         def following(column: Size) -> tuple[ir.Buffer, Size] | None:
-            start = site.address(self.weights, weight(0, column))
+            start = fused.address(self.weights, weight(0, column))
             return start and (start[0], start[1] + product(self.weights.shape[2:]))
 
         p = gemm.Product(
@@ -117,11 +117,11 @@ class _Winograd:
             left=lambda row, step, _: k.load(
                 self.mixtures, (along * self.rows + row) * self.pitch + step[0]
             ),
-            right=lambda step, column: site.read(self.weights, weight(step[0], column)),
+            right=lambda step, column: fused.read(self.weights, weight(step[0], column)),
             finish=lambda row, column, total: k.store(
                 self.products, self._cell(number, row, column - span.start), total
             ),
-            panel=lambda column: site.address(self.weights, weight(0, column)),
+            panel=lambda column: fused.address(self.weights, weight(0, column)),
         )
         shapes = replace(p, columns=minimum(self.width, p.columns))
         tile = shapes.tile(
@@ -144,13 +144,13 @@ class _Winograd:
                 for y, value in enumerate(_unmixed(line)):
                     k.assign(spoilt, k.apply("fma", value.value, zero, spoilt))
                     for index in self._pixel(tile, column, y, x):
-                        self.site.finish(index, value.value)
+                        self.fused.finish(index, value.value)
         total = maths.term(k, maths.across(k, "add", spoilt))
         for _ in k.provided(total.differs(total).value):
             for corner in k.nest((2, 2)):
                 for column in k.vectors(span):
                     for index in self._pixel(tile, column, *corner):
-                        self.site.finish(index, self._plainly(index))
+                        self.fused.finish(index, self._plainly(index))
 
     def _pixel(self, tile: Index, column: Size, y: Size, x: Size) -> Iterator[Index]:
         """Its index, unless it lies past an odd edge."""
@@ -160,7 +160,7 @@ class _Winograd:
 
     def _plainly(self, index: Index) -> ir.Register:
         """A sum over the nine taps. In the mixtures, an infinity cancels itself and gives NaN."""
-        k, read, (image, column, y, x) = self.k, self.site.read, index
+        k, read, (image, column, y, x) = self.k, self.fused.read, index
         total = k.variable(k.immediate(0, FLOAT32), vector=True)
         for channel in k.loop(0, self.channels):
             place = column // PANEL, channel, column % PANEL

@@ -12,8 +12,8 @@ from tensmith.core.dtypes import FLOAT8S, FLOAT32, INT8, INT32, INT64, Array
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Node
-from tensmith.passes.coded import Coded, combined, known
 from tensmith.passes.pack_weights import is_depthwise
+from tensmith.passes.quantised_values import Coded, combined, known
 
 Product = ops.MatMul | ops.Conv
 

@@ -10,7 +10,7 @@ from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node
 from tensmith.graph.rewrite import rewrite
-from tensmith.passes.coded import known
+from tensmith.passes.quantised_values import known
 
 MOST_TURNS = 512
 

@@ -21,8 +21,8 @@ from tensmith.runtime.manifest import Manifest, Step, TensorSpec, Tree
 from tensmith.runtime.memory import aligned_bytes
 from tensmith.targets.cpu.emit import emit
 from tensmith.targets.cpu.isa import Isa, native_isa
+from tensmith.targets.cpu.platform import Platform
 from tensmith.targets.cpu.storage import Weights, allocate
-from tensmith.targets.cpu.target import Target
 from tensmith.targets.cpu.toolchain import build_code
 
 _TURNS = 100_000  # of a loop of multiply-adds: under a millisecond
@@ -126,7 +126,7 @@ def _executable(
     isa: Isa, kernels: list[ir.Kernel], data: ir.Buffer, sink: ir.Buffer, threads: int
 ) -> Executable:
     """With a step for each kernel."""
-    program = ir.Program(tuple((kernel,) for kernel in kernels), (data,), (sink,), {}, (), ())
+    program = ir.Procedure(tuple((kernel,) for kernel in kernels), (data,), (sink,), {}, (), ())
     storage = allocate(program, Weights())
     source = emit(program, storage, isa, [()] * len(kernels), (data.size, sink.size)).source
     inputs, outputs = (
@@ -136,5 +136,5 @@ def _executable(
     manifest = Manifest(
         inputs, outputs, Tree("dict"), Tree("tensor"), (), steps, (), 0, 0, 0, threads
     )
-    code = build_code(source, isa, Target.here(isa))
+    code = build_code(source, isa, Platform.here(isa))
     return Executable(Artifact(manifest, (code,), Weights().joined()), threads)

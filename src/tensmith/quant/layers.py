@@ -10,14 +10,14 @@ from tensmith.core.dtypes import FLOAT32, Array
 from tensmith.core.symbolic import typical
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
-from tensmith.passes.coded import known
 from tensmith.passes.fold_scales import channel_axis, is_channel_step
+from tensmith.passes.quantised_values import known
 
 _SMALLEST_TABLE = 1 << 12  # elements; a smaller one is not worth any error
 
 
 @dataclass(frozen=True)
-class Site:
+class Activation:
     """An activation, with the axis that its channels lie along: 1, -1, or none that is known."""
 
     node: Node
@@ -30,7 +30,7 @@ class Layer:
 
     node: Node
     weights: Array  # `[outputs, inputs, *window]`, or the table
-    source: Site | None = None  # what a product reads, before any padding
+    source: Activation | None = None  # what a product reads, before any padding
     bias: Node | None = None  # the addition of one that follows it
     # Its input is made of tokens, whose sizes differ too much for one scale, so each gets its own.
     by_token: bool = False
@@ -60,16 +60,16 @@ class Layers:
                 tokens.add(node)
             if layer := self._layer_at(node, node in tokens):
                 self.all.append(layer)
-        self.readers: defaultdict[Site, list[Layer]] = defaultdict(list)
+        self.readers: defaultdict[Activation, list[Layer]] = defaultdict(list)
         for layer in self.all:
             if layer.source:
                 self.readers[layer.source].append(layer)
         fixed = [layer for layer in self.all if layer.source and not layer.by_token]
         read = {site.node: site for site in self.readers}
-        self.watched = {x: read.get(x, Site(x, self._axes[x])) for x in watched}
+        self.watched = {x: read.get(x, Activation(x, self._axes[x])) for x in watched}
         sites = {*self.readers, *self.stored_between(fixed).values(), *self.watched.values()}
         # A name for each site that is the same in a graph for other shapes.
-        self.names: dict[Site, Hashable] = {}
+        self.names: dict[Activation, Hashable] = {}
         position, counts = {node: n for n, node in enumerate(graph.nodes)}, Counter[Hashable]()
         for site in sorted(sites, key=lambda site: (position[site.node], site.axis or 0)):
             first = self.readers[site][0].node if self.readers.get(site) else site.node
@@ -77,7 +77,7 @@ class Layers:
             counts[place] += 1
             self.names[site] = place, counts[place]
 
-    def stored_between(self, layers: Collection[Layer]) -> dict[Node, Site]:
+    def stored_between(self, layers: Collection[Layer]) -> dict[Node, Activation]:
         """The tensors that go to memory on the way from one of these products to another."""
         products, outputs = {layer.node for layer in layers}, set(self.graph.outputs)
         after, stored = set(products), set[Node]()
@@ -104,7 +104,7 @@ class Layers:
                 before.add(node)
         sources = {layer.source.node: layer.source for layer in layers if layer.source}
         return {
-            node: sources.get(node, Site(node, self._axes[node]))
+            node: sources.get(node, Activation(node, self._axes[node]))
             for node in (stored & after & before) - outputs
             if node.dtype == FLOAT32 and node.rank and not isinstance(node.op, ops.Pad)
         }
@@ -133,7 +133,9 @@ class Layers:
         )
         by_token = is_tokens and not is_conv
         source = (
-            Site(unpadded(x, 0), 1) if is_conv else Site(_unflattened(x) if by_token else x, -1)
+            Activation(unpadded(x, 0), 1)
+            if is_conv
+            else Activation(_unflattened(x) if by_token else x, -1)
         )
         array = weights.op.array if is_conv else weights.op.array.T
         return Layer(node, array, source, users[0] if is_biased else None, by_token)

@@ -18,14 +18,14 @@ from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node, Op
 from tensmith.graph.rewrite import rewrite
-from tensmith.passes.coded import Coded, Scale, known
 from tensmith.passes.pack_weights import is_depthwise
+from tensmith.passes.quantised_values import Coded, Scale, known
 from tensmith.quant import scales
-from tensmith.quant.ends import viewed
-from tensmith.quant.layers import Layer, Layers, Site, unpadded
+from tensmith.quant.io import viewed
+from tensmith.quant.layers import Activation, Layer, Layers, unpadded
 from tensmith.quant.recipe import Recipe
 from tensmith.quant.scales import LEVELS, Grid
-from tensmith.quant.statistics import Profile
+from tensmith.quant.statistics import Statistics
 
 _CODES = ops.Quantize(UINT8, 0, LEVELS)
 # A few channels often reach far beyond the rest, and would leave those only a few codes. These
@@ -74,8 +74,8 @@ class _Quantiser:
         between = layers.stored_between(self.fixed)
         self.stored = {node: site for node, site in between.items() if self._profile(site)}
         self.new: dict[Node, Node] = {}
-        self.codes: dict[tuple[Site, str], Coded] = {}  # on a "grid" or by "token"
-        self.halves: dict[Site, Node] = {}
+        self.codes: dict[tuple[Activation, str], Coded] = {}  # on a "grid" or by "token"
+        self.halves: dict[Activation, Node] = {}
         self.biases: dict[Node, Array] = {}  # new ones, by the addition
         self.coarse: set[Node] = set()  # what comes from layers that round their activations
         self.grid, self.smoothing = functools.cache(self._grid), functools.cache(self._smoothing)
@@ -109,7 +109,7 @@ class _Quantiser:
             and (queries.shape[-2] != 1 or keys.shape[-2] == 1)
         )
 
-    def _profile(self, site: Site | None) -> Profile | None:
+    def _profile(self, site: Activation | None) -> Statistics | None:
         return self.recipe.profiles.get(self.layers.names.get(site)) if site else None
 
     def _lower(self, g: GraphBuilder, layer: Layer, precision: str, x: Node, other: Node) -> Node:
@@ -179,12 +179,12 @@ class _Quantiser:
         scale, zero = (g.reshape(y, (*x.shape[:-1], 1)) for y in (source.scale, source.zero))
         return Coded(g.reshape(inner, x.shape), scale, zero).build(g)
 
-    def _rounded(self, g: GraphBuilder, site: Site) -> Node:
+    def _rounded(self, g: GraphBuilder, site: Activation) -> Node:
         if site not in self.halves:
             self.halves[site] = g.apply("to_bf16", self.new[site.node])
         return self.halves[site]
 
-    def _grid(self, site: Site) -> Grid:
+    def _grid(self, site: Activation) -> Grid:
         node, profile = site.node, self._profile(site)
         assert profile is not None
         if scale := self.inputs.get(viewed(node)):
@@ -200,7 +200,7 @@ class _Quantiser:
         is_free = all(is_depthwise(x.op, x.operands[1]) for x in readers)
         return scales.choose_grid(profile, 1 if is_free else _FIXED_SHARE, ceiling)
 
-    def _on_grid(self, g: GraphBuilder, site: Site) -> Coded:
+    def _on_grid(self, g: GraphBuilder, site: Activation) -> Coded:
         """With a scale of 1."""
         if (site, "grid") not in self.codes:
             grid = self.grid(site)
@@ -210,7 +210,7 @@ class _Quantiser:
             self.codes[site, "grid"] = Coded(codes, g.literal(1, FLOAT32), zero)
         return self.codes[site, "grid"]
 
-    def _smoothing(self, site: Site) -> Array | None:
+    def _smoothing(self, site: Activation) -> Array | None:
         """What each channel of a token is divided by. One with large weights gets finer steps."""
         if (profile := self._profile(site)) is None:
             return None
@@ -220,7 +220,7 @@ class _Quantiser:
         ratios = scales.imbalance(peaks) / scales.imbalance(sizes)
         return np.asarray(ratios**_TOKEN_SHARE, FLOAT32)
 
-    def _by_token(self, g: GraphBuilder, site: Site) -> Coded:
+    def _by_token(self, g: GraphBuilder, site: Activation) -> Coded:
         if (site, "token") not in self.codes:
             x = g.term(self.new[site.node])
             profile, factors = self._profile(site), self.smoothing(site)
@@ -261,7 +261,7 @@ def _quantising(g: GraphBuilder, is_part_of_producer: bool) -> Iterator[None]:
     g.origins, g.after = origins, after
 
 
-def _along(values: Array, site: Site) -> Array:
+def _along(values: Array, site: Activation) -> Array:
     """One for each channel, shaped to broadcast."""
     return values.reshape(-1, *(1,) * (site.node.rank - 2) * (site.axis == 1))
 

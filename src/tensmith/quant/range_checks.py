@@ -19,7 +19,7 @@ from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node
 from tensmith.graph.rewrite import rewrite
-from tensmith.passes.coded import known
+from tensmith.passes.quantised_values import known
 
 _WAY_OUT = "or compile with range_check=False (--no-range-check)"
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from tensmith.quant.statistics import Profile
+from tensmith.quant.statistics import Statistics
 
 PRECISIONS = ("fp32", "bf16", "fp8", "int8")
 
@@ -14,7 +14,7 @@ class Recipe:
     precision: str = "fp32"
     keep_float: Sequence[str] = ()
     exceptions: Mapping[str, str] = field(default_factory=dict)  # a precision by module
-    profiles: Mapping[Hashable, Profile] = field(default_factory=dict, repr=False)  # by site
+    profiles: Mapping[Hashable, Statistics] = field(default_factory=dict, repr=False)  # by site
     int8_ends: bool = False  # whether float inputs and outputs are rounded to int8
 
     @property

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensmith.core.dtypes import FLOAT8_E4M3FN, FLOAT32, FLOAT64, INT8, Array
 from tensmith.quant.rounding import round_together
-from tensmith.quant.statistics import Profile
+from tensmith.quant.statistics import Statistics
 
 LEVELS = 255
 SMALLEST_SCALE = 1e-30
@@ -38,7 +38,7 @@ def imbalance(sizes: Array) -> Array:
     return np.asarray(np.maximum(sizes.astype(FLOAT64) / usual, 1))
 
 
-def choose_grid(profile: Profile, share: float, ceiling: float) -> Grid:
+def choose_grid(profile: Statistics, share: float, ceiling: float) -> Grid:
     """The range with the least squared error, of rounding inside it and of clipping outside.
 
     The channels' steps follow their imbalance to the power of `share`. No value is over `ceiling`.
@@ -58,7 +58,7 @@ def choose_grid(profile: Profile, share: float, ceiling: float) -> Grid:
     return Grid(np.maximum(steps, SMALLEST_SCALE).astype(FLOAT32), round(below / step))
 
 
-def cover(profile: Profile) -> Grid:
+def cover(profile: Statistics) -> Grid:
     """One step for all channels, and a range that clips nothing that calibration has seen."""
     room = 1 + min(_DOUBT / math.sqrt(profile.count), _MOST_ROOM)
     below, above = (max(0.0, float(end.max())) * room for end in (-profile.low, profile.high))

@@ -12,12 +12,12 @@ _BUCKETS = 32
 _KEPT_ELEMENTS = 1 << 13  # in each bucket
 _FEWEST_KEPT_ROWS = 8
 # A bucket whose peak is this many times the others' has met a freak sample, and is left out.
-FREAK = 8
+OUTLIER = 8
 _RARE = 8  # What is in more than one bucket of this many is no freak, but a kind of data.
 
 
 @dataclass
-class Profile:
+class Statistics:
     """A value for each channel; and rows of such values, drawn at random from the data."""
 
     low: Array
@@ -36,12 +36,12 @@ class Profile:
         return float(max(self.high.max(), -self.low.min()))
 
 
-class Observer:
+class RangeObserver:
     """Deals samples out to buckets, so that the buckets can outvote one that holds an outlier."""
 
     def __init__(self, axis: int | None) -> None:
         self._axis, self._random = axis, np.random.default_rng(0)
-        self._buckets: dict[int, Profile] = {}
+        self._buckets: dict[int, Statistics] = {}
 
     def add(self, sample: int, values: Array) -> bool:
         """Tells whether the values are finite. If not, they are left out."""
@@ -60,7 +60,7 @@ class Observer:
             else np.arange(count) % places
         )
         rows = moved[np.unravel_index(picks, moved.shape[:-1])]
-        new = Profile(
+        new = Statistics(
             moved.min(axes), moved.max(axes), moved.mean(axes).astype(FLOAT64), rows, places
         )
         if not (np.isfinite(new.low).all() and np.isfinite(new.high).all()):
@@ -76,15 +76,15 @@ class Observer:
     def freaks(self) -> set[int]:
         peaks = sorted((bucket.peak for bucket in self._buckets.values()), reverse=True)
         usual = peaks[len(peaks) // _RARE] if peaks else 0
-        return {n for n, bucket in self._buckets.items() if bucket.peak > FREAK * usual > 0}
+        return {n for n, bucket in self._buckets.items() if bucket.peak > OUTLIER * usual > 0}
 
-    def profile(self, suspects: set[int]) -> Profile | None:
+    def profile(self, suspects: set[int]) -> Statistics | None:
         """A sample that is a freak in one tensor spoils the others too, though it may not show."""
         if not self._buckets:
             return None
         left_out = suspects if 4 * len(suspects) <= len(self._buckets) else self.freaks()
         kept = [bucket for number, bucket in self._buckets.items() if number not in left_out]
-        return Profile(
+        return Statistics(
             np.min([bucket.low for bucket in kept], 0),
             np.max([bucket.high for bucket in kept], 0),
             np.average([bucket.mean for bucket in kept], 0, [bucket.count for bucket in kept]),

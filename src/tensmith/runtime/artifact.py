@@ -15,7 +15,7 @@ from tensmith.runtime.files import mapped, replacing
 from tensmith.runtime.manifest import Manifest, Plan
 from tensmith.runtime.mapping import WatchedFile
 from tensmith.runtime.memory import ALIGNMENT, address_of
-from tensmith.runtime.observing import Site
+from tensmith.runtime.observing import AccessSite
 from tensmith.runtime.signature import fixed_bytes
 from tensmith.runtime.validation import check_manifest, check_plan
 
@@ -50,7 +50,7 @@ class Counting:
     """A twin of the code that counts the bytes at each site, while it is profiled."""
 
     code: Code
-    sites: tuple[Site, ...]
+    sites: tuple[AccessSite, ...]
 
 
 @dataclass(frozen=True, eq=False)

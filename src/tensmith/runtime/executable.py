@@ -46,7 +46,7 @@ class _Layout:
 class _Workspace:
     """The memory of one call at a time. It grows to the largest layout that it has served."""
 
-    def __init__(self, context: native.Tracer, tensors: int) -> None:
+    def __init__(self, context: native.TracedContext, tensors: int) -> None:
         self.context = context
         self.address = ctypes.addressof(context)
         pointers = np.zeros(tensors, np.uintp)
@@ -288,7 +288,7 @@ class Executable:
         return layout
 
     def _new_workspace(self) -> _Workspace:
-        context = native.Tracer(
+        context = native.TracedContext(
             version=native.ABI_VERSION,
             threads=self.threads,
             weights=address_of(self._weights),

@@ -36,7 +36,7 @@ class Context(ctypes.Structure):
     )
 
 
-class Tracer(ctypes.Structure):
+class TracedContext(ctypes.Structure):
     """`tracer` in tracer.c."""
 
     _fields_ = (
@@ -49,7 +49,7 @@ class Tracer(ctypes.Structure):
     )
 
 
-class Pool(NamedTuple):
+class ThreadPool(NamedTuple):
     """The addresses of the thread pool's functions."""
 
     parallel_for: int
@@ -70,15 +70,17 @@ class ModelLibrary:
         self.costs = _optional(library, "tensmith_costs", None)
 
 
-_pools: dict[int, Pool] = {}  # by ABI version
+_pools: dict[int, ThreadPool] = {}  # by ABI version
 
 
-def shared_pool(code: bytes) -> Pool:
+def shared_pool(code: bytes) -> ThreadPool:
     """The process's pool, which is `code` if there is none yet. It is never unloaded."""
     if ABI_VERSION not in _pools:
         # Without a lock, which a fork could leave held. The loser of a race is never called.
         library = open_library(code)
-        pool = Pool(_symbol(library, "tensmith_parallel_for"), _symbol(library, "tensmith_clock"))
+        pool = ThreadPool(
+            _symbol(library, "tensmith_parallel_for"), _symbol(library, "tensmith_clock")
+        )
         _pools.setdefault(ABI_VERSION, pool)
     return _pools[ABI_VERSION]
 

@@ -20,7 +20,7 @@ class Cost(NamedTuple):
     bits: int  # of the numbers that most of its arithmetic is on
 
 
-class Site(NamedTuple):
+class AccessSite(NamedTuple):
     """The accesses of one step that have one place in the user's source, space and direction."""
 
     step: int
@@ -42,7 +42,7 @@ class Workload:
     threads: int
     weight_bytes: int
     gpu: str = ""  # the name of the one that it runs on, if any
-    sites: Sequence[Site] = ()  # at which it counts bytes
+    sites: Sequence[AccessSite] = ()  # at which it counts bytes
 
 
 class Timing(NamedTuple):

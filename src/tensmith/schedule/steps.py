@@ -20,7 +20,7 @@ from tensmith.schedule.layout import Layout, choose_layouts, row_major_nodes, sp
 from tensmith.schedule.row_groups import group_rows
 
 
-class Cost(NamedTuple):
+class CostFormula(NamedTuple):
     """Of a step, as formulas of the dynamic sizes, in the order of `tensmith_costs`."""
 
     flops: Size

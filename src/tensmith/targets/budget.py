@@ -10,21 +10,21 @@ ADDRESSABLE = (1 << 31) - 1
 _MOST_NAMED = 8
 
 
-class Memory(NamedTuple):
+class Budget(NamedTuple):
     ram: int = ADDRESSABLE
     flash: int = ADDRESSABLE
 
-    def limited(self, ram: int | None, flash: int | None) -> "Memory":
-        return Memory(ram or self.ram, flash or self.flash)
+    def limited(self, ram: int | None, flash: int | None) -> "Budget":
+        return Budget(ram or self.ram, flash or self.flash)
 
-    def holds(self, needed: "Memory") -> bool:
+    def holds(self, needed: "Budget") -> bool:
         return needed.ram <= self.ram and needed.flash <= self.flash
 
 
 def check_fit(
     part: str,
-    has: Memory,
-    needed: Memory,
+    has: Budget,
+    needed: Budget,
     weights: int,
     peak: Iterable[tuple[int, str]],
     is_partial: bool = False,

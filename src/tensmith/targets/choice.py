@@ -1,7 +1,7 @@
 """From the options `target` and `delegate` to what is built for."""
 
 from tensmith.errors import TensmithError
-from tensmith.targets.cpu.target import ARCHITECTURES, MICROCONTROLLERS, Target, target_named
+from tensmith.targets.cpu.platform import ARCHITECTURES, MICROCONTROLLERS, Platform, platform_named
 from tensmith.targets.npu.devices import NPUS, Npu
 
 CPUS = ("native", *ARCHITECTURES, *MICROCONTROLLERS)
@@ -12,7 +12,7 @@ GPU_HAS_NO_FILE = (
 )
 
 
-def choose_target(name: object, delegate: bool) -> tuple[Target, Npu | None]:
+def choose_target(name: object, delegate: bool) -> tuple[Platform, Npu | None]:
     """A model for an NPU runs on this machine too."""
     if not isinstance(name, str) or name not in (*CPUS, GPU, *NPUS):
         names = ", ".join(dict.fromkeys((*CPUS, GPU, *NPUS)))
@@ -20,13 +20,13 @@ def choose_target(name: object, delegate: bool) -> tuple[Target, Npu | None]:
     if delegate and name not in NPUS:
         raise TensmithError(f"delegating needs a target with an NPU, not {name}: {', '.join(NPUS)}")
     if name == GPU:
-        return target_named("native"), None
+        return platform_named("native"), None
     if not delegate and name not in CPUS:
         raise TensmithError(
             f"{name} is an NPU: add --delegate (in Python, delegate=True), or build for the CPU "
             "beside it, such as cortex-m55"
         )
-    return (target_named("native"), NPUS[name]) if delegate else (target_named(name), None)
+    return (platform_named("native"), NPUS[name]) if delegate else (platform_named(name), None)
 
 
 def check_for_gpu(precision: str, has_int8_ends: bool) -> None:

@@ -10,7 +10,7 @@ from tensmith.cli.arrays import read_arrays
 from tensmith.cli.calibration.selection import FIELD, listed, matching, names_answers
 from tensmith.cli.calibration.slots import Slots
 from tensmith.errors import TensmithError
-from tensmith.interface.batches import Named
+from tensmith.frontends.torch.calling.batches import Named
 
 SUFFIXES = (".npy", ".npz")
 

@@ -20,7 +20,7 @@ from tensmith.cli.precision import RANDOM, Narrowing
 from tensmith.core.lfs import refuse_lfs_pointer
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
-from tensmith.interface.batches import Named
+from tensmith.frontends.torch.calling.batches import Named
 
 _RANDOM_BATCHES = 16
 

@@ -12,10 +12,10 @@ from tensmith.cli.calibration.selection import Selection
 from tensmith.cli.calibration.slots import Slots, spread_out
 from tensmith.cli.precision import Narrowing
 from tensmith.cli.shapes import spell_shape
+from tensmith.core.extras import require
 from tensmith.core.lfs import refuse_lfs_pointer
 from tensmith.errors import TensmithError
-from tensmith.extras import require
-from tensmith.interface.batches import Named
+from tensmith.frontends.torch.calling.batches import Named
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),

@@ -8,8 +8,8 @@ import numpy as np
 from tensmith.cli.models.subject import Subject
 from tensmith.cli.shapes import spell_shape
 from tensmith.errors import TensmithError
-from tensmith.frontend.calls import bind, signature_of
-from tensmith.interface.batches import Named
+from tensmith.frontends.torch.calling.batches import Named
+from tensmith.frontends.torch.calls import bind, signature_of
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from tensmith.cli.calibration.fields import some_items
 from tensmith.cli.calibration.slots import Slots
 from tensmith.cli.models.subject import Subject
 from tensmith.errors import TensmithError
-from tensmith.interface.batches import Named
+from tensmith.frontends.torch.calling.batches import Named
 
 _MOST_TOKENS = 512  # of a dynamic length; more would only take longer
 

@@ -30,7 +30,7 @@ def _for_cpu(arguments: argparse.Namespace, source: ModelSource) -> None:
     subject, compiled = _build(arguments, source, allows_optional=not headers)
     footprint = None
 
-    from tensmith.frontend.calls import bind
+    from tensmith.frontends.torch.calls import bind
 
     is_slow = headers or arguments.target != "native"
     with progress(f"Writing {output}") if is_slow else nullcontext():

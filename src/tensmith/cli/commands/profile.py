@@ -18,16 +18,16 @@ from tensmith.cli.inputs import made_up_inputs, read_inputs
 from tensmith.cli.scripts import check_script, run_script
 from tensmith.cli.terminal import note, say
 from tensmith.cli.timing import burst
+from tensmith.core.extras import require
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
-from tensmith.extras import require
-from tensmith.instruments import ByteCount, Listing, instruments
 from tensmith.profiler import scope
 from tensmith.profiler.attaching import AfterImport
 from tensmith.profiler.recorder import RECORDER
 from tensmith.profiler.recording import Recording
 from tensmith.runtime.artifact import read_artifact
 from tensmith.runtime.instance import Instance
+from tensmith.runtime.instruments import ByteCount, Listing, instruments
 
 _CALLS = 50
 

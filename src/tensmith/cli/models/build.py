@@ -26,13 +26,13 @@ from tensmith.cli.sources import ModelSource
 from tensmith.cli.terminal import progress, say
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
-from tensmith.frontend.calls import bind, signature_of
-from tensmith.frontend.dtypes import to_array
-from tensmith.frontend.internals import tree_leaves, tree_map_only
-from tensmith.interface.accuracy import LARGE_ERROR, Tally
-from tensmith.interface.comparison import disagreement, is_degenerate, relative_error
-from tensmith.interface.compiled import CompiledModel
-from tensmith.interface.effects import undone
+from tensmith.frontends.torch.calling.accuracy import LARGE_ERROR, Tally
+from tensmith.frontends.torch.calling.comparison import disagreement, is_degenerate, relative_error
+from tensmith.frontends.torch.calling.compiled import CompiledModel
+from tensmith.frontends.torch.calling.effects import undone
+from tensmith.frontends.torch.calls import bind, signature_of
+from tensmith.frontends.torch.dtypes import to_array
+from tensmith.frontends.torch.internals import tree_leaves, tree_map_only
 from tensmith.quant.range_checks import is_out_of_range
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tensmith.cli.models.blame import blaming
 from tensmith.cli.models.repository import Repository, refusal
 from tensmith.errors import TensmithError
-from tensmith.frontend.internals import tree_leaves
+from tensmith.frontends.torch.internals import tree_leaves
 
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*.model")

@@ -56,7 +56,7 @@ class Launch(Control):
     def run(self, resolve: Resolve, run: Run, *operands: Array) -> list[Array]:
         arrays = [np.array(x, order="C") for x in operands]
         numbers = list(map(resolve, self.numbers))
-        memories = [Memory(array.reshape(-1)) for array in arrays]
+        memories = [KernelMemory(array.reshape(-1)) for array in arrays]
         interpret_tiles(self.program, list(map(resolve, self.grid)), memories, numbers)
         return [arrays[number] for number in self.program.written]
 
@@ -65,7 +65,7 @@ def decoded(number: int, dtype: DType) -> Array:
     return np.array(number, INT32).view(FLOAT32) if dtype == FLOAT32 else np.array(number, dtype)
 
 
-class Memory(NamedTuple):
+class KernelMemory(NamedTuple):
     cells: Array  # from an array's first element to its last
     is_own: Array | None = None  # for each cell, if a view leaves some out
 
@@ -73,7 +73,7 @@ class Memory(NamedTuple):
 def interpret_tiles(
     program: tiles.TileProgram,
     grid: Sequence[int],
-    memories: Sequence[Memory],
+    memories: Sequence[KernelMemory],
     numbers: Sequence[int],
 ) -> None:
     with np.errstate(all="ignore"):
@@ -87,7 +87,7 @@ def interpret_tiles(
 
 class _Instance:
     def __init__(
-        self, program: tiles.TileProgram, memories: Sequence[Memory], place: tuple[int, ...]
+        self, program: tiles.TileProgram, memories: Sequence[KernelMemory], place: tuple[int, ...]
     ) -> None:
         self.program, self.memories, self.place = program, memories, place
         self.values: dict[Node, Array] = {}
@@ -108,12 +108,12 @@ class _Instance:
                     )
                 case tiles.Exit(flag) if values[flag]:
                     return False
-                case tiles.Branch(flag, merged, then, otherwise):
+                case tiles.TileBranch(flag, merged, then, otherwise):
                     self.run(then if values[flag] else otherwise)
                     values |= {
                         x.variable: values[x.first if values[flag] else x.second] for x in merged
                     }
-                case tiles.Loop(turn, limit, carried, body):
+                case tiles.TileLoop(turn, limit, carried, body):
                     values |= {x.variable: values[x.first] for x in carried}
                     for number in range(int(values[limit])) if limit else itertools.count():
                         values[turn] = np.array(number, INT64)
@@ -134,7 +134,7 @@ class _Instance:
             raise TensmithError(
                 f"{self.program.stray(node)}: at offset {offset} {extent}, in program {self.place}"
             )
-        if isinstance(node.op, tiles.Store):
+        if isinstance(node.op, tiles.TileStore):
             cells[chosen] = values[mask]
             return values
         result = np.array(values)

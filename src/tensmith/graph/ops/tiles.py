@@ -36,7 +36,7 @@ class Given(Source):
 
 
 @dataclass(frozen=True)
-class Range(Source):
+class TileRange(Source):
     start: int
     length: int
 
@@ -66,16 +66,16 @@ class Access(Op):
         raise CompilerBug("an access needs the arrays of a launch")
 
 
-class Load(Access):
+class TileLoad(Access):
     """The elements where the mask is true, and the values elsewhere."""
 
 
-class Store(Access):
+class TileStore(Access):
     """Writes the values where the mask is true."""
 
 
 @dataclass(frozen=True, eq=False)
-class Choice:
+class TileChoice:
     """A variable takes the one value or the other, by the way that the program has come."""
 
     variable: Node
@@ -84,10 +84,10 @@ class Choice:
 
 
 @dataclass(frozen=True, eq=False)
-class Loop:
+class TileLoop:
     turn: Node  # an int64, from 0
     limit: Node | None  # which is not negative. Without one, an `Exit` ends the loop.
-    carried: tuple[Choice, ...]
+    carried: tuple[TileChoice, ...]
     body: Block
 
 
@@ -99,23 +99,23 @@ class Exit:
 
 
 @dataclass(frozen=True, eq=False)
-class Branch:
+class TileBranch:
     flag: Node
-    merged: tuple[Choice, ...]
+    merged: tuple[TileChoice, ...]
     then: Block
     otherwise: Block
 
 
-Statement: TypeAlias = Node | Loop | Exit | Branch
+Statement: TypeAlias = Node | TileLoop | Exit | TileBranch
 Block: TypeAlias = tuple[Statement, ...]
 
 
 def walk(block: Block) -> Iterator[Statement]:
     for statement in block:
         yield statement
-        if isinstance(statement, Loop):
+        if isinstance(statement, TileLoop):
             yield from walk(statement.body)
-        elif isinstance(statement, Branch):
+        elif isinstance(statement, TileBranch):
             yield from walk(statement.then + statement.otherwise)
 
 
@@ -151,7 +151,7 @@ class TileProgram:
     def written(self) -> tuple[int, ...]:
         """The numbers of the arrays that it stores into."""
         nodes = (x for x in walk(self.body) if isinstance(x, Node))
-        return tuple(sorted({node.op.array for node in nodes if isinstance(node.op, Store)}))
+        return tuple(sorted({node.op.array for node in nodes if isinstance(node.op, TileStore)}))
 
     @property
     def asserts(self) -> bool:
@@ -160,6 +160,6 @@ class TileProgram:
     def stray(self, access: Node) -> str:
         """The message for an access that leaves its array."""
         assert isinstance(access.op, Access)
-        verb = "writes" if isinstance(access.op, Store) else "reads"
+        verb = "writes" if isinstance(access.op, TileStore) else "reads"
         array = self.arrays[access.op.array].name
         return f"{access.origins[0].exact_position}: {self.name} {verb} outside {array}"

@@ -85,7 +85,7 @@ class Formulas:
         match node.op:
             case _ if not self._varies(index):
                 return self._scalar(node, index)
-            case tiles.Range(start):
+            case tiles.TileRange(start):
                 return start + index[0]
             case tiles.Given() if node in self._shifted:
                 first, shift = self._shifted[node]

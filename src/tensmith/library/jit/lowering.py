@@ -17,10 +17,10 @@ from tensmith.kernel import ir
 from tensmith.kernel.builder import KernelBuilder, Span
 from tensmith.library import gemm, maths
 from tensmith.library.arithmetic import Arithmetic
-from tensmith.library.jit.foresight import foresee
+from tensmith.library.fused_stage import Placement
+from tensmith.library.jit.prefetch import foresee
 from tensmith.library.jit.staging import plan_staging
 from tensmith.library.jit.sweeps import UNROLL, Row, Sweeper, long_axis
-from tensmith.library.site import Placement
 
 _TASK_SIZE = 1 << 16  # elements of tiles
 _MOST_TURNS = 1 << 62
@@ -55,7 +55,7 @@ def lower_tiles(
 
 def lower_alone(
     program: tiles.TileProgram, machine: Machine, changing: Collection[int]
-) -> ir.Program:
+) -> ir.Procedure:
     """For any launch. Its sizes are the grid, the length of each array, and the numbers."""
     grid = [Dimension("grid", 1, (1 << 31) - 1, 1) for _ in program.grid]
     lengths = [Dimension("length", 0, 1 << 48, 1) for _ in program.arrays]
@@ -63,7 +63,7 @@ def lower_alone(
     arrays = tuple(ir.Buffer(x.dtype, n.expr) for x, n in zip(program.arrays, lengths, strict=True))
     extents, values = ([x.expr for x in sizes] for sizes in (grid, numbers))
     kernel = lower_tiles(program, machine, arrays, extents, values, changing)
-    return ir.Program(((kernel,),), arrays, (), {}, (*grid, *lengths, *numbers), ())
+    return ir.Procedure(((kernel,),), arrays, (), {}, (*grid, *lengths, *numbers), ())
 
 
 def _number(k: KernelBuilder, node: Node, value: Size) -> ir.Register:
@@ -77,7 +77,7 @@ def _number(k: KernelBuilder, node: Node, value: Size) -> ir.Register:
 def _share(program: tiles.TileProgram) -> int:
     """How many places make a task. A loop may make one as long as it likes."""
     statements = list(tiles.walk(program.body))
-    if any(isinstance(x, tiles.Loop) for x in statements):
+    if any(isinstance(x, tiles.TileLoop) for x in statements):
         return 1
     work = sum(typical(x.type.size + x.flops) for x in statements if isinstance(x, Node))
     return max(1, _TASK_SIZE // max(1, work))
@@ -104,9 +104,9 @@ class _Lowering(Sweeper):
                     self._emit_node(statement, riders.get(statement))
                 case tiles.Exit(flag):
                     self.k.leave(self.read(flag, ()))
-                case tiles.Branch():
+                case tiles.TileBranch():
                     self._emit_branch(statement)
-                case tiles.Loop():
+                case tiles.TileLoop():
                     self._emit_loop(statement)
 
     def _may_ride(self, node: Node) -> bool:
@@ -115,7 +115,7 @@ class _Lowering(Sweeper):
         return is_free and isinstance(node.op, ops.Reduce) and _is_along_rows(node)
 
     def _emit_node(self, node: Node, rider: Node | None) -> None:
-        if isinstance(node.op, tiles.Store | ops.Checked):
+        if isinstance(node.op, tiles.TileStore | ops.Checked):
             for index in self.sweep(node):
                 self.compute(node, index)
         elif not node.rank:
@@ -172,7 +172,7 @@ class _Lowering(Sweeper):
             assert isinstance(register, ir.Variable)
             k.assign(register, copy)
 
-    def _emit_branch(self, branch: tiles.Branch) -> None:
+    def _emit_branch(self, branch: tiles.TileBranch) -> None:
         k = self.k
         for choice in branch.merged:
             self._declare(choice.variable)
@@ -184,7 +184,7 @@ class _Lowering(Sweeper):
             self.emit(branch.otherwise)
             self._assign([(choice.variable, choice.second) for choice in branch.merged])
 
-    def _emit_loop(self, loop: tiles.Loop) -> None:
+    def _emit_loop(self, loop: tiles.TileLoop) -> None:
         k, shifts, whole = self.k, {}, []
         for choice in loop.carried:
             if choice in self.plan.shifts:

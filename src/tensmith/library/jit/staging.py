@@ -27,7 +27,7 @@ class Staging:
     in_place: dict[Node, Node] = field(default_factory=dict)  # a tile, and whose scratch it takes
     # The variables to which each turn only adds scalars, such as pointers, with those scalars.
     # One that is a variable itself stands for all that an inner loop has added to it.
-    shifts: dict[tiles.Choice, list[Node]] = field(default_factory=dict)
+    shifts: dict[tiles.TileChoice, list[Node]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class _Reading:
 def plan_staging(program: tiles.TileProgram, changing: Collection[int]) -> Staging:
     planner = _Planner(changing)
     for statement in reversed(list(tiles.walk(program.body))):  # inner loops first
-        for choice in statement.carried if isinstance(statement, tiles.Loop) else ():
+        for choice in statement.carried if isinstance(statement, tiles.TileLoop) else ():
             planner.find_shift(choice)
     planner.visit(program.body)
     return planner.plan
@@ -56,7 +56,7 @@ class _Planner:
         self.times: dict[Node, int] = {}  # of each sweep
         self.shifted: dict[Node, Node] = {}  # each such variable's first value
 
-    def find_shift(self, choice: tiles.Choice) -> None:
+    def find_shift(self, choice: tiles.TileChoice) -> None:
         node, steps = choice.second, []
         while node is not choice.variable:
             if node in self.shifted:
@@ -79,13 +79,13 @@ class _Planner:
                     self._visit_node(statement, block)
                 case tiles.Exit(flag):
                     self._read(flag, block)
-                case tiles.Branch(flag, merged, then, otherwise):
+                case tiles.TileBranch(flag, merged, then, otherwise):
                     for arm, is_first in ((otherwise, False), (then, True)):
                         for choice in merged:
                             self._read(choice.first if is_first else choice.second, arm)
                         self.visit(arm)
                     self._read(flag, block)
-                case tiles.Loop():
+                case tiles.TileLoop():
                     self._visit_loop(statement, block)
 
     def _read(self, node: Node, block: tiles.Block) -> None:
@@ -95,7 +95,7 @@ class _Planner:
         self.time += 1
         return self.time
 
-    def _visit_loop(self, loop: tiles.Loop, block: tiles.Block) -> None:
+    def _visit_loop(self, loop: tiles.TileLoop, block: tiles.Block) -> None:
         plan, start = self.plan, self.time
         whole = [choice for choice in loop.carried if choice not in plan.shifts]
         for choice in loop.carried:
@@ -124,7 +124,7 @@ class _Planner:
 
     def _visit_node(self, node: Node, block: tiles.Block) -> None:
         plan, op, readings = self.plan, node.op, self.readings[node]
-        is_effect = isinstance(op, tiles.Store | ops.Checked)
+        is_effect = isinstance(op, tiles.TileStore | ops.Checked)
         if isinstance(op, ops.Source) or not (readings or is_effect):
             return
         plan.needed.add(node)
@@ -158,7 +158,7 @@ class _Planner:
         if node in self.plan.staged or self.depths[node] >= _DEPTH_LIMIT:
             return False
         is_single = not others and not reading.repeated and reading.block == id(block)
-        if isinstance(op, tiles.Load):
+        if isinstance(op, tiles.TileLoad):
             return is_single and op.array not in self.changing
         if isinstance(op, ops.MatMul):
             root = reading.root

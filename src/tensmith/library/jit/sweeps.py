@@ -15,8 +15,8 @@ from tensmith.graph.ops import tiles
 from tensmith.kernel import ir
 from tensmith.kernel.builder import KernelBuilder
 from tensmith.library import maths
+from tensmith.library.fused_stage import Placement
 from tensmith.library.jit.addresses import Formulas, NoFormula, at, columns_in_use, columns_within
-from tensmith.library.site import Placement
 
 Row: TypeAlias = Callable[[Size], Index]  # gives the index of a column
 
@@ -80,7 +80,7 @@ class Sweeper:
             self._plain = {}
             yield from ((row(n * lanes + k.lane()), 0) for n in k.loop(plain, used))
             self._idle = set(offsets)
-            if not (root in offsets and isinstance(root.op, tiles.Store)):
+            if not (root in offsets and isinstance(root.op, tiles.TileStore)):
                 yield from ((row(n * lanes + k.lane()), 0) for n in k.loop(used, vectors))
             self._idle = set()
             return
@@ -105,7 +105,7 @@ class Sweeper:
             with suppress(NoFormula):
                 offset = address.value(access.operands[0], place)
                 mask.add_mask(access.operands[1], place)
-                if stride(offset, column) == 0 and isinstance(access.op, tiles.Store):
+                if stride(offset, column) == 0 and isinstance(access.op, tiles.TileStore):
                     continue  # The last of its values has to stay.
                 offsets[access], size = offset, self.arrays[access.op.array].size
                 slacks += [*address.slacks, offset, size - 1 - offset, *mask.slacks, *mask.limits]
@@ -160,7 +160,7 @@ class Sweeper:
             case ops.Literal(number):
                 assert not isinstance(number, Expr)
                 return k.immediate(number, node.dtype)
-            case tiles.Range(start):
+            case tiles.TileRange(start):
                 return self._count(start + index[0])
             case tiles.Given():
                 first, shift = self.shifted[node]
@@ -198,7 +198,7 @@ class Sweeper:
 
     def _access(self, node: Node, index: Index) -> ir.Register:
         assert isinstance(node.op, tiles.Access)
-        k, buffer, is_load = self.k, self.arrays[node.op.array], isinstance(node.op, tiles.Load)
+        k, buffer, is_load = self.k, self.arrays[node.op.array], isinstance(node.op, tiles.TileLoad)
         if node in self._plain and is_load:
             return k.load(buffer, self._plain[node])
         value, lane = self.read(node.operands[2], index), ir.lane_of(*index)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensmith.core.units import spell_bytes
-from tensmith.targets.budget import Memory, check_fit
+from tensmith.targets.budget import Budget, check_fit
 from tensmith.targets.c.header import memory_bytes
 from tensmith.targets.c.signature import Signature
 from tensmith.targets.c.unit import WEIGHTS_ELSEWHERE, unit
@@ -47,12 +47,12 @@ class Footprint:
         )
 
 
-def fit(model: Generated, signature: Signature, state: Sequence[bytes], has: Memory) -> Footprint:
+def fit(model: Generated, signature: Signature, state: Sequence[bytes], has: Budget) -> Footprint:
     """Refuses a model that is over either limit, if it can before running the compiler."""
     tensors = sum(x.largest_bytes for x in signature.tensors)
     weights, arena = model.weights.size, memory_bytes(model, signature)
     footprint = Footprint(weights, 0, arena, tensors, 0)
-    if has.holds(Memory(footprint.ram, footprint.flash)):
+    if has.holds(Budget(footprint.ram, footprint.flash)):
         text = unit(model, signature, state, WEIGHTS_ELSEWHERE)
         code, stack = _measure(build_object(text, compiler_for(model.target)))
         footprint = Footprint(weights, code, arena, tensors, stack)
@@ -62,7 +62,7 @@ def fit(model: Generated, signature: Signature, state: Sequence[bytes], has: Mem
         for role, group in (roles | {"new value of": signature.updated}).items()
         for x in group
     ]
-    needed, peak = Memory(footprint.ram, footprint.flash), [*peak, *model.variants[0].peak]
+    needed, peak = Budget(footprint.ram, footprint.flash), [*peak, *model.variants[0].peak]
     check_fit(model.target.name, has, needed, weights, peak, is_partial=not footprint.code)
     return footprint
 

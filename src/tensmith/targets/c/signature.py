@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensmith.core.dtypes import BOOL, FLOAT32, FLOAT64, INTEGERS, DType
-from tensmith.passes.coded import Scale
+from tensmith.passes.quantised_values import Scale
 from tensmith.runtime.manifest import SizeRange, TensorSpec
 from tensmith.runtime.signature import dtype_of
 from tensmith.targets.cpu.generated import Generated

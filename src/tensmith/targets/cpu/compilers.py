@@ -10,11 +10,11 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensmith.core.extras import require
 from tensmith.errors import TensmithError
-from tensmith.extras import require
 from tensmith.runtime import host
+from tensmith.targets.cpu.platform import Platform
 from tensmith.targets.cpu.processes import run_together, scratch_folder
-from tensmith.targets.cpu.target import Target
 
 _BASELINES = {"x86_64": "-march=x86-64", "aarch64": "-march=armv8-a"}
 _ZIG_SYSTEMS = {"linux": "linux-gnu.2.17", "freestanding": "freestanding-eabihf"}
@@ -57,7 +57,7 @@ def find_compiler() -> Compiler:
     )
 
 
-def compiler_for(target: Target) -> Compiler:
+def compiler_for(target: Platform) -> Compiler:
     """This machine's own if that can serve, and else zig."""
     if target.name == "native":
         return find_compiler()

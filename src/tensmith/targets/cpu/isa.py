@@ -43,7 +43,7 @@ class Isa:
             base=self,
         )
 
-    def least_for(self, program: ir.Program) -> "Isa":
+    def least_for(self, program: ir.Procedure) -> "Isa":
         """Without extensions that the program makes no use of, so that more CPUs run it."""
         if self.base is None:
             return self

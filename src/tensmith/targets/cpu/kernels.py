@@ -116,13 +116,13 @@ class _Writer:
                 code = self.surroundings.failure_code(message)
                 fail = f"__atomic_store_n(&context->failure, {code}, __ATOMIC_RELAXED);"
                 self._line(f"{each}if ({self._name(fault)}{'[lane]' * fault.vector}) {fail}")
-            case ir.Leave(flag):
+            case ir.Break(flag):
                 failed = "__atomic_load_n(&context->failure, __ATOMIC_RELAXED)"
                 self._line(f"if ({self._value(flag)} || {failed}) break;")
-            case ir.Tally(counter, amount):
+            case ir.Count(counter, amount):
                 add = f"(context->timings + {counter}, {self._value(amount)}, __ATOMIC_RELAXED)"
                 self._line(f"if (context->timings) __atomic_fetch_add{add};")
-            case ir.Loop(symbol, start, stop, body):
+            case ir.For(symbol, start, stop, body):
                 i = self.indices.fresh("j")
                 head = f"for (ix {i} = {spell(start)}; {i} < {spell(stop)}; {i}++)"
                 polls = ["POLL;"] if should_poll(statement) else []

@@ -9,7 +9,7 @@ from tensmith.schedule.memory import fullest
 from tensmith.targets.cpu.storage import Storage, lifetimes_in
 
 
-def at_peak(program: ir.Program, storage: Storage) -> Iterator[tuple[int, str]]:
+def at_peak(program: ir.Procedure, storage: Storage) -> Iterator[tuple[int, str]]:
     """The bytes and a description of each tensor in the arena, and of the largest scratch."""
     lifetimes = lifetimes_in(program)
     for buffer in fullest(lifetimes):

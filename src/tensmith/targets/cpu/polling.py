@@ -11,18 +11,18 @@ _WORTH_A_TEST = 1 << 14
 _BEYOND_ANY_TENSOR = 1 << 48  # turns, which only a loop in a user's kernel may take
 
 
-def should_poll(loop: ir.Loop) -> bool:
+def should_poll(loop: ir.For) -> bool:
     turns, each = _turns(loop), _work(loop.body)
     return turns >= _BEYOND_ANY_TENSOR or (each >= _WORTH_A_TEST and turns * each >= _LONG)
 
 
-def has_long_branch(program: ir.Program) -> bool:
+def has_long_branch(program: ir.Procedure) -> bool:
     """Whether the data may make a call much longer than the one before it."""
-    branches = (x for x in ir.walk_launches(program.launches) if isinstance(x, ir.Either))
+    branches = (x for x in ir.walk_launches(program.launches) if isinstance(x, ir.If))
     return any(_work([branch]) >= 16 * _LONG for branch in branches)
 
 
-def _turns(loop: ir.Loop) -> int:
+def _turns(loop: ir.For) -> int:
     return max(0, bounds(loop.stop - loop.start)[1])
 
 
@@ -30,15 +30,15 @@ def _work(parts: Iterable[ir.Statement | ir.Launch]) -> int:
     total = 0
     for part in parts:
         match part:
-            case ir.Loop(body=body):
+            case ir.For(body=body):
                 total += _turns(part) * _work(body)
             case ir.When(body=body):
                 total += _work(body)
             case ir.Kernel(count=count, body=body):
                 total += bounds(count)[1] * _work(body)
-            case ir.Either(_, then, otherwise):
+            case ir.If(_, then, otherwise):
                 total += max(_work(then), _work(otherwise))
-            case ir.Repeat(_, _, limit, turn):
+            case ir.While(_, _, limit, turn):
                 total += (_LONG if limit is None else bounds(limit)[1]) * _work(turn)
             case _:
                 total += 1

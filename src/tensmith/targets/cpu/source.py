@@ -9,7 +9,7 @@ _IN_STRING = [
 
 
 @dataclass(frozen=True)
-class Source:
+class CSource:
     """`prelude` followed by any selection of `parts` is a valid translation unit."""
 
     prelude: str

@@ -50,7 +50,7 @@ class Storage:
     scratch_bytes: tuple[Size, ...]  # a thread needs the largest of these
 
 
-def allocate(program: ir.Program, weights: Weights) -> Storage:
+def allocate(program: ir.Procedure, weights: Weights) -> Storage:
     scratch_offsets: dict[ir.Kernel, dict[ir.Buffer, Size]] = {}
     scratch_bytes: dict[Size, None] = {}
     for kernel in program.kernels:
@@ -70,7 +70,7 @@ def allocate(program: ir.Program, weights: Weights) -> Storage:
     return Storage(weight_offsets, arena, scratch_offsets, tuple(scratch_bytes))
 
 
-def lifetimes_in(program: ir.Program) -> dict[ir.Buffer, Lifetime]:
+def lifetimes_in(program: ir.Procedure) -> dict[ir.Buffer, Lifetime]:
     external = {*program.inputs, *program.outputs, *program.constants}
     lifetimes: dict[ir.Buffer, Lifetime] = {}
 
@@ -83,7 +83,7 @@ def lifetimes_in(program: ir.Program) -> dict[ir.Buffer, Lifetime]:
     for now, launch in enumerate(ir.walk_launches(program.launches)):
         if isinstance(launch, ir.Kernel):
             touch(launch.buffers, now)
-        elif isinstance(launch, ir.Either):
+        elif isinstance(launch, ir.If):
             touch([launch.flag], now)
         else:  # What one turn leaves, the next may need.
             used = [buffer for kernel in ir.kernels_in(launch.body) for buffer in kernel.buffers]

@@ -26,9 +26,9 @@ from tensmith.targets.cpu.compilers import (
     identity,
 )
 from tensmith.targets.cpu.isa import Isa
+from tensmith.targets.cpu.platform import Platform
 from tensmith.targets.cpu.processes import run_together, scratch_folder
-from tensmith.targets.cpu.source import Source, c_string
-from tensmith.targets.cpu.target import Target
+from tensmith.targets.cpu.source import CSource, c_string
 
 # -fno-fast-math overrules $CC. It comes early because it also resets the flags of a model.
 _COMMON_FLAGS = ("-O2", "-g0", "-std=gnu11", "-fPIC", "-fvisibility=hidden", "-fno-fast-math")
@@ -54,14 +54,14 @@ _DISK_FULL = re.compile("No space left|NoSpaceLeft|quota exceeded|File too large
 _CHILD_KILLED = re.compile("signal terminated program|command failed due to signal|: Killed")
 
 
-def build_code(source: Source, isa: Isa, target: Target, plan: Plan | None = None) -> Code:
+def build_code(source: CSource, isa: Isa, target: Platform, plan: Plan | None = None) -> Code:
     compiler = compiler_for(target)
     library, pool = build_library(source, isa.flags, compiler=compiler), build_pool(compiler)
     return Code(isa.name, target.system, target.architecture, isa.features, library, pool, plan)
 
 
 def build_library(
-    source: Source, flags: Sequence[str] = (), *, compiler: Compiler | None = None
+    source: CSource, flags: Sequence[str] = (), *, compiler: Compiler | None = None
 ) -> bytes:
     """A shared library of generated, freestanding C."""
     return _build_cached(source, (*_MODEL_FLAGS, *flags), compiler or find_compiler())
@@ -71,23 +71,23 @@ def build_pool(compiler: Compiler | None = None) -> bytes:
     """The thread pool and its tracer, for every CPU of the compiler's architecture."""
     compiler = compiler or find_compiler()
     text = "".join(map(runtime_source, ("abi.h", "pool.c", "tracer.c")))
-    return _build_cached(Source(text, ()), _POOL_FLAGS, compiler, _old_threads(compiler))
+    return _build_cached(CSource(text, ()), _POOL_FLAGS, compiler, _old_threads(compiler))
 
 
-def build_standalone(text: str, name: str, weights: memoryview, target: Target) -> bytes:
+def build_standalone(text: str, name: str, weights: memoryview, target: Platform) -> bytes:
     """A shared library for C programs. The text may `.incbin` the macro WEIGHTS_FILE."""
     compiler = compiler_for(target)
     naming = (
         ("-install_name", f"@rpath/{name}") if target.system == "darwin" else (f"-soname={name}",)
     )
     flags = (*_POOL_FLAGS, *_EXACT_FLAGS, *(x for word in naming for x in ("-Xlinker", word)))
-    return _build_explained([Source(text, ())], flags, compiler, _old_threads(compiler), weights)
+    return _build_explained([CSource(text, ())], flags, compiler, _old_threads(compiler), weights)
 
 
 def build_object(text: str, compiler: Compiler) -> bytes:
     """An ELF object for a microcontroller, which lists the stack that each function takes."""
     flags = ("-O2", "-g0", "-ffreestanding", "-fno-stack-protector", "-fstack-size-section", "-c")
-    return _build_cached(Source(text, ()), (*flags, "-fno-unwind-tables"), compiler)
+    return _build_cached(CSource(text, ()), (*flags, "-fno-unwind-tables"), compiler)
 
 
 def runtime_source(name: str) -> str:
@@ -96,7 +96,7 @@ def runtime_source(name: str) -> str:
     return text.replace('#include "abi.h"\n', "")
 
 
-def split(source: Source, cores: int) -> list[Source]:
+def split(source: CSource, cores: int) -> list[CSource]:
     """At most `cores` translation units of about equal size, which have each part once."""
     sizes = [len(part) for part in source.parts]
     count = max(1, min(cores, len(sizes), sum(sizes) // _UNIT_CHARACTERS))
@@ -106,7 +106,7 @@ def split(source: Source, cores: int) -> list[Source]:
         lightest = loads.index(min(loads))
         units[lightest].append(part)
         loads[lightest] += sizes[part]
-    return [Source(source.prelude, tuple(source.parts[i] for i in sorted(unit))) for unit in units]
+    return [CSource(source.prelude, tuple(source.parts[i] for i in sorted(unit))) for unit in units]
 
 
 def _old_threads(compiler: Compiler) -> tuple[bytes, ...]:
@@ -117,14 +117,14 @@ def _old_threads(compiler: Compiler) -> tuple[bytes, ...]:
     version = _OLDEST_GLIBC.get(host.architecture())
     if compiler.is_zig or not version or platform.libc_ver()[0] != "glibc":
         return ()
-    source = Source("".join(f"void {name}(void) {{}}\n" for name in _MOVED_INTO_LIBC), ())
+    source = CSource("".join(f"void {name}(void) {{}}\n" for name in _MOVED_INTO_LIBC), ())
     script = f"VERSION {{ GLIBC_{version} {{ global: pthread_*; local: *; }}; }}".encode()
     flags = ("-fPIC", "-nostdlib", "-Wl,-soname,libpthread.so.0")
     return (_build_cached(source, flags, compiler, (script,)),)
 
 
 def _build_cached(
-    source: Source, flags: tuple[str, ...], compiler: Compiler, linked: Sequence[bytes] = ()
+    source: CSource, flags: tuple[str, ...], compiler: Compiler, linked: Sequence[bytes] = ()
 ) -> bytes:
     recipe = (host.system(), host.architecture(), compiler.command, identity(compiler), flags)
     key = f"{recipe!r}\n{linked!r}\n{source.text}"
@@ -137,7 +137,7 @@ def _build_cached(
 
 
 def _build_explained(
-    units: Sequence[Source],
+    units: Sequence[CSource],
     flags: Sequence[str],
     compiler: Compiler,
     linked: Sequence[bytes],
@@ -150,7 +150,7 @@ def _build_explained(
 
 
 def _build(
-    units: Sequence[Source],
+    units: Sequence[CSource],
     flags: Sequence[str],
     compiler: Compiler,
     linked: Sequence[bytes] = (),
@@ -205,7 +205,7 @@ def _explain(
             + _excerpt(failure.output)
         )
     try:  # Does it reject this source, or any?
-        _build([Source("int tensmith_probe;", ())], flags, compiler)
+        _build([CSource("int tensmith_probe;", ())], flags, compiler)
     except subprocess.CalledProcessError as probe:
         reason = f"it exits with status {probe.returncode} on a trivial file"
         return _broken(compiler, reason, probe.output)

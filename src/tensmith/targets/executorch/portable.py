@@ -10,7 +10,7 @@ import numpy as np
 from tensmith.core.dtypes import BOOL, FLOAT32, FLOATS, INT8, INT64, Array, DType
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
-from tensmith.passes.coded import known
+from tensmith.passes.quantised_values import known
 from tensmith.targets.executorch.container import SCALAR_TYPES
 from tensmith.targets.executorch.plan import MaybeTensors, PlanBuilder, Tensor
 

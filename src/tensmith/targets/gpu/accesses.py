@@ -12,7 +12,7 @@ from typing import Any
 import triton
 
 from tensmith.core.origin import Origin
-from tensmith.runtime.observing import Site
+from tensmith.runtime.observing import AccessSite
 from tensmith.targets.gpu.without_gpu import compile_for
 
 _GLOBAL_LOAD, _GLOBAL_STORE = ("GLOBAL", "LOAD"), ("GLOBAL", "STORE")
@@ -35,14 +35,16 @@ _PLACE = re.compile(r'"([^"]*)":(\d+):(\d+)|#loc\d*')
 _TRITON = str(Path(triton.__file__).parent)
 
 
-def sites_for(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], target: str) -> list[Site]:
+def sites_for(
+    fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], target: str
+) -> list[AccessSite]:
     return sites_of(compile_for(fn, args, kwargs, target))
 
 
-def sites_of(compiled: Any, origins: Mapping[int, Origin] | None = None) -> list[Site]:
+def sites_of(compiled: Any, origins: Mapping[int, Origin] | None = None) -> list[AccessSite]:
     """For a kernel that we wrote, `origins` tell which of the user's lines ours are for."""
     text = compiled.asm["ttgir"]
-    aliases, found = dict(_ALIAS.findall(text)), list[Site]()
+    aliases, found = dict(_ALIAS.findall(text)), list[AccessSite]()
     for operation, location in _OPERATION.findall(text):
         for pattern, accesses in _OPERATIONS.items():
             if re.match(pattern, operation):
@@ -50,7 +52,7 @@ def sites_of(compiled: Any, origins: Mapping[int, Origin] | None = None) -> list
                 if origins is not None:
                     places = (origins[x.line] for x in places if x.line in origins)
                 if place := next(places, Origin("") if origins is None else None):
-                    found += [Site(0, place.exact_position, *access) for access in accesses]
+                    found += [AccessSite(0, place.exact_position, *access) for access in accesses]
     return list(dict.fromkeys(found))
 
 

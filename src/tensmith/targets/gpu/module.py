@@ -11,7 +11,7 @@ from tensmith.graph import ops
 from tensmith.graph.ir import TensorType
 from tensmith.runtime.manifest import Step
 from tensmith.schedule.layout import Order
-from tensmith.schedule.steps import Cost
+from tensmith.schedule.steps import CostFormula
 
 # Launch options for NVIDIA's GPUs, where libdevice would otherwise flush subnormals to zero.
 # Triton refuses them for AMD's.
@@ -50,5 +50,5 @@ class Module:
     launches: tuple[Launch, ...]
     user_launches: Mapping[str, ops.Launch]  # by the name that `run` calls each under
     steps: tuple[Step, ...]
-    work: tuple[Cost, ...]
+    work: tuple[CostFormula, ...]
     is_static: bool  # Every call launches the same work, so a CUDA graph can hold it.

@@ -6,7 +6,7 @@ from tensmith.graph.ir import Node
 from tensmith.graph.ops.control import with_inner_nodes
 from tensmith.runtime.manifest import Step
 from tensmith.schedule.fusion import Stage
-from tensmith.schedule.steps import Cost
+from tensmith.schedule.steps import CostFormula
 from tensmith.targets.gpu.calls import FusedAttention, PaddedConv, Product
 
 _CALLS: dict[type, str] = {Product: "matmul", PaddedConv: "conv", FusedAttention: "attention"}
@@ -16,14 +16,14 @@ def name_of(stage: Stage) -> str:
     return _CALLS.get(type(stage.root.op)) or stage.name
 
 
-def step_of(stage: Stage, work: Cost) -> Step:
+def step_of(stage: Stage, work: CostFormula) -> Step:
     origins = {id(origin): origin for x in with_inner_nodes(stage.nodes) for origin in x.origins}
     return Step(
         name_of(stage), tuple(origins.values()), bounds(work.flops)[1], bounds(work.bytes)[1]
     )
 
 
-def work_of(stage: Stage) -> Cost:
+def work_of(stage: Stage) -> CostFormula:
     read = {
         node: _elements_read(node, stage) * node.dtype.itemsize
         for node in stage.reads
@@ -33,7 +33,7 @@ def work_of(stage: Stage) -> Cost:
     moved = total(read.values()) + stage.root.type.size * stage.root.dtype.itemsize
     heaviest = max(stage.nodes, key=lambda node: typical(node.flops))
     bits = max(8 * heaviest.dtype.itemsize, 16 if type(heaviest.op) in _CALLS else 32)
-    return Cost(total(node.flops for node in stage.nodes), moved, weights, bits)
+    return CostFormula(total(node.flops for node in stage.nodes), moved, weights, bits)
 
 
 def _elements_read(node: Node, stage: Stage) -> Size:

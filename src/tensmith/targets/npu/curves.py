@@ -13,7 +13,7 @@ import numpy as np
 from tensmith.core.dtypes import FLOAT32, FLOAT64, Array
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
-from tensmith.passes.coded import known
+from tensmith.passes.quantised_values import known
 
 Settings: TypeAlias = dict[str, Any]
 

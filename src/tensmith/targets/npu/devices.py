@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tensmith.targets.budget import Memory
-from tensmith.targets.cpu.target import MICROCONTROLLERS
+from tensmith.targets.budget import Budget
+from tensmith.targets.cpu.platform import MICROCONTROLLERS
 from tensmith.targets.npu import rules
 from tensmith.targets.npu.ethos import Vela
 from tensmith.targets.npu.neutron import Converter
@@ -16,7 +16,7 @@ class Npu:
     name: str
     rules: rules.Rules
     vendor: Callable[[str, Settings], Vendor]  # given the name; it raises if it cannot work
-    memory: Memory = field(default_factory=Memory)
+    memory: Budget = field(default_factory=Budget)
     scales_linear_by_channel: bool = True
     reads_flash: bool = True  # under some of its vendor's settings, at least
 

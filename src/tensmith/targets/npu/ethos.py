@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from tensmith.core.extras import require
 from tensmith.core.units import spell_bytes
 from tensmith.errors import TensmithError
-from tensmith.extras import require
 from tensmith.runtime.files import mapped
 from tensmith.targets.executorch.container import padded
 from tensmith.targets.npu.vendor import (

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from tensmith.core.extras import require
 from tensmith.core.origin import Problem, refusal
 from tensmith.core.units import spell_bytes
 from tensmith.errors import TensmithError
-from tensmith.extras import require
-from tensmith.passes.coded import Scale
+from tensmith.passes.quantised_values import Scale
 from tensmith.runtime.files import check_writable, write_together
-from tensmith.targets.budget import Memory, check_fit
+from tensmith.targets.budget import Budget, check_fit
 from tensmith.targets.executorch import container
 from tensmith.targets.executorch.container import Program
 from tensmith.targets.executorch.summary import Summary, read_program, summarise
@@ -25,7 +25,7 @@ from tensmith.targets.npu.program import (
     finished_program,
     networks_of,
 )
-from tensmith.targets.npu.report import Report
+from tensmith.targets.npu.report import NpuReport
 from tensmith.targets.npu.vendor import Payload, Settings, Vendor, total_estimates
 
 
@@ -73,23 +73,23 @@ class Request:
         return {name: int(x) for name, x in (("ram", self.ram), ("flash", self.flash)) if x}
 
     @property
-    def memory(self) -> Memory:
+    def memory(self) -> Budget:
         return self.npu.memory.limited(self.ram, self.flash)
 
 
-def write_for_npu(model: Delegated, names: Sequence[str], request: Request) -> Report | None:
+def write_for_npu(model: Delegated, names: Sequence[str], request: Request) -> NpuReport | None:
     """`names` are those of the inputs and then the outputs."""
     vendor = request.check()
     if request.suffix == ".tflite":
         data = _whole_network(model, names)
-        check_fit(request.npu.name, request.memory, Memory(0, len(data)), len(data), ())
+        check_fit(request.npu.name, request.memory, Budget(0, len(data)), len(data), ())
         write_together({request.path: data})
         return None
     program, peak = deferred_program(model.partition, model.ends, request.npu.name, request.limits)
     return _write_program(program, request, vendor, peak, model.partition.left_on_cpu)
 
 
-def finish_deferred(source: Path, request: Request) -> Report:
+def finish_deferred(source: Path, request: Request) -> NpuReport:
     vendor, (program, summary) = request.check(), read_program(source)
     if vendor is None:
         raise TensmithError("a deferred .pte file can only be finished, as another .pte file")
@@ -132,7 +132,7 @@ def _write_program(
     vendor: Vendor | None,
     peak: Sequence[tuple[int, str]],
     left_on_cpu: Sequence[Problem],
-) -> Report:
+) -> NpuReport:
     summary, has = summarise(program), request.memory
     arena, networks, payloads = _arena(summary), networks_of(program), list[Payload]()
     if vendor:
@@ -154,7 +154,7 @@ def _write_program(
     fast_scratch = max((x.fast_scratch for x in payloads), default=0)
     remarks += [f"{x.name} is {x.outputs[0].value!r}" for x in summary.plans[1:] if x.outputs]
     data = container.serialise(program)
-    report = Report(
+    report = NpuReport(
         backend=vendor.backend if vendor else DEFERRED,
         regions=len(summary.plans[0].delegates),
         flash=len(data),
@@ -173,7 +173,7 @@ def _write_program(
         (fast_scratch, "fast scratch of the NPU"),
         (in_ram, "weights of the NPU, which it cannot read from flash"),
     ]
-    weights, needed = sum(map(len, program.segments)), Memory(report.ram, report.flash)
+    weights, needed = sum(map(len, program.segments)), Budget(report.ram, report.flash)
     advice = _ways_to_flash(request.npu) if in_ram else ""
     check_fit(request.npu.name, has, needed, weights, peak, not vendor, advice)
     write_together({request.path: data})

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensmith.core.dtypes import FLOAT32, INT8, Array, DType
 from tensmith.graph.ir import Node
-from tensmith.passes.coded import Scale
+from tensmith.passes.quantised_values import Scale
 from tensmith.targets.npu.operations import NO_CLAMP, Operation
 from tensmith.targets.npu.resizing import BILINEAR, NEAREST
 

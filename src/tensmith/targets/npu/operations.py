@@ -14,8 +14,8 @@ from tensmith.core.dtypes import FLOAT32, Array
 from tensmith.core.origin import Origin
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
-from tensmith.passes.coded import known
 from tensmith.passes.fold_scales import channel_axis, is_channel_step
+from tensmith.passes.quantised_values import known
 from tensmith.targets.npu import curves, resizing
 
 NO_CLAMP = (-math.inf, math.inf)

@@ -13,7 +13,7 @@ from tensmith.core.origin import Problem, refusal
 from tensmith.errors import TensmithError
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
-from tensmith.passes.coded import Scale
+from tensmith.passes.quantised_values import Scale
 from tensmith.targets.executorch.container import (
     IN_SEGMENT,
     SCALAR_TYPES,

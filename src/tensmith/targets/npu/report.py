@@ -8,7 +8,7 @@ from tensmith.core.units import counted, spell_bytes
 
 
 @dataclass(frozen=True)
-class Report:
+class NpuReport:
     """Sizes are in bytes."""
 
     backend: str

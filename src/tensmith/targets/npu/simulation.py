@@ -13,9 +13,9 @@ from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node
 from tensmith.graph.rewrite import remove_dead_code
-from tensmith.passes.coded import Coded, Scale
-from tensmith.passes.compute_on_codes import as_type
+from tensmith.passes.lower_to_integers import as_type
 from tensmith.passes.narrow_products import integer_sums
+from tensmith.passes.quantised_values import Coded, Scale
 from tensmith.targets.npu import fixed_point, resizing
 from tensmith.targets.npu.fixed_point import scaled, split, times
 from tensmith.targets.npu.network import PRODUCTS, Network, Operator, Tensor, same_margins

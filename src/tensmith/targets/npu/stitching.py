@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Generic, Protocol, TypeVar
 
 from tensmith.graph.ir import Node
-from tensmith.passes.coded import Scale
+from tensmith.passes.quantised_values import Scale
 from tensmith.targets.npu.network import Network
 from tensmith.targets.npu.partition import Partition, Region
 

@@ -1,0 +1,1 @@
+"""Each turns a model of some kind into a `Program`."""

@@ -1,0 +1,22 @@
+"""A rule for each ATen operator that we import. PyTorch decomposes the others into these."""
+
+from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills the table)
+    control,
+    convolution,
+    creation,
+    indexing,
+    launches,
+    layers,
+    ordering,
+    pointwise,
+    pooling,
+    quantised,
+    reductions,
+    resizing,
+    scalars,
+    transcendental,
+    views,
+)
+from tensmith.frontends.torch.aten.table import RULES, Builder, why_no_rule
+
+__all__ = ["RULES", "Builder", "why_no_rule"]

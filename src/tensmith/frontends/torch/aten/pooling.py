@@ -1,0 +1,131 @@
+"""Pooling over fixed and adaptive windows."""
+
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from tensmith.core.dtypes import BOOL, FLOATS, INT64, extremes
+from tensmith.core.symbolic import Size, maximum, product
+from tensmith.core.terms import Term
+from tensmith.frontends.torch.aten.convolution import Ints, batched, each, padded, window_of
+from tensmith.frontends.torch.aten.table import Builder, imports
+from tensmith.frontends.torch.problems import Unsupported
+from tensmith.graph import ops
+from tensmith.graph.formulas import mean
+from tensmith.graph.ir import Node
+
+
+def _pool(g: Builder, function: str, x: Node, window: ops.Window, fill: Any) -> Node:
+    """With `ceil_mode` the last window may overhang, so it gets a margin."""
+    sides = g.shape[-len(window.size) :]
+    axes = zip(sides, window.stride, window.reach, x.shape[2:], strict=True)
+    margins = [(0, maximum((n - 1) * step + reach - extent, 0)) for n, step, reach, extent in axes]
+    result = g.add(ops.Pool(function, window), g.pad(x, margins, fill))
+    for axis, extent in enumerate(sides, 2):
+        result = g.slice(result, axis, 0, extent)
+    return result
+
+
+def _max_pool(count: int, g: Builder, x: Node, size: Ints, *settings: Any) -> list[Node]:
+    stride, padding, dilation, _ = settings
+    window, x = window_of(count, size, stride, dilation), batched(g, x, count + 2)
+    if 1 in g.wanted:
+        axes = zip(g.shape[-count:], window.size, window.stride, window.dilation, strict=True)
+        places = [
+            g.t(g.iota(side, 1), INT64) * step + g.t(g.iota(taps), INT64) * gap - margin
+            for (side, taps, step, gap), margin in zip(axes, each(padding, count), strict=True)
+        ]
+        return _peaks(g, x, places)
+    lowest = extremes(x.dtype)[0]
+    return [g.reshape(_pool(g, "maximum", padded(g, x, padding, lowest), window, lowest), g.shape)]
+
+
+def _windows(g: Builder, x: Node, places: Sequence[Term]) -> tuple[Node, Term, Term]:
+    """Given `[positions, taps]` for each of the last axes, what lies there, as two axes for each.
+
+    Also whether each place is inside `x`, and its number in its channel.
+    """
+    count = len(places)
+    inside, number = g.term(g.full((), True, BOOL)), g.t(0, INT64)
+    for n, place in enumerate(places):
+        axis = x.rank - count + n
+        extent = x.shape[axis]
+        x = g.take_along(x, axis, place.call("maximum", 0).call("minimum", extent - 1).value)
+        spread = g.term(g.reshape(place.value, (*place.value.shape, *(1, 1) * (count - 1 - n))))
+        inside, number = inside & (spread >= 0) & (spread < extent), number * extent + spread
+    return x, inside, number
+
+
+def _tap_axes(x: Node, count: int) -> range:
+    return range(x.rank - 2 * count + 1, x.rank, 2)
+
+
+def _peaks(g: Builder, x: Node, places: Sequence[Term]) -> list[Node]:
+    """The highest in each window, and the first place that has it, or the last with a NaN."""
+    under, inside, number = _windows(g, x, places)
+    axes = _tap_axes(under, len(places))
+    value = inside.pick(g.term(under), extremes(x.dtype)[0])
+    best = g.term(g.reduce("maximum", value.value, axes))
+    first = (inside & value.equals(best)).pick(number, extremes(INT64)[1])
+    last = value.differs(value).pick(number, -1)
+    first, last = (
+        g.term(g.reduce(f, y.value, axes)) for f, y in (("minimum", first), ("maximum", last))
+    )
+    return [g.reshape(y.value, g.shape) for y in (best, (last < 0).pick(first, last))]
+
+
+def _average_pool(count: int, g: Builder, x: Node, size: Ints, *settings: Any) -> Node:
+    stride, padding, ceil_mode, counts_padding, divisor = settings
+    window, x = window_of(count, size, stride, 1), batched(g, x, count + 2)
+    sums = _pool(g, "add", padded(g, x, padding), window, 0)
+    taps: Node | int = divisor or window.taps
+    if divisor is None and (ceil_mode or (any(padding) and not counts_padding)):
+        ones = g.full((1, 1, *x.shape[2:]), 1, x.dtype)
+        taps = _pool(g, "add", padded(g, ones, padding, int(counts_padding)), window, 0)
+    return g.reshape(g.apply("divide" if x.dtype in FLOATS else "quotient", sums, taps), g.shape)
+
+
+def _adaptive_places(g: Builder, extent: Size, wanted: Size) -> Term:
+    """`[positions, taps]`, with -1 for the taps that a shorter window lacks."""
+    if not isinstance(wanted, int):
+        raise Unsupported("the size to pool to must not be dynamic")
+    position, divisor = g.t(g.iota(wanted, 1), INT64), max(wanted, 1)
+    first = (position * extent).call("quotient", divisor)
+    stop = ((position + 1) * extent + (wanted - 1)).call("quotient", divisor)
+    places = first + g.t(g.iota((extent + 2 * divisor - 2) // divisor), INT64)
+    return (places < stop).pick(places, -1)
+
+
+@imports("adaptive_max_pool2d", "adaptive_max_pool3d")
+def _adaptive_max(g: Builder, x: Node, size: Ints) -> list[Node]:
+    count = len(size)
+    if 1 not in g.wanted and product(size) == 1:
+        return [g.reduce("maximum", x, range(x.rank - count, x.rank))]
+    return _peaks(g, x, [_adaptive_places(g, x.shape[a], g.shape[a]) for a in range(-count, 0)])
+
+
+@imports(
+    "adaptive_avg_pool2d", "adaptive_avg_pool3d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d"
+)
+def _adaptive_average(g: Builder, x: Node, size: Ints) -> Node:
+    axes = range(x.rank - len(size), x.rank)
+    x = mean(g, x, [axis for axis in axes if g.shape[axis] == 1])
+    if x.shape == g.shape:
+        return x
+    sides = [(x.shape[axis], g.shape[axis]) for axis in axes]
+    if all(
+        isinstance(old, int) and isinstance(new, int) and old >= new > 0 == old % new
+        for old, new in sides
+    ):
+        window = [operator.index(old // new) for old, new in sides]
+        return _average_pool(len(size), g, x, window, window, (0,), False, True, None)
+    under, inside, _ = _windows(g, x, [_adaptive_places(g, x.shape[a], g.shape[a]) for a in axes])
+    sums = g.reduce("add", inside.pick(g.term(under), 0).value, _tap_axes(under, len(size)))
+    taps = g.reduce("add", inside.to(x.dtype).value, _tap_axes(inside.value, len(size)))
+    return g.reshape(g.apply("divide", sums, taps), g.shape)
+
+
+for _count in (2, 3):
+    imports(f"max_pool{_count}d_with_indices")(partial(_max_pool, _count))
+    imports(f"avg_pool{_count}d")(partial(_average_pool, _count))

@@ -1,0 +1,170 @@
+"""The table of rules, and what they build with.
+
+A rule gets every argument of the operator's schema by position, defaults included, with nodes for
+tensors. It returns a node, or a list for several results, or raises `Unsupported`.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+
+from tensmith.core.dtypes import FLOAT32, DType, Number, convert, working
+from tensmith.core.shapes import Shape, replaced
+from tensmith.core.symbolic import Expr, Size
+from tensmith.core.terms import Term
+from tensmith.frontends.torch import internals
+from tensmith.frontends.torch.dtypes import SATURATION, dtype_of
+from tensmith.frontends.torch.problems import Unsupported
+from tensmith.graph import ops
+from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.ir import Node, Op, TensorType
+
+Operand: TypeAlias = Node | Number | Expr
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+RULES: dict[Any, Callable[..., Any]] = {}
+
+
+def imports(*names: str) -> Callable[[Rule], Rule]:
+    """Makes a function the rule for these operators: "add.Tensor", or "relu" for its default."""
+
+    def register(rule: Rule) -> Rule:
+        for name in names:
+            namespace, _, rest = name.rpartition("::")
+            packet, _, overload = rest.partition(".")
+            family = getattr(torch.ops, namespace or "aten")
+            RULES[getattr(getattr(family, packet), overload or "default")] = rule
+        return rule
+
+    return register
+
+
+def why_no_rule(target: object) -> str:
+    if not isinstance(target, internals.Operator):
+        return "this function cannot be compiled"
+    if torch.Tag.dynamic_output_shape in target.tags:
+        return "the result's shape depends on the data"
+    if torch.Tag.data_dependent_output in target.tags:
+        return "it turns a tensor's value into a Python value"
+    if torch.Tag.nondeterministic_seeded in target.tags:
+        return "it draws random numbers"
+    is_custom = target.namespace not in ("aten", "prims")
+    return f"no kernel for this {'custom operator' if is_custom else 'operator'}"
+
+
+class Builder(GraphBuilder):
+    """Knows what PyTorch says of the operator that is being imported."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.expected: Sequence[TensorType | None] = ()  # the types of its results
+        self.narrow: DType | None = None  # that of the first, if it is computed in a wider one
+        self.examples: Any = ()  # its arguments as they were traced
+        self.wanted: Collection[Any] = ()  # the numbers of the results that are used
+
+    @property
+    def dtype(self) -> DType:
+        assert self.expected[0] is not None
+        return self.expected[0].dtype
+
+    @property
+    def shape(self) -> Shape:
+        assert self.expected[0] is not None
+        return self.expected[0].shape
+
+    def add(self, op: Op, *operands: Node) -> Node:
+        if isinstance(op, ops.Elementwise):
+            operands = self._agreeing(operands)
+        return super().add(op, *operands)
+
+    def broadcast(self, x: Node, shape: Sequence[Size]) -> Node:
+        pairs = zip(x.shape, shape[len(shape) - x.rank :], strict=False)
+        kept = tuple(1 if own == 1 else wanted for own, wanted in pairs)
+        return super().broadcast(self.fitted(x, kept), shape)
+
+    def concat(self, parts: Sequence[Node], axis: int) -> Node:
+        shape = parts[0].shape
+        return super().concat(
+            [self.fitted(x, replaced(shape, axis, x.shape[axis])) for x in parts], axis
+        )
+
+    def flat(self, x: Node) -> Node:
+        return self.reshape(x, [x.type.size])
+
+    def with_an_axis(self, x: Node) -> Node:
+        """To most operators, a tensor with no axes has one of extent 1."""
+        return self.reshape(x, x.shape or (1,))
+
+    def operand(self, x: Operand, dtype: DType | None = None) -> Node:
+        """A tensor or a number as a node of `dtype`, which is the result's unless given."""
+        dtype = self.dtype if dtype is None else dtype
+        if isinstance(x, complex):
+            raise Unsupported("complex numbers are not supported")
+        return self.cast(x, dtype) if isinstance(x, Node) else self.literal(x, dtype)
+
+    def t(self, x: Operand, dtype: DType | None = None) -> Term:
+        """The same, for use in a formula."""
+        return self.term(self.operand(x, dtype))
+
+    def rounded(self, x: Node, dtype: DType) -> Node:
+        """The nearest value of `dtype`, in the type that arithmetic on it is done in."""
+        if limit := SATURATION.get(dtype):
+            x = self.apply("at_most", self.apply("at_least", x, -limit), limit)
+        return self.cast(self.cast(x, dtype), working(dtype))
+
+    def narrowed(self, x: Operand) -> Operand:
+        """As the result's type holds it. A constant stays a number, for rules that ask which."""
+        if self.narrow is None:
+            return x
+        if isinstance(x, int | float):
+            return convert(convert(x, FLOAT32), self.narrow)
+        return self.rounded(self.operand(x), self.narrow)
+
+    def stepwise(self, x: Operand) -> Term:
+        """For a formula that eager's kernel computes in the result's own type, step by step."""
+
+        def compute(function: str, *operands: Operand) -> Operand:
+            result = self.apply(function, *operands)
+            return self.narrowed(result) if result.dtype == self.dtype else result
+
+        return Term(self.operand(x), compute, self.cast)
+
+    def promoted(self, a: Operand, b: Operand) -> tuple[Node, Node]:
+        """The operator's first two arguments, in the type that PyTorch compares them in."""
+        dtype = dtype_of(torch.result_type(*map(_specimen, self.examples[:2])))
+        left, right = (self.rounded(self.operand(x, working(dtype)), dtype) for x in (a, b))
+        return left, right
+
+    def take(self, table: Node, indices: Sequence[Node], wraps: bool = False) -> Node:
+        result = super().take(table, self._agreeing(indices), wraps)
+        if table.type.size == 0 and result.type.size != 0:
+            raise Unsupported("an empty tensor has no elements to pick")
+        return result
+
+    def fitted(self, x: Node, shape: Shape) -> Node:
+        """`x` with dynamic extents as `shape` spells them. PyTorch has proved them equal."""
+        for axis, (own, wanted) in enumerate(zip(x.shape, shape, strict=False)):
+            if isinstance(own, Expr) or isinstance(wanted, Expr):
+                x = self.slice(x, axis, 0, wanted)
+        return x
+
+    def _agreeing(self, operands: Sequence[Node]) -> tuple[Node, ...]:
+        """Operands that broadcast, with one spelling for each dynamic extent."""
+        spellings: dict[int, Size] = {}
+        results = []
+        for x in operands:
+            axes = enumerate(x.shape, -x.rank)
+            shape = tuple(n if n == 1 else spellings.setdefault(axis, n) for axis, n in axes)
+            results.append(self.fitted(x, shape))
+        return tuple(results)
+
+
+def _specimen(example: Any) -> Any:
+    if isinstance(example, torch.Tensor):
+        return torch.empty((0,) * min(example.ndim, 1), dtype=example.dtype)
+    return {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(example), example)
+
+
+def axis_of(x: Node, dim: int) -> int:
+    return dim % max(x.rank, 1)

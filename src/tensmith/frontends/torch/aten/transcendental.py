@@ -1,0 +1,92 @@
+"""Functions that follow from exp, log, tanh, sin, cos and atan without losing precision."""
+
+import math
+
+from tensmith.core.terms import Term
+from tensmith.frontends.torch.aten.pointwise import formula, with_sign_of
+
+_HUGE = 1e9  # beside which 1 is lost in a square
+
+
+@formula("expm1")
+def _expm1(x: Term) -> Term:
+    t = (x * 0.5).call("tanh")
+    return (abs(x) < 0.5).pick((t + t) / (1 - t), x.call("exp") - 1)
+
+
+@formula("log1p")
+def _log1p(x: Term) -> Term:
+    """The quotient makes up for what the addition rounded away."""
+    whole = x + 1
+    kept = whole - 1
+    return whole.equals(1).pick(x, whole.call("log") * kept.equals(x).pick(1, x / kept))
+
+
+def _logarithm(base: int, x: Term) -> Term:
+    """Exact for a power of the base, so that its floor or ceiling is right."""
+    result = x.call("log") * (1 / math.log(base))
+    whole = result.call("round")
+    size, exact = abs(whole), x.call("at_least", 1).call("at_most", 1)
+    for bit in reversed(range(5 if base == 10 else 7)):
+        has_bit = size >= 2**bit
+        size, exact = (
+            has_bit.pick(size - 2**bit, size),
+            has_bit.pick(exact * float(base**2**bit), exact),
+        )
+    return (whole < 0).pick(1 / exact, exact).equals(x).pick(whole, result)
+
+
+formula("log2")(lambda x: _logarithm(2, x))
+formula("log10")(lambda x: _logarithm(10, x))
+formula("tan")(lambda x: x.call("sin") / x.call("cos"))
+formula("asin")(lambda x: (x / ((1 - x) * (1 + x)).call("sqrt")).call("atan"))
+formula("acos")(lambda x: 2 * ((1 - x) / (1 + x)).call("sqrt").call("atan"))
+formula("atanh")(lambda x: with_sign_of(0.5 * _log1p(2 * abs(x) / (1 - abs(x))), x))
+
+
+@formula("atan2")
+def _atan2(y: Term, x: Term) -> Term:
+    up, across = abs(y), abs(x)
+    slope = (up.equals(0) & across.equals(0)).pick(0, up.equals(across).pick(1, up / across))
+    angle = slope.call("atan")
+    return with_sign_of(x.call("sign_bit").pick(math.pi - angle, angle), y)
+
+
+def _half_exp(x: Term) -> Term:
+    """exp(x) / 2, which is finite for a little longer than exp(x)."""
+    root = (x * 0.5).call("exp")
+    return root * 0.5 * root
+
+
+@formula("sinh")
+def _sinh(x: Term) -> Term:
+    grown, half = _expm1(abs(x)), _half_exp(abs(x))
+    small = 0.5 * (grown + grown / (grown + 1))
+    return with_sign_of((abs(x) < 1).pick(small, half - 0.25 / half), x)
+
+
+@formula("cosh")
+def _cosh(x: Term) -> Term:
+    half = _half_exp(abs(x))
+    return half + 0.25 / half
+
+
+@formula("asinh")
+def _asinh(x: Term) -> Term:
+    size = abs(x)
+    small = _log1p(size + size * size / (1 + (1 + size * size).call("sqrt")))
+    return with_sign_of((size < _HUGE).pick(small, size.call("log") + math.log(2)), x)
+
+
+@formula("acosh")
+def _acosh(x: Term) -> Term:
+    small = _log1p(x - 1 + (x - 1).call("sqrt") * (x + 1).call("sqrt"))
+    return (x < _HUGE).pick(small, x.call("log") + math.log(2))
+
+
+@formula("hypot")
+def _hypot(a: Term, b: Term) -> Term:
+    large, small = abs(a).call("maximum", abs(b)), abs(a).call("minimum", abs(b))
+    ratio = large.equals(0).pick(0, small / large)
+    is_infinite = abs(a).equals(math.inf) | abs(b).equals(math.inf)
+    return is_infinite.pick(math.inf, large * ratio.call("fma", ratio, 1).call("sqrt"))

@@ -1,0 +1,209 @@
+"""Operators that rearrange, cut, join or pad."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from tensmith.core.dtypes import INT64, Number
+from tensmith.core.shapes import dense_strides, inverse, replaced
+from tensmith.core.symbolic import Size, at_most, maximum, minimum, product
+from tensmith.frontends.torch.aten.indexing import scatter
+from tensmith.frontends.torch.aten.table import Builder, axis_of, imports
+from tensmith.frontends.torch.problems import Unsupported
+from tensmith.graph import ops
+from tensmith.graph.ir import Node
+
+
+@imports("view", "view_copy", "_unsafe_view", "unsqueeze", "squeeze.dim", "squeeze.dims")
+def _reshape(g: Builder, x: Node, *_: Any) -> Node:
+    return g.reshape(x, g.shape)
+
+
+@imports("expand")
+def _expand(g: Builder, x: Node, *_: Any) -> Node:
+    return g.broadcast(x, g.shape)
+
+
+@imports("permute", "permute_copy")
+def _permute(g: Builder, x: Node, dims: Sequence[int]) -> Node:
+    return g.permute(x, [axis_of(x, dim) for dim in dims])
+
+
+def _from_start(position: Size, extent: Size) -> Size:
+    """A position that counts from the end if it is negative."""
+    if at_most(0, position):
+        return position
+    if at_most(position, -1):
+        return position + extent
+    raise Unsupported(f"the position {position} may count from either end")
+
+
+def _slice_start(start: Size | None, extent: Size) -> Size:
+    return minimum(maximum(_from_start(0 if start is None else start, extent), 0), extent)
+
+
+@imports("slice.Tensor")
+def _slice(g: Builder, x: Node, dim: int, start: Size | None, end: Any, step: int) -> Node:
+    axis = axis_of(x, dim)
+    return g.slice(x, axis, _slice_start(start, x.shape[axis]), g.shape[axis], step)
+
+
+@imports("narrow_copy")
+def _narrow(g: Builder, x: Node, dim: int, start: Size, length: Size) -> Node:
+    return _slice(g, x, dim, start, None, 1)
+
+
+@imports("resize", "resize_as")
+def _resize(g: Builder, x: Node, *_: Any) -> Node:
+    """The first elements stay. Any new ones, which PyTorch leaves unset, are zero."""
+    if not g.examples[0].is_contiguous():
+        raise Unsupported("its result depends on how its operand lies in memory")
+    count, wanted = x.type.size, product(g.shape)
+    grown = g.pad(g.reshape(x, [count]), [(0, maximum(wanted - count, 0))])
+    return g.reshape(g.slice(grown, 0, 0, wanted), g.shape)
+
+
+@imports("unbind_copy.int")
+def _unbind(g: Builder, x: Node, dim: int) -> list[Node]:
+    return [_select(g, x, dim, position) for position in range(len(g.expected))]
+
+
+@imports("select.int")
+def _select(g: Builder, x: Node, dim: int, position: Size) -> Node:
+    axis = axis_of(x, dim)
+    return g.reshape(g.slice(x, axis, _from_start(position, x.shape[axis]), 1), g.shape)
+
+
+@imports("split_with_sizes")
+def _split(g: Builder, x: Node, lengths: Sequence[Size], dim: int) -> list[Node]:
+    parts = []
+    start: Size = 0
+    for length in lengths:
+        parts.append(g.slice(x, axis_of(x, dim), start, length))
+        start = start + length
+    return parts
+
+
+@imports("flip")
+def _flip(g: Builder, x: Node, dims: Sequence[int]) -> Node:
+    for axis in (axis_of(x, dim) for dim in dims if x.rank):
+        x = g.slice(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+    return x
+
+
+@imports("repeat")
+def _repeat(g: Builder, x: Node, counts: Sequence[Size]) -> Node:
+    shape = (1,) * (len(counts) - x.rank) + x.shape
+    spaced = g.reshape(x, [n for extent in shape for n in (1, extent)])
+    tiled = g.broadcast(spaced, [n for pair in zip(counts, shape, strict=True) for n in pair])
+    return g.reshape(tiled, g.shape)
+
+
+@imports("cat")
+def _concatenate(g: Builder, tensors: Sequence[Node], dim: int) -> Node:
+    parts = [g.operand(x) for x in tensors if x.rank == len(g.shape)]  # (0,) joins any shape
+    return g.concat(parts, dim % len(g.shape))
+
+
+@imports("constant_pad_nd")
+def _pad(g: Builder, x: Node, amounts: Sequence[Size], fill: Number) -> Node:
+    """A negative amount crops."""
+    pairs = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
+    x = g.pad(x, [(maximum(low, 0), maximum(high, 0)) for low, high in pairs], fill)
+    for axis, (low, _) in enumerate(pairs, x.rank - len(pairs)):
+        x = g.slice(x, axis, maximum(-low, 0), g.shape[axis])
+    return x
+
+
+@imports("slice_scatter")
+def _write_slice(
+    g: Builder, x: Node, new: Node, dim: int, start: Size | None, end: Any, step: int
+) -> Node:
+    axis = axis_of(x, dim)
+    extent, length = x.shape[axis], new.shape[axis]
+    first, new = _slice_start(start, extent), g.operand(new)
+    if step != 1 and length not in (0, 1):
+        places = g.t(g.iota(length), INT64) * step + first
+        table, updates = (g.move_axis(y, axis, 0) for y in (x, new))
+        return g.move_axis(scatter(g, None, table, updates, [places.value]), 0, axis)
+    after = g.slice(x, axis, first + length, extent - first - length)
+    return g.concat([g.slice(x, axis, 0, first), new, after], axis)
+
+
+@imports("select_scatter")
+def _write_element(g: Builder, x: Node, new: Node, dim: int, position: Size) -> Node:
+    axis = axis_of(x, dim)
+    return _write_slice(g, x, g.reshape(new, replaced(x.shape, axis, 1)), axis, position, None, 1)
+
+
+def _strided(g: Builder, x: Node, strides: Sequence[Size], start: Size = 0) -> Node:
+    return g.add(ops.Strided(g.shape, tuple(strides), start), x)
+
+
+@imports("diagonal")
+def _diagonal(g: Builder, x: Node, offset: int, dim: int, other_dim: int) -> Node:
+    strides, axes = dense_strides(x.shape, range(x.rank)), (axis_of(x, dim), axis_of(x, other_dim))
+    rest = [step for axis, step in enumerate(strides) if axis not in axes]
+    down, across = (strides[axis] for axis in axes)
+    start = 0 if 0 in g.shape else offset * across if offset > 0 else -offset * down
+    return _strided(g, x, [*rest, down + across], start)
+
+
+@imports("diagonal_scatter")
+def _write_diagonal(g: Builder, x: Node, new: Node, offset: int, dim: int, other_dim: int) -> Node:
+    order = [axis_of(x, dim), axis_of(x, other_dim)]
+    order += [axis for axis in range(x.rank) if axis not in order]
+    places = [(g.t(g.iota(new.shape[-1]), INT64) + max(n, 0)).value for n in (-offset, offset)]
+    result = scatter(g, None, g.permute(x, order), g.move_axis(new, -1, 0), places)
+    return g.permute(result, inverse(order))
+
+
+@imports("unfold")
+def _unfold(g: Builder, x: Node, dim: int, size: int, step: int) -> Node:
+    strides, axis = dense_strides(x.shape, range(x.rank)), axis_of(x, dim)
+    return _strided(
+        g, x, [*replaced(strides, axis, strides[axis] * step), strides[axis]] if x.rank else [0]
+    )
+
+
+def _in_memory(g: Builder, x: Node, shape: Any, strides: Any, offset: Any) -> tuple[list[int], int]:
+    """The order of the axes of `x` in PyTorch's memory, and where in it a view starts."""
+    example = g.examples[0]
+    numbers = [*x.shape, *shape, *strides, offset or 0, example.storage_offset()]
+    if not all(isinstance(number, int) for number in numbers):
+        raise Unsupported("its sizes and strides must not be dynamic")
+    order = sorted(range(x.rank), key=lambda axis: -example.stride(axis))
+    start = 0 if offset is None else offset - example.storage_offset()
+    last = start + sum((extent - 1) * step for extent, step in zip(shape, strides, strict=True))
+    is_inside = 0 in shape or (start >= 0 and last < example.numel())
+    if not (is_inside and example.permute(order).is_contiguous()):
+        raise Unsupported("it reaches memory that is not part of its operand")
+    return order, start * (0 not in shape)
+
+
+@imports("as_strided", "as_strided_copy")
+def _as_strided(g: Builder, x: Node, shape: Any, strides: Any, offset: Any) -> Node:
+    order, start = _in_memory(g, x, shape, strides, offset)
+    return _strided(g, g.permute(x, order), strides, start)
+
+
+@imports("as_strided_scatter")
+def _write_strided(g: Builder, x: Node, new: Node, shape: Any, strides: Any, offset: Any) -> Node:
+    order, start = _in_memory(g, x, shape, strides, offset)
+    memory = g.permute(x, order)
+    places = g.add(ops.Strided(tuple(shape), tuple(strides), start), g.iota(x.type.size))
+    result = scatter(g, None, g.flat(memory), new, [places])
+    return g.permute(g.reshape(result, memory.shape), inverse(order))
+
+
+def _pad_with_edges(reflects: bool, g: Builder, x: Node, amounts: Sequence[Size]) -> Node:
+    for axis, low in zip(range(x.rank - 1, -1, -1), amounts[::2], strict=False):
+        last, place = x.shape[axis] - 1, g.t(g.iota(g.shape[axis]), INT64) - low
+        place = last - abs(last - abs(place)) if reflects else place
+        x = g.take_along(x, axis, place.call("maximum", 0).call("minimum", last).value)
+    return x
+
+
+for _count in (1, 2, 3):
+    imports(f"reflection_pad{_count}d")(partial(_pad_with_edges, True))
+    imports(f"replication_pad{_count}d")(partial(_pad_with_edges, False))

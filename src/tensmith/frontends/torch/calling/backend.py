@@ -1,0 +1,153 @@
+"""`torch.compile(model, backend="tensmith")`. Dynamo finds it through an entry point."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import Dim
+
+from tensmith.core.forking import fork_safe
+from tensmith.core.warnings import warn_caller
+from tensmith.errors import TensmithError
+from tensmith.frontends.torch import fast_paths, internals
+from tensmith.frontends.torch.calling.aliases import Aliases
+from tensmith.frontends.torch.calling.builds import KEPT_BUILDS
+from tensmith.frontends.torch.calling.compiled import CompiledModel, compile
+from tensmith.frontends.torch.calls import bind
+from tensmith.frontends.torch.problems import SOURCE_NOTE, origin_of
+from tensmith.frontends.torch.user_passes import PassFailed
+
+_OPTIONS = (
+    "threads",
+    "precision",
+    "range_check",
+    "passes",
+    "fallback",
+    "freeze",
+    "dump",
+    "target",
+    "tune",
+)
+_NEEDS_GRADIENTS = (
+    "Tensmith compiles for inference, and this call needs gradients, so it runs in {}. "
+    "For compiled code, call the model under torch.no_grad() or torch.inference_mode()."
+)
+
+
+def compile_graph(
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """`mode` chooses among Inductor's settings, and has no counterpart here."""
+    if unknown := [name for name in options or () if name not in _OPTIONS]:
+        raise TensmithError(f"there is no option {unknown[0]!r}; there are {', '.join(_OPTIONS)}")
+    settings = {"fallback": True, **(options or {})}
+    compile(graph, **settings)  # checks the settings, and builds nothing
+    fast_paths.restore_in(graph)
+    nodes = [node for node in graph.graph.nodes if node.op != "placeholder"]
+    values = internals.tree_leaves([node.meta.get("example_value") for node in nodes])
+    results = internals.tree_leaves(graph.graph.output_node().args)
+    examples = [node.meta.get("example_value") for node in results if isinstance(node, fx.Node)]
+    # Dynamo makes another graph when gradients are turned on or off.
+    if any(isinstance(x, Tensor) and x.grad_fn is not None for x in values) or any(
+        isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled() for x in examples
+    ):
+        warn_caller(_NEEDS_GRADIENTS.format(_elsewhere(settings)))
+        return graph.forward
+    return _Runner(graph, example_inputs, settings)
+
+
+def _elsewhere(settings: Mapping[str, Any]) -> str:
+    return "PyTorch" + ", without your passes" * bool(settings.get("passes"))
+
+
+class _Bound(nn.Module):
+    """Dynamo's graph with the model's own tensors as weights, and not as inputs."""
+
+    def __init__(self, runner: "_Runner", arguments: Sequence[Any]) -> None:
+        super().__init__()
+        self.runner = runner
+        for number in runner.weights:
+            register = self.register_buffer
+            if isinstance(arguments[number], nn.Parameter):
+                register = self.register_parameter  # type: ignore[assignment]
+            register(runner.names[number], arguments[number])
+
+    def forward(self, given: list[Any]) -> Any:
+        runner = self.runner
+        values = dict(zip(runner.given, given, strict=True))
+        values |= {number: getattr(self, runner.names[number]) for number in runner.weights}
+        values |= {number: values[of].shape[axis] for number, (of, axis) in runner.sizes.items()}
+        return runner.aliases.compute([values[number] for number in range(len(values))])
+
+
+class _Runner:
+    def __init__(
+        self, graph: fx.GraphModule, examples: Sequence[Any], settings: dict[str, Any]
+    ) -> None:
+        self.graph, self.settings = graph, settings
+        inputs = graph.graph.find_nodes(op="placeholder")
+        traced = [node.meta.get("example_value") for node in inputs]
+        self.names = [node.name for node in inputs]
+        self.weights = [
+            number
+            for number, (node, x) in enumerate(zip(inputs, examples, strict=True))
+            if isinstance(x, nn.Parameter)
+            or (isinstance(x, Tensor) and internals.is_model_tensor(node))
+        ]
+        axes = {
+            number: [axis for axis, n in enumerate(x.shape) if isinstance(n, torch.SymInt)]
+            for number, x in enumerate(traced)
+            if isinstance(x, Tensor)
+        }
+        places = {str(traced[n].shape[axis]): (n, axis) for n in axes for axis in axes[n]}
+        # Inputs that only repeat the extent of a tensor.
+        self.sizes = {
+            number: places[str(x)]
+            for number, x in enumerate(traced)
+            if isinstance(x, torch.SymInt) and str(x) in places
+        }
+        self.given = [n for n in range(len(inputs)) if n not in {*self.weights, *self.sizes}]
+        marked = [dict.fromkeys(axes.get(n, ()), Dim.AUTO) or None for n in self.given]
+        self.dynamic_shapes = (marked,) if any(marked) else None
+        self.aliases = Aliases(graph)
+        for node in graph.graph.nodes:
+            origin = origin_of(node, "")
+            path = internals.path_of_source(origin.module)
+            node.meta["custom"] = {SOURCE_NOTE: (origin.file, origin.line, path)}
+        self.models: dict[tuple[int, ...], CompiledModel] = {}  # One graph may serve many models.
+        self.gave_up = False
+        self.lock = fork_safe(threading.Lock())
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self.gave_up:
+            return self.graph.forward(*arguments)
+        model, given = self._model_for(arguments), [arguments[number] for number in self.given]
+        try:
+            self.aliases.check()
+            call = bind(model._signature, (given,), {})
+            if torch.is_autocast_enabled(call.device.type):
+                raise TensmithError("autocast is on, and would change the types of the results")
+            build = model._serving(call)
+        except TensmithError as error:
+            if not self.settings["fallback"] or isinstance(error, PassFailed):
+                raise
+            self.gave_up = True
+            warn_caller(f"a graph runs in {_elsewhere(self.settings)}, because {error}")
+            return self.graph.forward(*arguments)
+        return self.aliases.restore(arguments, model._run(build, call))
+
+    def _model_for(self, arguments: Sequence[Any]) -> CompiledModel:
+        key = tuple(map(id, map(arguments.__getitem__, self.weights)))
+        if model := self.models.get(key):
+            return model
+        with self.lock:
+            if len(self.models) == KEPT_BUILDS:
+                del self.models[next(iter(self.models))]
+            bound = _Bound(self, arguments)
+            model = compile(bound.forward, dynamic_shapes=self.dynamic_shapes, **self.settings)
+            return self.models.setdefault(key, model)

@@ -1,0 +1,117 @@
+"""`tensmith.verify`: where does a compiled model first part from eager?"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from tensmith.errors import TensmithError
+from tensmith.frontends.torch import internals
+from tensmith.frontends.torch.calling.comparison import disagreement, relative_error
+from tensmith.frontends.torch.calling.compiled import compile, examples
+from tensmith.frontends.torch.calling.effects import undone
+from tensmith.frontends.torch.calls import bind, signature_of
+from tensmith.frontends.torch.trees import flatten
+from tensmith.runtime.observing import unobserved
+
+_WHOLE = "(model)"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """True if no module diverges."""
+
+    errors: Mapping[str, float]  # of each module's results, in the order that the modules finish
+    first_divergence: str | None  # the module's path
+
+    def __bool__(self) -> bool:
+        return self.first_divergence is None
+
+    def __str__(self) -> str:
+        if self.first_divergence is None:
+            worst = max(self.errors, key=self.errors.__getitem__)
+            largest = f"the largest relative error is {self.errors[worst]:.1e}, in {worst}"
+            return f"all {len(self.errors)} modules agree with eager; {largest}"
+        name, error = self.first_divergence, self.errors[self.first_divergence]
+        return (
+            f"{name} is the first module to diverge from eager: its relative error is {error:.1e}"
+        )
+
+
+class _Tapped(nn.Module):
+    """Gives the results of every call of a submodule, with its path, and last the model's own."""
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, args: Any, kwargs: Any) -> list[tuple[str, list[Tensor]]]:
+        taps: list[tuple[str, list[Tensor]]] = []
+        modules = self.model.named_modules() if isinstance(self.model, nn.Module) else ()
+        with ExitStack() as hooks:
+            for path, module in modules:
+
+                def tap(module: nn.Module, args: Any, result: Any, path: str = path) -> None:
+                    leaves = internals.tree_leaves(result)
+                    taps.append((path, [x.clone() for x in leaves if isinstance(x, Tensor)]))
+
+                if path:
+                    hooks.enter_context(module.register_forward_hook(tap))
+            result = self.model(*args, **kwargs)
+        return [*taps, (_WHOLE, _tensors(result))]
+
+
+@unobserved()
+def verify(
+    model: Callable[..., Any] | ExportedProgram,
+    inputs: Sequence[Any] | Tensor | None = None,
+    *,
+    example_kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Verdict:
+    """Compares with eager, module by module. The options are those of `compile`."""
+    if options.get("precision") not in (None, "fp32") or options.get("max_error") is not None:
+        raise TensmithError("a lower precision differs from eager by design: use .report() for it")
+    args, kwargs = examples(inputs, example_kwargs)
+    fast = compile(model, args, example_kwargs=kwargs, **options)
+    capture = fast._current("capture").capture
+    eager = model.module() if isinstance(model, ExportedProgram) else model
+    call = bind(signature_of(eager), args, kwargs)
+
+    def run(function: Callable[[Any, Any], Any]) -> Any:
+        copies = (tensor.detach().clone() for tensor in call.tensors)
+        reach = capture.watch.reach
+        with reach.preserved(), undone(reach.modules, capture.boundary.state), torch.no_grad():
+            return function(*call.unpack(call.arguments.build(copies)))
+
+    # Keeping every module's results prevents fusion, so the model is also built as it would be.
+    whole = run(lambda args, kwargs: _tensors(fast(*args, **kwargs)))
+    references = run(_Tapped(eager))
+    results = []
+    if eager is model and len(references) > 1:
+        options |= {"dynamic_shapes": None, "dump": None}
+        results = run(compile(_Tapped(eager), **options))
+    if not results:
+        references = references[-1:]
+    errors: dict[str, float] = {}
+    first = None
+    pairs = [*zip(references, results, strict=False), (references[-1], (_WHOLE, whole))]
+    for (path, expected), (other_path, got) in pairs:
+        is_comparable = path == other_path and [x.shape for x in got] == [x.shape for x in expected]
+        error = (
+            max(map(relative_error, got, expected), default=0.0) if is_comparable else float("inf")
+        )
+        errors[path] = max(error, errors.get(path, 0.0))
+        if first is None and (not is_comparable or disagreement(got, expected)):
+            first = path
+    return Verdict(errors, first)
+
+
+def _tensors(result: object) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    flatten(result, tensors, "result")
+    return [tensor.clone() for tensor in tensors]  # A result may be the state itself.

@@ -1,0 +1,49 @@
+"""Which of PyTorch's decompositions lead from ATen's long tail to the operators that we import."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tensmith.core.dtypes import FLOAT32, convert
+from tensmith.frontends.torch import internals
+from tensmith.frontends.torch.aten import RULES
+from tensmith.frontends.torch.aten.rounding import may_round, rounded_in_eager
+from tensmith.frontends.torch.dtypes import dtype_of
+
+# These have a decomposition that export's own table leaves out.
+_FURTHER = (
+    *("addcdiv", "addcmul", "aminmax", "baddbmm", "dist", "elu", "grid_sampler_2d", "isin"),
+    *("linalg_vector_norm", "native_dropout", "ldexp", "std", "std_mean", "_euclidean_dist"),
+    "miopen_batch_norm",
+)
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """An operator that has a rule stays whole."""
+    table = torch.export.default_decompositions().materialize()
+    table = internals.further_decompositions(*_FURTHER) | table
+    return {op: _after_rounding(op, split) for op, split in table.items() if op not in RULES}
+
+
+def _after_rounding(operator: Any, split: Callable[..., Any]) -> Callable[..., Any]:
+    """A decomposition widens all its operands, where eager first rounds some of them."""
+    if isinstance(split, partial) or not may_round(operator):
+        return split  # Export wraps eager's own composite kernels so, and knows them by it.
+
+    def round_and_split(*args: Any, **kwargs: Any) -> Any:
+        names = list(internals.named_arguments(fx.Graph().call_function(operator)))
+        given = dict(zip(names, args, strict=False)) | kwargs
+        floats = [x for x in given.values() if isinstance(x, Tensor) and x.is_floating_point()]
+        dtypes = {x.dtype for x in floats if x.ndim} or {x.dtype for x in floats}
+        dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+        for name in list(rounded_in_eager(operator, given, dtype)):
+            if isinstance(x := given[name], Tensor):
+                given[name] = x.to(dtype)
+            elif isinstance(x, int | float):
+                given[name] = convert(convert(x, FLOAT32), dtype_of(dtype))
+        return split(*[given.pop(name) for name in names[: len(args)]], **given)
+
+    return round_and_split

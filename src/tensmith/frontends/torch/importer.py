@@ -1,0 +1,259 @@
+"""Translates a captured graph to the graph IR, by the rules in `aten/`.
+
+A tensor becomes a node, and a size stays a size. Any other Python number that varies, such as
+the result of `.item()`, becomes a node with no axes. A narrow float is held as the float32 of
+the same value, and rounded after each operator, as PyTorch's own kernels do.
+"""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tensmith.core.dtypes import NARROW_FLOATS, working
+from tensmith.core.origin import Origin, Problem
+from tensmith.core.shapes import Shape
+from tensmith.core.symbolic import Condition, NotStatic, Symbol
+from tensmith.errors import CompilerBug, TensmithError
+from tensmith.frontends.torch import internals
+from tensmith.frontends.torch.aten import RULES, Builder, why_no_rule
+from tensmith.frontends.torch.aten.control import HIGHER_ORDER, Subgraph
+from tensmith.frontends.torch.aten.rounding import rounded_in_eager
+from tensmith.frontends.torch.aten.scalars import PYTHON_FUNCTIONS, takes_varying_numbers
+from tensmith.frontends.torch.capture import Capture
+from tensmith.frontends.torch.dtypes import dtype_of, to_array
+from tensmith.frontends.torch.examples import attribute_of
+from tensmith.frontends.torch.problems import AFTER_NOTE, Unsupported, origin_of, report
+from tensmith.graph.ir import Graph, IllTyped, Node, TensorType
+from tensmith.graph.safety import safety_conditions
+
+_LOST = object()  # the value of a node that failed, where not even its type is known
+
+
+class CannotCompile(TensmithError):
+    """Some operators cannot be, but PyTorch could run them."""
+
+
+def import_graph(capture: Capture, distrusted: Sequence[Mapping[Symbol, int]] = ()) -> Graph:
+    """Raises one error that lists all that cannot be compiled. See `Sizes.conditions`."""
+    importer = Importer(capture)
+    importer.take_arguments()
+    importer.import_nodes(capture.boundary.module.graph.nodes)
+    if capture.problems:
+        raise report([*capture.problems, *importer.problems])
+    for node in capture.boundary.outputs:
+        result = node.meta.get("val")
+        if isinstance(result, Tensor) and result.is_cpu and capture.device.type != "cpu":
+            reason = f"it gives a result on the CPU, and the arguments are on {capture.device}"
+            importer.problems.append(Problem(origin_of(node, capture.boundary.root), reason))
+    if importer.problems:
+        way_out = "Pass fallback=True to tensmith.compile to leave these to PyTorch."
+        raise CannotCompile(f"{report(importer.problems)}\n{way_out}")
+    return importer.finish(capture.boundary.outputs, capture.sizes.conditions(distrusted))
+
+
+class Importer:
+    def __init__(self, capture: Capture, builder: Builder | None = None) -> None:
+        self.boundary, self.sizes, self.capture = capture.boundary, capture.sizes, capture
+        self.builder = builder or Builder()
+        self.values: dict[fx.Node, Any] = {}
+        self.problems: list[Problem] = []
+        self.failed: set[fx.Node] = set()  # for a problem of their own, or of an operand
+
+    def take_arguments(self) -> None:
+        for (name, node), shape in zip(self.boundary.inputs, self.sizes.input_shapes, strict=True):
+            try:
+                self.take_input(name, node, shape)
+            except Unsupported as reason:
+                self.problems.append(Problem(Origin(f"argument {name}"), str(reason)))
+
+    def take_input(self, name: str, node: fx.Node, shape: Shape | None = None) -> None:
+        g, kind = self.builder, self._type_of(node.meta["val"])
+        g.origins = (Origin("input"),)
+        value = g.input(name, kind.dtype, kind.shape if shape is None else shape)
+        self.values[node] = g.fitted(g.cast(value, working(kind.dtype)), kind.shape)
+
+    def import_nodes(self, nodes: Iterable[fx.Node]) -> None:
+        for node in nodes:
+            if node.op == "call_function":
+                g, outer = self.builder, self.builder.after
+                for earlier in node.meta.get(AFTER_NOTE, ()):
+                    g.follow(self._work_of(earlier))
+                value = self._import_call(node)
+                self.values[node] = (
+                    internals.tree_map_only(Node, g.in_order, value) if g.after != outer else value
+                )
+                g.after = outer
+
+    def _work_of(self, node: fx.Node) -> list[Node]:
+        """What is done when the node is. Of several results, unused ones are not waited for."""
+        value = self.values.get(node)
+        if isinstance(value, list):
+            value = [x for number, x in enumerate(value) if number in _wanted(node)] or value[:1]
+        return [x for x in internals.tree_leaves(value) if isinstance(x, Node)]
+
+    def finish(self, outputs: Sequence[fx.Node], conditions: Sequence[Condition]) -> Graph:
+        g = self.builder
+        results = []
+        for node in outputs:
+            g.origins = (origin_of(node, self.boundary.root),)
+            try:
+                results.append(g.cast(self._value(node), self._type_of(node.meta["val"]).dtype))
+            except Unsupported as reason:
+                raise report([Problem(Origin("return"), str(reason))]) from None
+        graph = g.finish(results, self.sizes.dimensions)
+        needed = dict.fromkeys((*conditions, *safety_conditions(graph)))
+        return Graph(graph.nodes, graph.inputs, graph.outputs, graph.dimensions, tuple(needed))
+
+    def _value(self, node: fx.Node) -> Any:
+        example = node.meta.get("val")
+        if node not in self.values:
+            if node in self.boundary.weights:
+                self.values[node] = self._constant(*self.boundary.weights[node])
+            elif node.op == "get_attr":
+                self.values[node] = self._subgraph(node)
+            elif isinstance(example, torch.SymInt) and self.sizes.knows(example):
+                return self.sizes.size(example)
+            elif node.op == "placeholder" and isinstance(example, int | float | str | None):
+                return example
+        return self.values.get(node, _LOST)
+
+    def _constant(self, name: str, value: object) -> Node:
+        is_dense = isinstance(value, Tensor) and value.layout is torch.strided
+        if not (isinstance(value, Tensor) and is_dense and self._is_at_hand(value)):
+            place = "the CPU" if self.capture.device.type == "cpu" else self.capture.device
+            raise Unsupported(f"{name} must be a dense tensor on {place}")
+        g, dtype = self.builder, dtype_of(value.dtype)
+        # An expanded tensor is stored once.
+        core = value[tuple(slice(1 if step == 0 else None) for step in value.stride())]
+        return g.broadcast(g.cast(g.constant(to_array(core)), working(dtype)), value.shape)
+
+    def _subgraph(self, node: fx.Node) -> Subgraph:
+        module = attribute_of(node)
+
+        def inline(builder: Builder, arguments: Sequence[Any]) -> list[Any]:
+            inner, origins = Importer(self.capture, builder), builder.origins
+            inner.values = dict(
+                zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True)
+            )
+            inner.import_nodes(module.graph.nodes)
+            if inner.problems:
+                self.problems += inner.problems
+                raise Unsupported("part of it cannot be compiled")
+            builder.origins = origins
+            results = internals.tree_leaves(module.graph.output_node().args[0])
+            return [inner._value(x) if isinstance(x, fx.Node) else x for x in results]
+
+        return inline
+
+    def _import_call(self, node: fx.Node) -> Any:
+        if node.target is operator.getitem:
+            return self._pick(node)
+        example, origin = node.meta.get("val"), origin_of(node, self.boundary.root)
+        self.builder.origins = (origin,)
+        try:
+            if isinstance(example, torch.SymInt) and self.sizes.knows(example):
+                return self.sizes.size(example)
+            if self._is_assumption(node):
+                return None
+            is_complete = all(self._value(x) is not _LOST for x in node.all_input_nodes)
+            rule = RULES.get(node.target) or HIGHER_ORDER.get(node.target)
+            rule = rule or PYTHON_FUNCTIONS.get(node.target)
+            if rule and is_complete:
+                return self._apply(rule, node)
+            if not rule and (is_complete or isinstance(example, Tensor)):
+                raise Unsupported(why_no_rule(node.target))
+        except (Unsupported, IllTyped) as reason:
+            self.problems.append(Problem(origin, str(reason)))
+        except NotStatic as size:
+            self.problems.append(Problem(origin, f"the size {size} must be static here"))
+        self.failed.add(node)
+        return self._stand_in(example)
+
+    def _is_assumption(self, node: fx.Node) -> bool:
+        """An assertion about sizes is checked before a call starts."""
+        if node.target is not torch.ops.aten._assert_scalar.default:
+            return False
+        fact = node.args[0].meta.get("val") if isinstance(node.args[0], fx.Node) else None
+        if not self.sizes.knows(fact):
+            return False
+        self.sizes.assume(internals.expression_of(fact))
+        return True
+
+    def _apply(self, rule: Any, node: fx.Node) -> Any:
+        g, example = self.builder, node.meta.get("val")
+        examples = example if isinstance(example, tuple | list) else [example]
+        types = [self._type_of(x) if isinstance(x, Tensor) else None for x in examples]
+        is_aten = isinstance(node.target, internals.Operator)
+        named = internals.named_arguments(node) if is_aten else {}
+        given = list(named.values()) if is_aten else list(node.args)
+        arguments: Any = fx.node.map_arg(given, self._value)
+        numbers = [x for x in node.all_input_nodes if not isinstance(x.meta.get("val"), Tensor)]
+        is_varying = any(isinstance(self._value(x), Node) for x in numbers)
+        if is_aten and is_varying and not takes_varying_numbers(node.target):
+            raise Unsupported("one of its settings depends on the data")
+        g.expected = [kind and TensorType(working(kind.dtype), kind.shape) for kind in types]
+        g.examples = fx.node.map_arg(given, lambda x: x.meta.get("val"))
+        g.wanted = _wanted(node)
+        g.narrow = next((x.dtype for x in types[:1] if x and x.dtype in NARROW_FLOATS), None)
+        traced = dict(zip(named, g.examples, strict=False))
+        rounded = set(rounded_in_eager(node.target, traced, getattr(example, "dtype", None)))
+        if rounded:
+            pairs = zip(named, arguments, strict=True)
+            arguments = [g.narrowed(x) if name in rounded else x for name, x in pairs]
+        result = rule(g, *arguments)
+        is_exact = is_aten and getattr(node.target, "is_view", False)
+        values = result if isinstance(result, list) else [result]
+        values = [self._settle(*pair, is_exact) for pair in zip(values, types, strict=False)]
+        return values if isinstance(example, tuple | list) else values[0]
+
+    def _settle(self, value: Any, kind: TensorType | None, is_exact: bool) -> Any:
+        """A rule's result, with the very shape and the rounding that PyTorch gives it."""
+        if kind is None or value is None:
+            return value
+        g = self.builder
+        value = g.fitted(value, kind.shape)
+        if value.type != TensorType(working(kind.dtype), kind.shape):
+            raise CompilerBug(f"the rule for {g.origins[0]} gives {value.type}, not {kind}")
+        return (
+            g.rounded(value, kind.dtype) if kind.dtype in NARROW_FLOATS and not is_exact else value
+        )
+
+    def _pick(self, node: fx.Node) -> Any:
+        """One of several results. A rule leaves out the last ones if it cannot compute them."""
+        source, position = node.args
+        assert isinstance(source, fx.Node) and isinstance(position, int)
+        values = self._value(source)
+        if values is not _LOST and position < len(values):
+            return values[position]
+        if values is not _LOST and node.users:
+            reason = f"its result number {position + 1} is not supported"
+            self.problems.append(Problem(origin_of(source, self.boundary.root), reason))
+            self.failed.add(source)
+        return self._stand_in(node.meta.get("val")) if node.users else None
+
+    def _stand_in(self, example: object) -> Any:
+        """Something of the right type, so that the search for problems can go on."""
+        try:
+            kind = self._type_of(example)
+        except Unsupported:
+            return _LOST
+        return self.builder.input("", working(kind.dtype), kind.shape)
+
+    def _type_of(self, example: object) -> TensorType:
+        if not isinstance(example, Tensor) or example.layout is not torch.strided:
+            raise Unsupported("only dense tensors are supported")
+        if not self._is_at_hand(example):
+            raise Unsupported(f"it gives a tensor on {example.device}")
+        return TensorType(dtype_of(example.dtype), tuple(map(self.sizes.size, example.shape)))
+
+    def _is_at_hand(self, tensor: Tensor) -> bool:
+        """What a model for a GPU computes on the CPU is computed on the GPU too."""
+        return tensor.is_cpu or tensor.device == self.capture.device
+
+
+def _wanted(node: fx.Node) -> set[Any]:
+    """The numbers of a node's results that are used."""
+    return {user.args[1] for user in node.users if user.target is operator.getitem and user.users}

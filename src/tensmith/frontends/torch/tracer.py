@@ -1,0 +1,185 @@
+"""Runs torch.export on a model's calls, and leaves the model's Python state as it was."""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from tensmith.core.origin import Problem
+from tensmith.errors import TensmithError
+from tensmith.frontends.torch import dynamic, internals, stand_ins
+from tensmith.frontends.torch.boundary import Boundary, find_boundary
+from tensmith.frontends.torch.calls import Call
+from tensmith.frontends.torch.changes import effects
+from tensmith.frontends.torch.changes.effects import Effect
+from tensmith.frontends.torch.changes.places import Write
+from tensmith.frontends.torch.changes.reach import Reach
+from tensmith.frontends.torch.decompositions import decompositions
+from tensmith.frontends.torch.fast_paths import as_in_eager
+from tensmith.frontends.torch.numbering import Numbering, fed_by
+from tensmith.frontends.torch.trace_observer import Sightings, writes_to_view_or_copy
+from tensmith.frontends.torch.tracing import ModelFailed, tracing
+from tensmith.frontends.torch.training import switch_off_training
+from tensmith.frontends.torch.trees import Structure, flatten
+
+
+@dataclass(frozen=True)
+class _Run:
+    """One call of the model, on stand-ins."""
+
+    results: Structure
+    effects: Sequence[Effect]
+    outputs: Sequence[Tensor]  # of the results, and then of the effects
+    sightings: Sightings
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Of one or more calls in a row. It has the inputs of all, and the rest of the last."""
+
+    boundary: Boundary
+    results: Structure
+    effects: Sequence[Effect]
+    sightings: Sightings
+    problems: Sequence[Problem]
+    earlier_writes: Sequence[Write]
+
+    @property
+    def result_count(self) -> int:
+        return len(list(self.results.tensor_names("")))
+
+    def depends_on_inputs(self, effect: Effect) -> bool:
+        return any(self.boundary.outputs[number] in self._variables for number in effect.outputs)
+
+    def outline(self, numbering: Numbering, with_effects: bool = True) -> Hashable:
+        """Equal for two traces that compute the same."""
+        boundary, count = self.boundary, len(self.boundary.updates)
+        stored = [x for x in self.effects if with_effects and self.depends_on_inputs(x)]
+        places = [*range(self.result_count), *(n for x in stored for n in x.outputs)]
+        nodes = [boundary.outputs[n] for n in (*places, *range(-count, 0))]
+        return self.results, tuple(boundary.updates), tuple(numbering.of(boundary, nodes))
+
+    @functools.cached_property
+    def _variables(self) -> set[fx.Node]:
+        return fed_by((node for _, node in self.boundary.inputs), self.boundary.module.graph)
+
+
+class _Flat(nn.Module):
+    """A model as a function from a list of tensors to a list of tensors."""
+
+    def __init__(self, model: Callable[..., Any], run: Callable[[list[Tensor]], Any]) -> None:
+        super().__init__()
+        owner = getattr(model, "__self__", model)
+        self.model, self.run = owner if isinstance(owner, nn.Module) else None, run
+
+    def forward(self, tensors: list[Tensor]) -> Any:
+        return self.run(tensors)
+
+
+class Tracer:
+    def __init__(self, model: Callable[..., Any]) -> None:
+        self._model, self.reach = model, Reach(model)
+
+    def trace(
+        self,
+        calls: Sequence[Call],
+        axes: dynamic.Axes | None = None,
+        between: Callable[[], None] = lambda: None,
+    ) -> Trace:
+        """`axes` are for a single call. `between` may change the Python state that a call finds."""
+        reach, axes, runs = self.reach, axes or {}, list[_Run]()
+
+        def run_all(tensors: list[Tensor]) -> list[Tensor]:
+            dynamic.declare(axes, tensors)
+            remaining = iter(tensors)
+            with as_in_eager(self._model) as model:
+                reach.reread()  # Weights and some methods now have stand-ins.
+                try:
+                    with stand_ins.with_attributes(weights, flat):
+                        for call in calls:
+                            if runs:
+                                between()
+                            inputs = [next(remaining) for _ in call.tensors]
+                            runs.append(self._run(model, call, inputs))
+                finally:
+                    reach.restore()
+                    effects.clear_spoilt_caches(reach)
+            return list(runs[-1].outputs)
+
+        flat = _Flat(self._model, run_all)
+        weights = stand_ins.weights_of(flat)
+        with ExitStack() as stack:
+            stack.callback(reach.reread)  # once all stand-ins have gone
+            stack.enter_context(tracing(flat.parameters()))
+            program = self._export(flat, calls, axes)
+            stand_ins.check_classes(weights, reach)
+            problems = switch_off_training(program.graph_module, "model")
+            last, seen = runs[-1], runs[-1].sightings
+            seen.depends_on_strides |= writes_to_view_or_copy(program.graph, seen.maybe_copied)
+            program = program.run_decompositions(decompositions())
+        names = [name for call in calls for name in call.arguments.tensor_names("")]
+        boundary = find_boundary(
+            program, "model", names, range(len(names)), range(len(last.outputs))
+        )
+        earlier = [effect.write for run in runs[:-1] for effect in run.effects]
+        return Trace(boundary, last.results, last.effects, last.sightings, problems, earlier)
+
+    def _export(self, flat: _Flat, calls: Sequence[Call], axes: dynamic.Axes) -> Any:
+        # New tensors, because export would take one that is passed twice for a single input.
+        examples = [x for call in calls for x in _examples(call, axes)]
+        marked = (dynamic.markers(axes, len(examples)),) if axes else None
+        attributes = [(vars(module), dict(vars(module))) for module in flat.modules()]
+        try:
+            with fx.traceback.preserve_node_meta():  # or the nodes would lose their source notes
+                return torch.export.export(flat, (examples,), dynamic_shapes=marked, strict=False)
+        except internals.ExportRefusal as refusal:
+            dynamic.explain_fixed(axes, str(refusal))
+            raise
+        finally:
+            for own, before in attributes:  # Export leaves copies of a module's lists and dicts.
+                own.update(before)
+
+    def _run(self, model: Callable[..., Any], call: Call, inputs: list[Tensor]) -> _Run:
+        reach, sightings = self.reach, Sightings(inputs)
+        tensors = [inputs[call.aliases.get(number, number)] for number in range(len(inputs))]
+        named = call.arguments.build(iter(tensors))
+        args, kwargs = call.unpack(named)
+        before = reach.read()
+        try:
+            with sightings.recording(inspect.currentframe()), reach.recording():
+                result = model(*args, **kwargs)
+        except Exception as error:
+            raise ModelFailed from error
+        after: list[Tensor] = []
+        is_intact = flatten(named, after, "argument") == call.arguments
+        if not is_intact or any(a is not b for a, b in zip(after, tensors, strict=True)):
+            raise TensmithError(
+                "the model changes a list, dict or object that it is given, "
+                "which compiled code cannot do: let it return the new value instead"
+            )
+        outputs: list[Tensor] = []
+        results = flatten(result, outputs, "result")
+        writes, updates = effects.take_updates(reach, reach.writes(before), sightings)
+        described = effects.describe(reach, writes, outputs)
+        outputs = [
+            sightings.current(x).clone() if updates else sightings.current(x) for x in outputs
+        ]
+        for old, new in updates:
+            old.copy_(new)
+        return _Run(results, described, outputs, sightings)
+
+
+def _examples(call: Call, axes: dynamic.Axes) -> list[Tensor]:
+    if call.strides:
+        return [
+            torch.empty_strided(x.shape, steps, dtype=x.dtype, device=call.device)
+            for x, steps in zip(call.tensors, call.strides, strict=True)
+        ]
+    shapes = dynamic.traced_shapes(axes, call.tensors)
+    pairs = zip(shapes, call.tensors, strict=True)
+    return [torch.empty(shape, dtype=x.dtype, device=call.device) for shape, x in pairs]
