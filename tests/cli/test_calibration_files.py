@@ -14,8 +14,8 @@ import tensmith
 from tensmith import TensmithError
 from tensmith.cli.calibration.data import read_batches
 from tensmith.cli.calibration.selection import Selection
-from tensmith.cli.models.subject import Inputs, Subject
 from tensmith.cli.precision import Narrowing
+from tensmith.models.subject import Inputs, Subject
 
 pytestmark = [pytest.mark.usefixtures("cli"), pytest.mark.filterwarnings("ignore::UserWarning")]
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import tensmith
-from tensmith.cli.models.example import example
 from tensmith.frontends.torch.calling.comparison import disagreement, relative_error
+from tensmith.models.example import example
 
 LINEAR = """
 def build():

@@ -10,8 +10,8 @@ import transformers
 from cli.tiny import MASK, SMALL, TOKENS, assert_close, load, save, save_sentence_model, write_json
 
 from tensmith import TensmithError
-from tensmith.cli.models import repository
-from tensmith.cli.sources import parse_source
+from tensmith.models import repository
+from tensmith.models.sources import parse_source
 
 OLD, NEW = "a" * 40, "b" * 40
 MODEL = Path("cache/models--org--name")

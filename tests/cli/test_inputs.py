@@ -4,8 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensmith import TensmithError
-from tensmith.cli.models.inputs import inputs_for
-from tensmith.cli.shapes import DTYPES, InputShape, parse_input_shape, spell_shape
+from tensmith.cli.shapes import DTYPES, parse_input_shape
+from tensmith.models.inputs import inputs_for
+from tensmith.models.shapes import InputShape, spell_shape
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)

@@ -9,8 +9,8 @@ from PIL import ExifTags, Image
 import tensmith
 from tensmith.cli.calibration.data import read_batches
 from tensmith.cli.calibration.selection import Selection
-from tensmith.cli.models.subject import Inputs, Subject
 from tensmith.cli.precision import Narrowing
+from tensmith.models.subject import Inputs, Subject
 
 pytestmark = pytest.mark.usefixtures("cli")
 

@@ -21,7 +21,7 @@ from cli.tiny import (
 
 import tensmith
 from tensmith import TensmithError
-from tensmith.cli.models.tokens import Reframe, frame_of, prompt_tokens
+from tensmith.models.tokens import Reframe, frame_of, prompt_tokens
 
 pytestmark = pytest.mark.usefixtures("cli")
 

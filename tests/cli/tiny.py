@@ -7,9 +7,10 @@ import numpy as np
 import torch
 import transformers
 
-from tensmith.cli.models.huggingface import from_transformers
-from tensmith.cli.shapes import join_sizes, parse_input_shape
-from tensmith.cli.sources import parse_source
+from tensmith.cli.shapes import parse_input_shape
+from tensmith.models.huggingface import from_transformers
+from tensmith.models.shapes import join_sizes
+from tensmith.models.sources import parse_source
 
 WORDS = [
     "[PAD]",

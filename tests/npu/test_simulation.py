@@ -9,7 +9,7 @@ from npu.oracles import LiteRT, assert_equals_litert, delegated, run_program
 from npu.random_networks import random_network
 from torch import nn
 
-from tensmith.cli.models.example import example
+from tensmith.models.example import example
 
 SEEDS = range(int(os.environ.get("RANDOM_GRAPHS", 12)))
 

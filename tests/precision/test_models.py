@@ -10,7 +10,7 @@ from torch.export import Dim
 
 import tensmith
 from tensmith import TensmithError
-from tensmith.cli.models.example import example
+from tensmith.models.example import example
 
 ERRORS = {"int8": 0.03, "bf16": 0.01, "fp8": 0.07}  # a few roundings of each
 

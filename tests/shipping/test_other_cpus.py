@@ -26,7 +26,7 @@ from standalone import ZIG
 
 import tensmith
 from tensmith import TensmithError
-from tensmith.cli.models.example import example
+from tensmith.models.example import example
 from tensmith.runtime import host, native
 from tensmith.runtime.artifact import read_artifact
 from tensmith.targets.c.files import write_c

@@ -10,9 +10,10 @@ from tensmith.cli.commands import bench, compile, inspect, profile, run, targets
 from tensmith.cli.deployment import add_deployment
 from tensmith.cli.precision import add_narrowing
 from tensmith.cli.profiling import add_recording, add_viewing
-from tensmith.cli.shapes import InputShape, parse_input_shape
+from tensmith.cli.shapes import parse_input_shape
 from tensmith.cli.terminal import complain
 from tensmith.errors import TensmithError
+from tensmith.models.shapes import InputShape
 from tensmith.runtime.threads import resolve_threads
 
 _MODELS = (

@@ -4,9 +4,9 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from tensmith.cli.shapes import spell_shape
 from tensmith.cli.terminal import say, show_table
 from tensmith.core.units import counted, spell_bytes
+from tensmith.models.shapes import spell_shape
 from tensmith.runtime.files import mapped
 from tensmith.targets.executorch import container
 from tensmith.targets.executorch.summary import End, Plan, read_program

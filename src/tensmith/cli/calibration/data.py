@@ -15,12 +15,12 @@ from tensmith.cli.calibration.images import image_batches
 from tensmith.cli.calibration.selection import FIELD, Selection
 from tensmith.cli.calibration.slots import Slots
 from tensmith.cli.calibration.texts import text_batches
-from tensmith.cli.models.subject import Subject
 from tensmith.cli.precision import RANDOM, Narrowing
 from tensmith.core.lfs import refuse_lfs_pointer
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch.calling.batches import Named
+from tensmith.models.subject import Subject
 
 _RANDOM_BATCHES = 16
 

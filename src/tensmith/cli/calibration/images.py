@@ -11,11 +11,11 @@ import torch
 from tensmith.cli.calibration.selection import Selection
 from tensmith.cli.calibration.slots import Slots, spread_out
 from tensmith.cli.precision import Narrowing
-from tensmith.cli.shapes import spell_shape
 from tensmith.core.extras import require
 from tensmith.core.lfs import refuse_lfs_pointer
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch.calling.batches import Named
+from tensmith.models.shapes import spell_shape
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),

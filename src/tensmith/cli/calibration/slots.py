@@ -5,11 +5,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tensmith.cli.models.subject import Subject
-from tensmith.cli.shapes import spell_shape
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch.calling.batches import Named
 from tensmith.frontends.torch.calls import bind, signature_of
+from tensmith.models.shapes import spell_shape
+from tensmith.models.subject import Subject
 
 T = TypeVar("T")
 

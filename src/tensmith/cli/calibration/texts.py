@@ -7,9 +7,9 @@ import numpy as np
 
 from tensmith.cli.calibration.fields import some_items
 from tensmith.cli.calibration.slots import Slots
-from tensmith.cli.models.subject import Subject
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch.calling.batches import Named
+from tensmith.models.subject import Subject
 
 _MOST_TOKENS = 512  # of a dynamic length; more would only take longer
 

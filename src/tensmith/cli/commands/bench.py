@@ -5,11 +5,11 @@ import argparse
 from tensmith.cli.calibration.selection import Selection, read_selection
 from tensmith.cli.inputs import made_up_inputs
 from tensmith.cli.precision import Narrowing, read_narrowing
-from tensmith.cli.sources import is_artifact, parse_source
 from tensmith.cli.terminal import note, say, show_table, spell_seconds
 from tensmith.cli.timing import median_seconds
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
+from tensmith.models.sources import is_artifact, parse_source
 from tensmith.runtime.artifact import read_artifact
 from tensmith.runtime.instance import Instance
 from tensmith.runtime.threads import resolve_threads
@@ -40,7 +40,7 @@ def _time_beside_eager(arguments: argparse.Namespace) -> None:
 
     import torch
 
-    from tensmith.cli.models.build import build_checked
+    from tensmith.cli.build import build_checked
 
     torch.set_num_threads(threads)
     subject, compiled = build_checked(source, arguments.shapes, threads, narrowing, selection)

@@ -9,10 +9,10 @@ from typing import Any
 from tensmith.cli.calibration.selection import Selection, read_selection
 from tensmith.cli.deployment import Deployment, choose_outputs, npu_request, read_deployment
 from tensmith.cli.precision import Narrowing, read_narrowing
-from tensmith.cli.sources import ModelSource, parse_source
 from tensmith.cli.terminal import progress, say
 from tensmith.core.units import spell_bytes
 from tensmith.errors import TensmithError
+from tensmith.models.sources import ModelSource, parse_source
 from tensmith.runtime.artifact import write_artifact
 
 
@@ -89,7 +89,7 @@ def _build(
     narrowing, deployment = read_narrowing(arguments), read_deployment(arguments)
     selection = read_selection(arguments)
 
-    from tensmith.cli.models.build import build_checked
+    from tensmith.cli.build import build_checked
 
     return build_checked(
         source,

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from tensmith.cli.programs import is_program, show_program
-from tensmith.cli.shapes import spell_shape
 from tensmith.cli.terminal import say, show_table
 from tensmith.core.origin import enclosing
 from tensmith.core.units import counted, spell_bytes
+from tensmith.models.shapes import spell_shape
 from tensmith.runtime.artifact import Artifact, read_artifact
 from tensmith.runtime.manifest import Manifest, Step
 from tensmith.runtime.signature import fixed_bytes

@@ -6,10 +6,10 @@ from pathlib import Path
 from tensmith.cli.arrays import write_arrays
 from tensmith.cli.destination import check_destination
 from tensmith.cli.inputs import read_inputs
-from tensmith.cli.shapes import spell_shape
 from tensmith.cli.terminal import say, show_table
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
+from tensmith.models.shapes import spell_shape
 from tensmith.runtime.artifact import read_artifact
 from tensmith.runtime.instance import Instance
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch.export import ExportedProgram
 
-from tensmith.cli.shapes import InputShape
+from tensmith.models.shapes import InputShape
 
 
 class Inputs(NamedTuple):

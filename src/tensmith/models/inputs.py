@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tensmith.cli.models.subject import Inputs
-from tensmith.cli.shapes import InputShape
 from tensmith.errors import TensmithError
+from tensmith.models.shapes import InputShape
+from tensmith.models.subject import Inputs
 
 
 def inputs_for(model: Callable[..., Any], shapes: Sequence[InputShape]) -> Inputs:

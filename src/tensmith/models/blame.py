@@ -11,7 +11,7 @@ from tensmith.errors import TensmithError
 
 _MAX_LINES = 4
 _LIBRARIES: tuple[str | Path, ...] = (
-    Path(__file__).parents[2],
+    Path(__file__).parents[1],
     sysconfig.get_path("stdlib"),
     site.getusersitepackages(),
     *site.getsitepackages(),

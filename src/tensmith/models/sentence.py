@@ -11,9 +11,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from tensmith.cli.models.pooling import POOLINGS
-from tensmith.cli.models.repository import Repository, refusal
 from tensmith.errors import TensmithError
+from tensmith.models.pooling import POOLINGS
+from tensmith.models.repository import Repository, refusal
 
 # The transformer's settings are in the first of these that there is.
 _SETTINGS_FILES = tuple(

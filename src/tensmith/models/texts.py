@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from tensmith.cli.models.repository import Repository, refusal
-from tensmith.cli.models.sentence import Pipeline
-from tensmith.cli.models.tokens import Reframe, frame_of, prompt_tokens, tokens_of
-from tensmith.cli.shapes import InputShape
 from tensmith.errors import TensmithError
+from tensmith.models.repository import Repository, refusal
+from tensmith.models.sentence import Pipeline
+from tensmith.models.shapes import InputShape
+from tensmith.models.tokens import Reframe, frame_of, prompt_tokens, tokens_of
 
 _NO_LIMIT = 1 << 30  # Tokenizers write a huge number for that.
 _PAIR_HEADS = ("QuestionAnswering", "MultipleChoice", "NextSentencePrediction")

@@ -10,20 +10,20 @@ from typing import Any
 import transformers
 from torch import Tensor, nn
 
-from tensmith.cli.models import checkpoint, texts
-from tensmith.cli.models.blame import blaming
-from tensmith.cli.models.inputs import Values, split_by_name
-from tensmith.cli.models.repository import NotCached, Repository, refusal
-from tensmith.cli.models.sentence import (
+from tensmith.errors import TensmithError
+from tensmith.models import checkpoint, texts
+from tensmith.models.blame import blaming
+from tensmith.models.inputs import Values, split_by_name
+from tensmith.models.repository import NotCached, Repository, refusal
+from tensmith.models.sentence import (
     Pipeline,
     SentenceEncoder,
     cross_encoder_activation,
     read_pipeline,
 )
-from tensmith.cli.models.subject import Inputs, Subject, Text
-from tensmith.cli.shapes import InputShape, join_sizes
-from tensmith.cli.sources import ModelSource
-from tensmith.errors import TensmithError
+from tensmith.models.shapes import InputShape, join_sizes
+from tensmith.models.sources import ModelSource
+from tensmith.models.subject import Inputs, Subject, Text
 from tensmith.runtime.manifest import SizeRange
 
 _SEGMENTS = "token_type_ids"

@@ -15,14 +15,7 @@ import tensmith
 from tensmith.cli.calibration.data import read_batches
 from tensmith.cli.calibration.selection import Selection
 from tensmith.cli.deployment import Deployment
-from tensmith.cli.models.blame import blaming
-from tensmith.cli.models.example import example
-from tensmith.cli.models.exported import from_pt2
-from tensmith.cli.models.factory import from_factory
-from tensmith.cli.models.subject import Inputs, Subject
 from tensmith.cli.precision import Narrowing
-from tensmith.cli.shapes import InputShape, join_sizes, spell_shape
-from tensmith.cli.sources import ModelSource
 from tensmith.cli.terminal import progress, say
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
@@ -33,6 +26,11 @@ from tensmith.frontends.torch.calling.effects import undone
 from tensmith.frontends.torch.calls import bind, signature_of
 from tensmith.frontends.torch.dtypes import to_array
 from tensmith.frontends.torch.internals import tree_leaves, tree_map_only
+from tensmith.models.blame import blaming
+from tensmith.models.loading import load
+from tensmith.models.shapes import InputShape, join_sizes, spell_shape
+from tensmith.models.sources import ModelSource
+from tensmith.models.subject import Inputs, Subject
 from tensmith.quant.range_checks import is_out_of_range
 
 
@@ -152,20 +150,6 @@ def _dynamic_shapes(subject: Subject, shapes: Sequence[InputShape]) -> list[Any]
         raise TensmithError("a .pt2 file has its own dynamic sizes: give torch.export these")
     dims = {size: Dim(size.name, min=size.low, max=size.high) for size in sizes}
     return [{axis: dims.get(size) for axis, size in shape.dynamic} for shape in ordered]
-
-
-def load(source: ModelSource, shapes: Sequence[InputShape], allows_optional: bool) -> Subject:
-    match source.kind:
-        case "example":
-            return example(shapes)
-        case "exported":
-            return from_pt2(source.location, shapes)
-        case "file" | "module":
-            return from_factory(source, shapes)
-        case "transformers":
-            from tensmith.cli.models.huggingface import from_transformers
-
-            return from_transformers(source, shapes, allows_optional)
 
 
 def _results(model: Callable[..., Any], inputs: Inputs) -> list[Tensor]:

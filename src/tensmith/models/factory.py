@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from tensmith.cli.models.blame import blaming
-from tensmith.cli.models.exported import from_program
-from tensmith.cli.models.inputs import inputs_for
-from tensmith.cli.models.subject import Inputs, Subject
-from tensmith.cli.shapes import InputShape
-from tensmith.cli.sources import ModelSource
 from tensmith.errors import TensmithError
+from tensmith.models.blame import blaming
+from tensmith.models.exported import from_program
+from tensmith.models.inputs import inputs_for
+from tensmith.models.shapes import InputShape
+from tensmith.models.sources import ModelSource
+from tensmith.models.subject import Inputs, Subject
 
 # Not the file's own name, which may be that of a module in use, and not "__main__".
 _MODULE_NAME = "_tensmith_factory"

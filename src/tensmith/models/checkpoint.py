@@ -7,10 +7,10 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from tensmith.cli.models.blame import blaming
-from tensmith.cli.models.repository import Repository, refusal
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch.internals import tree_leaves
+from tensmith.models.blame import blaming
+from tensmith.models.repository import Repository, refusal
 
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*.model")

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch.export import ExportedProgram
 
-from tensmith.cli.models.inputs import inputs_for
-from tensmith.cli.models.subject import Inputs, Subject
-from tensmith.cli.shapes import InputShape
 from tensmith.errors import TensmithError
+from tensmith.models.inputs import inputs_for
+from tensmith.models.shapes import InputShape
+from tensmith.models.subject import Inputs, Subject
 
 
 def from_pt2(path: str, shapes: Sequence[InputShape]) -> Subject:

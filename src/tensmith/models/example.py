@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from tensmith.cli.models.inputs import inputs_for
-from tensmith.cli.models.subject import Inputs, Subject
-from tensmith.cli.shapes import InputShape
+from tensmith.models.inputs import inputs_for
+from tensmith.models.shapes import InputShape
+from tensmith.models.subject import Inputs, Subject
 
 # For each stage: its blocks' expansion, their output channels, their number, the first's stride.
 _STAGES = (

@@ -1,1 +1,0 @@
-"""Loads, compiles and checks the model that a command names. All of it needs torch."""
