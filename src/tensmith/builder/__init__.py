@@ -1,6 +1,7 @@
 """Builds a program by hand, under the names that PopXL uses. docs/builder.md is its manual."""
 
 from tensmith.builder import dtypes, fp8_utils, ops
+from tensmith.builder.data import constant, d2h_stream, h2d_stream, variable
 from tensmith.builder.dtypes import (
     bfloat16,
     bool,
@@ -18,11 +19,20 @@ from tensmith.builder.dtypes import (
     uint16,
     uint32,
 )
-from tensmith.builder.graphs import Graph, gcg, gmg, in_sequence
-from tensmith.builder.program import Ir, Module, TensorByRef, d2h_stream, h2d_stream
+from tensmith.builder.graphs import (
+    Graph,
+    Ir,
+    Module,
+    Tensor,
+    TensorByRef,
+    gcg,
+    gmg,
+    graph_input,
+    graph_output,
+)
+from tensmith.builder.operation import in_sequence
 from tensmith.builder.records import DeviceToHostStream, HostToDeviceStream, TensorSpec
 from tensmith.builder.session import Session
-from tensmith.builder.tensors import Tensor, constant, graph_input, graph_output, variable
 
 __all__ = [
     "DeviceToHostStream",

@@ -1,4 +1,4 @@
-"""A user's data as arrays of the right type."""
+"""Converts the user's data to NumPy arrays of a given dtype."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def downcast(kind: DType) -> DType:
 
 
 def converted(array: Array, kind: DType) -> Array:
-    """A copy. A float may be rounded, but nothing else may change."""
+    """A copy with another dtype. Floats may be rounded, but integers must fit."""
     if kind in FLOAT8S and array.dtype == UINT8:
         return array.view(kind).copy()
     require(array.dtype.kind != "c", "complex numbers are not supported")
@@ -50,7 +50,7 @@ def converted(array: Array, kind: DType) -> Array:
 def matching(
     data: Any, kind: DType, shape: tuple[int, ...], what: object, may_downcast: bool
 ) -> Array:
-    """`data`, which must have this very type and shape. FP8 may come as its bytes."""
+    """`data` as an array of exactly this dtype and shape. FP8 may come as its bytes."""
     if type(data) is np.ndarray and data.dtype == kind and data.shape == shape:
         return data
     try:

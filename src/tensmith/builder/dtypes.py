@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensmith.builder.mistakes import public
+from tensmith.builder.checks import public
 from tensmith.core import dtypes as core
 from tensmith.graph.ir import IllTyped
 

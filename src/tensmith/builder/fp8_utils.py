@@ -7,7 +7,7 @@ import numpy as np
 
 from tensmith.builder import dtypes
 from tensmith.builder.arrays import as_array
-from tensmith.builder.mistakes import integer, public
+from tensmith.builder.checks import integer, public
 from tensmith.core.dtypes import (
     FLOAT8_E4M3FNUZ,
     FLOAT8_E5M2FNUZ,

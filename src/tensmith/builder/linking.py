@@ -9,16 +9,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tensmith.builder.mistakes import shape_of
+from tensmith.builder.checks import shape_of
 from tensmith.builder.records import (
-    Body,
-    Call,
-    Choice,
+    CallOp,
     DeviceToHostStream,
     HostToDeviceStream,
-    Record,
+    IfOp,
+    PseudoOp,
+    RecordedGraph,
     Stream,
-    Transfer,
+    TransferOp,
 )
 from tensmith.core.dtypes import BOOL, INT64, Array
 from tensmith.core.origin import Origin
@@ -33,8 +33,8 @@ _Slot = tuple[Stream, str]  # a stream's "data" or its "count"
 
 
 @dataclass(frozen=True)
-class Program:
-    main: Body  # whose inputs are the variables
+class RecordedProgram:
+    main: RecordedGraph  # whose inputs are the variables
     inputs: tuple[HostToDeviceStream, ...]
     outputs: tuple[DeviceToHostStream, ...]
     transfers: int
@@ -46,10 +46,10 @@ class Program:
         return f"{stream} is transferred {times}, but num_host_transfers is {self.transfers}"
 
 
-def link(program: Program, variables: Sequence[Array]) -> tuple[Graph, Interface]:
-    """A variable that the program changes is state. Any other is a weight, and so is packed."""
+def link(program: RecordedProgram, variables: Sequence[Array]) -> tuple[Graph, Interface]:
+    """Returns the graph. Variables that it changes are state, and the others packed weights."""
     main, linker = program.main, _Linker(program, (Origin("run"),))
-    for stream, count in main.traffic.least.items():
+    for stream, count in main.transfer_counts.least.items():
         require(count <= program.transfers, program.too_many(stream, f"{count} times in a run"))
     g = linker.g
     for stream in (*program.inputs, *program.outputs):
@@ -63,14 +63,14 @@ def link(program: Program, variables: Sequence[Array]) -> tuple[Graph, Interface
         g.add(node.op) if number in main.changed else g.constant(array)
         for number, (node, array) in enumerate(zip(main.inputs, variables, strict=True))
     ]
-    lasts = linker.inline(main, arguments)
-    for stream in filter(linker.may_overrun, main.traffic.most):
+    finals = linker.inline(main, arguments)
+    for stream in filter(linker.may_overrun, main.transfer_counts.most):
         g.insist(
             g.apply("less_equal", linker.slots[stream, "count"], program.transfers),
             program.too_many(stream, "too often"),
         )
     results = [linker.slots[stream, "data"] for stream in program.outputs]
-    graph = remove_dead_code(g.finish([*results, *(lasts[number] for number in main.changed)]))
+    graph = remove_dead_code(g.finish([*results, *(finals[number] for number in main.changed)]))
     takes, gives = (
         Tree("dict", (Tree("tensor"),) * len(streams), tuple(stream.name for stream in streams))
         for streams in (program.inputs, program.outputs)
@@ -82,50 +82,50 @@ def link(program: Program, variables: Sequence[Array]) -> tuple[Graph, Interface
 class _Linker:
     """Builds the main graph, or that of one loop or branch."""
 
-    def __init__(self, program: Program, origins: tuple[Origin, ...]) -> None:
+    def __init__(self, program: RecordedProgram, origins: tuple[Origin, ...]) -> None:
         self.program, self.g = program, GraphBuilder()
         self.g.origins = origins
         self.slots: dict[_Slot, Node] = {}
 
     def may_overrun(self, stream: Stream) -> bool:
-        return self.program.main.traffic.most[stream] > self.program.transfers
+        return self.program.main.transfer_counts.most[stream] > self.program.transfers
 
-    def inline(self, body: Body, arguments: Sequence[Node]) -> list[Node]:
-        """Gives the outputs, and then the last value of each input."""
+    def inline(self, body: RecordedGraph, arguments: Sequence[Node]) -> list[Node]:
+        """Inlines a graph. Returns its outputs, and then the last value of each input."""
         g, outer, own_origins = self.g, self.g.after, self.g.origins
         values: dict[Node, Sequence[Node]] = {
             node: [x] for node, x in zip(body.inputs, arguments, strict=True)
         }
-        ends: dict[Node, Sequence[Node]] = {}  # when these are done, the recorded node is
+        sinks: dict[Node, Sequence[Node]] = {}  # the nodes that finish each recorded node
         origins: dict[int, Origin] = {}  # Each call of a graph is work of its own.
         for node in body.nodes:
             if isinstance(node.op, ops.Result):
-                (record,) = node.operands
-                values[node], ends[node] = [values[record][node.op.position]], ends[record]
+                (call,) = node.operands
+                values[node], sinks[node] = [values[call][node.op.position]], sinks[call]
             elif node not in values:
                 g.origins = tuple(origins.setdefault(id(x), replace(x)) for x in node.origins)
                 g.after = outer
-                g.follow(end for earlier in node.after for end in ends[earlier])
-                values[node], ends[node] = self._add(node, [values[x][0] for x in node.operands])
+                g.follow(sink for earlier in node.after for sink in sinks[earlier])
+                values[node], sinks[node] = self._add(node, [values[x][0] for x in node.operands])
         g.after, g.origins = outer, own_origins
-        lasts = (body.changed.get(number, node) for number, node in enumerate(body.inputs))
-        return [values[node][0] for node in (*body.outputs, *lasts)]
+        finals = (body.changed.get(number, node) for number, node in enumerate(body.inputs))
+        return [values[node][0] for node in (*body.outputs, *finals)]
 
     def _add(self, node: Node, operands: list[Node]) -> tuple[Sequence[Node], Sequence[Node]]:
         """The values of a recorded node, and the nodes that finish its work."""
         g, start = self.g, len(self.g.nodes)
         match node.op:
-            case Transfer(stream):
+            case TransferOp(stream):
                 values = [self._transfer(stream, *operands)]
-            case Call(body, None):
+            case CallOp(body, None):
                 values = self.inline(body, operands)
-            case Call(body, int(count)):
+            case CallOp(body, int(count)):
                 values = self._repeat(body, count, operands)
-            case Choice() as choice:
+            case IfOp() as choice:
                 values = self._branch(choice, operands)
             case _:
                 values = [g.add(node.op, *operands)]
-        streams = node.op.traffic.most if isinstance(node.op, Record) else ()
+        streams = node.op.transfer_counts.most if isinstance(node.op, PseudoOp) else ()
         effects = [*values, *(self.slots[stream, "data"] for stream in streams)]
         made = {x for x in g.nodes[start:] if not isinstance(x.op, ops.Source)}
         return values, [x for x in effects if x in made] or g.after
@@ -143,18 +143,18 @@ class _Linker:
         )
         return self.slots[stream, "data"]
 
-    def _slots_of(self, bodies: Sequence[Body]) -> tuple[list[_Slot], list[_Slot]]:
-        """Those that these bodies change, and those that they only read."""
-        streams = dict.fromkeys(stream for body in bodies for stream in body.traffic.most)
+    def _slots_of(self, bodies: Sequence[RecordedGraph]) -> tuple[list[_Slot], list[_Slot]]:
+        """The stream slots that these bodies write, and those that they only read."""
+        streams = dict.fromkeys(stream for body in bodies for stream in body.transfer_counts.most)
         stored = [(s, "data") for s in streams if isinstance(s, DeviceToHostStream)]
         loaded: list[_Slot] = [(s, "data") for s in streams if isinstance(s, HostToDeviceStream)]
         return [*((s, "count") for s in streams), *stored], loaded
 
-    def _repeat(self, body: Body, count: int, operands: Sequence[Node]) -> list[Node]:
+    def _repeat(self, body: RecordedGraph, count: int, operands: Sequence[Node]) -> list[Node]:
         fed_back = len(body.outputs)
         nexts = {**body.changed, **dict(enumerate(body.outputs))}
         carried = [n for n in sorted(nexts) if nexts[n] is not body.inputs[n]]
-        lasts = list(operands)
+        finals = list(operands)
         if count:
             changed, loaded = self._slots_of([body])
             moving = [*(operands[n] for n in carried), *map(self.slots.__getitem__, changed)]
@@ -173,10 +173,10 @@ class _Linker:
             results = self.g.results(loop, self.g.literal(True, BOOL), *moving, *passed)
             self.slots |= zip(changed, results[len(carried) :], strict=True)
             for number, result in zip(carried, results, strict=False):
-                lasts[number] = result
-        return [*lasts[:fed_back], *lasts]
+                finals[number] = result
+        return [*finals[:fed_back], *finals]
 
-    def _branch(self, choice: Choice, operands: Sequence[Node]) -> list[Node]:
+    def _branch(self, choice: IfOp, operands: Sequence[Node]) -> list[Node]:
         flag, *tensors = operands
         changed, loaded = self._slots_of(choice.bodies)
         slots = {slot: self.slots[slot] for slot in (*changed, *loaded)}
@@ -188,9 +188,9 @@ class _Linker:
             passed, inside = inner._receive([*tensors, *slots.values()])
             inner.slots = {slot: inside[x] for slot, x in slots.items()}
             given = inner.inline(body, [inside[tensors[n]] for n in numbers])
-            outputs, lasts = given[: len(body.outputs)], given[len(body.outputs) :]
+            outputs, finals = given[: len(body.outputs)], given[len(body.outputs) :]
             outputs += [
-                lasts[changes[n]] if n in changes else inside[tensors[n]]
+                finals[changes[n]] if n in changes else inside[tensors[n]]
                 for n in choice.all_changed
             ]
             graphs.append(inner._finish(outputs, changed))
@@ -199,7 +199,7 @@ class _Linker:
         return results[: len(outputs)]
 
     def _receive(self, values: Sequence[Node]) -> tuple[list[Node], Mapping[Node, Node]]:
-        """Those of an outer graph's values that must be passed in, and what each is called here.
+        """Captures values of the outer graph: those to pass in, and the inner node for each.
 
         Constants are not passed but copied, so that they can be packed.
         """

@@ -1,4 +1,4 @@
-"""What a graph records beside the primitive operators. `linking.py` turns these into those."""
+"""Tensor specs, streams, and the pseudo-operators that `linking.py` lowers to primitive ones."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tensmith.builder import dtypes
-from tensmith.builder.mistakes import public, shape_of
+from tensmith.builder.checks import public, shape_of
 from tensmith.core.dtypes import Array
 from tensmith.core.origin import Origin
 from tensmith.errors import CompilerBug
@@ -68,15 +68,15 @@ class DeviceToHostStream(Stream):
 
 
 @dataclass(frozen=True)
-class Traffic:
-    """How often each stream is transferred, whichever way the branches go."""
+class TransferCounts:
+    """The fewest and the most transfers of each stream, over all paths through the branches."""
 
     least: Counter[Stream]
     most: Counter[Stream]
 
 
 @dataclass(frozen=True, eq=False)
-class Body:
+class RecordedGraph:
     """A graph as it was recorded."""
 
     nodes: tuple[Node, ...]
@@ -85,78 +85,78 @@ class Body:
     changed: Mapping[int, Node]  # the last value of each input that is changed in place
 
     @cached_property
-    def traffic(self) -> Traffic:
-        total = Traffic(Counter(), Counter())
+    def transfer_counts(self) -> TransferCounts:
+        total = TransferCounts(Counter(), Counter())
         for node in self.nodes:
-            if isinstance(node.op, Record):
-                total.least.update(node.op.traffic.least)
-                total.most.update(node.op.traffic.most)
+            if isinstance(node.op, PseudoOp):
+                total.least.update(node.op.transfer_counts.least)
+                total.most.update(node.op.transfer_counts.most)
         return total
 
 
-class Record(Op):
-    """A record with several results has `Result` nodes after it."""
+class PseudoOp(Op):
+    """An operator that exists only until linking. `Result` nodes select among its results."""
 
     @property
     @abstractmethod
-    def traffic(self) -> Traffic: ...
+    def transfer_counts(self) -> TransferCounts: ...
 
     def infer(self, *operands: TensorType) -> TensorType:
         return ops.FLAG
 
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
-        raise CompilerBug("a record has no value until it is linked")
+        raise CompilerBug("a pseudo-operator has no value until it is linked")
 
 
 @dataclass(frozen=True, eq=False)
-class Transfer(Record):
-    """A load, or a store of its operand."""
+class TransferOp(PseudoOp):
+    """A load from a stream, or a store of the operand to it."""
 
     stream: Stream
 
     @property
-    def traffic(self) -> Traffic:
-        return Traffic(Counter([self.stream]), Counter([self.stream]))
+    def transfer_counts(self) -> TransferCounts:
+        return TransferCounts(Counter([self.stream]), Counter([self.stream]))
 
     def infer(self, *operands: TensorType) -> TensorType:
         return type_of(self.stream.spec)
 
 
 @dataclass(frozen=True, eq=False)
-class Call(Record):
-    """Its results are the body's outputs, and then the last value of each of its inputs.
+class CallOp(PseudoOp):
+    """A call. It gives the body's outputs, and then the last value of each of its inputs.
 
     With a count, it is a loop that feeds the outputs back as the first inputs.
     """
 
-    body: Body
+    body: RecordedGraph
     count: int | None = None
 
     @property
-    def traffic(self) -> Traffic:
-        turns, once = 1 if self.count is None else self.count, self.body.traffic
+    def transfer_counts(self) -> TransferCounts:
+        iterations, once = 1 if self.count is None else self.count, self.body.transfer_counts
         least, most = (
-            +Counter({stream: n * turns for stream, n in counts.items()})
+            +Counter({stream: n * iterations for stream, n in counts.items()})
             for counts in (once.least, once.most)
         )
-        return Traffic(least, most)
+        return TransferCounts(least, most)
 
 
 @dataclass(frozen=True, eq=False)
-class Choice(Record):
-    """A branch. Its operands are a flag and distinct tensors, of which each body takes some.
+class IfOp(PseudoOp):
+    """An `if`. Its operands are a flag and distinct tensors, of which each body takes some.
 
     Its results are the outputs, and then the last value of each of those tensors that is `changed`.
     """
 
-    bodies: tuple[Body, Body]
+    bodies: tuple[RecordedGraph, RecordedGraph]
     arguments: tuple[tuple[int, ...], ...]  # for each body, a tensor's number for each input
     changed: tuple[Mapping[int, int], ...]  # for each body, the input that changes a tensor
 
     @property
-    def traffic(self) -> Traffic:
-        first, second = (body.traffic for body in self.bodies)
-        return Traffic(first.least & second.least, first.most | second.most)
+    def transfer_counts(self) -> TransferCounts:
+        first, second = (body.transfer_counts for body in self.bodies)
+        return TransferCounts(first.least & second.least, first.most | second.most)
 
     @property
     def all_changed(self) -> list[int]:

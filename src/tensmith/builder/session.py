@@ -10,11 +10,10 @@ import numpy as np
 
 from tensmith import pipeline
 from tensmith.builder import arrays
-from tensmith.builder.linking import Program, link
-from tensmith.builder.mistakes import expect, public
-from tensmith.builder.program import Ir
+from tensmith.builder.checks import expect, public
+from tensmith.builder.graphs import Ir, Tensor
+from tensmith.builder.linking import RecordedProgram, link
 from tensmith.builder.records import DeviceToHostStream, HostToDeviceStream, Stream
-from tensmith.builder.tensors import Tensor
 from tensmith.core import hooks
 from tensmith.core.dtypes import Array
 from tensmith.core.forking import delaying_forks, fork_safe
@@ -31,7 +30,7 @@ _DEVICES = ("cpu", "ipu_model", "reference")
 
 
 class Session:
-    """It runs the program as that was when the session was made. Runs take turns."""
+    """Runs the program as it was when the session was made, one run at a time."""
 
     @public
     def __init__(
@@ -50,7 +49,7 @@ class Session:
         self._options = Options(
             platform_named("native"), None if threads is None else resolve_threads(threads)
         )
-        self._program = Program(
+        self._program = RecordedProgram(
             ir.main_graph._body(),
             tuple(s for s in ir._streams if isinstance(s, HostToDeviceStream)),
             tuple(s for s in ir._streams if isinstance(s, DeviceToHostStream)),
@@ -63,7 +62,7 @@ class Session:
         variables = ir.main_graph._inputs
         self._values = {tensor: tensor._data for tensor in variables if tensor._data is not None}
         self._state = [variables[number] for number in self._program.main.changed]
-        self._turn = fork_safe(threading.RLock())
+        self._lock = fork_safe(threading.RLock())
         self._graph: Graph | None = None
         self._native: tuple[pipeline.Built, Executable] | None = None
         if self._device == "reference":
@@ -127,11 +126,11 @@ class Session:
         expect(tensor, Tensor, "the tensor")
         if tensor._is_constant and tensor._graph.ir is self.ir:
             return np.array(tensor._data)
-        with self._turn:
+        with self._lock:
             return np.array(self._values[self._variable(tensor)])
 
     def get_tensors_data(self, tensors: Iterable[Tensor]) -> dict[Tensor, Array]:
-        with self._turn:
+        with self._lock:
             return {tensor: self.get_tensor_data(tensor) for tensor in tensors}
 
     def write_variable_data(self, tensor: Tensor, data: Any) -> None:
@@ -145,14 +144,14 @@ class Session:
             self._variable(x): arrays.matching(data, x.dtype.dtype, x.shape, x, False).copy()
             for x, data in tensors.items()
         }
-        with self._turn, delaying_forks():
+        with self._lock, delaying_forks():
             self._values |= new
             if not new.keys() <= set(self._state):
                 self._graph = self._native = None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.tsm` file, which takes and gives the streams by name."""
-        with self._turn:
+        with self._lock:
             state = tuple(self._values[tensor].tobytes() for tensor in self._state)
             artifact = dataclasses.replace(self._compiled()[0].artifact, state=state)
         write_artifact(artifact, path)
@@ -177,7 +176,7 @@ class Session:
         ]
 
     def _run(self, inputs: list[Array]) -> list[Array]:
-        with self._turn:
+        with self._lock:
             inputs = [*inputs, *(self._values[tensor] for tensor in self._state)]
             if self._device == "reference":
                 results = [np.array(x, order="C") for x in interpret(self._linked(), inputs)]
@@ -192,7 +191,7 @@ class Session:
         return self._graph
 
     def _compiled(self) -> tuple[pipeline.Built, Executable]:
-        with self._turn:
+        with self._lock:
             if self._native is None:
                 with delaying_forks():
                     graph, interface = link(self._program, list(self._values.values()))

@@ -3,19 +3,20 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tensmith.builder.graphs import Graph, current_graph, operation, recorder
-from tensmith.builder.mistakes import expect, integer
+from tensmith.builder.checks import expect, integer
+from tensmith.builder.data import constant
+from tensmith.builder.graphs import Graph, Tensor, current_graph, read, recorder, write
+from tensmith.builder.operation import operation
 from tensmith.builder.records import (
-    Body,
-    Call,
-    Choice,
+    CallOp,
     DeviceToHostStream,
     HostToDeviceStream,
+    IfOp,
+    RecordedGraph,
     Stream,
-    Transfer,
+    TransferOp,
     spec_of,
 )
-from tensmith.builder.tensors import Tensor, constant, read, write
 from tensmith.core.dtypes import BOOL
 from tensmith.graph import ops
 from tensmith.graph.ir import Node, TensorType, require
@@ -27,10 +28,10 @@ __all__ = [
 Arguments = Mapping[Tensor, Tensor] | None
 
 
-def _transfer(stream: Any, kind: type[Stream]) -> Transfer:
+def _transfer(stream: Any, kind: type[Stream]) -> TransferOp:
     expect(stream, kind, "the stream")
     require(stream in current_graph().ir._streams, f"{stream} belongs to another Ir")
-    return Transfer(stream)
+    return TransferOp(stream)
 
 
 @operation
@@ -73,7 +74,7 @@ def _call(graph: Graph, count: int | None, inputs: Any, named: Arguments) -> tup
         )
         changed |= {n for n, output in enumerate(body.outputs) if output is not body.inputs[n]}
     updated = _by_reference(graph, arguments, changed)
-    node = recorder().add(Call(body, count), *map(read, arguments))
+    node = recorder().add(CallOp(body, count), *map(read, arguments))
     graph._sealed = body
     for number in updated:
         write(
@@ -106,7 +107,7 @@ def conditional(
     ):
         numbers.append(tuple(map(tensors.index, arguments)))
         changed.append({numbers[-1][n]: n for n in _by_reference(graph, arguments, body.changed)})
-    choice = Choice((then, otherwise), tuple(numbers), tuple(changed))
+    choice = IfOp((then, otherwise), tuple(numbers), tuple(changed))
     updated = [tensors[n] for n in choice.all_changed]
     _refuse_aliases(updated, updated)
     node = g.add(choice, g.reshape(flag, ()), *map(read, tensors))
@@ -124,7 +125,7 @@ def _listed(specs: Iterable[object]) -> str:
     return ", ".join(map(str, specs))
 
 
-def _bind(graph: Graph, inputs: Any, named: Arguments) -> tuple[Body, list[Tensor]]:
+def _bind(graph: Graph, inputs: Any, named: Arguments) -> tuple[RecordedGraph, list[Tensor]]:
     """A graph's body, and the caller's tensor for each of its inputs."""
     own = current_graph()
     expect(graph, Graph, "the graph")

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tensmith.builder import dtypes
-from tensmith.builder.graphs import operation, recorder
+from tensmith.builder.graphs import Tensor, read, recorder
+from tensmith.builder.operation import operation
 from tensmith.builder.ops.operands import alike, in_place, narrowed, terms
-from tensmith.builder.tensors import Tensor, read
 from tensmith.core.dtypes import (
     BOOL,
     FLOAT8S,

@@ -12,10 +12,10 @@ from tensmith.builder.fp8_utils import (
     require_fp8,
     require_wider,
 )
-from tensmith.builder.graphs import operation, recorder
+from tensmith.builder.graphs import Tensor, read, recorder
+from tensmith.builder.operation import operation
 from tensmith.builder.ops.elementwise import convert
 from tensmith.builder.ops.layers import convolve, multiply
-from tensmith.builder.tensors import Tensor, read
 from tensmith.core.dtypes import FLOAT16, FLOAT32, INT32, working
 from tensmith.graph import ops
 from tensmith.graph.ir import Node, require
@@ -27,7 +27,7 @@ __all__ = [
 
 
 def _scaled(x: Node, log2_scale: Any) -> Node:
-    """The scale is an int32 with no axes, or a number."""
+    """`x * 2**log2_scale`, where the scale is an int32 scalar tensor or a number."""
     g = recorder()
     if not isinstance(log2_scale, Tensor):
         return g.apply("multiply", x, 2.0 ** checked_scale(log2_scale))
@@ -92,6 +92,6 @@ def conv_pow2scaled(
     available_memory_proportions: Any = None,
     enable_conv_dithering: Any = None,
 ) -> Tensor:
-    """The same for `conv`."""
+    """As `matmul_pow2scaled`, for `conv`."""
     sums = convolve(_widened(t), _widened(weight), stride, padding, dilation, groups, pad_type)
     return Tensor(convert(_scaled(sums, log2_scale), FLOAT16))

@@ -1,14 +1,14 @@
-"""Products, windows and normalisation. Settings that only tune an IPU are accepted, and unused."""
+"""Matmul, convolution, pooling and normalisation. IPU tuning settings are accepted and unused."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from tensmith.builder import dtypes
-from tensmith.builder.graphs import operation, recorder
-from tensmith.builder.mistakes import integer, integers, real, shape_of
+from tensmith.builder.checks import integer, integers, real, shape_of
+from tensmith.builder.graphs import Tensor, recorder
+from tensmith.builder.operation import operation
 from tensmith.builder.ops.elementwise import convert
 from tensmith.builder.ops.operands import narrowed, widened
-from tensmith.builder.tensors import Tensor
 from tensmith.core.dtypes import NUMBERS, extremes
 from tensmith.graph import formulas, ops
 from tensmith.graph.ir import Node, require
@@ -23,7 +23,7 @@ _LARGEST_SETTING = 1 << 31
 
 
 def multiply(a: Node, b: Node) -> Node:
-    """By NumPy's rules."""
+    """A matrix product, with NumPy's broadcasting rules."""
     g = recorder()
     require(a.rank > 0 and b.rank > 0, "both operands need an axis")
     left = g.reshape(a, (1, *a.shape)) if a.rank == 1 else a
@@ -60,7 +60,7 @@ def _window(x: Node, size: Any, stride: Any, dilation: Any) -> ops.Window:
     return ops.Window(*(_setting(value, what, x.rank - 2, 1) for value, what in named))
 
 
-def _margins(x: Node, window: ops.Window, padding: Any, pad_type: Any) -> list[tuple[int, int]]:
+def _padding(x: Node, window: ops.Window, padding: Any, pad_type: Any) -> list[tuple[int, int]]:
     """`padding` lists the starts of all axes, and then their ends."""
     count = len(window.size)
     require(pad_type in _PAD_TYPES, f"the kind of padding must be one of {', '.join(_PAD_TYPES)}")
@@ -81,7 +81,7 @@ def convolve(
     require(x.rank == weights.rank, "the input and the weights must have one rank")
     window = _window(x, weights.shape[2:], stride, dilation)
     op = ops.Conv(window, integer(groups, "groups", 1))
-    return g.add(op, g.pad(x, _margins(x, window, padding, pad_type)), weights)
+    return g.add(op, g.pad(x, _padding(x, window, padding, pad_type)), weights)
 
 
 @operation
@@ -107,16 +107,16 @@ def _pool(function: str, x: Node, size: Any, settings: Sequence[Any]) -> Node:
     g, window = recorder(), _window(x, size, stride, dilation)
     require(not out_pads and not in_dilations, "out_pads and in_dilations are not supported")
     require(x.dtype in NUMBERS, "it takes numbers, and not bool")
-    margins = _margins(x, window, padding, pad_type)
+    pads = _padding(x, window, padding, pad_type)
     for axis, (extent, step, reach) in enumerate(
         zip(shape_of(x.shape)[2:], window.stride, window.reach, strict=True)
     ):
-        low, high = margins[axis]
+        low, high = pads[axis]
         overhang = -(low + extent + high - reach) % step
         if rounds_up and high + overhang < reach:  # The last window starts within the input.
-            margins[axis] = low, high + overhang
+            pads[axis] = low, high + overhang
     fill = 0 if function == "add" else extremes(x.dtype)[0]
-    return g.add(ops.Pool(function, window), g.pad(x, margins, fill))
+    return g.add(ops.Pool(function, window), g.pad(x, pads, fill))
 
 
 @operation

@@ -1,19 +1,19 @@
-"""Brings operands into the type that arithmetic on them is done in, and results back."""
+"""Converts operands to the dtype that arithmetic is done in, and results back."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from tensmith.builder import arrays, dtypes
-from tensmith.builder.graphs import operation, recorder
-from tensmith.builder.tensors import Tensor, read, write
+from tensmith.builder.graphs import Tensor, read, recorder, write
+from tensmith.builder.operation import operation
 from tensmith.core.dtypes import FLOAT8S, FLOAT64, FLOATS, INT64, DType, working
 from tensmith.core.terms import Term
 from tensmith.graph.ir import Node, require
 
 
 def alike(*operands: Any) -> list[Node]:
-    """Nothing is promoted. A number or an array becomes a constant of the tensors' type."""
+    """Nodes of one dtype, without promotion. Numbers and arrays take the tensors' dtype."""
     nodes = {number: read(x) for number, x in enumerate(operands) if isinstance(x, Tensor)}
     kinds = {node.dtype for node in nodes.values()}
     require(bool(kinds), "an operand must be a Tensor")
@@ -42,7 +42,7 @@ def terms(*operands: Any, floats: bool = False) -> list[Term]:
 
 
 def narrowed(result: Node | Term, *operands: Any) -> Tensor:
-    """In the type of the first tensor among the operands."""
+    """Casts a result to the dtype of the first tensor among the operands."""
     kind = next(x.dtype.dtype for x in operands if isinstance(x, Tensor))
     return Tensor(recorder().cast(result.value if isinstance(result, Term) else result, kind))
 
@@ -59,7 +59,7 @@ def positions(indices: Any) -> Node:
 
 
 def in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """The form of an operation that overwrites, and gives back, its first argument."""
+    """The in-place form of an operation, which overwrites and returns its first argument."""
 
     @functools.wraps(function)
     def overwriting(t: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:

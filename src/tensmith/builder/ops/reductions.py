@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensmith.builder.graphs import operation, recorder
-from tensmith.builder.mistakes import axes_of, axis_of, integer
+from tensmith.builder.checks import axes_of, axis_of, integer
+from tensmith.builder.graphs import Tensor, recorder
+from tensmith.builder.operation import operation
 from tensmith.builder.ops.operands import narrowed, widened
-from tensmith.builder.tensors import Tensor
 from tensmith.core.dtypes import INT32
 from tensmith.graph import formulas, ops
 from tensmith.graph.builder import GraphBuilder
@@ -67,16 +67,16 @@ logsumexp = _reduction("logsumexp", _log_sum_exp, floats=True)
 
 @operation
 def argmax(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
-    """The first place of the greatest element, as int32."""
-    return _place_of("maximum", t, dim, keepdim)
+    """The first index of the greatest element, as int32."""
+    return _index_of("maximum", t, dim, keepdim)
 
 
 @operation
 def argmin(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
-    return _place_of("minimum", t, dim, keepdim)
+    return _index_of("minimum", t, dim, keepdim)
 
 
-def _place_of(function: str, t: Tensor, dim: int, keeps: bool) -> Tensor:
+def _index_of(function: str, t: Tensor, dim: int, keeps: bool) -> Tensor:
     g, (x,) = recorder(), widened(t)
     axis = axis_of(dim, x.rank)
     integer(x.shape[axis], "the extent of the axis", 1, 2**31)
@@ -99,12 +99,12 @@ def softmax(t: Tensor, axis: int) -> Tensor:
 def topk(
     t: Tensor, k: int, axis: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """The elements, always sorted, and their places as int32."""
+    """The elements, always sorted, and their indices as int32."""
     g, (x,) = recorder(), widened(t)
     axis = axis_of(axis, x.rank)
     rows = g.move_axis(x, axis, -1)
     count = integer(k, "k", 1, builtins.min(t.shape[axis], 2**31))
-    places = g.add(ops.Order(bool(largest), count), rows)
-    values = g.take(rows, [*(g.positions(rows, a) for a in range(x.rank - 1)), places])
-    values, places = (g.move_axis(y, -1, axis) for y in (values, places))
-    return narrowed(values, t), Tensor(g.cast(places, INT32))
+    indices = g.add(ops.Order(bool(largest), count), rows)
+    values = g.take(rows, [*(g.positions(rows, a) for a in range(x.rank - 1)), indices])
+    values, indices = (g.move_axis(y, -1, axis) for y in (values, indices))
+    return narrowed(values, t), Tensor(g.cast(indices, INT32))

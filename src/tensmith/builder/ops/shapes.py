@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tensmith.builder.graphs import operation, recorder
-from tensmith.builder.mistakes import axes_of, axis_of, integer, integers, shape_of
+from tensmith.builder.checks import axes_of, axis_of, integer, integers, shape_of
+from tensmith.builder.graphs import Tensor, View, alias, read, recorder
+from tensmith.builder.operation import operation
 from tensmith.builder.ops.operands import alike, in_place, positions
 from tensmith.builder.records import TensorSpec
-from tensmith.builder.tensors import Tensor, View, alias, read
 from tensmith.core.shapes import inverse
 from tensmith.graph import ops
 from tensmith.graph.ir import IllTyped, Node, require
@@ -187,27 +187,27 @@ def gather(
 
 
 def _box(t: Tensor, index: Any, axes: Any, sizes: Any) -> tuple[Node, list[Node], list[int]]:
-    """`t` with the axes first, the places of the box along them, and that order of all axes."""
+    """`t` with the axes first, the indices of the box along them, and that order of all axes."""
     g, x, starts = recorder(), read(t), positions(index)
     chosen, extents = axes_of(axes, x.rank), integers(sizes, "a size", 1)
     require(
         0 < len(chosen) == len(extents) == starts.type.size, "each axis needs an index and a size"
     )
-    places = []
+    indices = []
     for number, (axis, size) in enumerate(zip(chosen, extents, strict=True)):
         require(size <= t.shape[axis], f"a size of {size} does not fit in axis {axis}")
         start = g.reshape(g.slice(g.reshape(starts, [len(chosen)]), 0, number, 1), ())
         offsets = g.iota(size, len(chosen) - 1 - number)
-        places.append(g.apply("add", _within(start, 0, t.shape[axis] - size), offsets))
+        indices.append(g.apply("add", _within(start, 0, t.shape[axis] - size), offsets))
     order = [*chosen, *(axis for axis in range(x.rank) if axis not in chosen)]
-    return g.permute(x, order), places, order
+    return g.permute(x, order), indices, order
 
 
 @operation
 def dynamic_slice(t: Tensor, index: Any, axes: Any, sizes: Any, no_overlap: bool = False) -> Tensor:
     """A box that starts where `index` says, with one entry for each of `axes`."""
-    g, (x, places, order) = recorder(), _box(t, index, axes, sizes)
-    return Tensor(g.permute(g.take(x, places), inverse(order)))
+    g, (x, indices, order) = recorder(), _box(t, index, axes, sizes)
+    return Tensor(g.permute(g.take(x, indices), inverse(order)))
 
 
 @operation
@@ -215,9 +215,9 @@ def dynamic_update(
     t: Tensor, index: Any, t_update: Tensor, axes: Any, sizes: Any, no_overlap: bool = False
 ) -> Tensor:
     """`t` with such a box replaced."""
-    g, (x, places, order), update = recorder(), _box(t, index, axes, sizes), alike(t, t_update)[1]
+    g, (x, indices, order), update = recorder(), _box(t, index, axes, sizes), alike(t, t_update)[1]
     require(update.rank == x.rank, "the update must have the shape of the box")
-    updated = g.add(ops.Scatter(None, False), x, g.permute(update, order), *places)
+    updated = g.add(ops.Scatter(None, False), x, g.permute(update, order), *indices)
     return Tensor(g.permute(updated, inverse(order)))
 
 

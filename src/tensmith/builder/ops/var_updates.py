@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from tensmith.builder.graphs import operation, recorder
+from tensmith.builder.graphs import Tensor, read, recorder, write
+from tensmith.builder.operation import operation
 from tensmith.builder.ops.elementwise import cast, mul_, scaled_add_
 from tensmith.builder.ops.operands import alike
-from tensmith.builder.tensors import Tensor, read, write
 
 __all__ = ["accumulate_", "accumulator_scale_", "accumulator_zero_", "copy_var_update_"]
 

@@ -27,12 +27,12 @@ def caller(op: str, module: str = "") -> Origin:
     return Origin(op, module, *((frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)))
 
 
-def mistake(origin: Origin, reason: object) -> TensmithError:
+def error_at(origin: Origin, reason: object) -> TensmithError:
     return TensmithError(f"{origin.position}: {origin.op}: {reason}")
 
 
 def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Inside the builder a broken rule is `IllTyped`. Here it gets a name and a line."""
+    """Decorates a public function, to report `IllTyped` with its name and the caller's line."""
     name = function.__qualname__.removesuffix(".__init__")
 
     @functools.wraps(function)
@@ -40,7 +40,7 @@ def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
         try:
             return function(*args, **kwargs)
         except IllTyped as rule:
-            raise mistake(caller(name), rule) from None
+            raise error_at(caller(name), rule) from None
 
     return reporting
 
@@ -59,7 +59,7 @@ def integer(value: Any, what: str, low: int = -(2**63), high: int = 2**63 - 1) -
 
 
 def integers(values: Any, what: str, low: int = -(2**63), high: int = 2**63 - 1) -> tuple[int, ...]:
-    """One by itself will do."""
+    """A tuple of integers, from an iterable or a single integer."""
     listed = values if isinstance(values, Iterable) else [values]
     return tuple(integer(value, what, low, high) for value in listed)
 
@@ -78,7 +78,7 @@ def shape_of(values: Any) -> tuple[int, ...]:
 
 
 def axes_of(values: Any, rank: int) -> tuple[int, ...]:
-    """A negative one counts from the end."""
+    """Checked axes from 0 up. A negative axis counts from the end."""
     axes = integers(values, "an axis")
     for axis in axes:
         require(-rank <= axis < rank, f"there is no axis {axis} among {rank}")
