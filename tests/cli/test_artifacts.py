@@ -14,7 +14,7 @@ import torch
 
 import tensmith
 from tensmith.cli import arrays
-from tensmith.cli.inputs import made_up_inputs
+from tensmith.cli.inputs import synthetic_inputs
 from tensmith.runtime.artifact import read_artifact, write_artifact
 
 LEFT, RIGHT = np.random.default_rng(0).standard_normal((2, 2, 4), np.float32)
@@ -132,7 +132,7 @@ def test_bench_times_a_file(cli, pair):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn])
 def test_a_file_is_timed_on_small_floats_of_any_width(cli, dtype):
     tensmith.compile(lambda x: x.float(), (torch.ones(64).to(dtype),)).save("narrow.tsm")
-    (made_up,), _ = made_up_inputs(read_artifact("narrow.tsm").manifest)
+    (made_up,), _ = synthetic_inputs(read_artifact("narrow.tsm").manifest)
     values = tensmith.load("narrow.tsm")(made_up) * 64
     assert 0 <= values.min() < 0.25 < 0.75 < values.max() <= 1
 

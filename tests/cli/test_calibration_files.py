@@ -80,7 +80,7 @@ def test_links_are_followed_once_and_never_in_a_circle():
         Path("d", link).symlink_to(target)
     np.testing.assert_array_equal(read("d"), DATA)
     Path("d/owls").symlink_to("../unmounted")
-    with pytest.raises(TensmithError, match="'d/owls' leads nowhere"):
+    with pytest.raises(TensmithError, match="'d/owls' is broken"):
         read("d")
 
 

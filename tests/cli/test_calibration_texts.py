@@ -12,7 +12,7 @@ from cli.tiny import LFS_POINTER, SMALL, load, save, save_tokenizer
 
 from tensmith import TensmithError
 from tensmith.cli.calibration.data import read_batches
-from tensmith.cli.calibration.fields import some_items
+from tensmith.cli.calibration.fields import sample_items
 from tensmith.cli.calibration.selection import Selection
 from tensmith.cli.precision import Narrowing
 
@@ -37,7 +37,7 @@ def lines(values):
 
 def read(name, content, *fields, pairs=False):
     Path(name).write_bytes(content.encode())
-    return [item.texts for item in some_items(Path(name), fields, pairs)]
+    return [item.texts for item in sample_items(Path(name), fields, pairs)]
 
 
 ROWS = [list(RECORDS[0]), *(record.values() for record in RECORDS)]

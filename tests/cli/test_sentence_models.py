@@ -21,7 +21,7 @@ from cli.tiny import (
 
 import tensmith
 from tensmith import TensmithError
-from tensmith.models.tokens import Reframe, frame_of, prompt_tokens
+from tensmith.models.tokens import PromptAndTruncate, prompt_tokens, special_tokens_of
 
 pytestmark = pytest.mark.usefixtures("cli")
 
@@ -72,7 +72,7 @@ def test_reframing_equals_tokenising_with_the_prompt():
         side = generator.choice(["left", "right"])
         known = [words(2) for _ in range(2)]
         added, *others = (prompt_tokens(tokenizer, x) for x in (prompt, *known))
-        reframe = Reframe(frame_of(tokenizer), added, others, limit, 0)
+        reframe = PromptAndTruncate(special_tokens_of(tokenizer), added, others, limit, 0)
         given = tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")
         got = reframe(dict(given))
         # There is room for the prompt even if the longest text brings its own.

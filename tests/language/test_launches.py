@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import tensmith
 import tensmith.language as tl
-from tensmith.language.variant import Variant
+from tensmith.language.variant import Specialisation
 from tensmith.profiler.hatchet import read_hatchet
 from tensmith.targets.gpu.without_gpu import interpret
 
@@ -124,8 +124,8 @@ def test_a_launch_like_an_earlier_one_takes_the_short_way(define, monkeypatch):
             i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
             tl.store(x + i, i, mask=i < n)
     """)["kernel"]
-    long_ways, run = [], Variant.run
-    monkeypatch.setattr(Variant, "run", lambda *args: long_ways.append(1) or run(*args))
+    long_ways, run = [], Specialisation.run
+    monkeypatch.setattr(Specialisation, "run", lambda *args: long_ways.append(1) or run(*args))
     for n in (10, 10, 9, 10, 9):
         x = np.zeros(10, np.int32)
         kernel[lambda named: (tensmith.cdiv(named["n"], named["BLOCK"]),)](x, n=n, num_warps=4)

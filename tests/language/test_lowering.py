@@ -11,7 +11,7 @@ from tensmith import TensmithError
 from tensmith.kernel import ir
 from tensmith.kernel.interpreter import interpret
 from tensmith.kernel.verifier import verify_procedure
-from tensmith.language.variant import Variant
+from tensmith.language.variant import Specialisation
 from tensmith.library.jit.lowering import lower_alone
 from tensmith.targets.cpu.isa import AVX512
 from tensmith.targets.cpu.kernels import _lane_stride
@@ -31,7 +31,7 @@ def programs(monkeypatch):
         verify_procedure(ir.Procedure(program.steps, (), (), {}, program.dimensions, ()))
         interpret(program, flat, dict(zip(program.dimensions, sizes, strict=True)))
 
-    monkeypatch.setattr(Variant, "run", run)
+    monkeypatch.setattr(Specialisation, "run", run)
     return found
 
 
@@ -83,7 +83,7 @@ def in_triton(monkeypatch):
             launches.append(launch)
         without_gpu.interpret(launch[0], tuple(grid), *launch[1:])
 
-    monkeypatch.setattr(Variant, "run", run)
+    monkeypatch.setattr(Specialisation, "run", run)
     return launches
 
 

@@ -38,7 +38,7 @@ MISTAKES = {
     "y = ^plain(i)": "cannot call plain: give it @tensmith.jit",
     "y = ^[z for z in i]": "does not have this kind of expression",
     "if ^i < n: pass": "a condition must be a scalar, but is int1[8]: use tl.where",
-    "^for z in range(n): i += 0.5": "i is int32[8] before this loop, but float32[8] after a turn",
+    "^for z in range(n): i += 0.5": "before this loop, but float32[8] after an iteration",
     "^for z in range(n): return": "cannot return from inside a loop",
     "for z in range(n): ^break": "does not have this kind of statement",
     "for z in ^tl.static_range(10**9): pass": "at most 50,000 turns",

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tensmith.cli.terminal import complain
+from tensmith.cli.terminal import print_error
 from tensmith.errors import TensmithError
 
 # What a shell reports for a process that SIGINT or SIGPIPE has ended.
@@ -30,9 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
     except (TensmithError, OSError) as error:
-        complain(str(error))
+        print_error(str(error))
         return 1
     except MemoryError:
-        complain("out of memory")
+        print_error("out of memory")
         return 1
     return 0

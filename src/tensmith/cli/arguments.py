@@ -11,7 +11,7 @@ from tensmith.cli.deployment import add_deployment
 from tensmith.cli.precision import add_narrowing
 from tensmith.cli.profiling import add_recording, add_viewing
 from tensmith.cli.shapes import parse_input_shape
-from tensmith.cli.terminal import complain
+from tensmith.cli.terminal import print_error
 from tensmith.errors import TensmithError
 from tensmith.models.shapes import InputShape
 from tensmith.runtime.threads import resolve_threads
@@ -24,7 +24,7 @@ _MODELS = (
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        complain(f"{message}\nSee `{self.prog} --help`.")
+        print_error(f"{message}\nSee `{self.prog} --help`.")
         self.exit(2)
 
 

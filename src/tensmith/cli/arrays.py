@@ -14,7 +14,7 @@ from tensmith.runtime.files import replacing
 
 
 def read_arrays(path: Path, mapped: bool = False) -> np.ndarray | dict[str, np.ndarray]:
-    """The array of an `.npy` file, or those of an `.npz` file by name, whatever it is called.
+    """The array of an `.npy` file, or those of an `.npz` file by name, whatever its suffix.
 
     A `mapped` array is read from its `.npy` file only as it is used.
     """
@@ -51,7 +51,7 @@ def read_arrays(path: Path, mapped: bool = False) -> np.ndarray | dict[str, np.n
 
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """Writes the file whole or not at all. An `.npy` file takes one array, and drops its name."""
+    """Writes the file atomically. An `.npy` file takes one array, and drops its name."""
     arrays = {
         n: x.view(unsigned(x.dtype)) if x.dtype.name in EXOTIC else x for n, x in arrays.items()
     }

@@ -28,7 +28,7 @@ class Deployment:
 def add_deployment(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("other machines, and C programs").add_argument
     add("--target", default="native", help="by default this CPU; `tensmith targets` lists them")
-    add("--io", choices=["int8"], help="take and give codes, and not floats")
+    add("--io", choices=["int8"], help="use quantised inputs and outputs, not floats")
     for name in ("ram", "flash"):
         add(
             f"--{name}", type=_bytes, metavar="SIZE", help=f"a microcontroller's {name}, as in 512K"
@@ -72,7 +72,7 @@ def npu_request(arguments: argparse.Namespace, name: str) -> "Request":
 
 
 def choose_outputs(arguments: argparse.Namespace, name: str) -> list[Path]:
-    """The files for a CPU, the main one first. It reports a slip before torch is imported."""
+    """The output files for a CPU, the main one first. Checked before torch is imported."""
     from tensmith.targets.c.files import paths_for
     from tensmith.targets.choice import choose_target
     from tensmith.targets.cpu.compilers import compiler_for
@@ -94,7 +94,7 @@ def choose_outputs(arguments: argparse.Namespace, name: str) -> list[Path]:
 
 
 def _bytes(text: str) -> int:
-    """As makers of chips count, K is 1024 however it is spelled."""
+    """Parses a size. As in data sheets, K is 1024 however it is spelled."""
     match = re.fullmatch(r"(\d{1,12}(?:\.\d{1,12})?) ?(?:([kmg])(?:i?b)?|b?)", text.strip().lower())
     if not match or (count := int(Decimal(match[1]) * _UNITS[match[2] or ""])) < 1:
         raise argparse.ArgumentTypeError(f"give a size such as 65536, 512K or 7.5M, not {text!r}")

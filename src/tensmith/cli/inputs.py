@@ -1,4 +1,4 @@
-"""Arrays for a compiled model's inputs: from files, or made up."""
+"""Arrays for a compiled model's inputs, read from files or generated."""
 
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -26,18 +26,18 @@ def read_inputs(texts: Sequence[str], manifest: Manifest) -> list[np.ndarray]:
     return inputs
 
 
-def made_up_inputs(manifest: Manifest) -> tuple[list[np.ndarray], str]:
-    """With the end of a sentence, which names the dynamic sizes."""
+def synthetic_inputs(manifest: Manifest) -> tuple[list[np.ndarray], str]:
+    """Inputs for timing, and a suffix for a message that gives the dynamic sizes chosen."""
     sizes = {size.name: min(max(size.low, _TIMED_SIZE), size.high) for size in manifest.sizes}
     where = "".join(f", {name} = {size}" for name, size in sizes.items())
-    return [_made_up(spec, sizes) for spec in manifest.inputs], where
+    return [_synthetic(spec, sizes) for spec in manifest.inputs], where
 
 
-def _made_up(spec: TensorSpec, sizes: dict[str, int]) -> np.ndarray:
-    """A file does not say which integers are valid, but 0 is an index into any table."""
+def _synthetic(spec: TensorSpec, sizes: dict[str, int]) -> np.ndarray:
+    """Integers are 0, an index into any table, as a file does not say which are valid."""
     shape = [extent if isinstance(extent, int) else sizes.get(extent, -1) for extent in spec.shape]
     if -1 in shape:
-        raise TensmithError(f"cannot make up input {spec.name!r}, as its shape is a formula")
+        raise TensmithError(f"cannot generate input {spec.name!r}, as its shape is a formula")
     dtype = dtype_of(spec)
     if "mask" in spec.name:
         return np.ones(shape, dtype)

@@ -52,7 +52,7 @@ def add_narrowing(command: argparse.ArgumentParser) -> None:
 
 
 def read_narrowing(arguments: argparse.Namespace) -> Narrowing:
-    """Reports a slip before torch is imported."""
+    """Reads and checks the precision options, before torch is imported."""
     narrowing = Narrowing(
         arguments.precision or ("fp32" if arguments.max_error is None else "int8"),
         arguments.calibration,

@@ -33,7 +33,7 @@ def add_recording(
         add_threads(parser)
 
     def parse_options(words: Sequence[str], arguments: argparse.Namespace) -> list[str]:
-        """A model has no options of its own, so ours may follow it. Gives its input files."""
+        """Parses the options after a `.tsm` file, which has none itself. Returns its inputs."""
         parser = type(command)(command.prog, allow_abbrev=False)
         add_options(parser)
         parser.add_argument("inputs", nargs="*")

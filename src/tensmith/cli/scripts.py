@@ -24,7 +24,7 @@ def check_script(name: str) -> None:
 
 
 def run_script(words: Sequence[str]) -> str | int | None:
-    """Gives what `sys.exit` should be called with."""
+    """Runs the script, and returns its exit status for `sys.exit`."""
     sys.argv = list(words)
     try:
         if _is_pytest(words[0]):

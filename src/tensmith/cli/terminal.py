@@ -1,4 +1,4 @@
-"""All that the commands print. Names from models and files are shown, never interpreted."""
+"""Terminal output. Control characters and markup in names from models and files are escaped."""
 
 import contextlib
 import logging
@@ -15,16 +15,16 @@ _UNLIMITED_WIDTH = 100_000  # A pipe gets one line for each row.
 
 
 def say(line: str = "") -> None:
-    """One line of a command's result."""
+    """Prints one line of a command's result to standard output."""
     print(_printable(line, sys.stdout))
 
 
 def note(line: str) -> None:
-    """One line about the work, which is no part of the result."""
+    """Prints one line of progress to standard error."""
     print(_printable(line, sys.stderr), file=sys.stderr)
 
 
-def complain(message: str) -> None:
+def print_error(message: str) -> None:
     for line in f"tensmith: {message}".split("\n"):
         note(line)
 
@@ -32,7 +32,7 @@ def complain(message: str) -> None:
 def show_table(
     headings: Sequence[str], rows: Iterable[Sequence[str]], figures: Collection[str] = ()
 ) -> None:
-    """The columns whose headings are among `figures` are set to the right."""
+    """Prints a table. The columns named in `figures` are right-aligned."""
     columns = (
         Column(heading, justify="right" if heading in figures else "left", overflow="fold")
         for heading in headings
@@ -78,7 +78,7 @@ class _StageHandler(logging.Handler):
         self.show = show
 
     def emit(self, record: logging.LogRecord) -> None:
-        (self.show if record.levelno <= logging.INFO else complain)(record.getMessage())
+        (self.show if record.levelno <= logging.INFO else print_error)(record.getMessage())
 
 
 @contextlib.contextmanager

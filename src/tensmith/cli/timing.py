@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 
-TURNS = 5
+ROUNDS = 5
 BURST_SECONDS = 0.25
 BURST_CALLS = 3  # at least
 
@@ -13,9 +13,9 @@ _IDLE_TRIES = 50
 
 
 def median_seconds(calls: Sequence[Callable[[], object]]) -> list[float]:
-    """The latency of each call. They take turns, so that a slow spell falls on all alike."""
+    """The median latency of each call. They are interleaved, so that noise affects all alike."""
     samples: list[list[float]] = [[] for _ in calls]
-    for _ in range(TURNS):
+    for _ in range(ROUNDS):
         for call, seconds in zip(calls, samples, strict=True):
             wait_until_idle()
             seconds += burst(call)

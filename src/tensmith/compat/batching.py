@@ -47,7 +47,7 @@ class Batching:
         return self.replicas // self.group_size
 
     def check(self) -> None:
-        """Options come in any order, so only the whole set can be judged."""
+        """Validates the options together, as they may be set in any order."""
         if self.accumulation != 1:
             raise TensmithError(
                 f"gradientAccumulation must be 1 for inference, but is {self.accumulation}: "
@@ -65,7 +65,7 @@ class Batching:
             )
 
     def split(self, names: Sequence[str], tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        """Views, for each iteration and within that for each group of replicas."""
+        """The micro-batches as views, by iteration and within that by group of replicas."""
         count = self.iterations * self.groups
         if count == 1:
             yield list(tensors)

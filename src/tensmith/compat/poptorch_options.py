@@ -43,11 +43,11 @@ _POPART_DEFAULTS = {
     "replicatedGraphCount": (1, "use Options.replicationFactor"),
 }
 _ENUMS = {"AnchorMode": OutputMode, "OutputMode": OutputMode, "CommGroupType": CommGroupType}
-_MOST_FILE_BYTES = 1 << 20
+_MAX_FILE_BYTES = 1 << 20
 
 
 class Options:
-    """Its setters have PopTorch's names and parameters, and return it."""
+    """PopTorch's options. The setters have its names and parameters, and return `self`."""
 
     __slots__ = ("_batching", "_is_in_use")  # so that assigning to an option is an error
 
@@ -106,7 +106,7 @@ class Options:
         return self
 
     def loadFromFile(self, filepath: str | os.PathLike[str]) -> Self:
-        """A line is a call such as `deviceIterations(4)`. It is parsed, and never run as Python."""
+        """Reads a call such as `deviceIterations(4)` from each line, parsed and never run."""
         loaded = self.clone()
         for number, line in enumerate(_lines_of(filepath), 1):
             try:
@@ -139,7 +139,7 @@ class Options:
 
 
 class _Group:
-    """Such as `Options.Jit`. A setter that it does not define is ignored."""
+    """A group of options, such as `Options.Jit`. A setter that it does not define is ignored."""
 
     def __init__(self, name: str, options: Options) -> None:
         self._name, self._options = name, options
@@ -207,7 +207,7 @@ def _choice(setter: str, kind: type[_Choice], value: object) -> _Choice:
 
 def _lines_of(path: str | os.PathLike[str]) -> list[str]:
     try:
-        if len(data := mapped(path)) > _MOST_FILE_BYTES:
+        if len(data := mapped(path)) > _MAX_FILE_BYTES:
             raise ValueError("it is over the limit of 1 MiB")
         return str(data, "utf-8-sig").splitlines()
     except (OSError, TypeError, ValueError) as error:
@@ -238,7 +238,7 @@ def _is_settable(name: str) -> bool:
 
 
 def _argument(node: ast.expr) -> object:
-    """What is no literal stays text, which only an ignored option takes."""
+    """An argument's value. A non-literal stays text, which only an ignored option takes."""
     match node:
         case ast.Attribute(ast.Attribute(ast.Name("poptorch"), kind), name) if kind in _ENUMS:
             return _ENUMS[kind].__members__.get(name, name)

@@ -1,4 +1,4 @@
-"""Says which extra to install, where an import would fail."""
+"""Reports a missing optional dependency, with the extra that installs it."""
 
 import importlib.util
 

@@ -1,4 +1,4 @@
-"""Keeps a forked child usable, although it lacks all the threads but the one that forked.
+"""Fork safety: keeps a child usable, although it has only the thread that forked.
 
 A lock that guards whole values is made `fork_safe`, and the child finds it free. Work that leaves
 shared objects inconsistent meanwhile runs in `delaying_forks`, and a fork waits for it to end.
@@ -36,8 +36,8 @@ def _release_orphans() -> None:
             lock._at_fork_reinit()  # as the standard library does with its own
 
 
-class _Gate:
-    """Any number of threads may be inside, and a fork happens only when no other is."""
+class _ForkGate:
+    """A shared lock on forking: a fork waits until no other thread is inside."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -96,14 +96,14 @@ class _Gate:
 
 @functools.cache
 def _wait_first() -> None:
-    """Registers again, so as to run before these two take locks that a build may need."""
+    """Registers the fork handler again, to run before these two modules take their locks."""
     import concurrent.futures.thread  # noqa: F401
     import logging  # noqa: F401
 
     os.register_at_fork(before=_GATE.before_fork, after_in_parent=_GATE.in_parent)
 
 
-_GATE = _Gate()
+_GATE = _ForkGate()
 delaying_forks = _GATE.entered
 os.register_at_fork(after_in_child=_release_orphans)
 os.register_at_fork(

@@ -1,4 +1,4 @@
-"""The functions of single elements that both IRs are made of: their types and their meaning.
+"""The scalar functions that both IRs are made of: their types, and their meaning in NumPy.
 
 To add one, give it a row here, and a spelling in C (`targets/cpu/spelling.py`) or an expansion
 into other functions (`library/maths/`). One that a model's graph may hold also needs a spelling in
@@ -31,7 +31,7 @@ from tensmith.core.dtypes import (
 
 
 @dataclass(frozen=True)
-class Function:
+class ScalarFunction:
     arity: int
     dtypes: tuple[DType, ...]  # that the operands may have; they all have the same one
     meaning: Callable[..., Any]
@@ -49,7 +49,7 @@ def _quotient(a: Array, b: Array) -> Array:
     return np.asarray((a - np.fmod(a, divisor)) // divisor)
 
 
-def _dot(left: DType, right: DType, total: DType, paired: bool = False) -> Function:
+def _dot(left: DType, right: DType, total: DType, paired: bool = False) -> ScalarFunction:
     def meaning(a: Array, b: Array, c: Array) -> Array:
         x, y = (np.array(w)[..., None].view(t).astype(total) for w, t in ((a, left), (b, right)))
         products = x * y
@@ -57,18 +57,18 @@ def _dot(left: DType, right: DType, total: DType, paired: bool = False) -> Funct
             products = (products[..., ::2] + products[..., 1::2]).astype(np.int16)
         return np.asarray(c + products.sum(-1, total))
 
-    return Function(3, (total,), meaning, words=2)
+    return ScalarFunction(3, (total,), meaning, words=2)
 
 
-def _with_byte(number: int) -> Function:
+def _with_byte(number: int) -> ScalarFunction:
     def meaning(word: Array, byte: Array) -> Array:
         return np.asarray(word & ~(np.int32(255) << 8 * number) | byte.astype(INT32) << 8 * number)
 
-    return Function(2, (UINT8,), meaning, gives=INT32, words=1)
+    return ScalarFunction(2, (UINT8,), meaning, gives=INT32, words=1)
 
 
 def _nearest(x: Array) -> Array:
-    """A tie goes to the even neighbour. What an int32 cannot hold gives the lowest one."""
+    """Rounds half to even. What an int32 cannot hold gives the lowest int32."""
     return np.where(np.abs(x) < 2**31, np.rint(x), -(2**31))
 
 
@@ -79,27 +79,27 @@ def _flushed(x: Array) -> Array:
 _BITS = (BOOL, *INTEGERS)
 
 FUNCTIONS = {
-    "copy": Function(1, DTYPES, np.array, cost=0),
-    "negate": Function(1, NUMBERS, np.negative),
-    "abs": Function(1, NUMBERS, np.abs),
-    "add": Function(2, NUMBERS, np.add),
-    "subtract": Function(2, NUMBERS, np.subtract),
-    "multiply": Function(2, NUMBERS, np.multiply),
-    "divide": Function(2, FLOATS, np.divide, cost=5),
+    "copy": ScalarFunction(1, DTYPES, np.array, cost=0),
+    "negate": ScalarFunction(1, NUMBERS, np.negative),
+    "abs": ScalarFunction(1, NUMBERS, np.abs),
+    "add": ScalarFunction(2, NUMBERS, np.add),
+    "subtract": ScalarFunction(2, NUMBERS, np.subtract),
+    "multiply": ScalarFunction(2, NUMBERS, np.multiply),
+    "divide": ScalarFunction(2, FLOATS, np.divide, cost=5),
     # These two round the quotient towards zero. An integer divisor of 0 acts as any other might.
-    "quotient": Function(2, INTEGERS, _quotient, cost=60),
-    "remainder": Function(2, NUMBERS, np.fmod, cost=60),
+    "quotient": ScalarFunction(2, INTEGERS, _quotient, cost=60),
+    "remainder": ScalarFunction(2, NUMBERS, np.fmod, cost=60),
     # A NaN in either operand wins.
-    "maximum": Function(2, DTYPES, np.maximum),
-    "minimum": Function(2, DTYPES, np.minimum),
+    "maximum": ScalarFunction(2, DTYPES, np.maximum),
+    "minimum": ScalarFunction(2, DTYPES, np.minimum),
     # A number wins over a NaN.
-    "fmax": Function(2, FLOATS, np.fmax, cost=3),
-    "fmin": Function(2, FLOATS, np.fmin, cost=3),
+    "fmax": ScalarFunction(2, FLOATS, np.fmax, cost=3),
+    "fmin": ScalarFunction(2, FLOATS, np.fmin, cost=3),
     # An extreme against a bound that is not NaN, which is one instruction on every CPU.
-    "at_least": Function(2, NUMBERS, lambda x, bound: np.where(x < bound, bound, x)),
-    "at_most": Function(2, NUMBERS, lambda x, bound: np.where(x > bound, bound, x)),
+    "at_least": ScalarFunction(2, NUMBERS, lambda x, bound: np.where(x < bound, bound, x)),
+    "at_most": ScalarFunction(2, NUMBERS, lambda x, bound: np.where(x > bound, bound, x)),
     # a*b + c, rounded once where the target has the instruction and twice elsewhere.
-    "fma": Function(3, FLOATS, _fused_multiply_add),
+    "fma": ScalarFunction(3, FLOATS, _fused_multiply_add),
     # c plus the products of the numbers in word a and those in word b, which are signed.
     "dot_u8": _dot(UINT8, INT8, INT32),
     "dot_s8": _dot(INT8, INT8, INT32),
@@ -108,39 +108,39 @@ FUNCTIONS = {
     "dot_u8_pairs": _dot(UINT8, INT8, INT32, paired=True),
     "dot_s8_pairs": _dot(INT8, INT8, INT32, paired=True),
     # Rounds an operand for "dot_bf16", to which a subnormal number is zero anyway.
-    "to_bf16": Function(1, (FLOAT32,), _flushed, gives=BFLOAT16, cost=2),
+    "to_bf16": ScalarFunction(1, (FLOAT32,), _flushed, gives=BFLOAT16, cost=2),
     # The next six are only for vectors, on a machine that has instructions for them.
-    "nearest": Function(1, (FLOAT32,), _nearest, gives=INT32),
-    "saturate": Function(1, (INT32,), lambda x: x.clip(0, 255), gives=UINT8),
+    "nearest": ScalarFunction(1, (FLOAT32,), _nearest, gives=INT32),
+    "saturate": ScalarFunction(1, (INT32,), lambda x: x.clip(0, 255), gives=UINT8),
     **{f"with_byte_{number}": _with_byte(number) for number in (1, 2, 3)},
     # x * 2**n, for a whole n.
-    "scale": Function(2, (FLOAT32,), lambda x, n: x * np.exp2(n.astype(np.float64))),
-    "sqrt": Function(1, FLOATS, np.sqrt, cost=5),
-    "round": Function(1, FLOATS, np.rint, cost=5),  # ties go to the even neighbour
-    "floor": Function(1, FLOATS, np.floor, cost=8),
-    "exp": Function(1, FLOATS, np.exp, cost=16),
-    "log": Function(1, FLOATS, np.log, cost=30),
-    "exp2": Function(1, FLOATS, np.exp2, cost=16),
-    "log2": Function(1, FLOATS, np.log2, cost=30),
-    "tanh": Function(1, FLOATS, np.tanh, cost=20),
-    "erf": Function(1, FLOATS, np.vectorize(math.erf, otypes=[np.float64]), cost=20),
-    "sin": Function(1, FLOATS, np.sin, cost=200),
-    "cos": Function(1, FLOATS, np.cos, cost=200),
-    "atan": Function(1, FLOATS, np.arctan, cost=35),
-    "sign_bit": Function(1, FLOATS, np.signbit, gives=BOOL),
-    "equal": Function(2, DTYPES, np.equal, gives=BOOL),
-    "not_equal": Function(2, DTYPES, np.not_equal, gives=BOOL),
-    "less": Function(2, NUMBERS, np.less, gives=BOOL),
-    "less_equal": Function(2, NUMBERS, np.less_equal, gives=BOOL),
-    "and": Function(2, _BITS, np.bitwise_and),
-    "or": Function(2, _BITS, np.bitwise_or),
-    "xor": Function(2, _BITS, np.bitwise_xor),
-    "not": Function(1, _BITS, np.invert),
+    "scale": ScalarFunction(2, (FLOAT32,), lambda x, n: x * np.exp2(n.astype(np.float64))),
+    "sqrt": ScalarFunction(1, FLOATS, np.sqrt, cost=5),
+    "round": ScalarFunction(1, FLOATS, np.rint, cost=5),  # ties go to the even neighbour
+    "floor": ScalarFunction(1, FLOATS, np.floor, cost=8),
+    "exp": ScalarFunction(1, FLOATS, np.exp, cost=16),
+    "log": ScalarFunction(1, FLOATS, np.log, cost=30),
+    "exp2": ScalarFunction(1, FLOATS, np.exp2, cost=16),
+    "log2": ScalarFunction(1, FLOATS, np.log2, cost=30),
+    "tanh": ScalarFunction(1, FLOATS, np.tanh, cost=20),
+    "erf": ScalarFunction(1, FLOATS, np.vectorize(math.erf, otypes=[np.float64]), cost=20),
+    "sin": ScalarFunction(1, FLOATS, np.sin, cost=200),
+    "cos": ScalarFunction(1, FLOATS, np.cos, cost=200),
+    "atan": ScalarFunction(1, FLOATS, np.arctan, cost=35),
+    "sign_bit": ScalarFunction(1, FLOATS, np.signbit, gives=BOOL),
+    "equal": ScalarFunction(2, DTYPES, np.equal, gives=BOOL),
+    "not_equal": ScalarFunction(2, DTYPES, np.not_equal, gives=BOOL),
+    "less": ScalarFunction(2, NUMBERS, np.less, gives=BOOL),
+    "less_equal": ScalarFunction(2, NUMBERS, np.less_equal, gives=BOOL),
+    "and": ScalarFunction(2, _BITS, np.bitwise_and),
+    "or": ScalarFunction(2, _BITS, np.bitwise_or),
+    "xor": ScalarFunction(2, _BITS, np.bitwise_xor),
+    "not": ScalarFunction(1, _BITS, np.invert),
     # By less than the width of the type. A signed shift to the right keeps the sign.
-    "shift_left": Function(2, INTEGERS, np.left_shift),
-    "shift_right": Function(2, INTEGERS, np.right_shift),
+    "shift_left": ScalarFunction(2, INTEGERS, np.left_shift),
+    "shift_right": ScalarFunction(2, INTEGERS, np.right_shift),
     # The first operand is a bool that picks the second or the third.
-    "select": Function(3, DTYPES, np.where),
+    "select": ScalarFunction(3, DTYPES, np.where),
 }
 
 

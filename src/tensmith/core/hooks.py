@@ -1,4 +1,4 @@
-"""Functions that the whole process calls before and after each build."""
+"""Process-wide hooks that run before and after each compilation."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -50,7 +50,7 @@ def _register(registry: dict[HookHandle, Hook], fn: Hook, kind: str) -> HookHand
 
 @contextmanager
 def around_build() -> Iterator[None]:
-    """Every post hook runs, whatever the pre hooks, the build or the other post hooks raise."""
+    """Runs the hooks around a build. Every post hook runs, whatever else raises."""
     try:
         for hook in list(_pre_hooks.values()):
             hook()

@@ -1,4 +1,4 @@
-"""Recognises the pointer that a clone has in place of a large file until Git LFS fetches it."""
+"""Detects Git LFS pointers, which a clone has in place of large files not yet fetched."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ _POINTER_START = b"version https://git-lfs.github.com/spec/"
 
 
 def refuse_lfs_pointer(path: Path) -> None:
-    """Whatever else is wrong with the file is left for its reader to report."""
+    """Raises if the file is an LFS pointer. Other problems are left to its reader."""
     try:
         if not path.is_file():  # Opening a pipe could wait for ever.
             return

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tensmith.core.dtypes import BFLOAT16, INT8, UINT8, DType
 
-# The function that multiplies words of each type by those of weights.
+# The dot product of packed 32-bit words, for each type of activation.
 DOTS = {UINT8: "dot_u8", INT8: "dot_s8", BFLOAT16: "dot_bf16"}
 # Functions that kernels can do without.
 EXTRAS = (
@@ -19,14 +19,14 @@ class Machine:
     registers: int  # vector registers
     cache_bytes: int  # of the largest cache that a core has to itself
     threads: int = 1  # expected at run time; any other number gives the same results
-    dots: frozenset[str] = frozenset()  # the products of words that take one instruction
-    codes: DType = UINT8  # the bytes that it multiplies by signed ones the fastest
+    dots: frozenset[str] = frozenset()  # the dot products that take one instruction
+    codes: DType = UINT8  # the activation type of its fastest int8 dot product
     extras: frozenset[str] = frozenset()  # those of `EXTRAS` that are instructions
-    tile_rank: int = 0  # 0 takes the tile that the model of the core finds best, 1 the next
+    tile_rank: int = 0  # 0 takes the tile that the cost model ranks best, 1 the next
 
     @property
     def is_scalar(self) -> bool:
-        """A microcontroller's core: one instruction at a time, and no cache to fetch into."""
+        """Whether it is a microcontroller's core, with no SIMD and no cache to prefetch into."""
         return self.lanes == 1
 
     def has_dot(self, dtype: DType) -> bool:

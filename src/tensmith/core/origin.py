@@ -1,4 +1,4 @@
-"""Where a piece of a compiled program came from, in the user's terms."""
+"""Source locations: the operator, module and line that a piece of a program came from."""
 
 import itertools
 from collections.abc import Sequence

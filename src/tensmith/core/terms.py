@@ -21,7 +21,7 @@ def _operator(function: str, swapped: bool = False) -> Callable[[Term, Operand],
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """A node or a register. Nothing is promoted: a number takes the type of the term beside it."""
+    """Wraps a node or a register. There is no promotion: a number takes the term's type."""
 
     value: Any
     compute: Callable[..., Any]  # a function of `core.functions` by name, on values and numbers
@@ -46,11 +46,11 @@ class Term:
         return self.like(self.convert(self.value, dtype))
 
     def pick(self, then: Operand, otherwise: Operand) -> Term:
-        """One of the two, as this bool says. At least one must be a term."""
+        """`select`, with this term as the condition. At least one operand must be a term."""
         return self.call("select", then, otherwise)
 
     def polynomial(self, coefficients: Sequence[float]) -> Term:
-        """From the constant term up."""
+        """Horner's rule, with the coefficients from the constant term up."""
         result = self.call("fma", coefficients[-1], coefficients[-2])
         for coefficient in coefficients[-3::-1]:
             result = result.call("fma", self, coefficient)

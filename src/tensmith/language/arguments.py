@@ -13,19 +13,19 @@ from tensmith.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT8, DType
 from tensmith.errors import TensmithError
 from tensmith.graph.ops.launch import KernelMemory
 from tensmith.language.dtypes import ELEMENT_TYPES, ElementType, unwrapped
-from tensmith.language.source import Function, Source
+from tensmith.language.source import JitFunction, KernelSource
 from tensmith.language.translation import ArrayKind, ConstantKind, Kind, NumberKind
 from tensmith.runtime.memory import address_of
 
 _BY_NAME = {f"torch.{dtype.name}": dtype for dtype in ELEMENT_TYPES}
 
 
-class _Absent:
+class _NoTorch:
     """Stands for PyTorch's types in a program without it."""
 
 
 def torch_type(name: str) -> type:
-    kind: type = getattr(sys.modules.get("torch"), name, _Absent)
+    kind: type = getattr(sys.modules.get("torch"), name, _NoTorch)
     return kind
 
 
@@ -35,7 +35,7 @@ class Arguments(NamedTuple):
     numbers: list[Any]  # as `ops.Launch` has them
 
 
-def read_arguments(source: Source, named: Mapping[str, Any]) -> Arguments:
+def read_arguments(source: KernelSource, named: Mapping[str, Any]) -> Arguments:
     kinds, arrays, numbers = arguments = Arguments([], [], [])
     positions: dict[int, int] = {}
     for name, given in named.items():
@@ -45,7 +45,7 @@ def read_arguments(source: Source, named: Mapping[str, Any]) -> Arguments:
                 if (number := positions.setdefault(id(value), len(arrays))) == len(arrays):
                     arrays.append(value)
                 kinds.append(ArrayKind(number, _element_type(value.dtype)))
-            elif name in source.constants or isinstance(value, ElementType | Function | None):
+            elif name in source.constants or isinstance(value, ElementType | JitFunction | None):
                 kinds.append(ConstantKind(repr(_constant(value)), _constant(value)))
             elif type(value) is int and value == 1:
                 kinds.append(NumberKind(None))
@@ -70,7 +70,7 @@ def _constant(value: Any) -> Any:
         return tuple(_constant(unwrapped(item)) for item in value)
     if isinstance(value, torch_type("SymInt")):
         return int(value)  # type: ignore[call-overload]
-    if not isinstance(value, int | float | str | ElementType | Function | None):
+    if not isinstance(value, int | float | str | ElementType | JitFunction | None):
         raise TensmithError(
             f"is a {type(value).__name__}. A constant is a number, a string, a type such as "
             "tl.float16, a function with @tensmith.jit, None, or a tuple of those"
@@ -96,7 +96,7 @@ def _encoded(value: Any) -> tuple[DType, Any]:
     )
 
 
-class Region(NamedTuple):
+class ArrayMemory(NamedTuple):
     """The memory of an array on the CPU."""
 
     address: int
@@ -115,7 +115,7 @@ class Region(NamedTuple):
 _NOTHING = np.zeros(1, INT64)  # An empty array has no address of its own.
 
 
-def region_of(array: Any, dtype: DType, is_written: bool) -> Region:
+def memory_of(array: Any, dtype: DType, is_written: bool) -> ArrayMemory:
     if isinstance(array, np.ndarray):
         address, strides = address_of(array), [step // dtype.itemsize for step in array.strides]
         if not array.flags.aligned:
@@ -132,15 +132,15 @@ def region_of(array: Any, dtype: DType, is_written: bool) -> Region:
     length, shape = 1, array.shape
     for extent, step in zip(shape, strides, strict=True):
         if extent == 0:
-            return Region(address_of(_NOTHING), dtype, (0,), (1,), 0)
+            return ArrayMemory(address_of(_NOTHING), dtype, (0,), (1,), 0)
         if step < 0 and extent > 1:
             raise TensmithError("has a negative stride: pass a copy")
         length += (extent - 1) * step
-    return Region(address, dtype, shape, strides, length)
+    return ArrayMemory(address, dtype, shape, strides, length)
 
 
-def reached(written: Sequence[int], starts: Sequence[int], spans: Sequence[int]) -> set[int]:
-    """The arrays whose elements a store may change."""
+def overlapping(written: Sequence[int], starts: Sequence[int], spans: Sequence[int]) -> set[int]:
+    """The written arrays and those that overlap them, whose elements a store may change."""
     return {
         other
         for own in written
@@ -150,6 +150,6 @@ def reached(written: Sequence[int], starts: Sequence[int], spans: Sequence[int])
 
 
 def mark_changed(arrays: Sequence[Any], written: Sequence[int]) -> None:
-    """So that autograd, and a compiled model whose weights these are, can tell."""
+    """Bumps the written tensors' version counters, for autograd and compiled models' guards."""
     if tensors := [arrays[n] for n in written if not isinstance(arrays[n], np.ndarray)]:
         sys.modules["torch"].autograd.graph.increment_version(tensors)

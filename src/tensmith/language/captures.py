@@ -17,7 +17,7 @@ class _Capture(NamedTuple):
 
 
 class Captures:
-    """They are constants of a translation, which is out of date once one of them changes."""
+    """The outer values that a translation took as constants. A change to one invalidates it."""
 
     def __init__(self) -> None:
         self._captures: dict[tuple[object, str], _Capture] = {}
@@ -53,7 +53,7 @@ def _contents(value: Any) -> Iterator[Any]:
 
 
 def _holds(container: Any, contents: Sequence[Any]) -> bool:
-    """By identity, since equality would take 0.0 for -0.0 and 1 for True."""
+    """Whether the contents are identical. Equality would take 0.0 for -0.0 and 1 for True."""
     now = list(_contents(container))
     return len(now) == len(contents) and all(
         a is b or (type(a) is type(b) is bytes and a == b)

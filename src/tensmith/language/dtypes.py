@@ -18,8 +18,8 @@ from tensmith.core.dtypes import (
 )
 
 
-class Mistake(Exception):
-    """A kernel breaks a rule of the language. Whoever reads its source adds the position."""
+class KernelError(Exception):
+    """A kernel breaks a rule of the language. The translator adds the source position."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class constexpr:
 
 
 def unwrapped(value: object) -> object:
-    """Without a `constexpr` around it, and not as one of NumPy's numbers."""
+    """The plain Python value inside a `constexpr` or a NumPy scalar."""
     if isinstance(value, np.number | np.bool_):
         return value.item()
     return value.value if isinstance(value, constexpr) else value
@@ -81,7 +81,7 @@ def type_of_number(number: Number) -> DType:
     for dtype in (INT32, dtypes.UINT32, INT64):
         if fits(number, dtype):
             return dtype
-    raise Mistake(f"{number} does not fit in an int64")
+    raise KernelError(f"{number} does not fit in an int64")
 
 
 def fits(number: int, dtype: DType) -> bool:
@@ -90,7 +90,7 @@ def fits(number: int, dtype: DType) -> bool:
 
 
 def common_type(*operands: DType | Number) -> DType:
-    """A Python number takes the others' type, unless it is of a higher kind: bool, int, float."""
+    """The promoted type. A Python number counts only if of a higher kind: bool, int, float."""
     typed = [x for x in operands if isinstance(x, np.dtype)]
     highest = max(map(_kind, typed), default=-1)
     numbers = (type_of_number(x) for x in operands if not isinstance(x, np.dtype))

@@ -16,10 +16,16 @@ from tensmith.errors import TensmithError
 from tensmith.graph.ir import IllTyped, Node
 from tensmith.language import operators
 from tensmith.language.captures import Captures
-from tensmith.language.dtypes import ELEMENT_TYPES, ElementType, Mistake, PointerType, unwrapped
+from tensmith.language.dtypes import (
+    ELEMENT_TYPES,
+    ElementType,
+    KernelError,
+    PointerType,
+    unwrapped,
+)
 from tensmith.language.grids import cdiv, next_power_of_2
 from tensmith.language.primitive import Primitive
-from tensmith.language.source import MISSING, Function, Source
+from tensmith.language.source import MISSING, JitFunction, KernelSource
 from tensmith.language.values import Pointer, TileBuilder, describe, known
 
 _METHODS = frozenset(
@@ -40,23 +46,23 @@ class Method(functools.partial[Any]):
 
 
 class Evaluator(ABC):
-    def __init__(self, b: TileBuilder, source: Source, captures: Captures) -> None:
+    def __init__(self, b: TileBuilder, source: KernelSource, captures: Captures) -> None:
         self.b, self.source, self.captures = b, source, captures
         self.scope: dict[str, Any] = {}
 
     @abstractmethod
-    def inline(self, callee: Source, args: list[Any], kwargs: dict[str, Any]) -> Any: ...
+    def inline(self, callee: KernelSource, args: list[Any], kwargs: dict[str, Any]) -> Any: ...
 
     @abstractmethod
     def choose(self, expression: ast.IfExp, flag: Node) -> Any: ...
 
     @contextmanager
     def at(self, node: ast.expr | ast.stmt) -> Iterator[None]:
-        """What is built or goes wrong in here is of this place in the source."""
+        """Attributes the block's nodes and errors to this position in the source."""
         outer, self.b.origins = self.b.origins, (self.source.origin(node),)
         try:
             yield
-        except (Mistake, IllTyped) as error:
+        except (KernelError, IllTyped) as error:
             raise TensmithError(self.source.explain(node, str(error))) from None
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:  # of constants
             reason = f"{type(error).__name__}: {error}"
@@ -102,8 +108,8 @@ class Evaluator(ABC):
                 fields = (x.value if isinstance(x, ast.FormattedValue) else x for x in parts)
                 return "".join(str(known(evaluate(x))) for x in fields)
             case ast.Compare():
-                raise Mistake("comparisons do not chain: join them with &")
-        raise Mistake("the kernel language does not have this kind of expression")
+                raise KernelError("comparisons do not chain: join them with &")
+        raise KernelError("the kernel language does not have this kind of expression")
 
     def _spread(self, items: list[ast.expr]) -> Iterator[Any]:
         for item in items:
@@ -116,17 +122,17 @@ class Evaluator(ABC):
         if name in self.scope:
             return self.scope[name]
         if name in self.source.function.__code__.co_varnames:
-            raise Mistake(
+            raise KernelError(
                 f"{name} has no value here. A loop's counter ends with the loop, and any other "
                 "name outlives a loop or a branch only if it has a value before"
             )
         value = self.captures.take(self.source, name, functools.partial(self.source.look_up, name))
         if value is MISSING:
-            raise Mistake(f"{name} is not defined")
+            raise KernelError(f"{name} is not defined")
         return value
 
     def _logical(self, is_or: bool, operands: list[ast.expr]) -> Any:
-        """Constants cut it short. Tiles are all evaluated, and joined element by element."""
+        """`and` and `or`. Constants short-circuit, and tiles are all evaluated, elementwise."""
         flags, value = [], None
         for operand in operands:
             if not operators.is_constant(value := self.evaluate(operand)):
@@ -144,9 +150,9 @@ class Evaluator(ABC):
             if name not in offered:
                 close = difflib.get_close_matches(name, offered, 1, 0.7)
                 advice = "".join(f": did you mean tl.{x}?" for x in close)
-                raise Mistake(f"tensmith.language has no {name}{advice}")
+                raise KernelError(f"tensmith.language has no {name}{advice}")
         elif not (isinstance(owner, _READABLE) and hasattr(owner, name)):
-            raise Mistake(f"{describe(owner)} has no attribute {name} that a kernel can read")
+            raise KernelError(f"{describe(owner)} has no attribute {name} that a kernel can read")
         elif isinstance(owner, ModuleType):
             return self.captures.take(owner, name, functools.partial(getattr, owner, name, MISSING))
         return getattr(owner, name)
@@ -163,11 +169,11 @@ class Evaluator(ABC):
             case "T":
                 return tl.trans.apply(self.b, owner)
         if name != "to" and name not in _METHODS:
-            raise Mistake(f"{describe(owner)} has no attribute {name}")
+            raise KernelError(f"{describe(owner)} has no attribute {name}")
         return Method(getattr(tl, "cast" if name == "to" else name).apply, self.b, owner)
 
     def _call(self, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if isinstance(callee, Function):
+        if isinstance(callee, JitFunction):
             return self.inline(callee._source, args, kwargs)
         if isinstance(callee := tl.range if callee is range else callee, Primitive):
             return callee.apply(self.b, *args, **kwargs)
@@ -182,7 +188,7 @@ class Evaluator(ABC):
             advice = ": give it @tensmith.jit" if inspect.isfunction(callee) else ours
             if module.startswith("triton"):
                 advice = ", which is Triton's: import tensmith.language as tl"
-            raise Mistake(f"a kernel cannot call {name}{advice}")
+            raise KernelError(f"a kernel cannot call {name}{advice}")
         if not operators.is_constant(*args):
-            raise Mistake(f"{name} takes only constants in a kernel{ours}")
+            raise KernelError(f"{name} takes only constants in a kernel{ours}")
         return callee(*args, **kwargs)

@@ -10,29 +10,29 @@ import numpy as np
 from tensmith.errors import TensmithError
 from tensmith.language.arguments import read_arguments, torch_type
 from tensmith.language.grids import extents_of
-from tensmith.language.repeats import Repeats
-from tensmith.language.source import Function, Source
+from tensmith.language.launch_cache import LaunchCache
+from tensmith.language.source import JitFunction, KernelSource
 from tensmith.language.translation import Kind
-from tensmith.language.variant import Variant
+from tensmith.language.variant import Specialisation
 
 # Triton's settings of a launch, which mean nothing to a CPU.
 _GPU_SETTINGS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "waves_per_eu")
 _HIDDEN = "Dynamo cannot trace a Tensmith kernel, so launch it outside torch.cond and while_loop"
 
 
-def jit(fn: Callable[..., Any]) -> "Kernel":
+def jit(fn: Callable[..., Any]) -> "JitKernel":
     """Makes a function in the language of `tensmith.language` a kernel, or a helper of kernels."""
-    return Kernel(fn)
+    return JitKernel(fn)
 
 
-class Kernel(Function):
-    """`kernel[grid](...)` launches it."""
+class JitKernel(JitFunction):
+    """A function with `@tensmith.jit`, which `kernel[grid](...)` launches."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         functools.update_wrapper(self, function)
-        self._variants: dict[tuple[Any, ...], Variant] = {}
-        self._repeats = Repeats(self._source)
+        self._variants: dict[tuple[Any, ...], Specialisation] = {}
+        self._launch_cache = LaunchCache(self._source)
         self._hidden: Any = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -52,7 +52,7 @@ class Kernel(Function):
         return f"<kernel {self._source.name}>"
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> None:
-        if self._repeats.run(grid, args, kwargs):
+        if self._launch_cache.run(grid, args, kwargs):
             return
         source = self._source
         settings = {x: kwargs[x] for x in _GPU_SETTINGS if x in kwargs.keys() - source.parameters}
@@ -63,16 +63,16 @@ class Kernel(Function):
         if _is_tracing(arrays):
             _trace(variant, extents, arrays, numbers)
         elif prepared := variant.run(extents, arrays, numbers):
-            self._repeats.remember(prepared, args, kwargs, named, arrays)
+            self._launch_cache.remember(prepared, args, kwargs, named, arrays)
 
-    def _variant(self, kinds: Sequence[Kind], settings: Mapping[str, Any]) -> Variant:
+    def _variant(self, kinds: Sequence[Kind], settings: Mapping[str, Any]) -> Specialisation:
         variant = self._variants.get(key := (*kinds, *settings.items()))
         if variant is None or not variant.translation.is_current():
-            variant = self._variants[key] = Variant(self._source, kinds, settings)
+            variant = self._variants[key] = Specialisation(self._source, kinds, settings)
         return variant
 
 
-def _bind(source: Source, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def _bind(source: KernelSource, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     try:
         bound = source.signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -95,7 +95,7 @@ def _is_tracing(arrays: Sequence[Any]) -> bool:
 
 
 def _trace(
-    variant: Variant, grid: Sequence[Any], arrays: Sequence[Any], numbers: Sequence[Any]
+    variant: Specialisation, grid: Sequence[Any], arrays: Sequence[Any], numbers: Sequence[Any]
 ) -> None:
     if any(isinstance(x, np.ndarray) for x in arrays):
         raise TensmithError(f"in a model, {variant.program.name} takes tensors and no NumPy arrays")

@@ -1,4 +1,4 @@
-"""The language's functions of single elements. docs/kernels.md lists them."""
+"""The language's elementwise functions. docs/kernels.md lists them."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,7 +9,7 @@ from tensmith.core.terms import Term
 from tensmith.graph import formulas
 from tensmith.graph.ir import Node
 from tensmith.language import grids
-from tensmith.language.dtypes import Mistake, is_float
+from tensmith.language.dtypes import KernelError, is_float
 from tensmith.language.primitive import Primitive
 from tensmith.language.values import Pointer, TileBuilder, describe
 
@@ -18,7 +18,7 @@ def _of_floats(name: str, formula: Callable[[Term], Term] | None = None) -> Prim
     def rule(b: TileBuilder, x: Any) -> Node:
         node = b.tile(x)
         if not is_float(node.dtype):
-            raise Mistake(f"tl.{name} takes floats, not {describe(node)}: use .to(tl.float32)")
+            raise KernelError(f"tl.{name} takes floats, not {describe(node)}: use .to(tl.float32)")
         wide = b.term(b.cast(node, working(node.dtype)))
         return b.cast((formula(wide) if formula else wide.call(name)).value, node.dtype)
 
@@ -44,7 +44,7 @@ def fma(b: TileBuilder, x: Any, y: Any, z: Any) -> Node:
 
 
 def extreme(name: str, node: Node) -> str:
-    """What `maximum` or `minimum` is for this type. As on a GPU, it passes over NaN."""
+    """The function for `maximum` or `minimum` of this type. As on a GPU, it ignores NaN."""
     return f"f{name[:3]}" if is_float(node.dtype) else name
 
 
@@ -69,7 +69,7 @@ def clamp(b: TileBuilder, x: Any, min: Any, max: Any) -> Any:
 def where(b: TileBuilder, condition: Any, x: Any, y: Any) -> Any:
     if isinstance(x, Pointer) and isinstance(y, Pointer):
         if x.array != y.array:
-            raise Mistake("both pointers must be into one array")
+            raise KernelError("both pointers must be into one array")
         return replace(x, offsets=where.apply(b, condition, x.offsets, y.offsets))
     operands = b.tile(condition, BOOL), *b.promoted(x, y)
     b.common_shape(operands)

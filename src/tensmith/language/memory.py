@@ -6,14 +6,14 @@ from tensmith.core.dtypes import BOOL
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.graph.ops import tiles
-from tensmith.language.dtypes import Mistake
+from tensmith.language.dtypes import KernelError
 from tensmith.language.primitive import Primitive
 from tensmith.language.values import Pointer, TileBuilder, constant_int, describe, known
 
 
 def _grid_axis(axis: object) -> int:
     if (number := constant_int(axis, "the axis")) not in (0, 1, 2):
-        raise Mistake(f"the grid has the axes 0, 1 and 2, not {number}")
+        raise KernelError(f"the grid has the axes 0, 1 and 2, not {number}")
     return number
 
 
@@ -29,10 +29,10 @@ def num_programs(b: TileBuilder, axis: Any) -> Node:
 
 def _operands(b: TileBuilder, pointer: object, mask: object, values: object) -> list[Node]:
     if not isinstance(pointer, Pointer):
-        raise Mistake(f"expected a pointer, got {describe(pointer)}: add offsets to a tensor")
+        raise KernelError(f"expected a pointer, got {describe(pointer)}: add offsets to a tensor")
     wanted = b.tile(True if mask is None else mask)
     if wanted.dtype != BOOL:
-        raise Mistake(f"a mask must be the result of a comparison, but is {describe(mask)}")
+        raise KernelError(f"a mask must be the result of a comparison, but is {describe(mask)}")
     operands = [pointer.offsets, wanted, b.tile(values, pointer.dtype)]
     shape = b.common_shape(operands)
     return [b.broadcast(x, shape) for x in operands]
@@ -49,7 +49,7 @@ def load(
     eviction_policy: str = "",
 ) -> Node:
     if mask is None and other is not None:
-        raise Mistake("`other` stands in where a mask is false, and there is no mask")
+        raise KernelError("`other` stands in where a mask is false, and there is no mask")
     operands = _operands(b, pointer, mask, 0 if other is None else other)
     return b.add(tiles.TileLoad(pointer.array), *operands)
 
@@ -66,16 +66,18 @@ def store(
 ) -> None:
     operands = _operands(b, pointer, mask, value)
     if not pointer.offsets.rank and operands[0].type.size != 1:
-        raise Mistake(f"a scalar pointer cannot take {describe(operands[2])}: add offsets to it")
+        raise KernelError(
+            f"a scalar pointer cannot take {describe(operands[2])}: add offsets to it"
+        )
     b.add(tiles.TileStore(pointer.array), *operands)
 
 
 @Primitive
 def static_assert(b: TileBuilder, cond: Any, msg: str = "") -> None:
     if isinstance(known(cond), Node):
-        raise Mistake("the condition is not a constant: use tl.device_assert")
+        raise KernelError("the condition is not a constant: use tl.device_assert")
     if not known(cond):
-        raise Mistake(f"the assertion fails{f': {msg}' * bool(msg)}")
+        raise KernelError(f"the assertion fails{f': {msg}' * bool(msg)}")
 
 
 @Primitive

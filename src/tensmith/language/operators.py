@@ -9,7 +9,7 @@ from typing import Any
 from tensmith.core.dtypes import BOOL, FLOAT32, working
 from tensmith.core.functions import result_dtype
 from tensmith.graph.ir import Node
-from tensmith.language.dtypes import Mistake, is_float
+from tensmith.language.dtypes import KernelError, is_float
 from tensmith.language.values import Pointer, TileBuilder, describe
 
 # For each: what it does to constants, and the function of `core.functions` for tiles.
@@ -60,12 +60,14 @@ def binary(b: TileBuilder, op: ast.AST, left: Any, right: Any) -> Any:
         return b.moved(right, left)
     if function is None:
         advice = ": use tl.dot" * isinstance(op, ast.MatMult)
-        raise Mistake(f"this operator is not defined for tiles{advice}")
+        raise KernelError(f"this operator is not defined for tiles{advice}")
     if isinstance(op, ast.Gt | ast.GtE):
         left, right = right, left
     left, right = b.promoted(left, right, divides=function in ("divide", "remainder"))
     if result_dtype(function, [working(left.dtype)] * 2) is None and function != "divide":
-        raise Mistake(f"this operator is not defined for {describe(left)}: convert it with .to()")
+        raise KernelError(
+            f"this operator is not defined for {describe(left)}: convert it with .to()"
+        )
     if function == "divide" and not is_float(left.dtype):
         left, right = b.cast(left, FLOAT32), b.cast(right, FLOAT32)
     return b.compute(function, left, right)
@@ -89,8 +91,8 @@ def subscript(b: TileBuilder, x: Any, key: Any) -> Any:
         return replace(x, offsets=subscript(b, x.offsets, key))
     items, rest = key if isinstance(key, tuple) else (key,), list(x.shape)
     if any(item not in (None, slice(None)) for item in items):
-        raise Mistake("a tile is indexed only with : and None, as in x[:, None]")
+        raise KernelError("a tile is indexed only with : and None, as in x[:, None]")
     if len(items) - items.count(None) > x.rank:
-        raise Mistake(f"{describe(x)} has too few axes for this index")
+        raise KernelError(f"{describe(x)} has too few axes for this index")
     shape = [1 if item is None else rest.pop(0) for item in items]
     return b.reshape(x, (*shape, *rest))

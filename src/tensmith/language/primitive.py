@@ -1,4 +1,4 @@
-"""A function of the language."""
+"""The decorator for the language's built-in functions."""
 
 import functools
 import inspect
@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from tensmith.errors import TensmithError
-from tensmith.language.dtypes import Mistake
+from tensmith.language.dtypes import KernelError
 from tensmith.language.values import TileBuilder
 
 
 class Primitive:
-    """Decorates its rule, whose first parameter is the builder. The others are Triton's."""
+    """Wraps a rule that builds nodes. It takes the builder, and then Triton's parameters."""
 
     __name__: str
 
@@ -30,7 +30,7 @@ class Primitive:
         try:
             self.__signature__.bind(*args, **kwargs)
         except TypeError as error:
-            raise Mistake(
+            raise KernelError(
                 f"{self} takes ({', '.join(self.__signature__.parameters)}): {error}"
             ) from None
         return self._rule(b, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""The language's functions that combine a tile's elements. Narrow types widen as in Triton."""
+"""The language's reductions, scans and `dot`. Narrow types widen as in Triton."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from tensmith.core.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT32, working
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.graph.ops import tiles
-from tensmith.language.dtypes import Mistake, is_float
+from tensmith.language.dtypes import KernelError, is_float
 from tensmith.language.math import extreme
 from tensmith.language.primitive import Primitive
 from tensmith.language.shapes import axis_among, element_type
@@ -38,7 +38,7 @@ def _extreme(b: TileBuilder, name: str, input: object, axis: object, keep_dims: 
 
 
 def _position(b: TileBuilder, name: str, input: object, axis: object, keep_dims: bool) -> Node:
-    """Of the first extreme."""
+    """The index of the first maximum or minimum."""
     x = b.tile(input)
     if axis is None:
         x, axis = b.reshape(x, [x.type.size]), 0
@@ -106,13 +106,13 @@ def dot(
     *,
     out_dtype: Any = None,
 ) -> Node:
-    """A CPU always multiplies in full precision."""
+    """A matrix product. A CPU always multiplies in full precision."""
     left, right = b.tile(input), b.tile(other)
     both = f"{describe(left)} by {describe(right)}"
     if left.rank != 2 or right.rank != 2 or left.shape[1] != right.shape[0]:
-        raise Mistake(f"tl.dot multiplies [M, K] by [K, N], not {both}")
+        raise KernelError(f"tl.dot multiplies [M, K] by [K, N], not {both}")
     if left.dtype != right.dtype or not (is_float(left.dtype) or left.dtype == INT8):
-        raise Mistake(f"tl.dot takes floats of one type, or int8, not {both}")
+        raise KernelError(f"tl.dot takes floats of one type, or int8, not {both}")
     sums = INT32 if left.dtype == INT8 else working(left.dtype)
     result = b.add(ops.MatMul(), b.cast(left, sums), b.cast(right, sums))
     if acc is None:
@@ -120,5 +120,5 @@ def dot(
         return b.cast(result, element_type(out_dtype)) if is_chosen else result
     total = b.tile(acc)
     if total.shape != result.shape or is_float(total.dtype) != is_float(sums):
-        raise Mistake(f"the product is {describe(result)}, but `acc` is {describe(acc)}")
+        raise KernelError(f"the product is {describe(result)}, but `acc` is {describe(acc)}")
     return b.cast(b.apply("add", b.cast(total, sums), result), total.dtype)

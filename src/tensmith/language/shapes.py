@@ -9,20 +9,20 @@ from tensmith.core.dtypes import INT32, DType
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.graph.ops import tiles
-from tensmith.language.dtypes import ElementType, Mistake, fits
+from tensmith.language.dtypes import ElementType, KernelError, fits
 from tensmith.language.primitive import Primitive
 from tensmith.language.values import Pointer, TileBuilder, constant_int, constant_shape, describe
 
 
 def element_type(value: object) -> DType:
     if not isinstance(value, ElementType):
-        raise Mistake(f"expected a type such as tl.float32, got {describe(value)}")
+        raise KernelError(f"expected a type such as tl.float32, got {describe(value)}")
     return value.dtype
 
 
 def axis_among(rank: int, axis: object) -> int:
     if not -rank <= (number := constant_int(axis, "the axis")) < rank:
-        raise Mistake(f"there is no axis {number} among {rank}")
+        raise KernelError(f"there is no axis {number} among {rank}")
     return number % rank
 
 
@@ -30,14 +30,14 @@ def axis_among(rank: int, axis: object) -> int:
 def arange(b: TileBuilder, start: Any, end: Any) -> Node:
     start, end = constant_int(start, "the start"), constant_int(end, "the end")
     if not (fits(start, INT32) and fits(end, INT32)):
-        raise Mistake("the range must fit in int32")
+        raise KernelError("the range must fit in int32")
     return b.add(tiles.TileRange(start, *constant_shape(end - start)))
 
 
 @Primitive
 def full(b: TileBuilder, shape: Any, value: Any, dtype: Any) -> Node:
     if (scalar := b.tile(value, element_type(dtype))).rank:
-        raise Mistake(f"the value must be a scalar, but is {describe(value)}")
+        raise KernelError(f"the value must be a scalar, but is {describe(value)}")
     return b.broadcast(scalar, constant_shape(shape))
 
 
@@ -63,7 +63,7 @@ def _viewed(b: TileBuilder, x: object, view: Callable[[Node], Node]) -> Node | P
 
 
 def _listed(items: tuple[Any, ...]) -> Any:
-    """They may be given one by one, or as a sequence."""
+    """Extents or axes, given one by one or as a sequence."""
     return items[0] if len(items) == 1 and isinstance(items[0], tuple) else items
 
 
@@ -73,7 +73,7 @@ def reshape(b: TileBuilder, input: Any, *shape: Any, can_reorder: bool = False) 
 
     def view(x: Node) -> Node:
         if x.type.size != math.prod(extents):
-            raise Mistake(f"{describe(x)} does not have the elements for {list(extents)}")
+            raise KernelError(f"{describe(x)} does not have the elements for {list(extents)}")
         return b.reshape(x, extents)
 
     return _viewed(b, input, view)

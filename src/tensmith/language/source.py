@@ -14,8 +14,8 @@ from tensmith.language.dtypes import constexpr
 MISSING: Any = object()
 
 
-class Source:
-    """It is read at once, for the file may change while the program runs."""
+class KernelSource:
+    """A kernel's parsed source. It is read at once, as the file may change later."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         if not isinstance(function, FunctionType):
@@ -54,7 +54,7 @@ class Source:
         )
 
     def look_up(self, name: str) -> Any:
-        """A name that is not the function's own."""
+        """The value of a closure variable, a global or a builtin."""
         function = self.function
         if name in (free := function.__code__.co_freevars):
             assert function.__closure__ is not None
@@ -79,8 +79,8 @@ class Source:
         )
 
 
-class Function:
-    """All that a kernel needs to know of another that it calls."""
+class JitFunction:
+    """The part of a `JitKernel` that is needed to call it from another kernel."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._source = Source(function)
+        self._source = KernelSource(function)

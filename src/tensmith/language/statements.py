@@ -14,10 +14,10 @@ from tensmith.errors import TensmithError
 from tensmith.graph.ir import Node
 from tensmith.graph.ops import tiles
 from tensmith.language import memory, operators
-from tensmith.language.dtypes import Mistake, constexpr, unwrapped
+from tensmith.language.dtypes import KernelError, constexpr, unwrapped
 from tensmith.language.expressions import Evaluator
-from tensmith.language.loops import Steps
-from tensmith.language.source import Source
+from tensmith.language.loops import LoopRange
+from tensmith.language.source import KernelSource
 from tensmith.language.values import Pointer, TileBuilder, describe, known
 
 Scope: TypeAlias = dict[str, Any]
@@ -31,7 +31,7 @@ class Translator(Evaluator):
     depth = 0  # of calls
 
     def run(self, statements: Sequence[ast.stmt], rest: Sequence[ast.stmt] = ()) -> None:
-        """`rest` is what the function goes on with after these."""
+        """Translates the statements. `rest` are those of the function that follow them."""
         for number, statement in enumerate(statements):
             if _RESULT in self.scope:
                 return
@@ -56,7 +56,7 @@ class Translator(Evaluator):
                 elif operators.is_constant(result := known(evaluate(value))):
                     self.scope[name] = result
                 else:
-                    raise Mistake(f"{name} must be a constant, but is {describe(result)}")
+                    raise KernelError(f"{name} must be a constant, but is {describe(result)}")
             case ast.AugAssign(target, op, value):
                 self._assign(target, operators.binary(b, op, evaluate(target), evaluate(value)))
             case ast.Return(value):
@@ -73,7 +73,7 @@ class Translator(Evaluator):
             case ast.Pass():
                 pass
             case _:
-                raise Mistake("the kernel language does not have this kind of statement")
+                raise KernelError("the kernel language does not have this kind of statement")
 
     def _assign(self, target: ast.expr, value: Any) -> None:
         with self.at(target):
@@ -83,22 +83,22 @@ class Translator(Evaluator):
                     self.scope[name] = self.b.tile(value) if is_number else value
                 case ast.Tuple(items) | ast.List(items):
                     if not isinstance(value, tuple) or len(value) != len(items):
-                        raise Mistake(f"{describe(value)} is not {len(items)} values")
+                        raise KernelError(f"{describe(value)} is not {len(items)} values")
                     for item, part in zip(items, value, strict=True):
                         self._assign(item, part)
                 case _:
-                    raise Mistake("only a name can be assigned to: for an array, use tl.store")
+                    raise KernelError("only a name can be assigned to: for an array, use tl.store")
 
     # Calls
 
-    def inline(self, callee: Source, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def inline(self, callee: KernelSource, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if self.depth == _DEEPEST_CALL:
-            raise Mistake(f"calls nest deeper than the limit of {_DEEPEST_CALL}")
+            raise KernelError(f"calls nest deeper than the limit of {_DEEPEST_CALL}")
         try:
             bound = callee.signature.bind(*args, **kwargs)
         except TypeError as error:
             names = ", ".join(callee.signature.parameters)
-            raise Mistake(f"{callee.name} takes ({names}): {error}") from None
+            raise KernelError(f"{callee.name} takes ({names}): {error}") from None
         bound.apply_defaults()
         inner, call = Translator(self.b, callee, self.captures), self.b.origins[0]
         inner.depth = self.depth + 1
@@ -116,7 +116,7 @@ class Translator(Evaluator):
     # Branches
 
     def _if(self, statement: ast.If, rest: Sequence[ast.stmt]) -> None:
-        """If it may return, the `rest` of the function runs in the blocks that do not."""
+        """Translates an `if`. If it may return, `rest` runs in the arms that do not."""
         with self.at(statement.test):
             condition = known(self.evaluate(statement.test))
             flag = None if operators.is_constant(condition) else self.b.flag(condition)
@@ -168,31 +168,35 @@ class Translator(Evaluator):
 
     def _for(self, statement: ast.For) -> None:
         b, steps = self.b, self.evaluate(statement.iter)
-        if not isinstance(statement.target, ast.Name) or not isinstance(steps, Steps | range):
-            raise Mistake("a loop takes one name through range, tl.range or tl.static_range")
+        if not isinstance(statement.target, ast.Name) or not isinstance(steps, LoopRange | range):
+            raise KernelError("a loop takes one name through range, tl.range or tl.static_range")
         name = statement.target.id
         if isinstance(steps, range):
             if _returns(statement):
-                raise Mistake(_RETURN_IN_LOOP)
+                raise KernelError(_RETURN_IN_LOOP)
             for number in steps:
                 self.scope[name] = number
                 self.run(statement.body)
             return
 
         def begin() -> None:
-            distance = b.apply("multiply", b.cast(turn, steps.step.dtype), steps.step)
+            distance = b.apply("multiply", b.cast(iteration, steps.step.dtype), steps.step)
             self.scope[name] = b.apply("add", steps.start, distance)
 
-        turn = b.given(INT64)
+        iteration = b.given(INT64)
         self.scope.pop(name, None)
-        self._loop(statement, turn, steps.turns, begin)
+        self._loop(statement, iteration, steps.iterations, begin)
 
     def _test(self, test: ast.expr) -> None:
         with self.at(test):
             self.b.emit(tiles.Exit(self.b.apply("not", self.b.flag(self.evaluate(test)))))
 
     def _loop(
-        self, loop: ast.For | ast.While, turn: Node, limit: Node | None, begin: Callable[[], None]
+        self,
+        loop: ast.For | ast.While,
+        iteration: Node,
+        limit: Node | None,
+        begin: Callable[[], None],
     ) -> None:
         b, body, choices = self.b, list[Any](), list[tiles.TileChoice]()
         firsts = {x: _as_tiles(b, self.scope[x]) for x in _assigned(loop) if x in self.scope}
@@ -205,17 +209,17 @@ class Translator(Evaluator):
             begin()
             self.run(loop.body)
             if _RESULT in self.scope:
-                raise Mistake(_RETURN_IN_LOOP)
+                raise KernelError(_RETURN_IN_LOOP)
             for name, first in firsts.items():
                 if name not in self.scope:
-                    raise Mistake(f"{name} is carried by this loop, and counts an inner one")
+                    raise KernelError(f"{name} is carried by this loop, and counts an inner one")
                 second = _as_tiles(b, self.scope[name])
-                _require_alike(name, first, second, "before this loop", "after a turn")
+                _require_alike(name, first, second, "before this loop", "after an iteration")
                 second = _mapped(
                     second, lambda x: x if x.operands and x in body else b.apply("copy", x)
                 )
                 choices += map(tiles.TileChoice, *map(_nodes_in, (after[name], first, second)))
-        b.emit(tiles.TileLoop(turn, limit, tuple(choices), tuple(body)))
+        b.emit(tiles.TileLoop(iteration, limit, tuple(choices), tuple(body)))
         self.scope = after
 
 
@@ -252,4 +256,4 @@ def _require_alike(name: str, first: Any, second: Any, here: str, there: str) ->
     if _mapped(first, lambda node: node.type) != _mapped(second, lambda node: node.type):
         a, b = describe(first), describe(second)
         b = "one into another array" if a == b and isinstance(first, Pointer) else b
-        raise Mistake(f"{name} is {a} {here}, but {b} {there}")
+        raise KernelError(f"{name} is {a} {here}, but {b} {there}")

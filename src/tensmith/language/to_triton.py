@@ -18,7 +18,7 @@ from tensmith.errors import TensmithError
 from tensmith.language.dtypes import ElementType
 from tensmith.language.grids import cdiv, next_power_of_2
 from tensmith.language.primitive import Primitive
-from tensmith.language.source import Function, Source
+from tensmith.language.source import JitFunction, KernelSource
 from tensmith.targets.gpu.module import CUDA_OPTIONS
 
 _SAME = (
@@ -32,13 +32,13 @@ _SAME = (
 
 
 def launch_options(given: Mapping[str, Any], asserts: bool) -> dict[str, Any]:
-    """The user's, and those without which Triton would flush subnormals and skip assertions."""
+    """The user's options, and those that keep subnormals and assertions in Triton."""
     # Its debug mode would also trap on an integer that wraps.
     checks = {"debug": True, "sanitize_overflow": False} if asserts else {}
     return {**given, **checks, **({} if torch.version.hip else CUDA_OPTIONS)}
 
 
-class Counterparts:
+class TritonConverter:
     def __init__(self) -> None:
         self._made: dict[object, Any] = {}
 
@@ -47,14 +47,14 @@ class Counterparts:
             return tuple(map(self.of, value))
         if isinstance(value, tl.constexpr):
             return self.of(value.value)
-        if isinstance(value, Function):
+        if isinstance(value, JitFunction):
             return self.function(value._source)
         if isinstance(value, Primitive | ElementType):
             return getattr(triton.language, repr(value).removeprefix("tl."))
         return next((theirs for ours, theirs in _SAME if value is ours), value)
 
-    def function(self, source: Source) -> Any:
-        """It keeps the user's code object, so that Triton reports the user's lines."""
+    def function(self, source: KernelSource) -> Any:
+        """The Triton function. It keeps the user's code object, so errors name their lines."""
         if source in self._made:
             return self._made[source]
         own = source.function
@@ -73,7 +73,7 @@ class Counterparts:
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
-        """Triton counts lines from the `def`, and names no file."""
+        """Adds the file and line to Triton's errors, which count lines from the `def`."""
         try:
             yield
         except CompilationError as error:
@@ -88,18 +88,20 @@ class Counterparts:
             reason = inner.error_message or str(inner.__cause__).strip().rpartition("\n")[2]
             raise TensmithError(source.explain(place, f"Triton refuses this: {reason}")) from error
 
-    def _source_of(self, error: Any) -> Source | None:
-        sources = (x for x in self._made if isinstance(x, Source) and hasattr(error.node, "lineno"))
+    def _source_of(self, error: Any) -> KernelSource | None:
+        sources = (
+            x for x in self._made if isinstance(x, KernelSource) and hasattr(error.node, "lineno")
+        )
         return next((x for x in sources if getattr(self._made[x], "src", "") == error.src), None)
 
-    def _outer(self, source: Source, name: str) -> Any:
+    def _outer(self, source: KernelSource, name: str) -> Any:
         value = self.of(source.look_up(name))
         if _is_users_module(value):
             return self._module(value, source)
         is_constant = isinstance(value, int | float | str | tuple | triton.language.dtype | None)
         return triton.language.constexpr(value) if is_constant else value
 
-    def _module(self, module: ModuleType, source: Source) -> ModuleType:
+    def _module(self, module: ModuleType, source: KernelSource) -> ModuleType:
         """A user's module, from which the kernel may take helpers and constants."""
         if (module, source) not in self._made:
             twin = self._made[module, source] = ModuleType(module.__name__)

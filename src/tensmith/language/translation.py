@@ -1,4 +1,4 @@
-"""A kernel for one kind of arguments: their types, and the values of its constants."""
+"""Translates a kernel to a tile program, for given argument types and constant values."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from tensmith.core.dtypes import INT32, INT64, DType
 from tensmith.errors import TensmithError
 from tensmith.graph.ops import tiles
 from tensmith.language.captures import Captures
-from tensmith.language.source import Source
+from tensmith.language.source import KernelSource
 from tensmith.language.statements import Translator
 from tensmith.language.values import Pointer, TileBuilder
 
@@ -36,11 +36,11 @@ class Translation:
     captures: Captures
 
     def is_current(self) -> bool:
-        """Whether the names around the kernel still mean what they did."""
+        """Whether the globals and closure variables that it read are unchanged."""
         return self.captures.are_current()
 
 
-def translate(source: Source, kinds: Sequence[Kind]) -> Translation:
+def translate(source: KernelSource, kinds: Sequence[Kind]) -> Translation:
     b, origin = TileBuilder(), source.origin(source.definition)
     b.origins = (origin,)
     translator = Translator(b, source, Captures())

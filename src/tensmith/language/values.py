@@ -31,15 +31,15 @@ from tensmith.graph.ir import Node, Op, TensorType
 from tensmith.graph.ops import tiles
 from tensmith.language.dtypes import (
     ELEMENT_TYPES,
-    Mistake,
+    KernelError,
     common_type,
     fits,
     is_float,
     type_of_number,
 )
 
-MOST_ELEMENTS = 1 << 20  # in a tile, as in Triton
-MOST_OPERATIONS = 50_000  # in a kernel, with its static loops unrolled
+MAX_ELEMENTS = 1 << 20  # in a tile, as in Triton
+MAX_OPERATIONS = 50_000  # in a kernel, with its static loops unrolled
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Pointer:
 
 
 def describe(value: object) -> str:
-    """For an error."""
+    """A value's type and shape, for an error message."""
     if isinstance(value, Pointer):
         return f"a pointer to {ELEMENT_TYPES[value.dtype].name}{_spelled(value.offsets.shape)}"
     if isinstance(value, Node):
@@ -71,7 +71,7 @@ def known(value: Any) -> Any:
 def constant_int(value: object, role: str) -> int:
     if not isinstance(number := known(value), int):
         advice = ": annotate the parameter with tl.constexpr" * isinstance(value, Node)
-        raise Mistake(f"{role} must be a constant integer, but is {describe(value)}{advice}")
+        raise KernelError(f"{role} must be a constant integer, but is {describe(value)}{advice}")
     return int(number)
 
 
@@ -80,7 +80,7 @@ def constant_shape(value: object) -> tuple[int, ...]:
     shape = tuple(constant_int(extent, "an extent") for extent in extents)
     for extent in shape:
         if extent < 1 or extent & extent - 1:
-            raise Mistake(f"a tile's extent must be a power of two, but is {extent}")
+            raise KernelError(f"a tile's extent must be a power of two, but is {extent}")
     return shape
 
 
@@ -94,11 +94,13 @@ class TileBuilder(GraphBuilder):
 
     def add(self, op: Op, *operands: Node) -> Node:
         self._count += 1
-        if self._count > MOST_OPERATIONS:
-            raise Mistake(f"the kernel has more than {MOST_OPERATIONS:,} operations: unroll less")
+        if self._count > MAX_OPERATIONS:
+            raise KernelError(
+                f"the kernel has more than {MAX_OPERATIONS:,} operations: unroll less"
+            )
         node = super().add(op, *operands)
-        if math.prod(map(operator.index, node.shape)) > MOST_ELEMENTS:
-            raise Mistake(f"{describe(node)} is over the limit of {MOST_ELEMENTS:,} elements")
+        if math.prod(map(operator.index, node.shape)) > MAX_ELEMENTS:
+            raise KernelError(f"{describe(node)} is over the limit of {MAX_ELEMENTS:,} elements")
         values = [known(x) for x in operands]
         is_foldable = isinstance(op, ops.Elementwise | ops.Cast) and node.dtype not in NARROW_FLOATS
         if not is_foldable or any(isinstance(value, Node) for value in values):
@@ -135,19 +137,19 @@ class TileBuilder(GraphBuilder):
         if isinstance(value, Node):
             return value if dtype is None else self.cast(value, dtype)
         if not isinstance(value, bool | int | float):
-            raise Mistake(f"expected a tile or a number, got {describe(value)}")
+            raise KernelError(f"expected a tile or a number, got {describe(value)}")
         own = type_of_number(value)
         return self.literal(value, own if dtype is None else dtype)
 
     def promoted(self, *operands: Any, divides: bool = False) -> list[Node]:
-        """In the one type that they are computed in."""
+        """The operands, converted to the one type that they are computed in."""
         for x in operands:
             if not isinstance(x, Node | bool | int | float):
-                raise Mistake(f"expected a tile or a number, got {describe(x)}")
+                raise KernelError(f"expected a tile or a number, got {describe(x)}")
         dtype = common_type(*(x.dtype if isinstance(x, Node) else x for x in operands))
         for x in operands:
             if isinstance(x, int) and not is_float(dtype) and not fits(x, dtype):
-                raise Mistake(f"{x} does not fit in {ELEMENT_TYPES[dtype].name}")
+                raise KernelError(f"{x} does not fit in {ELEMENT_TYPES[dtype].name}")
         dtype = FLOAT32 if divides and dtype in NARROW_FLOATS else dtype
         return [self.tile(x, dtype) for x in operands]
 
@@ -162,19 +164,21 @@ class TileBuilder(GraphBuilder):
     def common_shape(self, nodes: Sequence[Node]) -> Shape:
         if (shape := broadcast_shapes(*(node.shape for node in nodes))) is None:
             shapes = " and ".join(_spelled(node.shape) for node in nodes if node.rank)
-            raise Mistake(f"the shapes {shapes} do not broadcast")
+            raise KernelError(f"the shapes {shapes} do not broadcast")
         return shape
 
     def flag(self, value: object) -> Node:
         """The condition of a branch or a loop."""
         node = self.tile(value, BOOL)
         if node.type.size != 1:
-            raise Mistake(f"a condition must be a scalar, but is {describe(value)}: use tl.where")
+            raise KernelError(
+                f"a condition must be a scalar, but is {describe(value)}: use tl.where"
+            )
         return self.reshape(node, ())
 
     def moved(self, pointer: Pointer, distance: object, backwards: bool = False) -> Pointer:
         if isinstance(distance, Pointer) or is_float(self.tile(distance).dtype):
-            raise Mistake(f"a pointer moves by integers, not by {describe(distance)}")
+            raise KernelError(f"a pointer moves by integers, not by {describe(distance)}")
         steps = self.tile(distance, INT64)
         steps = self.apply("negate", steps) if backwards else steps
         return Pointer(pointer.array, pointer.dtype, self.compute("add", pointer.offsets, steps))

@@ -1,4 +1,4 @@
-"""A kernel for one kind of arguments, with its code for each device that it has met."""
+"""A kernel specialised for its argument types and constants, and compiled for each device."""
 
 import os
 import sys
@@ -15,8 +15,8 @@ from tensmith.core.extras import require
 from tensmith.core.forking import delaying_forks
 from tensmith.errors import TensmithError
 from tensmith.graph.ops.launch import TritonLaunch, decoded, interpret_tiles
-from tensmith.language.arguments import Region, mark_changed, reached, region_of
-from tensmith.language.source import Source
+from tensmith.language.arguments import ArrayMemory, mark_changed, memory_of, overlapping
+from tensmith.language.source import KernelSource
 from tensmith.language.translation import ArrayKind, Kind, NumberKind, Translation, translate
 from tensmith.runtime import instruments
 from tensmith.runtime.executable import Executable
@@ -33,25 +33,27 @@ class Prepared(NamedTuple):
     sizes: tuple[int, ...]  # after the grid
 
     def run(self, grid: Sequence[int], arrays: Sequence[Any]) -> bool:
-        """Whether it has run. It does not if another array overlaps one that it writes to."""
+        """Runs it, or returns False if it is stale or another array overlaps a written one."""
         if not self.translation.is_current():
             return False
         try:
             starts = [address_of(x) if type(x) is np.ndarray else x.data_ptr() for x in arrays]
-        except RuntimeError:  # which the long way explains
+        except RuntimeError:  # which the uncached path reports
             return False
         written = self.translation.program.written
-        if len(reached(written, starts, self.spans)) > len(written):
+        if len(overlapping(written, starts, self.spans)) > len(written):
             return False
         mark_changed(arrays, written)
         self.executable.run_in_place(starts, (*grid, *self.sizes))
         return True
 
 
-class Variant:
-    """Its methods take the grid, the arrays and the numbers as `ops.Launch` has them."""
+class Specialisation:
+    """One specialisation. Its methods take the grid, arrays and numbers of `ops.Launch`."""
 
-    def __init__(self, source: Source, kinds: Sequence[Kind], settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, source: KernelSource, kinds: Sequence[Kind], settings: Mapping[str, Any]
+    ) -> None:
         self._source, self._kinds, self._settings = source, kinds, settings
         with delaying_forks():
             self.translation = translate(source, kinds)
@@ -63,7 +65,7 @@ class Variant:
     def run(
         self, grid: Sequence[int], arrays: Sequence[Any], numbers: Sequence[int]
     ) -> Prepared | None:
-        """Gives a way to repeat the launch, if there is one."""
+        """Launches it. Returns a launch that can be cached, if there is one."""
         if all(isinstance(x, np.ndarray) or x.is_cpu for x in arrays):
             return self._run_on_cpu(grid, arrays, numbers)
         self._run_on_gpu(grid, arrays, numbers)
@@ -71,11 +73,11 @@ class Variant:
 
     @contextmanager
     def in_triton(self, arrays: Sequence[Any], numbers: Sequence[int]) -> Iterator[TritonLaunch]:
-        """What Triton refuses meanwhile is reported at the user's line."""
+        """The launch for Triton. Its errors in the block are reported at the user's line."""
         require("triton", "gpu", "a kernel for a GPU")
-        from tensmith.language.to_triton import Counterparts, launch_options
+        from tensmith.language.to_triton import TritonConverter, launch_options
 
-        self._in_triton = counterparts = self._in_triton or Counterparts()
+        self._in_triton = converter = self._in_triton or TritonConverter()
         args, given = [], iter(numbers)
         for kind in self._kinds:
             if isinstance(kind, ArrayKind):
@@ -83,42 +85,45 @@ class Variant:
             elif isinstance(kind, NumberKind):
                 args.append(1 if kind.dtype is None else decoded(next(given), kind.dtype).item())
             else:
-                args.append(counterparts.of(kind.value))
+                args.append(converter.of(kind.value))
         options = launch_options(self._settings, self._asserts)
-        with counterparts.explaining():
-            yield counterparts.function(self._source), args, options
+        with converter.explaining():
+            yield converter.function(self._source), args, options
 
     def _run_on_cpu(
         self, grid: Sequence[int], arrays: Sequence[Any], numbers: Sequence[int]
     ) -> Prepared | None:
-        program, regions = self.program, self._regions(arrays)
+        program, memories = self.program, self._memories(arrays)
         if (listing := instruments.listing()) and listing.gpu:
             self._list_for_gpu(listing, arrays, numbers)
         if not all(grid):
             return None
         mark_changed(arrays, program.written)
         if is_interpreting():
-            interpret_tiles(program, grid, [region.memory() for region in regions], numbers)
+            interpret_tiles(program, grid, [array.memory() for array in memories], numbers)
             return None
-        starts, spans = [x.address for x in regions], [x.length * x.dtype.itemsize for x in regions]
-        changing = frozenset(reached(program.written, starts, spans))
+        starts, spans = (
+            [x.address for x in memories],
+            [x.length * x.dtype.itemsize for x in memories],
+        )
+        changing = frozenset(overlapping(program.written, starts, spans))
         if changing not in self._executables:
             with hooks.around_build(), unobserved():
                 self._executables[changing] = Executable(pipeline.build_kernel(program, changing))
-        executable, sizes = self._executables[changing], (*(x.length for x in regions), *numbers)
+        executable, sizes = self._executables[changing], (*(x.length for x in memories), *numbers)
         executable.run_in_place(starts, (*grid, *sizes))
         return Prepared(self.translation, executable, spans, sizes) if all(spans) else None
 
-    def _regions(self, arrays: Sequence[Any]) -> list[Region]:
-        program, regions = self.program, list[Region]()
+    def _memories(self, arrays: Sequence[Any]) -> list[ArrayMemory]:
+        program, memories = self.program, list[ArrayMemory]()
         for number, (parameter, array) in enumerate(zip(program.arrays, arrays, strict=True)):
             try:
-                regions.append(region_of(array, parameter.dtype, number in program.written))
+                memories.append(memory_of(array, parameter.dtype, number in program.written))
             except TensmithError as error:
                 raise TensmithError(
                     f"argument {parameter.name} of {program.name} {error}"
                 ) from None
-        return regions
+        return memories
 
     def _run_on_gpu(
         self, grid: Sequence[int], arrays: Sequence[Any], numbers: Sequence[int]

@@ -1,4 +1,4 @@
-"""How a step of a product multiplies and adds, in each precision."""
+"""The multiply-accumulate step of a GEMM, in each precision."""
 
 from dataclasses import dataclass
 
@@ -10,12 +10,12 @@ from tensmith.kernel.builder import KernelBuilder
 from tensmith.kernel.ir import Register
 from tensmith.library import maths
 from tensmith.library.maths.narrow import from_word
-from tensmith.library.tiles import Work
+from tensmith.library.tiles import StepCost
 
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """With narrow weights a step takes a word of them: at once, or part by part as floats."""
+    """Narrow weights go a 32-bit word a step: by one dot product, or widened to floats."""
 
     dtype: DType = FLOAT32  # of the sums
     narrow: ops.Narrow | None = None
@@ -41,16 +41,22 @@ class Arithmetic:
         by_pairs = self.narrow.pairs_fit and not k.machine.has_dot(self.narrow.left)
         return k.apply(DOTS[self.narrow.left] + "_pairs" * by_pairs, left, right, total)
 
-    def work(self, machine: Machine) -> Work:
+    def cost(self, machine: Machine) -> StepCost:
         narrow = self.narrow
         if narrow is None:  # A vector of another type may take two registers, and products more.
-            return Work() if self.dtype == FLOAT32 else Work(spare=machine.registers * 2 // 3)
+            return (
+                StepCost() if self.dtype == FLOAT32 else StepCost(spare=machine.registers * 2 // 3)
+            )
         if self.parts > 1:
-            return Work(
+            return StepCost(
                 widening=1 if narrow.right == BFLOAT16 else 4,
                 copies=2,
                 spare=1 + 2 * (narrow.right != BFLOAT16),
             )
         if machine.has_dot(narrow.left):  # A scalar core takes a word as two pairs of halves.
-            return Work(2, 3, copies=2, spare=1, spreading=3) if machine.is_scalar else Work()
-        return Work(each=3, spare=2) if narrow.pairs_fit else Work(4, 3, copies=2, spare=4)
+            return (
+                StepCost(2, 3, copies=2, spare=1, broadcasting=3)
+                if machine.is_scalar
+                else StepCost()
+            )
+        return StepCost(each=3, spare=2) if narrow.pairs_fit else StepCost(4, 3, copies=2, spare=4)

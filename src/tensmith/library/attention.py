@@ -1,4 +1,4 @@
-"""Attention, with the scores of only a few queries in existence at a time.
+"""Fused attention, which keeps the scores of only one block of queries at a time.
 
 A thread packs one head's keys and values into its scratch, and keeps them while its tasks stay on
 that head. A task is a block of queries: scores, softmax, and the weighted sum of values.
@@ -21,7 +21,7 @@ from tensmith.library.arithmetic import Arithmetic
 from tensmith.library.fused_stage import FusedStage
 from tensmith.library.tiles import choose_tile
 
-_MOST_QUERIES = 32  # in a block
+_MAX_QUERIES = 32  # in a block
 _SCORES_SHARE = 1 / 8  # of the cache
 _ROWS_AT_ONCE = 4  # of a softmax, so that their latencies overlap
 
@@ -49,7 +49,7 @@ class _Attention:
         self.queries, self.keys, self.values, *self.bias = node.operands
         *self.heads, self.query_count, self.width = self.queries.shape
         self.key_count, self.value_width = self.values.shape[-2:]
-        # The factors of both products are floats, or pairs of rounded ones.
+        # The factors of both GEMMs are floats, or pairs of rounded ones.
         self.dtype, self.steps = (BFLOAT16, 2) if node.op.rounds else (FLOAT32, 1)
         self.arithmetic = Arithmetic(
             narrow=ops.Narrow(BFLOAT16, BFLOAT16) if node.op.rounds else None
@@ -58,7 +58,7 @@ class _Attention:
         self.pitch = round_up(self.key_count, k.machine.lanes)
         self.scores = k.scratch(FLOAT32, self.height * self.pitch)
         self.weights = k.scratch(BFLOAT16, self.scores.size) if node.op.rounds else self.scores
-        self.shares = k.scratch(FLOAT32, self.height)  # by which a row is yet to be scaled
+        self.reciprocals = k.scratch(FLOAT32, self.height)  # by which a row is yet to be scaled
         self.packed_keys = self._panels(self.width, self.key_count)
         self.packed_values = self._panels(self.key_count, self.value_width)
 
@@ -70,7 +70,7 @@ class _Attention:
             return least
         fitting = _SCORES_SHARE * machine.cache_bytes / (4 * max(1, typical(self.key_count)))
         shared = count * typical(product(self.heads)) / (2 * machine.threads)
-        most = max(least, int(min(_MOST_QUERIES, fitting, shared)))
+        most = max(least, int(min(_MAX_QUERIES, fitting, shared)))
         return math.ceil(count / math.ceil(count / most))
 
     def _panels(self, depth: Size, columns: Size) -> _Panels:
@@ -101,8 +101,8 @@ class _Attention:
             k.store(self.scores, row * self.pitch + key, scaled)
 
         def finish(row: Size, column: Size, total: Register) -> None:
-            share = k.load(self.shares, row)
-            fused.finish((*query(row), column), k.apply("multiply", total, share))
+            reciprocal = k.load(self.reciprocals, row)
+            fused.finish((*query(row), column), k.apply("multiply", total, reciprocal))
 
         # In a block of their own, the rows are close together whatever else lies between heads.
         block = k.scratch(self.dtype, height * self.width)
@@ -129,7 +129,7 @@ class _Attention:
         finish_cost: int,
     ) -> None:
         k = self.k
-        p = gemm.Product(
+        p = gemm.Gemm(
             rows=rows,
             columns=columns,
             depth=(right.depth,),
@@ -147,11 +147,11 @@ class _Attention:
         return maths.apply(self.k, "to_bf16", value) if self.op.rounds else value
 
     def _step(self, values: Sequence[Register]) -> Register:
-        """What one step of a product reads."""
+        """The operand of one GEMM step: a float, or a word of two bf16 values."""
         return maths.to_word(self.k, [*map(self._factor, values)]) if self.op.rounds else values[0]
 
     def _pack_keys(self, head: Index) -> None:
-        """A square at a time. Lanes past the last key repeat it."""
+        """Packs the keys, transposing a square at a time. Lanes past the last key repeat it."""
         k, lanes, panels = self.k, self.k.machine.lanes, self.packed_keys
         for square in k.loop(0, ceil_divide(self.key_count, lanes)):
             keys = [minimum(square * lanes + n, self.key_count - 1) for n in range(lanes)]
@@ -167,7 +167,7 @@ class _Attention:
                         k.store(panels.buffer, place, self._step(columns[number:][: self.steps]))
 
     def _pack_values(self, head: Index) -> None:
-        """Lanes past the last column become zero, so that no stale number slows a product down."""
+        """Packs the values. Lanes past the last column are zeroed, as stale ones may be slow."""
         k, panels = self.k, self.packed_values
         for first, keys in k.strips(Span.whole(self.key_count), self.steps):
             for start, count in k.strips(Span.whole(self.value_width), k.machine.lanes):
@@ -179,7 +179,7 @@ class _Attention:
                 k.store(panels.buffer, place, self._step(rows))
 
     def _softmax(self, rows: Sequence[Size], head: Index, first: Size) -> None:
-        """Turns scores into weights, all but the division."""
+        """Turns scores into weights, and leaves the division by their sum to the epilogue."""
         k, keys = self.k, Span.whole(self.key_count)
 
         def score(row: Size, key: Size, otherwise: float) -> Register:
@@ -205,10 +205,10 @@ class _Attention:
         for row, total in zip(rows, totals, strict=True):
             # The highest score alone gives 1, so only a row with nothing to attend to is raised.
             divisor = k.apply("at_least", maths.across(k, "add", total), 0.5)
-            k.store(self.shares, row, k.apply("divide", 1.0, divisor))
+            k.store(self.reciprocals, row, k.apply("divide", 1.0, divisor))
 
     def _prefetch_next(self, head: Index, row: Size) -> None:
-        """A row of the next head's operands, which another core may hold."""
+        """Prefetches a row of the next head's operands, which another core may hold."""
         if not head or not isinstance(self.width, int):
             return
         for x in (self.queries, self.keys, self.values):

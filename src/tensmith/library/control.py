@@ -8,7 +8,7 @@ from tensmith.core.symbolic import Size
 from tensmith.kernel import ir
 from tensmith.kernel.builder import KernelBuilder
 from tensmith.library.fused_stage import Placement
-from tensmith.library.loops import is_worth_vectors, merge_axes, share_out, sweep
+from tensmith.library.loops import merge_axes, should_vectorise, split_into_tasks, sweep
 
 
 def copy_kernel(
@@ -24,8 +24,8 @@ def copy_kernel(
         return k.finish()
     inner = replace(target, strides=target.strides[1:], corner=target.corner[1:]) if row else target
     runs = merge_axes(shape, source.order, lambda i: [source.offset(i), inner.offset(i)])
-    vector = is_worth_vectors(k, runs)
-    spans = share_out(k, runs, 1, vector)
+    vector = should_vectorise(k, runs)
+    spans = split_into_tasks(k, runs, 1, vector)
     leading = (k.to_index(k.load(row[0], 0), row[1], None),) if row else ()
     for index in sweep(k, runs, (0,) * len(shape), vector, spans):
         value = k.load(source.buffer, source.offset(index))

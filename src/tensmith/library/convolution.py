@@ -1,4 +1,4 @@
-"""Convolution as a matrix product of pixels by output channels, with no im2col."""
+"""Convolution as an implicit GEMM of pixels by output channels, with no im2col."""
 
 from collections.abc import Callable
 
@@ -43,7 +43,7 @@ def emit_convolution(fused: FusedStage, row: Row | None) -> None:
     no_tap = (0,) * len(taps)
     lines = merge_axes(pixels, range(len(pixels)), lambda pixel: probe(source(0, pixel, no_tap)))
 
-    def problem(group: Size, count: Size, pixel: Callable[[Size], Index]) -> gemm.Product:
+    def problem(group: Size, count: Size, pixel: Callable[[Size], Index]) -> gemm.Gemm:
         def weight(step: Index, column: Size) -> Index:
             return (group, column // ops.PANEL, *tap_at(step), column % ops.PANEL)
 
@@ -51,17 +51,17 @@ def emit_convolution(fused: FusedStage, row: Row | None) -> None:
             image, *position = pixel(number)
             return (image, group * columns + column, *position)
 
-        return gemm.Product(
+        return gemm.Gemm(
             rows=count,
             columns=columns,
             depth=tuple(run.extent for run in runs),
-            left=lambda number, step, part: fused.read_step(
+            left=lambda number, step, part: fused.read_left(
                 x, source(group, pixel(number), tap_at(step)), 1, part
             ),
             right=lambda step, column: fused.read(weights, weight(step, column)),
             finish=lambda number, column, value: fused.finish(result(number, column), value),
             finish_cost=fused.cost,
-            touched=lambda number, column: fused.touched(result(number, column)),
+            epilogue_io=lambda number, column: fused.epilogue_io(result(number, column)),
             start=lambda column: fused.start(result(0, column)),
             arithmetic=Arithmetic.of(node),
             line=lines[-1].extent if len(lines) > 1 and not row else None,

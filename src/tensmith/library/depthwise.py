@@ -20,7 +20,7 @@ from tensmith.library.fused_stage import FusedStage, Row
 
 _PIXELS = 8  # accumulators: enough to keep two multiply-add units busy
 _PIXELS_OF_WORDS = 14  # Joining a word costs more than using it, and a longer tile shares more.
-_MOST_UNROLLED_TAPS = 9
+_MAX_UNROLLED_TAPS = 9
 
 
 def emit_depthwise(fused: FusedStage, row: Row | None) -> None:
@@ -61,7 +61,7 @@ def _tile(fused: FusedStage, line: Index, first: Size, count: int) -> None:
 
     *outer_size, width = map(operator.index, weights.shape[1:-1])
     sums = [k.variable(fused.start((*line, first)), vector=True) for _ in range(count)]
-    unrolled = steps > 1 or window.taps <= _MOST_UNROLLED_TAPS
+    unrolled = steps > 1 or window.taps <= _MAX_UNROLLED_TAPS
     for outer in np.ndindex(*outer_size) if unrolled else k.nest(outer_size):
         readers: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
         for pixel, tap in np.ndindex(count, width):

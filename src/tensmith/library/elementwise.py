@@ -1,4 +1,4 @@
-"""Kernels that compute each element by itself: fused functions, pooling, padding, concatenation."""
+"""Elementwise kernels: fused functions, pooling, padding and concatenation."""
 
 from collections.abc import Collection
 
@@ -7,7 +7,7 @@ from tensmith.core.symbolic import Size, minimum
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.library.fused_stage import FusedStage, Row
-from tensmith.library.loops import is_worth_vectors, merge_axes, share_out, sweep
+from tensmith.library.loops import merge_axes, should_vectorise, split_into_tasks, sweep
 from tensmith.schedule.chains import ROW_AXIS
 
 
@@ -53,10 +53,10 @@ def emit_box(
         [axis for axis in placement.order if axis not in pinned],
         lambda index: [placement.offset(shift(index)), *fused.probe([source], index)],
     )
-    vector = is_worth_vectors(k, runs)
+    vector = should_vectorise(k, runs)
     anchor = fused.stage.anchor
     taps = anchor.op.window.taps if anchor and isinstance(anchor.op, ops.Pool) else 0
-    spans = share_out(k, runs, fused.cost + taps, vector) if parallel else None
+    spans = split_into_tasks(k, runs, fused.cost + taps, vector) if parallel else None
     for _ in k.when(inside):
         for index in sweep(k, runs, start, vector, spans):
             fused.write(shift(index), fused.read(source, index if source.rank else ()))

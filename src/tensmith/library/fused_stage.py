@@ -34,7 +34,7 @@ from tensmith.schedule.layout import Order
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a stored tensor's elements are."""
+    """The buffer and layout of a stored tensor."""
 
     buffer: ir.Buffer
     order: Order
@@ -63,7 +63,7 @@ class Row:
 
 
 class FusedStage:
-    """A stage, in the kernel that is being built for it."""
+    """Reads and writes the tensors of one stage, in the kernel that is being built for it."""
 
     def __init__(
         self, k: KernelBuilder, stage: Stage, placements: Mapping[Node, Placement]
@@ -89,8 +89,8 @@ class FusedStage:
         key = self, dtype, node, index
         return self.k.once(key, lambda: maths.cast(self.k, self.read(node, index), dtype))
 
-    def read_step(self, x: Node, index: Index, axis: int, part: int) -> ir.Register:
-        """The left operand of the anchor, at an index that counts steps of its reduction."""
+    def read_left(self, x: Node, index: Index, axis: int, part: int) -> ir.Register:
+        """The GEMM's left operand, at an index that counts steps of its reduction."""
         anchor = self.stage.anchor
         assert anchor is not None and isinstance(anchor.op, ops.PackedMatMul | ops.PackedConv)
         if anchor.op.narrow is None or x.dtype == INT32:
@@ -114,7 +114,7 @@ class FusedStage:
         self.k.origin = reader
 
     def start(self, index: Index) -> ir.Register:
-        """What a sum of the anchor starts at. Integers may take their bias first, for nothing."""
+        """An accumulator's initial value. Integer sums start from their bias, at no cost."""
         anchor = self.stage.anchor
         assert anchor is not None
         if self._biased is None:
@@ -123,7 +123,7 @@ class FusedStage:
         return self.read(bias, broadcast_index(index, bias.shape))
 
     def finish(self, index: Index, value: ir.Register) -> None:
-        """Takes a sum of the anchor through the epilogue, and stores the result."""
+        """Takes an accumulator of the anchor through the epilogue, and stores the result."""
         anchor = self.stage.anchor
         assert anchor is not None
         index = reindex(index, anchor.shape, self.stage.root.shape)
@@ -132,7 +132,7 @@ class FusedStage:
         self.given[self._biased or anchor] = self.k.first(value) if is_scalar else value
         self.write(index)
 
-    def touched(self, index: Index) -> list[tuple[ir.Buffer, Size]]:
+    def epilogue_io(self, index: Index) -> list[tuple[ir.Buffer, Size]]:
         """The elements of whole tensors that `finish` reads and writes for a sum at this index."""
         root, anchor = self.stage.root, self.stage.anchor
         assert anchor is not None
@@ -144,7 +144,7 @@ class FusedStage:
         return [(x.buffer, x.offset(index)) for x in places if x.buffer.space is ir.Space.GLOBAL]
 
     def locate(self, node: Node, indices: Sequence[Node], shape: Shape, place: Index) -> Index:
-        """What the indices of a gather or scatter hold at `place`. A bad one fails, and gives 0."""
+        """The indices of a gather or scatter at `place`. One out of range fails, and gives 0."""
         assert isinstance(node.op, ops.Gather | ops.Scatter)
         k, lane = self.k, ir.lane_of(*place)
         position = []
@@ -277,7 +277,7 @@ class FusedStage:
 
 
 def _biased(stage: Stage) -> Node | None:
-    """The addition of a constant for each channel that is all that reads integer sums."""
+    """The addition of a per-channel bias, if it is the only reader of integer accumulators."""
     anchor = stage.anchor
     if not anchor or anchor.dtype != INT32 or isinstance(anchor.op, ops.Pool):
         return None

@@ -1,4 +1,4 @@
-"""The block matrix product behind matmul, convolution and attention.
+"""The blocked GEMM behind matmul, convolution and attention.
 
 A tile of the result stays in registers for the whole reduction. Each step loads a few vectors of
 the right operand, broadcasts one scalar of the left for each row, and multiplies every pair. The
@@ -17,11 +17,11 @@ from tensmith.graph.ops import PANEL
 from tensmith.kernel.builder import KernelBuilder, Span
 from tensmith.kernel.ir import Buffer, Register
 from tensmith.library.arithmetic import Arithmetic
-from tensmith.library.tiles import MOST_SCATTERED_ROWS, Tile, choose_tile
+from tensmith.library.tiles import MAX_SCATTERED_ROWS, Tile, choose_tile
 
 _UNROLL = 2
 _LINE = 64  # bytes
-_LOOK_AHEAD = 16  # steps, by which weights are called into the first cache
+_LOOK_AHEAD = 16  # steps, by which weights are prefetched into L1
 _CACHE_BYTES_PER_STEP = 512  # of a reduction: a tile's weights, the next ones, and the left operand
 _RESIDENT_SHARE = 0.6  # of the cache, for rows of the left operand that all weights pass
 # The rows of a band at least, for each lane: what they take over a line of weights is the time that
@@ -34,7 +34,7 @@ _LONG_EPILOGUE = 12  # instructions, from which a loop over the tile beats a cop
 
 
 @dataclass(frozen=True)
-class Product:
+class Gemm:
     """`result[row, column] = sum(left[row, step] * right[step, column])` over `depth`."""
 
     rows: Size
@@ -51,7 +51,7 @@ class Product:
     # Where the panel of packed weights that holds a column starts.
     panel: Callable[[Size], tuple[Buffer, Size] | None] = lambda column: None
     # What `finish` will read and write, for a row and a column.
-    touched: Callable[[Size, Size], list[tuple[Buffer, Size]]] = lambda row, column: []
+    epilogue_io: Callable[[Size, Size], list[tuple[Buffer, Size]]] = lambda row, column: []
 
     def is_too_deep(self, machine: Machine) -> bool:
         steps = typical(product(self.depth))
@@ -63,28 +63,26 @@ class Product:
         return self.start(column) if self.start else k.immediate(0, self.arithmetic.dtype)
 
     def tile(self, machine: Machine, divides: int | None = None) -> Tile:
-        depth, work = product(self.depth), self.arithmetic.work(machine)
-        return choose_tile(machine, self.rows, self.columns, depth, self.line, work, divides)
+        depth, cost = product(self.depth), self.arithmetic.cost(machine)
+        return choose_tile(machine, self.rows, self.columns, depth, self.line, cost, divides)
 
 
 @dataclass(frozen=True)
-class Ahead:
-    """The weights that come next, which this many rows of tiles take turns to prefetch."""
+class Prefetch:
+    """The next panel of weights, whose prefetch is split among `sharers` rows of tiles."""
 
     panel: Callable[[Size], tuple[Buffer, Size] | None]
-    turns: Size
+    sharers: Size
 
 
-def multiply(k: KernelBuilder, p: Product) -> None:
-    """The whole product, within one task."""
+def multiply(k: KernelBuilder, p: Gemm) -> None:
+    """The whole GEMM, within one task."""
     tile = p.tile(k.machine)
     multiply_block(k, p, tile, Span.whole(p.rows), Span.whole(p.columns))
 
 
-def multiply_in_parallel(
-    k: KernelBuilder, batch: Shape, problem: Callable[[Index], Product]
-) -> None:
-    """A product for each index of `batch`, as the kernel's tasks.
+def multiply_in_parallel(k: KernelBuilder, batch: Shape, problem: Callable[[Index], Gemm]) -> None:
+    """A GEMM for each index of `batch`, as the kernel's tasks.
 
     The columns are cut into groups. A thread's tasks are consecutive, so as it works through one
     group it prefetches the next, and the weights arrive at a steady rate instead of in bursts.
@@ -106,23 +104,23 @@ def multiply_in_parallel(
         groups = round_up(math.ceil(strips / max(1, fitting)), machine.threads)
         group = typical(ceil_divide(strips, groups))
     resident = int(_RESIDENT_SHARE * machine.cache_bytes) // (4 * depth)
-    turns: Size
+    sharers: Size
     if group < strips and min(resident, rows // machine.threads) >= _ROWS_PER_LANE * machine.lanes:
         bands = typical(round_up(math.ceil(rows / resident), machine.threads))
-        turns = math.ceil(rows / bands / tile.rows)
-        height = turns * tile.rows
+        sharers = math.ceil(rows / bands / tile.rows)
+        height = sharers * tile.rows
         width = min(group, math.ceil(strips / _TASKS_PER_BAND)) * tile.columns
         *index, row_part, column_part = k.tasks(
             *batch, ceil_divide(p.rows, height), ceil_divide(p.columns, width)
         )
     else:
-        turns, width = ceil_divide(p.rows, tile.rows), group * tile.columns
+        sharers, width = ceil_divide(p.rows, tile.rows), group * tile.columns
         height = tile.rows * math.ceil(_TASK_SIZE / (tile.rows * width * depth))
         *index, column_part, row_part = k.tasks(
             *batch, ceil_divide(p.columns, width), ceil_divide(p.rows, height)
         )
     p = problem(tuple(index))
-    ahead = Ahead(lambda column: p.panel(column + width), turns)
+    ahead = Prefetch(lambda column: p.panel(column + width), sharers)
     spans = Span.part(p.rows, height, row_part), Span.part(p.columns, width, column_part)
     multiply_block(k, p, tile, *spans, ahead if group < strips and rows > tile.rows else None)
 
@@ -142,17 +140,17 @@ def _cut_depth(depth: Shape, machine: Machine) -> tuple[Shape, Shape] | None:
 
 
 def _multiply_in_parts(
-    k: KernelBuilder, batch: Shape, problem: Callable[[Index], Product], outer: Shape, inner: Shape
+    k: KernelBuilder, batch: Shape, problem: Callable[[Index], Gemm], outer: Shape, inner: Shape
 ) -> None:
-    """For a reduction so long that the weights of one tile would not stay in cache.
+    """Split-K, for a reduction so long that one tile's weights would not stay in cache.
 
     A task takes many rows through one part of the reduction after another, and then adds up.
     """
     p = problem((0,) * len(batch))
     tile = replace(p, depth=inner).tile(k.machine)
     tiles = math.ceil(typical(p.rows) / tile.rows)
-    turns = math.ceil(tiles / math.ceil(tiles / _TILES_PER_PART))
-    height = turns * tile.rows
+    sharers = math.ceil(tiles / math.ceil(tiles / _TILES_PER_PART))
+    height = sharers * tile.rows
     *index, column_part, row_part = k.tasks(
         *batch, ceil_divide(p.columns, tile.columns), ceil_divide(p.rows, height)
     )
@@ -184,10 +182,10 @@ def _multiply_in_parts(
             finish=lambda row, column, value: k.store(sums, cell(part, row, column), value),
             finish_cost=1,
             start=None,
-            touched=lambda row, column: [],
+            epilogue_io=lambda row, column: [],
             panel=panel,
         )
-        multiply_block(k, piece, tile, rows, columns, Ahead(partial(panel, later=1), turns))
+        multiply_block(k, piece, tile, rows, columns, Prefetch(partial(panel, later=1), sharers))
 
     for part in k.loop(0, product(outer)):
         multiply_part(part)
@@ -200,9 +198,9 @@ def _multiply_in_parts(
 
 
 def multiply_block(
-    k: KernelBuilder, p: Product, tile: Tile, rows: Span, columns: Span, ahead: Ahead | None = None
+    k: KernelBuilder, p: Gemm, tile: Tile, rows: Span, columns: Span, ahead: Prefetch | None = None
 ) -> None:
-    """Part of a product."""
+    """One block of rows and columns of a GEMM."""
     for band in row_tiles(k, rows, tile.rows):
         for column, width in k.strips(columns, tile.columns):
             _multiply_tile(k, p, tile, band, column, width, ahead)
@@ -211,14 +209,14 @@ def multiply_block(
 def row_tiles(k: KernelBuilder, rows: Span, height: int) -> Iterator[tuple[Size, int, bool]]:
     """The first row and the height of each tile, and whether it may overhang dynamic rows.
 
-    The rows of one that may each need an address register. So tall tiles take only whole
-    bands, and leave the rest to lower ones.
+    Each row of an overhanging tile needs an address register. So tall tiles take only whole
+    bands, and leave the rest to shorter ones.
     """
     if isinstance(rows.extent, int):
         for first, count in k.strips(rows, height):
             assert isinstance(count, int)
             yield first, count, False
-    elif height <= MOST_SCATTERED_ROWS:
+    elif height <= MAX_SCATTERED_ROWS:
         for number in k.loop(rows.start // height, ceil_divide(rows.stop, height)):
             yield number * height, height, True
     else:
@@ -231,12 +229,12 @@ def row_tiles(k: KernelBuilder, rows: Span, height: int) -> Iterator[tuple[Size,
 
 def _multiply_tile(
     k: KernelBuilder,
-    p: Product,
+    p: Gemm,
     tile: Tile,
     band: tuple[Size, int, bool],
     column: Size,
     width: Size,
-    ahead: Ahead | None,
+    ahead: Prefetch | None,
 ) -> None:
     (first, height, overhangs), lanes = band, k.machine.lanes
     starts = range(0, width if isinstance(width, int) else tile.columns, lanes)
@@ -249,7 +247,7 @@ def _multiply_tile(
         return minimum(first + number, p.rows - 1) if overhangs else first + number
 
     for number in k.loop(0, height):
-        _prefetch_epilogue(k, [p.touched(row(number), c) for c in columns])
+        _prefetch_epilogue(k, [p.epilogue_io(row(number), c) for c in columns])
     counts = (minimum(width - start, lanes) for start in starts)
     firsts = [p.first_sum(k, c + k.lane(n)) for c, n in zip(columns, counts, strict=True)]
     sums = [[k.variable(x, vector=True) for x in firsts] for _ in range(height)]
@@ -295,7 +293,7 @@ def _multiply_tile(
 
 
 def _prefetch_epilogue(k: KernelBuilder, vectors: Sequence[list[tuple[Buffer, Size]]]) -> None:
-    """Calls a row of a large result, and of its residual, into cache while the sums are made."""
+    """Prefetches a row of a large result, and of its residual, during the reduction."""
     for places in zip(*vectors, strict=True):
         buffer = places[0][0]
         if 4 * typical(buffer.bytes) >= k.machine.cache_bytes:
@@ -315,14 +313,14 @@ def _steps(k: KernelBuilder, depth: Shape) -> Iterator[list[Index]]:
 
 
 def _prefetch(
-    k: KernelBuilder, p: Product, ahead: Ahead, column: Size, band: Size, step: Index
+    k: KernelBuilder, p: Gemm, ahead: Prefetch, column: Size, band: Size, step: Index
 ) -> None:
-    """Fetches this tile's share of a panel, in each round of steps a little."""
+    """Prefetches this tile's share of a panel, a little in each round of steps."""
     if address := ahead.panel(column):
         buffer, start = address
-        lines = math.ceil(_UNROLL / max(1, typical(ahead.turns)))
-        share = minimum(ceil_divide(_UNROLL * PANEL, maximum(ahead.turns, 1)), lines * PANEL)
-        earlier = band % maximum(ahead.turns, 1) * ceil_divide(product(p.depth), _UNROLL)
+        lines = math.ceil(_UNROLL / max(1, typical(ahead.sharers)))
+        share = minimum(ceil_divide(_UNROLL * PANEL, maximum(ahead.sharers, 1)), lines * PANEL)
+        earlier = band % maximum(ahead.sharers, 1) * ceil_divide(product(p.depth), _UNROLL)
         rounds = earlier + flatten(step, p.depth) // _UNROLL
         for line in range(lines):
             k.prefetch(buffer, start + rounds * share + line * PANEL, near=False)

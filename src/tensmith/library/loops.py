@@ -1,4 +1,4 @@
-"""Loop nests over a tensor's axes: merged where addresses allow, shared out and vectorised."""
+"""Loop nests over a tensor's axes: merged where strides allow, parallelised and vectorised."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -48,11 +48,11 @@ def merge_axes(
     return [Run(tuple(group), tuple(shape[axis] for axis in group)) for group in groups]
 
 
-def is_worth_vectors(k: KernelBuilder, runs: Sequence[Run]) -> bool:
+def should_vectorise(k: KernelBuilder, runs: Sequence[Run]) -> bool:
     return bool(runs) and 2 * typical(runs[-1].extent) >= k.machine.lanes
 
 
-def share_out(k: KernelBuilder, runs: Sequence[Run], cost: int, vector: bool) -> list[Span]:
+def split_into_tasks(k: KernelBuilder, runs: Sequence[Run], cost: int, vector: bool) -> list[Span]:
     """Cuts the runs into the kernel's tasks, given the cost of an element. Returns one task."""
     if not runs:
         return []

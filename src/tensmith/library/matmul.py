@@ -19,7 +19,7 @@ def emit_matmul(fused: FusedStage) -> None:
         split -= 1
     rows = node.shape[split:-1]
 
-    def problem(batch: Index) -> gemm.Product:
+    def problem(batch: Index) -> gemm.Gemm:
         def leading(row: Size) -> Index:
             return (*batch, *unflatten(row, rows))
 
@@ -27,17 +27,17 @@ def emit_matmul(fused: FusedStage) -> None:
             matrix = broadcast_index(leading(0)[:-1], b.shape[:-3])
             return (*matrix, column // PANEL, step, column % PANEL)
 
-        return gemm.Product(
+        return gemm.Gemm(
             rows=product(rows),
             columns=node.shape[-1],
             depth=b.shape[-2:-1],
-            left=lambda row, step, part: fused.read_step(
+            left=lambda row, step, part: fused.read_left(
                 a, broadcast_index((*leading(row), *step), a.shape), -1, part
             ),
             right=lambda step, column: fused.read(b, weight(step[0], column)),
             finish=lambda row, column, value: fused.finish((*leading(row), column), value),
             finish_cost=fused.cost,
-            touched=lambda row, column: fused.touched((*leading(row), column)),
+            epilogue_io=lambda row, column: fused.epilogue_io((*leading(row), column)),
             start=lambda column: fused.start((*leading(0), column)),
             arithmetic=Arithmetic.of(node),
             panel=lambda column: fused.address(b, weight(0, column)),

@@ -17,20 +17,20 @@ from tensmith.kernel import ir
 from tensmith.kernel.builder import KernelBuilder, Span
 from tensmith.library import maths
 from tensmith.library.fused_stage import FusedStage, Placement
-from tensmith.library.loops import Run, is_worth_vectors, merge_axes, share_out, sweep
+from tensmith.library.loops import Run, merge_axes, should_vectorise, split_into_tasks, sweep
 from tensmith.schedule.fusion import Stage
 from tensmith.schedule.layout import Order
 
 _ACCUMULATORS = 4  # independent ones, to hide the latency of an addition
-_LAST = -1  # They are numbered from the end, so that this one ends any turn of a loop.
+_LAST = -1  # They are numbered from the end, so that this one ends any iteration of a loop.
 _LONGEST_FLOAT32_SUM = 256  # terms in one accumulator; a longer sum is kept in float64
 _COSTLY = 10  # instructions, from which a value is better kept than computed in two passes
 _LONGEST_KEPT_ROW = 1 << 18
-_GROUP_ELEMENTS = 1 << 11  # in the rows of a task, which stay in the first cache
+_GROUP_ELEMENTS = 1 << 11  # in the rows of a task, which stay in the L1 cache
 
 
 def emit_reduction(fused: FusedStage, order: Order) -> None:
-    """`order` is that of the data being reduced, whose innermost axis goes into the lanes."""
+    """Emits a reduction. `order` is its operand's layout, whose last axis is vectorised."""
     k, stage, frame = fused.k, fused.stage, fused.stage.frame
     assert frame is not None
     root = stage.root
@@ -43,16 +43,16 @@ def emit_reduction(fused: FusedStage, order: Order) -> None:
     rows = merge_axes(frame.shape, [axis for axis in order if axis not in frame.axes], probe)
     row = merge_axes(frame.shape, [axis for axis in order if axis in frame.axes], probe)
     innermost = next((axis for axis in reversed(order) if frame.shape[axis] != 1), None)
-    along_row = innermost in frame.axes and is_worth_vectors(k, row)
-    across_rows = not along_row and is_worth_vectors(k, rows)
+    along_row = innermost in frame.axes and should_vectorise(k, row)
+    across_rows = not along_row and should_vectorise(k, rows)
     length = max(1, typical(product(run.extent for run in row)))
-    spans = share_out(k, rows, length * (fused.cost + len(reduced)), across_rows)
+    spans = split_into_tasks(k, rows, length * (fused.cost + len(reduced)), across_rows)
     for start in sweep(k, rows, (0,) * root.rank, across_rows, spans):
         _emit_row(fused, row, start, along_row)
 
 
 def emit_row_group(members: Sequence[FusedStage]) -> None:
-    """Stage after stage, on the few rows that a task has."""
+    """Emits several stages as one kernel, which runs each on the few rows of a task."""
     k, rows = members[0].k, members[0].stage.root.shape[:-1]
     lengths = [(fused.stage.frame or fused.stage.root).shape[-1] for fused in members]
     count, size = product(rows), max(1, _GROUP_ELEMENTS // max(map(typical, lengths)))
@@ -104,7 +104,7 @@ def _same_along(fused: FusedStage, row: Sequence[Run]) -> Iterator[Node]:
 def _reduce(
     fused: FusedStage, nodes: Sequence[Node], row: Sequence[Run], start: Index, along_row: bool
 ) -> None:
-    """One pass over a row, which gives the fused the values of these reductions."""
+    """One pass over a row, which leaves the results of these reductions in `fused.given`."""
     k, length = fused.k, product(run.extent for run in row)
     vector = along_row or ir.lane_of(*start) is not None
     accumulators = [_Accumulator(fused, node, length, along_row, vector) for node in nodes]
@@ -217,9 +217,9 @@ def emit_scan(fused: FusedStage) -> None:
         [other for other in placement.order if other != axis],
         lambda index: [placement.offset(index), *fused.probe(root.operands, index)],
     )
-    vector = placement.order[-1] != axis and is_worth_vectors(k, rows)
+    vector = placement.order[-1] != axis and should_vectorise(k, rows)
     dtype = FLOAT64 if root.dtype == FLOAT32 else root.dtype  # as PyTorch accumulates
-    spans = share_out(k, rows, max(1, typical(root.shape[axis])) * fused.cost, vector)
+    spans = split_into_tasks(k, rows, max(1, typical(root.shape[axis])) * fused.cost, vector)
     for start in sweep(k, rows, (0,) * root.rank, vector, spans):
         running = k.variable(k.immediate(functions.identity(function, dtype), dtype), vector)
         for position in k.loop(0, root.shape[axis]):

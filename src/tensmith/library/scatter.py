@@ -8,7 +8,7 @@ from tensmith.core.symbolic import product, typical
 from tensmith.graph import ops
 from tensmith.library import maths
 from tensmith.library.fused_stage import FusedStage
-from tensmith.library.loops import is_worth_vectors, merge_axes, share_out, sweep
+from tensmith.library.loops import merge_axes, should_vectorise, split_into_tasks, sweep
 
 
 def emit_scatter(fused: FusedStage) -> None:
@@ -24,8 +24,8 @@ def emit_scatter(fused: FusedStage) -> None:
         range(split, updates.rank),
         lambda i: [placement.offset((*start, *i[split:])), *fused.probe([updates], i)],
     )
-    vector = is_worth_vectors(k, runs)
-    spans = share_out(k, runs, fused.cost * max(1, typical(product(places))), vector)
+    vector = should_vectorise(k, runs)
+    spans = split_into_tasks(k, runs, fused.cost * max(1, typical(product(places))), vector)
     for place in k.nest(places):
         position = fused.locate(root, indices, root.shape, place)
         for index in sweep(k, runs, (*place, *(0,) * (updates.rank - split)), vector, spans):

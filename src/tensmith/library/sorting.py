@@ -12,7 +12,7 @@ from tensmith.kernel.ir import Buffer, Register
 from tensmith.library import maths
 from tensmith.library.fused_stage import FusedStage
 
-_FEW = 32  # results, up to which it is quicker to keep only the leaders than to sort all
+_FEW = 32  # results, up to which it is quicker to keep the top k than to sort all
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def emit_sort(fused: FusedStage) -> None:
     room = count if isinstance(count, int) and count <= _FEW else 2 * length
     entries = _List(k, k.scratch(x.dtype, room), k.scratch(INT64, room))
     if room == count:
-        start = _keep_leaders(entries, key, precedes, length, count)
+        start = _top_k(entries, key, precedes, length, count)
     else:
         start = _merge_sort(entries, key, precedes, length)
     for place in k.loop(0, count):
@@ -62,7 +62,7 @@ def _number(k: KernelBuilder, size: Size) -> Term:
     return maths.term(k, k.from_index(size))
 
 
-def _keep_leaders(
+def _top_k(
     entries: _List,
     key: Callable[[Size], Term],
     precedes: Callable[[Term, Term], Term],
@@ -96,7 +96,7 @@ def _merge_sort(
     precedes: Callable[[Term, Term], Term],
     length: Size,
 ) -> Size:
-    """Each pass merges runs from one half of the list into the other, without a branch."""
+    """A branchless merge sort. Each pass merges runs from one half of the list to the other."""
     k = entries.k
     for position in k.loop(0, length):
         entries.put(position, key(position), _number(k, position))

@@ -1,7 +1,7 @@
 """A 3x3 convolution by Winograd's F(2x2, 3x3).
 
 A tile is 2x2 pixels of the result, and sees 4x4 of the input. Sums and differences of those 16 go
-into 16 matrix products over the channels, and sums and differences of the products are the pixels.
+into 16 GEMMs over the channels, and sums and differences of their results are the pixels.
 A task takes a block of tiles through all three steps, in its scratch.
 """
 
@@ -20,18 +20,18 @@ from tensmith.kernel.builder import Span
 from tensmith.library import gemm, maths
 from tensmith.library.fused_stage import FusedStage
 
-_MOST_TILES = 56  # in a block
-_MOST_COLUMNS = 128
-# For each of the four mixtures along an axis: two of the inputs, and whether they are added.
-_MIXTURES = ((0, 2, False), (1, 2, True), (2, 1, False), (1, 3, False))
+_MAX_TILES = 56  # in a block
+_MAX_COLUMNS = 128
+# For each of the four outputs along an axis: two of the inputs, and whether they are added.
+_INPUT_TRANSFORM = ((0, 2, False), (1, 2, True), (2, 1, False), (1, 3, False))
 
 
-def _mixed(read: Callable[[int], Term], number: int) -> Term:
-    first, second, adds = _MIXTURES[number]
+def _input_transform(read: Callable[[int], Term], number: int) -> Term:
+    first, second, adds = _INPUT_TRANSFORM[number]
     return read(first) + read(second) if adds else read(first) - read(second)
 
 
-def _unmixed(products: Sequence[Term]) -> tuple[Term, Term]:
+def _output_transform(products: Sequence[Term]) -> tuple[Term, Term]:
     return products[0] + products[1] + products[2], products[1] - products[2] - products[3]
 
 
@@ -53,9 +53,9 @@ class _Winograd:
         self.channels, tiles = self.x.shape[1], max(1, typical(product(self.grid)))
 
         # Threads share out the tiles if there are many, and else the columns.
-        blocks, threads = math.ceil(tiles / _MOST_TILES), k.machine.threads
-        groups = math.ceil(typical(columns) / _MOST_COLUMNS)
-        if blocks >= threads or tiles * 2 > _MOST_TILES * threads:
+        blocks, threads = math.ceil(tiles / _MAX_TILES), k.machine.threads
+        groups = math.ceil(typical(columns) / _MAX_COLUMNS)
+        if blocks >= threads or tiles * 2 > _MAX_TILES * threads:
             blocks = typical(round_up(blocks, threads // math.gcd(threads, groups)))
         else:
             groups = typical(round_up(groups, threads // math.gcd(threads, blocks)))
@@ -63,7 +63,7 @@ class _Winograd:
         self.width = typical(round_up(ceil_divide(columns, groups), 2 * PANEL))
         # A gap keeps the rows, and the planes, out of each other's sets of the cache.
         self.pitch = round_up(self.channels, 2 * PANEL) + PANEL
-        self.mixtures = k.scratch(FLOAT32, 4 * self.rows * self.pitch)
+        self.transformed = k.scratch(FLOAT32, 4 * self.rows * self.pitch)
         self.plane = self.rows * self.width + PANEL
         self.products = k.scratch(FLOAT32, 16 * self.plane)
 
@@ -75,16 +75,16 @@ class _Winograd:
             for number in range(4):
                 for _ in k.when(minimum(across - number, number - across) + 1):
                     for row in k.loop(0, self.rows):  # Rows that overhang repeat the last tile.
-                        self._mix(
+                        self._transform_input(
                             unflatten(minimum(first + row, count - 1), self.grid), row, number
                         )
             for along in k.loop(0, 4):
                 self._multiply(across, along, span)
         for row in k.loop(0, minimum(self.rows, count - first)):
-            self._unmix(unflatten(first + row, self.grid), row, span)
+            self._transform_output(unflatten(first + row, self.grid), row, span)
 
-    def _mix(self, tile: Index, row: Size, number: int) -> None:
-        """One row of the 4x4 mixtures. What lies past an odd edge reaches no pixel that exists."""
+    def _transform_input(self, tile: Index, row: Size, number: int) -> None:
+        """One row of the 4x4 input transform. What lies past an odd edge reaches no pixel."""
         k, (image, *corner), (height, width) = self.k, tile, self.x.shape[2:]
         for channel in k.vectors(Span.whole(self.channels)):
 
@@ -95,10 +95,10 @@ class _Winograd:
                 )
                 return maths.term(k, self.fused.read(self.x, (image, channel, *place)))
 
-            line = [_mixed(partial(pixel, x=x), number) for x in range(4)]
+            line = [_input_transform(partial(pixel, x=x), number) for x in range(4)]
             for along in range(4):
                 cell = (along * self.rows + row) * self.pitch + channel
-                k.store(self.mixtures, cell, _mixed(line.__getitem__, along).value)
+                k.store(self.transformed, cell, _input_transform(line.__getitem__, along).value)
 
     def _multiply(self, across: Size, along: Size, span: Span) -> None:
         k, fused, number = self.k, self.fused, 4 * across + along
@@ -110,12 +110,12 @@ class _Winograd:
             start = fused.address(self.weights, weight(0, column))
             return start and (start[0], start[1] + product(self.weights.shape[2:]))
 
-        p = gemm.Product(
+        p = gemm.Gemm(
             rows=self.rows,
             columns=self.shape[1],
             depth=(self.channels,),
             left=lambda row, step, _: k.load(
-                self.mixtures, (along * self.rows + row) * self.pitch + step[0]
+                self.transformed, (along * self.rows + row) * self.pitch + step[0]
             ),
             right=lambda step, column: fused.read(self.weights, weight(step[0], column)),
             finish=lambda row, column, total: k.store(
@@ -127,39 +127,39 @@ class _Winograd:
         tile = shapes.tile(
             k.machine, divides=self.width if self.width < typical(p.columns) else None
         )
-        ahead = gemm.Ahead(following, ceil_divide(self.rows, tile.rows))
+        ahead = gemm.Prefetch(following, ceil_divide(self.rows, tile.rows))
         gemm.multiply_block(k, p, tile, Span.whole(self.rows), span, ahead)
 
     def _cell(self, number: Size, row: Size, column: Size) -> Size:
         return number * self.plane + row * self.width + column
 
-    def _unmix(self, tile: Index, row: Size, span: Span) -> None:
+    def _transform_output(self, tile: Index, row: Size, span: Span) -> None:
         k, zero = self.k, self.k.immediate(0, FLOAT32)
-        spoilt = k.variable(zero, vector=True)  # NaN once a pixel is not finite
+        nan_check = k.variable(zero, vector=True)  # NaN once a pixel is not finite
         for column in k.vectors(span):
             cells = (self._cell(n, row, column - span.start) for n in range(16))
             products = [maths.term(k, k.load(self.products, cell)) for cell in cells]
-            lines = zip(*(_unmixed(products[4 * n :]) for n in range(4)), strict=True)
+            lines = zip(*(_output_transform(products[4 * n :]) for n in range(4)), strict=True)
             for x, line in enumerate(lines):
-                for y, value in enumerate(_unmixed(line)):
-                    k.assign(spoilt, k.apply("fma", value.value, zero, spoilt))
+                for y, value in enumerate(_output_transform(line)):
+                    k.assign(nan_check, k.apply("fma", value.value, zero, nan_check))
                     for index in self._pixel(tile, column, y, x):
                         self.fused.finish(index, value.value)
-        total = maths.term(k, maths.across(k, "add", spoilt))
+        total = maths.term(k, maths.across(k, "add", nan_check))
         for _ in k.provided(total.differs(total).value):
             for corner in k.nest((2, 2)):
                 for column in k.vectors(span):
                     for index in self._pixel(tile, column, *corner):
-                        self.fused.finish(index, self._plainly(index))
+                        self.fused.finish(index, self._direct(index))
 
     def _pixel(self, tile: Index, column: Size, y: Size, x: Size) -> Iterator[Index]:
-        """Its index, unless it lies past an odd edge."""
+        """Yields a pixel's index, unless it lies past an odd edge."""
         place = 2 * tile[1] + y, 2 * tile[2] + x
         for _ in self.k.when(minimum(self.shape[2] - place[0], self.shape[3] - place[1])):
             yield (tile[0], column, *place)
 
-    def _plainly(self, index: Index) -> ir.Register:
-        """A sum over the nine taps. In the mixtures, an infinity cancels itself and gives NaN."""
+    def _direct(self, index: Index) -> ir.Register:
+        """Direct convolution over the nine taps, as the transform turns an infinity into NaN."""
         k, read, (image, column, y, x) = self.k, self.fused.read, index
         total = k.variable(k.immediate(0, FLOAT32), vector=True)
         for channel in k.loop(0, self.channels):

@@ -59,7 +59,7 @@ def network_class(config: Any, with_head: bool) -> Any:
 def load_network(
     repository: Repository, folder: str, config: Any, loader: Any
 ) -> tuple[Any, list[str]]:
-    """With the names of the weights that its files lack, which transformers has made up."""
+    """The network, and the names of the weights that its files lack and that are random."""
     try:
         network, report = loader.from_pretrained(
             repository.location,
@@ -101,7 +101,7 @@ def check_unused(
 
 
 def load_tokenizer(repository: Repository, folder: str) -> Any:
-    """None where the model has none."""
+    """The tokenizer, or None if the model has none."""
     loader: Any = transformers.AutoTokenizer
     repository.refuse_lfs_pointers(folder, "tokenizer.json", "vocab.txt")
     with blaming(f"cannot load the tokenizer of {repository.location}"):

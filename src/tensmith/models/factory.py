@@ -24,7 +24,7 @@ _MODULE_NAME = "_tensmith_factory"
 
 
 def from_factory(source: ModelSource, shapes: Sequence[InputShape]) -> Subject:
-    """Any shapes replace the factory's own example inputs."""
+    """Calls the factory. Any `shapes` replace its own example inputs."""
     name = f"{source.location}:{source.factory}"
     with blaming(f"cannot import {source.location}"):
         module = (_run_file if source.kind == "file" else _import)(source.location)
@@ -82,7 +82,7 @@ def _import(name: str) -> ModuleType:
 
 
 def _search_first(folder: Path) -> None:
-    """As `python file.py` and `python -m module` do."""
+    """Puts the folder first on `sys.path`, as `python file.py` and `python -m module` do."""
     sys.path.insert(0, str(folder))
 
 

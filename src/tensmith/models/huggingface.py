@@ -27,7 +27,7 @@ from tensmith.models.subject import Inputs, Subject, Text
 from tensmith.runtime.manifest import SizeRange
 
 _SEGMENTS = "token_type_ids"
-_MOST_TEXTS = 1024  # in a batch, where no shape is given
+_MAX_TEXTS = 1024  # in a batch, where no shape is given
 _USUAL_LENGTH = 512  # for a model that has neither a table of positions nor a limit
 _SHAPE_HINTS = {
     "input_ids": "1x2x128",  # Only a model that chooses among texts is asked for this.
@@ -40,7 +40,7 @@ _SHAPE_HINTS = {
 def from_transformers(
     source: ModelSource, shapes: Sequence[InputShape], allows_optional: bool = True
 ) -> Subject:
-    """Only a `.tsm` file `allows_optional` inputs. Anything else goes without them."""
+    """Loads the model. Optional inputs are left out unless `allows_optional`, as `.tsm` does."""
     logging: Any = transformers.logging
     logging.set_verbosity_error()
     logging.disable_progress_bar()
@@ -139,23 +139,25 @@ class _Loaded:
             network: nn.Module = self.network
             return network
         self.remarks.append(f"The result is the sentence embedding ({self.head.stages}).")
-        reframe: nn.Module = nn.Identity()
+        preprocess: nn.Module = nn.Identity()
         if prompt or is_too_long:
             named = pipeline.named_prompts if pipeline else ()
-            reframe = texts.reframing(repository.location, self.tokenizer(), prompt, named, limit)
+            preprocess = texts.preprocessor(
+                repository.location, self.tokenizer(), prompt, named, limit
+            )
         if prompt:
             self.remarks.append(f"The model puts {prompt!r} before each text that has no prompt.")
         if is_too_long:
             self.remarks.append(f"The model cuts each text to {limit} tokens, its max_seq_length.")
-        return SentenceEncoder(self.network, self.head, reframe).eval()
+        return SentenceEncoder(self.network, self.head, preprocess).eval()
 
     def _tokenizer_has_segments(self) -> bool:
-        """XLNet's has and GPT-2's has not, and neither config says so."""
+        """Whether it gives `token_type_ids`. XLNet's does, GPT-2's not, and no config says."""
         return _SEGMENTS in getattr(self.tokenizer(), "model_input_names", ())
 
 
 def _pipeline(repository: Repository, remarks: list[str]) -> Pipeline | None:
-    """None for a model that is a transformer and no more."""
+    """The sentence-transformers pipeline, or None for a bare transformer."""
     try:
         modules = repository.json("", "modules.json")
     except NotCached as error:  # transformers never asks for this file.
@@ -176,7 +178,7 @@ def _pipeline(repository: Repository, remarks: list[str]) -> Pipeline | None:
 def _narrow_forward(
     model: nn.Module, names: Sequence[str], fixed: Mapping[str, Any], activation: nn.Module | None
 ) -> None:
-    """Makes `names` all of its parameters, so that positions count only those.
+    """Restricts `forward` to the parameters `names`, so that positions count only those.
 
     A module around it would change the paths of its modules, which `--keep-float` matches.
     """
@@ -227,7 +229,7 @@ def _complete(shapes: Sequence[InputShape], loaded: _Loaded) -> dict[str, InputS
 
 def _text_shapes(names: Sequence[str], limit: int) -> list[InputShape]:
     """Any number of texts, of any length that the model takes."""
-    batch = SizeRange("batch", 1, _MOST_TEXTS)
+    batch = SizeRange("batch", 1, _MAX_TEXTS)
     shapes = []
     for name in names:
         length = SizeRange(name.replace("input_ids", "length"), 1, limit)
@@ -236,7 +238,7 @@ def _text_shapes(names: Sequence[str], limit: int) -> list[InputShape]:
 
 
 def _image_settings(repository: Repository, must_know: bool) -> dict[str, Any]:
-    """A processor's file holds them if it was saved by transformers 5."""
+    """The image preprocessing settings. transformers 5 saves them in the processor's file."""
     processor = repository.json("", "processor_config.json", must_know=False) or {}
     settings = processor.get("image_processor")
     return settings or repository.json("", "preprocessor_config.json", must_know) or {}

@@ -1,4 +1,4 @@
-"""Makes up inputs of given shapes, with values that a model accepts and does real work on."""
+"""Generates inputs of given shapes, with values that a model accepts and does real work on."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from tensmith.models.subject import Inputs
 
 
 def inputs_for(model: Callable[..., Any], shapes: Sequence[InputShape]) -> Inputs:
-    """Shapes without a name are passed by position, and the others by name."""
+    """Example inputs. Shapes without a name are passed by position, and the others by name."""
     signature = inspect.signature(model.forward if isinstance(model, nn.Module) else model)
     unnamed, named = split_by_name(shapes)
     try:

@@ -1,4 +1,4 @@
-"""From the embeddings of a text's tokens to one embedding, in sentence-transformers' ways."""
+"""sentence-transformers' pooling modes, which reduce token embeddings to one for each text."""
 
 from collections.abc import Callable
 

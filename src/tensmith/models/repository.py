@@ -17,7 +17,7 @@ class NotCached(TensmithError):
 
 
 class Repository:
-    """On the hub, all files come from the commit that the first one came from."""
+    """A model's files. On the hub, all come from the same commit as the first."""
 
     def __init__(self, location: str, revision: str | None = None) -> None:
         self.location, self.revision = location, revision
@@ -28,7 +28,7 @@ class Repository:
         self.revision = self.snapshot.name
 
     def file(self, folder: str, name: str, must_know: bool = True) -> Path | None:
-        """None where the model lacks it. Offline, unless one `must_know`, also where it may."""
+        """A file's path, or None if it is absent or, offline and without `must_know`, may be."""
         relative = PurePosixPath(folder, name)
         if relative.is_absolute() or ".." in relative.parts:
             raise TensmithError(f"{self.location} refers to {folder!r}, which is outside it")
@@ -55,11 +55,11 @@ class Repository:
             raise TensmithError(f"{path} is not JSON: {error}") from None
 
     def options(self, folder: str) -> dict[str, Any]:
-        """For transformers' `from_pretrained`."""
+        """The keyword arguments for transformers' `from_pretrained`."""
         return {"subfolder": folder, "revision": self.revision, "trust_remote_code": False}
 
     def refuse_lfs_pointers(self, folder: str, *patterns: str) -> None:
-        """To explain a failure. A clone may well have pointers for files that are not needed."""
+        """Explains a failure by LFS pointers, which are harmless for files not needed."""
         for pattern in patterns if self.snapshot is None else ():
             for path in sorted(Path(self.location, folder).glob(pattern)):
                 refuse_lfs_pointer(path)
@@ -92,7 +92,8 @@ class Repository:
         return None
 
     def _not_cached(self, name: str) -> TensmithError:
-        """A request that fails must never change the model, so only offline mode may do without."""
+        """The error for an uncached file. Only offline mode may do without one."""
+        # A request that fails must never change the model.
         at = f"@{self.revision}" if self.revision else ""
         problem = f"the cache lacks {name} of {self.location}{at}"
         if constants.HF_HUB_OFFLINE:
@@ -104,7 +105,7 @@ class Repository:
 
 
 def _record_absence(snapshot: Path, relative: PurePosixPath) -> None:
-    """In the cache's own way, which the library skips for a mirror. Offline runs rely on it."""
+    """Marks a file absent in the cache, for offline runs. The library skips it for a mirror."""
     marker = snapshot.parents[1] / ".no_exist" / snapshot.name / relative
     with contextlib.suppress(OSError):  # The cache may be read-only.
         marker.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""What sentence-transformers does around a model's transformer, read from the model's own files.
+"""Reproduces a sentence-transformers pipeline (pooling, dense layers) from the model's files.
 
 Each setting in them is reproduced, or known to change no result, or refused by name.
 """
@@ -68,10 +68,10 @@ class Normalize(nn.Module):
 class SentenceEncoder(nn.Module):
     """From tokens to one embedding for each text."""
 
-    def __init__(self, transformer: Any, head: Head, reframe: nn.Module) -> None:
+    def __init__(self, transformer: Any, head: Head, preprocess: nn.Module) -> None:
         super().__init__()
         transformer.config.use_cache = False
-        self.reframe, self.transformer = reframe, transformer
+        self.reframe, self.transformer = preprocess, transformer
         self.poolings = [POOLINGS[mode][1] for mode in head.pooling_modes]
         self.after_pooling = head.after_pooling
         self.layer, self.width = head.layer, head.width
@@ -90,7 +90,7 @@ class SentenceEncoder(nn.Module):
 
 
 def read_pipeline(repository: Repository, modules: Sequence[Mapping[str, Any]]) -> Pipeline:
-    """`modules` is what modules.json holds.
+    """Reads the pipeline whose `modules` are the contents of modules.json.
 
     Whatever cached that file also cached those that go with it, so offline an optional file that
     the cache has never heard of is taken not to exist.
@@ -172,7 +172,7 @@ def _transformer_settings(
 
 
 def _max_length(repository: Repository, settings: Mapping[str, Any]) -> int | None:
-    """It is the one thing that the settings may change about tokenising."""
+    """The maximum length in tokens, which is the only tokenizer setting that may be changed."""
     tokenizer, calls = settings["processor_kwargs"], settings.get("processing_kwargs") or {}
     text = calls.get("text") or {}
     _expect(repository, tokenizer, {}, ("model_max_length", "use_fast"))
@@ -213,7 +213,7 @@ def _head(
     layer: int | None,
     width: int | None,
 ) -> Head:
-    """`folders` start with the pooling's, and `kinds` are of the modules after it."""
+    """Builds the head. `folders` start with the pooling's, and `kinds` are those after it."""
     modes = _pooling_modes(repository, _settings(repository, folders[0]))
     layers = (
         (_dense if kind == "Dense" else _normalize)(repository, folder)

@@ -1,4 +1,4 @@
-"""What the MODEL argument names. A slip in it is reported before torch is imported."""
+"""Parses a model's name or path. A mistake in it is reported before torch is imported."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,7 +22,7 @@ class ModelSource:
 
 
 def parse_source(text: str, prompt: str | None = None) -> ModelSource:
-    """Also makes sure that the packages to load it with are installed."""
+    """Parses the name, and checks that the packages needed to load it are installed."""
     source = replace(_parse(text), prompt=prompt)
     if prompt is not None and source.kind != "transformers":
         raise TensmithError("--prompt is for a sentence-transformers model")
@@ -71,7 +71,7 @@ def _parse(text: str) -> ModelSource:
 
 
 def _on_hub(text: str) -> ModelSource:
-    """`ORG/NAME[@REVISION]`. As in transformers, a folder of that name comes first."""
+    """Parses `ORG/NAME[@REVISION]`. As in transformers, a folder of that name comes first."""
     name, at, revision = (text, "", "") if Path(text).is_dir() else text.partition("@")
     if at and not (name and revision):
         raise TensmithError(f"'hf:{text}' is not like hf:ORG/NAME@REVISION")

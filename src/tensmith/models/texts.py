@@ -1,4 +1,4 @@
-"""What a transformers model of text takes: how many tokens, and whether pairs of texts."""
+"""The token limit, prompt and pair inputs of a transformers text model."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from tensmith.errors import TensmithError
 from tensmith.models.repository import Repository, refusal
 from tensmith.models.sentence import Pipeline
 from tensmith.models.shapes import InputShape
-from tensmith.models.tokens import Reframe, frame_of, prompt_tokens, tokens_of
+from tensmith.models.tokens import PromptAndTruncate, prompt_tokens, special_tokens_of, tokens_of
 
 _NO_LIMIT = 1 << 30  # Tokenizers write a huge number for that.
 _PAIR_HEADS = ("QuestionAnswering", "MultipleChoice", "NextSentencePrediction")
@@ -18,7 +18,7 @@ _PAIR_LABELS = ("entail", "contradict", "equivalent", "duplicate", "paraphrase")
 
 
 def is_for_pairs(network: Any) -> bool:
-    """Whether its head, task or labels say so. One score for an input is taken for a ranking."""
+    """Whether the head, task or labels imply text pairs. A single score implies a reranker."""
     config, name = network.config, type(network).__name__
     if any(head in name for head in _PAIR_HEADS):
         return True
@@ -50,7 +50,7 @@ def _tokenizer_limit(repository: Repository, folder: str, must_know: bool) -> in
 def length_limit(
     repository: Repository, network: Any, pipeline: Pipeline | None, truncates: bool
 ) -> int | None:
-    """The most tokens that it takes or, if sentence-transformers `truncates` for it, is given."""
+    """The most tokens that the model takes or, if it `truncates`, that it is given."""
     positions, folder = _positions(network), pipeline.folder if pipeline else ""
     if not truncates:
         return positions or _tokenizer_limit(repository, folder, must_know=False)
@@ -64,10 +64,10 @@ def longest(shape: InputShape) -> int:
     return size.high if size else max(shape.shape[-1:], default=1)
 
 
-def reframing(
+def preprocessor(
     location: str, tokenizer: Any, prompt: str, named: Sequence[str], limit: int | None
-) -> Reframe:
-    """What adds the prompt to each text without it or a `named` one, and cuts it to the limit."""
+) -> PromptAndTruncate:
+    """The module that adds the prompt, unless a text has it or a `named` one, and truncates."""
     if tokenizer is None or tokenizer.truncation_side != "right":
         reason = f"{location} has no tokenizer that truncates on the right"
         raise no_prompt(prompt, reason) if prompt else too_long(location, limit)
@@ -76,7 +76,9 @@ def reframing(
         raise no_prompt(prompt, f"the tokenizer of {location} joins it to the text after it")
     known = [tokens_of(tokenizer, x.rstrip()) for x in dict.fromkeys([prompt, *named]) if prompt]
     padding = tokenizer.pad_token_id or 0
-    return Reframe(frame_of(tokenizer), tokens, known, limit or _NO_LIMIT, padding)
+    return PromptAndTruncate(
+        special_tokens_of(tokenizer), tokens, known, limit or _NO_LIMIT, padding
+    )
 
 
 def no_prompt(prompt: str, reason: str) -> TensmithError:
@@ -94,7 +96,7 @@ def too_long(location: str, limit: int | None) -> TensmithError:
 
 
 def check_lower_case(repository: Repository, tokenizer: Any) -> None:
-    """Tokens cannot be put in lower case afterwards, so the tokenizer has to do it."""
+    """Checks that the tokenizer lower-cases, as tokens cannot be lower-cased afterwards."""
     text = "The Cat SAT"
     if tokenizer is None or tokenizer(text)["input_ids"] != tokenizer(text.lower())["input_ids"]:
         raise refusal(repository, "do_lower_case=True with a tokenizer that keeps capitals")

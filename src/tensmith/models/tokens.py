@@ -18,16 +18,16 @@ _PROBES = ("a cat", "The cat", "1 cat", "(cat)", " cat", "élan", "猫", "")
 _LONGEST = 1 << 30  # of any length or limit
 
 
-class Frame(NamedTuple):
+class SpecialTokens(NamedTuple):
     """How many special tokens a tokenizer puts around a text."""
 
     before: int
     after: int
 
 
-def frame_of(tokenizer: Any) -> Frame:
+def special_tokens_of(tokenizer: Any) -> SpecialTokens:
     is_special = tokenizer(_PROBES[0], return_special_tokens_mask=True)["special_tokens_mask"]
-    return Frame(is_special.index(0), is_special[::-1].index(0))
+    return SpecialTokens(is_special.index(0), is_special[::-1].index(0))
 
 
 def tokens_of(tokenizer: Any, text: str) -> list[int]:
@@ -35,7 +35,7 @@ def tokens_of(tokenizer: Any, text: str) -> list[int]:
 
 
 def prompt_tokens(tokenizer: Any, prompt: str) -> list[int] | None:
-    """None if the tokens of a prompt and a text are not simply the one's and then the other's."""
+    """The prompt's tokens, or None if the tokenizer merges them with the text that follows."""
     own = tokens_of(tokenizer, prompt.rstrip())
     is_separate = all(
         tokens_of(tokenizer, prompt + text) == own + tokens_of(tokenizer, text) for text in _PROBES
@@ -49,21 +49,21 @@ def _least(length: int, limit: int) -> int:
     return length - is_over * (length - limit)
 
 
-class Reframe(nn.Module):
-    """The padding may be at either end, and is at the right afterwards."""
+class PromptAndTruncate(nn.Module):
+    """Takes tokens padded at either end, and gives them padded at the right."""
 
     prompt: Tensor
 
     def __init__(
         self,
-        frame: Frame,
+        special: SpecialTokens,
         prompt: Sequence[int],
         known: Sequence[Sequence[int]],
         limit: int,
         padding: int,
     ) -> None:
         super().__init__()
-        self.before, self.after = frame
+        self.before, self.after = special
         self.most_added, self.limit, self.padding = len(prompt), limit, padding
         self.known = [torch.tensor(tokens) for tokens in known if tokens]
         self.register_buffer("prompt", torch.tensor([*prompt, padding]))  # It is never empty.

@@ -9,19 +9,19 @@ from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from tensmith.profiler.recording import Operator
+from tensmith.profiler.recording import EagerCall
 
 if TYPE_CHECKING:
     from tensmith.profiler.eager import Listener
 
 
 class Attachments:
-    """PyTorch keeps listeners by thread, and only a thread itself can add or remove its own.
+    """Installs PyTorch's per-thread listeners. Only a thread can add or remove its own.
 
     So a thread gets one as it starts or meets a scope, and keeps it, idle, until it ends.
     """
 
-    def __init__(self, is_wanted: Callable[[], bool], record: Callable[[Operator], None]) -> None:
+    def __init__(self, is_wanted: Callable[[], bool], record: Callable[[EagerCall], None]) -> None:
         self._is_wanted, self._record, self._own = is_wanted, record, threading.local()
         self._has_torch = False
         self._finder = AfterImport("torch", self._found_torch)
@@ -62,7 +62,7 @@ class Attachments:
 
 
 class _Attachment:
-    """Python drops it as its thread ends, which is sooner and safer than PyTorch would."""
+    """Removes a listener as its thread ends, which is sooner and safer than PyTorch would."""
 
     def __init__(self, listener: "Listener") -> None:
         self.listener = listener

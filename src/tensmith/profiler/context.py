@@ -1,4 +1,4 @@
-"""Where a thread is: in which scopes, and in which calls."""
+"""The current thread's stack of scopes and of Python frames."""
 
 import sys
 from contextvars import ContextVar
@@ -25,7 +25,7 @@ _MACHINERY = (
 
 
 def python_frames() -> Names:
-    """The user's own, spelled as Proton does."""
+    """The user's frames on the stack, spelled as in Proton."""
     frames: list[str] = []
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_globals.get("__name__") != "tensmith.cli.scripts":

@@ -1,6 +1,6 @@
 """Times the operators that PyTorch runs by itself, and takes care not to change what they do.
 
-It uses private names of PyTorch's itself, because `frontend/internals.py` is slow to import.
+It uses PyTorch's private names directly, as the front end's `internals.py` is slow to import.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from torch._C._dynamo import eval_frame
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tensmith.profiler.eager_work import bytes_of, flops_of
-from tensmith.profiler.recording import Operator, now
+from tensmith.profiler.recording import EagerCall, now
 
 # What `x.numpy()` and its like call. They do no work.
 _BOOKKEEPING = ("detach", "alias", "lift_fresh", "resolve_conj", "resolve_neg")
@@ -23,22 +23,22 @@ _BOOKKEEPING = ("detach", "alias", "lift_fresh", "resolve_conj", "resolve_neg")
 class Listener(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, is_wanted: Callable[[], bool], record: Callable[[Operator], None]) -> None:
+    def __init__(self, is_wanted: Callable[[], bool], record: Callable[[EagerCall], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._is_wanted, self._record = is_wanted, record
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Else torch.compile would compile nothing."""
+        """True, or torch.compile would compile nothing."""
         return True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """PyTorch's own way imports Dynamo, which takes seconds. Ours follows this class."""
+        """False, as PyTorch's way imports Dynamo, which takes seconds. See `_SKIP` below."""
         return False
 
     def insert(self) -> None:
-        """Below any modes of the user's, which may end before this does."""
+        """Inserts it below the user's dispatch modes, which may end before it does."""
         _replace_modes(lambda modes: [self, *modes])
 
     def remove(self) -> None:
@@ -56,7 +56,7 @@ class Listener(TorchDispatchMode):
         if is_work and self._is_wanted() and not _is_tracing():
             (flops, bits), size = flops_of(name, args, result), bytes_of(name, func, args, result)
             self._record(
-                Operator(str(func), start, end, flops, size, bits, torch.get_num_threads())
+                EagerCall(str(func), start, end, flops, size, bits, torch.get_num_threads())
             )
         return result
 
@@ -68,8 +68,8 @@ eval_frame.set_code_exec_strategy(
 
 
 def _as_without_a_mode(func: Any) -> contextlib.AbstractContextManager[Any]:
-    """A mode runs with the dispatcher's upper layers off, though an operator's insides use some."""
-    keys, may_cast = _layers_inside(func)
+    """Restores the dispatch keys that a mode turns off, and that an operator's body needs."""
+    keys, may_cast = _keys_inside(func)
     if may_cast:
         with torch.overrides.enable_reentrant_dispatch():
             is_casting = torch.is_autocast_enabled("cpu")
@@ -80,8 +80,8 @@ def _as_without_a_mode(func: Any) -> contextlib.AbstractContextManager[Any]:
 
 
 @functools.cache
-def _layers_inside(func: Any) -> tuple[DispatchKeySet, bool]:
-    """Those that it needs, and whether the operators in it are subject to autocast."""
+def _keys_inside(func: Any) -> tuple[DispatchKeySet, bool]:
+    """The dispatch keys that an operator's body needs, and whether autocast applies in it."""
     keys = (
         DispatchKeySet(DispatchKey.Conjugate).add(DispatchKey.Negative).add(DispatchKey.ZeroTensor)
     )
@@ -96,7 +96,7 @@ def _layers_inside(func: Any) -> tuple[DispatchKeySet, bool]:
 
 
 def _replace_modes(change: Callable[[list[Any]], list[Any]]) -> None:
-    """Not by `with`, which sets flags for all threads, and expects them to end in order."""
+    """Edits the mode stack. `with` would set flags for all threads, and need nested exits."""
     count = torch._C._len_torch_dispatch_stack()
     modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(count)]
     for mode in change(modes[::-1]):

@@ -1,4 +1,4 @@
-"""Estimates what an eager operator has computed and moved, from its arguments and its result."""
+"""Estimates the flops and bytes of an eager operator from its arguments and its result."""
 
 import contextlib
 import math
@@ -35,7 +35,7 @@ def bytes_of(name: str, func: Any, args: Sequence[Any], result: Any) -> int:
 
 
 def flops_of(name: str, args: Sequence[Any], result: Any) -> tuple[int, int]:
-    """Those of products, with the width of their numbers. Other operators count as none."""
+    """The flops and bit width of a GEMM, convolution or attention. Other operators have 0."""
     output = result[0] if isinstance(result, tuple) and result else result
     if not (_is_dense(output) and all(_is_dense(x) for x in args if isinstance(x, Tensor))):
         return 0, 32

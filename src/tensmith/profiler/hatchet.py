@@ -8,7 +8,7 @@ from typing import Any
 
 from tensmith.errors import TensmithError
 from tensmith.profiler import tree
-from tensmith.profiler.tree import Node, Value
+from tensmith.profiler.tree import ProfileNode, Value
 from tensmith.runtime import host
 from tensmith.runtime.encoding import brackets
 from tensmith.runtime.files import mapped, replacing
@@ -22,12 +22,12 @@ _ALWAYS = (tree.TIME, tree.HOST_TIME, tree.COUNT, tree.FLOPS, f"{tree.FLOPS}32",
 
 @dataclass(frozen=True)
 class Profile:
-    root: Node
+    root: ProfileNode
     device: str  # a CPU's name, a type of device such as CUDA, or nothing if the file does not say
     threads: int | None
 
 
-def write_hatchet(path: Path, root: Node, threads: int, gpu: str = "") -> None:
+def write_hatchet(path: Path, root: ProfileNode, threads: int, gpu: str = "") -> None:
     # A reader adds up only the metrics that the root has, and fails on a text among them.
     values = [pair for node in root.walk() for pair in node.metrics.items()]
     others = {*tree.OWN, *(name for name, value in values if isinstance(value, str))}
@@ -40,7 +40,7 @@ def write_hatchet(path: Path, root: Node, threads: int, gpu: str = "") -> None:
         file.write(text.encode())
 
 
-def _as_json(node: Node) -> dict[str, Any]:
+def _as_json(node: ProfileNode) -> dict[str, Any]:
     return {
         "frame": {"name": node.name, "type": "function"},
         "metrics": node.metrics,
@@ -75,7 +75,7 @@ def _parse(text: bytes) -> Profile:
         document = json.loads(text)
     except (ValueError, RecursionError):
         raise _Malformed("it is not JSON, or is cut short" if text else "it is empty") from None
-    root = Node(tree.ROOT)
+    root = ProfileNode(tree.ROOT)
     match document:
         case {"traceEvents": _}:
             raise _Malformed("it is a trace, which Perfetto opens")
@@ -93,7 +93,7 @@ def _parse(text: bytes) -> Profile:
     return Profile(root, "", None)
 
 
-def _fill(node: Node, entry: dict[str, Any]) -> None:
+def _fill(node: ProfileNode, entry: dict[str, Any]) -> None:
     metrics, children = entry.get("metrics", {}), entry.get("children", [])
     if not isinstance(metrics, dict) or not isinstance(children, list):
         raise _Malformed(f"frame {node.name!r} has invalid metrics or children")
@@ -106,8 +106,8 @@ def _fill(node: Node, entry: dict[str, Any]) -> None:
                 raise _Malformed(f"a child of frame {node.name!r} has no name")
 
 
-def _metric(node: Node, name: str, value: object) -> tuple[str, Value]:
-    """Older versions of Proton have capitals."""
+def _metric(node: ProfileNode, name: str, value: object) -> tuple[str, Value]:
+    """A metric's name and value, normalised. Older versions of Proton capitalise names."""
     unit = re.fullmatch(r"time(?: \((ns|us|ms|s)\))?", name.lower())
     name = tree.COUNT if name == "Count" else name
     is_number = isinstance(value, int | float) and abs(value) < 1e100

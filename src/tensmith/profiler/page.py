@@ -1,4 +1,4 @@
-"""A profile as one page that needs nothing else."""
+"""Writes a profile as a self-contained HTML page."""
 
 import importlib.resources
 import json
@@ -12,10 +12,10 @@ from tensmith.runtime.files import write_together
 
 
 def write_page(
-    path: Path, title: str, root: Entry, roofline: Roofline | None, remark: str, depth: int | None
+    path: Path, title: str, root: Entry, roofline: Roofline | None, caption: str, depth: int | None
 ) -> None:
     roofs = roofline and {"flops": dict(roofline.flops), "bandwidths": dict(roofline.bandwidths)}
-    data = {"title": title, "remark": remark, "roofline": roofs, "root": _as_json(root, depth)}
+    data = {"title": title, "remark": caption, "roofline": roofs, "root": _as_json(root, depth)}
     folder = importlib.resources.files("tensmith.profiler")
     page, script = (folder.joinpath(name).read_text("utf-8") for name in ("page.html", "page.js"))
     # Without a "<", no name can end the element that holds it. The script shows names only as text.

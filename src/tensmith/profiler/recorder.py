@@ -10,7 +10,7 @@ from tensmith.core.forking import fork_safe
 from tensmith.errors import TensmithError
 from tensmith.profiler.attaching import Attachments
 from tensmith.profiler.context import Names
-from tensmith.profiler.recording import Operator, Recording
+from tensmith.profiler.recording import EagerCall, Recording
 from tensmith.profiler.tree import Value
 from tensmith.runtime.observing import Detail, Timing, observers
 
@@ -20,15 +20,15 @@ class _Pauses(threading.local):
 
 
 class Recorder:
-    """There may be several, as when a script that profiles itself is run by `tensmith profile`."""
+    """Holds the running profiles: two if `tensmith profile` runs a script that starts one."""
 
     def __init__(self) -> None:
         self.recordings: tuple[Recording, ...] = ()
-        self._pauses, self._turn = _Pauses(), fork_safe(threading.RLock())
+        self._pauses, self._lock = _Pauses(), fork_safe(threading.RLock())
         self._eager = Attachments(self.is_listening, self._record_operator)
 
     def begin(self, recording: Recording) -> None:
-        with self._turn:
+        with self._lock:
             if any(
                 other.path == recording.path for other in self.recordings if not other.is_outermost
             ):
@@ -44,8 +44,8 @@ class Recorder:
             self._eager.attach()
 
     def end(self, recordings: Sequence[Recording]) -> None:
-        """Each is written, whatever happens to the others."""
-        with self._turn:
+        """Stops the profiles and writes each, even if another fails."""
+        with self._lock:
             ending = [recording for recording in self.recordings if recording in recordings]
             for recording in ending:
                 recording.clock.stop()
@@ -82,7 +82,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """PyTorch's tracers are to work just as they do without a profile."""
+        """Pauses recording in this thread, so that PyTorch's tracers work as without a profile."""
         self._pauses.depth += 1
         try:
             self._eager.detach()
@@ -91,7 +91,7 @@ class Recorder:
             self._pauses.depth -= 1
             self._eager.attach()
 
-    def _record_operator(self, operator: Operator) -> None:
+    def _record_operator(self, operator: EagerCall) -> None:
         for recording in self.recordings:
             recording.add_operator(operator)
 
@@ -106,7 +106,7 @@ class Recorder:
         self.end(self.recordings)
 
     def _after_fork(self) -> None:
-        """A child must not write over its parent's file."""
+        """Drops the profiles in a child, which must not overwrite its parent's file."""
         self._forget(self.recordings)
 
 

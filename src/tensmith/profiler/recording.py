@@ -17,23 +17,23 @@ from tensmith.profiler import tree
 from tensmith.profiler.context import DEEPEST, SCOPES, Names, python_frames
 from tensmith.profiler.hatchet import write_hatchet
 from tensmith.profiler.steps import StepNames, describe_step
-from tensmith.profiler.trace import Trace
-from tensmith.profiler.tree import Node, Value
+from tensmith.profiler.trace import Timeline
+from tensmith.profiler.tree import ProfileNode, Value
 from tensmith.runtime.files import check_writable
 from tensmith.runtime.observing import Detail, Timing, Workload
 
 CONTEXTS = ("shadow", "python")
 SUFFIXES = {"tree": ".hatchet", "trace": ".chrome_trace"}  # by kind of data
 
-_MOST_PENDING = 64  # workloads whose totals are not yet in a thread's tree
+_MAX_PENDING = 64  # workloads whose totals are not yet in a thread's tree
 
 
 def now() -> int:
-    """By the runtime's clock."""
+    """Nanoseconds on the runtime's clock."""
     return time.clock_gettime_ns(time.CLOCK_MONOTONIC)
 
 
-class Operator(NamedTuple):
+class EagerCall(NamedTuple):
     """One call of an eager operator."""
 
     name: str
@@ -73,12 +73,12 @@ class _Calls:
     count: int = 0
 
 
-class _Lane:
+class _ThreadTotals:
     """What one thread has done. Its lock is only ever contended as the profile ends."""
 
     def __init__(self, mark: int, is_first: bool, namer: StepNames) -> None:
         self.thread, self.lock = threading.current_thread(), fork_safe(threading.RLock())
-        self.root, self.threads = Node(tree.ROOT), 1
+        self.root, self.threads = ProfileNode(tree.ROOT), 1
         self.scopes, self._mark, self._is_first = SCOPES.get()[:DEEPEST], mark, is_first
         self.depth, self._namer = 0, namer  # `depth` counts the scopes that it has entered itself.
         # For each scope: its time outside the scopes in it, less that of its steps and operators.
@@ -86,7 +86,7 @@ class _Lane:
         self.pending: dict[tuple[Names, Names, Workload], _Calls] = {}
 
     def charge(self, scopes: Names, mark: int) -> None:
-        """Outside scopes of its own, only the first thread's time counts. Others may be idle."""
+        """Adds host time. Outside their own scopes, threads but the first may be idle."""
         if self.depth > 0 or self._is_first:
             self.host[scopes] += mark - self._mark
         self._mark = mark
@@ -105,7 +105,7 @@ class _Lane:
                 steps[site.step].at([site.label]).add({tree.MOVED_BYTES: moved})
         self.pending.clear()
 
-    def finish(self, mark: int) -> Node:
+    def finish(self, mark: int) -> ProfileNode:
         with self.lock:
             if self.thread.is_alive() or self._is_first:
                 self.charge(self.scopes, mark)
@@ -113,14 +113,14 @@ class _Lane:
             for scopes, nanoseconds in self.host.items():
                 if nanoseconds > 0:
                     self.root.at(scopes).add({tree.TIME: nanoseconds, tree.HOST_TIME: nanoseconds})
-            root, self.root = self.root, Node(tree.ROOT)
+            root, self.root = self.root, ProfileNode(tree.ROOT)
             self.host.clear()
             return root
 
 
 class Recording:
     def __init__(self, name: object, context: str, data: str, is_outermost: bool = False) -> None:
-        """The outermost one is the command's, which the script's own `finalize` leaves running."""
+        """`is_outermost` marks the command's profile, which a script's `finalize` skips."""
         if context not in CONTEXTS:
             raise TensmithError(f"context must be {' or '.join(CONTEXTS)}, got {context!r}")
         if not isinstance(data, str) or data not in SUFFIXES:
@@ -132,12 +132,12 @@ class Recording:
         check_writable(path)
         self.path, self.is_outermost = path.absolute(), is_outermost
         self.clock, self._has_frames = Clock(), context == "python"
-        self._trace = Trace() if data == "trace" else None
+        self._trace = Timeline() if data == "trace" else None
         self.detail = Detail.THREADS if self._trace else Detail.STEPS
-        self._own, self._turn = threading.local(), fork_safe(threading.RLock())
-        self._lanes: list[_Lane] = []
+        self._own, self._lock = threading.local(), fork_safe(threading.RLock())
+        self._lanes: list[_ThreadTotals] = []
         self._namer = StepNames()
-        self._finished, self._threads = Node(tree.ROOT), 1
+        self._finished, self._threads = ProfileNode(tree.ROOT), 1
         self._gpu = ""
 
     def begin(self) -> None:
@@ -164,7 +164,7 @@ class Recording:
         key = SCOPES.get()[:DEEPEST], frames, timing.workload
         with lane.lock:
             if (calls := lane.pending.get(key)) is None:
-                if len(lane.pending) == _MOST_PENDING:
+                if len(lane.pending) == _MAX_PENDING:
                     lane.settle_calls()
                 moved = np.zeros(len(timing.workload.sites), np.int64)
                 calls = lane.pending[key] = _Calls(np.zeros_like(timing.steps), moved)
@@ -174,7 +174,7 @@ class Recording:
             calls.nanoseconds += timing.steps
             calls.count += 1
 
-    def add_operator(self, operator: Operator) -> None:
+    def add_operator(self, operator: EagerCall) -> None:
         if not self.clock.is_running:
             return
         lane, frames = self._lane(), python_frames() if self._has_frames else ()
@@ -193,22 +193,22 @@ class Recording:
             if self._trace:
                 self._trace.write(self.path, now())
                 return
-            with self._turn:
+            with self._lock:
                 self._retire(list(self._lanes))
             write_hatchet(self.path, self._finished, self._threads, self._gpu)
         except OSError as error:
             raise TensmithError(f"cannot write {str(self.path)!r}: {error.strerror}") from None
 
-    def _lane(self, is_first: bool = False) -> _Lane:
-        lane: _Lane | None = getattr(self._own, "lane", None)
+    def _lane(self, is_first: bool = False) -> _ThreadTotals:
+        lane: _ThreadTotals | None = getattr(self._own, "lane", None)
         if lane is None:
-            lane = self._own.lane = _Lane(self.clock.read(), is_first, self._namer)
-            with self._turn:  # So a server with a thread for each request takes no more memory.
+            lane = self._own.lane = _ThreadTotals(self.clock.read(), is_first, self._namer)
+            with self._lock:  # So a server with a thread for each request takes no more memory.
                 self._retire([other for other in self._lanes if not other.thread.is_alive()])
                 self._lanes.append(lane)
         return lane
 
-    def _retire(self, lanes: list[_Lane]) -> None:
+    def _retire(self, lanes: list[_ThreadTotals]) -> None:
         for lane in lanes:
             self._finished.merge(lane.finish(self.clock.read()))
             self._threads = max(self._threads, lane.threads)

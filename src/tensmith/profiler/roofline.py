@@ -1,4 +1,4 @@
-"""Measures what this machine can do at best, with loops of bare instructions."""
+"""Measures this machine's roofline, its peak flops and bandwidths, with microbenchmarks."""
 
 import operator
 import os
@@ -25,7 +25,7 @@ from tensmith.targets.cpu.platform import Platform
 from tensmith.targets.cpu.storage import Weights, allocate
 from tensmith.targets.cpu.toolchain import build_code
 
-_TURNS = 100_000  # of a loop of multiply-adds: under a millisecond
+_ITERATIONS = 100_000  # of a loop of multiply-adds: under a millisecond
 _SMALLEST_READ, _LARGEST_READ = 16 << 10, 256 << 20  # bytes, for a thread and for all
 _LEAST_TRAFFIC = 16 << 20
 _SECONDS, _FEWEST_TRIALS = 0.3, 3
@@ -37,7 +37,7 @@ class Roofline:
     bandwidths: Mapping[int, float]  # bytes per second, by the size of what is read again and again
 
     def bandwidth(self, size: float) -> float:
-        """Caches serve small amounts faster. Between two measured sizes, the smaller one counts."""
+        """The bandwidth for a working set: that of the nearest smaller size that was measured."""
         return self.bandwidths[
             max((n for n in self.bandwidths if n <= size), default=min(self.bandwidths))
         ]
@@ -90,14 +90,14 @@ def _multiply_adds(
 
     sums = [k.variable(loaded(number), vector=True) for number in range(chains)]
     factor = k.load(data, k.lane()) if arithmetic.narrow else loaded(0)
-    for _ in k.loop(0, _TURNS):
+    for _ in k.loop(0, _ITERATIONS):
         for total in sums:
             # Where a multiply-add is two instructions, a fixed product would leave the loop.
             left = total if total.dtype == factor.dtype else factor
             k.assign(total, arithmetic.add(k, left, factor, total))
     _keep(k, sums, sink, thread)
     steps = arithmetic.narrow.steps if arithmetic.narrow else 1
-    return k.finish(), 2 * machine.threads * _TURNS * chains * machine.lanes * steps
+    return k.finish(), 2 * machine.threads * _ITERATIONS * chains * machine.lanes * steps
 
 
 def _reads(machine: Machine, size: int, data: ir.Buffer, sink: ir.Buffer) -> tuple[ir.Kernel, int]:
@@ -125,7 +125,7 @@ def _keep(k: KernelBuilder, sums: list[ir.Variable], sink: ir.Buffer, thread: Si
 def _executable(
     isa: Isa, kernels: list[ir.Kernel], data: ir.Buffer, sink: ir.Buffer, threads: int
 ) -> Executable:
-    """With a step for each kernel."""
+    """An executable with a step for each kernel."""
     program = ir.Procedure(tuple((kernel,) for kernel in kernels), (data,), (sink,), {}, (), ())
     storage = allocate(program, Weights())
     source = emit(program, storage, isa, [()] * len(kernels), (data.size, sink.size)).source

@@ -1,4 +1,4 @@
-"""`scope`."""
+"""`scope`, which names a region of the user's code in a profile."""
 
 import functools
 import inspect
@@ -61,7 +61,7 @@ class scope:
 
 
 def _is_traced() -> bool:
-    """torch.compile would give up on a function in which a scope did anything."""
+    """Whether Dynamo is tracing. It would give up on a function in which a scope acted."""
     compiler: Any = sys.modules.get("torch.compiler")
     return hasattr(compiler, "is_dynamo_compiling") and bool(compiler.is_dynamo_compiling())
 

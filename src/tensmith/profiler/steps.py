@@ -1,4 +1,4 @@
-"""A native step in the model's own terms."""
+"""Names a native step, and gives its metrics, by the model's own modules and source lines."""
 
 from collections.abc import Hashable
 
@@ -11,7 +11,7 @@ from tensmith.runtime.observing import Workload
 def describe_step(
     workload: Workload, number: int, count: int
 ) -> tuple[Names, dict[str, tree.Value]]:
-    """Its path, which leads through the module that holds all of it, and `count` runs' metrics."""
+    """A step's path, through its innermost enclosing module, and metrics for `count` runs."""
     step, cost = workload.steps[number], workload.costs[number]
     positions = dict.fromkeys(origin.position for origin in step.origins if origin.position)
     return (*enclosing(step.modules), step.label(number)), {

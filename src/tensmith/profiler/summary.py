@@ -9,7 +9,7 @@ from tensmith.profiler import tree
 from tensmith.profiler.context import Names
 from tensmith.profiler.hatchet import Profile
 from tensmith.profiler.roofline import Roofline, measure_roofline
-from tensmith.profiler.tree import Node
+from tensmith.profiler.tree import ProfileNode
 from tensmith.runtime import host
 from tensmith.runtime.threads import MAX_THREADS, default_threads
 
@@ -19,7 +19,7 @@ class Entry:
     """A node, with the totals of all below it. Times are in seconds."""
 
     path: Names
-    node: Node
+    node: ProfileNode
     time: float = 0
     flops: float = 0
     bytes: float = 0
@@ -58,13 +58,13 @@ class Filter:
     threshold: float = 0  # the share of all time that a node must have
 
     def apply(self, root: Entry) -> Entry:
-        """What is left keeps its totals."""
+        """Filters the tree. The remaining entries keep their totals."""
         return self._keep(root, self.threshold * root.time, self.include is None) or replace(
             root, children=[]
         )
 
     def shows(self, entry: Entry) -> bool:
-        """Whether an entry that is left is there for its own sake, and not as a way to others."""
+        """Whether an entry matches the filter itself, and is not just the parent of a match."""
         names = (".".join(entry.path[:n]) for n in range(len(entry.path) + 1))
         return self.include is None or any(map(self.include.search, names))
 
@@ -78,7 +78,7 @@ class Filter:
 
 
 def roofline_for(profile: Profile) -> tuple[Roofline | None, str]:
-    """This machine's, if that says anything about the profile; and a remark on it."""
+    """This machine's roofline, if it applies to the profile, and a caption."""
     threads = min(profile.threads or MAX_THREADS, default_threads())
     if profile.device not in ("", host.processor()):
         return (
@@ -98,7 +98,7 @@ def roofline_for(profile: Profile) -> tuple[Roofline | None, str]:
     )
 
 
-def summarise(node: Node, roofline: Roofline | None = None, path: Names = ()) -> Entry:
+def summarise(node: ProfileNode, roofline: Roofline | None = None, path: Names = ()) -> Entry:
     children = [summarise(x, roofline, (*path, name)) for name, x in node.children.items()]
     children.sort(key=lambda child: -child.time)
     return Entry(
@@ -113,17 +113,17 @@ def summarise(node: Node, roofline: Roofline | None = None, path: Names = ()) ->
 
 
 def ranked(root: Entry) -> list[Entry]:
-    """All that has time of its own, by that: steps, operators, and the host time of scopes."""
+    """The steps, operators and scopes that have time of their own, the slowest first."""
     return sorted((x for x in root.walk() if x.own_time), key=lambda entry: -entry.own_time)
 
 
-def _flops(node: Node) -> dict[int, float]:
+def _flops(node: ProfileNode) -> dict[int, float]:
     by_width = {bits: x for bits in tree.WIDTHS if (x := node.number(f"{tree.FLOPS}{bits}"))}
     return by_width or {32: node.number(tree.FLOPS)}
 
 
-def _floor(node: Node, roofline: Roofline) -> float:
-    """Weights come from where the whole model's fit, and other bytes from where they do."""
+def _floor(node: ProfileNode, roofline: Roofline) -> float:
+    """The roofline's least time. Weights load at the bandwidth for the whole model's size."""
     size, weights = node.number(tree.BYTES), node.number(tree.WEIGHT_BYTES)
     at_once = (size - weights) / max(1, node.number(tree.COUNT) or node.number(tree.ENTRIES))
     moving = max(

@@ -31,8 +31,8 @@ class _Span(NamedTuple):
     details: Mapping[str, Any]
 
 
-class Trace:
-    """A call is kept as the runtime gave it, and becomes events only when it is written."""
+class Timeline:
+    """Keeps calls as the runtime gave them, and turns them into events only when written."""
 
     def __init__(self) -> None:
         self._spans: list[_Span] = []

@@ -31,18 +31,18 @@ RESERVED = re.compile(
 
 
 @dataclass(eq=False)
-class Node:
-    """It holds only its own values. Readers add up those of its children."""
+class ProfileNode:
+    """A node with its own metrics only. Readers add up those of its children."""
 
     name: str
     metrics: dict[str, Value] = field(default_factory=dict)
-    children: dict[str, "Node"] = field(default_factory=dict)
+    children: dict[str, "ProfileNode"] = field(default_factory=dict)
 
-    def at(self, names: Iterable[str]) -> "Node":
+    def at(self, names: Iterable[str]) -> "ProfileNode":
         """The node at the end of this path, which is made if it is missing."""
         node = self
         for name in names:
-            node = node.children.get(name) or node.children.setdefault(name, Node(name))
+            node = node.children.get(name) or node.children.setdefault(name, ProfileNode(name))
         return node
 
     def add(self, metrics: Mapping[str, Value]) -> None:
@@ -53,12 +53,12 @@ class Node:
             else:
                 self.metrics[name] = old + value
 
-    def merge(self, other: "Node") -> None:
+    def merge(self, other: "ProfileNode") -> None:
         self.add(other.metrics)
         for name, child in other.children.items():
             self.at([name]).merge(child)
 
-    def walk(self) -> Iterator["Node"]:
+    def walk(self) -> Iterator["ProfileNode"]:
         waiting = [self]
         while waiting:
             yield (node := waiting.pop())

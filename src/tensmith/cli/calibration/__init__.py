@@ -1,1 +1,1 @@
-"""What `--calibration` names, as batches. Files are read one at a time, as they are needed."""
+"""Reads the data of `--calibration` as batches, lazily and one file at a time."""

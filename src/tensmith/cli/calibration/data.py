@@ -1,4 +1,4 @@
-"""Tells the kinds of calibration data apart, and makes up the one that is no file."""
+"""Detects the kind of calibration data and calls its reader, or generates random batches."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -9,11 +9,11 @@ from torch import Tensor
 
 from tensmith.cli.calibration.arrays import SUFFIXES as ARRAY_SUFFIXES
 from tensmith.cli.calibration.arrays import array_batches
-from tensmith.cli.calibration.folders import files_in, refuse_answers
+from tensmith.cli.calibration.folders import files_in, refuse_labels
 from tensmith.cli.calibration.images import SUFFIXES as IMAGE_SUFFIXES
 from tensmith.cli.calibration.images import image_batches
+from tensmith.cli.calibration.model_inputs import ModelInputs
 from tensmith.cli.calibration.selection import FIELD, Selection
-from tensmith.cli.calibration.slots import Slots
 from tensmith.cli.calibration.texts import text_batches
 from tensmith.cli.precision import RANDOM, Narrowing
 from tensmith.core.lfs import refuse_lfs_pointer
@@ -29,14 +29,14 @@ def read_batches(
     narrowing: Narrowing, selection: Selection, subject: Subject, is_dynamic: bool
 ) -> Iterator[Named]:
     assert narrowing.calibration is not None
-    slots, path = Slots(subject, is_dynamic), Path(narrowing.calibration)
+    inputs, path = ModelInputs(subject, is_dynamic), Path(narrowing.calibration)
     if narrowing.calibration == RANDOM:
         warnings.warn(
             "Calibrated on random numbers: the speed is real, but accuracy will suffer. "
             "Before you ship the model, calibrate it on real inputs.",
             stacklevel=1,
         )
-        return _random_batches(slots)
+        return _random_batches(inputs)
     files = files_in(path, selection.files) if path.is_dir() else [path]
     arrays, images = (
         [file for file in files if file.suffix.lower() in suffixes]
@@ -50,11 +50,11 @@ def read_batches(
         raise TensmithError(f"the --pixel options are for images, and {str(path)!r} is not those")
     if chosen:
         if path.is_dir() and selection.files is None:
-            refuse_answers(path, chosen)
+            refuse_labels(path, chosen)
         _mention_others(files, chosen)
         if is_images:
-            return image_batches(images, slots, narrowing, selection, subject.load_image_settings)
-        return array_batches(arrays, slots, selection.fields)
+            return image_batches(images, inputs, narrowing, selection, subject.load_image_settings)
+        return array_batches(arrays, inputs, selection.fields)
     if path.is_dir():
         raise TensmithError(f"the folder {str(path)!r} has no images, and no .npy or .npz files")
     refuse_lfs_pointer(path)
@@ -63,7 +63,7 @@ def read_batches(
             f"{str(path)!r} is not an .npy or .npz file or an image, "
             "and only a transformers model of text is calibrated on a text file"
         )
-    return text_batches(path, slots, subject, selection.fields)
+    return text_batches(path, inputs, subject, selection.fields)
 
 
 def _mention_others(files: Sequence[Path], chosen: Sequence[Path]) -> None:
@@ -72,7 +72,7 @@ def _mention_others(files: Sequence[Path], chosen: Sequence[Path]) -> None:
         warnings.warn(message, stacklevel=1)
 
 
-def _random_batches(slots: Slots) -> Iterator[Named]:
+def _random_batches(inputs: ModelInputs) -> Iterator[Named]:
     generator = torch.Generator().manual_seed(1)
 
     def like(name: str, example: Tensor) -> Tensor:
@@ -87,5 +87,5 @@ def _random_batches(slots: Slots) -> Iterator[Named]:
         return mean + (spread or 1) * torch.randn(example.shape, generator=generator)
 
     for number in range(_RANDOM_BATCHES):
-        made = {name: like(name, example) for name, example in slots.examples.items()}
-        yield slots.batch(f"random batch {number}", made)
+        made = {name: like(name, example) for name, example in inputs.examples.items()}
+        yield inputs.batch(f"random batch {number}", made)

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tensmith.cli.calibration.records import Record, records_of
-from tensmith.cli.calibration.selection import FIELD, listed, matching, names_answers, words_of
-from tensmith.cli.calibration.slots import spread_out
+from tensmith.cli.calibration.model_inputs import subsample
+from tensmith.cli.calibration.records import TextRecord, records_of
+from tensmith.cli.calibration.selection import FIELD, is_label_name, listed, matching, words_of
 from tensmith.cli.calibration.tables import SUFFIXES as TABLE_SUFFIXES
 from tensmith.cli.calibration.tables import is_number, table_records
 from tensmith.errors import TensmithError
@@ -29,11 +29,11 @@ class Item(NamedTuple):
     texts: tuple[str, ...]  # one, or a pair
 
 
-def some_items(path: Path, wanted: Sequence[str], takes_pairs: bool) -> list[Item]:
-    """Evenly spaced over the file, which is read several times and not kept."""
+def sample_items(path: Path, wanted: Sequence[str], takes_pairs: bool) -> list[Item]:
+    """Samples texts evenly from a file, which is read several times and not kept."""
     source = f"file {str(path)!r}"
 
-    def records() -> Iterator[Record]:
+    def records() -> Iterator[TextRecord]:
         return (table_records if path.suffix.lower() in TABLE_SUFFIXES else records_of)(path)
 
     names, textual = _survey(records())
@@ -51,13 +51,13 @@ def some_items(path: Path, wanted: Sequence[str], takes_pairs: bool) -> list[Ite
     def items() -> Iterator[Item]:
         return (item for record in records() for item in _items(record, sides, source))
 
-    found = spread_out(items(), sum(1 for _ in items()))
+    found = subsample(items(), sum(1 for _ in items()))
     if not found:
         raise TensmithError(f"calibration {source} has no record with both texts of a pair")
     return _paired(found) if takes_pairs and len(sides) == 1 else found
 
 
-def _survey(records: Iterable[Record]) -> tuple[list[str], list[str]]:
+def _survey(records: Iterable[TextRecord]) -> tuple[list[str], list[str]]:
     """The names of all fields, and of those that mostly hold words."""
     words: Counter[str] = Counter()
     for record in records:
@@ -72,7 +72,7 @@ def _choose(
     """One field, or the two of a pair in their order, if no others could be meant."""
     if list(names) == [""]:
         return [""]
-    likely = [name for name in textual if not (names_answers(name) or _is_metadata(name))]
+    likely = [name for name in textual if not (is_label_name(name) or _is_metadata(name))]
     if len(likely) == 1:
         return likely
     if takes_pairs and len(likely) == 2:
@@ -98,8 +98,8 @@ def _is_metadata(name: str) -> bool:
     return any(word in _METADATA for word in words_of(name)[-1:])
 
 
-def _items(record: Record, sides: Sequence[Sequence[str]], source: str) -> Iterator[Item]:
-    """One text may go with several, as a query does with its passages."""
+def _items(record: TextRecord, sides: Sequence[Sequence[str]], source: str) -> Iterator[Item]:
+    """The texts or pairs of a record. One may pair with several, as a query with passages."""
     columns = [[x for name in side for x in record.fields.get(name, ())] for side in sides]
     lengths = {len(column) for column in columns}
     if len(lengths - {0, 1}) > 1:
@@ -112,7 +112,7 @@ def _items(record: Record, sides: Sequence[Sequence[str]], source: str) -> Itera
 
 
 def _paired(items: Sequence[Item]) -> list[Item]:
-    """Single texts would show a model for pairs only half of what it will see."""
+    """Makes pairs of single texts, which would calibrate only half of a model for pairs."""
     split = [Item(place, tuple(text.split("\t"))) for place, (text,) in items]
     if all(len(item.texts) == 2 for item in split):
         return split

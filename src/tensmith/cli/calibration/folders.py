@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tensmith.cli.calibration.selection import FILES, names_answers, words_of
+from tensmith.cli.calibration.selection import FILES, is_label_name, words_of
 from tensmith.errors import TensmithError
 
 
 def files_in(folder: Path, pattern: str | None) -> list[Path]:
-    """In its subfolders too, through links, but not what is hidden."""
+    """The files in a folder and its subfolders, following links and skipping hidden ones."""
     paths = [
         path
         for path in _walk(folder)
@@ -22,23 +22,22 @@ def files_in(folder: Path, pattern: str | None) -> list[Path]:
     for path in paths:
         if not path.exists():  # It may stand for a whole class.
             raise TensmithError(
-                f"calibration link {str(path)!r} leads nowhere: "
-                f"mend it, or leave it out with {FILES}"
+                f"calibration link {str(path)!r} is broken: mend it, or leave it out with {FILES}"
             )
     return [path for path in paths if path.is_file()]
 
 
-def refuse_answers(folder: Path, files: Sequence[Path]) -> None:
-    """Data sets often keep a target beside each input, and the two look alike.
+def refuse_labels(folder: Path, files: Sequence[Path]) -> None:
+    """Refuses a folder that seems to keep a target beside each input, as the two look alike.
 
     A small share is a class that happens to have such a name.
     """
     names = [str(file.relative_to(folder).with_suffix("")) for file in files]
-    answers = [x for x in names if names_answers(x) or {"mask", "y"}.intersection(words_of(x))]
-    if len(names) / 4 <= len(answers) < len(names):
-        other = next(iter(sorted(set(names).difference(answers))))
+    labels = [x for x in names if is_label_name(x) or {"mask", "y"}.intersection(words_of(x))]
+    if len(names) / 4 <= len(labels) < len(names):
+        other = next(iter(sorted(set(names).difference(labels))))
         raise TensmithError(
-            f"the folder {str(folder)!r} seems to hold targets, such as {answers[0]!r}, beside "
+            f"the folder {str(folder)!r} seems to hold targets, such as {labels[0]!r}, beside "
             f"inputs, such as {other!r}.\nGive a pattern for the inputs' paths, as in "
             f"{FILES} 'images/*', or {FILES} '*' if all are inputs."
         )

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensmith.cli.calibration.model_inputs import ModelInputs, subsample
 from tensmith.cli.calibration.selection import Selection
-from tensmith.cli.calibration.slots import Slots, spread_out
 from tensmith.cli.precision import Narrowing
 from tensmith.core.extras import require
 from tensmith.core.lfs import refuse_lfs_pointer
@@ -27,7 +27,7 @@ _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 def image_batches(
     paths: Sequence[Path],
-    slots: Slots,
+    inputs: ModelInputs,
     narrowing: Narrowing,
     selection: Selection,
     load_settings: Callable[[], Mapping[str, Any]],
@@ -35,7 +35,7 @@ def image_batches(
     require("PIL", "images", "calibrating on images")
     from tensmith.cli.calibration.pixels import check_depth, read_pixels
 
-    name, example = next(iter(slots.examples.items()))
+    name, example = next(iter(inputs.examples.items()))
     shape = tuple(example.shape[-3:])
     is_last = len(shape) == 3 and shape[0] not in _CHANNELS
     *sides, channels = shape if is_last else (*shape[1:], *shape[:1]) or (0,)
@@ -47,7 +47,7 @@ def image_batches(
     is_bytes, settings = example.dtype == torch.uint8, load_settings()
     mean, std = (0, 1) if is_bytes else _normalisation(narrowing, settings, channels)
     size, read, unreadable = len(example) if example.ndim == 4 else 1, [], 0
-    paths = spread_out(paths, len(paths))
+    paths = subsample(paths, len(paths))
     for path in paths:
         refuse_lfs_pointer(path)
     check_depth(paths, selection.pixel_max)
@@ -68,14 +68,14 @@ def image_batches(
             read.append(pixels if is_last else np.moveaxis(pixels, -1, 0))
         if read and (len(read) == size or path == paths[-1]):
             batch = np.stack(read) if example.ndim == 4 else read[0]
-            yield slots.batch(f"image {str(path)!r}", {name: batch})
+            yield inputs.batch(f"image {str(path)!r}", {name: batch})
             read = []
 
 
 def _normalisation(
     narrowing: Narrowing, settings: Mapping[str, Any], channels: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """From the options, else from the model's own files, else ImageNet's."""
+    """The pixel mean and deviation: from the options, else the model's files, else ImageNet."""
     mean, std = map(np.array, _IMAGENET)
     if settings and not settings.get("do_normalize", "image_mean" in settings):
         mean, std = np.zeros(3), np.ones(3)

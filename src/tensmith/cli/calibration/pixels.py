@@ -25,7 +25,7 @@ _DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
 def read_pixels(
     path: Path, channels: int, size: tuple[int, int], white: float | None
 ) -> np.ndarray:
-    """Upright, on white, and cut around its centre to `size`, which is a width and a height."""
+    """The image upright, on white, and centre-cropped to `size` (width, height)."""
     deep = _deep_values(path)
     if deep is None:
         with _opened(path) as file:
@@ -33,8 +33,8 @@ def read_pixels(
         if image.has_transparency_data:
             paper = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(paper, image.convert("RGBA"))
-        codes = _fitted(image.convert("L" if channels == 1 else "RGB"), size)
-        return np.atleast_3d(codes / 255)
+        levels = _fitted(image.convert("L" if channels == 1 else "RGB"), size)
+        return np.atleast_3d(levels / 255)
     colours = (deep[..., :3] / (white or _usual_white(deep))).clip(0, 1)
     if deep.shape[-1] == 4:
         colours = 1 + (colours - 1) * (deep[..., 3:] / _WHITE_16)
@@ -46,7 +46,7 @@ def read_pixels(
 
 
 def check_depth(paths: Sequence[Path], white: float | None) -> None:
-    """A file of more than 8 bits does not say which value is white, so its values must show it."""
+    """Checks the white level of images of over 8 bits, which their files do not state."""
     count, dim = 0, []
     for path in paths:
         deep = None

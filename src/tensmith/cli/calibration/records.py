@@ -17,12 +17,12 @@ _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|[\s\[]*\[\s*"[^"\n]*"\s
 _SPACE = re.compile(r"[\s,]*")
 
 
-class Record(NamedTuple):
+class TextRecord(NamedTuple):
     place: str  # such as "line 3"
     fields: dict[str, list[str]]  # None of the lists or the texts is empty.
 
 
-def records_of(path: Path) -> Iterator[Record]:
+def records_of(path: Path) -> Iterator[TextRecord]:
     suffix = path.suffix.lower()
     if suffix in _MARKUP:
         raise TensmithError(f"{str(path)!r} is markup: save its texts as lines, JSON or CSV")
@@ -55,14 +55,14 @@ def _too_long(path: Path) -> TensmithError:
     )
 
 
-def _line_records(path: Path) -> Iterator[Record]:
+def _line_records(path: Path) -> Iterator[TextRecord]:
     for number, line in enumerate(lines_of(path, _LONGEST_LINE), 1):
         if text := line.strip():
-            yield Record(f"line {number}", {"": [text]})
+            yield TextRecord(f"line {number}", {"": [text]})
 
 
-def _json_records(path: Path) -> Iterator[Record]:
-    """The contents decide between JSON and JSON Lines, for each is saved under both names."""
+def _json_records(path: Path) -> Iterator[TextRecord]:
+    """Reads JSON or JSON Lines, going by the contents, as each is saved under both suffixes."""
     first = list(itertools.islice(filter(str.strip, lines_of(path)), 2))
     if len(first) == 2 and _is_json(first[0]):
         for number, line in enumerate(lines_of(path), 1):
@@ -98,10 +98,10 @@ def _json_values(path: Path, text: str, first_line: int) -> Iterator[Any]:
         yield value
 
 
-def _record(place: str, value: Any) -> Record:
-    """A field is the path of keys to a string: `{"a": [{"b": "x"}, {"b": "y"}]}` has `a.b`.
+def _record(place: str, value: Any) -> TextRecord:
+    """Flattens a JSON value. A field is a path of keys: `{"a": [{"b": "x"}]}` has `a.b`.
 
-    In a list that is a record, or is in another list, the places stand for keys.
+    In a list that is a record, or is in another list, the positions stand for keys.
     """
     fields: dict[str, list[str]] = defaultdict(list)
     pending = _cells("", value)[::-1]
@@ -117,7 +117,7 @@ def _record(place: str, value: Any) -> Record:
             # Keys that are numbers stand for rows, as pandas writes them.
             names = (name if key.isdigit() else f"{name}.{key}".lstrip(".") for key in value)
             pending += reversed(list(zip(names, value.values(), strict=True)))
-    return Record(place, dict(fields))
+    return TextRecord(place, dict(fields))
 
 
 def _cells(name: str, value: Any) -> list[tuple[str, Any]]:

@@ -13,8 +13,8 @@ from tensmith.errors import TensmithError
 
 FIELD, FILES, PIXEL_MAX = "--calibration-field", "--calibration-files", "--pixel-max"
 
-_ANSWERS = ("target", "label", "output", "gt", "truth", "groundtruth", "annotation")
-_MOST_LISTED = 8
+_LABEL_WORDS = ("target", "label", "output", "gt", "truth", "groundtruth", "annotation")
+_MAX_LISTED = 8
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def add_selection(command: argparse.ArgumentParser) -> None:
 
 
 def read_selection(arguments: argparse.Namespace) -> Selection:
-    """Reports a slip before torch is imported."""
+    """Reads and checks these options, before torch is imported."""
     selection = Selection(
         tuple(arguments.calibration_field), arguments.calibration_files, arguments.pixel_max
     )
@@ -52,7 +52,7 @@ def read_selection(arguments: argparse.Namespace) -> Selection:
 
 
 def matching(wanted: str, names: Sequence[str], source: str) -> list[str]:
-    """The one with this name, in any case; else those that it matches as a pattern."""
+    """The name that equals `wanted`, ignoring case, or else those that match it as a glob."""
     plain = wanted.strip().casefold()
     found = [name for name in names if name == wanted]
     found = found or [name for name in names if name.casefold() == plain]
@@ -63,19 +63,19 @@ def matching(wanted: str, names: Sequence[str], source: str) -> list[str]:
 
 
 def words_of(name: str) -> list[str]:
-    """Of `trainLabels_2`, they are `train`, `label` and `2`."""
+    """Splits a name into singular words: `trainLabels_2` gives `train`, `label` and `2`."""
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+", name)
     return [word.lower().removesuffix("s") or "s" for word in words]
 
 
-def names_answers(name: str) -> bool:
-    """Whether data of this name is what a model should give, and not what it takes."""
-    return any(word in _ANSWERS for word in words_of(name))
+def is_label_name(name: str) -> bool:
+    """Whether the name suggests labels or targets, and not inputs."""
+    return any(word in _LABEL_WORDS for word in words_of(name))
 
 
 def listed(names: Sequence[str]) -> str:
-    shown = ", ".join(repr(name[:60]) for name in names[:_MOST_LISTED])
-    return shown + (f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else "")
+    shown = ", ".join(repr(name[:60]) for name in names[:_MAX_LISTED])
+    return shown + (f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else "")
 
 
 def _positive(text: str) -> float:

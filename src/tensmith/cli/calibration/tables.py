@@ -7,21 +7,21 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tensmith.cli.calibration.records import LONGEST_RECORD, Record, lines_of
+from tensmith.cli.calibration.records import LONGEST_RECORD, TextRecord, lines_of
 from tensmith.errors import TensmithError
 
 SUFFIXES = (".csv", ".tsv", ".tab")
 
 _DELIMITERS = "\t;,|"  # Of two that fit as well, the earlier is the less likely to be prose.
 _ONE_COLUMN = "\x1f"  # as a delimiter; no text has it
-_SAMPLED_ROWS, _MOST_TITLE_ROWS = 100, 10
+_SAMPLED_ROWS, _MAX_TITLE_ROWS = 100, 10
 _NUMBER = re.compile(r"[\W_]*\d[\d\W_]*([eE][-+]?\d+)?")  # or a date, or a price
 _COLUMN_NAME = re.compile(r"(\S+(\s+\S+){0,2}(?<![.?!]))?")
 
 Row = tuple[int, list[str]]  # with its first line's number
 
 
-def table_records(path: Path) -> Iterator[Record]:
+def table_records(path: Path) -> Iterator[TextRecord]:
     delimiter, sample = _delimiter(path)
     header = _header_row(sample)
     width = len(header[1]) if header else _usual_width(sample)[0]
@@ -35,7 +35,7 @@ def table_records(path: Path) -> Iterator[Record]:
                 f"{str(path)!r}, line {line}, has {len(cells)} cells, but the table has {width}: "
                 f"put each text that holds {delimiter!r} between quotes"
             )
-        yield Record(f"line {line}", {n: [x] for n, x in zip(names, cells, strict=False) if x})
+        yield TextRecord(f"line {line}", {n: [x] for n, x in zip(names, cells, strict=False) if x})
 
 
 def is_number(text: str) -> bool:
@@ -43,7 +43,7 @@ def is_number(text: str) -> bool:
 
 
 def _rows(path: Path, delimiter: str, has_quotes: bool, strict: bool) -> Iterator[Row]:
-    """Those that are not blank."""
+    """The rows that are not blank."""
     csv.field_size_limit(LONGEST_RECORD)
     reader = csv.reader(
         lines_of(path),
@@ -66,7 +66,7 @@ def _rows(path: Path, delimiter: str, has_quotes: bool, strict: bool) -> Iterato
 
 
 def _is_well_quoted(path: Path, delimiter: str) -> bool:
-    """Where no comma needs them, some programs still use quotes, and to others they are text."""
+    """Whether quotes parse as CSV. Without commas, some programs write them as plain text."""
     try:
         return all(_rows(path, delimiter, has_quotes=True, strict=True))
     except TensmithError:
@@ -74,7 +74,7 @@ def _is_well_quoted(path: Path, delimiter: str) -> bool:
 
 
 def _delimiter(path: Path) -> tuple[str, list[Row]]:
-    """With the first rows. `csv.Sniffer` takes the commas and spaces of prose for delimiters."""
+    """The delimiter and the first rows. `csv.Sniffer` takes the commas of prose for one."""
 
     def sample(delimiter: str) -> list[Row]:
         return list(itertools.islice(_rows(path, delimiter, True, strict=False), _SAMPLED_ROWS))
@@ -90,9 +90,9 @@ def _delimiter(path: Path) -> tuple[str, list[Row]]:
 
 
 def _usual_width(rows: Sequence[Row]) -> tuple[int, int]:
-    """And how many rows have it. A title counts for nothing, unless most rows are like one."""
+    """The commonest row width and its count. Title rows count only if they are most rows."""
     widths = Counter(len(cells) for _, cells in rows)
-    if 2 * (widths[1] - _MOST_TITLE_ROWS) < len(rows) - widths[1] > 1:
+    if 2 * (widths[1] - _MAX_TITLE_ROWS) < len(rows) - widths[1] > 1:
         del widths[1]
     return widths.most_common(1)[0] if widths else (1, 0)
 
@@ -100,7 +100,7 @@ def _usual_width(rows: Sequence[Row]) -> tuple[int, int]:
 def _header_row(rows: Sequence[Row]) -> Row | None:
     """The first row that is no title, if it has names where the others have values."""
     width = _usual_width(rows)[0]
-    for number, (line, cells) in enumerate(rows[:_MOST_TITLE_ROWS]):
+    for number, (line, cells) in enumerate(rows[:_MAX_TITLE_ROWS]):
         if width > 1 and (len(cells) < width or not any(cells[1:])):
             continue
         later = [row for _, row in rows[number + 1 :]]
@@ -118,7 +118,7 @@ def _header_row(rows: Sequence[Row]) -> Row | None:
 
 
 def _column_names(header: Sequence[str]) -> list[str]:
-    """A column without a name of its own goes by its number."""
+    """The name of each column, or its number if it has no unique name."""
     return [
         name if name and name not in header[: number - 1] else str(number)
         for number, name in enumerate(header, 1)

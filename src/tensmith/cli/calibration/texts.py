@@ -5,26 +5,26 @@ from pathlib import Path
 
 import numpy as np
 
-from tensmith.cli.calibration.fields import some_items
-from tensmith.cli.calibration.slots import Slots
+from tensmith.cli.calibration.fields import sample_items
+from tensmith.cli.calibration.model_inputs import ModelInputs
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch.calling.batches import Named
 from tensmith.models.subject import Subject
 
-_MOST_TOKENS = 512  # of a dynamic length; more would only take longer
+_MAX_TOKENS = 512  # of a dynamic length; more would only take longer
 
 
 def text_batches(
-    path: Path, slots: Slots, subject: Subject, fields: Sequence[str]
+    path: Path, inputs: ModelInputs, subject: Subject, fields: Sequence[str]
 ) -> Iterator[Named]:
     assert subject.text is not None
-    if slots.examples["input_ids"].ndim != 2:
+    if inputs.examples["input_ids"].ndim != 2:
         raise TensmithError("the model takes several texts in a row: calibrate on arrays of tokens")
     tokenizer = subject.text.load_tokenizer()
     if tokenizer is None:
         raise TensmithError("the model has no tokenizer: calibrate on arrays of tokens instead")
-    items = some_items(path, fields, subject.text.takes_pairs)
-    rows, padding = len(slots.examples["input_ids"]), tokenizer.pad_token_id or 0
+    items = sample_items(path, fields, subject.text.takes_pairs)
+    rows, padding = len(inputs.examples["input_ids"]), tokenizer.pad_token_id or 0
     shortest, longest = _lengths(subject, "input_ids")
     for start in range(0, len(items), rows):
         batch = [items[(start + row) % len(items)] for row in range(rows)]
@@ -37,26 +37,26 @@ def text_batches(
             "attention_mask": _padded([[1] * len(row) for row in ids], length, 0),
             "token_type_ids": _padded(tokens.get("token_type_ids", [[]] * rows), length, 0),
         }
-        if "position_ids" in slots.examples:
+        if "position_ids" in inputs.examples:
             made["position_ids"] = np.resize(
-                np.arange(length), (len(slots.examples["position_ids"]), length)
+                np.arange(length), (len(inputs.examples["position_ids"]), length)
             )
-        if "decoder_input_ids" in slots.examples and subject.text.decoder_start is not None:
+        if "decoder_input_ids" in inputs.examples and subject.text.decoder_start is not None:
             # What a decoder has written so far is text too, so the same text stands in for it.
             written = [[subject.text.decoder_start, *row] for row in ids]
             low, high = _lengths(subject, "decoder_input_ids")
             length = min(max(low, length), high)
             made["decoder_input_ids"] = _padded(written, length, padding)
             made["decoder_attention_mask"] = _padded([[1] * len(x) for x in written], length, 0)
-        given = {name: array for name, array in made.items() if name in slots.examples}
-        yield slots.batch(f"file {str(path)!r}, {batch[0].place}", given)
+        given = {name: array for name, array in made.items() if name in inputs.examples}
+        yield inputs.batch(f"file {str(path)!r}, {batch[0].place}", given)
 
 
 def _lengths(subject: Subject, name: str) -> tuple[int, int]:
     """The fewest and the most tokens that a batch is given."""
     shape = next(shape for shape in subject.shapes if shape.name == name)
     if size := dict(shape.dynamic).get(1):
-        return size.low, min(size.high, max(size.low, _MOST_TOKENS))
+        return size.low, min(size.high, max(size.low, _MAX_TOKENS))
     return shape.shape[1], shape.shape[1]
 
 

@@ -3,7 +3,7 @@
 import argparse
 
 from tensmith.cli.calibration.selection import Selection, read_selection
-from tensmith.cli.inputs import made_up_inputs
+from tensmith.cli.inputs import synthetic_inputs
 from tensmith.cli.precision import Narrowing, read_narrowing
 from tensmith.cli.terminal import note, say, show_table, spell_seconds
 from tensmith.cli.timing import median_seconds
@@ -27,7 +27,7 @@ def _time_artifact(arguments: argparse.Namespace) -> None:
     if read_narrowing(arguments) != Narrowing() or read_selection(arguments) != Selection():
         raise TensmithError("a compiled model carries its precision: leave out --precision")
     instance = Instance(read_artifact(arguments.model), arguments.threads)
-    inputs, where = made_up_inputs(instance.manifest)
+    inputs, where = synthetic_inputs(instance.manifest)
     (seconds,) = median_seconds([lambda: instance.run(inputs)])
     threads = counted(instance.executable.threads, "thread")
     say(f"{spell_seconds(seconds)} a call (median) on {threads}{where}")

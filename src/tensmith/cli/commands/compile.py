@@ -61,7 +61,7 @@ def _for_npu(arguments: argparse.Namespace, source: ModelSource) -> None:
 
 
 def _finish(arguments: argparse.Namespace, deployment: Deployment) -> None:
-    """A deferred program, which needs no PyTorch."""
+    """Compiles a deferred `.pte` file for its NPU. This needs no PyTorch."""
     from tensmith.targets.npu.files import finish_deferred
 
     if not deployment.delegate or arguments.output is None:

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tensmith.cli.programs import is_program, show_program
+from tensmith.cli.inspect_pte import is_program, show_program
 from tensmith.cli.terminal import say, show_table
 from tensmith.core.origin import enclosing
 from tensmith.core.units import counted, spell_bytes
@@ -35,7 +35,7 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def _sizes(artifact: Artifact, path: Path, threads: int) -> dict[str, int]:
-    """In bytes. The peak is all that one call needs."""
+    """The sizes of the file's parts and of memory, in bytes. The peak is that of one call."""
     manifest = artifact.manifest
     memory = {
         "weights": artifact.weights.size,

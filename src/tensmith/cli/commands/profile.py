@@ -14,7 +14,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from tensmith.cli.inputs import made_up_inputs, read_inputs
+from tensmith.cli.inputs import read_inputs, synthetic_inputs
 from tensmith.cli.scripts import check_script, run_script
 from tensmith.cli.terminal import note, say
 from tensmith.cli.timing import burst
@@ -51,7 +51,7 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def _holds_model(path: Path) -> bool:
-    """A model may be saved under any name, and no script is a zip."""
+    """Whether it is a `.tsm` file under any name: those are zips, and no script is."""
     return path.is_file() and zipfile.is_zipfile(path)
 
 
@@ -62,13 +62,13 @@ def _profile_script(words: Sequence[str], arguments: argparse.Namespace) -> None
     _instrument(arguments)
     _swap_handlers(signal.SIG_DFL, _write_and_die)
     os.register_at_fork(after_in_child=partial(_swap_handlers, _write_and_die, signal.SIG_DFL))
-    last_words = ExitStack()
-    atexit.register(last_words.close)
+    on_exit = ExitStack()
+    atexit.register(on_exit.close)
     RECORDER.begin(recording)
     try:
         sys.exit(run_script(words))
     except KeyboardInterrupt:  # Python ends by that signal itself, so that a shell stops too.
-        last_words.callback(_write_and_die, signal.SIGINT, None)
+        on_exit.callback(_write_and_die, signal.SIGINT, None)
         raise
 
 
@@ -115,7 +115,9 @@ def _profile_artifact(path: str, files: Sequence[str], arguments: argparse.Names
     recording = Recording(arguments.name, arguments.context, arguments.data)
     instance = Instance(read_artifact(path), arguments.threads)
     inputs, where = (
-        (read_inputs(files, instance.manifest), "") if files else made_up_inputs(instance.manifest)
+        (read_inputs(files, instance.manifest), "")
+        if files
+        else synthetic_inputs(instance.manifest)
     )
     burst(partial(instance.run, inputs))  # until the caches are warm and the threads have cores
     calls, each = arguments.calls or _CALLS, scope(Path(path).stem)

@@ -11,7 +11,7 @@ from tensmith.profiler import tree
 from tensmith.profiler.hatchet import Profile, read_hatchet
 from tensmith.profiler.page import write_page
 from tensmith.profiler.summary import Entry, Filter, ranked, roofline_for, summarise
-from tensmith.profiler.tree import Node
+from tensmith.profiler.tree import ProfileNode
 
 _FIGURES = ("time", "share", "count", "GFLOP/s", "GB/s", "roofline")
 _CHANGES = ("before", "after", "change", "ratio", "count")
@@ -29,10 +29,10 @@ def main(arguments: argparse.Namespace) -> None:
         return
     if page:
         check_destination(page, ".html", ".htm")
-    roofline, remark = roofline_for(profile)
+    roofline, caption = roofline_for(profile)
     root = wanted.apply(summarise(profile.root, roofline))
     if page:
-        write_page(page, path.name, root, roofline, remark, arguments.depth)
+        write_page(page, path.name, root, roofline, caption, arguments.depth)
         say(f"Wrote {page}.")
         return
     rows = [
@@ -42,14 +42,14 @@ def main(arguments: argparse.Namespace) -> None:
     show_table(("tree", *_FIGURES, "own host time"), rows, (*_FIGURES, "own host time"))
     say()
     rows = [
-        (*_figures(_alone(entry), root), _title(entry), *_whereabouts(entry))
+        (*_figures(_without_children(entry), root), _title(entry), *_source_and_modules(entry))
         for entry in ranked(root)
         if wanted.shows(entry)
     ]
     show_table((*_FIGURES, "ranked", "source", "fuses"), rows[: arguments.top], _FIGURES)
     say()
     _show_sites(root, arguments.top)
-    say(remark)
+    say(caption)
 
 
 def _show_sites(root: Entry, top: int) -> None:
@@ -78,7 +78,7 @@ def _outline(entry: Entry, depth: int | None, indent: str = "") -> Iterator[tupl
             yield from _outline(child, depth, indent + "  ")
 
 
-def _alone(entry: Entry) -> Entry:
+def _without_children(entry: Entry) -> Entry:
     return Entry(entry.path, entry.node, entry.own_time) if entry.time != entry.own_time else entry
 
 
@@ -86,8 +86,8 @@ def _title(entry: Entry) -> str:
     return (".".join(entry.path) or entry.node.name) + " (host)" * bool(entry.host_time)
 
 
-def _whereabouts(entry: Entry) -> tuple[str, str]:
-    """The first line of a step, and the ends of its list of modules if it has several."""
+def _source_and_modules(entry: Entry) -> tuple[str, str]:
+    """A step's first source line, and its first and last modules if it has several."""
     modules = entry.text(tree.MODULES).split(", ")
     if len(modules) > 3:
         modules = [modules[0], f"{len(modules) - 2} more", modules[-1]]
@@ -106,14 +106,16 @@ def _figures(entry: Entry, root: Entry) -> Sequence[str]:
 
 
 def _show_changes(old: Profile, new: Profile, wanted: Filter, depth: int | None, top: int) -> None:
-    both = Node(new.root.name)
+    both = ProfileNode(new.root.name)
     both.merge(old.root)
     both.merge(new.root)
     root = wanted.apply(summarise(both))
     before, after = ({x.path: x for x in summarise(side.root).walk()} for side in (old, new))
 
     def pair(entry: Entry) -> list[Entry]:
-        return [side.get(entry.path) or Entry(entry.path, Node("")) for side in (before, after)]
+        return [
+            side.get(entry.path) or Entry(entry.path, ProfileNode("")) for side in (before, after)
+        ]
 
     rows = [(label, *_changes(*pair(entry))) for label, entry in _outline(root, depth)]
     show_table(("tree", *_CHANGES), rows, _CHANGES)
@@ -122,7 +124,9 @@ def _show_changes(old: Profile, new: Profile, wanted: Filter, depth: int | None,
         filter(wanted.shows, ranked(root)),
         key=lambda entry: -abs(pair(entry)[1].own_time - pair(entry)[0].own_time),
     )
-    rows = [(*_changes(*map(_alone, pair(entry))), _title(entry)) for entry in entries[:top]]
+    rows = [
+        (*_changes(*map(_without_children, pair(entry))), _title(entry)) for entry in entries[:top]
+    ]
     show_table((*_CHANGES, "ranked"), rows, _CHANGES)
 
 

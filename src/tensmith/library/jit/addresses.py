@@ -1,4 +1,4 @@
-"""Finds the formula of an access along a row of its tile, and how far that holds.
+"""Affine analysis of a tile's loads and stores: their addresses and masks along a row.
 
     offsets = start + arange(0, 1024);  load(x + offsets, mask=offsets < n)
 
@@ -19,12 +19,12 @@ from tensmith.kernel.builder import KernelBuilder
 from tensmith.kernel.ir import Register
 
 
-class NoFormula(Exception):
+class NotAffine(Exception):
     """A value does not step evenly along the row."""
 
 
-class Formulas:
-    """Integers and masks, as linear functions of one symbol. An offset is taken not to overflow."""
+class AffineAnalysis:
+    """Integers and masks as affine functions of the column. Assumes no offset overflows."""
 
     def __init__(
         self,
@@ -43,11 +43,11 @@ class Formulas:
         if key not in self._known:
             self._known[key] = self._find(node, index)
         if stride(self._known[key], self.column) is None:
-            raise NoFormula
+            raise NotAffine
         return self._known[key]
 
     def add_mask(self, mask: Node, index: Index) -> None:
-        """Adds its limits."""
+        """Adds the bounds under which a mask is true to `limits`."""
         index = broadcast_index(index, mask.shape)
         match mask.op:
             case _ if not self._varies(index):
@@ -61,14 +61,14 @@ class Formulas:
                 low, high = (self._compared(x, index) for x in mask.operands)
                 self.limits.append(high - low - (function == "less"))
             case _:
-                raise NoFormula
+                raise NotAffine
 
     def _compared(self, node: Node, index: Index) -> Size:
-        """The kernel's integers wrap around, as in a hash, and a formula does not."""
+        """A compared value, with the slacks that rule out wrap-around, as in a hash."""
         value, reach = self.value(node, index), 1 << 31 if node.dtype == INT32 else 1 << 61
         step = stride(value, self.column)
         if not isinstance(step, int) or abs(step) >= 1 << 31:
-            raise NoFormula
+            raise NotAffine
         self.slacks += [x for x in (value + reach, reach - 1 - value) if not at_most(0, x)]
         return value
 
@@ -81,7 +81,7 @@ class Formulas:
 
     def _find(self, node: Node, index: Index) -> Size:
         if node.dtype not in (INT32, INT64):
-            raise NoFormula
+            raise NotAffine
         match node.op:
             case _ if not self._varies(index):
                 return self._scalar(node, index)
@@ -96,7 +96,7 @@ class Formulas:
                 return self.value(node.operands[0], index)
             case ops.Elementwise(function):
                 return self._combine(function, [self.value(x, index) for x in node.operands])
-        raise NoFormula
+        raise NotAffine
 
     def _combine(self, function: str, operands: list[Size]) -> Size:
         match function, operands:
@@ -111,7 +111,7 @@ class Formulas:
             case "remainder", [a, b]:  # as when columns wrap around, to need no mask
                 self.slacks += [a, b - 1 - a]
                 return a
-        raise NoFormula
+        raise NotAffine
 
 
 def at(formula: Size, column: Symbol, position: Size) -> Size:
@@ -132,7 +132,7 @@ def columns_within(k: KernelBuilder, slacks: list[Size], column: Symbol) -> Regi
     return k.apply("at_least", count, 0)
 
 
-def columns_in_use(k: KernelBuilder, mask: Formulas) -> Register:
+def columns_in_use(k: KernelBuilder, mask: AffineAnalysis) -> Register:
     """How many columns there are before a mask is false for good."""
     column, length = mask.column, mask.column.high + 1
     falling = [x for x in mask.limits if at_most(stride(x, column) or 0, 0)]

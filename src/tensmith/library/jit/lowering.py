@@ -1,4 +1,4 @@
-"""A program on tiles as one kernel, whose tasks are places in the grid."""
+"""Lowers a tile program to one kernel, whose tasks are the programs of the grid."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -18,12 +18,12 @@ from tensmith.kernel.builder import KernelBuilder, Span
 from tensmith.library import gemm, maths
 from tensmith.library.arithmetic import Arithmetic
 from tensmith.library.fused_stage import Placement
-from tensmith.library.jit.prefetch import foresee
+from tensmith.library.jit.prefetch import plan_prefetches
 from tensmith.library.jit.staging import plan_staging
 from tensmith.library.jit.sweeps import UNROLL, Row, Sweeper, long_axis
 
 _TASK_SIZE = 1 << 16  # elements of tiles
-_MOST_TURNS = 1 << 62
+_MAX_ITERATIONS = 1 << 62
 # An extreme that minds NaN takes three instructions. These take one, and start from infinity.
 _QUICKER = {"fmax": ("at_least", -math.inf), "fmin": ("at_most", math.inf)}
 _ADD = ops.Elementwise("add")
@@ -38,9 +38,13 @@ def lower_tiles(
     numbers: Sequence[Size],
     changing: Collection[int],
 ) -> ir.Kernel:
-    """`changing` are the arrays whose elements a store may reach."""
+    """Lowers one launch. `changing` are the arrays whose elements a store may reach."""
     k = KernelBuilder(f"jit_{program.identifier}", machine)
-    lowering, count, share = _Lowering(k, program, arrays, changing), product(grid), _share(program)
+    lowering, count, share = (
+        _TileLowering(k, program, arrays, changing),
+        product(grid),
+        _programs_per_task(program),
+    )
     span = Span.part(count, share, *k.tasks(ceil_divide(count, share)))
     for number in k.loop(span.start, span.stop) if count != 0 else ():
         values = *numbers, *grid, *unflatten(number, grid[::-1])[::-1]
@@ -48,7 +52,7 @@ def lower_tiles(
             (*program.numbers, *program.grid, *program.place), values, strict=True
         ):
             lowering.held[node] = _number(k, node, value)
-        lowering.fetches = list(foresee(lowering))
+        lowering.prefetches = list(plan_prefetches(lowering))
         lowering.emit(program.body)
     return k.finish()
 
@@ -56,7 +60,7 @@ def lower_tiles(
 def lower_alone(
     program: tiles.TileProgram, machine: Machine, changing: Collection[int]
 ) -> ir.Procedure:
-    """For any launch. Its sizes are the grid, the length of each array, and the numbers."""
+    """A procedure for any launch. Its sizes are the grid, each array's length, and numbers."""
     grid = [Dimension("grid", 1, (1 << 31) - 1, 1) for _ in program.grid]
     lengths = [Dimension("length", 0, 1 << 48, 1) for _ in program.arrays]
     numbers = [Dimension("number", -(1 << 63), (1 << 63) - 1, 1) for _ in program.numbers]
@@ -74,8 +78,8 @@ def _number(k: KernelBuilder, node: Node, value: Size) -> ir.Register:
     return k.cast(k.from_index(value), node.dtype)
 
 
-def _share(program: tiles.TileProgram) -> int:
-    """How many places make a task. A loop may make one as long as it likes."""
+def _programs_per_task(program: tiles.TileProgram) -> int:
+    """How many programs make a task. One with a loop may be of any length, so is alone."""
     statements = list(tiles.walk(program.body))
     if any(isinstance(x, tiles.TileLoop) for x in statements):
         return 1
@@ -83,7 +87,7 @@ def _share(program: tiles.TileProgram) -> int:
     return max(1, _TASK_SIZE // max(1, work))
 
 
-class _Lowering(Sweeper):
+class _TileLowering(Sweeper):
     def __init__(
         self,
         k: KernelBuilder,
@@ -96,12 +100,14 @@ class _Lowering(Sweeper):
         self._operands = {x for node in self.plan.products.values() for x in node.operands}
 
     def emit(self, block: tiles.Block) -> None:
-        riders = {x.operands[0]: x for x in block if isinstance(x, Node) and self._may_ride(x)}
+        reductions = {
+            x.operands[0]: x for x in block if isinstance(x, Node) and self._fuses_into_sweep(x)
+        }
         for statement in block:
             match statement:
                 case Node() if statement in self.plan.needed and statement not in self.staged:
                     self.k.origin = statement.origins[0]
-                    self._emit_node(statement, riders.get(statement))
+                    self._emit_node(statement, reductions.get(statement))
                 case tiles.Exit(flag):
                     self.k.leave(self.read(flag, ()))
                 case tiles.TileBranch():
@@ -109,12 +115,12 @@ class _Lowering(Sweeper):
                 case tiles.TileLoop():
                     self._emit_loop(statement)
 
-    def _may_ride(self, node: Node) -> bool:
+    def _fuses_into_sweep(self, node: Node) -> bool:
         """Whether it is a reduction that the sweep which stages its operand can do on the way."""
         is_free = node in self.plan.staged and node not in self.plan.in_place
         return is_free and isinstance(node.op, ops.Reduce) and _is_along_rows(node)
 
-    def _emit_node(self, node: Node, rider: Node | None) -> None:
+    def _emit_node(self, node: Node, reduction: Node | None) -> None:
         if isinstance(node.op, tiles.TileStore | ops.Checked):
             for index in self.sweep(node):
                 self.compute(node, index)
@@ -129,9 +135,9 @@ class _Lowering(Sweeper):
                 (self._reduce_rows if _is_along_rows(node) else self._reduce_across)(node, place)
             elif isinstance(node.op, ops.Scan):
                 self._scan(node, place)
-            elif rider:
-                self.staged[rider] = self._scratch(rider)
-                self._reduce_rows(rider, self.staged[rider], place)
+            elif reduction:
+                self.staged[reduction] = self._scratch(reduction)
+                self._reduce_rows(reduction, self.staged[reduction], place)
             else:
                 self._fill(place, node)
             self.staged[node] = place
@@ -194,9 +200,9 @@ class _Lowering(Sweeper):
                 self._declare(choice.variable)
                 whole.append(choice)
         self._assign([(choice.variable, choice.first) for choice in whole])
-        limit = self.read(loop.limit, ()) if loop.limit else k.immediate(_MOST_TURNS, INT64)
-        for turn in k.loop(0, k.to_index(limit, _MOST_TURNS + 1, None)):
-            self.held[loop.turn] = k.from_index(turn)
+        limit = self.read(loop.limit, ()) if loop.limit else k.immediate(_MAX_ITERATIONS, INT64)
+        for iteration in k.loop(0, k.to_index(limit, _MAX_ITERATIONS + 1, None)):
+            self.held[loop.turn] = k.from_index(iteration)
             self.emit(loop.body)
             for choice, shift in shifts.items():
                 for step in self.plan.shifts[choice]:
@@ -224,7 +230,7 @@ class _Lowering(Sweeper):
         k.origin = node.origins[0]
         gemm.multiply(
             k,
-            gemm.Product(
+            gemm.Gemm(
                 rows=node.shape[0],
                 columns=columns,
                 depth=a.shape[1:],
@@ -249,7 +255,7 @@ class _Lowering(Sweeper):
             self._write(place, cell, maths.apply(k, function, so_far, self.read(x, index)))
 
     def _reduce_rows(self, node: Node, place: Placement, keep: Placement | None = None) -> None:
-        """`keep` is where the operand is staged meanwhile."""
+        """Reduces each row. With `keep`, it also stages the operand there."""
         assert isinstance(node.op, ops.Reduce)
         k, function, (x,) = self.k, node.op.function, node.operands
         exact = function, functions.identity(function, node.dtype)
@@ -258,10 +264,13 @@ class _Lowering(Sweeper):
             self._write(place, row(0), quick.value)
             if function in _QUICKER:
                 self.staged |= {x: keep} if keep else {}
-                fetches, self.fetches = self.fetches, []  # They are not for a sweep that is rare.
+                prefetches, self.prefetches = (
+                    self.prefetches,
+                    [],
+                )  # They are not for a sweep that is rare.
                 for _ in k.provided((~(abs(quick) < math.inf)).value):
                     self._write(place, row(0), self._fold(x, row, *exact))
-                self.fetches = fetches
+                self.prefetches = prefetches
 
     def _fold(
         self, x: Node, row: Row, function: str, start: Number, keep: Placement | None = None
@@ -297,5 +306,5 @@ def _is_along_rows(reduction: Node) -> bool:
 
 
 def _cost(root: Node, product: Node) -> int:
-    """Of an epilogue. Only one that adds the product to something is surely short."""
+    """The cost of an epilogue. Only one that adds the product to something is surely short."""
     return 1 if root is product or (product in root.operands and root.op == _ADD) else 1 << 10

@@ -1,4 +1,4 @@
-"""Finds the rows that a program can fetch ahead, while a sweep only computes.
+"""Finds the rows that a program can prefetch while a sweep only computes.
 
 A kernel such as softmax loads a row, computes, and stores a row. By itself, a core would wait for
 memory twice, and leave memory idle in between.
@@ -11,11 +11,11 @@ from tensmith.core.symbolic import Symbol, stride
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.graph.ops import tiles
-from tensmith.library.jit.addresses import Formulas, NoFormula
-from tensmith.library.jit.sweeps import Fetch, Sweeper
+from tensmith.library.jit.addresses import AffineAnalysis, NotAffine
+from tensmith.library.jit.sweeps import RowPrefetch, Sweeper
 
 
-def foresee(sweeper: Sweeper) -> Iterator[Fetch]:
+def plan_prefetches(sweeper: Sweeper) -> Iterator[RowPrefetch]:
     """The rows that this program will store, and that the next one will load."""
     k, program = sweeper.k, sweeper.program
     first, nodes = program.place[0], [x for x in program.body if isinstance(x, Node)]
@@ -36,9 +36,9 @@ def foresee(sweeper: Sweeper) -> Iterator[Fetch]:
             column = Symbol("column", 0, node.shape[0] - 1)
             step = int(isinstance(node.op, tiles.TileLoad))
             reader.held = sweeper.held | {first: k.apply("add", sweeper.held[first], step)}
-            with suppress(NoFormula):
-                offset = Formulas(k, column, reader.read, {}).value(
+            with suppress(NotAffine):
+                offset = AffineAnalysis(k, column, reader.read, {}).value(
                     node.operands[0], (column.expr,)
                 )
                 if stride(offset, column) == 1:
-                    yield Fetch(sweeper.arrays[node.op.array], offset, column)
+                    yield RowPrefetch(sweeper.arrays[node.op.array], offset, column)

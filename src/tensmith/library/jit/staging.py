@@ -16,7 +16,7 @@ from tensmith.graph.ir import Node
 from tensmith.graph.ops import tiles
 
 _DEPTH_LIMIT = 48  # of a sweep's expression, which is built by recursion
-_MOST_REDONE = 6  # the depth to which two sweeps compute a tile each, for less than its store costs
+_MAX_REDONE = 6  # the depth to which two sweeps compute a tile each, for less than its store costs
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Staging:
     needed: set[Node] = field(default_factory=set)
     products: dict[Node, Node] = field(default_factory=dict)  # by the tile that is their epilogue
     in_place: dict[Node, Node] = field(default_factory=dict)  # a tile, and whose scratch it takes
-    # The variables to which each turn only adds scalars, such as pointers, with those scalars.
+    # The variables to which each iteration only adds scalars, such as pointers, with those scalars.
     # One that is a variable itself stands for all that an inner loop has added to it.
     shifts: dict[tiles.TileChoice, list[Node]] = field(default_factory=dict)
 
@@ -110,17 +110,21 @@ class _Planner:
                 continue
             self._read(choice.first, block)
             if choice.second.rank:
-                self._offer(choice.variable, choice.second, [x for x in readings if x.time > start])
+                self._reuse_scratch(
+                    choice.variable, choice.second, [x for x in readings if x.time > start]
+                )
         if loop.limit:
             self._read(loop.limit, block)
 
-    def _offer(self, tile: Node, heir: Node, readings: Iterable[_Reading]) -> None:
+    def _reuse_scratch(self, tile: Node, successor: Node, readings: Iterable[_Reading]) -> None:
         """Gives a tile's scratch to another, if each element is read before that one writes it."""
-        if heir.type == tile.type and all(
-            not x.route and not x.repeated if x.root is heir else x.time > self.times[heir]
+        if successor.type == tile.type and all(
+            not x.route and not x.repeated
+            if x.root is successor
+            else x.time > self.times[successor]
             for x in readings
         ):
-            self.plan.in_place[heir] = tile
+            self.plan.in_place[successor] = tile
 
     def _visit_node(self, node: Node, block: tiles.Block) -> None:
         plan, op, readings = self.plan, node.op, self.readings[node]
@@ -129,13 +133,13 @@ class _Planner:
             return
         plan.needed.add(node)
         depth = self.depths[node] + 1
-        if is_effect or not node.rank or not self._may_wait(node, block):
+        if is_effect or not node.rank or not self._may_inline(node, block):
             if node.rank and not is_effect:
                 plan.staged.add(node)
                 last = min(readings, key=lambda reading: reading.time)
                 is_vacant = last.root in plan.staged and last.root not in plan.in_place
                 if last.root and is_vacant and last.block == id(block):
-                    self._offer(node, last.root, readings)
+                    self._reuse_scratch(node, last.root, readings)
             self.times[node] = self._tick()
             readings, depth = {_Reading(self.time, id(block), node)}, 0
         if isinstance(op, ops.MatMul):
@@ -152,8 +156,8 @@ class _Planner:
                 for r in readings
             }
 
-    def _may_wait(self, node: Node, block: tiles.Block) -> bool:
-        """Whether the tile is left to the sweeps that read it."""
+    def _may_inline(self, node: Node, block: tiles.Block) -> bool:
+        """Whether the tile is computed inside the sweeps that read it, and not staged."""
         op, (reading, *others) = node.op, self.readings[node]
         if node in self.plan.staged or self.depths[node] >= _DEPTH_LIMIT:
             return False
@@ -170,6 +174,6 @@ class _Planner:
         is_twice = len(others) == 1 and all(
             x.block == id(block) and not x.repeated for x in (reading, *others)
         )
-        if is_cheap and is_twice and self.depths[node] < _MOST_REDONE:
+        if is_cheap and is_twice and self.depths[node] < _MAX_REDONE:
             return True
         return is_single or isinstance(op, ops.View) or node.dtype not in FLOATS + NARROW_FLOATS

@@ -1,4 +1,4 @@
-"""Reads the elements of tiles, and runs along their rows."""
+"""Emits sweeps: vectorised loops over a tile's rows that compute its elements."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -16,15 +16,21 @@ from tensmith.kernel import ir
 from tensmith.kernel.builder import KernelBuilder
 from tensmith.library import maths
 from tensmith.library.fused_stage import Placement
-from tensmith.library.jit.addresses import Formulas, NoFormula, at, columns_in_use, columns_within
+from tensmith.library.jit.addresses import (
+    AffineAnalysis,
+    NotAffine,
+    at,
+    columns_in_use,
+    columns_within,
+)
 
 Row: TypeAlias = Callable[[Size], Index]  # gives the index of a column
 
 UNROLL = 4  # vectors of a row, where that hides the latency of a reduction
 
 
-class Fetch(NamedTuple):
-    """A row of an array that will be needed."""
+class RowPrefetch(NamedTuple):
+    """A row of an array to prefetch."""
 
     buffer: ir.Buffer
     offset: Size
@@ -32,7 +38,7 @@ class Fetch(NamedTuple):
 
 
 def long_axis(shape: Shape) -> int | None:
-    """The one that goes into the lanes."""
+    """The axis that is vectorised: the last whose extent is not 1."""
     return next((axis for axis in reversed(range(len(shape))) if shape[axis] != 1), None)
 
 
@@ -44,7 +50,9 @@ class Sweeper:
         self.held: dict[Node, ir.Register] = {}  # scalars, and a product's sum in its epilogue
         self.staged: dict[Node, Placement] = {}
         self.shifted: dict[Node, tuple[Node, ir.Register]] = {}  # as a first value and a shift
-        self.fetches: list[Fetch] = []  # for the first sweep of their length that only computes
+        self.prefetches: list[
+            RowPrefetch
+        ] = []  # for the first sweep of their length that only computes
         self._plain: dict[Node, Size] = {}  # the offset of each access that needs no mask here
         self._idle: set[Node] = set()  # the accesses whose mask is false here
 
@@ -84,13 +92,13 @@ class Sweeper:
                 yield from ((row(n * lanes + k.lane()), 0) for n in k.loop(used, vectors))
             self._idle = set()
             return
-        fetches = [x for x in self.fetches if x.column.high == column.high and root.rank == 1]
-        self.fetches = [x for x in self.fetches if x not in fetches]
+        prefetches = [x for x in self.prefetches if x.column.high == column.high and root.rank == 1]
+        self.prefetches = [x for x in self.prefetches if x not in prefetches]
         copies = UNROLL if unrolls and vectors >= UNROLL else 1
         for group in k.loop(0, max(1, vectors // copies)):
             for number in range(copies):
                 start = (group * copies + number) * lanes
-                for fetch in fetches:
+                for fetch in prefetches:
                     k.prefetch(fetch.buffer, at(fetch.offset, fetch.column, start), near=True)
                 yield row(start + k.lane(min(length, lanes))), number
 
@@ -101,8 +109,8 @@ class Sweeper:
         k, offsets, slacks, ends = self.k, dict[Node, Size](), list[Size](), list[ir.Register]()
         for access, place in self._accesses(root, index):
             assert isinstance(access.op, tiles.Access)
-            address, mask = (Formulas(k, column, self.read, self.shifted) for _ in range(2))
-            with suppress(NoFormula):
+            address, mask = (AffineAnalysis(k, column, self.read, self.shifted) for _ in range(2))
+            with suppress(NotAffine):
                 offset = address.value(access.operands[0], place)
                 mask.add_mask(access.operands[1], place)
                 if stride(offset, column) == 0 and isinstance(access.op, tiles.TileStore):
@@ -230,8 +238,8 @@ class Sweeper:
         """The offset, with a lane in it if the index has one, and whether it is in the array."""
         k, lane = self.k, ir.lane_of(*index)
         if lane:
-            with suppress(NoFormula):
-                formulas = Formulas(k, lane, self.read, self.shifted)
+            with suppress(NotAffine):
+                formulas = AffineAnalysis(k, lane, self.read, self.shifted)
                 offset = formulas.value(offsets, index)
                 if not formulas.slacks and stride(offset, lane) == 1:
                     start, number = offset - lane.expr, maths.term(k, self._count(lane.expr))

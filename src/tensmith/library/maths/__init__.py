@@ -67,7 +67,7 @@ def multiply_add(k: KernelBuilder, a: Register, b: Register, c: Register) -> Reg
 
 
 def to_word(k: KernelBuilder, values: Sequence[Register]) -> Register:
-    """Narrow numbers side by side in an int32, the first one lowest."""
+    """Packs narrow numbers into an int32, the first one lowest."""
     word = term(k, k.immediate(0, INT32))
     for number, value in enumerate(values):
         bits, insertion = term(k, k.bitcast(value, unsigned(value.dtype))), f"with_byte_{number}"
@@ -90,7 +90,7 @@ def across(k: KernelBuilder, function: str, x: Register) -> Register:
 
 
 def transpose(k: KernelBuilder, rows: Sequence[Register]) -> list[Register]:
-    """Of a square of vectors. Each round swaps the corners of ever larger squares within it."""
+    """Transposes a square of vectors. Each round swaps the corners of ever larger squares."""
     result, lanes, side = list(rows), range(len(rows)), 1
     if not rows[0].vector:  # Along an axis of extent 1 there is no lane.
         result = [k.variable(row, vector=True) for row in rows]

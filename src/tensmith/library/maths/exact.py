@@ -1,4 +1,4 @@
-"""Functions that have no error: extremes, rounding and remainders."""
+"""Exact functions: minimum and maximum, rounding, and remainders."""
 
 import math
 
@@ -20,7 +20,7 @@ def extreme(function: str, clamp: str, logical: str, k: KernelBuilder, a: Term, 
 
 
 def across(k: KernelBuilder, function: str, x: Term) -> Term:
-    """All lanes of a vector combined by a function, as a scalar."""
+    """The horizontal reduction of a vector's lanes by a function."""
     distance = lanes = k.machine.lanes
     while distance := distance // 2:
         partners = (lane ^ distance for lane in range(lanes))
@@ -44,7 +44,7 @@ def floor(k: KernelBuilder, x: Term) -> Term:
 
 
 def quotient(k: KernelBuilder, a: Term, b: Term) -> Term:
-    """The instruction traps on a divisor of 0, and on the lowest number over -1."""
+    """Integer division that avoids the traps: a divisor of 0, and the lowest number over -1."""
     if a.dtype == UINT8:
         return a.like(k.apply("quotient", a.value, b.call("at_least", 1).value))
     negates = b.equals(-1)
@@ -53,7 +53,7 @@ def quotient(k: KernelBuilder, a: Term, b: Term) -> Term:
 
 
 def remainder(k: KernelBuilder, a: Term, b: Term) -> Term:
-    """For floats it is long division in base 2, in which every subtraction is exact."""
+    """The remainder. For floats it is long division in base 2, so every subtraction is exact."""
     if a.dtype not in FLOATS:
         return a - quotient(k, a, b) * b
     form, size, unit = FORMATS[a.dtype], abs(a), abs(b)

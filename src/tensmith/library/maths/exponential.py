@@ -48,7 +48,7 @@ def exp(k: KernelBuilder, x: Term) -> Term:
 
 
 def exp2(k: KernelBuilder, x: Term) -> Term:
-    """Exact for whole numbers."""
+    """`2**x`, exact for whole numbers."""
     low, high = _EXP_RANGE[x.dtype]
     x = x.call("at_least", low / math.log(2)).call("at_most", high / math.log(2))
     shifted = x + _magic(x.dtype)
@@ -92,13 +92,13 @@ def _power(k: KernelBuilder, biased: Term, dtype: DType) -> Term:
 def log(k: KernelBuilder, x: Term) -> Term:
     exponent, f, s, small = _reduce_log(k, x)
     rest = f + s.call("fma", small, exponent * _LN2_LOW)
-    return _with_ends(x, exponent.call("fma", _LN2_HIGH, rest))
+    return _with_special_cases(x, exponent.call("fma", _LN2_HIGH, rest))
 
 
 def log2(k: KernelBuilder, x: Term) -> Term:
-    """Exact for powers of two."""
+    """The base-2 logarithm, exact for powers of two."""
     exponent, f, s, small = _reduce_log(k, x)
-    return _with_ends(x, s.call("fma", small, f).call("fma", 1 / math.log(2), exponent))
+    return _with_special_cases(x, s.call("fma", small, f).call("fma", 1 / math.log(2), exponent))
 
 
 def _reduce_log(k: KernelBuilder, x: Term) -> tuple[Term, Term, Term, Term]:
@@ -118,7 +118,7 @@ def _reduce_log(k: KernelBuilder, x: Term) -> tuple[Term, Term, Term, Term]:
     return exponent, f, s, small
 
 
-def _with_ends(x: Term, result: Term) -> Term:
+def _with_special_cases(x: Term, result: Term) -> Term:
     return (x < 0).pick(math.nan, x.equals(0).pick(-math.inf, (x < math.inf).pick(result, x)))
 
 

@@ -20,7 +20,7 @@ class _Format:
     integer: DType  # of the same width
     mantissa_bits: int
     lowest_exponent: int  # of a normal number
-    overflow: int  # the code after that of the largest number
+    overflow: int  # the encoding after that of the largest number
     nan: int
 
     @property
@@ -65,7 +65,7 @@ def widen(k: KernelBuilder, x: Term) -> Term:
 
 
 def narrow(k: KernelBuilder, x: Term, dtype: DType) -> Term:
-    """To the nearest, with ties to even."""
+    """Rounds a float32 to a narrow format: to the nearest, with ties to even."""
     form, bits = _format_of(dtype), bits_of(k, x)
     if dtype == BFLOAT16:
         result = x.differs(x).pick(form.nan, _shift_rounding(bits, 16))
@@ -74,10 +74,12 @@ def narrow(k: KernelBuilder, x: Term, dtype: DType) -> Term:
     normal = _shift_rounding((bits & 0x7FFFFFFF) - form.rebias, form.dropped)
     # Beside this, the last place of a float32 is worth the smallest subnormal.
     subnormal = bits_of(k, size + form.smallest * 2**23) & form.sign - 1
-    code = (size < 2.0**form.lowest_exponent).pick(subnormal, normal.call("at_most", form.overflow))
-    code = x.differs(x).pick(form.nan, code)
-    signed = code | ((bits >> 31) & form.sign)
-    result = code.equals(0).pick(0, signed) if form.nan == form.sign else signed
+    encoding = (size < 2.0**form.lowest_exponent).pick(
+        subnormal, normal.call("at_most", form.overflow)
+    )
+    encoding = x.differs(x).pick(form.nan, encoding)
+    signed = encoding | ((bits >> 31) & form.sign)
+    result = encoding.equals(0).pick(0, signed) if form.nan == form.sign else signed
     return reinterpret(k, result.to(form.integer), dtype)
 
 

@@ -11,49 +11,50 @@ from tensmith.kernel.ir import Immediate
 from tensmith.library.maths.bits import FORMATS, bits_of
 
 
-def quantize(k: KernelBuilder, node: Node, x: Term, multiplier: Term, zero: Term) -> Term:
+def quantize(k: KernelBuilder, node: Node, x: Term, multiplier: Term, zero_point: Term) -> Term:
     op = node.op
     assert isinstance(op, Quantize)
     if op.rounding is not Rounding.EVEN:
         y = _in_fixed_point(k, x, multiplier, op.rounding)
-        return (y.call("at_least", op.low - zero).call("at_most", op.high - zero) + zero).to(
-            op.dtype
-        )
+        return (
+            y.call("at_least", op.low - zero_point).call("at_most", op.high - zero_point)
+            + zero_point
+        ).to(op.dtype)
     y = x.to(FLOAT32) * multiplier
     if op.meets_nan and x.dtype in FLOATS:
         y = y.differs(y).pick(0, y)
     if op.dtype == UINT8 and y.value.vector and "saturate" in k.machine.extras:
-        return _saturating(node, op, y, zero)
+        return _saturating(node, op, y, zero_point)
     # These bits are in the order of the numbers, however large. Clamping them as integers leaves
     # the multipliers free for the next tile's products.
     magic = y.like(k.immediate(FORMATS[FLOAT32].magic, FLOAT32))
-    rounded, origin = bits_of(k, y + magic), bits_of(k, magic) - zero
-    code = rounded.call("at_least", origin + op.low).call("at_most", origin + op.high) + zero
-    return code.to(op.dtype)
+    rounded, origin = bits_of(k, y + magic), bits_of(k, magic) - zero_point
+    value = rounded.call("at_least", origin + op.low).call("at_most", origin + op.high) + zero_point
+    return value.to(op.dtype)
 
 
-def _saturating(node: Node, op: Quantize, y: Term, zero: Term) -> Term:
-    """Narrowing clamps for nothing. So a clamp is left only where an int32 could overflow."""
+def _saturating(node: Node, op: Quantize, y: Term, zero_point: Term) -> Term:
+    """Quantises by a saturating narrow, with a clamp only where an int32 could overflow."""
     x, multiplier, _ = node.operands
-    offset = zero.value.value if isinstance(zero.value, Immediate) else None
+    offset = zero_point.value.value if isinstance(zero_point.value, Immediate) else None
     is_plain = offset is not None and 0 <= offset <= 255
     shrinks = isinstance(multiplier.op, Constant) and np.abs(multiplier.op.array).max() <= 0.5
     if op.low > 0 or not is_plain:
-        y = y.call("at_least", (op.low - zero).to(FLOAT32))
+        y = y.call("at_least", (op.low - zero_point).to(FLOAT32))
     if op.high < 255 or not (is_plain and shrinks and x.dtype == INT32):
-        y = y.call("at_most", (op.high - zero).to(FLOAT32))
-    return (y.call("nearest") + zero).call("saturate")
+        y = y.call("at_most", (op.high - zero_point).to(FLOAT32))
+    return (y.call("nearest") + zero_point).call("saturate")
 
 
-def dequantize(codes: Term, scale: Term, zero: Term) -> Term:
-    if codes.dtype in INTEGERS:
-        wide = INT64 if codes.dtype == INT64 else INT32
-        codes = codes.to(wide) - zero.to(wide)
-    return codes.to(FLOAT32) * scale
+def dequantize(values: Term, scale: Term, zero_point: Term) -> Term:
+    if values.dtype in INTEGERS:
+        wide = INT64 if values.dtype == INT64 else INT32
+        values = values.to(wide) - zero_point.to(wide)
+    return values.to(FLOAT32) * scale
 
 
 def _in_fixed_point(k: KernelBuilder, x: Term, multiplier: Term, rounding: Rounding) -> Term:
-    """Only the product has 64 bits: compilers compare such vectors one lane at a time."""
+    """Requantises as TFLite does. Only the product has 64 bits, which compare slowly."""
     # Adding half of the last place that is kept rounds the mantissa, and carries if it must.
     bits = bits_of(k, multiplier) + (1 << 21)
     exponent = (bits >> 52).to(INT32) - 1022

@@ -1,4 +1,4 @@
-"""The tensors that a model takes, which calibration data has to fill."""
+"""Matches calibration data to the tensors that a model takes."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -13,10 +13,10 @@ from tensmith.models.subject import Subject
 
 T = TypeVar("T")
 
-_MOST_ITEMS = 512  # images or texts; more would not change a range
+_MAX_ITEMS = 512  # images or texts; more would not change a range
 
 
-class Slots:
+class ModelInputs:
     def __init__(self, subject: Subject, is_dynamic: bool) -> None:
         self._call = bind(signature_of(subject.eager), *subject.inputs)
         self._is_dynamic = is_dynamic
@@ -26,7 +26,7 @@ class Slots:
         self.required = [name for name in self.examples if name not in self._defaults]
 
     def batch(self, source: str, given: Mapping[str, Any]) -> Named:
-        """Only optional inputs, masks and positions need not be `given`."""
+        """Builds one batch. Only optional inputs, masks and positions may be missing."""
         for name, value in given.items():
             if not self.fits(name, value.shape):
                 raise TensmithError(
@@ -47,14 +47,14 @@ class Slots:
         return Named(source, self._call.arguments.build(iter(inputs.values())))
 
     def fits(self, name: str, shape: Sequence[int]) -> bool:
-        """Whether it is that of a batch, or of one item. Dynamic sizes are left to the compiler."""
+        """Whether the shape is that of a batch or of one item. Dynamic sizes are not checked."""
         wanted = tuple(self.examples[name].shape)
         if self._is_dynamic:
             return len(shape) in (len(wanted), len(wanted) - 1)
         return wanted[1:] == tuple(shape) or (len(shape) == len(wanted) and wanted[1:] == shape[1:])
 
 
-def spread_out(items: Iterable[T], count: int) -> list[T]:
-    """As many of `count` items as are needed, evenly spaced, for they are often sorted by kind."""
-    wanted = {number * count // _MOST_ITEMS for number in range(_MOST_ITEMS)}
+def subsample(items: Iterable[T], count: int) -> list[T]:
+    """Up to `_MAX_ITEMS` of `count` items, evenly spaced, as they are often sorted by class."""
+    wanted = {number * count // _MAX_ITEMS for number in range(_MAX_ITEMS)}
     return [item for number, item in enumerate(items) if number in wanted]

@@ -1,4 +1,4 @@
-"""Launches that differ from an earlier one only in their grid and the addresses of their arrays.
+"""Caches argument checks for launches that differ only in their grid and arrays' addresses.
 
 Reading a launch's arguments afresh takes as long as a kernel that moves a megabyte.
 """
@@ -12,36 +12,36 @@ import numpy as np
 from tensmith.language.arguments import torch_type
 from tensmith.language.dtypes import ElementType
 from tensmith.language.grids import extents_of
-from tensmith.language.source import Function, Source
+from tensmith.language.source import JitFunction, KernelSource
 from tensmith.language.variant import Prepared, is_interpreting
 
-_MOST_KEPT = 256
+_MAX_KEPT = 256
 
 
-class _Repeat(NamedTuple):
+class _CachedLaunch(NamedTuple):
     prepared: Prepared
-    places: Sequence[int]  # of the arrays, among the arguments as they were given
+    positions: Sequence[int]  # of the arrays, among the arguments as they were given
     names: Sequence[str]  # of those arguments
     defaults: dict[str, Any]  # the others
 
 
-class Repeats:
-    """Those of one kernel. `args` and `kwargs` are a launch's, as the user gave them."""
+class LaunchCache:
+    """The cached launches of one kernel. `args` and `kwargs` are as the user gave them."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: KernelSource) -> None:
         self._source = source
-        self._kept: dict[Hashable, _Repeat] = {}
+        self._kept: dict[Hashable, _CachedLaunch] = {}
 
     def run(self, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        """Whether this launch could be made as an earlier one was."""
+        """Runs the launch from the cache, and returns False on a miss."""
         values, torch = (*args, *kwargs.values()), sys.modules.get("torch")
-        repeat = self._kept.get(_outline(values, kwargs))
-        if repeat is None or is_interpreting() or (torch and torch.compiler.is_exporting()):
+        cached = self._kept.get(_cache_key(values, kwargs))
+        if cached is None or is_interpreting() or (torch and torch.compiler.is_exporting()):
             return False
-        prepared, places, names, defaults = repeat
+        prepared, positions, names, defaults = cached
         named = defaults | dict(zip(names, values, strict=True)) if callable(grid) else {}
         extents = extents_of(self._source.name, grid, named, torch_type("SymInt"))
-        return all(extents) and prepared.run(extents, [values[place] for place in places])
+        return all(extents) and prepared.run(extents, [values[position] for position in positions])
 
     def remember(
         self,
@@ -51,18 +51,20 @@ class Repeats:
         named: Mapping[str, Any],
         arrays: Sequence[Any],
     ) -> None:
-        """Only if each of the arrays was given, and only once. `named` includes the defaults."""
+        """Caches a launch if each array was given exactly once. `named` includes the defaults."""
         values, names = (*args, *kwargs.values()), [*self._source.parameters[: len(args)], *kwargs]
-        places = [[n for n, x in enumerate(values) if x is array] for array in arrays]
-        if (key := _outline(values, kwargs)) and all(len(found) == 1 for found in places):
-            if len(self._kept) >= _MOST_KEPT:
+        positions = [[n for n, x in enumerate(values) if x is array] for array in arrays]
+        if (key := _cache_key(values, kwargs)) and all(len(found) == 1 for found in positions):
+            if len(self._kept) >= _MAX_KEPT:
                 self._kept.clear()
             defaults = {name: x for name, x in named.items() if name not in names}
-            self._kept[key] = _Repeat(prepared, [place for (place,) in places], names, defaults)
+            self._kept[key] = _CachedLaunch(
+                prepared, [position for (position,) in positions], names, defaults
+            )
 
 
-def _outline(values: Sequence[Any], keywords: Mapping[str, Any]) -> Hashable:
-    """All of some arguments but those addresses, or None unless they are ordinary for the CPU."""
+def _cache_key(values: Sequence[Any], keywords: Mapping[str, Any]) -> Hashable:
+    """The arguments without their addresses, or None unless all are plain CPU values."""
     torch, result = sys.modules.get("torch"), list[Hashable]()
     for x in values:
         kind = type(x)
@@ -76,7 +78,7 @@ def _outline(values: Sequence[Any], keywords: Mapping[str, Any]) -> Hashable:
             result.append((x.dtype, x.shape, x.strides, x.flags.num))
         elif kind in (float, bool, str):
             result.append(repr(x))
-        elif isinstance(x, (ElementType, Function)):
+        elif isinstance(x, (ElementType, JitFunction)):
             result.append(x)
         else:
             return None
