@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import tensmith
 from tensmith.frontends.torch.changes import weights
-from tensmith.frontends.torch.changes.weights import Weights
+from tensmith.frontends.torch.changes.weights import WeightGuard
 
 
 @pytest.fixture(autouse=True)
@@ -184,7 +184,7 @@ HANDLES = {
 
 class Watched:
     def __init__(self, tensor):
-        self.weights = Weights([tensor])
+        self.weights = WeightGuard([tensor])
         self.weights.accept(self.weights.read())
 
     def has_changed(self):
@@ -246,7 +246,7 @@ def test_a_call_compares_words_and_reads_no_object(monkeypatch):
     model, x, reads = network(), torch.randn(5, 4), []
     fast = tensmith.compile(model)
     fast(x), fast(x)
-    monkeypatch.setattr(Weights, "have_moved", lambda self: reads.append("weights"))
+    monkeypatch.setattr(WeightGuard, "have_moved", lambda self: reads.append("weights"))
     guards = "tensmith.frontends.torch.changes.guards.Guards._changed_key"
     changed_key = tensmith.frontends.torch.changes.guards.Guards._changed_key
     monkeypatch.setattr(guards, lambda self, x: reads.append(x.label) or changed_key(self, x))

@@ -22,7 +22,7 @@ from tensmith.profiler.hatchet import read_hatchet
 from tensmith.runtime import observing
 from tensmith.targets.gpu import running
 from tensmith.targets.gpu.loading import interpreted_run
-from tensmith.targets.gpu.replay import Replay, StreamUses
+from tensmith.targets.gpu.replay import CudaGraph, StreamUses
 
 
 class Cuda:
@@ -208,7 +208,7 @@ def test_the_graph_has_a_blas_workspace_of_its_own(fails, cuda, monkeypatch):
         return [tensors[0] * (1 // (not (fails and is_capturing)))]
 
     with pytest.raises(ZeroDivisionError) if fails else nullcontext():
-        Replay(product, [torch.ones(2)])
+        CudaGraph(product, [torch.ones(2)])
     assert in_graph == ["graph's"] and not cached
 
 

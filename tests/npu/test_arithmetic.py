@@ -9,7 +9,7 @@ from npu.oracles import LiteRT
 from tensmith.core.dtypes import INT8, INT32
 from tensmith.graph.interpreter import interpret
 from tensmith.targets.npu import simulation
-from tensmith.targets.npu.network import FIXED_SCALES, Network, Operator, Tensor
+from tensmith.targets.npu.network import FIXED_SCALES, Network, NpuTensor, Operator
 from tensmith.targets.npu.tflite_file import serialise
 
 TRIALS = 10 * int(os.environ.get("RANDOM_GRAPHS", 4))
@@ -17,25 +17,25 @@ SHAPE = 1, 16, 16, 64
 CLAMPS = ["NONE", "RELU", "RELU6", "RELU_N1_TO_1"]
 
 
-def coded(r, step, shape=SHAPE, zero=None):
-    zero = int(r.integers(-128, 128)) if zero is None else zero
-    return Tensor(shape, steps=np.full(1, step, np.float32), zero=zero)
+def quantised(r, step, shape=SHAPE, zero_point=None):
+    zero_point = int(r.integers(-128, 128)) if zero_point is None else zero_point
+    return NpuTensor(shape, steps=np.full(1, step, np.float32), zero_point=zero_point)
 
 
 def operator(kind, r):
     step = r.choice([1 / 256, 1 / 128, *np.exp(r.uniform(-7, 0, 6))])
-    x, options = coded(r, step), {}
-    inputs, y = [x], coded(r, step * np.exp(r.uniform(-2, 1)))
+    x, options = quantised(r, step), {}
+    inputs, y = [x], quantised(r, step * np.exp(r.uniform(-2, 1)))
     if kind in FIXED_SCALES:
-        y = coded(r, FIXED_SCALES[kind][0], zero=FIXED_SCALES[kind][1])
+        y = quantised(r, FIXED_SCALES[kind][0], zero_point=FIXED_SCALES[kind][1])
     if kind in ("ADD", "SUB", "MUL"):
-        inputs.append(coded(r, 1 / 64 if kind == "MUL" else step * np.exp(r.uniform(-3, 3))))
+        inputs.append(quantised(r, 1 / 64 if kind == "MUL" else step * np.exp(r.uniform(-3, 3))))
         options = {"fused_activation_function": r.choice(CLAMPS)}
     if kind == "PRELU":
-        inputs.append(coded(r, r.uniform(1e-3, 1e-2), (1, 1, 1, SHAPE[-1])))
+        inputs.append(quantised(r, r.uniform(1e-3, 1e-2), (1, 1, 1, SHAPE[-1])))
     if kind == "MEAN":
         x.shape = 1, *map(int, r.integers(1, 9, 2)), 2000
-        inputs.append(Tensor((2,), INT32, np.array([1, 2], INT32)))
+        inputs.append(NpuTensor((2,), INT32, np.array([1, 2], INT32)))
         y.shape, options = (1, 1, 1, 2000), {"keep_dims": True}
     options |= {
         "LEAKY_RELU": {"alpha": float(np.float32(r.random()))},

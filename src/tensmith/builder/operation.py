@@ -44,8 +44,10 @@ def in_sequence(mode: bool = True) -> Iterator[None]:
             outer[-1].note(graph, sinks)
 
 
-def operation(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def operation(function: Callable[Arguments, Result], name: str = "") -> Callable[Arguments, Result]:
     """Records a call as one step of `in_sequence`, with one origin. A failure adds no nodes."""
+    if name:
+        function.__name__ = function.__qualname__ = name
     name = function.__name__
 
     @functools.wraps(function)

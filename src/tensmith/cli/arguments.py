@@ -51,9 +51,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         metavar="FILE",
         help="FILE.tsm; for C programs FILE.so or FILE.c; for an NPU FILE.pte or FILE.tflite",
     )
-    _add_input_shapes(command)
-    _add_prompt(command)
-    _add_threads(command)
+    _add_model_options(command)
     command.add_argument(
         "--verify", action="store_true", help="compare with eager module by module"
     )
@@ -76,9 +74,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     command = add("bench", bench.main, "time a compiled model, or compile one and time eager too")
     command.add_argument("model", metavar="MODEL", help=f"FILE.tsm, {_MODELS}")
-    _add_input_shapes(command)
-    _add_prompt(command)
-    _add_threads(command)
+    _add_model_options(command)
     add_narrowing(command)
     add_selection(command)
 
@@ -98,7 +94,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def _add_input_shapes(command: _Parser) -> None:
+def _add_model_options(command: _Parser) -> None:
     def input_shape(text: str) -> InputShape:
         try:
             return parse_input_shape(text)
@@ -114,14 +110,12 @@ def _add_input_shapes(command: _Parser) -> None:
         metavar="[NAME=]SHAPE[:DTYPE]",
         help="such as 1x3x224x224 or input_ids=B:1..32,L:1..512:int64, once for each input",
     )
-
-
-def _add_prompt(command: _Parser) -> None:
     command.add_argument(
         "--prompt",
         metavar="TEXT",
         help="what a sentence encoder puts before each text; by default its own, and '' for none",
     )
+    _add_threads(command)
 
 
 def _add_threads(command: argparse.ArgumentParser) -> None:

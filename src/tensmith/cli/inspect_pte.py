@@ -9,7 +9,7 @@ from tensmith.core.units import counted, spell_bytes
 from tensmith.models.shapes import spell_shape
 from tensmith.runtime.files import mapped
 from tensmith.targets.executorch import container
-from tensmith.targets.executorch.summary import End, Plan, read_program
+from tensmith.targets.executorch.summary import PlanSummary, ValueSummary, read_program
 
 _SHOWN_INSTRUCTIONS = 40
 
@@ -41,12 +41,12 @@ def show_program(path: str, as_json: bool) -> None:
     say(f"File {size['file']}: constants {size['constants']}, delegates {size['delegates']}")
 
 
-def _show_plan(plan: Plan) -> None:
+def _show_plan(plan: PlanSummary) -> None:
     arenas = ", ".join(f"{size:,} bytes" for size in plan.arenas) or "none"
     say(f"Plan {plan.name}: {counted(len(plan.instructions), 'instruction')}; arenas: {arenas}")
-    for role, ends in (("input", plan.inputs), ("output", plan.outputs)):
-        for number, end in enumerate(ends):
-            say(f"  {role} {number}: {_spelled(end)}")
+    for role, values in (("input", plan.inputs), ("output", plan.outputs)):
+        for number, value in enumerate(values):
+            say(f"  {role} {number}: {_spelled(value)}")
     say()
     if len(plan.instructions) <= _SHOWN_INSTRUCTIONS:
         show_table(("", "instruction"), ((str(n), x) for n, x in enumerate(plan.instructions)))
@@ -69,7 +69,7 @@ def _show_plan(plan: Plan) -> None:
         say()
 
 
-def _spelled(end: End) -> str:
-    if end.shape is None:
-        return end.dtype if end.value is None else repr(end.value)
-    return f"{end.dtype} {spell_shape(end.shape)}"
+def _spelled(value: ValueSummary) -> str:
+    if value.shape is None:
+        return value.dtype if value.value is None else repr(value.value)
+    return f"{value.dtype} {spell_shape(value.shape)}"

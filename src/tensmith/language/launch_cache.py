@@ -58,9 +58,7 @@ class LaunchCache:
             if len(self._kept) >= _MAX_KEPT:
                 self._kept.clear()
             defaults = {name: x for name, x in named.items() if name not in names}
-            self._kept[key] = _CachedLaunch(
-                prepared, [position for (position,) in positions], names, defaults
-            )
+            self._kept[key] = _CachedLaunch(prepared, [n for (n,) in positions], names, defaults)
 
 
 def _cache_key(values: Sequence[Any], keywords: Mapping[str, Any]) -> Hashable:

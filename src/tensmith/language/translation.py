@@ -35,10 +35,6 @@ class Translation:
     program: tiles.TileProgram
     captures: Captures
 
-    def is_current(self) -> bool:
-        """Whether the globals and closure variables that it read are unchanged."""
-        return self.captures.are_current()
-
 
 def translate(source: KernelSource, kinds: Sequence[Kind]) -> Translation:
     b, origin = TileBuilder(), source.origin(source.definition)

@@ -34,7 +34,7 @@ class Prepared(NamedTuple):
 
     def run(self, grid: Sequence[int], arrays: Sequence[Any]) -> bool:
         """Runs it, or returns False if it is stale or another array overlaps a written one."""
-        if not self.translation.is_current():
+        if not self.translation.captures.are_current():
             return False
         try:
             starts = [address_of(x) if type(x) is np.ndarray else x.data_ptr() for x in arrays]

@@ -44,9 +44,7 @@ class Arithmetic:
     def cost(self, machine: Machine) -> StepCost:
         narrow = self.narrow
         if narrow is None:  # A vector of another type may take two registers, and products more.
-            return (
-                StepCost() if self.dtype == FLOAT32 else StepCost(spare=machine.registers * 2 // 3)
-            )
+            return StepCost(spare=0 if self.dtype == FLOAT32 else machine.registers * 2 // 3)
         if self.parts > 1:
             return StepCost(
                 widening=1 if narrow.right == BFLOAT16 else 4,
@@ -54,9 +52,6 @@ class Arithmetic:
                 spare=1 + 2 * (narrow.right != BFLOAT16),
             )
         if machine.has_dot(narrow.left):  # A scalar core takes a word as two pairs of halves.
-            return (
-                StepCost(2, 3, copies=2, spare=1, broadcasting=3)
-                if machine.is_scalar
-                else StepCost()
-            )
+            by_halves = StepCost(2, 3, copies=2, spare=1, broadcasting=3)
+            return by_halves if machine.is_scalar else StepCost()
         return StepCost(each=3, spare=2) if narrow.pairs_fit else StepCost(4, 3, copies=2, spare=4)

@@ -92,8 +92,7 @@ class Repository:
         return None
 
     def _not_cached(self, name: str) -> TensmithError:
-        """The error for an uncached file. Only offline mode may do without one."""
-        # A request that fails must never change the model.
+        """Only offline mode may do without a file: a failed request must not change the model."""
         at = f"@{self.revision}" if self.revision else ""
         problem = f"the cache lacks {name} of {self.location}{at}"
         if constants.HF_HUB_OFFLINE:

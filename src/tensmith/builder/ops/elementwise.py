@@ -36,11 +36,6 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _named(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
-    function.__name__ = function.__qualname__ = name
-    return operation(function)
-
-
 def _unary(
     name: str,
     formula: Callable[[Term], Term] | None = None,
@@ -52,7 +47,7 @@ def _unary(
         result = formula(x) if formula else x.call(name)
         return Tensor(result.value) if tests else narrowed(result, t)
 
-    return _named(function, name)
+    return operation(function, name)
 
 
 def _binary(
@@ -62,7 +57,7 @@ def _binary(
         result = formula(*terms(lhs, rhs))
         return Tensor(result.value) if tests else narrowed(result, lhs, rhs)
 
-    return _named(function, name)
+    return operation(function, name)
 
 
 def _divisor(x: Term) -> Term:

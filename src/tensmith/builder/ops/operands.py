@@ -66,5 +66,4 @@ def in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         read(t, "the tensor to change")
         return write(t, read(function(t, *args, **kwargs)))
 
-    overwriting.__name__ = overwriting.__qualname__ = f"{function.__name__}_"
-    return operation(overwriting)
+    return operation(overwriting, f"{function.__name__}_")

@@ -32,8 +32,7 @@ def _reduction(name: str, formula: Formula, floats: bool = False) -> Callable[..
         axes = axes_of(range(x.rank) if axis is None else axis, x.rank)
         return narrowed(_without(formula(recorder(), x, axes), axes, keepdims), t)
 
-    function.__name__ = function.__qualname__ = name
-    return operation(function)
+    return operation(function, name)
 
 
 def _extreme(function: str) -> Formula:

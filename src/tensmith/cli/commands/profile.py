@@ -91,7 +91,7 @@ def _instrument(arguments: argparse.Namespace) -> None:
 
 def _watch_triton(listing: Listing) -> None:
     from tensmith.targets.gpu.accesses import sites_of
-    from tensmith.targets.gpu.watching import watch_launches
+    from tensmith.targets.gpu.launch_hook import watch_launches
 
     watch_launches(listing.gpu, lambda name, compiled: listing.add([name], sites_of(compiled)))
 

@@ -42,7 +42,7 @@ def main(arguments: argparse.Namespace) -> None:
     show_table(("tree", *_FIGURES, "own host time"), rows, (*_FIGURES, "own host time"))
     say()
     rows = [
-        (*_figures(_without_children(entry), root), _title(entry), *_source_and_modules(entry))
+        (*_figures(_own_part(entry), root), _title(entry), *_source_and_modules(entry))
         for entry in ranked(root)
         if wanted.shows(entry)
     ]
@@ -78,7 +78,7 @@ def _outline(entry: Entry, depth: int | None, indent: str = "") -> Iterator[tupl
             yield from _outline(child, depth, indent + "  ")
 
 
-def _without_children(entry: Entry) -> Entry:
+def _own_part(entry: Entry) -> Entry:
     return Entry(entry.path, entry.node, entry.own_time) if entry.time != entry.own_time else entry
 
 
@@ -124,9 +124,7 @@ def _show_changes(old: Profile, new: Profile, wanted: Filter, depth: int | None,
         filter(wanted.shows, ranked(root)),
         key=lambda entry: -abs(pair(entry)[1].own_time - pair(entry)[0].own_time),
     )
-    rows = [
-        (*_changes(*map(_without_children, pair(entry))), _title(entry)) for entry in entries[:top]
-    ]
+    rows = [(*_changes(*map(_own_part, pair(entry))), _title(entry)) for entry in entries[:top]]
     show_table((*_CHANGES, "ranked"), rows, _CHANGES)
 
 

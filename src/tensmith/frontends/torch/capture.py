@@ -71,7 +71,7 @@ def capture_model(
         for lowest in sizes.lowest()[:1] if settled.withholds and axes else ():
             shapes = [[evaluate(n, lowest) for n in shape] for shape in sizes.input_shapes]
             check_after(tracer, call.without_data(shapes), call)
-        seen, stored = trace.sightings, (n for x in settled.replay.effects for n in x.outputs)
+        seen, stored = trace.observer, (n for x in settled.replay.effects for n in x.outputs)
         boundary = trace.boundary.keeping([*range(trace.result_count), *stored])
         boundary = replace(boundary, reads_strides=boundary.reads_strides or seen.reads_offsets)
         tensors = _tensors_of(tracer.reach, trace)
@@ -86,7 +86,7 @@ def _tensors_of(reach: Reach, trace: Trace) -> list[Tensor]:
     """The real tensors that the trace may have used."""
     owned = (x for module in reach.modules for x in internals.own_tensors(module))
     weights = (x for _, x in trace.boundary.weights.values() if isinstance(x, Tensor))
-    return [*owned, *weights, *trace.sightings.tensors.values()]
+    return [*owned, *weights, *trace.observer.tensors.values()]
 
 
 def _blame_devices(model: Callable[..., Any], call: Call) -> None:

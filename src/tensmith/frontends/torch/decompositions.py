@@ -1,4 +1,4 @@
-"""Which of PyTorch's decompositions lead from ATen's long tail to the operators that we import."""
+"""Chooses the decompositions that reduce ATen's long tail to the operators that we import."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,14 +22,14 @@ _FURTHER = (
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """An operator that has a rule stays whole."""
+    """The decomposition table. An operator that has an import rule stays whole."""
     table = torch.export.default_decompositions().materialize()
     table = internals.further_decompositions(*_FURTHER) | table
     return {op: _after_rounding(op, split) for op, split in table.items() if op not in RULES}
 
 
 def _after_rounding(operator: Any, split: Callable[..., Any]) -> Callable[..., Any]:
-    """A decomposition widens all its operands, where eager first rounds some of them."""
+    """Rounds the operands that eager rounds first, as a decomposition would widen them all."""
     if isinstance(split, partial) or not may_round(operator):
         return split  # Export wraps eager's own composite kernels so, and knows them by it.
 

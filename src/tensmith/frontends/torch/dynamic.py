@@ -71,7 +71,7 @@ def traced_shapes(axes: Axes, tensors: Sequence[Tensor]) -> list[list[int]]:
 
 
 def markers(axes: Axes, count: int) -> list[dict[int, Any]]:
-    """What export is told. It would refuse a range that it cannot prove; we check at run time."""
+    """The `Dim` hints for export. It refuses ranges that it cannot prove, so we check them."""
     marked: list[dict[int, Any]] = [{} for _ in range(count)]
     for (number, position), axis in axes.items():
         marked[number][position] = Dim.AUTO if axis.is_optional else Dim.DYNAMIC
@@ -83,15 +83,15 @@ def declare(axes: Axes, tensors: Sequence[Tensor]) -> None:
     roots: dict[str, Any] = {}
     for (number, position), axis in axes.items():
         extent = tensors[number].shape[position]
-        internals.promise(extent >= axis.range.low)
+        internals.assume(extent >= axis.range.low)
         if axis.range.high < LARGEST_EXTENT:
-            internals.promise(extent <= axis.range.high)
+            internals.assume(extent <= axis.range.high)
         if axis.range.root in roots:
-            internals.promise(
+            internals.assume(
                 extent == roots[axis.range.root] * axis.range.factor + axis.range.offset
             )
         elif axis.range.root:
-            internals.promise((extent - axis.range.offset) % axis.range.factor == 0)
+            internals.assume((extent - axis.range.offset) % axis.range.factor == 0)
             roots[axis.range.root] = (extent - axis.range.offset) // axis.range.factor
 
 
@@ -128,7 +128,7 @@ def _by_argument(spec: Any, call: Call, signature: Signature) -> Any:
 
 
 def _spread(spec: Sequence[Any], call: Call, signature: Signature) -> Any:
-    """torch.export takes one entry for all of `*args`. This gives each of them its own."""
+    """Gives each of `*args` its own entry, where torch.export takes one for them all."""
     kinds = [parameter.kind for parameter in signature.parameters.values()]
     if Parameter.VAR_POSITIONAL not in kinds or len(spec) <= kinds.index(Parameter.VAR_POSITIONAL):
         return spec

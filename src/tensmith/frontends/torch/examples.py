@@ -1,4 +1,4 @@
-"""The stand-in value that each FX node has in `meta["val"]`, for nodes that a pass has made."""
+"""Computes the fake tensor in `meta["val"]` for FX nodes that a pass has made."""
 
 import operator
 from collections.abc import Callable
@@ -21,6 +21,11 @@ def example_of(node: fx.Node) -> Any:
     return node.meta.get("val")
 
 
+def results_of(graph: fx.Graph) -> list[Any]:
+    results = graph.output_node().args[0]
+    return list(results) if isinstance(results, tuple | list) else [results]
+
+
 def function_of(node: fx.Node) -> Callable[..., Any]:
     """What a call does with its arguments."""
     if node.op == "call_method":
@@ -29,15 +34,15 @@ def function_of(node: fx.Node) -> Callable[..., Any]:
     return function
 
 
-def standing_in(graph: fx.Graph) -> AbstractContextManager[Any]:
-    """In it, operators work on the stand-ins of this graph, and make more of them."""
+def fake_mode(graph: fx.Graph) -> AbstractContextManager[Any]:
+    """The `FakeTensorMode` of this graph's fake tensors."""
     return internals.fake_mode_of(node.meta.get("val") for node in graph.nodes)
 
 
 def evaluate(node: fx.Node) -> None:
-    """Gives a node the stand-in that follows from those of its operands."""
+    """Sets a node's `meta["val"]` from those of its operands."""
     args: Any = fx.node.map_arg((node.args, node.kwargs), example_of)
-    with standing_in(node.graph) as mode, torch.no_grad():
+    with fake_mode(node.graph) as mode, torch.no_grad():
         if node.op == "get_attr" and isinstance(value := attribute_of(node), Tensor):
             node.meta["val"] = mode.from_tensor(value, static_shapes=True)
         elif node.op.startswith("call_"):
@@ -45,7 +50,7 @@ def evaluate(node: fx.Node) -> None:
 
 
 def outline(value: object) -> str:
-    """All that an operator's result may depend on, of an argument that has no data."""
+    """The dtype and shape of a fake argument, or its value if it is no tensor, as text."""
     if isinstance(value, Tensor):
         return f"{value.dtype}{list(value.shape)}".removeprefix("torch.")
     if isinstance(value, tuple | list):

@@ -25,13 +25,13 @@ from torch import Tensor, fx, nn
 from tensmith.frontends.torch import internals
 
 _PADDING = 1  # the kind of a fused layer's mask that has one row for each sequence
-_WHEREABOUTS = ("nn_module_stack", "stack_trace")
+_SOURCE_KEYS = ("nn_module_stack", "stack_trace")
 
 # What eager computes
 
 
 def _dropped(padding: Tensor, checks: bool) -> tuple[Tensor, Tensor]:
-    """The places that a nested tensor leaves out, and the additive mask that hides their keys.
+    """The positions that a nested tensor leaves out, and the additive mask for their keys.
 
     Eager nests a batch if all its padding is at the ends of rows, or if it is told not to check.
     """
@@ -52,7 +52,7 @@ def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(mask, dtype=dtype).masked_fill(mask != 0, -math.inf)
 
 
-def _spoiled(x: Tensor, mask: Tensor | None, padding: Tensor | None) -> Tensor:
+def _nan_if_masked(x: Tensor, mask: Tensor | None, padding: Tensor | None) -> Tensor:
     """`[batch, length, width]`, with NaN for each query that some head shows no key."""
     batch, length, _ = x.shape
     hidden = [] if padding is None else [(padding != 0)[:, None, None]]
@@ -68,7 +68,7 @@ def _spoiled(x: Tensor, mask: Tensor | None, padding: Tensor | None) -> Tensor:
 
 @contextmanager
 def as_in_eager(model: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-    """Gives the model to call, which is another only for a `forward` that is already bound."""
+    """Patches the layers' `forward`. Yields the model, rebound if it is such a method."""
     replacements: dict[Any, Callable[[Any], Any]] = {
         nn.TransformerEncoder: _encoder,
         nn.TransformerEncoderLayer: _layer,
@@ -139,7 +139,7 @@ def _layer(plain: Callable[..., Tensor]) -> Callable[..., Tensor]:
         ):
             return plain(self, src, *masks, is_causal)
         additive = (x if x is None else _additive(x, src.dtype) for x in masks)
-        return _spoiled(plain(self, src, *additive), *masks)
+        return _nan_if_masked(plain(self, src, *additive), *masks)
 
     return forward
 
@@ -169,7 +169,7 @@ def _attention(plain: Callable[..., Any]) -> Callable[..., Any]:
         ):
             return plain(self, query, key, value, *settings, is_causal)
         result, weights = plain(self, query, key, value, *settings)
-        return _spoiled(result, attn_mask, key_padding_mask), weights
+        return _nan_if_masked(result, attn_mask, key_padding_mask), weights
 
     return forward
 
@@ -243,7 +243,7 @@ def _drop_padding(nodes: Sequence[fx.Node], last_layer: nn.Module) -> None:
 
 
 def _only_padding(attention: fx.Node) -> Any:
-    """Its key padding mask, unless it has another mask too."""
+    """An attention's key padding mask, or None if it has another mask too."""
     if attention.target is F.multi_head_attention_forward:
         settings = attention.kwargs
         return None if settings.get("attn_mask") else settings.get("key_padding_mask")
@@ -258,7 +258,7 @@ def _example(node: fx.Node) -> Any:
 def _insert(later: fx.Node, function: Callable[..., Any], *arguments: Any) -> fx.Node:
     with later.graph.inserting_before(later):
         node = later.graph.call_function(function, arguments)
-    node.meta = {key: later.meta[key] for key in _WHEREABOUTS if key in later.meta}
+    node.meta = {key: later.meta[key] for key in _SOURCE_KEYS if key in later.meta}
     return node
 
 
@@ -291,7 +291,7 @@ def _fused_attention(*arguments: Any, **settings: Any) -> tuple[Tensor, Tensor |
     settings["is_causal"] = False
     result, weights = F.multi_head_attention_forward(*arguments, **settings)
     masks = map(settings.get, ("attn_mask", "key_padding_mask"))
-    return _spoiled(result.transpose(0, 1), *masks).transpose(0, 1), weights
+    return _nan_if_masked(result.transpose(0, 1), *masks).transpose(0, 1), weights
 
 
 def _fused_layer(x: Tensor, width: int, heads: int, *arguments: Any) -> Tensor:
@@ -314,4 +314,4 @@ def _fused_layer(x: Tensor, width: int, heads: int, *arguments: Any) -> Tensor:
             F.layer_norm, normalized_shape=[width], weight=affine[0], bias=affine[1], eps=eps
         )
         x = x + block(norm(x)) if norms_first else norm(x + block(x))
-    return _spoiled(x, mask, padding)
+    return _nan_if_masked(x, mask, padding)

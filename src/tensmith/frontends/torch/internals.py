@@ -30,7 +30,7 @@ Operator: TypeAlias = OpOverload
 
 ExportRefusal = UserError
 symbolic_root = torch._sym_sqrt  # type: ignore[attr-defined]
-promise: Callable[[Any], None] = torch._check  # tells the tracer a fact about sizes
+assume: Callable[[Any], None] = torch._check  # tells the tracer a fact about sizes
 unseen_by_modes = torch._C._DisableTorchDispatch
 unseen_by_overrides = torch._C.DisableTorchFunction
 fused_encoder_layer = torch._transformer_encoder_layer_fwd
@@ -45,7 +45,7 @@ _HOOKS = (
     *("_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"),
     "_forward_hooks_always_called",
 )
-# A recurrent layer's copies of its parameters, which it refreshes when it sees stand-ins.
+# A recurrent layer's copies of its parameters, which it refreshes when it sees fake tensors.
 RECURRENT_CACHES = ("_flat_weights", "_flat_weight_refs")
 CAN_REALLOCATE = hasattr(UntypedStorage, "_swap_data_ptr_")
 
@@ -56,7 +56,7 @@ version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 def is_traced(tensor: Tensor) -> bool:
-    """Whether it stands in for a real tensor while a model is being exported."""
+    """Whether it is a fake or functional tensor, as while a model is being exported."""
     return isinstance(tensor, FakeTensor | FunctionalTensor)
 
 
@@ -67,7 +67,7 @@ def own_tensors(module: nn.Module) -> list[Tensor]:
 
 
 def idle_tables(module: nn.Module) -> list[dict[Any, Any]]:
-    """Its empty dicts that cannot come to change a result unless a table of hooks changes too."""
+    """A module's empty hook dicts that cannot matter unless a forward hook table changes."""
     tables = {k: v for k, v in vars(module).items() if k in _HOOKS and type(v) is OrderedDict}
     others = [table for name, table in tables.items() if name not in _FORWARD_HOOKS]
     return [table for table in (*others, *map(vars, tables.values())) if not table]
@@ -75,7 +75,7 @@ def idle_tables(module: nn.Module) -> list[dict[Any, Any]]:
 
 @contextmanager
 def global_hooks_skipping_wrappers() -> Iterator[None]:
-    """Hooks on all modules are for the model's, and not for those that tracing puts around it."""
+    """Keeps global module hooks off the wrappers that tracing puts around the model."""
 
     def filtered(hook: Callable[..., Any]) -> Callable[..., Any]:
         def run(module: nn.Module, *args: Any) -> Any:
@@ -130,7 +130,7 @@ def named_arguments(node: fx.Node) -> dict[str, Any]:
 
 
 def further_decompositions(*names: str) -> dict[Any, Callable[..., Any]]:
-    """Those that export's own table leaves out."""
+    """The decompositions of these operators, which export's own table leaves out."""
     return dict(get_decompositions([getattr(torch.ops.aten, name) for name in names]))
 
 
@@ -157,7 +157,7 @@ def bounds_of(size: Any) -> tuple[Any, Any]:
 
 
 def guards_beside(size: Any) -> list[Any]:
-    """All that the tracer assumed about the sizes of the graph that this one is in."""
+    """All the guards of the shape environment that this size belongs to."""
     environment = size.node.shape_env
     deferred = environment.deferred_runtime_asserts.get(None, [])
     return [environment.replace(guard.expr) for guard in (*environment.guards, *deferred)]
@@ -170,7 +170,7 @@ def kind_of_hint(dim: object) -> str | None:
 
 @contextmanager
 def quiet_tracer() -> Iterator[None]:
-    """PyTorch logs some errors, with a traceback, before it raises them."""
+    """Silences the errors that PyTorch logs, with a traceback, before it raises them."""
     names = ("torch._subclasses.fake_tensor", "torch.fx.experimental.recording")
     loggers = list(map(logging.getLogger, names))
 
@@ -198,7 +198,7 @@ def path_of_source(source: str) -> str:
 
 
 def modules_guarded_on(attribute: str) -> list[Any]:
-    """Those whose attribute Dynamo has read, for the graph that it is handing to a back end."""
+    """The modules on which Dynamo has guarded this attribute, for its current graph."""
     output = InstructionTranslator.current_tx().output
     sources: list[Any] = [guard.originating_source for guard in output.guards]
     owners = (x.base for x in sources if getattr(x, "member", None) == attribute)
@@ -240,13 +240,13 @@ def has_memory(tensor: Tensor) -> bool:
 
 
 def address_of(tensor: Tensor) -> int:
-    """Unlike `data_ptr`, it is not for writing, and so leaves copy-on-write in force."""
+    """A tensor's data address. Unlike `data_ptr`, it leaves copy-on-write in force."""
     start: int = torch._C._data_address(tensor)  # type: ignore[attr-defined]
     return start and start + int(tensor.storage_offset()) * tensor.itemsize
 
 
 def copy_on_write(tensor: Tensor) -> None:
-    """Sets the flag on its storage. The copy goes at once, so a write has nothing to copy."""
+    """Sets the storage's copy-on-write flag. The clone goes at once, so nothing is copied."""
     torch._lazy_clone(tensor.detach())
 
 
@@ -278,11 +278,11 @@ def mutates(target: object) -> bool:
 
 
 def fake_mode_of(examples: Iterable[Any]) -> FakeTensorMode:
-    """The mode that these stand-ins belong to."""
+    """The mode that these fake tensors belong to."""
     modes = (x.fake_mode for x in examples if isinstance(x, FakeTensor))
     return next(modes, None) or FakeTensorMode(allow_non_fake_inputs=True)
 
 
 def outside_tracing() -> AbstractContextManager[Any]:
-    """In it, tensors are real. Dynamo imports a back end with its stand-ins in force."""
+    """Disables the dispatch modes. Dynamo imports a back end with its fake mode in force."""
     return _disable_current_modes()

@@ -20,11 +20,11 @@ from tensmith.frontends.torch.decompositions import decompositions
 from tensmith.frontends.torch.ordering import is_wrapper
 from tensmith.frontends.torch.problems import AFTER_NOTE
 
-_WHEREABOUTS = ("custom", "nn_module_stack", "stack_trace")
+_SOURCE_KEYS = ("custom", "nn_module_stack", "stack_trace")
 
 
 def normalise(module: fx.GraphModule, traced: frozenset[str]) -> fx.GraphModule:
-    """A new module. `traced` has the fingerprints of nodes that need no decomposing."""
+    """A normalised copy. `traced` has the fingerprints of nodes that need no decomposing."""
     copier = _Copier(traced)
     inputs = [copier.graph.node_copy(node) for node in module.graph.find_nodes(op="placeholder")]
     copier.graph.output(copier.inline(module, inputs, (), {}))
@@ -58,7 +58,7 @@ class _Copier:
             elif node.target is operator.getitem and isinstance(args[0], tuple | list):
                 new[node] = args[0][args[1]]
             elif not notes and self._needs_tracing(node):
-                place = {AFTER_NOTE: after, **{k: node.meta.get(k, {}) for k in _WHEREABOUTS}}
+                place = {AFTER_NOTE: after, **{k: node.meta.get(k, {}) for k in _SOURCE_KEYS}}
                 operands = [new[x] for x in node.all_input_nodes]
                 new[node] = self.inline(_trace(node), operands, after, place)
             else:
@@ -75,7 +75,7 @@ class _Copier:
         elif not isinstance(value, nn.Module | Tensor):
             raise TensmithError(f"its attribute {node.target} is not a tensor")
         elif isinstance(value, Tensor) and internals.is_traced(value):
-            raise TensmithError(f"its attribute {node.target} is a stand-in, which has no data")
+            raise TensmithError(f"its attribute {node.target} is a fake tensor, which has no data")
         self.attributes[name] = value
         result = self.graph.create_node("get_attr", name, name=node.name)
         result.meta = dict(node.meta)
@@ -100,8 +100,8 @@ def _trace(node: fx.Node) -> fx.GraphModule:
         return function(*args[0], **args[1])
 
     _refuse_mutation(node)
-    with examples.standing_in(node.graph), torch.no_grad():
-        # Copies, because the tracer would take a stand-in that it meets twice for one tensor.
+    with examples.fake_mode(node.graph), torch.no_grad():
+        # Copies, because the tracer would take a fake tensor that it meets twice for one input.
         values = internals.tree_map_only(
             Tensor, Tensor.detach, list(map(examples.example_of, operands))
         )

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from tensmith.frontends.torch.boundary import Boundary
 from tensmith.frontends.torch.changes.weights import digest_of
-from tensmith.frontends.torch.examples import attribute_of
+from tensmith.frontends.torch.examples import attribute_of, results_of
 
 
 def fed_by(sources: Iterable[fx.Node], graph: fx.Graph) -> set[fx.Node]:
@@ -31,7 +31,7 @@ class Numbering:
     def of(
         self, boundary: Boundary, nodes: Sequence[fx.Node], aliases: Mapping[int, int] | None = None
     ) -> list[int]:
-        """`aliases` maps inputs, by position, to earlier ones that are taken to be the same."""
+        """The nodes' numbers. `aliases` maps inputs, by position, to equal earlier ones."""
         numbers = {
             node: self._number(("input", (aliases or {}).get(position, position)))
             for position, (_, node) in enumerate(boundary.inputs)
@@ -46,7 +46,7 @@ class Numbering:
         constants: dict[fx.Node, Any],
         wanted: Sequence[Any],
     ) -> list[int]:
-        """Constants go by their values, so a slice of a longer table is the shorter table."""
+        """Numbers a graph. Constants go by value, so a slice of a table is the shorter table."""
 
         @functools.cache
         def number_of(node: fx.Node) -> int:
@@ -77,9 +77,7 @@ class Numbering:
     def _of_subgraph(self, graph: fx.Graph) -> Hashable:
         placeholders = enumerate(graph.find_nodes(op="placeholder"))
         numbers = {node: self._number(("operand", position)) for position, node in placeholders}
-        results = graph.output_node().args[0]
-        wanted = results if isinstance(results, tuple | list) else [results]
-        return tuple(self._walk(graph, numbers, {}, wanted))
+        return tuple(self._walk(graph, numbers, {}, results_of(graph)))
 
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))

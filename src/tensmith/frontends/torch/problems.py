@@ -1,4 +1,4 @@
-"""What cannot be compiled, in the terms of the user's model."""
+"""Finds the user's source line for an FX node, and reports what cannot be compiled."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Stand-ins for PyTorch's recurrent operators, which its tracer would unroll step by step.
+"""Opaque custom operators for PyTorch's recurrent ones, which its tracer would unroll.
 
 That takes long, and fixes the length of the sequence. These have the same arguments.
 """
@@ -35,9 +35,9 @@ def _define(kind: str) -> Callable[..., Any]:
 
     torch.library.impl(name, ("CPU", "CUDA"), run)
     torch.library.register_fake(name, _results_like)
-    stand_in: Callable[..., Any] = getattr(torch.ops.tensmith, kind).default
-    return stand_in
+    opaque: Callable[..., Any] = getattr(torch.ops.tensmith, kind).default
+    return opaque
 
 
-STAND_INS = {getattr(torch, kind): _define(kind) for kind in KINDS}
-NAMES: dict[object, str] = {STAND_INS[getattr(torch, kind)]: f"aten.{kind}.input" for kind in KINDS}
+OPAQUE = {getattr(torch, kind): _define(kind) for kind in KINDS}
+NAMES: dict[object, str] = {OPAQUE[getattr(torch, kind)]: f"aten.{kind}.input" for kind in KINDS}

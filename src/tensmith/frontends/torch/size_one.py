@@ -1,4 +1,4 @@
-"""Judges whether an exported program may be wrong where a dynamic size is 1.
+"""Detects exported programs that 0/1 specialisation may make wrong for a dynamic size of 1.
 
 torch.export takes such a size for 2 or more, so `if len(x) == 1:` leaves no mark on the program.
 Its nodes do name the source that made them. A size of 1 is trusted only if all of that can be read,
@@ -33,10 +33,10 @@ def doubt_about(program: ExportedProgram) -> str | None:
     frames = {x for node in calls for x in _FRAME.findall(node.meta.get("stack_trace") or "")}
     if calls and not frames:
         return "it does not say what source it came from"
-    sources: dict[str, _Source] = {}
+    sources: dict[str, _SourceFile] = {}
     for file, line, text in sorted(x for x in frames if not _IN_PYTORCH.search(x[0])):
         try:
-            source = sources[file] = sources.get(file) or _Source(Path(file))
+            source = sources[file] = sources.get(file) or _SourceFile(Path(file))
         except (OSError, SyntaxError, ValueError):
             return f"its source, {file}, cannot be read"
         if doubt := next(source.doubts(int(line), text), None):
@@ -54,7 +54,7 @@ def _squeezes_dynamic_axis(node: fx.Node) -> bool:
     return bool(shape) and any(isinstance(shape[axis], torch.SymInt) for axis in chosen)
 
 
-class _Source:
+class _SourceFile:
     def __init__(self, path: Path) -> None:
         data = path.read_bytes() if path.is_file() else b""
         self._name, self._lines = path.name, data.splitlines()
@@ -72,7 +72,7 @@ class _Source:
         self._seen: set[ast.FunctionDef] = set()
 
     def doubts(self, line: int, text: str) -> Iterator[str]:
-        """In the function around a line, which read as `text` then, and in those that it calls."""
+        """Size branches in the function around a line, once read as `text`, and its callees."""
         around = [x for x in self._functions if x.lineno <= line <= (x.end_lineno or 0)]
         if not around or self._lines[line - 1].strip() != text.strip().encode():
             yield f"its source, {self._name}, is missing or has changed"
@@ -87,7 +87,7 @@ class _Source:
                         yield f"{self._name}:{call.lineno} calls code in another file"
 
     def _callees(self, call: ast.Call) -> list[ast.FunctionDef]:
-        """A module's `forward` is left out, for the program names that itself."""
+        """The functions that a call may reach, but `forward`, which the program names itself."""
         name = _last_name(call.func)
         return [x for x in self._functions if x.name == name != "forward"]
 
@@ -115,10 +115,8 @@ class _Source:
         for node in sorted(assignments, key=lambda x: x.lineno):
             if node.value and self._is_size(node.value, sizes):
                 targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-                sizes |= {_last_name(x) for target in targets for x in ast.walk(target)} - {
-                    "self",
-                    "",
-                }
+                names = {_last_name(x) for target in targets for x in ast.walk(target)}
+                sizes |= names - {"self", ""}
         return sizes
 
     def _is_size(self, node: ast.AST, sizes: set[str]) -> bool:
@@ -141,7 +139,7 @@ class _Source:
 
 
 def _compares_with_one(test: ast.AST, parameters: set[str]) -> bool:
-    """A parameter may be given a size."""
+    """Whether a test compares a parameter, which may hold a size, with 1 or 2."""
     for node in ast.walk(test):
         sides = [node.left, *node.comparators] if isinstance(node, ast.Compare) else []
         has_parameter = any(isinstance(x, ast.Name) and x.id in parameters for x in sides)

@@ -1,4 +1,4 @@
-"""Export traces with a plain fake tensor for each weight. This makes up for what that lacks."""
+"""Handles weights' attributes and subclasses, which export's fake tensors would lose."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -22,12 +22,12 @@ def weights_of(model: nn.Module) -> dict[str, Tensor]:
 
 @contextmanager
 def with_attributes(real: Mapping[str, Tensor], model: nn.Module) -> Iterator[None]:
-    """Lends the stand-ins in `model` such Python attributes as a quantiser's `weight.scale`."""
+    """Lends the fake weights in `model` such Python attributes as a quantiser's `weight.scale`."""
     lent = [
-        (path, vars(stand_in), name, value)
-        for path, stand_in in weights_of(model).items()
-        for name, value in vars(real.get(path, stand_in)).items()
-        if not hasattr(stand_in, name)
+        (path, vars(fake), name, value)
+        for path, fake in weights_of(model).items()
+        for name, value in vars(real.get(path, fake)).items()
+        if not hasattr(fake, name)
     ]
     for _, own, name, value in lent:
         own[name] = value
@@ -41,7 +41,7 @@ def with_attributes(real: Mapping[str, Tensor], model: nn.Module) -> Iterator[No
 
 
 def check_classes(real: Mapping[str, Tensor], reach: Reach) -> None:
-    """Export keeps the class of a weight only if that wraps other tensors, as torchao's do."""
+    """Refuses subclassed weights. Export keeps only wrapper subclasses, such as torchao's."""
     for path, weight in real.items():
         if not hasattr(weight, "__tensor_flatten__") and has_overrides(weight, reach.uses):
             raise TensmithError(

@@ -1,4 +1,4 @@
-"""Looks on while a model is traced, for what torch.export does not record."""
+"""Observes a model while it is traced, for what torch.export does not record."""
 
 import inspect
 import itertools
@@ -15,7 +15,7 @@ from tensmith.errors import TensmithError
 from tensmith.frontends.torch import internals
 from tensmith.frontends.torch.changes.reach import unrecorded
 from tensmith.frontends.torch.problems import COLUMN_NOTE, SOURCE_NOTE, user_frame
-from tensmith.frontends.torch.recurrent import KINDS, STAND_INS
+from tensmith.frontends.torch.recurrent import KINDS, OPAQUE
 
 _READERS = frozenset(
     (
@@ -28,7 +28,7 @@ _LAYOUT_READERS = frozenset(("stride", "is_contiguous", "dim_order"))
 _VIEWS_OR_COPIES = frozenset(("contiguous", "reshape", "reshape_as", "flatten", "ravel"))
 
 
-class Sightings(TorchFunctionMode):
+class TraceObserver(TorchFunctionMode):
     """Finds the real tensors in use, such as a closure's, and notes source lines."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
@@ -55,7 +55,7 @@ class Sightings(TorchFunctionMode):
 
     @contextmanager
     def recording(self, caller: FrameType | None) -> Iterator[None]:
-        """`caller` is the frame that calls the model."""
+        """Observes the block. `caller` is the frame that calls the model."""
         self._caller = caller
         with self:
             yield
@@ -77,7 +77,7 @@ class Sightings(TorchFunctionMode):
             func = Tensor.detach
         # The overload for packed sequences has a list as its fourth argument.
         if name in KINDS and any(isinstance(x, bool) for x in args[3:4]):
-            func = STAND_INS.get(func, func)
+            func = OPAQUE.get(func, func)
         if self.rebound:
             args, kwargs = internals.tree_map_only(Tensor, self.current, (args, kwargs))
         # Dynamo's graphs come with their notes.
@@ -101,7 +101,7 @@ class Sightings(TorchFunctionMode):
 
 
 def writes_to_view_or_copy(graph: fx.Graph, maybe_copied: Iterable[Tensor] = ()) -> bool:
-    """A write shows which of the two a tensor is. `graph` is not yet functional."""
+    """Whether `graph`, not yet functional, writes where strides decide on view or copy."""
     unsure, written = set(map(internals.memory_of, maybe_copied)), set[int]()
     for node in graph.nodes:
         if internals.mutates(node.target):
@@ -132,7 +132,7 @@ def _memory_of(node: object) -> set[int]:
 
 
 def _column(frame: FrameType | None) -> int:
-    """Of the call that a frame is in, from 1, or 0 if Python has kept none."""
+    """The column of the call that a frame is in, from 1, or 0 if Python has kept none."""
     if frame is None:
         return 0
     _, _, start, _ = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))

@@ -22,7 +22,7 @@ from tensmith.frontends.torch.changes.reach import Reach
 from tensmith.frontends.torch.decompositions import decompositions
 from tensmith.frontends.torch.fast_paths import as_in_eager
 from tensmith.frontends.torch.numbering import Numbering, fed_by
-from tensmith.frontends.torch.trace_observer import Sightings, writes_to_view_or_copy
+from tensmith.frontends.torch.trace_observer import TraceObserver, writes_to_view_or_copy
 from tensmith.frontends.torch.tracing import ModelFailed, tracing
 from tensmith.frontends.torch.training import switch_off_training
 from tensmith.frontends.torch.trees import Structure, flatten
@@ -30,22 +30,22 @@ from tensmith.frontends.torch.trees import Structure, flatten
 
 @dataclass(frozen=True)
 class _Run:
-    """One call of the model, on stand-ins."""
+    """One call of the model, on fake tensors."""
 
     results: Structure
     effects: Sequence[Effect]
     outputs: Sequence[Tensor]  # of the results, and then of the effects
-    sightings: Sightings
+    observer: TraceObserver
 
 
 @dataclass(frozen=True)
 class Trace:
-    """Of one or more calls in a row. It has the inputs of all, and the rest of the last."""
+    """A trace of one or more calls in a row, with the inputs of all and the last's outputs."""
 
     boundary: Boundary
     results: Structure
     effects: Sequence[Effect]
-    sightings: Sightings
+    observer: TraceObserver
     problems: Sequence[Problem]
     earlier_writes: Sequence[Write]
 
@@ -91,14 +91,14 @@ class Tracer:
         axes: dynamic.Axes | None = None,
         between: Callable[[], None] = lambda: None,
     ) -> Trace:
-        """`axes` are for a single call. `between` may change the Python state that a call finds."""
+        """Traces the calls. `axes` are for a single one. `between` may change Python state."""
         reach, axes, runs = self.reach, axes or {}, list[_Run]()
 
         def run_all(tensors: list[Tensor]) -> list[Tensor]:
             dynamic.declare(axes, tensors)
             remaining = iter(tensors)
             with as_in_eager(self._model) as model:
-                reach.reread()  # Weights and some methods now have stand-ins.
+                reach.reread()  # Weights are now fake, and some methods patched.
                 try:
                     with stand_ins.with_attributes(weights, flat):
                         for call in calls:
@@ -108,18 +108,18 @@ class Tracer:
                             runs.append(self._run(model, call, inputs))
                 finally:
                     reach.restore()
-                    effects.clear_spoilt_caches(reach)
+                    effects.clear_faked_caches(reach)
             return list(runs[-1].outputs)
 
         flat = _Flat(self._model, run_all)
         weights = stand_ins.weights_of(flat)
         with ExitStack() as stack:
-            stack.callback(reach.reread)  # once all stand-ins have gone
+            stack.callback(reach.reread)  # once all fake tensors have gone
             stack.enter_context(tracing(flat.parameters()))
             program = self._export(flat, calls, axes)
             stand_ins.check_classes(weights, reach)
             problems = switch_off_training(program.graph_module, "model")
-            last, seen = runs[-1], runs[-1].sightings
+            last, seen = runs[-1], runs[-1].observer
             seen.depends_on_strides |= writes_to_view_or_copy(program.graph, seen.maybe_copied)
             program = program.run_decompositions(decompositions())
         names = [name for call in calls for name in call.arguments.tensor_names("")]
@@ -127,7 +127,7 @@ class Tracer:
             program, "model", names, range(len(names)), range(len(last.outputs))
         )
         earlier = [effect.write for run in runs[:-1] for effect in run.effects]
-        return Trace(boundary, last.results, last.effects, last.sightings, problems, earlier)
+        return Trace(boundary, last.results, last.effects, last.observer, problems, earlier)
 
     def _export(self, flat: _Flat, calls: Sequence[Call], axes: dynamic.Axes) -> Any:
         # New tensors, because export would take one that is passed twice for a single input.
@@ -145,13 +145,13 @@ class Tracer:
                 own.update(before)
 
     def _run(self, model: Callable[..., Any], call: Call, inputs: list[Tensor]) -> _Run:
-        reach, sightings = self.reach, Sightings(inputs)
+        reach, observer = self.reach, TraceObserver(inputs)
         tensors = [inputs[call.aliases.get(number, number)] for number in range(len(inputs))]
         named = call.arguments.build(iter(tensors))
         args, kwargs = call.unpack(named)
         before = reach.read()
         try:
-            with sightings.recording(inspect.currentframe()), reach.recording():
+            with observer.recording(inspect.currentframe()), reach.recording():
                 result = model(*args, **kwargs)
         except Exception as error:
             raise ModelFailed from error
@@ -164,14 +164,12 @@ class Tracer:
             )
         outputs: list[Tensor] = []
         results = flatten(result, outputs, "result")
-        writes, updates = effects.take_updates(reach, reach.writes(before), sightings)
+        writes, updates = effects.take_updates(reach, reach.writes(before), observer)
         described = effects.describe(reach, writes, outputs)
-        outputs = [
-            sightings.current(x).clone() if updates else sightings.current(x) for x in outputs
-        ]
+        outputs = [observer.current(x).clone() if updates else observer.current(x) for x in outputs]
         for old, new in updates:
             old.copy_(new)
-        return _Run(results, described, outputs, sightings)
+        return _Run(results, described, outputs, observer)
 
 
 def _examples(call: Call, axes: dynamic.Axes) -> list[Tensor]:

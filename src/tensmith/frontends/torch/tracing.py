@@ -1,4 +1,4 @@
-"""The conditions that torch.export runs under, and what its failures become."""
+"""The context that torch.export runs in, which turns its failures into our errors."""
 
 import re
 import threading
@@ -14,14 +14,14 @@ from tensmith.errors import TensmithError
 from tensmith.frontends.torch import internals, openmp
 from tensmith.frontends.torch.problems import raised_at
 
-_WAYS_OUT = (
+_ADVICE = (
     "A branch or loop on a tensor's value can be written with torch.where, torch.cond or "
     'torch.while_loop. torch.compile(model, backend="tensmith") leaves such lines to Python.'
 )
 
 
 class _TracingLock:
-    """torch.export keeps its state in globals, and puts stand-ins into the model while it traces.
+    """A lock for torch.export, which keeps global state and puts fake tensors in the model.
 
     So one thread traces at a time, and no other forks meanwhile.
     """
@@ -62,7 +62,7 @@ def tracing(weights: Iterable[Tensor]) -> Iterator[None]:
         torch.autocast("cuda", enabled=False),
     ):
         warnings.filterwarnings("ignore", category=FutureWarning, module="copyreg")
-        # PyTorch's own recurrent layers refresh this list when they see stand-ins.
+        # PyTorch's own recurrent layers refresh this list when they see fake tensors.
         warnings.filterwarnings("ignore", message=".*_flat_weights")
         try:
             yield
@@ -78,5 +78,5 @@ def _cannot_trace(error: BaseException) -> TensmithError:
     reason = " ".join(paragraph.split())[:600]
     return TensmithError(
         f"torch.export cannot trace the model{raised_at(error)}: "
-        f"{type(error).__name__}: {reason}\n{_WAYS_OUT}"
+        f"{type(error).__name__}: {reason}\n{_ADVICE}"
     )

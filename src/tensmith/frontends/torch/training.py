@@ -12,7 +12,7 @@ _SWITCHES = ("train", "training", "use_input_stats")
 
 
 def switch_off_training(root: fx.GraphModule, path: str) -> list[Problem]:
-    """Lists them, and turns them off so that the graph's other problems can be found too."""
+    """Reports these operators, and turns them off so that other problems are found too."""
     problems = []
     graphs = [module for module in root.modules() if isinstance(module, fx.GraphModule)]
     for node in (node for module in graphs for node in module.graph.nodes):

@@ -18,7 +18,7 @@ from tensmith.frontends.torch.problems import raised_at
 
 
 class PassFailed(TensmithError):
-    """Nothing falls back from this, for PyTorch would run the model without the pass."""
+    """A user's pass failed. There is no fallback, as PyTorch would run without the pass."""
 
 
 def apply_passes(capture: Capture, passes: Sequence[Callable[[Any], Any]]) -> Capture:
@@ -58,7 +58,7 @@ def _reason(error: Exception) -> str:
 
 
 def _module_of(result: object, module: fx.GraphModule) -> fx.GraphModule:
-    """A bool is what FX's own editing methods return, and a `PassResult` what its passes do."""
+    """The module that a pass's result stands for. FX's own give a bool or a `PassResult`."""
     result = getattr(result, "graph_module", result)
     if result is None or isinstance(result, bool):
         return module
@@ -117,14 +117,9 @@ def _refresh(graph: fx.Graph, traced: frozenset[str]) -> None:
                 raise TensmithError(f"{node.name} cannot be computed: {_reason(error)}") from error
 
 
-def _results(graph: fx.Graph) -> list[Any]:
-    results = graph.output_node().args[0]
-    return list(results) if isinstance(results, tuple | list) else [results]
-
-
 def _check_results(graph: fx.Graph, original: fx.Graph) -> None:
     got, expected = (
-        examples.outline(fx.node.map_arg(_results(g), examples.example_of))
+        examples.outline(fx.node.map_arg(examples.results_of(g), examples.example_of))
         for g in (graph, original)
     )
     if got != expected:
@@ -132,14 +127,14 @@ def _check_results(graph: fx.Graph, original: fx.Graph) -> None:
 
 
 def _moved(boundary: Boundary, module: fx.GraphModule) -> Boundary:
-    """The same ends, of another graph."""
+    """The same inputs, outputs and weights, in another graph."""
     graphs = boundary.module.graph, module.graph
     inputs = dict(zip(*(graph.find_nodes(op="placeholder") for graph in graphs), strict=True))
     weights = {inputs[node]: weight for node, weight in boundary.weights.items()}
     for node in module.graph.find_nodes(op="get_attr"):
         if isinstance(value := examples.attribute_of(node), Tensor):
             weights[node] = node.name, value
-    results = _results(module.graph)
+    results = examples.results_of(module.graph)
     return dataclasses.replace(
         boundary,
         module=module,

@@ -264,10 +264,7 @@ class _TileLowering(Sweeper):
             self._write(place, row(0), quick.value)
             if function in _QUICKER:
                 self.staged |= {x: keep} if keep else {}
-                prefetches, self.prefetches = (
-                    self.prefetches,
-                    [],
-                )  # They are not for a sweep that is rare.
+                prefetches, self.prefetches = self.prefetches, []  # not for this rare sweep
                 for _ in k.provided((~(abs(quick) < math.inf)).value):
                     self._write(place, row(0), self._fold(x, row, *exact))
                 self.prefetches = prefetches

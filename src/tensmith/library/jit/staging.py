@@ -116,15 +116,13 @@ class _Planner:
         if loop.limit:
             self._read(loop.limit, block)
 
-    def _reuse_scratch(self, tile: Node, successor: Node, readings: Iterable[_Reading]) -> None:
+    def _reuse_scratch(self, tile: Node, later: Node, readings: Iterable[_Reading]) -> None:
         """Gives a tile's scratch to another, if each element is read before that one writes it."""
-        if successor.type == tile.type and all(
-            not x.route and not x.repeated
-            if x.root is successor
-            else x.time > self.times[successor]
+        if later.type == tile.type and all(
+            not x.route and not x.repeated if x.root is later else x.time > self.times[later]
             for x in readings
         ):
-            self.plan.in_place[successor] = tile
+            self.plan.in_place[later] = tile
 
     def _visit_node(self, node: Node, block: tiles.Block) -> None:
         plan, op, readings = self.plan, node.op, self.readings[node]

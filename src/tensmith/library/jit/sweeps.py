@@ -50,9 +50,7 @@ class Sweeper:
         self.held: dict[Node, ir.Register] = {}  # scalars, and a product's sum in its epilogue
         self.staged: dict[Node, Placement] = {}
         self.shifted: dict[Node, tuple[Node, ir.Register]] = {}  # as a first value and a shift
-        self.prefetches: list[
-            RowPrefetch
-        ] = []  # for the first sweep of their length that only computes
+        self.prefetches: list[RowPrefetch] = []  # for the first compute-only sweep of their length
         self._plain: dict[Node, Size] = {}  # the offset of each access that needs no mask here
         self._idle: set[Node] = set()  # the accesses whose mask is false here
 

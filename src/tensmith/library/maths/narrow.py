@@ -20,7 +20,7 @@ class _Format:
     integer: DType  # of the same width
     mantissa_bits: int
     lowest_exponent: int  # of a normal number
-    overflow: int  # the encoding after that of the largest number
+    overflow: int  # the bit pattern after that of the largest number
     nan: int
 
     @property
@@ -74,12 +74,10 @@ def narrow(k: KernelBuilder, x: Term, dtype: DType) -> Term:
     normal = _shift_rounding((bits & 0x7FFFFFFF) - form.rebias, form.dropped)
     # Beside this, the last place of a float32 is worth the smallest subnormal.
     subnormal = bits_of(k, size + form.smallest * 2**23) & form.sign - 1
-    encoding = (size < 2.0**form.lowest_exponent).pick(
-        subnormal, normal.call("at_most", form.overflow)
-    )
-    encoding = x.differs(x).pick(form.nan, encoding)
-    signed = encoding | ((bits >> 31) & form.sign)
-    result = encoding.equals(0).pick(0, signed) if form.nan == form.sign else signed
+    raw = (size < 2.0**form.lowest_exponent).pick(subnormal, normal.call("at_most", form.overflow))
+    raw = x.differs(x).pick(form.nan, raw)
+    signed = raw | ((bits >> 31) & form.sign)
+    result = raw.equals(0).pick(0, signed) if form.nan == form.sign else signed
     return reinterpret(k, result.to(form.integer), dtype)
 
 

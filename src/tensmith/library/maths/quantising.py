@@ -16,10 +16,8 @@ def quantize(k: KernelBuilder, node: Node, x: Term, multiplier: Term, zero_point
     assert isinstance(op, Quantize)
     if op.rounding is not Rounding.EVEN:
         y = _in_fixed_point(k, x, multiplier, op.rounding)
-        return (
-            y.call("at_least", op.low - zero_point).call("at_most", op.high - zero_point)
-            + zero_point
-        ).to(op.dtype)
+        y = y.call("at_least", op.low - zero_point).call("at_most", op.high - zero_point)
+        return (y + zero_point).to(op.dtype)
     y = x.to(FLOAT32) * multiplier
     if op.meets_nan and x.dtype in FLOATS:
         y = y.differs(y).pick(0, y)

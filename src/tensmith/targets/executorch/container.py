@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from tensmith.errors import TensmithError
-from tensmith.targets.executorch.flat import Damaged, Schema, Table, decode, encode
+from tensmith.targets.executorch.flatbuffer import Damaged, Schema, Table, decode, encode
 
 _Item = TypeVar("_Item")
 
@@ -86,7 +86,7 @@ SCHEMA: Schema = {
 
 
 @dataclass(frozen=True)
-class Program:
+class PteFile:
     root: Table
     segments: Sequence[bytes | memoryview]
 
@@ -114,7 +114,7 @@ def is_program(data: memoryview) -> bool:
     return data[4:6] == _IDENTIFIER[:2]
 
 
-def serialise(program: Program) -> bytes:
+def serialise(program: PteFile) -> bytes:
     places, offset = [], 0
     for segment in program.segments:
         places.append({"offset": offset, "size": len(segment)})
@@ -127,8 +127,8 @@ def serialise(program: Program) -> bytes:
     return b"".join(map(padded, (front, *program.segments)))
 
 
-def parse(data: memoryview, name: str) -> Program:
-    """Raises `Damaged`. Segments are views of the data."""
+def parse(data: memoryview, name: str) -> PteFile:
+    """Parses a file, or raises `Damaged`. Segments are views of the data."""
     if not is_program(data):
         raise TensmithError(f"{name} is not an ExecuTorch program (a .pte file)")
     if data[4:8] != _IDENTIFIER:
@@ -144,7 +144,7 @@ def parse(data: memoryview, name: str) -> Program:
         segments.append(data[start + place["offset"] :][: place["size"]])
         if len(segments[-1]) < place["size"]:
             raise Damaged("it is truncated")
-    return Program(root, segments)
+    return PteFile(root, segments)
 
 
 def spec_tables(specs: Mapping[str, str]) -> list[Table]:

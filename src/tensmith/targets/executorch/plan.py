@@ -12,67 +12,71 @@ from tensmith.schedule.memory import Lifetime, fullest, plan_arena
 from tensmith.targets.executorch.container import (
     IN_SEGMENT,
     SCALAR_TYPES,
-    Program,
+    PteFile,
     padded,
     spec_tables,
 )
-from tensmith.targets.executorch.flat import Table
+from tensmith.targets.executorch.flatbuffer import Table
 
 
 @dataclass(frozen=True, eq=False)
-class Storage:
+class Allocation:
     bytes: int
     label: str  # for a user whose model does not fit
     data: Array | None = None
 
 
 @dataclass(frozen=True)
-class Tensor:
-    """Dense. Tensors of several shapes may lie in one storage, so a reshape costs no call."""
+class PteTensor:
+    """A dense tensor. Several shapes may share one storage, so a reshape costs no call."""
 
-    storage: Storage
+    storage: Allocation
     dtype: DType
     shape: tuple[int, ...]
 
     @staticmethod
-    def new(dtype: DType, shape: Sequence[Any], label: str, data: Array | None = None) -> "Tensor":
-        return Tensor(Storage(math.prod(shape) * dtype.itemsize, label, data), dtype, tuple(shape))
+    def new(
+        dtype: DType, shape: Sequence[Any], label: str, data: Array | None = None
+    ) -> "PteTensor":
+        return PteTensor(
+            Allocation(math.prod(shape) * dtype.itemsize, label, data), dtype, tuple(shape)
+        )
 
-    def reshaped(self, *shape: Any) -> "Tensor":
+    def reshaped(self, *shape: Any) -> "PteTensor":
         return replace(self, shape=shape)
 
 
-class MaybeTensors(list[Tensor]):
+class MaybeTensors(list[PteTensor]):
     """An argument of the type `Tensor?[]`."""
 
 
 class PlanBuilder:
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[PteTensor]) -> None:
         self._values: list[tuple[str, Table]] = []
-        self._tensors: dict[Tensor, int] = {}
+        self._tensors: dict[PteTensor, int] = {}
         self._instructions: list[tuple[str, Table]] = []
         self._operators: dict[str, int] = {}
         self._payloads: list[bytes] = []
         self._delegates: list[Table] = []
-        self._lifetimes: dict[Storage, Lifetime] = {}
+        self._lifetimes: dict[Allocation, Lifetime] = {}
         self._inputs = list(map(self._value, inputs))
 
-    def call(self, operator: str, arguments: Sequence[Any], *results: Tensor) -> None:
-        """The results are the last arguments, and then come again as what is returned."""
+    def call(self, operator: str, arguments: Sequence[Any], *results: PteTensor) -> None:
+        """Adds a kernel call. The results are its last arguments, and again its return value."""
         returned = results[0] if len(results) == 1 else list(results)
         index = self._operators.setdefault(operator, len(self._operators))
         self._instruct("KernelCall", index, [*arguments, *results, returned])
 
     def delegate(
-        self, backend: str, payload: bytes, specs: Mapping[str, str], tensors: Sequence[Tensor]
+        self, backend: str, payload: bytes, specs: Mapping[str, str], tensors: Sequence[PteTensor]
     ) -> None:
         self._instruct("DelegateCall", len(self._delegates), tensors)
         self._payloads.append(payload)
         reference = {"location": IN_SEGMENT, "index": len(self._payloads)}
         self._delegates.append({"id": backend, "payload": reference, "specs": spec_tables(specs)})
 
-    def finish(self, outputs: Sequence[Tensor], numbers: Mapping[str, float]) -> Program:
-        """Each of `numbers` becomes a method that returns it."""
+    def finish(self, outputs: Sequence[PteTensor], numbers: Mapping[str, float]) -> PteFile:
+        """Plans the arena, and gives the program. Each of `numbers` becomes a getter method."""
         results = list(map(self._value, outputs))
         arena, constants = plan_arena(self._lifetimes), dict[bytes, int]()
         for tensor, number in self._tensors.items():
@@ -92,7 +96,7 @@ class PlanBuilder:
         getters = [_plan(name, [_number(x)], [], [0], []) for name, x in numbers.items()]
         root = {"plans": [plan, *getters], "constants": {"segment": 0, "offsets": offsets}}
         root |= {"constant_buffers": [], "inline_payloads": []}
-        return Program(root, [b"".join(constants), *self._payloads])
+        return PteFile(root, [b"".join(constants), *self._payloads])
 
     def at_peak(self) -> Iterator[tuple[int, str]]:
         """The bytes and the label of each tensor in the arena when that is at its fullest."""
@@ -103,8 +107,8 @@ class PlanBuilder:
         self._instructions.append((kind, {"index": index, "arguments": numbers}))
 
     def _value(self, x: Any) -> int:
-        """Its number. A tensor lives at least until the instruction that is being written."""
-        if isinstance(x, Tensor):
+        """A value's number. A tensor lives at least until the instruction being written."""
+        if isinstance(x, PteTensor):
             now, storage = len(self._instructions), x.storage
             if storage.data is None:
                 span = self._lifetimes.get(storage, Lifetime(storage.bytes, now, now))
@@ -115,7 +119,7 @@ class PlanBuilder:
             table = {"scalar_type": SCALAR_TYPES[x.dtype.name], "sizes": x.shape}
             value = "Tensor", table | {"dim_order": range(len(x.shape))}
         elif isinstance(x, list | tuple):
-            kind = "TensorList" if x and isinstance(x[0], Tensor) else "IntList"
+            kind = "TensorList" if x and isinstance(x[0], PteTensor) else "IntList"
             items = list(map(self._value, x))
             value = "OptionalTensorList" if isinstance(x, MaybeTensors) else kind, {"items": items}
         else:
@@ -135,13 +139,13 @@ def _plan(
     outputs: Sequence[int],
     instructions: Sequence[tuple[str, Table]],
 ) -> Table:
-    """The runtime wants every list, even an empty one."""
-    ends = {"inputs": inputs, "outputs": outputs}
-    return ends | {
+    """A plan's table, with every list that the runtime wants, even an empty one."""
+    io = {"inputs": inputs, "outputs": outputs}
+    return io | {
         "name": name,
         "nesting": {"inputs": "", "outputs": ""},
         "values": [{"value": value} for value in values],
-        "chains": [ends | {"instructions": [{"call": call} for call in instructions]}],
+        "chains": [io | {"instructions": [{"call": call} for call in instructions]}],
         "operators": [],
         "delegates": [],
         "arenas": [0],

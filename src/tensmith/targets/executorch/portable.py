@@ -12,7 +12,7 @@ from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.passes.quantised_values import known
 from tensmith.targets.executorch.container import SCALAR_TYPES
-from tensmith.targets.executorch.plan import MaybeTensors, PlanBuilder, Tensor
+from tensmith.targets.executorch.plan import MaybeTensors, PlanBuilder, PteTensor
 
 # An operator, and its arguments after the operands.
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
@@ -45,77 +45,81 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
 
 
 class NotPortable(Exception):
-    """The text says why."""
+    """A node has no portable kernel. The message says why."""
 
 
-def write_node(plan: PlanBuilder, node: Node, operands: Sequence[Tensor]) -> Tensor:
+def write_node(plan: PlanBuilder, node: Node, operands: Sequence[PteTensor]) -> PteTensor:
     if node.dtype.name not in SCALAR_TYPES:
         raise NotPortable(f"the portable kernels have no {node.dtype}")
     if (write := _WRITERS.get(type(node.op))) is None:
         raise NotPortable("ExecuTorch has no portable kernel for it")
-    return write(_Site(plan, node), node.op, *operands)
+    return write(_Emitter(plan, node), node.op, *operands)
 
 
-def write_coding(plan: PlanBuilder, x: Tensor, step: float, zero: int, label: str) -> Tensor:
-    """From float32 to int8, or back."""
-    settings = step, zero, -128, 127, SCALAR_TYPES["int8"]
+def write_conversion(
+    plan: PlanBuilder, x: PteTensor, step: float, zero_point: int, label: str
+) -> PteTensor:
+    """Quantises float32 to int8, or dequantises."""
+    settings = step, zero_point, -128, 127, SCALAR_TYPES["int8"]
     dtype, verb, more = (
         (FLOAT32, "dequantize", [None]) if x.dtype == INT8 else (INT8, "quantize", [])
     )
-    out = Tensor.new(dtype, x.shape, f"{dtype} {label}")
+    out = PteTensor.new(dtype, x.shape, f"{dtype} {label}")
     plan.call(f"quantized_decomposed::{verb}_per_tensor.out", (x, *settings, *more), out)
     return out
 
 
-def write_guard(plan: PlanBuilder, node: Node, x: Tensor, step: float, zero: int) -> Tensor:
-    """Makes `x` safe for `quantize`, which gives any code for a NaN or an infinity.
+def write_guard(
+    plan: PlanBuilder, node: Node, x: PteTensor, step: float, zero_point: int
+) -> PteTensor:
+    """Makes `x` safe for `quantize`, which gives any value for a NaN or an infinity.
 
     A NaN fails the call, and the rest is clamped to just beyond int8's range.
     """
-    at = _Site(plan, node)
+    at = _Emitter(plan, node)
     peak = at.call("amax.out", x.reshaped(math.prod(x.shape)), [0], True, out=at.new([1]))
-    _insist(at, at.apply("equal", peak, peak, dtype=BOOL))
-    return at.call("clamp.out", x, float(step * (-129 - zero)), float(step * (128 - zero)))
+    _assert(at, at.apply("equal", peak, peak, dtype=BOOL))
+    return at.call("clamp.out", x, *(float(step * (n - zero_point)) for n in (-129, 128)))
 
 
-class _Site:
-    """Where one node is being written."""
+class _Emitter:
+    """Emits the calls for one node."""
 
     def __init__(self, plan: PlanBuilder, node: Node) -> None:
         self.plan, self.node = plan, node
         self.shape: tuple[Any, ...] = node.shape
 
-    def new(self, shape: Sequence[int] | None = None, dtype: DType | None = None) -> Tensor:
+    def new(self, shape: Sequence[int] | None = None, dtype: DType | None = None) -> PteTensor:
         dtype = self.node.dtype if dtype is None else dtype
         label = f"{dtype} result of {self.node.origins[-1] if self.node.origins else 'a copy'}"
-        return Tensor.new(dtype, self.shape if shape is None else shape, label)
+        return PteTensor.new(dtype, self.shape if shape is None else shape, label)
 
-    def call(self, name: str, *arguments: Any, out: Tensor | None = None) -> Tensor:
-        """By default, the result has the node's type."""
+    def call(self, name: str, *arguments: Any, out: PteTensor | None = None) -> PteTensor:
+        """Calls an ATen kernel. By default, the result has the node's type."""
         out = out or self.new()
         self.plan.call(f"aten::{name}", arguments, out)
         return out
 
-    def apply(self, function: str, *operands: Tensor, dtype: DType | None = None) -> Tensor:
+    def apply(self, function: str, *operands: PteTensor, dtype: DType | None = None) -> PteTensor:
         name, *settings = _FUNCTIONS[function]
         shape = np.broadcast_shapes(*(x.shape for x in operands))
         return self.call(name, *operands, *settings, out=self.new(shape, dtype))
 
-    def expanded(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+    def expanded(self, x: PteTensor, shape: Sequence[int]) -> PteTensor:
         if math.prod(x.shape) == math.prod(shape):
             return x.reshaped(*shape)
         return self.call("expand_copy.out", x, shape, False, out=self.new(shape, x.dtype))
 
 
-def constant(array: Array) -> Tensor:
-    return Tensor.new(array.dtype, array.shape, "", array)
+def constant(array: Array) -> PteTensor:
+    return PteTensor.new(array.dtype, array.shape, "", array)
 
 
-def _source(at: _Site, op: ops.Source) -> Tensor:
+def _source(at: _Emitter, op: ops.Source) -> PteTensor:
     return constant(op.evaluate(operator.index))
 
 
-def _elementwise(at: _Site, op: ops.Elementwise, *operands: Tensor) -> Tensor:
+def _elementwise(at: _Emitter, op: ops.Elementwise, *operands: PteTensor) -> PteTensor:
     if op.function == "fma":
         return at.apply("add", at.apply("multiply", *operands[:2]), operands[2])
     if op.function == "sign_bit":  # The sign of a zero shows in its reciprocal.
@@ -132,33 +136,35 @@ def _elementwise(at: _Site, op: ops.Elementwise, *operands: Tensor) -> Tensor:
     return at.apply(op.function, *operands)
 
 
-def _long_quotient(at: _Site, a: Tensor, b: Tensor) -> Tensor:
-    """Towards zero. Only this kernel is exact: the others divide in float64."""
+def _long_quotient(at: _Emitter, a: PteTensor, b: PteTensor) -> PteTensor:
+    """int64 division towards zero, by `floor_divide`: the other kernels divide in float64."""
     floor, zero = at.call("floor_divide.out", a, b), constant(np.array(0, INT64))
     is_inexact = at.apply("not_equal", _rest(at, a, b, floor), zero, dtype=BOOL)
     is_low = at.apply("and", is_inexact, at.apply("less", floor, zero, dtype=BOOL), dtype=BOOL)
     return at.apply("add", floor, at.call("_to_copy.out", is_low, False, None))
 
 
-def _rest(at: _Site, a: Tensor, b: Tensor, quotient: Tensor) -> Tensor:
+def _rest(at: _Emitter, a: PteTensor, b: PteTensor, quotient: PteTensor) -> PteTensor:
     return at.apply("subtract", a, at.apply("multiply", quotient, b))
 
 
-def _checked(at: _Site, op: ops.Checked, x: Tensor, holds: Tensor) -> Tensor:
+def _checked(at: _Emitter, op: ops.Checked, x: PteTensor, holds: PteTensor) -> PteTensor:
     if count := math.prod(holds.shape):
-        _insist(at, at.call("amin.out", holds.reshaped(count), [0], True, out=at.new([1], BOOL)))
+        _assert(at, at.call("amin.out", holds.reshaped(count), [0], True, out=at.new([1], BOOL)))
     return x
 
 
-def _insist(at: _Site, flag: Tensor) -> None:
-    """ExecuTorch has no assertions, but an index out of range makes it fail the call."""
+def _assert(at: _Emitter, flag: PteTensor) -> None:
+    """Fails the call unless `flag`, by an index out of range. ExecuTorch has no assertions."""
     inside, outside = (constant(np.array([n], INT64)) for n in (0, 1))
     place = at.apply("select", flag, inside, outside, dtype=INT64)
     at.call("index.Tensor_out", inside, MaybeTensors([place]), out=at.new([1], INT64))
 
 
-def _indices(at: _Site, wraps: bool, table: Tensor, places: Sequence[Tensor]) -> MaybeTensors:
-    """The kernels count a negative index from the end. Where it is an error, it goes past that."""
+def _indices(
+    at: _Emitter, wraps: bool, table: PteTensor, places: Sequence[PteTensor]
+) -> MaybeTensors:
+    """Index tensors. The kernels wrap a negative one, so a bad one is moved past the end."""
     indices = MaybeTensors()
     for place, extent in zip(places, table.shape, strict=False):
         if not wraps and (place.storage.data is None or (place.storage.data < 0).any()):
@@ -170,11 +176,11 @@ def _indices(at: _Site, wraps: bool, table: Tensor, places: Sequence[Tensor]) ->
     return indices
 
 
-def _gather(at: _Site, op: ops.Gather, table: Tensor, *places: Tensor) -> Tensor:
+def _gather(at: _Emitter, op: ops.Gather, table: PteTensor, *places: PteTensor) -> PteTensor:
     return at.call("index.Tensor_out", table, _indices(at, op.wraps, table, places))
 
 
-def _reduce(at: _Site, op: ops.Reduce, x: Tensor) -> Tensor:
+def _reduce(at: _Emitter, op: ops.Reduce, x: PteTensor) -> PteTensor:
     if op.function == "add":
         # Along a single axis, the optimised kernel sums in float32 whatever the type.
         unit = [1] * (x.dtype != FLOAT32)
@@ -189,13 +195,13 @@ def _reduce(at: _Site, op: ops.Reduce, x: Tensor) -> Tensor:
     return x
 
 
-def _scan(at: _Site, op: ops.Scan, x: Tensor) -> Tensor:
+def _scan(at: _Emitter, op: ops.Scan, x: PteTensor) -> PteTensor:
     if op.function != "add":
         raise NotPortable("the portable kernels have running sums, but no other scan")
     return at.call("cumsum.out", x, op.axis, SCALAR_TYPES[x.dtype.name])
 
 
-def _order(at: _Site, op: ops.Order, x: Tensor) -> Tensor:
+def _order(at: _Emitter, op: ops.Order, x: PteTensor) -> PteTensor:
     if not any("topk" in origin.op for origin in at.node.origins):
         raise NotPortable("the portable kernels have no stable sort")
     arguments, places = (x, op.count, len(x.shape) - 1, op.descending, True), at.new()
@@ -203,7 +209,7 @@ def _order(at: _Site, op: ops.Order, x: Tensor) -> Tensor:
     return places
 
 
-def _slice(at: _Site, op: ops.Slice, x: Tensor) -> Tensor:
+def _slice(at: _Emitter, op: ops.Slice, x: PteTensor) -> PteTensor:
     start, step = op.start, abs(op.step)
     if op.step < 0:
         x = at.call("flip.out", x, [op.axis], out=at.new(x.shape))
@@ -212,21 +218,23 @@ def _slice(at: _Site, op: ops.Slice, x: Tensor) -> Tensor:
     return at.call("slice_copy.Tensor_out", x, op.axis, start, stop, step)
 
 
-def _pad(at: _Site, op: ops.Pad, x: Tensor, _: Tensor) -> Tensor:
+def _pad(at: _Emitter, op: ops.Pad, x: PteTensor, _: PteTensor) -> PteTensor:
     if (fill := known(at.node.operands[1])) is None:
         raise NotPortable("the portable kernels pad only with a constant")
     margins = [margin for pair in reversed(op.margins) for margin in pair]
     return at.call("constant_pad_nd.out", x, margins, fill.item())
 
 
-def _scatter(at: _Site, op: ops.Scatter, table: Tensor, updates: Tensor, *places: Tensor) -> Tensor:
+def _scatter(
+    at: _Emitter, op: ops.Scatter, table: PteTensor, updates: PteTensor, *places: PteTensor
+) -> PteTensor:
     if op.function not in (None, "add"):
         raise NotPortable("the portable kernels scatter only by replacing, or by adding numbers")
     indices = _indices(at, op.wraps, table, places)
     return at.call("index_put.out", table, indices, updates, op.function == "add")
 
 
-def _product(at: _Site, a: Tensor, b: Tensor) -> Tensor:
+def _product(at: _Emitter, a: PteTensor, b: PteTensor) -> PteTensor:
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     if len(b.shape) == 2:
         count = math.prod(a.shape[:-1])
@@ -240,8 +248,13 @@ def _product(at: _Site, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _attention(
-    at: _Site, op: ops.Attention, queries: Tensor, keys: Tensor, values: Tensor, *bias: Tensor
-) -> Tensor:
+    at: _Emitter,
+    op: ops.Attention,
+    queries: PteTensor,
+    keys: PteTensor,
+    values: PteTensor,
+    *bias: PteTensor,
+) -> PteTensor:
     last = len(keys.shape) - 1
     axes = *range(last - 1), last, last - 1
     keys = at.call("permute_copy.out", keys, axes, out=at.new([keys.shape[n] for n in axes]))
@@ -256,28 +269,28 @@ def _attention(
     return at.apply("select", at.apply("equal", peaks, lowest, dtype=BOOL), zero, result)
 
 
-def _as_image(window: ops.Window, x: Tensor) -> tuple[ops.Window, Tensor]:
-    """With two axes for the window to slide over."""
+def _as_image(window: ops.Window, x: PteTensor) -> tuple[ops.Window, PteTensor]:
+    """The window and the tensor, with two spatial axes."""
     if len(window.size) > 2 or x.dtype not in FLOATS:
         raise NotPortable("the portable kernels slide windows over floats, in one axis or two")
     ones = (1,) * (2 - len(window.size))
     return window.with_axes(2), x.reshaped(*x.shape[:2], *ones, *x.shape[2:])
 
 
-def _convolution(at: _Site, op: ops.Conv, x: Tensor, weights: Tensor) -> Tensor:
+def _convolution(at: _Emitter, op: ops.Conv, x: PteTensor, weights: PteTensor) -> PteTensor:
     (window, x), (_, weights) = _as_image(op.window, x), _as_image(op.window, weights)
     settings = None, window.stride, (0, 0), window.dilation, False, (0, 0), op.groups
     out = _as_image(op.window, at.new())[1]
     return at.call("convolution.out", x, weights, *settings, out=out).reshaped(*at.shape)
 
 
-def _pool(at: _Site, op: ops.Pool, x: Tensor) -> Tensor:
+def _pool(at: _Emitter, op: ops.Pool, x: PteTensor) -> PteTensor:
     (window, x), (_, out) = _as_image(op.window, x), _as_image(op.window, at.new())
     settings = window.size, window.stride, (0, 0)
     if op.function == "add":
         return at.call("avg_pool2d.out", x, *settings, False, True, 1, out=out).reshaped(*at.shape)
 
-    def maxima(image: Tensor) -> Tensor:
+    def maxima(image: PteTensor) -> PteTensor:
         arguments, values = (image, *settings, window.dilation, False), at.new(out.shape)
         at.plan.call(
             "aten::max_pool2d_with_indices.out", arguments, values, at.new(out.shape, INT64)
@@ -291,7 +304,7 @@ def _pool(at: _Site, op: ops.Pool, x: Tensor) -> Tensor:
     return at.apply("select", is_clean, maxima(x), nan).reshaped(*at.shape)
 
 
-_WRITERS: dict[type, Callable[..., Tensor]] = {
+_WRITERS: dict[type, Callable[..., PteTensor]] = {
     **dict.fromkeys((ops.Constant, ops.Literal, ops.Iota), _source),
     ops.Elementwise: _elementwise,
     ops.Cast: lambda at, op, x: at.call("_to_copy.out", x, False, None),

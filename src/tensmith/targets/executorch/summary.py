@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 from tensmith.errors import TensmithError
 from tensmith.runtime.files import mapped
-from tensmith.targets.executorch.container import SCALAR_TYPES, Program, entry, parse, specs_of
-from tensmith.targets.executorch.flat import Damaged, Table
+from tensmith.targets.executorch.container import SCALAR_TYPES, PteFile, entry, parse, specs_of
+from tensmith.targets.executorch.flatbuffer import Damaged, Table
 
 _DTYPES = {number: name for name, number in SCALAR_TYPES.items()}
 
 
 @dataclass(frozen=True)
-class End:
-    """An input or an output. What is no tensor has its kind for a dtype, and no shape."""
+class ValueSummary:
+    """An input or an output. A non-tensor has its kind for a dtype, and no shape."""
 
     dtype: str
     shape: tuple[int, ...] | None
@@ -29,10 +29,10 @@ class Delegate:
 
 
 @dataclass(frozen=True)
-class Plan:
+class PlanSummary:
     name: str
-    inputs: list[End]
-    outputs: list[End]
+    inputs: list[ValueSummary]
+    outputs: list[ValueSummary]
     instructions: list[str]
     operators: dict[str, int]  # with the number of their calls
     delegates: list[Delegate]
@@ -41,12 +41,12 @@ class Plan:
 
 @dataclass(frozen=True)
 class Summary:
-    plans: list[Plan]
+    plans: list[PlanSummary]
     constant_bytes: int
 
 
-def read_program(path: str | os.PathLike[str]) -> tuple[Program, Summary]:
-    """Having a summary shows that the program's numbers refer to things that it has."""
+def read_program(path: str | os.PathLike[str]) -> tuple[PteFile, Summary]:
+    """Reads and summarises a file, which checks that all its indices are in range."""
     name = repr(os.fsdecode(path))
     try:
         program = parse(mapped(path), name)
@@ -57,7 +57,7 @@ def read_program(path: str | os.PathLike[str]) -> tuple[Program, Summary]:
         raise TensmithError(f"{name} is damaged: {error}") from None
 
 
-def summarise(program: Program) -> Summary:
+def summarise(program: PteFile) -> Summary:
     root = program.root
     if not root["plans"]:
         raise Damaged("it has no plan")
@@ -67,7 +67,7 @@ def summarise(program: Program) -> Summary:
     return Summary([_plan(program, plan) for plan in root["plans"]], size)
 
 
-def _plan(program: Program, plan: Table) -> Plan:
+def _plan(program: PteFile, plan: Table) -> PlanSummary:
     names = [".".join(filter(None, (x["name"], x["overload"]))) for x in plan["operators"]]
     delegates = [Delegate(x["id"], len(program.payload(x)), specs_of(x)) for x in plan["delegates"]]
     instructions = []
@@ -79,7 +79,7 @@ def _plan(program: Program, plan: Table) -> Plan:
         else:
             instructions.append(entry(names, call["index"]) if kind == "KernelCall" else kind)
     inputs, outputs = (
-        [_end(*entry(plan["values"], number)["value"]) for number in plan[side]]
+        [_value(*entry(plan["values"], number)["value"]) for number in plan[side]]
         for side in ("inputs", "outputs")
     )
     if min(plan["arenas"], default=0) < 0:
@@ -87,13 +87,13 @@ def _plan(program: Program, plan: Table) -> Plan:
     calls = Counter(instructions)
     operators = {name: calls[name] for name in names}
     # Arena 0 is not used.
-    return Plan(
+    return PlanSummary(
         plan["name"], inputs, outputs, instructions, operators, delegates, plan["arenas"][1:]
     )
 
 
-def _end(kind: str, value: Table) -> End:
+def _value(kind: str, value: Table) -> ValueSummary:
     if kind != "Tensor":
-        return End(kind.lower(), None, value.get("value"))
+        return ValueSummary(kind.lower(), None, value.get("value"))
     number = value["scalar_type"]
-    return End(_DTYPES.get(number, f"type {number}"), tuple(value["sizes"]))
+    return ValueSummary(_DTYPES.get(number, f"type {number}"), tuple(value["sizes"]))

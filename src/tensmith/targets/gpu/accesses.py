@@ -42,7 +42,7 @@ def sites_for(
 
 
 def sites_of(compiled: Any, origins: Mapping[int, Origin] | None = None) -> list[AccessSite]:
-    """For a kernel that we wrote, `origins` tell which of the user's lines ours are for."""
+    """A kernel's accesses. For one that we wrote, `origins` map our lines to the user's."""
     text = compiled.asm["ttgir"]
     aliases, found = dict(_ALIAS.findall(text)), list[AccessSite]()
     for operation, location in _OPERATION.findall(text):
@@ -57,7 +57,7 @@ def sites_of(compiled: Any, origins: Mapping[int, Origin] | None = None) -> list
 
 
 def _places(location: str, aliases: Mapping[str, str]) -> Iterator[Origin]:
-    """Those in a callee come before those of its call."""
+    """The source positions in a location, a callee's before those of its call."""
     for match in _PLACE.finditer(location):
         if match[1] is None:
             yield from _places(aliases[match[0]], aliases)

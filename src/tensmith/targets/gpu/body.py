@@ -27,12 +27,12 @@ from tensmith.graph.ir import Node
 
 
 def reach_of(size: Size) -> int:
-    """No partial sum of its terms has a larger magnitude."""
+    """A bound on the magnitude of any partial sum of a size's terms."""
     parts = (product(atom.expr for atom in atoms) * c for atoms, c in terms(size))
     return sum(max(map(abs, bounds(part))) for part in parts)
 
 
-class Body:
+class KernelText:
     def __init__(self, is_wide: bool) -> None:
         self.index_type = "tl.int64" if is_wide else "tl.int32"
         self.widening = ".to(tl.int64)" if is_wide else ""  # of an int32 that starts an index

@@ -19,7 +19,7 @@ def _widened(x: TensorType) -> TensorType:
 
 @dataclass(frozen=True)
 class Product(Op):
-    """Of two matrices and an optional bias for each column, or of two batches of matrices."""
+    """A GEMM with an optional bias for each column, or a batched GEMM."""
 
     def infer(self, *operands: TensorType) -> TensorType:
         shape = ops.MatMul().infer(*map(_widened, operands[:2])).shape
@@ -57,7 +57,7 @@ class PaddedConv(Op):
 
 @dataclass(frozen=True)
 class FusedAttention(Op):
-    """On `[batch, heads, length, width]`. If it is causal, it has no bias."""
+    """Attention on `[batch, heads, length, width]`. If it is causal, it has no bias."""
 
     attention: ops.Attention
     is_causal: bool

@@ -1,4 +1,4 @@
-"""Hands products, convolutions, attention and scatters to PyTorch, each in its operator's own type.
+"""Hands GEMMs, convolutions, attention and scatters to PyTorch, each in its operator's dtype.
 
 conv(pad(x), w)       ->   padded_conv(x, w)
 half(x @ w + bias)    ->   product(half(x), half(w), half(bias))
@@ -90,7 +90,7 @@ def _product(g: GraphBuilder, dtype: DType, node: Node, *operands: Node) -> Node
 
 
 def _integer_product(g: GraphBuilder, a: Node, b: Node) -> Node:
-    """cuBLAS has none."""
+    """An integer GEMM as a multiply and a sum, since cuBLAS has none."""
     rows, columns = g.reshape(a, (*a.shape, 1)), g.reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))
     terms = g.apply("multiply", rows, columns)
     return g.reduce("add", terms, [terms.rank - 2])
@@ -108,7 +108,7 @@ def _convolution(g: GraphBuilder, dtype: DType, conv: ops.Conv, x: Node, weights
 
 
 def _attention(g: GraphBuilder, dtype: DType, op: ops.Attention, operands: Sequence[Node]) -> Node:
-    """The fused kernels take four axes, and a bias that has a column for each key."""
+    """Attention as the fused kernels take it: four axes, and a bias column for each key."""
     queries, keys, values, *bias = operands
     *batch, heads = queries.shape[:-2] or (1,)
     is_causal = bool(bias) and _is_causal(bias[0], queries, keys)
@@ -131,10 +131,10 @@ def _is_causal(bias: Node, queries: Node, keys: Node) -> bool:
     match bias:
         case Node(ops.Constant(array)):
             return np.array_equal(array.reshape(array.shape[-2:]), causal_bias(*array.shape[-2:]))
-        case Node(ops.Elementwise("select"), (Node(ops.Elementwise("less_equal")) as test, *ends)):
+        case Node(ops.Elementwise("select"), (Node(ops.Elementwise("less_equal")) as test, *arms)):
             key, query = test.operands
             return (
-                [x.op for x in ends] == [ops.Literal(x, FLOAT32) for x in (0.0, -np.inf)]
+                [x.op for x in arms] == [ops.Literal(x, FLOAT32) for x in (0.0, -np.inf)]
                 and key.op == ops.Iota(columns)
                 and query.op == ops.Reshape((rows, 1))
                 and query.operands[0].op == ops.Iota(rows)
@@ -145,7 +145,7 @@ def _is_causal(bias: Node, queries: Node, keys: Node) -> bool:
 def _scatter(
     g: GraphBuilder, dtype: DType, op: ops.Scatter, table: Node, updates: Node, *indices: Node
 ) -> Node:
-    """As whole rows of a matrix. A gather numbers and checks them, so PyTorch sees no bad index."""
+    """A scatter of whole rows. A gather checks the indices, so PyTorch sees no bad one."""
     indexed, rest = table.shape[: len(indices)], product(table.shape[len(indices) :])
     rows = g.take(g.reshape(g.iota(product(indexed)), indexed), indices, op.wraps)
     dtype = UINT8 if dtype == BOOL else dtype

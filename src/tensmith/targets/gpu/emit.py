@@ -13,8 +13,8 @@ from tensmith.schedule.fusion import Stage
 from tensmith.targets.gpu.calls import CALLS
 from tensmith.targets.gpu.host import Host
 from tensmith.targets.gpu.kernels import write_kernel
-from tensmith.targets.gpu.module import CUDA_OPTIONS, Launch, Module, Weight
-from tensmith.targets.gpu.placement import TRUE, Memory, Plan, plan_stages, row_major
+from tensmith.targets.gpu.module import CUDA_OPTIONS, GpuModule, LaunchSite, Weight
+from tensmith.targets.gpu.placement import TRUE, Layouts, StagePlan, plan_stages, row_major
 from tensmith.targets.gpu.spelling import HELPERS
 from tensmith.targets.gpu.steps import name_of, step_of, work_of
 
@@ -30,12 +30,12 @@ from triton.language.extra import libdevice
 no_flush = {{}} if torch.version.hip else {CUDA_OPTIONS}'''
 
 
-def emit(plan: Plan) -> Module:
-    graph, writer = plan.graph, _Writer(plan.graph)
+def emit(plan: StagePlan) -> GpuModule:
+    graph, writer = plan.graph, _ModuleWriter(plan.graph)
     work = tuple(map(work_of, plan.stages))
     inputs = [f"x{number}" for number in range(len(graph.inputs))]
     outputs = writer.graph(plan, inputs, is_outer=True)
-    return Module(
+    return GpuModule(
         writer.source(inputs, outputs),
         tuple((x.op.name, x.type) for x in graph.inputs if isinstance(x.op, ops.Input)),
         graph.dimensions,
@@ -49,13 +49,13 @@ def emit(plan: Plan) -> Module:
     )
 
 
-class _Writer:
+class _ModuleWriter:
     def __init__(self, graph: Graph) -> None:
         self.sizes = {dimension: f"size{n}" for n, dimension in enumerate(graph.dimensions)}
         self.host = Host(dict(self.sizes.items()))
         self.weights: list[Weight] = []
         self.failures: dict[str, int] = {}
-        self.launches: list[Launch] = []
+        self.launches: list[LaunchSite] = []
         self.user_launches: dict[str, ops.Launch] = {}
         self.reads_flags = False  # of loops or branches, on the host
         self._top = _HEAD.splitlines()  # and then the kernels
@@ -78,7 +78,7 @@ class _Writer:
         run = "\n".join([*head, *self._run, f"    return [{', '.join(outputs)}]\n"])
         return "\n\n\n".join([kernels, *(f"@triton.jit\n{x}" for x in helpers), run])
 
-    def graph(self, plan: Plan, inputs: Sequence[str], is_outer: bool = False) -> list[str]:
+    def graph(self, plan: StagePlan, inputs: Sequence[str], is_outer: bool = False) -> list[str]:
         """Writes the stages, and gives an expression for each output."""
         graph, memory = plan.graph, plan.memory
         self._names.update(zip(graph.inputs, inputs, strict=True))
@@ -104,7 +104,7 @@ class _Writer:
                 self._write("lap()")
         return [self._view(output, memory) for output in graph.outputs]
 
-    def _stage(self, stage: Stage, memory: Memory) -> None:
+    def _stage(self, stage: Stage, memory: Layouts) -> None:
         root = stage.root
         if not isinstance(root.op, (*CALLS, ops.Control)):
             self._launch(stage, memory)
@@ -120,7 +120,7 @@ class _Writer:
             case _:
                 self._names[root] = self._let(self.host.call(root, operands))
 
-    def _launch(self, stage: Stage, memory: Memory) -> None:
+    def _launch(self, stage: Stage, memory: Layouts) -> None:
         root = stage.root
         steps = None if memory.orders[root] == row_major(root.shape) else memory.steps(root)
         self._names[root] = self._let(self.host.empty(root.type, steps))
@@ -149,11 +149,13 @@ class _Writer:
         types = (*(x.type for x in tensors), *(TensorType(INT32, (1,)) for _ in flags))
         origins = {line: x for line, x in enumerate(kernel.origins, first) if x}
         self.launches.append(
-            Launch(self._step, name, (*types, *kernel.dimensions), options | CUDA_OPTIONS, origins)
+            LaunchSite(
+                self._step, name, (*types, *kernel.dimensions), options | CUDA_OPTIONS, origins
+            )
         )
 
     def _launch_users(self, op: ops.Launch, arrays: list[str]) -> list[str]:
-        """It writes into copies, for an operand may be a weight or have other readers."""
+        """Launches a user's kernel on copies, as an operand may be a weight or be read later."""
         name = f"jit_{op.program.identifier}_{len(self.user_launches)}"
         self.user_launches[name] = op
         for number in op.program.written:
@@ -171,7 +173,7 @@ class _Writer:
         return results
 
     def _loop(self, op: ops.Loop, *operands: str) -> list[str]:
-        (graph,), turn = op.graphs, self._fresh("turn")
+        (graph,), iteration = op.graphs, self._fresh("turn")
         is_counted = operands[0] == "True" and graph.outputs[0].op == TRUE
         graph = replace(graph, outputs=graph.outputs[is_counted:])
         state = [self._fresh() for _ in operands[is_counted : 1 + op.carried]]
@@ -179,25 +181,25 @@ class _Writer:
         fixed = list(map(self._let, operands[1 + op.carried :]))
         stacks = [self._let(self.host.empty(kind)) for kind in op.results[op.carried :]]
         carried = state[len(state) - op.carried :]
-        turns = "1 << 62" if op.limit is None else self.host.size(op.limit)
-        with self._block(f"for {turn} in range({turns})"):
+        limit = "1 << 62" if op.limit is None else self.host.size(op.limit)
+        with self._block(f"for {iteration} in range({limit})"):
             if not is_counted:
                 self.reads_flags = True
                 with self._block(f"if not {state[0]}"):
                     self._write("break")
             count = "None"
             if graph.users()[graph.inputs[0]] or graph.inputs[0] in graph.outputs:
-                count = self._let(f"torch.full((), {turn}, dtype=torch.int64, device=device)")
+                count = self._let(f"torch.full((), {iteration}, dtype=torch.int64, device=device)")
             outputs = self.graph(plan_stages(graph, is_inner=True), [count, *carried, *fixed])
             for stack, row in zip(stacks, outputs[len(state) :], strict=True):
-                self._write(f"{stack}[{turn}] = {row}")
+                self._write(f"{stack}[{iteration}] = {row}")
             self._assign(state, outputs[: len(state)])
             if self.failures and not is_counted:  # What a failure leaves might never end the loop.
                 with self._block("if failed.any()"):
                     self._write("break")
         return [*carried, *stacks]
 
-    def _tensor(self, node: Node, memory: Memory) -> str:
+    def _tensor(self, node: Node, memory: Layouts) -> str:
         if isinstance(node.op, ops.Result):
             return self._results[node.operands[0]][node.op.position]
         if node not in self._names and isinstance(node.op, ops.Constant):
@@ -205,7 +207,7 @@ class _Writer:
             self.weights.append(Weight(node.op.array, memory.orders[node]))
         return self._names[node]
 
-    def _view(self, node: Node, memory: Memory) -> str:
+    def _view(self, node: Node, memory: Layouts) -> str:
         base, shape, steps, start = memory.view_of(node)
         tensor, host = self._tensor(base, memory), self.host
         if base is node:

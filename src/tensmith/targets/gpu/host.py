@@ -36,7 +36,7 @@ class Host:
         return f"torch.empty_strided({self.sizes(kind.shape)}, {self.sizes(steps)}, {rest})"
 
     def call(self, node: Node, operands: Sequence[str]) -> str:
-        """Kernels count on the result's strides, so each call ends by making sure of them."""
+        """A PyTorch call. It ends by fixing the result's strides, which kernels count on."""
         x = operands[0]
         match node.op:
             case Product() if operands[2:]:

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 from tensmith.core import functions
 from tensmith.core.origin import Origin
-from tensmith.core.shapes import Index, Shape, broadcast_index, unflatten
+from tensmith.core.shapes import Index, Shape, broadcast_index
 from tensmith.core.symbolic import Dimension, Size, bounds, ceil_divide, product, typical
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
+from tensmith.library.loops import Run
 from tensmith.schedule.fusion import Stage
 from tensmith.targets.gpu import spelling
-from tensmith.targets.gpu.body import Body
-from tensmith.targets.gpu.placement import Memory
+from tensmith.targets.gpu.body import KernelText
+from tensmith.targets.gpu.placement import Layouts
 from tensmith.targets.gpu.reading import Reader
 
 # These sizes are conventional ones, and not tuned.
@@ -24,8 +25,8 @@ _INT32_REACH = (1 << 31) - 2 * _LARGEST_TILE
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """Its parameters are the tensors, the stage's root, a flag for each failure, and the sizes."""
+class TritonKernel:
+    """A kernel's text. It takes the tensors, the output, a flag for each failure, and sizes."""
 
     parameters: tuple[str, ...]
     lines: tuple[str, ...]
@@ -37,8 +38,8 @@ class Kernel:
     warps: int
 
 
-def write_kernel(stage: Stage, memory: Memory, is_wide: bool = False) -> Kernel:
-    body = Body(is_wide)
+def write_kernel(stage: Stage, memory: Layouts, is_wide: bool = False) -> TritonKernel:
+    body = KernelText(is_wide)
     reader = Reader(body, stage, memory)
     reductions = [node for node in stage.per_row if isinstance(node.op, ops.Reduce)]
     programs, block = _rows(reader, stage, reductions) if reductions else _elements(reader)
@@ -47,7 +48,7 @@ def write_kernel(stage: Stage, memory: Memory, is_wide: bool = False) -> Kernel:
     sizes = list(body.dimensions.values())
     widening = [(f"    {n} = tl.cast({n}, tl.int64)", None) for n in sizes if is_wide]
     lines, origins = zip(*widening, *body.lines, strict=True)
-    return Kernel(
+    return TritonKernel(
         (*body.tensors.values(), "out", *body.flags.values(), *sizes),
         lines,
         origins,
@@ -126,14 +127,13 @@ def _tile(count: Size, length: Size, is_strided: bool) -> tuple[int, int]:
     return max(least, min(rows, _BLOCK // width)), width
 
 
-def _own_block(body: Body, size: int, axes: str = "") -> str:
+def _own_block(body: KernelText, size: int, axes: str = "") -> str:
     return f"tl.program_id(0){body.widening} * {size} + tl.arange(0, {size}){axes}"
 
 
 def _place(index: Index, position: Size, shape: Shape, axes: Sequence[int]) -> Index:
     """`index` with these axes, outermost first, set from a position among their elements."""
-    digits = dict(zip(axes, unflatten(position, [shape[axis] for axis in axes]), strict=True))
-    return tuple(digits.get(axis, i) for axis, i in enumerate(index))
+    return Run(tuple(axes), tuple(shape[axis] for axis in axes)).place(index, position)
 
 
 def _power_of_two(least: int) -> int:

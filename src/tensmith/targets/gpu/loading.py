@@ -16,11 +16,11 @@ from tensmith.core.shapes import inverse
 from tensmith.core.symbolic import Dimension, typical
 from tensmith.graph.ir import TensorType
 from tensmith.graph.ops.launch import UserKernel
-from tensmith.targets.gpu.module import Module, Weight
+from tensmith.targets.gpu.module import GpuModule, Weight
 from tensmith.targets.gpu.without_gpu import FILE_PREFIX, interpret
 
 
-def load(module: Module) -> dict[str, Any]:
+def load(module: GpuModule) -> dict[str, Any]:
     """The module's globals: `run`, and each kernel under its name."""
     text = module.source
     file = f"{FILE_PREFIX}{hashlib.sha256(text.encode()).hexdigest()[:16]}>"
@@ -31,7 +31,7 @@ def load(module: Module) -> dict[str, Any]:
     return names
 
 
-def interpreted_run(module: Module, names: dict[str, Any]) -> Callable[..., list[Tensor]]:
+def interpreted_run(module: GpuModule, names: dict[str, Any]) -> Callable[..., list[Tensor]]:
     """`run`, with each launch going to Triton's interpreter."""
     kernels = {launch.kernel: _Interpreted(names[launch.kernel]) for launch in module.launches}
     names = names | kernels | _users(module, _Interpreted)
@@ -39,7 +39,7 @@ def interpreted_run(module: Module, names: dict[str, Any]) -> Callable[..., list
     return run
 
 
-def _users(module: Module, wrap: Callable[[Any], Any]) -> dict[str, Any]:
+def _users(module: GpuModule, wrap: Callable[[Any], Any]) -> dict[str, Any]:
     def launch(kernel: UserKernel, grid: Any, arrays: Any, numbers: Any) -> None:
         with kernel.in_triton(arrays, numbers) as (function, args, kwargs):
             wrap(function)[grid](*args, **kwargs)
@@ -56,7 +56,7 @@ class _Interpreted:
 
 
 def example_arguments(arguments: Iterable[TensorType | Dimension]) -> list[Tensor | int]:
-    """What `compile_for` needs, at the sizes that the model was traced with. They hold no data."""
+    """Meta tensors and sizes for `compile_for`, at the sizes the model was traced with."""
     return [
         x.typical
         if isinstance(x, Dimension)

@@ -13,13 +13,13 @@ from tensmith.runtime.manifest import Step
 from tensmith.schedule.layout import Order
 from tensmith.schedule.steps import CostFormula
 
-# Launch options for NVIDIA's GPUs, where libdevice would otherwise flush subnormals to zero.
+# LaunchSite options for NVIDIA's GPUs, where libdevice would otherwise flush subnormals to zero.
 # Triton refuses them for AMD's.
 CUDA_OPTIONS = {"enable_reflect_ftz": False}
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchSite:
     """One place where `run` launches a kernel. Several may share the kernel."""
 
     step: int
@@ -35,7 +35,7 @@ class Weight(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Module:
+class GpuModule:
     """`run(inputs, weights, sizes, device, lap)` gives the outputs. `lap` follows each step.
 
     The inputs and the outputs are dense and row-major. If the model can fail, a last output has a
@@ -47,7 +47,7 @@ class Module:
     dimensions: tuple[Dimension, ...]
     weights: tuple[Weight, ...]
     failures: tuple[str, ...]
-    launches: tuple[Launch, ...]
+    launches: tuple[LaunchSite, ...]
     user_launches: Mapping[str, ops.Launch]  # by the name that `run` calls each under
     steps: tuple[Step, ...]
     work: tuple[CostFormula, ...]

@@ -18,7 +18,7 @@ from tensmith.targets.cpu.describe import format_plan
 from tensmith.targets.dump import Dump
 from tensmith.targets.gpu.choose_calls import choose_calls
 from tensmith.targets.gpu.emit import emit
-from tensmith.targets.gpu.module import Module
+from tensmith.targets.gpu.module import GpuModule
 from tensmith.targets.gpu.narrow import keep_narrow
 from tensmith.targets.gpu.placement import plan_stages
 
@@ -26,11 +26,11 @@ from tensmith.targets.gpu.placement import plan_stages
 _LAST_PASSES = (simplify, fold_constants, keep_narrow, simplify, share_subexpressions)
 
 
-def build(graph: Graph, options: Options, dump: Dump) -> Module:
+def build(graph: Graph, options: Options, dump: Dump) -> GpuModule:
     return offload(pipeline.prepare(graph, options, dump), dump)
 
 
-def offload(graph: Graph, dump: Dump) -> Module:
+def offload(graph: Graph, dump: Dump) -> GpuModule:
     """From a graph that has been through the first passes."""
     _check_offloadable(graph)
     graph = choose_calls(graph)

@@ -50,7 +50,7 @@ Suits: TypeAlias = Callable[[Strides], bool]
 
 
 @dataclass
-class Memory:
+class Layouts:
     orders: dict[Node, Order] = field(default_factory=dict)  # of every node, should it be stored
     stored: set[Node] = field(default_factory=set)
 
@@ -58,7 +58,7 @@ class Memory:
         return dense_strides(node.shape, self.orders[node])
 
     def strides(self, node: Node) -> Strides | None:
-        """Through its views, if PyTorch can express the result."""
+        """A node as a strided view of a stored tensor, if PyTorch can express that."""
         shape, axes = node.shape, [Symbol("axis", 0, extent - 1) for extent in node.shape]
         if 0 in shape:
             is_view = isinstance(node.op, ops.View) and node not in self.stored
@@ -78,7 +78,7 @@ class Memory:
         return Strides(node, shape, tuple(steps), start)
 
     def view_of(self, node: Node) -> Strides:
-        """For an output or a call's operand, which has been placed so as to have one."""
+        """`strides` for an output or a call's operand, which was placed so as to have them."""
         found = self.strides(node)
         if found is None:
             raise CompilerBug(f"{node} is not a strided view of a stored tensor")
@@ -86,9 +86,9 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Plan:
+class StagePlan:
     graph: Graph
-    memory: Memory
+    memory: Layouts
     stages: list[Stage]
 
 
@@ -97,12 +97,12 @@ def row_major(shape: Shape) -> Order:
 
 
 def channels_last(shape: Shape) -> Order:
-    """What cuDNN's fastest kernels take. PyTorch has no such format for one spatial axis."""
+    """The order that cuDNN is fastest in. PyTorch has no such format for one spatial axis."""
     return (0, *range(2, len(shape)), 1) if len(shape) > 3 else row_major(shape)
 
 
-def plan_stages(graph: Graph, is_inner: bool = False) -> Plan:
-    """The outputs are dense and row-major. Unless it is an inner graph, none shares its memory."""
+def plan_stages(graph: Graph, is_inner: bool = False) -> StagePlan:
+    """Places and fuses a graph. Outputs are row-major and, unless `is_inner`, unaliased."""
     placing = _Placing()
     graph = rewrite(graph, placing.place)
     g, outputs, taken = GraphBuilder(), [], set[Node]()
@@ -119,12 +119,12 @@ def plan_stages(graph: Graph, is_inner: bool = False) -> Plan:
     graph = remove_dead_code(g.finish(outputs, graph.dimensions, graph.conditions))
     stages, _ = fuse(graph, placing.memory.stored, _RULES)
     placing.memory.stored.update(stage.root for stage in stages)
-    return Plan(graph, placing.memory, stages)
+    return StagePlan(graph, placing.memory, stages)
 
 
 class _Placing:
     def __init__(self) -> None:
-        self.memory = Memory()
+        self.memory = Layouts()
 
     def place(self, g: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node:
         if isinstance(node.op, (*CALLS, ops.Control)):
@@ -199,7 +199,7 @@ def _is_row_major(found: Strides) -> bool:
 
 
 def _is_matrix(found: Strides) -> bool:
-    """By rows or by columns."""
+    """Whether cuBLAS takes it: row-major or column-major."""
     return 1 in found.steps[-2:] and 0 not in found.steps[-2:]
 
 

@@ -13,18 +13,18 @@ from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.schedule.fusion import Stage
 from tensmith.targets.gpu import spelling
-from tensmith.targets.gpu.body import Body, reach_of
-from tensmith.targets.gpu.placement import Memory
+from tensmith.targets.gpu.body import KernelText, reach_of
+from tensmith.targets.gpu.placement import Layouts
 
 
 class Reader:
-    def __init__(self, body: Body, stage: Stage, memory: Memory) -> None:
+    def __init__(self, body: KernelText, stage: Stage, memory: Layouts) -> None:
         self.body, self.memory, self.root = body, memory, stage.root
         self.given: dict[Node, str] = {}  # the reductions of the rows that the kernel is at
         self._own = set(stage.nodes)
 
     def read(self, node: Node, index: Index, reader: Node) -> str:
-        """The variable that holds it. A load is put down to the `reader`'s origin."""
+        """The variable that holds an element. A load is attributed to the `reader`'s origin."""
         if node in self.given:
             return self.given[node]
         if node in self._own or isinstance(node.op, ops.Literal | ops.Iota):
@@ -41,7 +41,7 @@ class Reader:
         self.body.write(f"tl.store({self._access('out', offset, value)})", origin_of(self.root))
 
     def _offset(self, node: Node, index: Index) -> Size:
-        """`dot` joins an index's digits, which for a transpose gives huge terms that cancel."""
+        """An element's offset. For a transpose, `dot` would give huge terms that cancel."""
         steps = self.memory.steps(node)
         by_digits = total(i * step for i, step in zip(index, steps, strict=True))
         return min(dot(index, steps), by_digits, key=reach_of)
@@ -179,7 +179,7 @@ def _bare(node: Node) -> str | None:
 
 
 def _is_below(node: Node, extent: Size) -> bool:
-    """Whether it is known to hold good indices. Only a model with checks waits for the GPU."""
+    """Whether its indices are known to be in range. A check makes the host wait for the GPU."""
     if not isinstance(node.op, ops.Constant) or not node.op.array.size:
         return False
     return node.op.array.min() >= 0 and at_most(int(node.op.array.max()) + 1, extent)

@@ -17,14 +17,14 @@ from tensmith.runtime.observing import Timing, Workload
 _CAPTURING = fork_safe(threading.Lock())  # PyTorch allows one capture at a time.
 
 
-class Replay:
-    """A graph reads and writes fixed addresses, so calls take turns, and copy in and out."""
+class CudaGraph:
+    """A captured CUDA graph. Its addresses are fixed, so calls lock it and copy in and out."""
 
     def __init__(
         self, run: Callable[[Sequence[Tensor]], list[Tensor]], examples: Sequence[Tensor]
     ) -> None:
         cuda: Any = torch.cuda
-        self._turn, self._graph, self._free = (
+        self._lock, self._graph, self._free = (
             fork_safe(threading.Lock()),
             cuda.CUDAGraph(),
             cuda.Event(),
@@ -44,7 +44,7 @@ class Replay:
         self._uses = StreamUses(self._inputs)
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        with self._turn:
+        with self._lock:
             stream = torch.cuda.current_stream()
             stream.wait_event(self._free)  # The last call may still be running, on another stream.
             self._uses.add(stream)
@@ -90,7 +90,7 @@ class StreamUses:
 
 
 class Stopwatch:
-    """Laps on the current stream, from its making on."""
+    """Times laps on the current stream with CUDA events, starting when it is made."""
 
     def __init__(self) -> None:
         self._start = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
@@ -103,7 +103,7 @@ class Stopwatch:
         self._events[-1].record()
 
     def timing(self, workload: Workload) -> Timing:
-        """With a lap for each step. It waits for the last."""
+        """The time of each step, one for each lap. It waits for the last."""
         self._events[-1].synchronize()
         laps = [round(1e6 * a.elapsed_time(b)) for a, b in itertools.pairwise(self._events)]
         return Timing(workload, np.array(laps, np.int64), self._start)

@@ -16,8 +16,8 @@ from tensmith.graph.ops.tiles import TileProgram
 from tensmith.runtime.manifest import Step
 from tensmith.runtime.observing import Cost, Observer, Workload, observers
 from tensmith.targets.gpu.loading import interpreted_run, load, torch_type, upload
-from tensmith.targets.gpu.module import Module
-from tensmith.targets.gpu.replay import Replay, Stopwatch, StreamUses
+from tensmith.targets.gpu.module import GpuModule
+from tensmith.targets.gpu.replay import CudaGraph, Stopwatch, StreamUses
 from tensmith.targets.gpu.without_gpu import wants_interpreter
 
 _NO_GPU = (
@@ -32,14 +32,14 @@ _IN_CALLERS_GRAPHS: set["GpuExecutable"] = set()
 class GpuExecutable:
     """Any number of threads may call one at once, on any streams."""
 
-    def __init__(self, module: Module, device: torch.device, is_frozen: bool = False) -> None:
+    def __init__(self, module: GpuModule, device: torch.device, is_frozen: bool = False) -> None:
         self.device, self.names, self.is_frozen = device, load(module), is_frozen
         with torch.inference_mode(False):
             self._weights = [upload(weight, device) for weight in module.weights]
         self._uses = StreamUses(self._weights)
         self.module = replace(module, weights=())  # The host's copies can go.
         self._types = [(torch_type(kind.dtype), len(kind.shape)) for _, kind in module.inputs]
-        self._replay: tuple[object, Replay] | None = None
+        self._replay: tuple[object, CudaGraph] | None = None
         self._recording = fork_safe(threading.Lock())
         self._workloads: dict[tuple[int, ...], Workload] = {}
 
@@ -75,7 +75,7 @@ class GpuExecutable:
         settings = _library_settings()
         with self._recording:
             if self._replay is None or self._replay[0] != settings:
-                self._replay = settings, Replay(launch, [x.to(self.device) for x in tensors])
+                self._replay = settings, CudaGraph(launch, [x.to(self.device) for x in tensors])
             replay = self._replay[1]
         return replay(tensors)
 
@@ -115,7 +115,7 @@ class GpuExecutable:
             return run([self._dense(x) for x in tensors], self._weights, sizes, self.device, lap)
 
     def _dense(self, tensor: Tensor) -> Tensor:
-        """The module takes views with `as_strided`, which counts from the start of the memory."""
+        """A tensor at offset 0, as the module's `as_strided` counts from the start of storage."""
         tensor = tensor.detach().to(self.device)
         is_dense = tensor.is_contiguous() and not tensor.storage_offset() and not tensor.is_neg()
         return tensor if is_dense else tensor.clone(memory_format=torch.contiguous_format)
@@ -141,7 +141,7 @@ class GpuExecutable:
 def launch_alone(
     program: TileProgram, launch: Callable[[], object], arrays: Sequence[Tensor]
 ) -> None:
-    """A user's kernel, outside any model. In a profile, its first launch includes compiling."""
+    """Launches a user's kernel outside a model. Its first profiled launch includes compiling."""
     with torch.cuda.device(arrays[0].device):
         listeners = [x for x in observers[:1] if x.detail()]
         if not listeners or torch.cuda.is_current_stream_capturing():
@@ -161,7 +161,7 @@ def is_gpu(device: torch.device) -> bool:
 
 
 def _library_settings() -> tuple[object, ...]:
-    """Those by which eager chooses its kernels, and so how it rounds and whether it repeats."""
+    """The settings by which eager chooses kernels, and so its rounding and determinism."""
     backends: Any = torch.backends
     cuda, cudnn, matmul = backends.cuda, backends.cudnn, backends.cuda.matmul
     return (

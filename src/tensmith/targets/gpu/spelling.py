@@ -105,7 +105,7 @@ def type_name(dtype: DType) -> str:
 
 
 def apply(function: str, dtype: DType, *operands: str) -> str:
-    """`dtype` is that of the last operand."""
+    """A function applied to operands. `dtype` is that of the last one."""
     if function in ("quotient", "remainder") and _is_small(dtype):
         return cast(
             apply(function, INT32, *(cast(x, dtype, INT32) for x in operands)), INT32, dtype

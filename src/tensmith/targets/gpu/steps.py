@@ -37,7 +37,7 @@ def work_of(stage: Stage) -> CostFormula:
 
 
 def _elements_read(node: Node, stage: Stage) -> Size:
-    """All of them, unless the stage only picks from the tensor."""
+    """The elements that a stage reads of a tensor: all, unless it only gathers or slices."""
     readers = [x for x in stage.nodes if node in x.operands]
     picked = total(
         _elements_read(x, stage)

@@ -96,7 +96,7 @@ def interpret(fn: Any, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 
 def skip_autotuning() -> None:
-    """Nothing can be timed, so a kernel that tunes itself takes its first configuration."""
+    """Makes an autotuned kernel take its first configuration, as nothing can be timed."""
     Autotuner._bench = lambda *args, **kwargs: [0.0] * 3
 
 
@@ -118,7 +118,7 @@ def _compiling(roots: Iterable[Any]) -> Iterator[None]:
 
 
 def _interpreted_functions(roots: Iterable[Any]) -> list[Any]:
-    """Those of Triton's own library, and those that the roots may call."""
+    """The interpreted functions in Triton's own library, and those that the roots may call."""
     library = [x for name, x in list(sys.modules.items()) if name.startswith("triton.language")]
     pending = [*roots, *(x for module in library for x in vars(module).values())]
     found: dict[int, Any] = {}
@@ -137,7 +137,7 @@ def _interpreted_functions(roots: Iterable[Any]) -> list[Any]:
 
 
 def _unpatch_core() -> None:
-    """Triton's own launches in its interpreter leave this module patched."""
+    """Undoes the patches that Triton's own interpreted launches leave in `tl.core`."""
     for name, value in list(vars(tl.core).items()):
         if inspect.isfunction(value) and "member" in (value.__kwdefaults__ or ()):
             setattr(tl.core, name, (value.__kwdefaults__ or {})["member"])
@@ -188,7 +188,7 @@ def _interpreted(fn: Any) -> Any:
 
 
 def _convert_float(others: Any, x: Array, source: Any, target: Any, rounding: Any) -> Any:
-    """The interpreter truncates to bfloat16, where a GPU rounds to the nearest."""
+    """Rounds to the nearest bfloat16 as a GPU does, where the interpreter would truncate."""
     if (source, target, rounding) == (tl.float32, tl.bfloat16, None):
         return x.astype(BFLOAT16).view(UINT16)
     if (source, target) == (tl.bfloat16, tl.float32):
@@ -197,7 +197,7 @@ def _convert_float(others: Any, x: Array, source: Any, target: Any, rounding: An
 
 
 def _with_bools(binary_op: Callable[..., Any]) -> Callable[..., Any]:
-    """The interpreter gives a comparison its operands' type, and broadcasts a scalar in that."""
+    """Types a comparison as bool. The interpreter would broadcast it in its operands' type."""
 
     def typed(*arguments: Any) -> Any:
         result = binary_op(*arguments)
@@ -212,7 +212,7 @@ def _is_bfloat16(x: Any) -> bool:
 
 
 def _widening(operation: Any, narrows: bool) -> Callable[..., Any]:
-    """The interpreter would compute on the bits of a bfloat16, as if they were an integer."""
+    """Widens bfloat16 operands, whose bits the interpreter would compute on as integers."""
 
     def widened(builder: Any, *operands: Any) -> Any:
         wide = (builder.cast_impl(x, tl.float32) if _is_bfloat16(x) else x for x in operands)

@@ -36,7 +36,7 @@ _DEFAULTS = {
     "u85": ("Ethos_U85_SYS_DRAM_Mid", "Sram_Only"),
 }
 _MEMORIES = {"sram": "SRAM", "dram": "DRAM", "on_chip_flash": "flash", "off_chip_flash": "flash"}
-_MOST_CONFIG_BYTES = 1 << 20
+_MAX_CONFIG_BYTES = 1 << 20
 _AXES = 6
 _SCRATCH_REGION = 1  # where the back end puts inputs and looks for outputs, whatever it is told
 
@@ -104,7 +104,7 @@ class Vela:
         return lines
 
     def _run(self, network: bytes, *options: str) -> Payload:
-        from tensmith.targets.npu.tflite_file import end_sizes
+        from tensmith.targets.npu.tflite_file import io_sizes
 
         with workspace(network) as path:
             folder, config = path.parent, path.with_suffix(".ini")
@@ -125,7 +125,7 @@ class Vela:
             with results[1].open(newline="") as file:
                 estimates = _estimates(next(csv.DictReader(file))) | {"left": int(left[1])}
             with np.load(results[0]) as arrays:  # Those that are not read here may be pickles.
-                return _payload(arrays, *end_sizes(network), estimates)
+                return _payload(arrays, *io_sizes(network), estimates)
 
 
 def _config_path(given: str | os.PathLike[str] | None) -> Path:
@@ -139,11 +139,11 @@ def _config_path(given: str | os.PathLike[str] | None) -> Path:
 
 
 def _read_config(config: Path, wanted: Mapping[str, object]) -> configparser.ConfigParser:
-    """It must have these sections."""
+    """Reads Vela's config, which must have the `wanted` sections."""
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"))
     parser.optionxform = str  # type: ignore[assignment,method-assign]
     try:
-        if len(data := mapped(config)) > _MOST_CONFIG_BYTES:
+        if len(data := mapped(config)) > _MAX_CONFIG_BYTES:
             raise ValueError("it is over the limit of 1 MiB")
         parser.read_file(io.StringIO(str(data, "utf-8-sig"), newline=None))
     except (OSError, ValueError, configparser.Error) as error:
@@ -160,14 +160,14 @@ def _read_config(config: Path, wanted: Mapping[str, object]) -> configparser.Con
 
 
 def _memory_of_weights(config: configparser.ConfigParser, system: str, mode: str) -> str:
-    """The memory mode gives their AXI port, and the system config the memory behind that."""
+    """Where weights are: the memory mode gives an AXI port, the system config its memory."""
     port = _setting(config, f"Memory_Mode.{mode}", "const_mem_area") or "Axi0"
     memory = _setting(config, f"System_Config.{system}", f"{port.lower()}_port") or "Sram"
     return memory.upper() if memory.lower() in ("sram", "dram") else "flash"
 
 
 def _setting(config: configparser.ConfigParser, section: str, key: str) -> str | None:
-    """Of a section, or of those that it inherits from."""
+    """A setting of a section, or of those that it inherits from."""
     seen = set[str]()
     while config.has_section(section):
         if section in seen:
@@ -196,8 +196,8 @@ def _payload(
         "cmd_data": arrays["cmd_data"].tobytes(),
         "weight_data": arrays["weight_data"].tobytes(),
         "scratch_size": struct.pack("<I", scratch),
-        "inputs": _ends(arrays, "input", inputs),
-        "outputs": _ends(arrays, "output", outputs),
+        "inputs": _io_block(arrays, "input", inputs),
+        "outputs": _io_block(arrays, "output", outputs),
         "vela_end_stream": b"",
     }
     data = b"".join(
@@ -207,7 +207,7 @@ def _payload(
     return Payload(data, scratch, int(arrays["scratch_fast_shape"][0]) * is_dedicated, estimates)
 
 
-def _ends(arrays: Any, side: str, sizes: Sequence[int]) -> bytes:
+def _io_block(arrays: Any, side: str, sizes: Sequence[int]) -> bytes:
     shapes, *others = (arrays[f"{side}_{x}"] for x in ("shape", "elem_size", "offset", "region"))
     has_same = shapes.shape == (len(sizes), _AXES) and shapes.prod(1).tolist() == list(sizes)
     if not has_same or (others[-1] != _SCRATCH_REGION).any():

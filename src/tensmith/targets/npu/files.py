@@ -14,7 +14,7 @@ from tensmith.passes.quantised_values import Scale
 from tensmith.runtime.files import check_writable, write_together
 from tensmith.targets.budget import Budget, check_fit
 from tensmith.targets.executorch import container
-from tensmith.targets.executorch.container import Program
+from tensmith.targets.executorch.container import PteFile
 from tensmith.targets.executorch.summary import Summary, read_program, summarise
 from tensmith.targets.npu.devices import Npu
 from tensmith.targets.npu.partition import Partition
@@ -106,7 +106,7 @@ def require_whole(left_on_cpu: Sequence[Problem], purpose: str) -> None:
 
 
 def _whole_network(model: Delegated, names: Sequence[str]) -> bytes:
-    from tensmith.targets.npu.tflite_file import serialise, with_float_ends
+    from tensmith.targets.npu.tflite_file import serialise, with_float_io
 
     require_whole(model.partition.left_on_cpu, "a .tflite file holds only what the NPU takes")
     graph, networks = model.partition.graph, [x.network for x in model.partition.regions]
@@ -123,11 +123,11 @@ def _whole_network(model: Delegated, names: Sequence[str]) -> bytes:
         for own, nodes in ((network.inputs, graph.inputs), (network.outputs, graph.outputs))
     )
     network = replace(network, inputs=inputs, outputs=outputs)
-    return serialise(network if model.ends else with_float_ends(network), names)
+    return serialise(network if model.ends else with_float_io(network), names)
 
 
 def _write_program(
-    program: Program,
+    program: PteFile,
     request: Request,
     vendor: Vendor | None,
     peak: Sequence[tuple[int, str]],

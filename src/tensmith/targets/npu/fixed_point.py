@@ -9,14 +9,14 @@ from typing import Any, SupportsFloat
 import numpy as np
 
 from tensmith.core.dtypes import FLOAT32, FLOAT64, INT8, INT64, Array
-from tensmith.targets.npu.curves import CURVES
+from tensmith.targets.npu.activations import ACTIVATIONS
 from tensmith.targets.npu.network import Operator
 
 ONE = (1 << 31) - 1
 
 
 def split(multiplier: SupportsFloat) -> tuple[int, int]:
-    """As a fraction, and a power of two."""
+    """A multiplier as a 31-bit fraction and a power of two."""
     fraction, exponent = math.frexp(multiplier)
     mantissa = math.floor(fraction * 2**31 + 0.5)
     carry = mantissa >> 31
@@ -28,7 +28,7 @@ def times(x: Any, fraction: Any, bits: int = 31) -> Any:
 
 
 def halved(x: Any, count: int) -> Any:
-    """Rounded, with a tie going away from zero."""
+    """A rounding right shift, with ties away from zero."""
     return x + (1 << count - 1) + (x >> 63) >> count if count > 0 else x
 
 
@@ -37,28 +37,28 @@ def scaled(x: Any, mantissa: int, exponent: int) -> Any:
 
 
 def table_of(op: Operator) -> Array:
-    """What an operator of one tensor makes of each code, from the lowest."""
+    """The lookup table of a unary operator: its result for each int8 value, from -128."""
     (x,), y = op.inputs, op.output
-    centred = np.arange(-128, 128, dtype=INT64) - x.zero
+    centred = np.arange(-128, 128, dtype=INT64) - x.zero_point
     if op.kind == "HARD_SWISH":
-        codes = _hard_swish(centred, x.step, y.step)
+        result = _hard_swish(centred, x.step, y.step)
     elif op.kind == "LEAKY_RELU":
         slope = x.step * np.float32(op.options["alpha"])
         below, above = (scaled(centred, *split(step / y.step)) for step in (slope, x.step))
-        codes = np.where(centred < 0, below, above)
-    elif op.kind in CURVES:
+        result = np.where(centred < 0, below, above)
+    elif op.kind in ACTIVATIONS:
         with np.errstate(over="ignore"):
-            values = CURVES[op.kind](centred.astype(FLOAT32) * x.step, **op.options)
+            values = ACTIVATIONS[op.kind](centred.astype(FLOAT32) * x.step, **op.options)
         steps = (values * (1 / y.step)).astype(FLOAT64)
-        codes = np.trunc(steps + np.copysign(0.5, steps))
+        result = np.trunc(steps + np.copysign(0.5, steps))
     else:
         ratio = float(x.step) / float(y.step) if op.kind == "QUANTIZE" else x.step / y.step
-        codes = scaled(centred, *split(ratio))
-    return np.asarray((codes + y.zero).clip(*op.code_range), INT8)
+        result = scaled(centred, *split(ratio))
+    return np.asarray((result + y.zero_point).clip(*op.value_range), INT8)
 
 
 def _hard_swish(centred: Array, step: np.float32, output_step: np.float32) -> Array:
-    """It works in fractions of 15 bits."""
+    """TFLite's hard swish, which works in fractions of 15 bits."""
 
     def narrow(multiplier: np.float32) -> tuple[int, int]:
         mantissa, exponent = split(multiplier)
@@ -77,7 +77,7 @@ def _hard_swish(centred: Array, step: np.float32, output_step: np.float32) -> Ar
 
 
 def exponentials(step: np.float32) -> Array:
-    """Softmax's weight for a code that lies 0, 1, 2 and so on below the peak of its row."""
+    """Softmax's weight for a value that lies 0, 1, 2 and so on below the peak of its row."""
     mantissa, exponent = split(min(float(step) * 2**26, ONE))
     gaps = np.arange(256, dtype=INT64)
     is_near = gaps <= (31 << 26) >> exponent
@@ -96,7 +96,7 @@ def exponentials(step: np.float32) -> Array:
 
 
 def reciprocal(x: Any) -> Any:
-    """Of a fraction from 1/2 to 1, by Newton's method. The result has 29 bits of fraction."""
+    """The reciprocal, with 29 fraction bits, of a fraction from 1/2 to 1, by Newton's method."""
     guess = times(x, -_fraction(32 / 17 / 4)) + _fraction(48 / 17 / 4)
     for _ in range(3):
         guess = guess + times(guess, (1 << 29) - times(x, guess)) * 4

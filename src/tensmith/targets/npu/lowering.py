@@ -1,7 +1,7 @@
-"""Makes TFLite's operators of a region's operations.
+"""Lowers a region's operations to TFLite operators.
 
 A value is held with its axes in whatever order its maker likes, and is transposed only for a reader
-that needs another. So a network of convolutions is transposed at its ends, and nowhere between.
+that needs another. So a network of convolutions is transposed only at its inputs and outputs.
 """
 
 import math
@@ -18,29 +18,29 @@ from tensmith.targets.npu.network import (
     FUSED_CLAMPS,
     KEEP_THE_SCALE,
     Network,
+    NpuTensor,
     Operator,
-    Tensor,
     same_margins,
 )
 from tensmith.targets.npu.operations import Operation
 from tensmith.targets.npu.resizing import BILINEAR, NEAREST
 
 Order: TypeAlias = tuple[int, ...]  # the value's axis for each axis of the tensor
-Held: TypeAlias = tuple[Tensor, Order]
+Held: TypeAlias = tuple[NpuTensor, Order]
 
 _LONG_AXIS = 4096  # Two axes are not made one of this length, which no Ethos-U takes a mean of.
 
 
 def lower(
-    operations: Sequence[Operation], wanted: Collection[Node], earlier: Mapping[Node, Tensor]
+    operations: Sequence[Operation], wanted: Collection[Node], earlier: Mapping[Node, NpuTensor]
 ) -> Network:
-    """`wanted` are the values that anything else needs, and `earlier` other regions' results."""
+    """The network. `wanted` are the values needed outside, `earlier` other regions' results."""
     region = _Region(earlier)
     for operation in operations:
         region.operation = operation
         tensor, order = _RULES.get(str(operation.kind), _activation)(region, operation)
         region.held[operation.result] = {order: region.clamped(tensor)}
-    outputs: dict[Node, Tensor] = {}
+    outputs: dict[Node, NpuTensor] = {}
     for operation in operations:
         if operation.result in wanted:
             region.operation = operation
@@ -48,14 +48,14 @@ def lower(
     return Network(region.inputs, outputs, tuple(region.operators)).pruned()
 
 
-def _integers(values: Any) -> Tensor:
+def _integers(values: Any) -> NpuTensor:
     array = np.array(values, INT32)
-    return Tensor(array.shape, INT32, array)
+    return NpuTensor(array.shape, INT32, array)
 
 
-def _floats(values: Any) -> Tensor:
+def _floats(values: Any) -> NpuTensor:
     array = np.array(values, FLOAT32)
-    return Tensor(array.shape, data=array)
+    return NpuTensor(array.shape, data=array)
 
 
 def _in_order(values: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]:
@@ -73,40 +73,42 @@ def _channels_last(node: Node) -> Order:
 class _Region:
     operation: Operation  # the one that is being lowered
 
-    def __init__(self, earlier: Mapping[Node, Tensor]) -> None:
+    def __init__(self, earlier: Mapping[Node, NpuTensor]) -> None:
         self.earlier = earlier
-        self.inputs: dict[Node, Tensor] = {}
-        self.held: dict[Node, dict[Order, Tensor]] = {}
+        self.inputs: dict[Node, NpuTensor] = {}
+        self.held: dict[Node, dict[Order, NpuTensor]] = {}
         self.operators: list[Operator] = []
-        self._unshaped: dict[Tensor, Tensor] = {}
-        self._untransposed: dict[Tensor, Held] = {}
-        self._transposes: dict[Held, Tensor] = {}
+        self._unshaped: dict[NpuTensor, NpuTensor] = {}
+        self._untransposed: dict[NpuTensor, Held] = {}
+        self._transposes: dict[Held, NpuTensor] = {}
 
     def add(
-        self, kind: str, inputs: Sequence[Tensor], shape: Sequence[Any], **options: Any
-    ) -> Tensor:
+        self, kind: str, inputs: Sequence[NpuTensor], shape: Sequence[Any], **options: Any
+    ) -> NpuTensor:
         if kind in KEEP_THE_SCALE:
-            output = Tensor(tuple(shape), fixed=inputs[0].fixed)
+            output = NpuTensor(tuple(shape), fixed=inputs[0].fixed)
         else:
             result, limits = self.operation.result, self.operation.clamp
-            output = Tensor(tuple(shape), holds=result, limits=limits, fixed=FIXED_SCALES.get(kind))
+            output = NpuTensor(
+                tuple(shape), holds=result, limits=limits, fixed=FIXED_SCALES.get(kind)
+            )
         self.operators.append(Operator(kind, tuple(inputs), output, options, self.operation))
         return output
 
     def fusing(
-        self, kind: str, inputs: Sequence[Tensor], shape: Sequence[Any], **options: Any
-    ) -> Tensor:
-        """With the operation's clamp, if TFLite has a name for it."""
+        self, kind: str, inputs: Sequence[NpuTensor], shape: Sequence[Any], **options: Any
+    ) -> NpuTensor:
+        """Adds an operator with the operation's clamp fused, if TFLite has a name for it."""
         name = FUSED_CLAMPS.get(self.operation.clamp, "NONE")
         return self.add(kind, inputs, shape, fused_activation_function=name, **options)
 
-    def clamped(self, x: Tensor) -> Tensor:
-        """The operation's clamp, if nothing has done it yet."""
+    def clamped(self, x: NpuTensor) -> NpuTensor:
+        """Adds the operation's clamp, if it has not been fused."""
         is_alone = self.operation.kind == "CLAMP"
         clamp, name = self.operation.clamp, FUSED_CLAMPS.get(self.operation.clamp)
         if name in ("RELU", "RELU6") and is_alone:
             return self.add(name, [x], x.shape)
-        if is_alone:  # The ends of the clamp then fall on codes, or all but.
+        if is_alone:  # The clamp's bounds then fall on int8 values, or nearly.
             x = self.add("QUANTIZE", [x], x.shape)
         for kind, end in zip(("MAXIMUM", "MINIMUM"), clamp, strict=True):
             if (is_alone or not name) and math.isfinite(end):
@@ -114,8 +116,8 @@ class _Region:
         return x
 
     def joining(
-        self, kind: str, inputs: Sequence[Tensor], shape: Sequence[Any], **options: Any
-    ) -> Tensor:
+        self, kind: str, inputs: Sequence[NpuTensor], shape: Sequence[Any], **options: Any
+    ) -> NpuTensor:
         """An operator that gives its tensors one scale, which must hold its result too."""
         free = [self.add("QUANTIZE", [x], x.shape) if x.fixed else x for x in inputs]
         output = self.add(kind, free, shape, **options)
@@ -123,15 +125,15 @@ class _Region:
         return output
 
     def order_of(self, *operands: Node | Array) -> Order:
-        """That of an operand with all the result's axes; if possible, not the plain one."""
+        """The axis order of an operand of the result's rank; if possible, not the plain one."""
         result = self.operation.result
         whole = [x for x in operands if isinstance(x, Node) and x.rank == result.rank]
         whole.sort(key=lambda x: x.type.size != result.type.size)
         orders = (next(iter(self.held[x])) for x in whole if x in self.held)
         return next((order for order in orders if order != _plain(result)), _plain(result))
 
-    def get(self, x: Node | Array, order: Order | None = None) -> Tensor:
-        """With axes of 1 in front, if the order is longer than the value's shape."""
+    def get(self, x: Node | Array, order: Order | None = None) -> NpuTensor:
+        """A value in this axis order, with axes of 1 in front if the order is longer."""
         order = tuple(range(len(x.shape))) if order is None else order
         shape = (1,) * (len(order) - len(x.shape)) + x.shape
         if not isinstance(x, Node):
@@ -139,7 +141,7 @@ class _Region:
         if x not in self.held:
             fixed = self.earlier[x].fixed if x in self.earlier else None
             holds = None if x in self.earlier else x
-            self.inputs[x] = Tensor(_in_order(x.shape, _plain(x)), holds=holds, fixed=fixed)
+            self.inputs[x] = NpuTensor(_in_order(x.shape, _plain(x)), holds=holds, fixed=fixed)
             self.held[x] = {_plain(x): self.inputs[x]}
         held = self.held[x]
         if order not in held:
@@ -150,14 +152,14 @@ class _Region:
             held[order] = self._transposed(tensor, [own.index(axis) for axis in order])
         return held[order]
 
-    def output(self, node: Node, others: Collection[Tensor]) -> Tensor:
-        """With a reshape of its own, if any. Vela loses an output that is a step to a transpose."""
+    def output(self, node: Node, others: Collection[NpuTensor]) -> NpuTensor:
+        """An output, with its own reshape if needed: Vela loses one that leads to a transpose."""
         x = self.get(node)
         if x in self._unshaped or x in (*self.inputs.values(), *others):
             return self.add("RESHAPE", [self._unshaped.get(x, x), _integers(x.shape)], x.shape)
         return x
 
-    def reshaped(self, x: Tensor, shape: Sequence[Any]) -> Tensor:
+    def reshaped(self, x: NpuTensor, shape: Sequence[Any]) -> NpuTensor:
         x = self._unshaped.get(x, x) if x.shape != tuple(shape) else x
         if x.shape == tuple(shape):
             return x
@@ -165,24 +167,24 @@ class _Region:
         self._unshaped[result] = x
         return result
 
-    def padded(self, x: Tensor, margins: Sequence[tuple[int, int]], fill: float) -> Tensor:
+    def padded(self, x: NpuTensor, margins: Sequence[tuple[int, int]], fill: float) -> NpuTensor:
         shape = [extent + sum(pair) for extent, pair in zip(x.shape, margins, strict=True)]
         if fill == 0:
             return self.add("PAD", [x, _integers(margins)], shape)
         inputs = [x, _integers(margins), _floats([fill])]
         return (self.joining if math.isfinite(fill) else self.add)("PADV2", inputs, shape)
 
-    def image(self, x: Node | Array) -> Tensor:
-        """With channels last, and a height of 1 if it has only a width."""
+    def image(self, x: Node | Array) -> NpuTensor:
+        """A value as NHWC, with a height of 1 if it has only a width."""
         assert isinstance(x, Node)
         return self.reshaped(self.get(x, _channels_last(x)), _image_shape(x))
 
-    def from_image(self, x: Tensor) -> Held:
+    def from_image(self, x: NpuTensor) -> Held:
         result = self.operation.result
         order = _channels_last(result)
         return self.reshaped(x, _in_order(result.shape, order)), order
 
-    def _transposed(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+    def _transposed(self, x: NpuTensor, axes: Sequence[int]) -> NpuTensor:
         if x in self._untransposed:
             x, earlier = self._untransposed[x]
             axes = _in_order(earlier, axes)
@@ -199,7 +201,9 @@ def _image_shape(x: Node) -> tuple[Any, ...]:
     return x.shape[0], *(1,) * (4 - x.rank), *x.shape[2:], x.shape[1]
 
 
-def _windowed(r: _Region, op: Operation, fill: float) -> tuple[Tensor, ops.Window, dict[str, Any]]:
+def _windowed(
+    r: _Region, op: Operation, fill: float
+) -> tuple[NpuTensor, ops.Window, dict[str, Any]]:
     """The image, with any padding that TFLite has no name for; the window; and their options."""
     x, given = r.image(op.operands[0]), op.settings["window"]
     window, missing = given.with_axes(2), 2 - len(given.size)
@@ -217,14 +221,11 @@ def _windowed(r: _Region, op: Operation, fill: float) -> tuple[Tensor, ops.Windo
             padding = "SAME"
         else:
             x = r.padded(x, [(0, 0), *margins, (0, 0)], fill)
-    return (
-        x,
-        window,
-        {"padding": padding, "stride_h": window.stride[0], "stride_w": window.stride[1]},
-    )
+    options = {"padding": padding, "stride_h": window.stride[0], "stride_w": window.stride[1]}
+    return x, window, options
 
 
-def _bias(op: Operation) -> Tensor:
+def _bias(op: Operation) -> NpuTensor:
     tensor = _floats(np.broadcast_to(op.settings.get("bias", 0), len(op.settings["weights"])))
     tensor.dtype = INT32
     return tensor
@@ -238,7 +239,7 @@ def _convolution(r: _Region, op: Operation) -> Held:
     if groups == x.shape[-1] > 1:
         kind, axes = "DEPTHWISE_CONV_2D", (1, 2, 3, 0)
         options["depth_multiplier"] = len(weights) // groups
-    inputs = [x, Tensor(_in_order(weights.shape, axes), data=weights.transpose(axes)), _bias(op)]
+    inputs = [x, NpuTensor(_in_order(weights.shape, axes), data=weights.transpose(axes)), _bias(op)]
     return r.from_image(r.fusing(kind, inputs, _image_shape(op.result), **options))
 
 
@@ -257,7 +258,7 @@ def _resize(r: _Region, op: Operation) -> Held:
 def _linear(r: _Region, op: Operation) -> Held:
     x, weights = r.get(op.operands[0]), op.settings["weights"]
     rows = math.prod(x.shape[:-1])
-    inputs = [r.reshaped(x, (rows, x.shape[-1])), Tensor(weights.shape, data=weights), _bias(op)]
+    inputs = [r.reshaped(x, (rows, x.shape[-1])), NpuTensor(weights.shape, data=weights), _bias(op)]
     result = r.fusing("FULLY_CONNECTED", inputs, (rows, len(weights)))
     return r.reshaped(result, op.result.shape), _plain(op.result)
 
@@ -288,7 +289,7 @@ def _softmax(r: _Region, op: Operation) -> Held:
 
 
 def _mean(r: _Region, op: Operation) -> Held:
-    """Of the rows and the columns of an image, which is the form that every NPU has."""
+    """A mean over an image's rows and columns, which is the form that every NPU has."""
     (x,), axes = op.operands, op.settings["axes"]
     order = r.order_of(x)
     if not _are_together(order, axes, x.shape):

@@ -1,4 +1,4 @@
-"""A region as TFLite has it: channels last, and one scale for each tensor."""
+"""A region as a TFLite network: channels last, and one scale for each tensor."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -18,15 +18,15 @@ KEEP_THE_SCALE = (
     *("RESHAPE", "TRANSPOSE", "SLICE", "PAD", "PADV2", "CONCATENATION", "MAXIMUM", "MINIMUM"),
     *("MAX_POOL_2D", "AVERAGE_POOL_2D", NEAREST, BILINEAR),
 )
-# The step and the zero that TFLite prescribes for their results.
+# The scale and the zero point that TFLite prescribes for their results.
 FIXED_SCALES = {"LOGISTIC": (1 / 256, -128), "SOFTMAX": (1 / 256, -128), "TANH": (1 / 128, 0)}
 # The clamps that an operator can do as well, by TFLite's names.
 FUSED_CLAMPS = {NO_CLAMP: "NONE", (0, np.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
 
 
 @dataclass(eq=False)
-class Tensor:
-    """Quantising sets the steps and the zero, and makes codes of any float data."""
+class NpuTensor:
+    """A TFLite tensor. Quantising sets its steps and zero point, and converts float data."""
 
     shape: tuple[int, ...]
     dtype: DType = INT8
@@ -35,7 +35,7 @@ class Tensor:
     limits: tuple[float, float] = NO_CLAMP  # which that value cannot pass
     fixed: tuple[float, int] | None = None
     steps: Array = field(default_factory=lambda: np.zeros(0, FLOAT32))  # one, or one per output
-    zero: int = 0
+    zero_point: int = 0
 
     @property
     def step(self) -> np.float32:
@@ -44,19 +44,19 @@ class Tensor:
 
     @property
     def scale(self) -> Scale:
-        return Scale(float(self.step), self.zero)
+        return Scale(float(self.step), self.zero_point)
 
-    def code_of(self, value: float) -> int:
-        """As TFLite rounds a clamp's ends."""
+    def quantised(self, value: float) -> int:
+        """A number as a quantised value, rounded as TFLite rounds a clamp's bounds."""
         steps = np.float32(value) / self.step
-        return int(np.clip(np.trunc(steps + np.copysign(0.5, steps)) + self.zero, -128, 127))
+        return int(np.clip(np.trunc(steps + np.copysign(0.5, steps)) + self.zero_point, -128, 127))
 
 
 @dataclass(frozen=True, eq=False)
 class Operator:
     kind: str  # TFLite's name
-    inputs: tuple[Tensor, ...]
-    output: Tensor
+    inputs: tuple[NpuTensor, ...]
+    output: NpuTensor
     options: Mapping[str, Any]  # named as in TFLite's schema
     source: Operation | None
 
@@ -75,11 +75,11 @@ class Operator:
         return self.options.get("dilation_h_factor", 1), self.options.get("dilation_w_factor", 1)
 
     @property
-    def code_range(self) -> tuple[int, int]:
-        """What its clamp leaves of the output's codes."""
+    def value_range(self) -> tuple[int, int]:
+        """The lowest and highest quantised values that its clamp lets through."""
         name = self.options.get("fused_activation_function", self.kind)
-        low, high = next((ends for ends, each in FUSED_CLAMPS.items() if each == name), NO_CLAMP)
-        return self.output.code_of(low), self.output.code_of(high)
+        low, high = next((pair for pair, each in FUSED_CLAMPS.items() if each == name), NO_CLAMP)
+        return self.output.quantised(low), self.output.quantised(high)
 
     def setting(self, position: int) -> Any:
         """An input that is a constant, as Python's lists and numbers."""
@@ -90,16 +90,16 @@ class Operator:
 
 @dataclass(frozen=True)
 class Network:
-    inputs: Mapping[Node, Tensor]  # These two have PyTorch's order of axes.
-    outputs: Mapping[Node, Tensor]
+    inputs: Mapping[Node, NpuTensor]  # These two have PyTorch's order of axes.
+    outputs: Mapping[Node, NpuTensor]
     operators: tuple[Operator, ...]
 
-    def tensors(self) -> Iterator[Tensor]:
+    def tensors(self) -> Iterator[NpuTensor]:
         touched = (x for op in self.operators for x in (*op.inputs, op.output))
         return iter(dict.fromkeys((*self.inputs.values(), *touched)))
 
     def pruned(self) -> "Network":
-        """Without what no output needs."""
+        """The network without what no output needs."""
         live, operators = set(self.outputs.values()), list[Operator]()
         for op in reversed(self.operators):
             if op.output in live:
@@ -108,16 +108,16 @@ class Network:
         inputs = {node: x for node, x in self.inputs.items() if x in live}
         return Network(inputs, self.outputs, tuple(reversed(operators)))
 
-    def twins(self) -> dict[Node, Node]:
-        """For each output that has the very bytes of an input or of an earlier output, that one."""
-        roots: dict[Tensor, Tensor] = {}
+    def aliases(self) -> dict[Node, Node]:
+        """Maps each output that has the very bytes of an input or earlier output to that one."""
+        roots: dict[NpuTensor, NpuTensor] = {}
         for op in self.operators:
             if op.kind == "RESHAPE":
                 roots[op.output] = roots.get(op.inputs[0], op.inputs[0])
-        first: dict[Tensor, Node] = {}
-        ends = (*self.inputs.items(), *self.outputs.items())
-        pairs = ((node, first.setdefault(roots.get(x, x), node)) for node, x in ends)
-        return {node: twin for node, twin in pairs if twin is not node}
+        first: dict[NpuTensor, Node] = {}
+        io = (*self.inputs.items(), *self.outputs.items())
+        pairs = ((node, first.setdefault(roots.get(x, x), node)) for node, x in io)
+        return {node: same for node, same in pairs if same is not node}
 
 
 def same_margins(extent: int, reach: int, stride: int) -> tuple[int, int]:

@@ -15,7 +15,7 @@ _TOOL = "NXP's Neutron converter"
 _MAGIC = 0x64434D6E
 _HEAD = struct.Struct("<I32xI")  # of the microcode: that word, and the bytes of scratch
 _VERSIONS = {1: 0, 3: 1}  # of the payload, by the outputs that the converter adds
-_MOST_ENDS = 255
+_MAX_IO = 255
 
 
 class Converter:
@@ -38,7 +38,7 @@ class Converter:
         self.specs: Mapping[str, str] = {"target": target, "output_format": "tflite"}
 
     def compile(self, network: bytes, scratch: int) -> Payload:
-        from tensmith.targets.npu.tflite_file import end_sizes
+        from tensmith.targets.npu.tflite_file import io_sizes
 
         with workspace(network) as path:
             script, result = Path(__file__).with_name("neutron_child.py"), path.with_stem("result")
@@ -47,7 +47,7 @@ class Converter:
             if not result.exists():
                 raise TensmithError(f"{_TOOL} ended without a result{last_lines(output)}")
             try:
-                payload = _payload(result.read_bytes(), *end_sizes(network))
+                payload = _payload(result.read_bytes(), *io_sizes(network))
             except (struct.error, AttributeError, IndexError, TypeError, ValueError):
                 raise TensmithError(
                     f"the result of {_TOOL} is not of the form that is known"
@@ -65,7 +65,7 @@ class Converter:
 def _payload(converted: bytes, input_sizes: list[int], output_sizes: list[int]) -> Payload:
     import tflite
 
-    from tensmith.targets.npu.tflite_file import end_sizes
+    from tensmith.targets.npu.tflite_file import io_sizes
 
     model = tflite.Model.GetRootAs(converted)
     graph = model.Subgraphs(0)
@@ -85,13 +85,11 @@ def _payload(converted: bytes, input_sizes: list[int], output_sizes: list[int]) 
     if (
         version is None
         or len(set(outputs)) != len(output_sizes)
-        or end_sizes(converted) != (input_sizes, output_sizes)
+        or io_sizes(converted) != (input_sizes, output_sizes)
     ):
         raise ValueError
-    if max(len(input_sizes), len(outputs)) > _MOST_ENDS:
-        raise TensmithError(
-            f"a region for Neutron may have {_MOST_ENDS} inputs, and as many outputs"
-        )
+    if max(len(input_sizes), len(outputs)) > _MAX_IO:
+        raise TensmithError(f"a region for Neutron may have {_MAX_IO} inputs, and as many outputs")
     microcode, *others = (_constant(model, graph.Tensors(n)) for n in arguments[-3:])
     magic, scratch = _HEAD.unpack_from(microcode)
     if magic != _MAGIC:

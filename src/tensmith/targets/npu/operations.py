@@ -16,7 +16,7 @@ from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
 from tensmith.passes.fold_scales import channel_axis, is_channel_step
 from tensmith.passes.quantised_values import known
-from tensmith.targets.npu import curves, resizing
+from tensmith.targets.npu import activations, resizing
 
 NO_CLAMP = (-math.inf, math.inf)
 # These change no value, and are not worth a trip to the NPU by themselves.
@@ -29,12 +29,12 @@ _TAKE_A_CLAMP = ("CONVOLUTION", "FULLY_CONNECTED", "ADD", "SUB", "MUL")
 
 @dataclass(frozen=True, eq=False)
 class Operation:
-    """With PyTorch's order of axes. Without a kind, it is one node that no NPU computes."""
+    """An NPU operation, in PyTorch's axis order. With no kind, a node that no NPU computes."""
 
     kind: str | None
     operands: tuple[Node | Array, ...]
     nodes: tuple[Node, ...]  # that it does the work of, with its result last
-    settings: curves.Settings = field(default_factory=dict)
+    settings: activations.Settings = field(default_factory=dict)
     clamp: tuple[float, float] = NO_CLAMP
     obstacle: str = ""  # why it has no kind
 
@@ -52,7 +52,7 @@ class Operation:
 
     @property
     def origins(self) -> tuple[Origin, ...]:
-        """The one that it is known by comes first."""
+        """Its origins, with the one that it is known by first."""
         ordered = sorted(self.nodes, key=lambda node: isinstance(node.op, ops.Pad))
         return tuple(dict.fromkeys(x for node in ordered for x in node.origins)) or (
             Origin("copy"),
@@ -60,7 +60,7 @@ class Operation:
 
 
 def recognise(graph: Graph) -> list[Operation]:
-    """In the graph's order. Padding that two operations share is part of both."""
+    """The operations, in the graph's order. Padding that two share is part of both."""
     matcher, needed, found = _Matcher(graph), set(graph.outputs), list[Operation]()
     for node in reversed(graph.nodes):
         if node in needed and not isinstance(node.op, ops.Source) and known(node) is None:
@@ -73,7 +73,7 @@ def _is(node: Node, function: str) -> bool:
     return node.op == ops.Elementwise(function)
 
 
-def _unfit(node: Node, obstacle: str) -> Operation:
+def _unsupported(node: Node, obstacle: str) -> Operation:
     return Operation(None, node.operands, (node,), obstacle=obstacle)
 
 
@@ -85,15 +85,9 @@ class _Matcher:
 
     def match(self, node: Node) -> Operation:
         if node.dtype != FLOAT32:
-            return _unfit(node, f"it gives {node.dtype}, and only float32 is quantised")
-        for rule in (
-            self._resize,
-            self._softmax,
-            self._average,
-            self._curve,
-            self._prelu,
-            self._biased,
-        ):
+            return _unsupported(node, f"it gives {node.dtype}, and only float32 is quantised")
+        composites = self._resize, self._softmax, self._average
+        for rule in (*composites, self._activation, self._prelu, self._biased):
             for operation in rule(node):
                 if self._are_hidden(operation.nodes):
                     return operation
@@ -104,11 +98,11 @@ class _Matcher:
         inner = (x for x in nodes[:-1] if not isinstance(x.op, ops.Pad))
         return all(x not in self._seen and set(self._users[x]) <= set(nodes) for x in inner)
 
-    def _curve(self, node: Node) -> Iterator[Operation]:
+    def _activation(self, node: Node) -> Iterator[Operation]:
         for source, nodes in reversed(
-            list(curves.functions_of_one(node, self._positions.__getitem__))
+            list(activations.functions_of_one(node, self._positions.__getitem__))
         ):
-            if not self._are_hidden(nodes) or not (found := curves.identify(source, nodes)):
+            if not self._are_hidden(nodes) or not (found := activations.identify(source, nodes)):
                 continue
             kind, settings = found
             if kind != "CLAMP":
@@ -124,7 +118,7 @@ class _Matcher:
             )
 
     def _prelu(self, node: Node) -> Iterator[Operation]:
-        """As PyTorch decomposes it, with a slope for each channel."""
+        """Matches PReLU as PyTorch decomposes it, with a slope for each channel."""
         if not _is(node, "select"):
             return
         test, x, scaled = node.operands
@@ -155,7 +149,7 @@ class _Matcher:
             yield from [replace(pool, nodes=(*pool.nodes, node))] * bool(pool.kind)
 
     def _softmax(self, node: Node) -> Iterator[Operation]:
-        """As `formulas.softmax` has it."""
+        """Matches `formulas.softmax`."""
         if not (_is(node, "multiply") and _is(weights := node.operands[0], "exp")):
             return
         (shifted,), inverse = weights.operands, node.operands[1]
@@ -198,7 +192,7 @@ def _single(node: Node) -> Operation:
     match node.op:
         case ops.Conv() | ops.MatMul():
             if second is None:
-                return _unfit(node, "the right operand of a product must be constant")
+                return _unsupported(node, "the right operand of a product must be constant")
             weights = np.broadcast_to(second, list(map(operator.index, node.operands[1].shape)))
             if isinstance(op := node.op, ops.Conv):
                 return _sliding(
@@ -227,22 +221,22 @@ def _single(node: Node) -> Operation:
             return plain("TRANSPOSE", x, axes=axes)
         case ops.Slice(axis, start, length, step):
             if step != 1 and length != 1:
-                return _unfit(node, "a slice must have a step of 1")
+                return _unsupported(node, "a slice must have a step of 1")
             return plain("SLICE", x, axis=axis, start=start)
         case ops.Pad(margins) if second is not None:
             return plain("PAD", x, margins=margins, fill=second.item())
         case ops.Concat(axis):
             return plain("CONCATENATION", *node.operands, axis=axis)
-    return _unfit(node, "the NPU has no such operator")
+    return _unsupported(node, "the NPU has no such operator")
 
 
 def _sliding(
     kind: str, node: Node, window: ops.Window, fill: float, **settings: object
 ) -> Operation:
     if len(window.size) > 2:
-        return _unfit(node, "a window may slide over one axis or two")
+        return _unsupported(node, "a window may slide over one axis or two")
     if kind != "CONVOLUTION" and max(window.dilation) > 1:
-        return _unfit(node, "a pool must not be dilated")
+        return _unsupported(node, "a pool must not be dilated")
     x, nodes = node.operands[0], [node]
     margins: Sequence[object] = ((0, 0),) * len(window.size)
     if (

@@ -1,6 +1,6 @@
 """Divides a graph's operations into as few regions for the NPU as its rules allow.
 
-Work goes in rounds, on the CPU and on the NPU by turns, and each operation takes the first round
+Work goes in rounds, alternately on the CPU and on the NPU, and each operation takes the first round
 of its kind in which all that it needs is ready. So regions are large, and form no cycle.
 """
 
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from tensmith.core.origin import Origin, Problem
 from tensmith.graph.ir import Graph, Node
 from tensmith.targets.npu.lowering import lower
-from tensmith.targets.npu.network import Network, Tensor
+from tensmith.targets.npu.network import Network, NpuTensor
 from tensmith.targets.npu.operations import MOVES, Operation
 from tensmith.targets.npu.rules import Rules, broken_rule
 
@@ -36,7 +36,7 @@ class Partition:
 def partition(
     graph: Graph, operations: Sequence[Operation], rules: Rules, barred: Mapping[Operation, str]
 ) -> Partition:
-    """`barred` stay on the CPU for the caller's reasons."""
+    """Partitions the graph. The `barred` operations stay on the CPU, for the given reasons."""
     links, reasons = _Links(operations), dict(barred)
     while True:  # Whether a transpose is needed, and so allowed, depends on where regions end.
         on_cpu = links.whole_operators(reasons)
@@ -62,7 +62,7 @@ def partition(
 def _problems(
     refused: Sequence[Operation], reasons: Mapping[Operation, str]
 ) -> tuple[Problem, ...]:
-    """One for each source operator. A part that the NPU lacks altogether is the best reason."""
+    """A problem for each source operator. A part that the NPU lacks is the best reason."""
     best: dict[Origin, str] = {}
     for x in sorted(refused, key=lambda x: x.kind is not None):
         best.setdefault(x.origins[0], reasons[x])
@@ -78,7 +78,8 @@ def format_partition(partition: Partition) -> str:
         lines.append("NPU:")
         for op in step.network.operators:
             shapes = ", ".join(str(list(x.shape)) for x in op.inputs)
-            result = "{} of step {:.3g} and zero {}".format(list(op.output.shape), *op.output.scale)
+            scale, zero_point = op.output.scale
+            result = f"{list(op.output.shape)} of scale {scale:.3g} and zero point {zero_point}"
             lines.append(f"    {op.kind}({shapes}) -> {result}")
     return "\n".join(lines)
 
@@ -86,7 +87,7 @@ def format_partition(partition: Partition) -> str:
 def _steps(
     graph: Graph, links: "_Links", rounds: Mapping[Operation, int]
 ) -> Iterator[Operation | Region]:
-    members, results = defaultdict(list), dict[Node, Tensor]()
+    members, results = defaultdict(list), dict[Node, NpuTensor]()
     for operation, number in rounds.items():
         members[number].append(operation)
     for number, operations in sorted(members.items()):
@@ -117,7 +118,7 @@ class _Links:
                 self._ancestors[x] |= self._ancestors[source]
 
     def whole_operators(self, refused: Collection[Operation]) -> set[Operation]:
-        """With the other parts of their source operators: int8 between those would be ruinous."""
+        """Adds the other parts of their source operators, as int8 between those loses too much."""
         found, waiting = set(refused), list(refused)
         while waiting:
             x = waiting.pop()
@@ -128,7 +129,7 @@ class _Links:
         return found
 
     def rounds(self, on_cpu: Collection[Operation]) -> dict[Operation, int]:
-        """Even for the CPU, and odd for the NPU."""
+        """Each operation's round: even for the CPU, and odd for the NPU."""
         rounds: dict[Operation, int] = {}
         for x in self.operations:
             first = max((rounds[source] for source in self.sources[x]), default=0)
@@ -140,7 +141,7 @@ class _Links:
         return rounds
 
     def idle(self, region: Sequence[Operation]) -> set[Operation]:
-        """Those that move data, and have no link inside the region to one that computes."""
+        """The operations that move data, with no link in the region to one that computes."""
         idle = {x for x in region if x.kind in MOVES}
         busy = [x for x in region if x not in idle]
         while busy:

@@ -17,13 +17,18 @@ from tensmith.passes.quantised_values import Scale
 from tensmith.targets.executorch.container import (
     IN_SEGMENT,
     SCALAR_TYPES,
-    Program,
+    PteFile,
     spec_tables,
     specs_of,
 )
-from tensmith.targets.executorch.flat import Table
-from tensmith.targets.executorch.plan import PlanBuilder, Storage, Tensor
-from tensmith.targets.executorch.portable import NotPortable, write_coding, write_guard, write_node
+from tensmith.targets.executorch.flatbuffer import Table
+from tensmith.targets.executorch.plan import Allocation, PlanBuilder, PteTensor
+from tensmith.targets.executorch.portable import (
+    NotPortable,
+    write_conversion,
+    write_guard,
+    write_node,
+)
 from tensmith.targets.npu.network import Network
 from tensmith.targets.npu.partition import Partition
 from tensmith.targets.npu.stitching import stitch
@@ -35,31 +40,33 @@ _BOUNDED = [ops.Elementwise(name) for name in ("sin", "cos", "atan", "tanh", "er
 
 
 def deferred_program(
-    partition: Partition, ends: Mapping[int, Scale], target: str, limits: Mapping[str, int]
-) -> tuple[Program, list[tuple[int, str]]]:
-    """It also tells what fills the arena. The `limits` are kept for when it is finished."""
+    partition: Partition, io_scales: Mapping[int, Scale], target: str, limits: Mapping[str, int]
+) -> tuple[PteFile, list[tuple[int, str]]]:
+    """The program, and what fills its arena. The `limits` are kept for when it is finished."""
     graph, inputs = partition.graph, []
     for position, node in enumerate(graph.inputs):
-        dtype = INT8 if position in ends else node.dtype
+        dtype = INT8 if position in io_scales else node.dtype
         assert isinstance(node.op, ops.Input)
         if dtype.name not in SCALAR_TYPES:
             raise TensmithError(f"ExecuTorch cannot take the input {node.op.name!r}, of {dtype}")
-        inputs.append(Tensor.new(dtype, node.shape, f"{dtype} input {node.op.name!r}"))
-    writer = _Writer(PlanBuilder(inputs), {"target": target} | {x: str(limits[x]) for x in limits})
-    outputs = stitch(partition, writer, inputs, ends)
+        inputs.append(PteTensor.new(dtype, node.shape, f"{dtype} input {node.op.name!r}"))
+    writer = _PteWriter(
+        PlanBuilder(inputs), {"target": target} | {x: str(limits[x]) for x in limits}
+    )
+    outputs = stitch(partition, writer, inputs, io_scales)
     if writer.problems:
         headline = "neither the NPU nor ExecuTorch's portable kernels can compute {count}"
         raise refusal(headline, writer.problems)
     # These are the names that ExecuTorch's own passes give such methods.
     numbers: dict[str, float] = {}
-    for position, (step, zero) in ends.items():
-        end = f"input{position}" if position < len(inputs) else f"output{position - len(inputs)}"
-        numbers |= {f"{end}_scale": step, f"{end}_zp": zero}
+    for position, (step, zero_point) in io_scales.items():
+        name = f"input{position}" if position < len(inputs) else f"output{position - len(inputs)}"
+        numbers |= {f"{name}_scale": step, f"{name}_zp": zero_point}
     return writer.plan.finish(outputs, numbers), list(writer.plan.at_peak())
 
 
-def check_deferred(program: Program, name: str, target: str) -> dict[str, int]:
-    """It gives the limits that the program was deferred with."""
+def check_deferred(program: PteFile, name: str, target: str) -> dict[str, int]:
+    """Checks a deferred program, and returns the limits that it was deferred with."""
     limits: dict[str, int] = {}
     for delegate in _delegates(program):
         specs = specs_of(delegate)
@@ -77,13 +84,13 @@ def check_deferred(program: Program, name: str, target: str) -> dict[str, int]:
     return limits
 
 
-def networks_of(program: Program) -> list[bytes]:
+def networks_of(program: PteFile) -> list[bytes]:
     """The TFLite file of each deferred region."""
     return [bytes(program.payload(delegate)) for delegate in _delegates(program)]
 
 
-def finished_program(program: Program, vendor: Vendor, payloads: Sequence[Payload]) -> Program:
-    """With a payload in the place of each of `networks_of(program)`."""
+def finished_program(program: PteFile, vendor: Vendor, payloads: Sequence[Payload]) -> PteFile:
+    """The program with a vendor's payload in the place of each of `networks_of(program)`."""
     segments, remaining = list(program.segments), iter(payloads)
 
     def finished(delegate: Table) -> Table:
@@ -93,10 +100,10 @@ def finished_program(program: Program, vendor: Vendor, payloads: Sequence[Payloa
         return delegate | {"id": vendor.backend, "specs": specs}
 
     plans = [x | {"delegates": list(map(finished, x["delegates"]))} for x in program.root["plans"]]
-    return Program(program.root | {"plans": plans}, segments)
+    return PteFile(program.root | {"plans": plans}, segments)
 
 
-def _delegates(program: Program) -> list[Table]:
+def _delegates(program: PteFile) -> list[Table]:
     return [delegate for plan in program.root["plans"] for delegate in plan["delegates"]]
 
 
@@ -104,18 +111,18 @@ def _checksum(network: bytes | memoryview) -> str:
     return f"{zlib.crc32(network):08x}"
 
 
-class _Writer:
+class _PteWriter:
     def __init__(self, plan: PlanBuilder, specs: Mapping[str, str]) -> None:
         self.plan, self._specs = plan, specs
         self.problems: list[Problem] = []
-        self._unsafe: set[Storage] = set()  # of results on the CPU that may be huge, or NaN
+        self._unsafe: set[Allocation] = set()  # of results on the CPU that may be huge, or NaN
 
-    def compute(self, node: Node, operands: Sequence[Tensor]) -> Tensor:
+    def compute(self, node: Node, operands: Sequence[PteTensor]) -> PteTensor:
         try:
             result = write_node(self.plan, node, operands)
         except NotPortable as reason:
             self.problems += [Problem(origin, str(reason)) for origin in node.origins[-1:]]
-            return Tensor.new(
+            return PteTensor.new(
                 node.dtype if node.dtype.name in SCALAR_TYPES else INT8, node.shape, ""
             )
         is_tame = isinstance(node.op, ops.View) or node.op in _BOUNDED
@@ -123,22 +130,22 @@ class _Writer:
             self._unsafe.add(result.storage)
         return result
 
-    def convert(self, node: Node, x: Tensor, scale: Scale) -> Tensor:
+    def convert(self, node: Node, x: PteTensor, scale: Scale) -> PteTensor:
         if x.storage in self._unsafe:
             x = write_guard(self.plan, node, x, *scale)
-        return write_coding(self.plan, x, *scale, _label(node))
+        return write_conversion(self.plan, x, *scale, _label(node))
 
-    def delegate(self, network: Network, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def delegate(self, network: Network, inputs: Sequence[PteTensor]) -> list[PteTensor]:
         from tensmith.targets.npu.tflite_file import serialise
 
-        # A vendor's compiler would merge twins, and leave the call with an argument too many.
-        tensors, twins = dict(zip(network.inputs, inputs, strict=True)), network.twins()
-        distinct = {node: x for node, x in network.outputs.items() if node not in twins}
-        tensors |= {x: Tensor.new(INT8, x.shape, f"int8 {_label(x)}") for x in distinct}
+        # A vendor's compiler would merge aliases, and leave the call with an argument too many.
+        tensors, aliases = dict(zip(network.inputs, inputs, strict=True)), network.aliases()
+        distinct = {node: x for node, x in network.outputs.items() if node not in aliases}
+        tensors |= {x: PteTensor.new(INT8, x.shape, f"int8 {_label(x)}") for x in distinct}
         needed = replace(network, outputs=distinct).pruned()
         data, arguments = serialise(needed), [tensors[x] for x in (*needed.inputs, *distinct)]
         self.plan.delegate(DEFERRED, data, {**self._specs, "crc32": _checksum(data)}, arguments)
-        return [tensors[twins.get(x, x)].reshaped(*x.shape) for x in network.outputs]
+        return [tensors[aliases.get(x, x)].reshaped(*x.shape) for x in network.outputs]
 
 
 def _label(node: Node) -> str:

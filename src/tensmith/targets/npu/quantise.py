@@ -17,8 +17,8 @@ from tensmith.targets.npu.network import (
     KEEP_THE_SCALE,
     PRODUCTS,
     Network,
+    NpuTensor,
     Operator,
-    Tensor,
 )
 from tensmith.targets.npu.suitability import Seen
 
@@ -32,27 +32,27 @@ def quantise_networks(
     results: Collection[Node],
     scales_linear_by_channel: bool,
 ) -> None:
-    """The model's `results` are not clipped, which would tie the classes that matter most."""
+    """Quantises in place. The model's `results` are not clipped, which would tie top classes."""
     operators = [op for network in networks for op in network.operators]
-    families = _families(networks)
+    groups = _scale_groups(networks)
     unclipped = {
-        id(families[x]) for n in networks for node, x in n.outputs.items() if node in results
+        id(groups[x]) for n in networks for node, x in n.outputs.items() if node in results
     }
-    for key, family in {id(family): family for family in families.values()}.items():
-        fixed = next((x.fixed for x in family if x.fixed), None)
-        ranges = [_range_of(x, seen[x.holds].profile, key in unclipped) for x in family if x.holds]
-        if (data := family[0].data) is not None and not ranges:
+    for key, members in {id(members): members for members in groups.values()}.items():
+        fixed = next((x.fixed for x in members if x.fixed), None)
+        ranges = [_range_of(x, seen[x.holds].profile, key in unclipped) for x in members if x.holds]
+        if (data := members[0].data) is not None and not ranges:
             ranges = [(float(data.min()), float(data.max()))]
-        _assign(family, *fixed or _covering(ranges))
+        _assign(members, *fixed or _covering(ranges))
     for op in operators:
         if op.kind == "SOFTMAX" and (x := op.inputs[0]).step < _FINEST_LOGITS:
-            _assign(families[x], _FINEST_LOGITS, x.zero)
+            _assign(groups[x], _FINEST_LOGITS, x.zero_point)
         if op.kind not in KEEP_THE_SCALE and op.output.step < (finest := _finest_step(op)):
-            _assign(families[op.output], finest, op.output.zero)
+            _assign(groups[op.output], finest, op.output.zero_point)
 
-    for x in families:
+    for x in groups:
         if x.data is not None:
-            x.data = np.asarray((np.rint(x.data / x.step) + x.zero).clip(-128, 127), INT8)
+            x.data = np.asarray((np.rint(x.data / x.step) + x.zero_point).clip(-128, 127), INT8)
     products = [op for op in operators if op.kind in PRODUCTS and op.source]
     fingerprints = list(map(_fingerprint, products))
     uses = Counter(fingerprints)
@@ -61,34 +61,32 @@ def quantise_networks(
         _quantise_product(op, seen, by_channel, is_shared=uses[fingerprint] > 1)
 
 
-def _families(networks: Iterable[Network]) -> dict[Tensor, list[Tensor]]:
-    """For each tensor but a product's weights, all that must have its scale."""
-    families: dict[Tensor, list[Tensor]] = {}
+def _scale_groups(networks: Iterable[Network]) -> dict[NpuTensor, list[NpuTensor]]:
+    """For each tensor but a GEMM's or convolution's weights, all that must share its scale."""
+    groups: dict[NpuTensor, list[NpuTensor]] = {}
 
-    def join(*tensors: Tensor) -> None:
-        first, *others = sorted(
-            (families.setdefault(x, [x]) for x in tensors), key=len, reverse=True
-        )
-        for family in others:
-            if families[family[0]] is not first:
-                first += family
-                families.update(dict.fromkeys(family, first))
+    def join(*tensors: NpuTensor) -> None:
+        first, *others = sorted((groups.setdefault(x, [x]) for x in tensors), key=len, reverse=True)
+        for members in others:
+            if groups[members[0]] is not first:
+                first += members
+                groups.update(dict.fromkeys(members, first))
 
-    ends: defaultdict[Node, list[Tensor]] = defaultdict(list)
+    io: defaultdict[Node, list[NpuTensor]] = defaultdict(list)
     for network in networks:
         for node, x in (*network.inputs.items(), *network.outputs.items()):
-            ends[node].append(x)
+            io[node].append(x)
         for op in network.operators:
             inputs = op.inputs[:1] if op.kind in PRODUCTS else op.inputs
             tensors = [x for x in (*inputs, op.output) if x.dtype == INT8]
             for group in [tensors] if op.kind in KEEP_THE_SCALE else zip(tensors):
                 join(*group)
-    for same in ends.values():  # Codes pass from region to region as they are.
+    for same in io.values():  # Quantised values pass from region to region as they are.
         join(*same)
-    return families
+    return groups
 
 
-def _range_of(x: Tensor, profile: Statistics, is_unclipped: bool) -> tuple[float, float]:
+def _range_of(x: NpuTensor, profile: Statistics, is_unclipped: bool) -> tuple[float, float]:
     profile = replace(profile, count=profile.count * profile.low.size)
     grid = scales.cover(profile) if is_unclipped else scales.choose_grid(profile, 0, math.inf)
     step, (floor, ceiling) = float(grid.steps[0]), x.limits
@@ -101,13 +99,13 @@ def _covering(ranges: Sequence[tuple[float, float]]) -> tuple[float, int]:
     return step, round(-low / step) - 128
 
 
-def _assign(family: Iterable[Tensor], step: float, zero: int) -> None:
-    for x in family:
-        x.steps, x.zero = np.full(1, step, FLOAT32), zero
+def _assign(members: Iterable[NpuTensor], step: float, zero_point: int) -> None:
+    for x in members:
+        x.steps, x.zero_point = np.full(1, step, FLOAT32), zero_point
 
 
 def _finest_step(op: Operator) -> float:
-    """A finer one would tell nothing more, and would overflow TFLite's fixed-point arithmetic."""
+    """The least output scale. A finer one adds nothing, and overflows TFLite's fixed point."""
     step = float(op.inputs[0].step)
     if op.output.fixed:
         return 0
@@ -127,7 +125,7 @@ def _fingerprint(op: Operator) -> int:
 def _quantise_product(
     op: Operator, seen: Mapping[Node, Seen], by_channel: bool, is_shared: bool
 ) -> None:
-    """Weights that several products share get the same codes in each, so they are stored once."""
+    """Quantises weights and bias. Shared weights come out alike, and so are stored once."""
     source, weights, bias = op.inputs
     assert op.source and weights.data is not None and bias.data is not None
     axes = {"CONV_2D": (0, 3, 1, 2), "DEPTHWISE_CONV_2D": (3, 0, 1, 2)}.get(op.kind, (0, 1))
@@ -138,12 +136,12 @@ def _quantise_product(
     along = steps.reshape(-1, *(1,) * (values.ndim - 1))
     has_channels &= any(isinstance(x.op, ops.Conv | ops.MatMul) for x in op.source.nodes)
     rows = profile.rows if has_channels and not is_shared else None
-    codes = scales.rounded(values / along, rows, pairs=False)
+    quantised = scales.rounded(values / along, rows, pairs=False)
     offsets = bias.data.astype(FLOAT64)
     if has_channels:  # What rounding the weights loses on average goes into the bias.
-        terms = (values - codes * along) * scales.by_input(values, profile.mean)
+        terms = (values - quantised * along) * scales.by_input(values, profile.mean)
         offsets += terms.sum(tuple(range(1, terms.ndim)))
-    weights.data, weights.steps = np.ascontiguousarray(codes.transpose(np.argsort(axes))), steps
+    weights.data, weights.steps = np.ascontiguousarray(quantised.transpose(np.argsort(axes))), steps
     bias.steps = steps * source.step
     bias.data = (
         np.rint(offsets / bias.steps).clip(-2 * _LARGEST_BIAS, 2 * _LARGEST_BIAS).astype(INT32)

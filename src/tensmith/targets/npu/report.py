@@ -9,7 +9,7 @@ from tensmith.core.units import counted, spell_bytes
 
 @dataclass(frozen=True)
 class NpuReport:
-    """Sizes are in bytes."""
+    """The memory, regions and operators of a `.pte` file. Sizes are in bytes."""
 
     backend: str
     regions: int

@@ -6,12 +6,12 @@ import numpy as np
 
 from tensmith.core.dtypes import FLOAT32, INT64, Array
 from tensmith.graph.ir import Node
-from tensmith.targets.npu.curves import Settings, evaluate
+from tensmith.targets.npu.activations import Settings, evaluate
 
 NEAREST, BILINEAR = "RESIZE_NEAREST_NEIGHBOR", "RESIZE_BILINEAR"
 WHOLE = 1 << 10  # a pixel, in the units of a bilinear weight
 
-_WAYS = (
+_MODES = (
     (NEAREST, False, False),
     (NEAREST, False, True),
     (BILINEAR, False, True),
@@ -34,13 +34,13 @@ def neighbours(old: int, new: int, align_corners: bool) -> tuple[Array, Array, A
 
 
 def identify(source: Node, nodes: Sequence[Node]) -> tuple[str, Settings] | None:
-    """TFLite's fixed-point weights must be right to within what int8 can tell."""
+    """The resize mode that the nodes compute, if TFLite's fixed point matches it in int8."""
     old, new = (tuple(map(int, x.shape)) for x in (source, nodes[-1]))
     if len(old) not in (3, 4) or len(old) != len(new) or old[:2] != new[:2]:
         return None
     image = np.random.default_rng(0).random(old, FLOAT32)
     wanted = evaluate(nodes, source, image)
-    for kind, align_corners, half_pixel_centers in _WAYS:
+    for kind, align_corners, half_pixel_centers in _MODES:
         x: Array = image
         for axis in range(2, len(old)):
             if kind == NEAREST:

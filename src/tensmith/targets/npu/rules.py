@@ -48,7 +48,7 @@ def _is_padded(op: Operator) -> bool:
 
 
 def _factors(op: Operator) -> set[float]:
-    """By which an image's sides grow. A side that stays at 1 has none."""
+    """The factors by which an image's sides grow. A side that stays at 1 has none."""
     corner = op.options["align_corners"]
     sides = zip(op.inputs[0].shape[1:3], op.output.shape[1:3], strict=True)
     return {

@@ -18,7 +18,7 @@ from tensmith.passes.narrow_products import integer_sums
 from tensmith.passes.quantised_values import Coded, Scale
 from tensmith.targets.npu import fixed_point, resizing
 from tensmith.targets.npu.fixed_point import scaled, split, times
-from tensmith.targets.npu.network import PRODUCTS, Network, Operator, Tensor, same_margins
+from tensmith.targets.npu.network import PRODUCTS, Network, NpuTensor, Operator, same_margins
 from tensmith.targets.npu.partition import Partition
 from tensmith.targets.npu.stitching import stitch
 
@@ -26,22 +26,24 @@ _CHANNELS_FIRST, _CHANNELS_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
 _HEADROOM = 20  # bits by which the terms of a sum are made finer
 
 
-def simulate(partition: Partition, ends: Mapping[int, Scale], codes: DType) -> Graph:
-    """It takes and gives floats even at `ends`. The host multiplies `codes` the fastest."""
-    graph, host = partition.graph, _Host(codes)
+def simulate(partition: Partition, io_scales: Mapping[int, Scale], int8_type: DType) -> Graph:
+    """A graph with float I/O, even at `io_scales`. `int8_type` is the host's fastest."""
+    graph, host = partition.graph, _Host(int8_type)
 
     def converted(nodes: Sequence[Node], values: Sequence[Node], first: int) -> list[Node]:
         triples = enumerate(zip(nodes, values, strict=True), first)
-        return [host.convert(node, x, ends[n]) if n in ends else x for n, (node, x) in triples]
+        return [
+            host.convert(node, x, io_scales[n]) if n in io_scales else x for n, (node, x) in triples
+        ]
 
     inputs = converted(graph.inputs, [host.compute(node, ()) for node in graph.inputs], 0)
-    outputs = converted(graph.outputs, stitch(partition, host, inputs, ends), len(inputs))
+    outputs = converted(graph.outputs, stitch(partition, host, inputs, io_scales), len(inputs))
     return remove_dead_code(host.g.finish(outputs))
 
 
 class _Host:
-    def __init__(self, codes: DType) -> None:
-        self.g, self._codes = GraphBuilder(), codes
+    def __init__(self, int8_type: DType) -> None:
+        self.g, self._int8_type = GraphBuilder(), int8_type
 
     def compute(self, node: Node, operands: Sequence[Node]) -> Node:
         self.g.origins = node.origins
@@ -51,11 +53,11 @@ class _Host:
         return result
 
     def convert(self, node: Node, x: Node, scale: Scale) -> Node:
-        g, step, is_codes = self.g, np.float32(scale[0]), x.dtype == INT8
+        g, step, is_int8 = self.g, np.float32(scale[0]), x.dtype == INT8
         beside = node.origins[-1] if node.origins else Origin("")
-        g.origins = (replace(beside, op="dequantize" if is_codes else "quantize"),)
+        g.origins = (replace(beside, op="dequantize" if is_int8 else "quantize"),)
         op, factor = (
-            (ops.Dequantize(), step) if is_codes else (ops.Quantize(INT8, -128, 127), 1 / step)
+            (ops.Dequantize(), step) if is_int8 else (ops.Quantize(INT8, -128, 127), 1 / step)
         )
         return g.add(op, x, g.constant(np.asarray(factor)), g.literal(scale[1], INT32))
 
@@ -73,39 +75,34 @@ class _Host:
         return [values[x] for x in network.outputs.values()]
 
     def _operate(self, op: Operator, operands: Sequence[Node]) -> Node:
-        """Our kernels want images with channels first, and in the host's bytes.
+        """Adds an operator. Our kernels want channels first, and the host's 8-bit type.
 
         Between two operators the conversions cancel, and leave them free to be fused.
         """
-        g, codes = self.g, self._codes
-        if op.kind in _AS_THEY_LIE:
-            return _AS_THEY_LIE[op.kind](g, op, *operands)
+        g, int8_type = self.g, self._int8_type
+        if op.kind in _IN_TFLITE_LAYOUT:
+            return _IN_TFLITE_LAYOUT[op.kind](g, op, *operands)
         is_image = len(op.output.shape) == 4
         there, back = (
             (_CHANNELS_FIRST, _CHANNELS_LAST) if is_image else [range(len(op.output.shape))] * 2
         )
-        operands = [g.permute(as_type(g, x, codes), there) for x in operands]
+        operands = [g.permute(as_type(g, x, int8_type), there) for x in operands]
         if op.kind in _ON_ANY_BYTES:
-            result = _ON_ANY_BYTES[op.kind](g, op, operands[0], 128 * (codes != INT8))
+            result = _ON_ANY_BYTES[op.kind](g, op, operands[0], 128 * (int8_type != INT8))
         else:
             result = _RULES.get(op.kind, _look_up)(g, op, *(as_type(g, x, INT8) for x in operands))
-        return as_type(g, g.permute(as_type(g, result, codes), back), INT8)
+        return as_type(g, g.permute(as_type(g, result, int8_type), back), INT8)
 
 
-def _centred(g: GraphBuilder, x: Node, tensor: Tensor) -> Term:
-    return g.term(x).to(INT64) - tensor.zero
+def _centred(g: GraphBuilder, x: Node, tensor: NpuTensor) -> Term:
+    return g.term(x).to(INT64) - tensor.zero_point
 
 
-def _as_codes(op: Operator, centred: Term) -> Node:
-    low, high = op.code_range
-    codes: Node = (
-        (centred.to(INT32) + op.output.zero)
-        .call("maximum", low)
-        .call("minimum", high)
-        .to(INT8)
-        .value
-    )
-    return codes
+def _to_int8(op: Operator, centred: Term) -> Node:
+    low, high = op.value_range
+    shifted = centred.to(INT32) + op.output.zero_point
+    result: Node = shifted.call("maximum", low).call("minimum", high).to(INT8).value
+    return result
 
 
 def _image(g: GraphBuilder, op: Operator, x: Node, fill: int) -> tuple[Node, ops.Window]:
@@ -120,19 +117,19 @@ def _image(g: GraphBuilder, op: Operator, x: Node, fill: int) -> tuple[Node, ops
 def _product(g: GraphBuilder, op: Operator, x: Node, shift: int) -> Node:
     source, weights, bias = op.inputs
     assert weights.data is not None and bias.data is not None
-    zero, (low, high) = source.zero + shift, op.code_range
+    zero_point, (low, high) = source.zero_point + shift, op.value_range
     product: ops.Conv | ops.MatMul
     if op.kind == "FULLY_CONNECTED":
         product, array, rounding = ops.MatMul(), weights.data.T, ops.Rounding.TFLITE_ONCE
     else:
-        (x, window), rounding = _image(g, op, x, zero), ops.Rounding.TFLITE_TWICE
+        (x, window), rounding = _image(g, op, x, zero_point), ops.Rounding.TFLITE_TWICE
         array = weights.data.transpose(_CHANNELS_FIRST if op.kind == "CONV_2D" else (3, 0, 1, 2))
         product = ops.Conv(window, source.shape[-1] // array.shape[1])
 
     def by_channel(values: Array) -> Node:
         return g.constant(values.reshape(-1, *(1,) * (x.rank - 2)))
 
-    zeros = g.literal(zero, INT32)
+    zeros = g.literal(zero_point, INT32)
     sums = integer_sums(g, product, Coded(x, zeros, zeros), array)
     assert sums is not None
     multipliers = weights.steps.astype(FLOAT64) * float(source.step) / float(op.output.step)
@@ -140,7 +137,7 @@ def _product(g: GraphBuilder, op: Operator, x: Node, shift: int) -> Node:
         ops.Quantize(x.dtype, low + shift, high + shift, rounding),
         g.apply("add", sums, by_channel(bias.data)),
         by_channel(multipliers),
-        g.literal(op.output.zero + shift, INT32),
+        g.literal(op.output.zero_point + shift, INT32),
     )
 
 
@@ -151,13 +148,13 @@ def _sum(g: GraphBuilder, op: Operator, *operands: Node) -> Node:
         for x, tensor in zip(operands, op.inputs, strict=True)
     )
     multiplier = common / (float(op.output.step) * 2**_HEADROOM)
-    return _as_codes(op, scaled(a + b if op.kind == "ADD" else a - b, *split(multiplier)))
+    return _to_int8(op, scaled(a + b if op.kind == "ADD" else a - b, *split(multiplier)))
 
 
 def _multiply(g: GraphBuilder, op: Operator, a: Node, b: Node) -> Node:
     left, right = op.inputs
     product = _centred(g, a, left) * _centred(g, b, right)
-    return _as_codes(
+    return _to_int8(
         op, scaled(product, *split(float(left.step) * float(right.step) / float(op.output.step)))
     )
 
@@ -168,7 +165,7 @@ def _prelu(g: GraphBuilder, op: Operator, x: Node, slopes: Node) -> Node:
     ratio = float(source.step) / float(op.output.step)
     above = scaled(centred, *split(ratio))
     below = scaled(centred * _centred(g, slopes, weights), *split(ratio * float(weights.step)))
-    return _as_codes(op, (centred.to(INT32) < 0).pick(below.to(INT32), above.to(INT32)))
+    return _to_int8(op, (centred.to(INT32) < 0).pick(below.to(INT32), above.to(INT32)))
 
 
 def _mean(g: GraphBuilder, op: Operator, x: Node) -> Node:
@@ -176,8 +173,8 @@ def _mean(g: GraphBuilder, op: Operator, x: Node) -> Node:
     count = math.prod(source.shape[axis] for axis in axes)
     mantissa, exponent = split(float(source.step) / float(op.output.step))
     shift = min(count.bit_length() - 1, 31 + exponent)
-    sums = g.term(g.reduce("add", g.cast(x, INT32), axes)).to(INT64) - count * source.zero
-    return _as_codes(op, scaled(sums, (mantissa << shift) // count, exponent - shift))
+    sums = g.term(g.reduce("add", g.cast(x, INT32), axes)).to(INT64) - count * source.zero_point
+    return _to_int8(op, scaled(sums, (mantissa << shift) // count, exponent - shift))
 
 
 def _pool(g: GraphBuilder, op: Operator, x: Node) -> Node:
@@ -189,10 +186,10 @@ def _pool(g: GraphBuilder, op: Operator, x: Node) -> Node:
 
 
 def _divided(sums: Term, count: int) -> Node:
-    """Rounded, with a tie going away from zero."""
+    """Integer division, rounded with ties away from zero."""
     nudged = (sums > 0).pick(sums + count // 2, sums - count // 2)
-    codes: Node = nudged.call("quotient", count).to(INT8).value
-    return codes
+    result: Node = nudged.call("quotient", count).to(INT8).value
+    return result
 
 
 def _resize(g: GraphBuilder, op: Operator, x: Node) -> Node:
@@ -219,7 +216,7 @@ def _softmax(g: GraphBuilder, op: Operator, x: Node) -> Node:
         ((total >= 1 << bit).to(INT64) for bit in range(21, 31)), (total >= 1 << 20).to(INT64)
     )
     inverse = (fixed_point.reciprocal(total << 11 - doublings) * 2).call("minimum", fixed_point.ONE)
-    return _as_codes(op, (times(weights, inverse) >> doublings + 22) + 1 >> 1)
+    return _to_int8(op, (times(weights, inverse) >> doublings + 22) + 1 >> 1)
 
 
 def _look_up(g: GraphBuilder, op: Operator, x: Node) -> Node:
@@ -227,7 +224,7 @@ def _look_up(g: GraphBuilder, op: Operator, x: Node) -> Node:
 
 
 def _pad(g: GraphBuilder, op: Operator, x: Node, shift: int) -> Node:
-    fill = op.setting(2)[0] if op.kind == "PADV2" else op.output.zero
+    fill = op.setting(2)[0] if op.kind == "PADV2" else op.output.zero_point
     axes = _CHANNELS_FIRST if x.rank == 4 else range(x.rank)
     return g.pad(x, [tuple(op.setting(1)[axis]) for axis in axes], fill + shift)
 
@@ -250,7 +247,7 @@ _RULES: dict[str, Callable[..., Node]] = {
     "AVERAGE_POOL_2D": _pool,
 }
 # These name their axes.
-_AS_THEY_LIE: dict[str, Callable[..., Node]] = {
+_IN_TFLITE_LAYOUT: dict[str, Callable[..., Node]] = {
     resizing.NEAREST: _resize,
     resizing.BILINEAR: _resize,
     "MEAN": _mean,

@@ -1,4 +1,4 @@
-"""Joins a partition's steps, with codes between regions and floats around what the CPU does.
+"""Joins a partition's steps, with int8 between regions and floats around what the CPU does.
 
 The ExecuTorch program and the host's simulation are both made by this, and so agree.
 """
@@ -18,18 +18,21 @@ class Writer(Protocol[Value]):
     def compute(self, node: Node, operands: Sequence[Value]) -> Value: ...
 
     def convert(self, node: Node, x: Value, scale: Scale) -> Value:
-        """The node's value from floats to codes, or from codes to floats."""
+        """Quantises the node's value, or dequantises it."""
 
     def delegate(self, network: Network, inputs: Sequence[Value]) -> Sequence[Value]: ...
 
 
 def stitch(
-    partition: Partition, writer: Writer[Value], inputs: Sequence[Value], ends: Mapping[int, Scale]
+    partition: Partition,
+    writer: Writer[Value],
+    inputs: Sequence[Value],
+    io_scales: Mapping[int, Scale],
 ) -> list[Value]:
-    """`ends` are those that are codes, by their position among the inputs and then the outputs."""
+    """Writes all steps. `io_scales` has the int8 inputs and then outputs, by position."""
     graph, values = partition.graph, _Values(writer)
     for position, (node, value) in enumerate(zip(graph.inputs, inputs, strict=True)):
-        values.held[node] = {ends.get(position): value}
+        values.held[node] = {io_scales.get(position): value}
     for step in partition.steps:
         if not isinstance(step, Region):
             values.get(step.result)
@@ -41,7 +44,7 @@ def stitch(
         ):
             values.held[node] = {x.scale: y}
     outputs = enumerate(graph.outputs, len(graph.inputs))
-    return [values.get(node, ends.get(position)) for position, node in outputs]
+    return [values.get(node, io_scales.get(position)) for position, node in outputs]
 
 
 class _Values(Generic[Value]):
@@ -50,14 +53,14 @@ class _Values(Generic[Value]):
         self.held: dict[Node, dict[Scale | None, Value]] = {}  # None is the graph's own type
 
     def get(self, node: Node, scale: Scale | None = None) -> Value:
-        """What is not there yet is a constant, or a part of the operation that is being written."""
+        """A value at this scale. One not yet held is a constant, or inside this operation."""
         if node not in self.held:
             self.held[node] = {None: self.writer.compute(node, list(map(self.get, node.operands)))}
         held = self.held[node]
         if scale not in held and scale:
             held[scale] = self.writer.convert(node, self.get(node), scale)
         elif scale not in held:
-            own, codes = next(iter(held.items()))
+            own, quantised = next(iter(held.items()))
             assert own is not None
-            held[None] = self.writer.convert(node, codes, own)
+            held[None] = self.writer.convert(node, quantised, own)
         return held[scale]

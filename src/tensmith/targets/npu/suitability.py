@@ -1,4 +1,4 @@
-"""Finds the operations that an NPU could take, but that one scale for a whole tensor would ruin."""
+"""Finds the operations that an NPU could take, but that a per-tensor scale would ruin."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -25,7 +25,7 @@ class Seen(NamedTuple):
 
 
 def unsuited_values(op: Operation, seen: Mapping[Node, Seen]) -> str | None:
-    """The reason, if what calibration has seen gives one."""
+    """Why the ranges seen in calibration keep this operation on the CPU, if they do."""
     settings = (*op.operands, *op.settings.values())
     if not all(np.isfinite(x).all() for x in settings if isinstance(x, np.ndarray | float)):
         return "it has a constant that is not finite"
@@ -52,7 +52,7 @@ def unsuited_values(op: Operation, seen: Mapping[Node, Seen]) -> str | None:
 def delicate(
     operations: Sequence[Operation], outputs: Collection[Node]
 ) -> Iterator[tuple[Operation, str]]:
-    """Those that lead to a logarithm, a divisor or an integer: an epsilon must not round to 0.
+    """The operations that lead to a logarithm, divisor or integer: an epsilon must survive.
 
     They are the maker of such an operand, and back to the last product all that serve only that.
     """

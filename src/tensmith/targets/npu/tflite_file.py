@@ -9,7 +9,7 @@ import numpy as np
 import tflite
 
 from tensmith.core.dtypes import FLOAT32, INT32, INT64, Array
-from tensmith.targets.npu.network import Network, Operator, Tensor
+from tensmith.targets.npu.network import Network, NpuTensor, Operator
 from tensmith.targets.npu.resizing import BILINEAR, NEAREST
 
 # For each operator: its table of options, and the first version that does all that we ask of it.
@@ -50,9 +50,9 @@ _ENUMS = {"padding": tflite.Padding, "fused_activation_function": tflite.Activat
 _LAST_SHORT_CODE = 127  # Operators were first numbered in one byte, which old readers still use.
 
 
-def with_float_ends(network: Network) -> Network:
-    inputs = {node: Tensor(x.shape, FLOAT32) for node, x in network.inputs.items()}
-    outputs = {node: Tensor(x.shape, FLOAT32) for node, x in network.outputs.items()}
+def with_float_io(network: Network) -> Network:
+    inputs = {node: NpuTensor(x.shape, FLOAT32) for node, x in network.inputs.items()}
+    outputs = {node: NpuTensor(x.shape, FLOAT32) for node, x in network.outputs.items()}
     first = (Operator("QUANTIZE", (inputs[n],), x, {}, None) for n, x in network.inputs.items())
     last = (Operator("DEQUANTIZE", (x,), outputs[n], {}, None) for n, x in network.outputs.items())
     return replace(
@@ -61,7 +61,7 @@ def with_float_ends(network: Network) -> Network:
 
 
 def serialise(network: Network, names: Sequence[str] = ()) -> bytes:
-    """`names` are those of the inputs and then the outputs."""
+    """The `.tflite` file. `names` are those of the inputs and then the outputs."""
     b, tensors = flatbuffers.Builder(1 << 20), list(network.tensors())
     numbers = {tensor: number for number, tensor in enumerate(tensors)}
     labels = dict(zip((*network.inputs.values(), *network.outputs.values()), names, strict=False))
@@ -71,10 +71,10 @@ def serialise(network: Network, names: Sequence[str] = ()) -> bytes:
     def listed(some: Any) -> Array:
         return np.array([numbers[x] for x in some], INT32)
 
-    def tensor_table(x: Tensor) -> int:
+    def tensor_table(x: NpuTensor) -> int:
         settings = {
             "scale": x.steps,
-            "zero_point": np.full(len(x.steps), x.zero, INT64),
+            "zero_point": np.full(len(x.steps), x.zero_point, INT64),
             "quantized_dimension": 3 * (x in by_last_axis),
         }
         return _table(
@@ -133,7 +133,7 @@ def serialise(network: Network, names: Sequence[str] = ()) -> bytes:
     return bytes(b.Output())
 
 
-def end_sizes(data: bytes) -> tuple[list[int], list[int]]:
+def io_sizes(data: bytes) -> tuple[list[int], list[int]]:
     """The elements of each input, and of each output."""
     graph = tflite.Model.GetRootAs(data).Subgraphs(0)
     inputs, outputs = (
@@ -144,13 +144,13 @@ def end_sizes(data: bytes) -> tuple[list[int], list[int]]:
 
 
 def constant_bytes(data: bytes) -> int:
-    """Those of the weights, the biases and the other constant tensors."""
+    """The bytes of the weights, the biases and the other constant tensors."""
     model = tflite.Model.GetRootAs(data)
     return sum(model.Buffers(n).DataLength() for n in range(model.BuffersLength()))
 
 
 def _table(b: Any, table: str, /, **fields: Any) -> int:
-    """By the schema's own functions. A list has the offsets of tables, and None is left out."""
+    """Writes a table by the schema's functions. A list has offsets, and None is left out."""
 
     def written(value: Any) -> Any:
         if isinstance(value, list):

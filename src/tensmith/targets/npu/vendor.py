@@ -1,4 +1,4 @@
-"""What is asked of the adapter for a vendor's compiler."""
+"""The interface to a vendor's compiler, and helpers to run one."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _SHOWN_LINES = 4
 
 @dataclass(frozen=True)
 class Settings:
-    """Vela's, which must match the firmware's. None takes the default."""
+    """Vela's settings, which must match the firmware's. None takes the default."""
 
     vela_config: str | os.PathLike[str] | None = None
     system_config: str | None = None
@@ -41,7 +41,7 @@ class Vendor(Protocol):
     reads_ram: bool  # whether the NPU needs its payloads, weights and all, in SRAM
 
     def compile(self, network: bytes, scratch: int) -> Payload:
-        """Of a TFLite file. It may give up speed to stay within `scratch` bytes."""
+        """Compiles a TFLite file. It may give up speed to stay within `scratch` bytes."""
 
     def describe(self, payloads: Sequence[Payload]) -> list[str]:
         """Lines for the report."""
@@ -66,7 +66,7 @@ def workspace(network: bytes) -> Iterator[Path]:
 
 
 def run_python(tool: str, arguments: Sequence[str | Path], folder: Path) -> str:
-    """In a child, which may die as it likes. It gives what that printed."""
+    """Runs a tool in a child process, which may crash, and returns what it printed."""
     command = [sys.executable, "-P", *map(str, arguments)]
     try:
         (output,) = run_together([command], os.environ | {"TMPDIR": str(folder)}, folder)
@@ -78,7 +78,7 @@ def run_python(tool: str, arguments: Sequence[str | Path], folder: Path) -> str:
 
 
 def last_lines(output: str) -> str:
-    """Of a Python traceback, only the exception."""
+    """The last lines of a tool's output. Of a Python traceback, only the exception."""
     output = re.sub(r"(?m)^Traceback .*\n(?: .*\n)*", "", output)
     lines = [line.strip()[:300] for line in output.splitlines() if line.strip()]
     return "".join(f"\n  {line}" for line in lines[-_SHOWN_LINES:])

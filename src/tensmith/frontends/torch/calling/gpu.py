@@ -15,7 +15,7 @@ from tensmith.runtime import instruments
 from tensmith.targets.choice import check_for_gpu
 from tensmith.targets.dump import Dump
 from tensmith.targets.gpu import pipeline as offloading
-from tensmith.targets.gpu.module import Module
+from tensmith.targets.gpu.module import GpuModule
 
 if TYPE_CHECKING:
     from tensmith.targets.gpu.running import GpuExecutable
@@ -56,7 +56,7 @@ def list_for_gpu(graphs: Sequence[Graph], options: Options) -> None:
             _list_accesses(offloading.build(graph, options, Dump(None)), listing, listing.gpu)
 
 
-def _list_accesses(module: Module, listing: instruments.Listing, target: str) -> None:
+def _list_accesses(module: GpuModule, listing: instruments.Listing, target: str) -> None:
     from tensmith.targets.gpu.accesses import sites_for, sites_of
     from tensmith.targets.gpu.loading import example_arguments, load
     from tensmith.targets.gpu.without_gpu import compile_for

@@ -21,7 +21,7 @@ from tensmith.frontends.torch.changes.fingerprint import data_pointer
 # Compiled models may share a weight, and one must not take another's barrier for its own.
 _barriers: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
 _numbers = itertools.count(1)
-latest = 0  # the number of the last barrier that was put up
+latest = 0  # the number of the last barrier that was set
 
 
 def barrier_on(tensor: Tensor) -> int | None:
@@ -30,8 +30,8 @@ def barrier_on(tensor: Tensor) -> int | None:
     return _barriers.get(tensor.untyped_storage()) if is_up else None
 
 
-def put_up(tensor: Tensor) -> None:
-    """For memory that `belongs_to_pytorch`, and to which nothing else has a pointer."""
+def set_barrier(tensor: Tensor) -> None:
+    """Sets a barrier on memory that `belongs_to_pytorch`, and has no other pointer to it."""
     global latest
     storage = tensor.untyped_storage()
     if _is_slice(storage):  # of a mapped checkpoint, which cannot take the flag
@@ -41,7 +41,7 @@ def put_up(tensor: Tensor) -> None:
 
 
 def belongs_to_pytorch(storage: UntypedStorage) -> bool:
-    """Not so for memory of NumPy's, or memory that other processes share."""
+    """Whether PyTorch owns the memory, and not NumPy or other processes."""
     pointer = data_pointer(storage)
     return pointer is not None and (pointer[0] == pointer[2] or _is_slice(storage))
 
@@ -55,7 +55,7 @@ def are_only_holders(tensors: Collection[Tensor]) -> bool:
 
 
 def lent(storages: Collection[UntypedStorage]) -> set[int]:
-    """The ids of those that NumPy or DLPack may point into. This searches the whole heap.
+    """The ids of the storages that NumPy or DLPack may point into, by a search of the heap.
 
     Other holders, such as a state dict or autograd's saved tensors, write through PyTorch.
     """
@@ -79,7 +79,7 @@ def lent(storages: Collection[UntypedStorage]) -> set[int]:
 
 
 def _exported(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Those that native code holds, as DLPack does. It takes none that requires a gradient."""
+    """The tensors that native code holds, as DLPack does. It takes none that needs a grad."""
     views = Counter(id(internals.base_of(x)) for x in tensors)
     return [x for x in tensors if internals.holders_of(x) > views[id(x)] and not x.requires_grad]
 

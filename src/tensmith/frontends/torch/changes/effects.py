@@ -1,4 +1,4 @@
-"""What a model writes to Python state while it is traced. torch.export would drop it all.
+"""Captures a model's writes to Python state while it is traced, which torch.export drops.
 
     self.mean = 0.9 * self.mean + x     a buffer: it becomes an update in place
     features["y"] = y                   a tensor from the inputs: it becomes a further output,
@@ -24,14 +24,14 @@ from tensmith.errors import TensmithError
 from tensmith.frontends.torch import internals
 from tensmith.frontends.torch.changes.places import Place, Write, apply, is_same
 from tensmith.frontends.torch.changes.reach import Reach
-from tensmith.frontends.torch.trace_observer import Sightings
+from tensmith.frontends.torch.trace_observer import TraceObserver
 from tensmith.frontends.torch.trees import Structure, flatten
 
 
 @dataclass(frozen=True, eq=False)
 class Effect:
     write: Write
-    is_traced: bool  # The value has stand-ins in it, which must not stay in the user's objects.
+    is_traced: bool  # The value has fake tensors in it, which must not stay in the user's objects.
     structure: Structure | None  # of such a value, if it can be put together again
     outputs: range  # where its tensors are among the outputs of the trace
 
@@ -62,14 +62,14 @@ def hidden_state(names: Sequence[str]) -> TensmithError:
 
 
 def take_updates(
-    reach: Reach, writes: Sequence[Write], sightings: Sightings
+    reach: Reach, writes: Sequence[Write], observer: TraceObserver
 ) -> tuple[list[Write], list[tuple[Tensor, Tensor]]]:
-    """Takes back each `self.buffer = new`. Gives the other writes, and the tensors to overwrite."""
+    """Undoes each `self.buffer = new`. Returns the other writes, and the buffer updates."""
     owners = {id(internals.buffers_of(module)): type(module).__name__ for module in reach.modules}
     assigned = [x for x in writes if id(x.place.target) in owners]
     apply(write.inverse() for write in assigned)
     updates = [(f"the buffer {owners[id(x.place.target)]}.{x.key}", x.old, x.new) for x in assigned]
-    for old, new in sightings.rebound.values():
+    for old, new in observer.rebound.values():
         holders = reach.slots_of(functools.partial(operator.is_, old))
         updates += [(place.name(key), old, new) for place, key in holders[:1]]
     for name, old, new in updates:
@@ -77,18 +77,18 @@ def take_updates(
         if not are_tensors or (old.shape, old.dtype) != (new.shape, new.dtype):
             raise TensmithError(f"{name} is state, so it must keep its shape and dtype")
     others = [x for x in writes if id(x.place.target) not in owners]
-    return others, [(old, sightings.current(new).clone()) for _, old, new in updates]
+    return others, [(old, observer.current(new).clone()) for _, old, new in updates]
 
 
 def describe(reach: Reach, writes: Sequence[Write], outputs: list[Tensor]) -> list[Effect]:
-    """Appends to `outputs` the tensors that the writes store."""
+    """The writes as effects. Appends the tensors that they store to `outputs`."""
     effects = []
     for write in writes:
         if write.key in internals.RECURRENT_CACHES or is_same(
             write.old, write.new, reach.by_target
         ):
             continue
-        is_traced, structure, tensors = holds_stand_ins(write.new, reach), None, list[Tensor]()
+        is_traced, structure, tensors = holds_fakes(write.new, reach), None, list[Tensor]()
         try:
             structure = flatten(write.new, tensors, "stored value") if is_traced else None
         except TensmithError as error:
@@ -101,8 +101,8 @@ def describe(reach: Reach, writes: Sequence[Write], outputs: list[Tensor]) -> li
     return effects
 
 
-def holds_stand_ins(root: object, reach: Reach) -> bool:
-    """Looks only through objects that were not there before the trace."""
+def holds_fakes(root: object, reach: Reach) -> bool:
+    """Whether a fake tensor or symbolic number is reachable through objects new to the trace."""
     pending, seen = [root], set(reach.objects) - {id(root)}
     while pending:
         value = pending.pop()
@@ -122,9 +122,9 @@ def holds_stand_ins(root: object, reach: Reach) -> bool:
     return False
 
 
-def clear_spoilt_caches(reach: Reach) -> None:
-    """A function under `lru_cache` that made a tensor while traced has kept the stand-in."""
+def clear_faked_caches(reach: Reach) -> None:
+    """Clears each `lru_cache` that has kept a fake tensor from the trace."""
     for cache in reach.caches:
         results: list[Any] = [x for x in gc.get_referents(cache) if not callable(x)]
-        if holds_stand_ins(results, reach):
+        if holds_fakes(results, reach):
             cache.cache_clear()

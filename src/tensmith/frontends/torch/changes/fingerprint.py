@@ -28,8 +28,8 @@ _INLINE_AXES = 5  # A TensorImpl with more keeps its sizes and strides elsewhere
 _MANAGED_DICT, _DICT_POINTER = 1 << 4, -3  # a flag of types, and a word before their instances
 
 
-class _Memory:
-    """All of it but the first word, since nothing can be made at address 0."""
+class _AddressSpace:
+    """The whole address space as an array, but for the first word: none can start at 0."""
 
     __array_interface__: ClassVar = {
         "version": 3,
@@ -40,7 +40,7 @@ class _Memory:
 
 
 # Only the method is kept, for a debugger that printed the array would crash.
-gather = np.asarray(_Memory()).take
+gather = np.asarray(_AddressSpace()).take
 
 
 def locate(addresses: Iterable[int], words: Iterable[int]) -> Array:
@@ -50,7 +50,7 @@ def locate(addresses: Iterable[int], words: Iterable[int]) -> Array:
 
 
 def fetch_order(indices: Array) -> Array:
-    """A word of each page first, then one of each line, so that the misses overlap."""
+    """Orders loads so that misses overlap: a word of each page first, then of each line."""
     rank = np.full(len(indices), 2)
     for level, size in (1, _LINE), (0, _PAGE):
         rank[np.unique((indices + 1) * _WORD // size, return_index=True)[1]] = level
@@ -113,8 +113,8 @@ def _altered(target: object, change: Callable[[], object]) -> list[int]:
 
 
 @dataclass(frozen=True)
-class _Layout:
-    """The number of a word in the object that each comment names."""
+class _Offsets:
+    """The offset of each field, in words, in the object that its comment names."""
 
     body: int  # a Tensor
     storage: int  # its body, like the next
@@ -124,11 +124,11 @@ class _Layout:
 
 
 class TensorFingerprint:
-    """Of layouts, versions and copy-on-write flags. The caller keeps the tensors alive."""
+    """Reads tensors' layouts, versions and copy-on-write flags. The caller keeps them alive."""
 
     def __init__(
         self,
-        layout: _Layout,
+        layout: _Offsets,
         tensors: Sequence[Tensor],
         weights: Sequence[Tensor],
         shared: Sequence[Tensor],
@@ -147,7 +147,7 @@ class TensorFingerprint:
         self._leaves = _ordered(np.concatenate(leaves))
 
     def read(self) -> bytes | None:
-        """None once a tensor has other parts, for the old ones may have been freed."""
+        """The fingerprint, or None once a tensor has other parts, as the old may be freed."""
         bodies, fields = self._known
         if gather(self._bodies).tobytes() != bodies or gather(self._fields).tobytes() != fields:
             return None
@@ -161,7 +161,7 @@ def _ordered(indices: Array) -> Array:
 def fingerprint_of(
     tensors: Sequence[Tensor], weights: Sequence[Tensor], shared: Sequence[Tensor]
 ) -> Callable[[], bytes | None]:
-    """It covers the layouts of `tensors`, writes to `weights`, and how many hold `shared`."""
+    """A fingerprint of the layouts of `tensors`, writes to `weights`, and `shared`'s holders."""
     if (layout := _layout()) is None or any(x.ndim > _INLINE_AXES for x in tensors):
         return lambda: None
     return TensorFingerprint(layout, tensors, weights, shared).read
@@ -175,7 +175,7 @@ def data_pointer(storage: UntypedStorage) -> Sequence[int] | None:
 
 
 @functools.cache
-def _layout() -> _Layout | None:
+def _layout() -> _Offsets | None:
     with internals.outside_tracing(), torch.inference_mode(False), torch.no_grad():
         try:
             layout = _find_layout()
@@ -184,7 +184,7 @@ def _layout() -> _Layout | None:
         return layout if all(_shows(layout, change) for change in _CHANGES) else None
 
 
-def _find_layout() -> _Layout:
+def _find_layout() -> _Offsets:
     x = torch.zeros(99, device="cpu")
     # What `detach` gives shares the counter, and `data` has one of its own. Unused words may hold
     # anything, so many of each have to agree before one is taken for an address.
@@ -196,7 +196,7 @@ def _find_layout() -> _Layout:
     )
     for _ in range(55):
         x.add_(1)
-    return _Layout(
+    return _Offsets(
         _read(id(x), range(type(x).__basicsize__ // _WORD)).index(internals.body_of(x)),
         own.index(internals.memory_of(x)),
         counter,
@@ -216,7 +216,7 @@ _CHANGES: tuple[Callable[[Tensor], object], ...] = (
 )
 
 
-def _shows(layout: _Layout, change: Callable[[Tensor], object]) -> bool:
+def _shows(layout: _Offsets, change: Callable[[Tensor], object]) -> bool:
     weight = nn.Parameter(torch.zeros(2, 2, 2, 2, 2, device="cpu")[:1], requires_grad=False)
     internals.copy_on_write(weight)
     fingerprint = TensorFingerprint(layout, [weight], [weight], [])

@@ -1,4 +1,4 @@
-"""Checks before each call that the Python state which a trace may have read is as it was."""
+"""Guards: checks, before each call, that the Python state a trace may have read is unchanged."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import chain
@@ -11,9 +11,9 @@ from tensmith.frontends.torch.changes.fingerprint import fetch_order, gather, le
 from tensmith.frontends.torch.changes.places import (
     MISSING,
     Items,
-    Members,
     Namespace,
     Place,
+    SetItems,
     Setting,
     Table,
     is_same,
@@ -24,7 +24,7 @@ EVERY_KEY: Any = type("EveryKey", (), {"__contains__": lambda self, key: True})(
 
 
 class Guards:
-    """Most places are compared in bulk, and only one that seems to differ is read."""
+    """Compares most places in bulk, and reads only one that seems to differ."""
 
     def __init__(self, reach: Reach, ignored: Mapping[Place, Collection[Any]]) -> None:
         """`ignored` has the entries that the model overwrites, and does not depend on."""
@@ -40,7 +40,7 @@ class Guards:
         for place in reach.places:
             if ignored.get(place) is EVERY_KEY or id(place.target) in idle:
                 continue
-            is_sequence = isinstance(place, Items | Members) and place not in ignored
+            is_sequence = isinstance(place, Items | SetItems) and place not in ignored
             if (numbers := _words_if_empty(place) if is_sequence else place.words()) is not None:
                 self._owners += [place] * len(numbers)
                 words.append(locate([id(place.target)], numbers))
@@ -111,7 +111,7 @@ def _words_if_empty(place: Place) -> Sequence[int] | None:
 
 
 def _holds_names(place: Place) -> bool:
-    """Unlike 1 and 1.0, equal strings or classes cannot be told apart."""
+    """Whether it is a set of strings or classes, for which equal means interchangeable."""
     return type(place.target) is set and all(isinstance(x, str | type) for x in place.before)
 
 

@@ -39,7 +39,7 @@ class Place:
         raise NotImplementedError
 
     def keys(self, *readings: Contents) -> list[Any]:
-        """Those that the model's code may have used, present or not."""
+        """The keys that the model's code may have used, present or not."""
         return list({key: None for reading in readings for key in reading})
 
     def words(self) -> Sequence[int] | None:
@@ -126,7 +126,7 @@ class ClassNamespace(Namespace):
         self._class = kind
 
     def is_named(self, key: str) -> bool:
-        """Python calls special methods without naming them."""
+        """Includes special methods, which Python calls without naming them."""
         is_special = key.startswith("__") and isinstance(self.target.get(key), types.FunctionType)
         return is_special or (super().is_named(key) and not key.startswith("__"))
 
@@ -152,7 +152,7 @@ class Items(Place):
         self.target.extend(items)
 
 
-class Members(Place):
+class SetItems(Place):
     """A set."""
 
     is_sequence = True

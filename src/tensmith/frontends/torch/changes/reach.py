@@ -62,7 +62,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class _Uses:
-    """By one function, and by those that it defines."""
+    """The names that one function uses, with the functions that it defines."""
 
     names: frozenset[str]  # of attributes. A string may be one too.
     globals: frozenset[str]
@@ -151,7 +151,7 @@ class Reach:
             place.before = place.read()
 
     def writes(self, readings: Mapping[Place, Contents]) -> list[Write]:
-        """Since these readings or, for a place that is not among them, since its own."""
+        """The writes since these readings or, for a place not among them, since its own."""
         writes = []
         for place in self.places:
             before, now = readings.get(place, place.before), place.read()
@@ -178,7 +178,7 @@ class Reach:
             self.restore(readings)
 
     def follow_new_values(self) -> None:
-        """Those that have been stored since their places were read."""
+        """Follows the values that have been stored since their places were read."""
         self.reread()
         self._follow(x for place in self.places for x in _named_values(place))
 
@@ -226,7 +226,7 @@ class Reach:
         self._queue += [(sys.modules.get(name), name) for name in (*uses.imports, *packages)]
 
     def _open(self, frame: FrameType) -> None:
-        """Any attribute may be used of the objects that this function has at hand."""
+        """Marks every attribute as used, of the objects that this function has at hand."""
         code, uses = frame.f_code, _uses(frame.f_code)
         at_hand: list[Any] = [*frame.f_locals.values(), *map(frame.f_globals.get, uses.globals)]
         for value in at_hand:
@@ -278,7 +278,7 @@ class Reach:
         elif issubclass(kind, dict) and id(value) not in self.by_target:
             self._add(places.Table(value, label))
         elif issubclass(kind, list | deque | set):
-            self._add((places.Members if issubclass(kind, set) else places.Items)(value, label))
+            self._add((places.SetItems if issubclass(kind, set) else places.Items)(value, label))
         elif issubclass(kind, np.ndarray | bytearray | array.array):
             self._add(places.Elements(value, label))
         elif kind is types.CellType:
@@ -382,7 +382,7 @@ def _own_dict(value: object) -> Contents | None:
 
 
 def _slots(kind: type) -> list[str]:
-    """Not the members of a C struct, which may be read-only, and give a new object each time."""
+    """A class's `__slots__`. Not a C struct's members, which may be read-only or fresh."""
     members = (k for k, v in vars(kind).items() if type(v) is types.MemberDescriptorType)
     return [x for x in members if not x.startswith("__")] if "__slots__" in vars(kind) else []
 
@@ -419,5 +419,5 @@ def _profiled_by(function: Callable[[FrameType, str, Any], None] | None) -> Iter
 
 
 def unrecorded() -> Any:
-    """For the inside of an operator, where the tracer makes thousands of calls."""
+    """Stops recording inside an operator, where the tracer makes thousands of calls."""
     return _profiled_by(None)

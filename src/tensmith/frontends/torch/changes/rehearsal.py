@@ -24,12 +24,12 @@ from tensmith.frontends.torch.internals import is_traced
 from tensmith.frontends.torch.numbering import Numbering
 from tensmith.frontends.torch.tracer import Trace, Tracer
 
-_MOST_PATHS = 8
+_MAX_PATHS = 8
 
 
 @dataclass(frozen=True)
 class Settlement:
-    """What becomes of a trace's effects."""
+    """Which of a trace's effects are replayed, and which the guards ignore."""
 
     replay: Replay = field(default_factory=Replay)
     ignored: dict[Place, Collection[Any]] = field(default_factory=dict)  # by the guards
@@ -72,9 +72,9 @@ def settle(tracer: Tracer, call: Call, trace: Trace) -> Settlement:
 
 
 def _overwrites_unread_tensor(write: Write, trace: Trace) -> bool:
-    """As `weight_norm` does. That is harmless on its face."""
+    """Whether it replaces a tensor that was never read, as `weight_norm` harmlessly does."""
     are_tensors = isinstance(write.old, Tensor) and isinstance(write.new, Tensor)
-    return are_tensors and not is_traced(write.old) and id(write.old) not in trace.sightings.tensors
+    return are_tensors and not is_traced(write.old) and id(write.old) not in trace.observer.tensors
 
 
 def _rehearse(
@@ -108,10 +108,10 @@ def _rehearse(
     def are_harmless(slots: Sequence[tuple[Place, Any]]) -> bool:
         paths = [Path({})] if slots else []
         for count, path in enumerate(paths):
-            if count == _MOST_PATHS:
+            if count == _MAX_PATHS:
                 return False
             trace = twice(lambda path=path: _make_unknown(reach, slots, path))  # type: ignore[misc]
-            if not trace or path.is_spoilt or trace.outline(numbering, False) != expected:
+            if not trace or path.needed_value or trace.outline(numbering, False) != expected:
                 return False
             # A write on a rare path might be read by a later call.
             if any(x.write.slot not in known and x.write.slot not in slots for x in trace.effects):

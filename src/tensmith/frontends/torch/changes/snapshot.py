@@ -20,7 +20,7 @@ class Snapshot:
         self._tensors: dict[int, tuple[Tensor, Tensor]] = {}  # each with its copy
 
     def freeze(self, capture: Capture) -> Capture:
-        """With copies of its weights, and no watch on the model."""
+        """The capture with copies of its weights, and with its guards turned off."""
         watch, boundary = capture.watch, capture.boundary
         self._readings.append((watch.reach, watch.reach.read()))
         for tensor in watch.weights.values:
@@ -35,7 +35,7 @@ class Snapshot:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Meanwhile the model is as it was, so that it can be traced for other arguments."""
+        """Restores the model for the block, so that it can be traced for other arguments."""
         with ExitStack() as undo:
             for reach, readings in self._readings:
                 undo.enter_context(reach.preserved())

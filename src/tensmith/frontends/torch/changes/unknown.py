@@ -1,4 +1,4 @@
-"""A stand-in for a Python value that differs from call to call, to learn whether it matters."""
+"""A symbolic value for Python state that differs from call to call, to learn if it matters."""
 
 import sys
 import threading
@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Hashable, Mapping
 from types import CodeType
 from typing import Any, NoReturn
 
-_MOST_QUESTIONS = 10_000  # Past them, it is taken to end a loop.
+_MAX_TESTS = 10_000  # Past them, it is taken to end a loop.
 
 
 class Path:
@@ -14,28 +14,28 @@ class Path:
 
     def __init__(self, taken: Mapping[Hashable, bool]) -> None:
         self.taken, self._given = dict(taken), len(taken)
-        self.is_spoilt = False  # by a use that needed the real value, even if the error was caught
-        self._questions = 0
+        self.needed_value = False  # A use needed the real value, even if the error was caught
+        self._tests = 0
 
     def answer(self, branch: Hashable) -> bool:
-        self._questions += 1
-        if self._questions > _MOST_QUESTIONS:
-            self.spoil()
+        self._tests += 1
+        if self._tests > _MAX_TESTS:
+            self.fail()
         return self.taken.setdefault(branch, False)
 
-    def spoil(self) -> NoReturn:
-        self.is_spoilt = True
+    def fail(self) -> NoReturn:
+        self.needed_value = True
         raise TypeError("this value changes from call to call")
 
     def forks(self) -> list["Path"]:
-        """Those that part from this one at a branch which it was the first to meet."""
+        """The paths that part from this one at a branch which it was the first to meet."""
         branches = list(self.taken.items())
         ends = range(self._given, len(branches))
         return [Path({**dict(branches[:n]), branches[n][0]: True}) for n in ends]
 
 
 class Unknown:
-    """All that is computed from it is unknown too. It can be printed, and branched on."""
+    """An unknown value, as is all that is computed from it. It can be printed and tested."""
 
     __slots__ = ("_path",)
 
@@ -58,12 +58,12 @@ class Unknown:
         return self
 
     def _changed(self, *args: Any, **kwargs: Any) -> None:
-        """A hook may end in `return features.append(y)`."""
+        """Returns None, as a hook may end in `return features.append(y)`."""
 
     append = appendleft = extend = insert = add = update = clear = _changed
 
     def _needed(self, *args: Any) -> NoReturn:
-        self._path.spoil()
+        self._path.fail()
 
 
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
@@ -77,11 +77,11 @@ for _name in ("index", "int", "float", "len", "iter", "hash"):
 def unknown_to(
     callers: Container[CodeType], function: Callable[..., Any], unknown: Unknown
 ) -> Callable[..., Any]:
-    """For a function such as `time.time`, which other code and other threads go on needing."""
+    """Makes a function such as `time.time` unknown to these callers in this thread only."""
     thread = threading.get_ident()
 
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
+    def patched(*args: Any, **kwargs: Any) -> Any:
         is_model = threading.get_ident() == thread and sys._getframe(1).f_code in callers
         return unknown if is_model else function(*args, **kwargs)
 
-    return stand_in
+    return patched

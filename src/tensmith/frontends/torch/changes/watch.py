@@ -1,4 +1,4 @@
-"""Notices, before each call, that a model has changed since it was traced."""
+"""Detects, before each call, that a model has changed since it was traced."""
 
 import enum
 from collections.abc import Collection, Iterable, Mapping
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tensmith.frontends.torch.changes.guards import Guards
 from tensmith.frontends.torch.changes.places import Place
 from tensmith.frontends.torch.changes.reach import Reach
-from tensmith.frontends.torch.changes.weights import Weights
+from tensmith.frontends.torch.changes.weights import WeightGuard
 
 
 class Change(enum.Enum):
@@ -28,7 +28,7 @@ class Watch:
         reads_values: bool = False,
     ) -> None:
         """`reads_values` says that the model took a tensor's value into Python when traced."""
-        self.reach, self.weights = reach, Weights(tensors, state)
+        self.reach, self.weights = reach, WeightGuard(tensors, state)
         self._guards, self._reads_values = Guards(reach, ignored), reads_values
         self.cause = ""  # of the last change, in the user's terms
         self.is_frozen = False

@@ -19,7 +19,7 @@ from tensmith.frontends.torch.changes import barriers
 from tensmith.frontends.torch.changes.fingerprint import fingerprint_of
 
 _WORTH_A_SEARCH = 1 << 18  # bytes. Fewer are hashed in ten microseconds.
-_LOOKING = fork_safe(threading.RLock())
+_LOCK = fork_safe(threading.RLock())
 
 
 @dataclass
@@ -34,7 +34,7 @@ class _Weight:
         return (barrier, version) if (barrier := barriers.barrier_on(self.tensor)) else None
 
 
-class Weights:
+class WeightGuard:
     def __init__(self, tensors: Iterable[Tensor], state: Iterable[Tensor] = ()) -> None:
         """The values of `state` are read afresh by each call, so only its layout matters."""
         live = {id(x): x for x in state}
@@ -52,14 +52,14 @@ class Weights:
         return self._quick()
 
     def have_moved(self) -> bool:
-        """As after `weight.data = other`, `weight.t_()` or `model.double()`."""
+        """Whether a layout changed, as by `weight.data = other`, `t_()` or `model.double()`."""
         with internals.unseen_by_overrides():
             return list(map(_layout_of, self.tensors)) != self._layouts
 
     def have_new_values(self, prepare: bool) -> bool:
-        """With `prepare`, it puts up barriers, so that later answers come quickly."""
-        with _LOOKING, internals.unseen_by_overrides(), internals.unseen_by_modes():
-            shared = self._put_up_barriers() if prepare else []
+        """Whether any hash changed. With `prepare`, it sets barriers to speed up later checks."""
+        with _LOCK, internals.unseen_by_overrides(), internals.unseen_by_modes():
+            shared = self._set_barriers() if prepare else []
             fingerprint = fingerprint_of(self.tensors, self.values, shared)
             stamp, latest, unguarded = fingerprint(), barriers.latest, []
             for weight in self._weights:
@@ -82,17 +82,17 @@ class Weights:
             return False
 
     def read(self) -> list[bytes]:
-        with _LOOKING, internals.unseen_by_overrides(), internals.unseen_by_modes():
+        with _LOCK, internals.unseen_by_overrides(), internals.unseen_by_modes():
             return list(map(digest_of, self.values))
 
     def accept(self, digests: Sequence[bytes]) -> None:
         """Takes these for the values that were packed."""
-        with _LOOKING:
+        with _LOCK:
             self._quick = lambda: False
             self._weights = list(map(_Weight, self.values, digests))
 
-    def _put_up_barriers(self) -> list[Tensor]:
-        """Gives the weights that could have one but for their other holders."""
+    def _set_barriers(self) -> list[Tensor]:
+        """Sets barriers, and returns the weights that cannot have one for their other holders."""
         groups = defaultdict(list)
         for tensor in self.values:
             if not barriers.barrier_on(tensor):
@@ -101,7 +101,7 @@ class Weights:
         for storage, tensors in groups.items():
             if barriers.belongs_to_pytorch(storage):
                 if barriers.are_only_holders(tensors):
-                    barriers.put_up(tensors[0])
+                    barriers.set_barrier(tensors[0])
                 else:
                     shared[storage] = tensors
         if sum(storage.nbytes() for storage in shared) >= _WORTH_A_SEARCH:
@@ -109,7 +109,7 @@ class Weights:
             if self._searches.bit_count() == 1:  # ever more rarely, for it is slow
                 lent = barriers.lent(shared)
                 for storage in [storage for storage in shared if id(storage) not in lent]:
-                    barriers.put_up(shared.pop(storage)[0])
+                    barriers.set_barrier(shared.pop(storage)[0])
         return [tensor for tensors in shared.values() for tensor in tensors]
 
 
@@ -119,13 +119,13 @@ def digest_of(tensor: Tensor) -> bytes:
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
-    """From its first element to its last. Unlike a NumPy view, it leaves a barrier standing."""
+    """A tensor's bytes, first to last. Unlike a NumPy view, this keeps its barrier."""
     span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     kind = ctypes.c_char * (span * tensor.itemsize if tensor.numel() else 0)
     return memoryview(kind.from_address(internals.address_of(tensor)))
 
 
 def _layout_of(x: Tensor) -> tuple[object, ...]:
-    """It holds the storage, so no other can come to have that one's address."""
+    """A tensor's layout. It holds the storage, so that no other can reuse its address."""
     storage = x.untyped_storage()
     return storage, storage.nbytes(), x.storage_offset(), x.dtype, x.shape, x.stride(), x.is_neg()

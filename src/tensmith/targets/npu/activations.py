@@ -1,4 +1,4 @@
-"""Tells which activation some elementwise nodes compute, by what they give.
+"""Identifies the activation that some elementwise nodes compute, by evaluating them.
 
 So it does not matter how the model, or a decomposition, has spelled it.
 """
@@ -17,13 +17,13 @@ from tensmith.passes.quantised_values import known
 
 Settings: TypeAlias = dict[str, Any]
 
-_MOST_NODES = 16
+_MAX_NODES = 16
 _FAR = 1e30
 _PROBES = np.concatenate([np.linspace(0, 12, 97), np.geomspace(1e-4, 1e9, 53), [_FAR]])
 
 
 def _rounded(function: Any) -> Callable[[Array], Array]:
-    """To the operand's type, and alike on every machine."""
+    """The function in float64, rounded to the operand's type, so alike on every machine."""
     return lambda x: np.asarray(np.vectorize(function)(x.astype(FLOAT64)), x.dtype)
 
 
@@ -38,7 +38,7 @@ def _gelu(x: Array, approximate: bool) -> Any:
 
 
 # By TFLite's names, but for a clamp, which has several. In float32 they round as its tables do.
-CURVES: dict[str, Callable[..., Array]] = {
+ACTIVATIONS: dict[str, Callable[..., Array]] = {
     "CLAMP": lambda x, low, high: x.clip(low, high),
     "LEAKY_RELU": lambda x, alpha: np.where(x < 0, alpha * x, x),
     "LOGISTIC": lambda x: 1 / (1 + _exp(-x)),
@@ -68,7 +68,7 @@ def functions_of_one(
 ) -> Iterator[tuple[Node, list[Node]]]:
     """Each tensor of which `result` is an elementwise function, with the nodes between them."""
     nodes, read = list[Node](), {result}
-    while len(nodes) < _MOST_NODES:
+    while len(nodes) < _MAX_NODES:
         node = max(read, key=position)
         if not isinstance(node.op, ops.Elementwise) or node.shape != result.shape:
             return
@@ -97,9 +97,9 @@ def identify(source: Node, nodes: Sequence[Node]) -> tuple[str, Settings] | None
         "GELU": [{"approximate": False}, {"approximate": True}],
     }
     with np.errstate(all="ignore"):
-        for kind, curve in CURVES.items():
+        for kind, function in ACTIVATIONS.items():
             slack = 0 if kind in ("CLAMP", "LEAKY_RELU") else 2e-6
             for settings in guesses.get(kind, [{}]):
-                if np.allclose(values, curve(probes.astype(FLOAT64), **settings), 1e-6, slack):
+                if np.allclose(values, function(probes.astype(FLOAT64), **settings), 1e-6, slack):
                     return kind, settings
     return None

@@ -1,4 +1,4 @@
-"""Sees each launch of a `triton.jit` function in this process, for a listing of its accesses."""
+"""Hooks each launch of a `triton.jit` function in this process, to list its memory accesses."""
 
 import contextvars
 from collections.abc import Callable

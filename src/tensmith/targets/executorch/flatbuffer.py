@@ -15,15 +15,15 @@ Schema: TypeAlias = Mapping[str, Mapping[str, Type]]
 
 _SCALARS = {"?": "Bool", "b": "Int8", "B": "Uint8", "i": "Int32", "I": "Uint32"}
 _SCALARS |= {"q": "Int64", "Q": "Uint64", "d": "Float64"}
-_MOST_READS = 4  # for each byte. Tables may be shared, so a small file could ask for endless work.
+_MAX_READS = 4  # for each byte. Tables may be shared, so a small file could ask for endless work.
 
 
 class Damaged(Exception):
-    """The text says how."""
+    """A file is malformed. The message says how."""
 
 
 def decode(schema: Schema, root: str, data: memoryview) -> Table:
-    """Every field is there. One that was left out is zero, empty, or for a table None."""
+    """The root table, with every field. An absent one is zero, empty, or for a table None."""
     table: Table = _Reader(schema, data).value(root, 0)
     return table
 
@@ -42,7 +42,7 @@ def _is_scalar(kind: Type) -> bool:
 
 class _Reader:
     def __init__(self, schema: Schema, data: memoryview) -> None:
-        self.schema, self.data, self.budget = schema, data, _MOST_READS * len(data)
+        self.schema, self.data, self.budget = schema, data, _MAX_READS * len(data)
 
     def span(self, start: int, size: int) -> memoryview:
         self.budget -= size
