@@ -6,12 +6,7 @@ from tensmith.builder import arrays, dtypes
 from tensmith.builder.checks import caller, public
 from tensmith.builder.fp8_utils import to_fp8
 from tensmith.builder.graphs import Tensor, add_input, current_graph, recorder
-from tensmith.builder.records import (
-    DeviceToHostStream,
-    HostToDeviceStream,
-    Stream,
-    TensorSpec,
-)
+from tensmith.builder.records import DeviceToHostStream, HostToDeviceStream, Stream, TensorSpec
 from tensmith.core.dtypes import FLOAT8S, UINT8, Array
 from tensmith.graph.ir import require
 

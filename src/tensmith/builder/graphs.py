@@ -11,13 +11,7 @@ from typing import Any, Self, TypeAlias
 
 from tensmith.builder import dtypes
 from tensmith.builder.checks import caller, error_at, expect, integer, public
-from tensmith.builder.records import (
-    RecordedGraph,
-    Stream,
-    TensorSpec,
-    spec_of,
-    type_of,
-)
+from tensmith.builder.records import RecordedGraph, Stream, TensorSpec, spec_of, type_of
 from tensmith.core.dtypes import Array
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder

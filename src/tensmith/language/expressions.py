@@ -16,13 +16,7 @@ from tensmith.errors import TensmithError
 from tensmith.graph.ir import IllTyped, Node
 from tensmith.language import operators
 from tensmith.language.captures import Captures
-from tensmith.language.dtypes import (
-    ELEMENT_TYPES,
-    ElementType,
-    KernelError,
-    PointerType,
-    unwrapped,
-)
+from tensmith.language.dtypes import ELEMENT_TYPES, ElementType, KernelError, PointerType, unwrapped
 from tensmith.language.grids import cdiv, next_power_of_2
 from tensmith.language.primitive import Primitive
 from tensmith.language.source import MISSING, JitFunction, KernelSource

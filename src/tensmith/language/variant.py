@@ -102,10 +102,8 @@ class Specialisation:
         if is_interpreting():
             interpret_tiles(program, grid, [array.memory() for array in memories], numbers)
             return None
-        starts, spans = (
-            [x.address for x in memories],
-            [x.length * x.dtype.itemsize for x in memories],
-        )
+        starts = [x.address for x in memories]
+        spans = [x.length * x.dtype.itemsize for x in memories]
         changing = frozenset(overlapping(program.written, starts, spans))
         if changing not in self._executables:
             with hooks.around_build(), unobserved():

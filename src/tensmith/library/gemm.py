@@ -68,7 +68,7 @@ class Gemm:
 
 
 @dataclass(frozen=True)
-class Prefetch:
+class NextPanel:
     """The next panel of weights, whose prefetch is split among `sharers` rows of tiles."""
 
     panel: Callable[[Size], tuple[Buffer, Size] | None]
@@ -120,7 +120,7 @@ def multiply_in_parallel(k: KernelBuilder, batch: Shape, problem: Callable[[Inde
             *batch, ceil_divide(p.columns, width), ceil_divide(p.rows, height)
         )
     p = problem(tuple(index))
-    ahead = Prefetch(lambda column: p.panel(column + width), sharers)
+    ahead = NextPanel(lambda column: p.panel(column + width), sharers)
     spans = Span.part(p.rows, height, row_part), Span.part(p.columns, width, column_part)
     multiply_block(k, p, tile, *spans, ahead if group < strips and rows > tile.rows else None)
 
@@ -155,10 +155,8 @@ def _multiply_in_parts(
         *batch, ceil_divide(p.columns, tile.columns), ceil_divide(p.rows, height)
     )
     p = problem(tuple(index))
-    rows, columns = (
-        Span.part(p.rows, height, row_part),
-        Span.part(p.columns, tile.columns, column_part),
-    )
+    rows = Span.part(p.rows, height, row_part)
+    columns = Span.part(p.columns, tile.columns, column_part)
     sums = k.scratch(p.arithmetic.dtype, product(outer) * height * tile.columns)
 
     def cell(part: Size, row: Size, column: Size) -> Size:
@@ -185,7 +183,7 @@ def _multiply_in_parts(
             epilogue_io=lambda row, column: [],
             panel=panel,
         )
-        multiply_block(k, piece, tile, rows, columns, Prefetch(partial(panel, later=1), sharers))
+        multiply_block(k, piece, tile, rows, columns, NextPanel(partial(panel, later=1), sharers))
 
     for part in k.loop(0, product(outer)):
         multiply_part(part)
@@ -198,7 +196,7 @@ def _multiply_in_parts(
 
 
 def multiply_block(
-    k: KernelBuilder, p: Gemm, tile: Tile, rows: Span, columns: Span, ahead: Prefetch | None = None
+    k: KernelBuilder, p: Gemm, tile: Tile, rows: Span, columns: Span, ahead: NextPanel | None = None
 ) -> None:
     """One block of rows and columns of a GEMM."""
     for band in row_tiles(k, rows, tile.rows):
@@ -234,7 +232,7 @@ def _multiply_tile(
     band: tuple[Size, int, bool],
     column: Size,
     width: Size,
-    ahead: Prefetch | None,
+    ahead: NextPanel | None,
 ) -> None:
     (first, height, overhangs), lanes = band, k.machine.lanes
     starts = range(0, width if isinstance(width, int) else tile.columns, lanes)
@@ -313,7 +311,7 @@ def _steps(k: KernelBuilder, depth: Shape) -> Iterator[list[Index]]:
 
 
 def _prefetch(
-    k: KernelBuilder, p: Gemm, ahead: Prefetch, column: Size, band: Size, step: Index
+    k: KernelBuilder, p: Gemm, ahead: NextPanel, column: Size, band: Size, step: Index
 ) -> None:
     """Prefetches this tile's share of a panel, a little in each round of steps."""
     if address := ahead.panel(column):

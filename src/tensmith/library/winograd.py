@@ -127,7 +127,7 @@ class _Winograd:
         tile = shapes.tile(
             k.machine, divides=self.width if self.width < typical(p.columns) else None
         )
-        ahead = gemm.Prefetch(following, ceil_divide(self.rows, tile.rows))
+        ahead = gemm.NextPanel(following, ceil_divide(self.rows, tile.rows))
         gemm.multiply_block(k, p, tile, Span.whole(self.rows), span, ahead)
 
     def _cell(self, number: Size, row: Size, column: Size) -> Size:

@@ -40,11 +40,9 @@ def lower_tiles(
 ) -> ir.Kernel:
     """Lowers one launch. `changing` are the arrays whose elements a store may reach."""
     k = KernelBuilder(f"jit_{program.identifier}", machine)
-    lowering, count, share = (
-        _TileLowering(k, program, arrays, changing),
-        product(grid),
-        _programs_per_task(program),
-    )
+    lowering = _TileLowering(k, program, arrays, changing)
+    count = product(grid)
+    share = _programs_per_task(program)
     span = Span.part(count, share, *k.tasks(ceil_divide(count, share)))
     for number in k.loop(span.start, span.stop) if count != 0 else ():
         values = *numbers, *grid, *unflatten(number, grid[::-1])[::-1]

@@ -14,7 +14,7 @@ from tensmith.targets.gpu.calls import CALLS
 from tensmith.targets.gpu.host import Host
 from tensmith.targets.gpu.kernels import write_kernel
 from tensmith.targets.gpu.module import CUDA_OPTIONS, GpuModule, LaunchSite, Weight
-from tensmith.targets.gpu.placement import TRUE, Layouts, StagePlan, plan_stages, row_major
+from tensmith.targets.gpu.placement import TRUE, GpuLayouts, StagePlan, plan_stages, row_major
 from tensmith.targets.gpu.spelling import HELPERS
 from tensmith.targets.gpu.steps import name_of, step_of, work_of
 
@@ -104,7 +104,7 @@ class _ModuleWriter:
                 self._write("lap()")
         return [self._view(output, memory) for output in graph.outputs]
 
-    def _stage(self, stage: Stage, memory: Layouts) -> None:
+    def _stage(self, stage: Stage, memory: GpuLayouts) -> None:
         root = stage.root
         if not isinstance(root.op, (*CALLS, ops.Control)):
             self._launch(stage, memory)
@@ -120,7 +120,7 @@ class _ModuleWriter:
             case _:
                 self._names[root] = self._let(self.host.call(root, operands))
 
-    def _launch(self, stage: Stage, memory: Layouts) -> None:
+    def _launch(self, stage: Stage, memory: GpuLayouts) -> None:
         root = stage.root
         steps = None if memory.orders[root] == row_major(root.shape) else memory.steps(root)
         self._names[root] = self._let(self.host.empty(root.type, steps))
@@ -199,7 +199,7 @@ class _ModuleWriter:
                     self._write("break")
         return [*carried, *stacks]
 
-    def _tensor(self, node: Node, memory: Layouts) -> str:
+    def _tensor(self, node: Node, memory: GpuLayouts) -> str:
         if isinstance(node.op, ops.Result):
             return self._results[node.operands[0]][node.op.position]
         if node not in self._names and isinstance(node.op, ops.Constant):
@@ -207,7 +207,7 @@ class _ModuleWriter:
             self.weights.append(Weight(node.op.array, memory.orders[node]))
         return self._names[node]
 
-    def _view(self, node: Node, memory: Layouts) -> str:
+    def _view(self, node: Node, memory: GpuLayouts) -> str:
         base, shape, steps, start = memory.view_of(node)
         tensor, host = self._tensor(base, memory), self.host
         if base is node:

@@ -13,7 +13,7 @@ from tensmith.library.loops import Run
 from tensmith.schedule.fusion import Stage
 from tensmith.targets.gpu import spelling
 from tensmith.targets.gpu.body import KernelText
-from tensmith.targets.gpu.placement import Layouts
+from tensmith.targets.gpu.placement import GpuLayouts
 from tensmith.targets.gpu.reading import Reader
 
 # These sizes are conventional ones, and not tuned.
@@ -38,7 +38,7 @@ class TritonKernel:
     warps: int
 
 
-def write_kernel(stage: Stage, memory: Layouts, is_wide: bool = False) -> TritonKernel:
+def write_kernel(stage: Stage, memory: GpuLayouts, is_wide: bool = False) -> TritonKernel:
     body = KernelText(is_wide)
     reader = Reader(body, stage, memory)
     reductions = [node for node in stage.per_row if isinstance(node.op, ops.Reduce)]

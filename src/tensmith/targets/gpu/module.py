@@ -13,7 +13,7 @@ from tensmith.runtime.manifest import Step
 from tensmith.schedule.layout import Order
 from tensmith.schedule.steps import CostFormula
 
-# LaunchSite options for NVIDIA's GPUs, where libdevice would otherwise flush subnormals to zero.
+# Launch options for NVIDIA's GPUs, where libdevice would otherwise flush subnormals to zero.
 # Triton refuses them for AMD's.
 CUDA_OPTIONS = {"enable_reflect_ftz": False}
 

@@ -50,7 +50,7 @@ Suits: TypeAlias = Callable[[Strides], bool]
 
 
 @dataclass
-class Layouts:
+class GpuLayouts:
     orders: dict[Node, Order] = field(default_factory=dict)  # of every node, should it be stored
     stored: set[Node] = field(default_factory=set)
 
@@ -88,7 +88,7 @@ class Layouts:
 @dataclass(frozen=True)
 class StagePlan:
     graph: Graph
-    memory: Layouts
+    memory: GpuLayouts
     stages: list[Stage]
 
 
@@ -124,7 +124,7 @@ def plan_stages(graph: Graph, is_inner: bool = False) -> StagePlan:
 
 class _Placing:
     def __init__(self) -> None:
-        self.memory = Layouts()
+        self.memory = GpuLayouts()
 
     def place(self, g: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node:
         if isinstance(node.op, (*CALLS, ops.Control)):

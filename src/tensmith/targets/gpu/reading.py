@@ -14,11 +14,11 @@ from tensmith.graph.ir import Node
 from tensmith.schedule.fusion import Stage
 from tensmith.targets.gpu import spelling
 from tensmith.targets.gpu.body import KernelText, reach_of
-from tensmith.targets.gpu.placement import Layouts
+from tensmith.targets.gpu.placement import GpuLayouts
 
 
 class Reader:
-    def __init__(self, body: KernelText, stage: Stage, memory: Layouts) -> None:
+    def __init__(self, body: KernelText, stage: Stage, memory: GpuLayouts) -> None:
         self.body, self.memory, self.root = body, memory, stage.root
         self.given: dict[Node, str] = {}  # the reductions of the rows that the kernel is at
         self._own = set(stage.nodes)

@@ -24,11 +24,9 @@ class CudaGraph:
         self, run: Callable[[Sequence[Tensor]], list[Tensor]], examples: Sequence[Tensor]
     ) -> None:
         cuda: Any = torch.cuda
-        self._lock, self._graph, self._free = (
-            fork_safe(threading.Lock()),
-            cuda.CUDAGraph(),
-            cuda.Event(),
-        )
+        self._lock = fork_safe(threading.Lock())
+        self._graph = cuda.CUDAGraph()
+        self._free = cuda.Event()
         # Tensors made in inference mode could not be written outside it.
         with _CAPTURING, torch.inference_mode(False), torch.no_grad():
             self._inputs = [x.clone(memory_format=torch.contiguous_format) for x in examples]

@@ -13,13 +13,7 @@ from tensmith.graph.ir import Node
 from tensmith.quant import scales
 from tensmith.quant.scales import LEVELS, SMALLEST_SCALE
 from tensmith.quant.statistics import Statistics
-from tensmith.targets.npu.network import (
-    KEEP_THE_SCALE,
-    PRODUCTS,
-    Network,
-    NpuTensor,
-    Operator,
-)
+from tensmith.targets.npu.network import KEEP_THE_SCALE, PRODUCTS, Network, NpuTensor, Operator
 from tensmith.targets.npu.suitability import Seen
 
 _LARGEST_BIAS = 1 << 24  # in steps, which leaves the rest of an int32 to 65,536 products

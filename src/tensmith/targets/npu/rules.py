@@ -90,7 +90,7 @@ _ETHOS: Rules = {
         Rule(
             "an axis must be shorter than 4,096",
             lambda op: all(op.inputs[0].shape[n] < 4096 for n in op.setting(1)),
-        ),
+        )
     ],
     "SOFTMAX": [
         Rule(

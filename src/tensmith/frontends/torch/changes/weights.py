@@ -70,10 +70,8 @@ class WeightGuard:
                     unguarded += [weight] if status is None else []
             self.hashed_bytes = sum(x.tensor.nbytes for x in unguarded) if prepare else 0
             if prepare and stamp is not None and all(x.tensor.is_cpu for x in unguarded):
-                memory, digests = (
-                    [_bytes_of(x.tensor) for x in unguarded],
-                    [x.digest for x in unguarded],
-                )
+                memory = [_bytes_of(x.tensor) for x in unguarded]
+                digests = [x.digest for x in unguarded]
                 self._quick = lambda: (
                     fingerprint() == stamp
                     and barriers.latest == latest
