@@ -22,7 +22,7 @@ from benchmarks.peak import peak_multiply_adds
 from tensmith import builder
 from tensmith.cli.timing import burst, wait_until_idle
 from tensmith.frontends.torch.calling.backend import compile_graph
-from tensmith.frontends.torch.calling.comparison import relative_error
+from tensmith.frontends.torch.calling.comparison import peak_error
 from tensmith.frontends.torch.internals import tree_leaves
 from tensmith.runtime.threads import default_threads
 from tensmith.targets.cpu.isa import ISAS
@@ -33,7 +33,7 @@ TURNS = 5
 def show(label: str, names: tuple[str, str], calls: list[Callable[[], Any]]) -> None:
     """Checks the second call against the first, and prints the ratio of their times."""
     references, results = ([x for x in tree_leaves(c()) if isinstance(x, Tensor)] for c in calls)
-    error = max(map(relative_error, results, references))
+    error = max(map(peak_error, results, references))
     # Bursts next to each other meet the same noise, so the ratio is taken pair by pair.
     pairs = [[statistics.median(_quietly(call)) for call in calls] for _ in range(TURNS)]
     first, second = map(statistics.median, zip(*pairs, strict=True))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import tensmith
 from tensmith.cli.timing import median_seconds
-from tensmith.frontends.torch.calling.comparison import is_degenerate, relative_error
+from tensmith.frontends.torch.calling.comparison import is_degenerate, peak_error
 
 Model = Callable[..., Tensor]
 
@@ -45,7 +45,7 @@ def compare(
         for _ in range(_WARM_UP_CALLS):
             finished(model, example)
         ready = time.perf_counter() - start
-        errors.append(relative_error(finished(model, unseen), reference))
+        errors.append(peak_error(finished(model, unseen), reference))
         notes.append(f"error {errors[-1]:.1e}, ready in {ready:.1f} s")
         calls.append(partial(finished, model, example))
     for name, seconds, error, note in zip(

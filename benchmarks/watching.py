@@ -7,7 +7,7 @@ import time
 import tensmith
 from benchmarks import models
 from tensmith.cli.timing import wait_until_idle
-from tensmith.frontends.torch.calling.compiled import CompiledModel
+from tensmith.frontends.torch.calling.model import CompiledModel
 
 SECONDS = 15
 

@@ -8,6 +8,10 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tensmith.graph.verifier import verify_graph
+from tensmith.kernel.verifier import verify_procedure
+from tensmith.targets.dump import Dump
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -58,3 +62,22 @@ def pytest_runtest_setup(item):
             stop(f"needs {' and '.join(missing)}, which .ci/run installs")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def verified_stages():
+    """What each stage of any build makes goes through the verifier of its IR."""
+    show_graph, show_procedure = Dump.graph, Dump.procedure
+
+    def graph(dump, stage, graph):
+        verify_graph(graph)
+        return show_graph(dump, stage, graph)
+
+    def procedure(dump, procedure):
+        verify_procedure(procedure)
+        return show_procedure(dump, procedure)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Dump, "graph", graph)
+        patch.setattr(Dump, "procedure", procedure)
+        yield

@@ -12,18 +12,19 @@ from tensmith.frontends.torch.capture import capture_model
 from tensmith.frontends.torch.importer import import_graph
 from tensmith.frontends.torch.internals import tree_leaves
 from tensmith.graph import interpreter as graph_interpreter
+from tensmith.graph.program import FORWARD, Entry
 from tensmith.graph.rewrite import everywhere
 from tensmith.graph.verifier import verify_graph
 from tensmith.kernel import interpreter as kernel_interpreter
 from tensmith.kernel.verifier import verify_procedure
 from tensmith.library.lowering import lower
 from tensmith.options import Options
+from tensmith.quant.calibrator import Calibrator
 from tensmith.quant.quantise import quantise
 from tensmith.quant.recipe import Recipe
-from tensmith.runtime.executable import Executable
 from tensmith.schedule.steps import schedule
-from tensmith.targets.cpu.describe import Interface
 from tensmith.targets.cpu.isa import AVX512, ISAS
+from tensmith.targets.cpu.pipeline import CpuTarget, last_passes
 from tensmith.targets.cpu.platform import Platform
 
 RUNNABLE = [isa for isa in ISAS if isa.runs_here() and isa.base is None]  # for floats
@@ -50,17 +51,17 @@ def optimised(graph, isa=AVX512, recipe=FLOATS):
     machine = isa.machine(2)
     first, last = (
         [partial(everywhere, rewrite) for rewrite in passes]
-        for passes in (pipeline.FIRST_PASSES, pipeline.last_passes(machine))
+        for passes in (pipeline.FIRST_PASSES, last_passes(machine))
     )
-    for rewrite in (*first, partial(quantise, recipe=recipe, machine=machine), *last):
+    for rewrite in (*first, lambda x: quantise(Entry.of(x), recipe, machine), *last):
         graph = rewrite(graph)
         verify_graph(graph)
     return graph
 
 
 def native(graph, isa, threads=2, recipe=FLOATS):
-    options = Options(Platform.here(isa), threads, recipe=recipe)
-    return Executable(pipeline.build(graph, Interface.flat(graph), options).artifact)
+    options = Options(CpuTarget(Platform.here(isa), threads), Calibrator(recipe))
+    return pipeline.compile_part(Entry.of(graph), options).load(FORWARD)
 
 
 def assert_same(results, references, tolerance=TOLERANCE, stage=""):

@@ -158,7 +158,7 @@ def test_folding_never_expands_a_broadcast():
 
     fast, x = tensmith.compile(model), torch.randn(4096)
     assert_close(fast(x), model(x), rtol=1e-4, atol=1e-3)
-    assert fast._latest.artifact().weights.size < 100_000
+    assert fast._artifact().weights.size < 100_000
 
 
 @pytest.mark.long

@@ -31,7 +31,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from tensmith.frontends.torch.calling.compiled import compile
+    from tensmith.api import compile
     from tensmith.frontends.torch.calling.verification import verify
     from tensmith.frontends.torch.ordering import preserve_node_ordering
     from tensmith.language.grids import cdiv, next_power_of_2
@@ -42,7 +42,7 @@ else:
         """These are imported when they are first used, for some need PyTorch."""
         modules = {
             "cdiv": "language.grids",
-            "compile": "frontends.torch.calling.compiled",
+            "compile": "api",
             "jit": "language.kernel",
             "next_power_of_2": "language.grids",
             "preserve_node_ordering": "frontends.torch.ordering",

@@ -7,22 +7,20 @@ from tensmith.runtime.executable import Executable
 from tensmith.targets.cpu import tuning
 
 
-def test_the_fastest_tiles_are_kept_and_remembered(monkeypatch):
+@pytest.mark.parametrize(("seconds", "rank"), [((1, 0.9, 0.5), 2), ((1, 0.99, 1.5), 0)])
+def test_a_tile_that_is_clearly_faster_is_kept(monkeypatch, seconds, rank):
     layers = nn.Linear(64, 200), nn.ReLU(), nn.Linear(200, 96)
     model, x, timed = nn.Sequential(*layers).eval(), torch.randn(50, 64), []
 
     def time_steps(executable, arrays, calls):
-        """The third build wins the first step, and none clearly wins the second."""
         timed.append(executable.run(arrays)[0])
-        rank = (len(timed) - 1) % tuning.RANKS
-        return [1 - 0.5 * (rank == 2), 1 - 0.01 * (rank == 1)]
+        return [seconds[(len(timed) - 1) % tuning.RANKS]]
 
     monkeypatch.setattr(Executable, "time_steps", time_steps)
     plain, tuned = tensmith.compile(model, (x,)), tensmith.compile(model, (x,), tune=True)
-    assert tuned._latest.options.tile_ranks == (2, 0) and tuned.source != plain.source
+    assert tuned._latest.options.target.tile_rank == rank
+    assert (tuned.source == plain.source) == (rank == 0)
     assert all(torch.equal(torch.as_tensor(y), plain(x)) for y in (*timed, tuned(x)))
-    timed.clear()
-    assert tensmith.compile(model, (x,), tune=True).source == tuned.source and not timed
 
 
 def test_only_this_cpu_can_be_timed():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tensmith
-from tensmith.frontends.torch.calling.comparison import disagreement, relative_error
+from tensmith.frontends.torch.calling.comparison import disagreement, peak_error
 from tensmith.models.example import example
 
 LINEAR = """
@@ -28,7 +28,7 @@ def assert_is_linear(path):
 
 
 def printed_error(text):
-    return float(re.search(r"Relative error against eager: (\S+)", text)[1])
+    return float(re.search(r"relative error against eager: (\S+)", text)[1])
 
 
 def test_a_factory_in_a_file_is_compiled_checked_and_named_after_it(cli, write):
@@ -94,7 +94,7 @@ def test_the_example_is_mobilenetv2_with_lively_seeded_outputs():
         logits = model(image)
         assert logits.shape == (1, 1000)
         assert 0.05 < logits.std() < 10
-        assert relative_error(model(-image), logits) > 0.05
+        assert peak_error(model(-image), logits) > 0.05
         assert torch.equal(example([]).eager(image), logits)
 
 
@@ -166,7 +166,7 @@ def test_a_mistake_in_the_arguments_is_named(cli, write, words, expected):
     ],
 )
 def test_relative_error(result, reference, error):
-    assert relative_error(torch.tensor(result), torch.tensor(reference)) == pytest.approx(error)
+    assert peak_error(torch.tensor(result), torch.tensor(reference)) == pytest.approx(error)
 
 
 @pytest.mark.parametrize("results", [[], [torch.ones(1)], [torch.ones(2).double()]])

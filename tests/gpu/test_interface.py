@@ -19,9 +19,8 @@ from tensmith.frontends.torch.capture import capture_model
 from tensmith.frontends.torch.dtypes import to_addresses
 from tensmith.frontends.torch.importer import import_graph
 from tensmith.graph.interpreter import interpret
-from tensmith.options import Options
+from tensmith.options import read_options
 from tensmith.runtime.instance import refuse_overlap
-from tensmith.targets.cpu.platform import platform_named
 
 
 class Counter(nn.Module):
@@ -160,9 +159,9 @@ def test_a_trace_on_a_gpu_means_the_same(pretend):
     call = bind(signature_of(model), list(map(pretend, inputs)), {})
     results = interpret(import_graph(capture_model(model, call)), [x.numpy() for x in inputs])
     assert_same(list(map(torch.from_numpy, results)), model(*inputs))
-    assert options_on(call.device, Options(platform_named("native"), None)).gpu
+    assert options_on(call.device, read_options()).target.name == "cuda"
     with pytest.raises(TensmithError, match="on cuda:0, but the target is cortex-m33"):
-        options_on(call.device, Options(platform_named("cortex-m33"), None))
+        options_on(call.device, read_options(target="cortex-m33"))
 
 
 def test_mixed_devices(pretend):

@@ -25,8 +25,8 @@ from examples.ordering_pass import product_in_between
 from tensmith.graph.interpreter import interpret
 from tensmith.targets.dump import Dump
 from tensmith.targets.gpu import loading
-from tensmith.targets.gpu import pipeline as offloading
 from tensmith.targets.gpu.choose_calls import choose_calls
+from tensmith.targets.gpu.pipeline import generate
 from tensmith.targets.gpu.without_gpu import parse_target
 
 EDGES = [0.0, -0.0, 0.5, -1.5, 2.5, 3.0, -7.25, 40.0, math.inf, -math.inf, math.nan]
@@ -92,7 +92,7 @@ def test_no_instruction_flushes_a_subnormal_operand():
 def test_a_launch_has_the_options_that_its_gpu_takes(hip, interpreter, monkeypatch):
     given = []
     with monkeypatch.context() as patch:
-        module = offloading.offload(graph_of(torch.floor, torch.ones(3)), Dump(None))
+        module = generate(graph_of(torch.floor, torch.ones(3)), Dump(None))
         patch.setattr(torch.version, "hip", hip)
         names = loading.load(module)
     monkeypatch.setattr(loading, "interpret", lambda *launch: given.append(launch[-1]))
@@ -220,7 +220,7 @@ def test_calls_mean_what_they_replace():
 def test_offsets_are_wide_only_where_needed():
     def source(rows):
         x = torch.ones(1, 1).expand(rows, 1 << 16)
-        return offloading.offload(graph_of(lambda x: x.T + 1, x), Dump(None)).source
+        return generate(graph_of(lambda x: x.T + 1, x), Dump(None)).source
 
     assert "tl.program_id(0).to(tl.int64)" in source(1 << 15)
     assert "int64" not in source(1 << 14)

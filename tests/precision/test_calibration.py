@@ -62,7 +62,7 @@ def test_texts_may_vary_in_length_and_come_as_dicts():
         ([torch.full((1, 3, 32, 32), torch.inf)], "batch 0: .*infinite"),
         ([torch.ones(1, 3, 32, 32), torch.ones(1, 4, 32, 32)], r"batch 1 has .*\(1, 4, 32, 32\)"),
         ([torch.ones(32)], r"batch 0: input 'input' has shape \(32,\)"),
-        ([torch.ones(1, 3, 32, 32, dtype=torch.uint8)], "batch 0: .* got torch.uint8"),
+        ([torch.ones(1, 3, 32, 32, dtype=torch.uint8)], "batch 0: .* got uint8"),
         (["cat.jpg"], "batch 0: .* must be a tensor"),
         ([{"image": torch.ones(1, 3, 32, 32)}], "batch 0: it has nothing for input 'input'"),
     ],
@@ -95,9 +95,7 @@ def test_new_weights_are_calibrated_again_on_what_an_iterator_gave(monkeypatch):
     model, data, x = small(), images(4), images(1)
     buffer = torch.empty_like(x)
     fast = quantised(model, (x,), (buffer.copy_(row) for row in data))
-    monkeypatch.setattr(
-        "tensmith.frontends.torch.calling.precision._MOST_KEPT_BYTES", data.nbytes - 1
-    )
+    monkeypatch.setattr("tensmith.quant.calibrator._MOST_KEPT_BYTES", data.nbytes - 1)
     forgetful = quantised(model, (x,), iter(data))
     model[0].weight.mul_(20)
     assert torch.equal(fast(x), quantised(model, (x,), [data])(x))

@@ -283,7 +283,7 @@ def network():
     torch.manual_seed(0)
     model, x = Convnet(), images(2)
     fast = tensmith.compile(model, (x,), precision="int8", calibration=[images(16)], threads=3)
-    return graph_of(model, x), [x.numpy()], fast._current("recipe").recipe, [fast(x).numpy()]
+    return graph_of(model, x), [x.numpy()], fast._latest.whole().recipe, [fast(x).numpy()]
 
 
 @pytest.mark.usefixtures("compiler")

@@ -14,9 +14,10 @@ import pytest
 
 import tensmith.runtime
 from tensmith.core.origin import Origin
+from tensmith.core.trees import Tree
 from tensmith.runtime import host
 from tensmith.runtime.artifact import Artifact, Code
-from tensmith.runtime.manifest import Manifest, SizeRange, Step, TensorSpec, Tree
+from tensmith.runtime.manifest import Manifest, SizeRange, Step, TensorSpec
 from tensmith.runtime.memory import aligned_bytes
 from tensmith.targets.cpu.source import CSource
 from tensmith.targets.cpu.toolchain import build_library, build_pool

@@ -20,12 +20,12 @@ from runtime.handmade import (
 )
 
 from tensmith import TensmithError
+from tensmith.core.trees import Tree
 from tensmith.errors import CompilerBug
 from tensmith.runtime.artifact import MAX_MANIFEST_BYTES, Code, read_artifact, write_artifact
 from tensmith.runtime.container import write_members
 from tensmith.runtime.encoding import brackets
 from tensmith.runtime.files import replacing
-from tensmith.runtime.manifest import Tree
 from tensmith.runtime.model import load
 
 

@@ -15,7 +15,7 @@ from runtime.handmade import (
 )
 
 from tensmith import TensmithError
-from tensmith.runtime.manifest import Tree
+from tensmith.core.trees import Tree
 from tensmith.runtime.model import load
 
 INDEX, SCALE, PAIRS, GAIN = lookup_inputs(5)

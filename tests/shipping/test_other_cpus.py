@@ -206,7 +206,7 @@ def test_everything_builds_for_macos(architecture, built, tmp_path, monkeypatch)
     """None of it is run."""
     fast = built("cnn", "int8", architecture)[0]
     compiler = Compiler((*ZIG, "-target", f"{architecture}-macos"))
-    model = fast._latest.whole().generated
+    model = fast._latest.whole().generated["forward"]
     code = model.variants[0].code
     libraries = [
         build_pool(compiler),

@@ -22,12 +22,12 @@ from tensmith.builder.records import (
 )
 from tensmith.core.dtypes import BOOL, INT64, Array
 from tensmith.core.origin import Origin
+from tensmith.core.trees import Tree
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node, require
+from tensmith.graph.program import Entry
 from tensmith.graph.rewrite import remove_dead_code
-from tensmith.runtime.manifest import Tree
-from tensmith.targets.cpu.describe import Interface
 
 _Slot = tuple[Stream, str]  # a stream's "data" or its "count"
 
@@ -46,8 +46,8 @@ class RecordedProgram:
         return f"{stream} is transferred {times}, but num_host_transfers is {self.transfers}"
 
 
-def link(program: RecordedProgram, variables: Sequence[Array]) -> tuple[Graph, Interface]:
-    """Returns the graph. Variables that it changes are state, and the others packed weights."""
+def link(program: RecordedProgram, variables: Sequence[Array]) -> Entry:
+    """Variables that it changes are state, and the others packed weights."""
     main, linker = program.main, _Linker(program, (Origin("run"),))
     for stream, count in main.transfer_counts.least.items():
         require(count <= program.transfers, program.too_many(stream, f"{count} times in a run"))
@@ -71,12 +71,10 @@ def link(program: RecordedProgram, variables: Sequence[Array]) -> tuple[Graph, I
         )
     results = [linker.slots[stream, "data"] for stream in program.outputs]
     graph = remove_dead_code(g.finish([*results, *(finals[number] for number in main.changed)]))
-    takes, gives = (
-        Tree("dict", (Tree("tensor"),) * len(streams), tuple(stream.name for stream in streams))
-        for streams in (program.inputs, program.outputs)
-    )
-    state = range(len(program.inputs), len(graph.inputs))
-    return graph, Interface(takes, gives, list(map(str, gives.keys)), len(state), state)
+    names = [stream.name for stream in program.outputs]
+    state = [main.inputs[number].op.name for number in main.changed]  # type: ignore[attr-defined]
+    state = [f"{x}.{n}" if state.count(x) > 1 else x for n, x in enumerate(state)]
+    return replace(Entry.of(graph, state=state), results=Tree.of_names(names), output_names=names)
 
 
 class _Linker:

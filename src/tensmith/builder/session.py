@@ -1,6 +1,6 @@
 """Compiles a program, runs it, and keeps its variables."""
 
-import dataclasses
+import functools
 import os
 import threading
 from collections.abc import Iterable, Mapping
@@ -19,12 +19,12 @@ from tensmith.core.dtypes import Array
 from tensmith.core.forking import delaying_forks, fork_safe
 from tensmith.graph.interpreter import interpret
 from tensmith.graph.ir import Graph, IllTyped, require
-from tensmith.options import Options
+from tensmith.graph.program import FORWARD, Program
+from tensmith.options import read_options
 from tensmith.runtime.artifact import write_artifact
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.manifest import Step
-from tensmith.runtime.threads import resolve_threads
-from tensmith.targets.cpu.platform import platform_named
+from tensmith.targets.target import Compiled
 
 _DEVICES = ("cpu", "ipu_model", "reference")
 
@@ -46,9 +46,7 @@ class Session:
         require(
             self._device in _DEVICES, f"the device must be one of {choices}, got {self._device!r}"
         )
-        self._options = Options(
-            platform_named("native"), None if threads is None else resolve_threads(threads)
-        )
+        self._options = read_options(threads=threads)
         self._program = RecordedProgram(
             ir.main_graph._body(),
             tuple(s for s in ir._streams if isinstance(s, HostToDeviceStream)),
@@ -64,7 +62,7 @@ class Session:
         self._state = [variables[number] for number in self._program.main.changed]
         self._lock = fork_safe(threading.RLock())
         self._graph: Graph | None = None
-        self._native: tuple[pipeline.Built, Executable] | None = None
+        self._native: tuple[Compiled, Executable] | None = None
         if self._device == "reference":
             self._linked()
         else:
@@ -80,12 +78,12 @@ class Session:
     @property
     def plan(self) -> tuple[Step, ...]:
         """The steps of a run, in launch order."""
-        return self._compiled()[0].artifact.manifest.steps
+        return self._compiled()[0].steps(FORWARD)
 
     @property
     def source(self) -> str:
         """The generated C."""
-        return self._compiled()[0].source
+        return self._compiled()[0].source(FORWARD)
 
     def expected_inputs(self) -> list[HostToDeviceStream]:
         return list(self._program.inputs)
@@ -152,8 +150,7 @@ class Session:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.tsm` file, which takes and gives the streams by name."""
         with self._lock:
-            state = tuple(self._values[tensor].tobytes() for tensor in self._state)
-            artifact = dataclasses.replace(self._compiled()[0].artifact, state=state)
+            artifact = self._compiled()[0].artifact()
         write_artifact(artifact, path)
 
     def _variable(self, tensor: Tensor) -> Tensor:
@@ -183,18 +180,22 @@ class Session:
             else:
                 results = self._compiled()[1].run(inputs)
             count = len(self._program.outputs)
-            self._values = self._values | dict(zip(self._state, results[count:], strict=True))
+            self._values |= dict(zip(self._state, results[count:], strict=True))
         return results[:count]
 
     def _linked(self) -> Graph:
-        self._graph = self._graph or link(self._program, list(self._values.values()))[0]
+        self._graph = self._graph or link(self._program, list(self._values.values())).graph
         return self._graph
 
-    def _compiled(self) -> tuple[pipeline.Built, Executable]:
+    def _compiled(self) -> tuple[Compiled, Executable]:
         with self._lock:
             if self._native is None:
                 with delaying_forks():
-                    graph, interface = link(self._program, list(self._values.values()))
-                    built = pipeline.build(graph, interface, self._options)
-                self._native = built, Executable(built.artifact, self._options.threads)
+                    entry = link(self._program, list(self._values.values()))
+                    readers = (functools.partial(self._values.__getitem__, x) for x in self._state)
+                    program = Program(
+                        {FORWARD: entry}, dict(zip(entry.state, readers, strict=True))
+                    )
+                    compiled = pipeline.compile(program, self._options)
+                self._native = compiled, compiled.load(FORWARD)
             return self._native

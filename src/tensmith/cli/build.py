@@ -19,18 +19,19 @@ from tensmith.cli.precision import Narrowing
 from tensmith.cli.terminal import progress, say
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
-from tensmith.frontends.torch.calling.accuracy import LARGE_ERROR, Tally
-from tensmith.frontends.torch.calling.comparison import disagreement, is_degenerate, relative_error
-from tensmith.frontends.torch.calling.compiled import CompiledModel
+from tensmith.frontends.torch.calling.comparison import disagreement, is_degenerate, peak_error
 from tensmith.frontends.torch.calling.effects import undone
+from tensmith.frontends.torch.calling.function import CompiledFunction
 from tensmith.frontends.torch.calls import bind, signature_of
-from tensmith.frontends.torch.dtypes import to_array
+from tensmith.frontends.torch.dtypes import to_array, to_tensor
 from tensmith.frontends.torch.internals import tree_leaves, tree_map_only
 from tensmith.models.blame import blaming
 from tensmith.models.loading import load
 from tensmith.models.shapes import InputShape, join_sizes, spell_shape
 from tensmith.models.sources import ModelSource
 from tensmith.models.subject import Inputs, Subject
+from tensmith.quant.accuracy import RmsError
+from tensmith.quant.quantiser import LARGE_ERROR
 from tensmith.quant.range_checks import is_out_of_range
 
 
@@ -67,11 +68,7 @@ def build_checked(
         compiled = tensmith.compile(
             model,
             args,
-            precision=narrowing.precision,
-            calibration=batches,
-            keep_float=narrowing.keep_float,
-            max_error=narrowing.max_error,
-            range_check=narrowing.range_check,
+            **narrowing.options(batches),
             dump=dump,
             **vars(deployment or Deployment()),
             **options,
@@ -90,8 +87,8 @@ def build_checked(
         detail = str(verdict) if verify else f"{how}\nTo find the module, add --verify."
         raise TensmithError(f"the compiled model disagrees with eager, and is discarded: {detail}")
     if is_exact:
-        error = max(map(relative_error, results, references), default=0)
-        say(f"Relative error against eager: {error:.1e}")
+        error = max(map(peak_error, results, references), default=0)
+        say(f"Peak relative error against eager: {error:.1e}")
     else:
         _show_accuracy(subject, compiled, narrowing.report)
     if verify:
@@ -101,11 +98,11 @@ def build_checked(
     return subject, compiled
 
 
-def _show_accuracy(subject: Subject, compiled: CompiledModel, is_ranked: bool) -> None:
+def _show_accuracy(subject: Subject, compiled: CompiledFunction, is_ranked: bool) -> None:
     """A lower precision is meant to differ from eager. How much is too much, its user must say."""
-    build, tally = compiled._current("error"), Tally()
+    build, rms = compiled._current("error"), RmsError()
     held_out = build.calibration.held_out if build.calibration else ()
-    batches = [build.call.arguments.build(iter(sample.tensors)) for sample in held_out]
+    batches = [build.call.arguments.build(map(to_tensor, sample.arrays)) for sample in held_out]
     calls = [Inputs(tuple(args), kwargs) for args, kwargs in map(build.call.unpack, batches)]
     for inputs in calls or [subject.inputs]:
         both = []
@@ -119,10 +116,10 @@ def _show_accuracy(subject: Subject, compiled: CompiledModel, is_ranked: bool) -
                 raise
             say(f"The error against eager is not measured: {error}")
             break
-        tally.add(*both)
+        rms.add(both[0], both[1])
     else:
         data = f"{counted(len(calls), 'sample')} kept from calibration" if calls else "the example"
-        say(f"Relative error against eager: {tally.error:.1e}, on {data}")
+        say(f"Relative RMS error against eager: {rms.value:.1e}, on {data}")
     if is_ranked:
         example = bind(signature_of(subject.eager), *subject.inputs)
         batch = example.arguments.build(iter(example.tensors))
@@ -130,7 +127,7 @@ def _show_accuracy(subject: Subject, compiled: CompiledModel, is_ranked: bool) -
             report = compiled.report(None if calls else [batch])
         for line in str(report).splitlines()[1:]:
             say(line)
-    elif not tally.error <= LARGE_ERROR:
+    elif not rms.value <= LARGE_ERROR:
         say("That is large. --report finds the modules to blame, and --max-error widens them.")
 
 

@@ -45,10 +45,10 @@ def add_deployment(command: argparse.ArgumentParser) -> None:
 
 
 def read_deployment(arguments: argparse.Namespace) -> Deployment:
-    from tensmith.targets.choice import GPU, GPU_HAS_NO_FILE
+    from tensmith.targets.gpu.pipeline import GPU, HAS_NO_FILE
 
     if arguments.target == GPU:
-        raise TensmithError(GPU_HAS_NO_FILE)
+        raise TensmithError(HAS_NO_FILE)
     is_tflite = arguments.output is not None and arguments.output.suffix.lower() == ".tflite"
     delegate = arguments.delegate or is_tflite
     for name in ("require_full_delegation", "deferred", *_VELA_OPTIONS):
@@ -60,32 +60,32 @@ def read_deployment(arguments: argparse.Namespace) -> Deployment:
 def npu_request(arguments: argparse.Namespace, name: str) -> "Request":
     from tensmith.targets.choice import choose_target
     from tensmith.targets.npu.files import Request
+    from tensmith.targets.npu.pipeline import NpuTarget
     from tensmith.targets.npu.vendor import Settings
 
-    npu = choose_target(arguments.target, delegate=True)[1]
-    assert npu is not None
+    target = choose_target(arguments.target, delegate=True)
+    assert isinstance(target, NpuTarget)
     if arguments.test_vector:
         raise TensmithError("--test-vector is for C programs, not for an NPU")
     settings = Settings(*(getattr(arguments, option) for option in _VELA_OPTIONS))
     output = arguments.output or Path(f"{name}.pte")
-    return Request(npu, output, arguments.ram, arguments.flash, arguments.deferred, settings)
+    return Request(target.npu, output, arguments.ram, arguments.flash, arguments.deferred, settings)
 
 
 def choose_outputs(arguments: argparse.Namespace, name: str) -> list[Path]:
     """The output files for a CPU, the main one first. Checked before torch is imported."""
     from tensmith.targets.c.files import paths_for
     from tensmith.targets.choice import choose_target
-    from tensmith.targets.cpu.compilers import compiler_for
+    from tensmith.targets.cpu.platform import platform_named
 
-    target, _ = choose_target(arguments.target, delegate=False)
+    choose_target(arguments.target).check_tools()
+    target = platform_named(arguments.target)
     output: Path = arguments.output or Path(name + (".c" if target.part else ".tsm"))
     if output.suffix.lower() == ".pte":
         raise TensmithError("a .pte file is for an NPU: give its --target, and --delegate")
     check_destination(output, *([".c"] if target.part else [".tsm", ".so", ".c"]))
     if not target.part and (arguments.ram or arguments.flash):
         raise TensmithError("--ram and --flash need a microcontroller, as in --target cortex-m33")
-    if target.name != "native":
-        compiler_for(target)
     if output.suffix.lower() != ".tsm":
         return paths_for(output, target, arguments.test_vector)
     if arguments.io or arguments.test_vector:

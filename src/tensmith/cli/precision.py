@@ -4,6 +4,7 @@ import argparse
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tensmith.errors import TensmithError
 from tensmith.quant.recipe import PRECISIONS
@@ -21,6 +22,11 @@ class Narrowing:
     pixel_mean: tuple[float, ...] | None = None
     pixel_std: tuple[float, ...] | None = None
     range_check: bool = True
+
+    def options(self, batches: object) -> dict[str, Any]:
+        """Those of `tensmith.compile`."""
+        names = ("precision", "keep_float", "max_error", "range_check")
+        return {name: getattr(self, name) for name in names} | {"calibration": batches}
 
 
 def add_narrowing(command: argparse.ArgumentParser) -> None:
@@ -69,8 +75,6 @@ def read_narrowing(arguments: argparse.Namespace) -> Narrowing:
     data = narrowing.calibration
     if data is not None and data != RANDOM and not (data and Path(data).exists()):
         raise TensmithError(f"--calibration: there is no file or folder {data!r}")
-    if data is None and narrowing.max_error is not None:
-        raise TensmithError("--max-error needs --calibration, to measure the error on")
     if 0 in (narrowing.pixel_std or ()):
         raise TensmithError("--pixel-std must not be 0")
     return narrowing

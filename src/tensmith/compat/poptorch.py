@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
+from tensmith.api import compile
 from tensmith.compat.batching import Batching, CommGroupType, OutputMode
 from tensmith.compat.poptorch_options import Options
 from tensmith.core.hooks import register_post_compile_hook as registerPostCompileHook
 from tensmith.core.hooks import register_pre_compile_hook as registerPreCompileHook
 from tensmith.errors import TensmithError
-from tensmith.frontends.torch.calling.compiled import CompiledModel, compile
 from tensmith.frontends.torch.calls import Call, bind, signature_of
 from tensmith.frontends.torch.trees import flatten
 
@@ -35,7 +35,7 @@ class _Executor:
 
     def __init__(self, model: Callable[..., Any], batching: Batching) -> None:
         self.model, self._batching = model, batching
-        self._compiled: CompiledModel = compile(model)
+        self._compiled = compile(model)
         self._signature = signature_of(model)
         self._inputs: dict[str, str] | None = None
 

@@ -20,7 +20,7 @@ class Machine:
     cache_bytes: int  # of the largest cache that a core has to itself
     threads: int = 1  # expected at run time; any other number gives the same results
     dots: frozenset[str] = frozenset()  # the dot products that take one instruction
-    codes: DType = UINT8  # the activation type of its fastest int8 dot product
+    activations: DType = UINT8  # the activation type of its fastest int8 dot product
     extras: frozenset[str] = frozenset()  # those of `EXTRAS` that are instructions
     tile_rank: int = 0  # 0 takes the tile that the cost model ranks best, 1 the next
 

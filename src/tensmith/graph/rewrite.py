@@ -1,4 +1,4 @@
-"""The frame of every pass: copy a graph, and let a rule replace nodes on the way."""
+"""The graph rewriter that every pass uses: it copies a graph, and a rule replaces nodes."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The sizes for which a graph stays inside its tensors.
+"""Derives the run-time bounds checks that dynamic sizes need.
 
 Type rules refuse only what is wrong at every size. With dynamic sizes, the rest is checked when a
 call starts.

@@ -270,7 +270,7 @@ class If:
 
 @dataclass(frozen=True)
 class While:
-    """Runs `body` while `flag` is set and nothing has failed. `count` has the turn's number."""
+    """Runs `body` while `flag` is set and nothing has failed. `count` numbers the iterations."""
 
     flag: Buffer
     count: Buffer

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensmith import pipeline
 from tensmith.core import hooks
 from tensmith.core.extras import require
 from tensmith.core.forking import delaying_forks
@@ -22,6 +21,7 @@ from tensmith.runtime import instruments
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.memory import address_of
 from tensmith.runtime.observing import unobserved
+from tensmith.targets.cpu.pipeline import compile_kernel
 
 
 class Prepared(NamedTuple):
@@ -107,7 +107,7 @@ class Specialisation:
         changing = frozenset(overlapping(program.written, starts, spans))
         if changing not in self._executables:
             with hooks.around_build(), unobserved():
-                self._executables[changing] = Executable(pipeline.build_kernel(program, changing))
+                self._executables[changing] = Executable(compile_kernel(program, changing))
         executable, sizes = self._executables[changing], (*(x.length for x in memories), *numbers)
         executable.run_in_place(starts, (*grid, *sizes))
         return Prepared(self.translation, executable, spans, sizes) if all(spans) else None

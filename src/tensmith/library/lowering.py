@@ -1,6 +1,5 @@
 """Turns a schedule into a program: a place for each stored node, and kernels for each chain."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -26,23 +25,15 @@ from tensmith.library.sorting import emit_sort
 from tensmith.library.winograd import emit_winograd
 from tensmith.schedule.chains import ROW_AXIS, Chain
 from tensmith.schedule.layout import Layout
-from tensmith.schedule.overwriting import find_heirs, updated_inputs
+from tensmith.schedule.overwriting import find_successors, updated_inputs
 from tensmith.schedule.row_groups import RowGroup
 from tensmith.schedule.steps import Nesting, Schedule, corners, schedule
 
 
-def lower(plan: Schedule, machine: Machine, tile_ranks: Sequence[int] = ()) -> ir.Procedure:
-    """`tile_ranks` are by step."""
-    graph = plan.graph
-    lowering = _Lowering(plan, machine, {}, {})
-    steps = []
-    for chains, rank in zip(
-        plan.steps, itertools.chain(tile_ranks, itertools.repeat(0)), strict=False
-    ):
-        lowering.machine = replace(machine, tile_rank=rank)
-        steps.append(lowering.launches(chains))
+def lower(plan: Schedule, machine: Machine) -> ir.Procedure:
+    graph, lowering = plan.graph, _Lowering(plan, machine, {}, {})
     return ir.Procedure(
-        tuple(steps),
+        tuple(map(lowering.launches, plan.steps)),
         tuple(lowering.placements[node].buffer for node in graph.inputs),
         tuple(lowering.placements[node].buffer for node in graph.outputs),
         lowering.constants,
@@ -75,7 +66,7 @@ class _Lowering:
             for node in roots
             if isinstance(node.op, ops.Control)
         }
-        self.placements, self.heirs = dict(given), find_heirs(plan.graph)
+        self.placements, self.successors = dict(given), find_successors(plan.graph)
         for node in reversed(plan.graph.nodes):  # containers before their parts
             is_held = isinstance(node.op, ops.Input | ops.Constant | ops.Result)
             if node not in given and (is_held or node in roots):
@@ -84,7 +75,7 @@ class _Lowering:
                 constants[self.placements[node].buffer] = node.op.array
 
     def _place(self, node: Node) -> Placement:
-        inherited = self._place_of_heir(node)
+        inherited = self._place_of_successor(node)
         if isinstance(node.op, ops.Result):
             results = self.results[node.operands[0]]
             results[node.op.position] = inherited or results[node.op.position]
@@ -103,11 +94,15 @@ class _Lowering:
         strides = replaced(layout.strides(shape), 0, 0)
         return Placement(buffer, layout.order, strides, (0,) * node.rank, self.rings[node])
 
-    def _place_of_heir(self, node: Node) -> Placement | None:
-        heir, layouts = self.heirs.get(node), self.plan.layouts
-        if heir is None or isinstance(node.op, ops.Source):
+    def _place_of_successor(self, node: Node) -> Placement | None:
+        successor, layouts = self.successors.get(node), self.plan.layouts
+        if successor is None or isinstance(node.op, ops.Source):
             return None
-        place = self.placements.get(heir) if layouts[heir].order == layouts[node].order else None
+        place = (
+            self.placements.get(successor)
+            if layouts[successor].order == layouts[node].order
+            else None
+        )
         is_launched = isinstance(node.op, ops.Result) and isinstance(
             node.operands[0].op, ops.Launch
         )

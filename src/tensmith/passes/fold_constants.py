@@ -1,4 +1,4 @@
-"""Computes now whatever does not depend on the inputs.
+"""Constant folding: computes now whatever does not depend on the inputs.
 
 x @ permute(weights)   ->   x @ constant
 """

@@ -1,4 +1,4 @@
-"""Moves work from dequantised numbers onto their codes, so that tensors stay narrow.
+"""Lowers fake quantisation to integer arithmetic, so that tensors stay narrow.
 
     quantize(relu(conv(pad(dequantize(x)), dequantize(w)) + b))
         ->   quantize(conv(pad(x), w) + b')
@@ -32,7 +32,7 @@ from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node
 from tensmith.graph.rewrite import rewrite
 from tensmith.passes.narrow_products import narrow_product
-from tensmith.passes.quantised_values import Coded, combined, known, scalar, with_rank
+from tensmith.passes.quantised_values import Quantised, combined, known, scalar, with_rank
 
 Operands = tuple[Node, ...]
 
@@ -40,52 +40,56 @@ _BIAS_PRECISION = 2.0**-8  # of the largest; what would round more coarsely stay
 _MOST_TERMS = 1 << 23  # bytes that an int32 can add up
 
 
-def lower_to_integers(graph: Graph, codes: DType) -> Graph:
-    """Activations become bytes of the type `codes`, which changes no result."""
+def lower_to_integers(graph: Graph, activations: DType) -> Graph:
+    """Activations become bytes of the given type, which changes no result."""
 
     def rule(g: GraphBuilder, node: Node, operands: Operands) -> Node | None:
         for operand in operands:  # Rules look through these, and must not lose their edges.
             g.follow(
-                operand.after if Coded.of(operand) or isinstance(node.op, ops.Quantize) else ()
+                operand.after if Quantised.of(operand) or isinstance(node.op, ops.Quantize) else ()
             )
         match node.op:
             case ops.Quantize() as op if op.dtype in BYTES and op.rounding is ops.Rounding.EVEN:
-                shift = _shift(op.dtype, codes)
-                moved = replace(op, dtype=codes, low=op.low + shift, high=op.high + shift)
+                shift = _shift(op.dtype, activations)
+                moved = replace(op, dtype=activations, low=op.low + shift, high=op.high + shift)
                 x, multiplier, zero = operands
                 result = _quantize(g, moved, x, multiplier, _shifted(g, zero, shift))
                 return as_type(g, result, op.dtype)
             case ops.Dequantize() if operands[0].dtype in BYTES and known(operands[0]) is None:
                 x, scale, zero = operands
-                return Coded(
-                    as_type(g, x, codes), scale, _shifted(g, zero, _shift(x.dtype, codes))
+                return Quantised(
+                    as_type(g, x, activations),
+                    scale,
+                    _shifted(g, zero, _shift(x.dtype, activations)),
                 ).build(g)
             case ops.Cast(dtype) if dtype == FLOAT32 and operands[0].dtype in FLOAT8S:
                 if isinstance(operands[0].op, ops.Constant):
-                    return Coded(operands[0], g.literal(1, FLOAT32), g.literal(0, INT32)).build(g)
+                    return Quantised(operands[0], g.literal(1, FLOAT32), g.literal(0, INT32)).build(
+                        g
+                    )
             case ops.MatMul() | ops.Conv() as product_op:
                 return narrow_product(g, product_op, *operands)
-        coded = Coded.of(operands[0]) if operands else None
+        quantised = Quantised.of(operands[0]) if operands else None
         sink = _SINKS.get(ops.View if isinstance(node.op, ops.View) else type(node.op))
-        if coded and sink and (sunk := sink(g, node, coded, *operands[1:])):
+        if quantised and sink and (sunk := sink(g, node, quantised, *operands[1:])):
             return sunk.build(g)
         if isinstance(node.op, ops.Pool):
             return _pool_maximum(g, node.op, operands[0])
         # Each reader widens for itself, so that no wide copy has to be stored.
         return g.add(node.op, *(_afresh(g, x) for x in operands)) if operands else None
 
-    is_coded = any(isinstance(x.op, ops.Dequantize) or x.dtype in FLOAT8S for x in graph.nodes)
-    return rewrite(graph, rule) if is_coded else graph
+    is_quantised = any(isinstance(x.op, ops.Dequantize) or x.dtype in FLOAT8S for x in graph.nodes)
+    return rewrite(graph, rule) if is_quantised else graph
 
 
 def _afresh(g: GraphBuilder, node: Node) -> Node:
-    x = Coded.of(node)
-    if x is None or not x.is_bytes or known(x.codes) is not None:
+    x = Quantised.of(node)
+    if x is None or not x.is_bytes or known(x.q) is not None:
         return node
-    # What made the codes is no part of this reader.
+    # What quantised it is no part of this reader.
     own, g.origins = (
         g.origins,
-        tuple(o for o in node.origins if o not in x.codes.origins) or g.origins,
+        tuple(o for o in node.origins if o not in x.q.origins) or g.origins,
     )
     result, g.origins = x.build(g), own
     return result
@@ -102,7 +106,7 @@ def _shifted(g: GraphBuilder, zero: Node, shift: int) -> Node:
 
 
 def as_type(g: GraphBuilder, x: Node, dtype: DType) -> Node:
-    """The same codes, moved by 128."""
+    """The same quantised values, shifted by 128."""
     if x.dtype == dtype:
         return x
     if isinstance(x.op, ops.Bitcast) and x.operands[0].op == ops.Elementwise("xor"):
@@ -112,51 +116,47 @@ def as_type(g: GraphBuilder, x: Node, dtype: DType) -> Node:
     return g.add(ops.Bitcast(dtype), g.apply("xor", x, 128))
 
 
-def _through_view(g: GraphBuilder, node: Node, x: Coded) -> Coded | None:
-    if x.codes.dtype.itemsize > 1:
+def _through_view(g: GraphBuilder, node: Node, x: Quantised) -> Quantised | None:
+    if x.q.dtype.itemsize > 1:
         return None
-    array = x.codes.op.array if isinstance(x.codes.op, ops.Constant) else None
+    array = x.q.op.array if isinstance(x.q.op, ops.Constant) else None
     if isinstance(node.op, ops.Permute):
         scale, zero = (with_rank(g, y, node.rank, node.op.axes) for y in (x.scale, x.zero))
-        codes = (
-            g.add(node.op, x.codes) if array is None else g.constant(array.transpose(node.op.axes))
-        )
-        return Coded(codes, scale, zero)
+        q = g.add(node.op, x.q) if array is None else g.constant(array.transpose(node.op.axes))
+        return Quantised(q, scale, zero)
     if x.varying_axes:
         return None
-    return Coded(g.add(node.op, x.codes), scalar(g, x.scale), scalar(g, x.zero))
+    return Quantised(g.add(node.op, x.q), scalar(g, x.scale), scalar(g, x.zero))
 
 
-def _through_pad(g: GraphBuilder, node: Node, x: Coded, fill: Node) -> Coded | None:
+def _through_pad(g: GraphBuilder, node: Node, x: Quantised, fill: Node) -> Quantised | None:
     assert isinstance(node.op, ops.Pad)
     padded = {axis for axis, margins in enumerate(node.op.margins) if margins != (0, 0)}
     if not x.is_bytes or known(fill) != 0 or x.zero.type.size != 1 or padded & x.varying_axes:
         return None
-    zero, (low, high) = known(x.zero), extremes(x.codes.dtype)
+    zero, (low, high) = known(x.zero), extremes(x.q.dtype)
     if zero is not None and not low <= zero.item() <= high:
         return None
-    return x.holding(g.add(node.op, x.codes, g.cast(scalar(g, x.zero), x.codes.dtype)))
+    return x.holding(g.add(node.op, x.q, g.cast(scalar(g, x.zero), x.q.dtype)))
 
 
-def _through_gather(g: GraphBuilder, node: Node, x: Coded, *indices: Node) -> Coded | None:
-    if x.codes.dtype.itemsize > 1 or len(indices) != 1 or not x.varying_axes <= {0}:
+def _through_gather(g: GraphBuilder, node: Node, x: Quantised, *indices: Node) -> Quantised | None:
+    if x.q.dtype.itemsize > 1 or len(indices) != 1 or not x.varying_axes <= {0}:
         return None
 
     def picked(setting: Node) -> Node:
         if setting.type.size == 1:
             return scalar(g, setting)
-        return g.add(node.op, with_rank(g, setting, x.codes.rank), *indices)
+        return g.add(node.op, with_rank(g, setting, x.q.rank), *indices)
 
-    return Coded(g.add(node.op, x.codes, *indices), picked(x.scale), picked(x.zero))
+    return Quantised(g.add(node.op, x.q, *indices), picked(x.scale), picked(x.zero))
 
 
-def _through_sum(g: GraphBuilder, node: Node, x: Coded) -> Coded | None:
+def _through_sum(g: GraphBuilder, node: Node, x: Quantised) -> Quantised | None:
     op = node.op
     assert isinstance(op, ops.Reduce | ops.Pool)
     axes = op.axes if isinstance(op, ops.Reduce) else range(2, node.rank)
-    terms = (
-        product(x.codes.shape[a] for a in axes) if isinstance(op, ops.Reduce) else op.window.taps
-    )
+    terms = product(x.q.shape[a] for a in axes) if isinstance(op, ops.Reduce) else op.window.taps
     if (
         op.function != "add"
         or not x.is_bytes
@@ -165,36 +165,38 @@ def _through_sum(g: GraphBuilder, node: Node, x: Coded) -> Coded | None:
     ):
         return None
     if isinstance(op, ops.Reduce):
-        sums = g.add(op, g.cast(x.codes, INT32))
+        sums = g.add(op, g.cast(x.q, INT32))
     else:
-        sums = g.add(replace(op, sums=INT32), x.codes)
-    return Coded(sums, x.scale, combined(g, "multiply", x.zero, g.literal(terms, INT32)))
+        sums = g.add(replace(op, sums=INT32), x.q)
+    return Quantised(sums, x.scale, combined(g, "multiply", x.zero, g.literal(terms, INT32)))
 
 
 def _pool_maximum(g: GraphBuilder, op: ops.Pool, operand: Node) -> Node | None:
     is_padded = isinstance(operand.op, ops.Pad) and known(operand.operands[1]) == -np.inf
-    x = Coded.of(operand.operands[0] if is_padded else operand)
+    x = Quantised.of(operand.operands[0] if is_padded else operand)
     if op.function != "maximum" or not x or not x.is_bytes or not x.varying_axes <= {0, 1}:
         return None
     if (scale := known(x.scale)) is None or not (scale > 0).all():
         return None
-    codes = x.codes
+    q = x.q
     if is_padded:
         g.follow(operand.after)
-        codes = g.add(operand.op, codes, g.literal(extremes(codes.dtype)[0], codes.dtype))
-    return x.holding(g.add(op, codes)).build(g)
+        q = g.add(operand.op, q, g.literal(extremes(q.dtype)[0], q.dtype))
+    return x.holding(g.add(op, q)).build(g)
 
 
-def _through_arithmetic(g: GraphBuilder, node: Node, x: Coded, *others: Node) -> Coded | None:
+def _through_arithmetic(
+    g: GraphBuilder, node: Node, x: Quantised, *others: Node
+) -> Quantised | None:
     """A factor of weights joins their scale, and a bias joins the sums of a product."""
     value, scale = known(others[0]) if others else None, known(x.scale)
-    if value is None or scale is None or node.shape != x.codes.shape:
+    if value is None or scale is None or node.shape != x.q.shape:
         return None
-    if node.op == ops.Elementwise("multiply") and isinstance(x.codes.op, ops.Constant):
+    if node.op == ops.Elementwise("multiply") and isinstance(x.q.op, ops.Constant):
         return replace(x, scale=g.constant(np.asarray(scale * value)))
     if node.op != ops.Elementwise("add") or not x.is_centred:
         return None
-    sums, offset = x.codes, np.zeros(())
+    sums, offset = x.q, np.zeros(())
     if sums.op == ops.Elementwise("add") and (earlier := known(sums.operands[1])) is not None:
         sums, offset = sums.operands[0], earlier
     if not isinstance(sums.op, ops.MatMul | ops.Conv) or sums.operands[0].dtype not in BYTES:
@@ -213,7 +215,7 @@ def _through_arithmetic(g: GraphBuilder, node: Node, x: Coded, *others: Node) ->
     return x.holding(g.apply("add", sums, total))
 
 
-_SINKS: dict[type, Callable[..., Coded | None]] = {
+_SINKS: dict[type, Callable[..., Quantised | None]] = {
     ops.View: _through_view,
     ops.Pad: _through_pad,
     ops.Gather: _through_gather,
@@ -237,20 +239,20 @@ def _quantize(g: GraphBuilder, op: ops.Quantize, x: Node, multiplier: Node, zero
         x.operands[0].shape
     ):
         return _quantize_first(g, op, x, factor, zero)
-    source = Coded.of(x)
+    source = Quantised.of(x)
     if (
         source
         and (scale := known(source.scale)) is not None
-        and source.codes.dtype in (*INTEGERS, FLOAT32)
+        and source.q.dtype in (*INTEGERS, FLOAT32)
     ):
         ratio = np.asarray(scale * factor)
-        is_whole = (op.low, op.high) == extremes(op.dtype) and source.codes.dtype == op.dtype
+        is_whole = (op.low, op.high) == extremes(op.dtype) and source.q.dtype == op.dtype
         if is_whole and np.all(known(source.zero) == offset) and np.allclose(ratio, 1, 0, 1e-6):
-            return source.codes
+            return source.q
         if source.is_centred:
             g.origins = (*x.origins, *g.origins)
             exact = replace(op, meets_nan=op.meets_nan and not _is_finite(x))
-            return g.add(exact, source.codes, g.constant(ratio), zero)
+            return g.add(exact, source.q, g.constant(ratio), zero)
     return g.add(replace(op, meets_nan=op.meets_nan and not _is_finite(x)), x, multiplier, zero)
 
 

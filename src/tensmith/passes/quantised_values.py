@@ -1,4 +1,4 @@
-"""A dequantised tensor taken apart, for the rules that move work onto its codes."""
+"""A dequantised tensor taken apart, for the rules that lower it to integers."""
 
 import operator
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ TO_INT8 = ops.Quantize(INT8, -128, 127)
 
 
 class Scale(NamedTuple):
-    """Of the int8 codes of a whole tensor."""
+    """The scale and the zero point of a whole int8 tensor."""
 
     step: float
     zero: int
@@ -29,39 +29,39 @@ class Scale(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Coded:
-    """The operands of a `Dequantize`."""
+class Quantised:
+    """The operands of a `Dequantize`, which gives `(q - zero) * scale`."""
 
-    codes: Node
+    q: Node
     scale: Node
     zero: Node
 
     @staticmethod
-    def of(node: Node) -> "Coded | None":
-        return Coded(*node.operands) if isinstance(node.op, ops.Dequantize) else None
+    def of(node: Node) -> "Quantised | None":
+        return Quantised(*node.operands) if isinstance(node.op, ops.Dequantize) else None
 
     @property
     def is_bytes(self) -> bool:
-        return self.codes.dtype in BYTES
+        return self.q.dtype in BYTES
 
     @property
     def is_centred(self) -> bool:
-        """Whether its zero is known to be 0."""
+        """Whether its zero point is known to be 0."""
         zero = known(self.zero)
         return zero is not None and not zero.any()
 
     @property
     def varying_axes(self) -> set[int]:
-        """Those of the codes along which the scale or the zero may change."""
-        rank = self.codes.rank
+        """The axes along which the scale or the zero point may change."""
+        rank = self.q.rank
         axes = (enumerate(x.shape, rank - x.rank) for x in (self.scale, self.zero))
         return {axis for extents in axes for axis, extent in extents if extent != 1}
 
-    def holding(self, codes: Node) -> Self:
-        return replace(self, codes=codes)
+    def holding(self, q: Node) -> Self:
+        return replace(self, q=q)
 
     def build(self, g: GraphBuilder) -> Node:
-        return g.add(ops.Dequantize(), self.codes, self.scale, self.zero)
+        return g.add(ops.Dequantize(), self.q, self.scale, self.zero)
 
 
 def known(node: Node) -> Array | None:
@@ -85,7 +85,7 @@ def combined(g: GraphBuilder, function: str, a: Node, b: Node) -> Node:
 
 
 def with_rank(g: GraphBuilder, x: Node, rank: int, axes: Sequence[int] | None = None) -> Node:
-    """A scale or a zero with an axis for each of its codes', and those in another order."""
+    """A scale or a zero point, brought to the rank of its tensor and then permuted."""
     value, order = known(x), range(rank) if axes is None else axes
     if value is None:
         return g.permute(g.reshape(x, (1,) * (rank - x.rank) + x.shape), order)

@@ -1,4 +1,4 @@
-"""Computes each value once.
+"""Eliminates common subexpressions.
 
 exp(x) + exp(x)   ->   y = exp(x); y + y
 """

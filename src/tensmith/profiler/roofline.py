@@ -11,13 +11,14 @@ import numpy as np
 from tensmith.core.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT8, INT32
 from tensmith.core.machine import Machine
 from tensmith.core.symbolic import Size
+from tensmith.core.trees import Tree
 from tensmith.graph import ops
 from tensmith.kernel import ir
 from tensmith.kernel.builder import KernelBuilder
 from tensmith.library.arithmetic import Arithmetic
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.executable import Executable
-from tensmith.runtime.manifest import Manifest, Step, TensorSpec, Tree
+from tensmith.runtime.manifest import Manifest, Step, TensorSpec
 from tensmith.runtime.memory import aligned_bytes
 from tensmith.targets.cpu.emit import emit
 from tensmith.targets.cpu.isa import Isa, native_isa
@@ -76,7 +77,7 @@ def _multiply_adds(
     """A kernel, and its flops."""
     arithmetic = Arithmetic(FLOAT64 if bits == 64 else FLOAT32)
     if bits == 8:
-        arithmetic = Arithmetic(INT32, ops.Narrow(machine.codes, INT8, pairs_fit=True))
+        arithmetic = Arithmetic(INT32, ops.Narrow(machine.activations, INT8, pairs_fit=True))
     elif bits == 16 and machine.has_dot(BFLOAT16):
         arithmetic = Arithmetic(FLOAT32, ops.Narrow(BFLOAT16, BFLOAT16))
     k = KernelBuilder(f"flops{bits}", machine)

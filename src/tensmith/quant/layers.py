@@ -9,7 +9,8 @@ import numpy as np
 from tensmith.core.dtypes import FLOAT32, Array
 from tensmith.core.symbolic import typical
 from tensmith.graph import ops
-from tensmith.graph.ir import Graph, Node
+from tensmith.graph.ir import Node
+from tensmith.graph.program import Entry
 from tensmith.passes.fold_scales import channel_axis, is_channel_step
 from tensmith.passes.quantised_values import known
 
@@ -46,9 +47,10 @@ class Layer:
 
 
 class Layers:
-    def __init__(self, graph: Graph, watched: Iterable[Node] = ()) -> None:
+    def __init__(self, entry: Entry, watched: Iterable[Node] = ()) -> None:
         """`watched` are further nodes to calibrate."""
-        self.graph, self._users = graph, graph.users()
+        self.entry, self.graph = entry, (graph := entry.graph)
+        self._users = graph.users()
         self.all: list[Layer] = []
         self._axes: dict[Node, int | None] = {}
         tokens: set[Node] = set()
@@ -65,17 +67,23 @@ class Layers:
             if layer.source:
                 self.readers[layer.source].append(layer)
         fixed = [layer for layer in self.all if layer.source and not layer.by_token]
-        read = {site.node: site for site in self.readers}
+        read = {activation.node: activation for activation in self.readers}
         self.watched = {x: read.get(x, Activation(x, self._axes[x])) for x in watched}
-        sites = {*self.readers, *self.stored_between(fixed).values(), *self.watched.values()}
-        # A name for each site that is the same in a graph for other shapes.
+        activations = {*self.readers, *self.stored_between(fixed).values(), *self.watched.values()}
+        # A name for each activation that is the same in a graph for other shapes.
         self.names: dict[Activation, Hashable] = {}
         position, counts = {node: n for n, node in enumerate(graph.nodes)}, Counter[Hashable]()
-        for site in sorted(sites, key=lambda site: (position[site.node], site.axis or 0)):
-            first = self.readers[site][0].node if self.readers.get(site) else site.node
-            place = first.origins[-1:], first is site.node, site.axis
+        for activation in sorted(
+            activations, key=lambda activation: (position[activation.node], activation.axis or 0)
+        ):
+            first = (
+                self.readers[activation][0].node
+                if self.readers.get(activation)
+                else activation.node
+            )
+            place = entry.name, first.origins[-1:], first is activation.node, activation.axis
             counts[place] += 1
-            self.names[site] = place, counts[place]
+            self.names[activation] = place, counts[place]
 
     def stored_between(self, layers: Collection[Layer]) -> dict[Node, Activation]:
         """The tensors that go to memory on the way from one of these products to another."""

@@ -1,6 +1,6 @@
 """Puts `Quantize` and `Dequantize` into a float graph, as a recipe says.
 
-The result means what the narrow model computes. `passes/compute_on_codes.py` makes it fast.
+The result means what the quantised model computes. `passes/lower_to_integers.py` makes it fast.
 """
 
 import functools
@@ -17,18 +17,19 @@ from tensmith.core.terms import Term
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node, Op
+from tensmith.graph.program import Entry
 from tensmith.graph.rewrite import rewrite
 from tensmith.passes.pack_weights import is_depthwise
-from tensmith.passes.quantised_values import Coded, Scale, known
+from tensmith.passes.quantised_values import Quantised, Scale, known
 from tensmith.quant import scales
 from tensmith.quant.io import viewed
 from tensmith.quant.layers import Activation, Layer, Layers, unpadded
 from tensmith.quant.recipe import Recipe
-from tensmith.quant.scales import LEVELS, Grid
+from tensmith.quant.scales import LEVELS, QParams
 from tensmith.quant.statistics import Statistics
 
-_CODES = ops.Quantize(UINT8, 0, LEVELS)
-# A few channels often reach far beyond the rest, and would leave those only a few codes. These
+_TO_UINT8 = ops.Quantize(UINT8, 0, LEVELS)
+# A few channels often reach far beyond the rest, and would leave those only a few levels. These
 # shares of that imbalance move to the weights that read them. A fixed range takes less, because a
 # channel that seemed narrow would be clipped on other data.
 _FIXED_SHARE, _TOKEN_SHARE = 0.25, 0.35
@@ -36,30 +37,31 @@ _COARSE = ("int8", "bf16")
 
 
 def quantise(
-    graph: Graph,
+    entry: Entry,
     recipe: Recipe,
     machine: Machine,
     layers: Layers | None = None,
     inputs: Mapping[Node, Scale] | None = None,
 ) -> Graph:
-    """`inputs` are those that will come as codes, which a layer can then read as they are."""
+    """`inputs` are those that will come quantised, which a layer can then read as they are."""
     if recipe.precision == "fp32" and not recipe.exceptions:
-        return graph
-    return rewrite(graph, _Quantiser(layers or Layers(graph), recipe, machine, inputs or {}).rule)
+        return entry.graph
+    rewriter = _Rewriter(layers or Layers(entry), recipe, machine, inputs or {})
+    return rewrite(entry.graph, rewriter.rule)
 
 
 def precision_of(layer: Layer, layers: Layers, recipe: Recipe) -> str:
     """What a layer gets, which is float32 where the recipe's choice does not apply."""
     wanted, is_conv = recipe.precision_of(layer.module), isinstance(layer.node.op, ops.Conv)
     if wanted == "int8":
-        is_calibrated = layer.source and layers.names[layer.source] in recipe.profiles
+        is_calibrated = layer.source and layers.names[layer.source] in recipe.statistics
         return wanted if is_calibrated or not is_conv else "fp32"
     # With few channels for each output, words would be part empty. Only a large window repays that.
     channels, terms = layer.weights.shape[1], layer.weights[0].size
     return "fp32" if is_conv and channels < 4 and (channels == 1 or terms < 64) else wanted
 
 
-class _Quantiser:
+class _Rewriter:
     def __init__(
         self, layers: Layers, recipe: Recipe, machine: Machine, inputs: Mapping[Node, Scale]
     ) -> None:
@@ -69,16 +71,19 @@ class _Quantiser:
         self.fixed = {
             layer
             for layer, precision in self.chosen.values()
-            if precision == "int8" and not layer.by_token and self._profile(layer.source)
+            if precision == "int8" and not layer.by_token and self._stats(layer.source)
         }
         between = layers.stored_between(self.fixed)
-        self.stored = {node: site for node, site in between.items() if self._profile(site)}
+        self.stored = {node: source for node, source in between.items() if self._stats(source)}
         self.new: dict[Node, Node] = {}
-        self.codes: dict[tuple[Activation, str], Coded] = {}  # on a "grid" or by "token"
+        self.quantised: dict[tuple[Activation, str], Quantised] = {}  # "static" or "dynamic"
         self.halves: dict[Activation, Node] = {}
         self.biases: dict[Node, Array] = {}  # new ones, by the addition
         self.coarse: set[Node] = set()  # what comes from layers that round their activations
-        self.grid, self.smoothing = functools.cache(self._grid), functools.cache(self._smoothing)
+        self.qparams, self.smoothing = (
+            functools.cache(self._qparams),
+            functools.cache(self._smoothing),
+        )
 
     def rule(self, g: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node:
         layer, precision = self.chosen.get(node, (None, "fp32"))
@@ -93,9 +98,9 @@ class _Quantiser:
         self.new[node] = result
         if precision in _COARSE if layer else not self.coarse.isdisjoint(node.operands):
             self.coarse.add(node)
-        if site := self.stored.get(node):
-            steps = g.constant(_along(self.grid(site).steps, site))
-            result = self.new[node] = replace(self._on_grid(g, site), scale=steps).build(g)
+        if source := self.stored.get(node):
+            steps = g.constant(_along(self.qparams(source).steps, source))
+            result = self.new[node] = replace(self._static(g, source), scale=steps).build(g)
         return result
 
     def _may_round(self, attention: Node) -> bool:
@@ -109,8 +114,8 @@ class _Quantiser:
             and (queries.shape[-2] != 1 or keys.shape[-2] == 1)
         )
 
-    def _profile(self, site: Activation | None) -> Statistics | None:
-        return self.recipe.profiles.get(self.layers.names.get(site)) if site else None
+    def _stats(self, source: Activation | None) -> Statistics | None:
+        return self.recipe.statistics.get(self.layers.names.get(source)) if source else None
 
     def _lower(self, g: GraphBuilder, layer: Layer, precision: str, x: Node, other: Node) -> Node:
         op, weights = layer.node.op, layer.weights
@@ -131,124 +136,127 @@ class _Quantiser:
         )
 
     def _in_integers(self, g: GraphBuilder, layer: Layer, x: Node) -> Node:
-        """The product reads codes with one scale; its weights take those of the channels."""
-        op, site, profile = layer.node.op, layer.source, self._profile(layer.source)
-        assert site is not None
+        """The product reads activations with one scale; its weights take those of the channels."""
+        op, source, stats = layer.node.op, layer.source, self._stats(layer.source)
+        assert source is not None
         factors: Array | None
         if layer in self.fixed:
-            coded, factors = self._on_grid(g, site), self.grid(site).steps
+            quantised, factors = self._static(g, source), self.qparams(source).steps
         else:
-            coded, factors = self._by_token(g, site), self.smoothing(site)
+            quantised, factors = self._dynamic(g, source), self.smoothing(source)
         weights = (
             layer.weights
             if factors is None
             else layer.weights * scales.by_input(layer.weights, factors)
         )
-        inputs = profile.rows / factors if profile and layer in self.fixed else None
-        codes, steps = scales.to_int8(weights, True, inputs)
-        result = g.add(op, self._like(g, x, coded), _dequantized(g, *_as_operand(op, codes, steps)))
-        if profile is None or factors is None:
+        inputs = stats.rows / factors if stats and layer in self.fixed else None
+        q, steps = scales.to_int8(weights, True, inputs)
+        result = g.add(op, self._like(g, x, quantised), _dequantized(g, *_as_operand(op, q, steps)))
+        if stats is None or factors is None:
             return result
         if layer in self.fixed:  # what rounding the weights loses, on average
-            lost, usual = weights - codes * steps, profile.mean
+            lost, usual = weights - q * steps, stats.mean
         else:  # what was taken out of the tokens
-            lost, usual = weights, profile.centre
+            lost, usual = weights, stats.centre
         terms = lost * scales.by_input(layer.weights, (usual / factors).astype(FLOAT32))
         correction = terms.sum(tuple(range(1, terms.ndim)), FLOAT64)
         correction = correction.reshape(-1, *(1,) * (terms.ndim - 2))
         bias = correction + (known(layer.bias.operands[1]) if layer.bias else 0)
         if layer in self.fixed:
-            bias = _in_whole_steps(bias, steps.reshape(correction.shape), codes)
+            bias = _in_whole_steps(bias, steps.reshape(correction.shape), q)
         if layer.bias:
             self.biases[layer.bias] = bias
             return result
         return g.apply("add", result, g.constant(bias.astype(FLOAT32)))
 
-    def _like(self, g: GraphBuilder, x: Node, source: Coded | Node) -> Node:
+    def _like(self, g: GraphBuilder, x: Node, source: Quantised | Node) -> Node:
         """A product's source, padded or flattened as its operand `x` is."""
-        inner = source.codes if isinstance(source, Coded) else source
+        inner = source.q if isinstance(source, Quantised) else source
         g.follow(x.after)
         if isinstance(x.op, ops.Pad) and x.shape != inner.shape:
-            value = source.build(g) if isinstance(source, Coded) else source
+            value = source.build(g) if isinstance(source, Quantised) else source
             fill = g.constant(np.zeros((), BFLOAT16)) if value.dtype == BFLOAT16 else x.operands[1]
             return g.add(x.op, value, fill)
-        if not isinstance(source, Coded):
+        if not isinstance(source, Quantised):
             return g.reshape(source, x.shape)
         if x.shape == inner.shape:
             return source.build(g)
         scale, zero = (g.reshape(y, (*x.shape[:-1], 1)) for y in (source.scale, source.zero))
-        return Coded(g.reshape(inner, x.shape), scale, zero).build(g)
+        return Quantised(g.reshape(inner, x.shape), scale, zero).build(g)
 
-    def _rounded(self, g: GraphBuilder, site: Activation) -> Node:
-        if site not in self.halves:
-            self.halves[site] = g.apply("to_bf16", self.new[site.node])
-        return self.halves[site]
+    def _rounded(self, g: GraphBuilder, source: Activation) -> Node:
+        if source not in self.halves:
+            self.halves[source] = g.apply("to_bf16", self.new[source.node])
+        return self.halves[source]
 
-    def _grid(self, site: Activation) -> Grid:
-        node, profile = site.node, self._profile(site)
-        assert profile is not None
+    def _qparams(self, source: Activation) -> QParams:
+        node, stats = source.node, self._stats(source)
+        assert stats is not None
         if scale := self.inputs.get(viewed(node)):
-            return Grid(np.full(profile.low.shape, scale.step, FLOAT32), scale.zero + 128)
+            return QParams(np.full(stats.low.shape, scale.step, FLOAT32), scale.zero + 128)
         if isinstance(node.op, ops.Pool) and node.op.function == "maximum":
-            source = self.stored.get(unpadded(node.operands[0], -np.inf))
-            if source and source.axis == site.axis:
-                return self.grid(source)
+            pooled = self.stored.get(unpadded(node.operands[0], -np.inf))
+            if pooled and pooled.axis == source.axis:
+                return self.qparams(pooled)
         top = known(node.operands[1]) if node.op == ops.Elementwise("minimum") else None
         ceiling = float(top.max()) if top is not None and top.max() > 0 else math.inf
-        readers = (layer.node for layer in self.layers.readers.get(site, ()))
+        readers = (layer.node for layer in self.layers.readers.get(source, ()))
         # Weights that read one channel each can take all of it.
         is_free = all(is_depthwise(x.op, x.operands[1]) for x in readers)
-        return scales.choose_grid(profile, 1 if is_free else _FIXED_SHARE, ceiling)
+        return scales.choose_qparams(stats, 1 if is_free else _FIXED_SHARE, ceiling)
 
-    def _on_grid(self, g: GraphBuilder, site: Activation) -> Coded:
+    def _static(self, g: GraphBuilder, source: Activation) -> Quantised:
         """With a scale of 1."""
-        if (site, "grid") not in self.codes:
-            grid = self.grid(site)
-            multiplier, zero = g.constant(_along(1 / grid.steps, site)), g.literal(grid.zero, INT32)
-            with _quantising(g, site.node in self.stored):
-                codes = g.add(_CODES, self.new[site.node], multiplier, zero)
-            self.codes[site, "grid"] = Coded(codes, g.literal(1, FLOAT32), zero)
-        return self.codes[site, "grid"]
+        if (source, "static") not in self.quantised:
+            qparams = self.qparams(source)
+            multiplier, zero = (
+                g.constant(_along(1 / qparams.steps, source)),
+                g.literal(qparams.zero, INT32),
+            )
+            with _quantising(g, source.node in self.stored):
+                q = g.add(_TO_UINT8, self.new[source.node], multiplier, zero)
+            self.quantised[source, "static"] = Quantised(q, g.literal(1, FLOAT32), zero)
+        return self.quantised[source, "static"]
 
-    def _smoothing(self, site: Activation) -> Array | None:
+    def _smoothing(self, source: Activation) -> Array | None:
         """What each channel of a token is divided by. One with large weights gets finer steps."""
-        if (profile := self._profile(site)) is None:
+        if (stats := self._stats(source)) is None:
             return None
-        peaks = np.maximum(profile.high - profile.centre, profile.centre - profile.low)
-        readers = (layer.weights for layer in self.layers.readers[site])
+        peaks = np.maximum(stats.high - stats.centre, stats.centre - stats.low)
+        readers = (layer.weights for layer in self.layers.readers[source])
         sizes = np.sqrt(sum(np.einsum("oc,oc->c", weights, weights) for weights in readers))
         ratios = scales.imbalance(peaks) / scales.imbalance(sizes)
         return np.asarray(ratios**_TOKEN_SHARE, FLOAT32)
 
-    def _by_token(self, g: GraphBuilder, site: Activation) -> Coded:
-        if (site, "token") not in self.codes:
-            x = g.term(self.new[site.node])
-            profile, factors = self._profile(site), self.smoothing(site)
+    def _dynamic(self, g: GraphBuilder, source: Activation) -> Quantised:
+        if (source, "dynamic") not in self.quantised:
+            x = g.term(self.new[source.node])
+            stats, factors = self._stats(source), self.smoothing(source)
             with _quantising(g, False):
-                if profile and factors is not None:
-                    x = (x - g.term(g.constant(profile.centre))) * g.term(g.constant(1 / factors))
-                self.codes[site, "token"] = _by_row(g, x)
-        return self.codes[site, "token"]
+                if stats and factors is not None:
+                    x = (x - g.term(g.constant(stats.centre))) * g.term(g.constant(1 / factors))
+                self.quantised[source, "dynamic"] = _by_row(g, x)
+        return self.quantised[source, "dynamic"]
 
 
-def _in_whole_steps(bias: Array, steps: Array, codes: Array) -> Array:
-    """So that it can start the integer sums. One code of an input moves those by many steps.
+def _in_whole_steps(bias: Array, steps: Array, q: Array) -> Array:
+    """So that it can start the integer sums. One level of an input moves those by many steps.
 
     That is not so where all weights are zero, and the bias is the whole result.
     """
-    has_weights = codes.reshape(len(codes), -1).any(1).reshape(steps.shape)
+    has_weights = q.reshape(len(q), -1).any(1).reshape(steps.shape)
     return np.where(has_weights, np.rint(bias / steps) * steps, bias)
 
 
-def _by_row(g: GraphBuilder, x: Term) -> Coded:
+def _by_row(g: GraphBuilder, x: Term) -> Quantised:
     """Each row gets the range that it has at run time, so none depends on another."""
     low, high = (g.term(g.reduce(f, x.value, [x.value.rank - 1])) for f in ("minimum", "maximum"))
     low = low.call("at_most", 0)
     # A row with a NaN or an infinity has such a step, which spoils all of its results.
     step = ((high.call("at_least", 0) - low) / LEVELS).call("at_least", scales.SMALLEST_SCALE)
-    zero = g.cast(g.add(_CODES, (-low).value, (1 / step).value, g.literal(0, INT32)), INT32)
-    codes = g.add(replace(_CODES, meets_nan=False), x.value, (1 / step).value, zero)
-    return Coded(codes, step.value, zero)
+    zero = g.cast(g.add(_TO_UINT8, (-low).value, (1 / step).value, g.literal(0, INT32)), INT32)
+    q = g.add(replace(_TO_UINT8, meets_nan=False), x.value, (1 / step).value, zero)
+    return Quantised(q, step.value, zero)
 
 
 @contextmanager
@@ -261,14 +269,14 @@ def _quantising(g: GraphBuilder, is_part_of_producer: bool) -> Iterator[None]:
     g.origins, g.after = origins, after
 
 
-def _along(values: Array, site: Activation) -> Array:
+def _along(values: Array, source: Activation) -> Array:
     """One for each channel, shaped to broadcast."""
-    return values.reshape(-1, *(1,) * (site.node.rank - 2) * (site.axis == 1))
+    return values.reshape(-1, *(1,) * (source.node.rank - 2) * (source.axis == 1))
 
 
 def _as_operand(op: Op, *arrays: Array) -> tuple[Array, ...]:
     return arrays if isinstance(op, ops.Conv) else tuple(array.T for array in arrays)
 
 
-def _dequantized(g: GraphBuilder, codes: Array, steps: Array) -> Node:
-    return Coded(g.constant(codes), g.constant(steps), g.literal(0, INT32)).build(g)
+def _dequantized(g: GraphBuilder, q: Array, steps: Array) -> Node:
+    return Quantised(g.constant(q), g.constant(steps), g.literal(0, INT32)).build(g)

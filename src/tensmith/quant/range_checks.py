@@ -53,8 +53,8 @@ def check_ranges(graph: Graph) -> Graph:
         new[node] = guard(g, node, *operands) if is_fixed else g.add(node.op, *operands)
         least[node] = _lower_bound(node, [least[x] for x in node.operands])
         sources = [] if is_fixed else [x for x in node.operands if x not in checks]
-        is_codes = isinstance(node.op, ops.Dequantize) and known(node.operands[1]) is not None
-        if isinstance(node.op, ops.Input) or not (is_codes or raw.isdisjoint(sources)):
+        is_quantised = isinstance(node.op, ops.Dequantize) and known(node.operands[1]) is not None
+        if isinstance(node.op, ops.Input) or not (is_quantised or raw.isdisjoint(sources)):
             raw.add(node)
         if _makes_nan(node, [least[x] for x in node.operands]) or not risky.isdisjoint(sources):
             risky.add(node)

@@ -9,17 +9,18 @@ from tensmith.quant.statistics import Statistics
 PRECISIONS = ("fp32", "bf16", "fp8", "int8")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Recipe:
     precision: str = "fp32"
     keep_float: Sequence[str] = ()
     exceptions: Mapping[str, str] = field(default_factory=dict)  # a precision by module
-    profiles: Mapping[Hashable, Statistics] = field(default_factory=dict, repr=False)  # by site
-    int8_ends: bool = False  # whether float inputs and outputs are rounded to int8
+    statistics: Mapping[Hashable, Statistics] = field(default_factory=dict, repr=False)
+    int8_io: bool = False  # whether float inputs and outputs are rounded to int8
+    range_check: bool = False  # whether a call fails on what a fixed int8 range would ruin
 
     @property
     def is_exact(self) -> bool:
-        return self.precision == "fp32" and not self.int8_ends
+        return self.precision == "fp32" and not self.int8_io
 
     def keeps_float(self, module: str) -> bool:
         return any(matches(module, pattern) for pattern in self.keep_float)

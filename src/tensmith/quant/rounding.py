@@ -29,11 +29,11 @@ def round_together(weights: Array, inputs: Array, pairs: bool) -> Array:
     shares = factor / np.diag(factor)[:, None]
 
     wanted = np.moveaxis(weights, 1, -1).reshape(outputs, -1).T.astype(FLOAT64, order="C")
-    codes, errors = np.zeros_like(wanted), np.zeros_like(wanted)
+    q, errors = np.zeros_like(wanted), np.zeros_like(wanted)
     for n in range(len(wanted)):
         value = wanted[n] - shares[:n, n] @ errors[:n]
         # It and its neighbour may have to add up within 128.
-        partner = codes[n - 1] if pairs and n % channels % 2 else 0
-        codes[n] = np.rint(value).clip(-128 - partner, 128 - partner).clip(-127, 127)
-        errors[n] = value - codes[n]
-    return np.moveaxis(codes.T.reshape(outputs, *window, channels), -1, 1).astype(INT8, order="C")
+        partner = q[n - 1] if pairs and n % channels % 2 else 0
+        q[n] = np.rint(value).clip(-128 - partner, 128 - partner).clip(-127, 127)
+        errors[n] = value - q[n]
+    return np.moveaxis(q.T.reshape(outputs, *window, channels), -1, 1).astype(INT8, order="C")

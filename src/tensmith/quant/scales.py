@@ -22,8 +22,8 @@ _MOST_JOINT_TERMS = 512  # Longer sums take too long to round together, and gain
 
 
 @dataclass(frozen=True)
-class Grid:
-    """The codes of an activation: a step for each channel, and one code for zero."""
+class QParams:
+    """An activation's quantisation parameters: a scale for each channel, and one zero point."""
 
     steps: Array
     zero: int
@@ -38,32 +38,32 @@ def imbalance(sizes: Array) -> Array:
     return np.asarray(np.maximum(sizes.astype(FLOAT64) / usual, 1))
 
 
-def choose_grid(profile: Statistics, share: float, ceiling: float) -> Grid:
+def choose_qparams(stats: Statistics, share: float, ceiling: float) -> QParams:
     """The range with the least squared error, of rounding inside it and of clipping outside.
 
     The channels' steps follow their imbalance to the power of `share`. No value is over `ceiling`.
     """
-    factors = imbalance(np.maximum(profile.high, -profile.low)) ** share
-    values = (profile.rows / factors.astype(FLOAT32)).ravel()
+    factors = imbalance(np.maximum(stats.high, -stats.low)) ** share
+    values = (stats.rows / factors.astype(FLOAT32)).ravel()
     values = values[values != 0]
-    below, above = (max(0.0, float((end / factors).max())) for end in (-profile.low, profile.high))
+    below, above = (max(0.0, float((end / factors).max())) for end in (-stats.low, stats.high))
     if values.size:
         limit = _OUTLIER * float(np.quantile(np.abs(values), 0.999, method="lower"))
         above = _best_end(values, min(above, limit), min(below, limit))
         below = _best_end(-values, min(below, limit), above)
-    below, above = (end * (1 + _DOUBT / math.sqrt(profile.count)) for end in (below, above))
+    below, above = (end * (1 + _DOUBT / math.sqrt(stats.count)) for end in (below, above))
     # With nothing but zeros to go by, any range is a guess.
     step = (below + above) / LEVELS if below + above else 1 / LEVELS
     steps = step * factors if below else np.minimum(step * factors, ceiling / LEVELS)
-    return Grid(np.maximum(steps, SMALLEST_SCALE).astype(FLOAT32), round(below / step))
+    return QParams(np.maximum(steps, SMALLEST_SCALE).astype(FLOAT32), round(below / step))
 
 
-def cover(profile: Statistics) -> Grid:
+def cover(stats: Statistics) -> QParams:
     """One step for all channels, and a range that clips nothing that calibration has seen."""
-    room = 1 + min(_DOUBT / math.sqrt(profile.count), _MOST_ROOM)
-    below, above = (max(0.0, float(end.max())) * room for end in (-profile.low, profile.high))
+    room = 1 + min(_DOUBT / math.sqrt(stats.count), _MOST_ROOM)
+    below, above = (max(0.0, float(end.max())) * room for end in (-stats.low, stats.high))
     step = max((below + above) / LEVELS if below + above else 1 / LEVELS, SMALLEST_SCALE)
-    return Grid(np.full(1, step, FLOAT32), round(below / step))
+    return QParams(np.full(1, step, FLOAT32), round(below / step))
 
 
 def _best_end(values: Array, end: float, other_end: float) -> float:
@@ -80,7 +80,7 @@ def _best_end(values: Array, end: float, other_end: float) -> float:
 
 
 def to_int8(weights: Array, pairs: bool, inputs: Array | None = None) -> tuple[Array, Array]:
-    """Codes, and a scale for each entry of the first axis.
+    """The quantised weights, and a scale for each entry of the first axis.
 
     With `pairs`, two neighbours along the second axis add up to 128 at the most. A CPU with no dot
     product can then add their products with bytes in 16 bits, and is a third faster.

@@ -11,9 +11,9 @@ from tensmith.core.dtypes import FLOAT64, Array
 _BUCKETS = 32
 _KEPT_ELEMENTS = 1 << 13  # in each bucket
 _FEWEST_KEPT_ROWS = 8
-# A bucket whose peak is this many times the others' has met a freak sample, and is left out.
+# A bucket whose peak is this many times the others' has met an outlier, and is left out.
 OUTLIER = 8
-_RARE = 8  # What is in more than one bucket of this many is no freak, but a kind of data.
+_RARE = 8  # What is in more than one bucket of this many is no outlier, but a kind of data.
 
 
 @dataclass
@@ -73,16 +73,16 @@ class RangeObserver:
             old.rows[replaced] = rows[replaced]
         return True
 
-    def freaks(self) -> set[int]:
+    def outliers(self) -> set[int]:
         peaks = sorted((bucket.peak for bucket in self._buckets.values()), reverse=True)
         usual = peaks[len(peaks) // _RARE] if peaks else 0
         return {n for n, bucket in self._buckets.items() if bucket.peak > OUTLIER * usual > 0}
 
-    def profile(self, suspects: set[int]) -> Statistics | None:
-        """A sample that is a freak in one tensor spoils the others too, though it may not show."""
+    def statistics(self, suspects: set[int]) -> Statistics | None:
+        """An outlier in one tensor spoils the others of its sample too, though it may not show."""
         if not self._buckets:
             return None
-        left_out = suspects if 4 * len(suspects) <= len(self._buckets) else self.freaks()
+        left_out = suspects if 4 * len(suspects) <= len(self._buckets) else self.outliers()
         kept = [bucket for number, bucket in self._buckets.items() if number not in left_out]
         return Statistics(
             np.min([bucket.low for bucket in kept], 0),

@@ -28,7 +28,7 @@ class Instance:
         self.executable = Executable(artifact, threads)
         self.manifest = self.executable.manifest
         self._state = self._initial = self._as_state(artifact.state)  # replaced, never changed
-        self._turn = fork_safe(threading.Lock())
+        self._lock = fork_safe(threading.Lock())
         self._file = artifact.file
 
     def read_file(self, read: Callable[[Given], Result], given: Given) -> Result:
@@ -38,7 +38,7 @@ class Instance:
     def reset_state(self) -> None:
         if self._file is not None:
             self._file.check()
-        with self._turn:
+        with self._lock:
             self._state = self._initial
 
     def get_state(self) -> tuple[bytes, ...]:
@@ -48,7 +48,7 @@ class Instance:
     def set_state(self, state: Sequence[bytes]) -> None:
         if list(map(len, state)) != [array.nbytes for array in self._initial]:
             raise TensmithError("the state does not have the sizes of the model's")
-        with self._turn:
+        with self._lock:
             self._state = self._as_state(state)
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -71,7 +71,7 @@ class Instance:
         refuse_overlap(names, views, changed)
         if not self._state:
             return self._apply(self.read_file(self.executable.run, arrays), views)
-        with self._turn:
+        with self._lock:
             return self._apply(self.read_file(self.executable.run, [*arrays, *self._state]), views)
 
     def _check_assumptions(self, arrays: Sequence[np.ndarray]) -> None:

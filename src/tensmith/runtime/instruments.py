@@ -1,4 +1,4 @@
-"""Where `tensmith profile --instrument` listens to builds."""
+"""The hook into builds for `tensmith profile --instrument`."""
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -15,11 +15,11 @@ class Listing:
     show: Callable[[str], None]
     gpu: str | None = None  # With one, it lists what that GPU's compiler makes, and nothing else.
     _shown: set[str] = field(default_factory=set)
-    _turn: threading.Lock = field(default_factory=lambda: fork_safe(threading.Lock()))
+    _lock: threading.Lock = field(default_factory=lambda: fork_safe(threading.Lock()))
 
     def add(self, names: Sequence[str], sites: Iterable[AccessSite]) -> None:
         """`names` are by step."""
-        with self._turn:
+        with self._lock:
             for row in (f"{names[site.step]} {site.label}" for site in sites):
                 if row not in self._shown:
                     self.show(f"{len(self._shown)} {row}")

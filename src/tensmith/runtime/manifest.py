@@ -1,10 +1,11 @@
 """Everything about a compiled model except its code and its weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Literal
 
 from tensmith.core.origin import JIT, Origin
+from tensmith.core.trees import Tree
 
 # Of the inputs, where the model would take another path for strided ones, or for one given twice.
 Assumption = Literal["contiguous", "distinct"]
@@ -28,24 +29,6 @@ class SizeRange:
     name: str
     low: int
     high: int
-
-
-@dataclass(frozen=True)
-class Tree:
-    """How tensors nest in an argument or a result. Its tensors are numbered from left to right."""
-
-    kind: Literal["tensor", "constant", "tuple", "list", "dict"]
-    children: tuple["Tree", ...] = ()
-    keys: tuple[str | int, ...] = ()  # of a dict, one for each child
-    # Of a constant. A tensor argument that has one is optional: if a call leaves it out, it is
-    # filled with this value, in the shape of the first input.
-    value: bool | int | float | str | None = None
-
-    def tensors(self) -> Iterator["Tree"]:
-        if self.kind == "tensor":
-            yield self
-        for child in self.children:
-            yield from child.tensors()
 
 
 @dataclass(frozen=True)
@@ -113,7 +96,7 @@ class Manifest:
     def defaults(self) -> dict[int, object]:
         """What fills each optional input, by its position among the inputs."""
         tensors = enumerate(self.arguments.tensors())
-        return {number: tree.value for number, tree in tensors if tree.value is not None}
+        return {number: tree.value for number, (_, tree) in tensors if tree.value is not None}
 
     def with_defaults(self, defaults: Mapping[str, int]) -> "Manifest":
         """With the tensor arguments of these names made optional."""

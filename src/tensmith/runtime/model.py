@@ -4,16 +4,17 @@ import operator
 import os
 import pickle
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
 
+from tensmith.core.trees import Tree
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.runtime.artifact import map_artifact, parse_artifact
 from tensmith.runtime.instance import Instance
-from tensmith.runtime.manifest import Step, Tree
+from tensmith.runtime.manifest import Step
 from tensmith.runtime.memory import aligned_copy
 from tensmith.runtime.signature import fill_defaults
 
@@ -39,7 +40,7 @@ class LoadedModel:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arrays = args if len(args) == self._flat_count and not kwargs else self._bind(args, kwargs)
         outputs = self._instance.run(arrays)
-        return outputs[0] if self._results.kind == "tensor" else _nest(self._results, iter(outputs))
+        return self._results.nest(iter(outputs))
 
     def reset_state(self) -> None:
         """Gives the buffers that the model updates the values that they were saved with."""
@@ -76,7 +77,7 @@ class LoadedModel:
                 _flatten(tree, given[name], name, arrays)
             elif tree.kind == "tensor" and tree.value is not None:
                 arrays.append(None)
-            elif _has_tensors(tree):
+            elif any(tree.tensors()):
                 raise self._mistake(f"argument {name!r} is missing")
         fill_defaults(self._instance.manifest.inputs, self._defaults, arrays)
         return arrays
@@ -119,11 +120,12 @@ def _flatten(tree: Tree, value: Any, place: str, arrays: list[Any]) -> None:
         for key, child in zip(tree.keys, tree.children, strict=True):
             if key in value:
                 _flatten(child, value[key], f"{place}[{key!r}]", arrays)
-            elif _has_tensors(child):
+            elif any(child.tensors()):
                 raise TensmithError(f"argument {place}[{key!r}] is missing")
     else:
         if not isinstance(value, tuple | list) or (
-            len(value) > len(tree.children) or any(map(_has_tensors, tree.children[len(value) :]))
+            len(value) > len(tree.children)
+            or any(any(x.tensors()) for x in tree.children[len(value) :])
         ):
             raise TensmithError(
                 f"argument {place}: expected a {tree.kind} of {len(tree.children)}, "
@@ -131,21 +133,6 @@ def _flatten(tree: Tree, value: Any, place: str, arrays: list[Any]) -> None:
             )
         for index, item in enumerate(value):
             _flatten(tree.children[index], item, f"{place}[{index}]", arrays)
-
-
-def _nest(tree: Tree, arrays: Iterator[np.ndarray]) -> Any:
-    if tree.kind == "tensor":
-        return next(arrays)
-    if tree.kind == "constant":
-        return tree.value
-    children = [_nest(child, arrays) for child in tree.children]
-    if tree.kind == "dict":
-        return dict(zip(tree.keys, children, strict=True))
-    return tuple(children) if tree.kind == "tuple" else children
-
-
-def _has_tensors(tree: Tree) -> bool:
-    return tree.kind == "tensor" or any(map(_has_tensors, tree.children))
 
 
 def _described(value: object) -> str:

@@ -1,4 +1,4 @@
-"""Where a profiler listens to the calls of all models. Without one, a call only tests a list."""
+"""The profiler's hook into the calls of all models. Without one, a call only tests a list."""
 
 import contextlib
 import enum

@@ -2,8 +2,9 @@
 
 import sys
 
+from tensmith.core.trees import Tree
 from tensmith.runtime.container import Malformed
-from tensmith.runtime.manifest import Manifest, Plan, TensorSpec, Tree
+from tensmith.runtime.manifest import Manifest, Plan, TensorSpec
 from tensmith.runtime.signature import dtype_of, is_addressable
 from tensmith.runtime.threads import MAX_THREADS
 

@@ -91,7 +91,7 @@ def form_chains(
 
 
 def _keeps_order(path: Sequence[Stage], precedence: Precedence[Stage]) -> bool:
-    """Whether the last stage of a path may take turns with the others."""
+    """Whether the last stage of a path may be interleaved with the others."""
     outside = {later for stage in path[:-1] for later in precedence.later[stage]}.difference(path)
     nodes = [node for stage in path for node in stage.nodes]
     awaited = {earlier for node in path[-1].nodes for earlier in node.after}.intersection(nodes)

@@ -228,7 +228,7 @@ def _find_epilogues(graph: Graph, stored: Collection[Node]) -> set[Node]:
     followers = (*ops.POINTWISE, ops.Reshape)
     epilogues: set[Node] = set()
     for node in graph.nodes:
-        is_end = node in stored or isinstance(node.op, ops.Quantize)  # Codes are made to be stored.
+        is_end = node in stored or isinstance(node.op, ops.Quantize)  # which is there to be stored
         if (isinstance(node.op, ANCHORS) or node in epilogues) and not is_end:
             size = node.type.size
             if all(isinstance(x.op, followers) and x.type.size == size for x in users[node]):

@@ -107,8 +107,8 @@ def row_major_nodes(graph: Graph) -> set[Node]:
 
 def _ends_integers(node: Node) -> bool:
     """Such a `Dequantize` is a step of its own, so that all before it is integer code."""
-    codes, scale, _ = node.operands
-    return codes.dtype.kind in "iu" and isinstance(scale.op, ops.Source)
+    q, scale, _ = node.operands
+    return q.dtype.kind in "iu" and isinstance(scale.op, ops.Source)
 
 
 def _reads_words(node: Node) -> bool:

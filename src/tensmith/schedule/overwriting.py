@@ -1,4 +1,4 @@
-"""Finds the values that may be written over the operand that they update.
+"""Finds the updates that can reuse their operand's buffer.
 
 A scatter, and a loop that carries one, would otherwise copy a whole tensor to change one row.
 """
@@ -10,7 +10,7 @@ from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
 
 
-def find_heirs(graph: Graph) -> dict[Node, Node]:
+def find_successors(graph: Graph) -> dict[Node, Node]:
     """For each node that is only there to be updated, the node that is its next value."""
     uses = Counter(operand for node in graph.nodes for operand in node.operands)
     uses.update(graph.outputs)
@@ -25,7 +25,7 @@ def find_heirs(graph: Graph) -> dict[Node, Node]:
 
 def updated_inputs(graph: Graph) -> list[int | None]:
     """For each output, the number of the input whose memory it may have."""
-    earlier = {new: old for old, new in find_heirs(graph).items()}
+    earlier = {new: old for old, new in find_successors(graph).items()}
     numbers = []
     for node in graph.outputs:
         while node in earlier:

@@ -10,7 +10,7 @@ from tensmith.cli.arrays import read_arrays
 from tensmith.cli.calibration.model_inputs import ModelInputs
 from tensmith.cli.calibration.selection import FIELD, is_label_name, listed, matching
 from tensmith.errors import TensmithError
-from tensmith.frontends.torch.calling.batches import Named
+from tensmith.quant.batches import Named
 
 SUFFIXES = (".npy", ".npz")
 

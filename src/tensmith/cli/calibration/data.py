@@ -19,8 +19,8 @@ from tensmith.cli.precision import RANDOM, Narrowing
 from tensmith.core.lfs import refuse_lfs_pointer
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
-from tensmith.frontends.torch.calling.batches import Named
 from tensmith.models.subject import Subject
+from tensmith.quant.batches import Named
 
 _RANDOM_BATCHES = 16
 

@@ -14,8 +14,8 @@ from tensmith.cli.precision import Narrowing
 from tensmith.core.extras import require
 from tensmith.core.lfs import refuse_lfs_pointer
 from tensmith.errors import TensmithError
-from tensmith.frontends.torch.calling.batches import Named
 from tensmith.models.shapes import spell_shape
+from tensmith.quant.batches import Named
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),

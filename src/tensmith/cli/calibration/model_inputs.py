@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensmith.errors import TensmithError
-from tensmith.frontends.torch.calling.batches import Named
 from tensmith.frontends.torch.calls import bind, signature_of
 from tensmith.models.shapes import spell_shape
 from tensmith.models.subject import Subject
+from tensmith.quant.batches import Named
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ import numpy as np
 from tensmith.cli.calibration.fields import sample_items
 from tensmith.cli.calibration.model_inputs import ModelInputs
 from tensmith.errors import TensmithError
-from tensmith.frontends.torch.calling.batches import Named
 from tensmith.models.subject import Subject
+from tensmith.quant.batches import Named
 
 _MAX_TOKENS = 512  # of a dynamic length; more would only take longer
 

@@ -27,6 +27,7 @@ def main(arguments: argparse.Namespace) -> None:
 
 def _for_cpu(arguments: argparse.Namespace, source: ModelSource) -> None:
     output, *headers = choose_outputs(arguments, source.name)
+    _check_options(arguments)
     subject, compiled = _build(arguments, source, allows_optional=not headers)
     footprint = None
 
@@ -48,10 +49,8 @@ def _for_cpu(arguments: argparse.Namespace, source: ModelSource) -> None:
 
 
 def _for_npu(arguments: argparse.Namespace, source: ModelSource) -> None:
-    from tensmith.targets.choice import check_for_npu
-
-    request, narrowing = npu_request(arguments, source.name), read_narrowing(arguments)
-    check_for_npu(narrowing.precision, narrowing.calibration is not None)
+    request = npu_request(arguments, source.name)
+    _check_options(arguments)
     request.check()
     _, compiled = _build(arguments, source, allows_optional=False)
     with progress(f"Writing {request.path}"):
@@ -81,6 +80,15 @@ def _finish(arguments: argparse.Namespace, deployment: Deployment) -> None:
     with progress(f"Writing {request.path}"):
         report = finish_deferred(Path(arguments.model), request)
     _conclude(report, request.path)
+
+
+def _check_options(arguments: argparse.Namespace) -> None:
+    """Before torch is imported, and so with no data yet."""
+    from tensmith.options import read_options
+
+    narrowing = read_narrowing(arguments)
+    batches = None if narrowing.calibration is None else ()
+    read_options(**narrowing.options(batches), **vars(read_deployment(arguments)))
 
 
 def _build(

@@ -8,9 +8,10 @@ from tensmith.runtime.threads import resolve_threads
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from tensmith.targets.choice import CPUS, GPU
+    from tensmith.targets.choice import CPUS
     from tensmith.targets.cpu.compilers import find_compiler
     from tensmith.targets.cpu.isa import ISAS, native_isa
+    from tensmith.targets.gpu.pipeline import GPU
     from tensmith.targets.npu.devices import NPUS
 
     chosen, threads = native_isa(), resolve_threads(None)

@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 @dataclass(frozen=True)
 class Boundary:
-    """A functional graph, and what its ends stand for."""
+    """A functional graph, and what its inputs and outputs stand for."""
 
     module: fx.GraphModule
     root: str  # the path of the user's model among the paths of the graph's modules
@@ -22,6 +22,11 @@ class Boundary:
     output_places: Sequence[int]  # where those are among the results of the graph
     updates: Sequence[int]  # which input each new value is for
     reads_strides: bool  # It has operators that see how the inputs lie in memory.
+
+    @property
+    def named_state(self) -> dict[str, Tensor]:
+        names = [name for name, _ in self.inputs[len(self.inputs) - len(self.state) :]]
+        return dict(zip(names, self.state, strict=True))
 
     def keeping(self, numbers: Iterable[int]) -> "Boundary":
         """With only these of its outputs, and the updates."""

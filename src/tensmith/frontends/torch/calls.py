@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tensmith.core.trees import Tree
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch.trees import Structure, flatten
-from tensmith.runtime.manifest import Tree
 
 CPU = torch.device("cpu")
 _ANYTHING = Signature(

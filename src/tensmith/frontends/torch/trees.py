@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tensmith.core.trees import Tree
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch import internals
-from tensmith.runtime.manifest import Tree
 
 MAX_DEPTH = 32
 

@@ -69,7 +69,7 @@ class Loop(Control):
         graph:    count, *carried, *fixed  ->  flag, *carried, *rows
         results:  *carried, *stacks
 
-    A stack has one row from each turn, so a loop that has stacks must run to its limit.
+    A stack has one row from each iteration, so a loop that has stacks must run to its limit.
     """
 
     carried: int
@@ -78,8 +78,11 @@ class Loop(Control):
     @property
     def results(self) -> list[TensorType]:
         _, *outputs = (output.type for output in self.graphs[0].outputs)
-        rows, turns = outputs[self.carried :], 0 if self.limit is None else self.limit
-        return [*outputs[: self.carried], *(TensorType(x.dtype, (turns, *x.shape)) for x in rows)]
+        rows, iterations = outputs[self.carried :], 0 if self.limit is None else self.limit
+        return [
+            *outputs[: self.carried],
+            *(TensorType(x.dtype, (iterations, *x.shape)) for x in rows),
+        ]
 
     def infer(self, *operands: TensorType) -> TensorType:
         (graph,) = self.graphs
@@ -91,19 +94,19 @@ class Loop(Control):
 
     def run(self, resolve: Resolve, run: Run, *operands: Array) -> list[Array]:
         kept = 1 + self.carried
-        state, turns = list(operands[:kept]), []
+        state, iterations = list(operands[:kept]), []
         for count in itertools.count() if self.limit is None else range(resolve(self.limit)):
             if not state[0]:
                 break
             given = run(self.graphs[0], [np.array(count, INT64), *state[1:], *operands[kept:]])
             state = given[:kept]
-            turns.append(given[kept:])
-        return [*state[1:], *map(np.stack, zip(*turns, strict=True))]
+            iterations.append(given[kept:])
+        return [*state[1:], *map(np.stack, zip(*iterations, strict=True))]
 
     def flops(self, result: TensorType, *operands: TensorType) -> Size:
-        """None are counted where the data decides how many turns there are."""
-        turns = 0 if self.limit is None else self.limit
-        return turns * total(node.flops for node in self.graphs[0].nodes)
+        """None are counted where the data decides how many iterations there are."""
+        iterations = 0 if self.limit is None else self.limit
+        return iterations * total(node.flops for node in self.graphs[0].nodes)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Real numbers as integer codes: `real = (code - zero) * scale`."""
+"""Affine quantisation: `real = (q - zero) * scale`, where `zero` is the zero point."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -58,19 +58,19 @@ class Quantize(Op):
 
 @dataclass(frozen=True)
 class Dequantize(Op):
-    """`(codes - zero) * scale` in float32. Codes that are floats have a zero of 0."""
+    """`(q - zero) * scale` in float32. Where `q` is a narrow float, the zero point is 0."""
 
     def infer(self, *operands: TensorType) -> TensorType:
-        codes, scale, zero = operands
+        q, scale, zero = operands
         require(
             (scale.dtype, zero.dtype) == (FLOAT32, INT32), "the scale is float32, the zero int32"
         )
-        _require_broadcast(codes, scale, zero)
-        return TensorType(FLOAT32, codes.shape)
+        _require_broadcast(q, scale, zero)
+        return TensorType(FLOAT32, q.shape)
 
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
-        codes, scale, zero = operands
-        centred = codes - zero if codes.dtype in INTEGERS and zero.any() else codes
+        q, scale, zero = operands
+        centred = q - zero if q.dtype in INTEGERS and zero.any() else q
         return np.asarray(centred.astype(FLOAT32) * scale)
 
 

@@ -79,8 +79,8 @@ class TileChoice:
     """A variable takes the one value or the other, by the way that the program has come."""
 
     variable: Node
-    first: Node  # before a loop's first turn, or at the end of a branch's first block
-    second: Node  # after each turn, by a node of the loop's own; or after the second block
+    first: Node  # before a loop's first iteration, or at the end of a branch's first block
+    second: Node  # after each iteration, by a node of the loop's own; or after the second block
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +93,7 @@ class TileLoop:
 
 @dataclass(frozen=True, eq=False)
 class Exit:
-    """Ends the loop that it is directly in if the flag is set. It precedes the turn's own work."""
+    """Breaks out of the innermost loop if the flag is set. It precedes the iteration's own work."""
 
     flag: Node
 

@@ -11,7 +11,7 @@ from tensmith.runtime.files import check_writable, write_together
 from tensmith.runtime.signature import bind_sizes
 from tensmith.targets.c.footprint import Footprint, fit
 from tensmith.targets.c.header import header, vector_header
-from tensmith.targets.c.signature import Signature
+from tensmith.targets.c.signature import CSignature
 from tensmith.targets.c.unit import WEIGHTS_FROM_FILE, unit, weights_as_text
 from tensmith.targets.cpu.generated import Generated
 from tensmith.targets.cpu.platform import Platform
@@ -62,7 +62,7 @@ def write_c(
 ) -> Footprint | None:
     """`vector` has inputs and then their outputs."""
     paths, part = paths_for(path, model.target, vector is not None), model.target.part
-    signature = Signature(model, path.stem)
+    signature = CSignature(model, path.stem)
     footprint = None
     if part:
         footprint = fit(model, signature, state, part.memory.limited(ram, flash))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tensmith.core.units import spell_bytes
 from tensmith.targets.budget import Budget, check_fit
 from tensmith.targets.c.header import memory_bytes
-from tensmith.targets.c.signature import Signature
+from tensmith.targets.c.signature import CSignature
 from tensmith.targets.c.unit import WEIGHTS_ELSEWHERE, unit
 from tensmith.targets.cpu.compilers import compiler_for
 from tensmith.targets.cpu.generated import Generated
@@ -47,7 +47,7 @@ class Footprint:
         )
 
 
-def fit(model: Generated, signature: Signature, state: Sequence[bytes], has: Budget) -> Footprint:
+def fit(model: Generated, signature: CSignature, state: Sequence[bytes], has: Budget) -> Footprint:
     """Refuses a model that is over either limit, if it can before running the compiler."""
     tensors = sum(x.largest_bytes for x in signature.tensors)
     weights, arena = model.weights.size, memory_bytes(model, signature)

@@ -10,7 +10,7 @@ import numpy as np
 from tensmith.core.dtypes import BOOL, FLOAT32, FLOATS, INT64, INTEGERS, Array, unsigned
 from tensmith.core.symbolic import round_up
 from tensmith.runtime.memory import ALIGNMENT
-from tensmith.targets.c.signature import Signature, Tensor
+from tensmith.targets.c.signature import CSignature, CTensor
 from tensmith.targets.cpu.generated import Generated
 from tensmith.targets.cpu.source import inert
 
@@ -19,14 +19,14 @@ def handwritten(name: str) -> str:
     return importlib.resources.files("tensmith.targets.c").joinpath(name).read_text("utf-8")
 
 
-def memory_bytes(model: Generated, signature: Signature) -> int:
+def memory_bytes(model: Generated, signature: CSignature) -> int:
     """What `lay_out` in driver.c finds for one thread, at the most."""
     plan = max((x.plan for x in model.variants), key=lambda x: x.arena_bytes + x.scratch_bytes)
     parts = [plan.arena_bytes, plan.scratch_bytes, *(x.largest_bytes for x in signature.updated)]
     return int(sum(round_up(part, ALIGNMENT) for part in parts) + ALIGNMENT)
 
 
-def header(model: Generated, signature: Signature) -> str:
+def header(model: Generated, signature: CSignature) -> str:
     isas = ", ".join(x.code.isa.name for x in model.variants)
     guard = signature.macro("MODEL_HEADER")
     system = model.target.name if model.target.part else model.target.architecture
@@ -42,7 +42,7 @@ def header(model: Generated, signature: Signature) -> str:
     return "\n".join(lines)
 
 
-def _declarations(model: Generated, signature: Signature) -> Iterator[str]:
+def _declarations(model: Generated, signature: CSignature) -> Iterator[str]:
     name, macro = signature.name, signature.macro
     for size, limits in signature.sizes.items():
         yield f"#define {macro(size, 'MIN')} {limits.low}"
@@ -57,7 +57,7 @@ def _declarations(model: Generated, signature: Signature) -> Iterator[str]:
             yield f"#define {macro(x.name, 'ZERO_POINT')} ({zero})"
         yield ""
     if model.scales:
-        yield "/* A code stands for (code - ZERO_POINT) * SCALE. */\n"
+        yield "/* A quantised value q stands for (q - ZERO_POINT) * SCALE. */\n"
     if model.target.part or not signature.sizes:
         yield "/* An arena of this size serves any call on one thread. */"
         yield f"#define {macro('ARENA_BYTES')} {memory_bytes(model, signature)}\n"
@@ -79,7 +79,7 @@ def _declarations(model: Generated, signature: Signature) -> Iterator[str]:
     yield f"/* A sentence for what a function returned. */\n{signature.message};\n"
 
 
-def vector_header(signature: Signature, sizes: Sequence[int], arrays: Sequence[Array]) -> str:
+def vector_header(signature: CSignature, sizes: Sequence[int], arrays: Sequence[Array]) -> str:
     """`arrays` are the inputs and then the outputs."""
     guard = signature.macro("TEST_HEADER")
     lines = [
@@ -95,7 +95,7 @@ def vector_header(signature: Signature, sizes: Sequence[int], arrays: Sequence[A
     return "\n".join([*lines, "#endif\n"])
 
 
-def _comment(x: Tensor) -> str:
+def _comment(x: CTensor) -> str:
     shape = ", ".join(map(str, x.spec.shape))
     shape = shape.replace("//", " div ").replace("*", " x ").replace("%", " mod ")
     return f"/* {inert(f'{x.spec.name}: {x.spec.dtype}[{shape}]')} */"

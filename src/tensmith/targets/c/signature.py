@@ -15,7 +15,7 @@ _LONGEST_NAME = 48
 
 
 @dataclass(frozen=True)
-class Tensor:
+class CTensor:
     name: str
     spec: TensorSpec
     is_written: bool
@@ -40,7 +40,7 @@ class Tensor:
         return math.prod(extents) if len(extents) == len(self.spec.shape) else None
 
 
-class Signature:
+class CSignature:
     def __init__(self, model: Generated, name: str) -> None:
         self.name, self._taken = identifier(name), set[str]()
         if not self.name[:1].isalpha():
@@ -49,7 +49,7 @@ class Signature:
         roles = ("in", manifest.inputs), ("state", manifest.state), ("out", manifest.outputs)
         specs = [(role, spec) for role, group in roles for spec in group]
         self.tensors = [
-            Tensor(
+            CTensor(
                 self._fresh(role, spec.name),
                 spec,
                 role == "out" or position in manifest.updates,

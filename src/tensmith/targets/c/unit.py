@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tensmith.core.dtypes import Array
 from tensmith.targets.c.header import handwritten, header
-from tensmith.targets.c.signature import Signature
+from tensmith.targets.c.signature import CSignature
 from tensmith.targets.cpu.emit import Emitted, shared_prelude
 from tensmith.targets.cpu.generated import Generated
 from tensmith.targets.cpu.isa import ISAS
@@ -36,7 +36,7 @@ def weights_as_text(weights: Array) -> str:
     )
 
 
-def unit(model: Generated, signature: Signature, state: Sequence[bytes], weights: str) -> str:
+def unit(model: Generated, signature: CSignature, state: Sequence[bytes], weights: str) -> str:
     """The header is repeated in it, so that the two may be renamed and kept apart."""
     system = (
         [f"#define STATIC_BYTES {signature.macro('ARENA_BYTES')}", handwritten("bare.c")]
@@ -84,7 +84,7 @@ def _variant(code: Emitted) -> str:
     )
 
 
-def _tables(model: Generated, signature: Signature) -> Iterator[str]:
+def _tables(model: Generated, signature: CSignature) -> Iterator[str]:
     manifest, tensors = model.manifest, (*signature.tensors, *signature.updated)
     counts = {
         "VARIANTS": len(model.variants),
@@ -131,7 +131,7 @@ def _table(declared: str, rows: Iterable[str]) -> str:
     )
 
 
-def _functions(signature: Signature, state: Sequence[bytes]) -> Iterator[str]:
+def _functions(signature: CSignature, state: Sequence[bytes]) -> Iterator[str]:
     sizes = f"  const int64_t sizes[] = {{{', '.join(signature.sizes) or 0}}};"
     pointers = [
         f"state->{x.name}" if x in signature.state else f"(void *){x.name}"

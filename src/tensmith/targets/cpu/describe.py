@@ -1,47 +1,23 @@
 """Writes the manifest: what a loader, and a person, need to know about a compiled model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tensmith.core.symbolic import Size, bounds
+from tensmith.core.trees import Tree
 from tensmith.graph import ops
-from tensmith.graph.ir import Graph, Node
+from tensmith.graph.ir import Node
 from tensmith.graph.ops.tiles import TileProgram
+from tensmith.graph.program import Entry
 from tensmith.kernel import ir
-from tensmith.runtime.manifest import Manifest, SizeRange, Step, TensorSpec, Tree
+from tensmith.runtime.manifest import Manifest, SizeRange, Step, TensorSpec
 from tensmith.schedule.chains import Chain
 from tensmith.schedule.steps import CostFormula, Schedule, origins
 from tensmith.targets.cpu.polling import has_long_branch
 from tensmith.targets.cpu.storage import Storage
 
 
-@dataclass(frozen=True)
-class Interface:
-    """How the graph's flat inputs and outputs appear to the model's caller."""
-
-    arguments: Tree
-    results: Tree
-    output_names: Sequence[str]
-    state: int = 0  # how many of the last inputs are state
-    updates: Sequence[int] = ()  # for each of the last outputs, the input that it overwrites
-
-    def plain_ends(self, graph: Graph) -> dict[int, str]:
-        """The names of the tensors that only go in or only come out, by position among both."""
-        inputs = graph.inputs[: len(graph.inputs) - self.state]
-        names = {n: x.op.name for n, x in enumerate(inputs) if isinstance(x.op, ops.Input)}
-        names |= dict(enumerate(self.output_names, len(graph.inputs)))
-        return {position: name for position, name in names.items() if position not in self.updates}
-
-    @staticmethod
-    def flat(graph: Graph) -> "Interface":
-        tensors, count = (Tree("tensor"),), len(graph.inputs)
-        names = [f"output.{number}" for number in range(len(graph.outputs))]
-        arguments = Tree("dict", tensors * count, tuple(range(count)))
-        return Interface(arguments, Tree("tuple", tensors * len(names)), names)
-
-
 def describe(
-    interface: Interface,
+    entry: Entry,
     plan: Schedule,
     program: ir.Procedure,
     storage: Storage,
@@ -51,15 +27,15 @@ def describe(
 ) -> Manifest:
     graph = plan.graph
     inputs = tuple(_spec(x.op.name, x) for x in graph.inputs if isinstance(x.op, ops.Input))
-    given = len(inputs) - interface.state
+    given = len(inputs) - len(entry.state)
     return Manifest(
         inputs=inputs[:given],
         state=inputs[given:],
-        updates=tuple(interface.updates),
+        updates=tuple(entry.updates),
         may_not_end=program.may_not_end or has_long_branch(program),
-        outputs=tuple(map(_spec, interface.output_names, graph.outputs)),
-        arguments=interface.arguments,
-        results=interface.results,
+        outputs=tuple(map(_spec, entry.output_names, graph.outputs)),
+        arguments=entry.arguments,
+        results=entry.results,
         sizes=tuple(SizeRange(d.name, d.low, d.high) for d in graph.dimensions),
         steps=tuple(map(_step, plan.steps, costs)),
         failures=failures,
@@ -86,14 +62,6 @@ def describe_kernel(program: TileProgram, storage: Storage, may_not_end: bool) -
         threads=None,
         may_not_end=may_not_end,
     )
-
-
-def format_plan(steps: Sequence[Step]) -> str:
-    lines = []
-    for number, step in enumerate(steps):
-        lines.append(f"{number} {step.name}: {step.flops:,} flops, {step.bytes:,} bytes")
-        lines += [f"    {origin}" for origin in step.origins]
-    return "\n".join(lines)
 
 
 def _spec(name: str, node: Node) -> TensorSpec:

@@ -104,7 +104,7 @@ def emit(
     declarations = "".join(f"KERNEL({name});\n" for name in functions.values())
     parts = [f"KERNEL({name}) {{\n{body}}}\n" for body, name in functions.items()]
     parts += [
-        _Entry(program, storage, names).run(origins),
+        _RunFunction(program, storage, names).run(origins),
         _measure(program, storage, extents, codes),
     ]
     sections = (f"section_{n}" for n in range(-(-len(origins) // _SECTION_STEPS)))
@@ -113,7 +113,7 @@ def emit(
     return Emitted(isa, prelude, tuple(parts), _costs(program, costs), defined, tuple(codes))
 
 
-class _Entry:
+class _RunFunction:
     """Writes `tensmith_run`, in sections: a C compiler is slow on a function with no end."""
 
     def __init__(

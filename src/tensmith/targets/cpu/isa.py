@@ -28,7 +28,7 @@ class Isa:
     instructions: Mapping[str, str] = field(default_factory=dict, repr=False)
     guard: str = ""  # For the preprocessor. Where it fails, portable C replaces the instructions.
 
-    codes: DType = UINT8  # like the next, as `Machine` has them
+    activations: DType = UINT8  # like the next, as `Machine` has them
     dots: frozenset[str] = frozenset()
     base: "Isa | None" = field(default=None, repr=False)  # what it extends
 
@@ -59,7 +59,7 @@ class Isa:
     def machine(self, threads: int) -> Machine:
         extras = frozenset(name.rpartition("_")[0] for name in self.instructions) & set(EXTRAS)
         sizes = self.lanes, self.registers, self.cache_bytes
-        return Machine(*sizes, threads, self.dots, self.codes, extras)
+        return Machine(*sizes, threads, self.dots, self.activations, extras)
 
 
 AVX512 = Isa(
@@ -94,7 +94,7 @@ NEON = Isa(
     registers=32,
     cache_bytes=512 << 10,
     instructions=instructions.NEON,
-    codes=INT8,
+    activations=INT8,
 )
 NEON_DOT = NEON.extended("neon_dot", "asimddp", instructions.NEON_DOT)
 
@@ -119,7 +119,7 @@ ARM_DSP = Isa(
     cache_bytes=512 << 10,
     instructions=instructions.ARM_DSP,
     guard="defined(__arm__) && defined(__ARM_FEATURE_DSP)",
-    codes=INT8,
+    activations=INT8,
     dots=frozenset({"dot_s8"}),
 )
 

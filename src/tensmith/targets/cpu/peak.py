@@ -1,4 +1,4 @@
-"""Names what fills memory at its fullest, for a user whose model does not fit."""
+"""Lists the buffers that are live at peak memory, for a user whose model does not fit."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Gives every buffer of a program its place: among the weights, in the arena or in scratch."""
+"""Buffer assignment: each lies among the weights, in the arena or in scratch."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -85,7 +85,7 @@ def lifetimes_in(program: ir.Procedure) -> dict[ir.Buffer, Lifetime]:
             touch(launch.buffers, now)
         elif isinstance(launch, ir.If):
             touch([launch.flag], now)
-        else:  # What one turn leaves, the next may need.
+        else:  # What one iteration leaves, the next may need.
             used = [buffer for kernel in ir.kernels_in(launch.body) for buffer in kernel.buffers]
             for moment in (now, now + len(list(ir.walk_launches(launch.body)))):
                 touch([launch.flag, launch.count, *used], moment)

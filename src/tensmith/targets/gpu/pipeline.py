@@ -1,59 +1,105 @@
-"""The way from a graph to Triton kernels and the vendor's libraries, stage by stage."""
+"""The GPU target: from a graph to Triton kernels and calls of the vendor's libraries."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from tensmith import pipeline
 from tensmith.core.dtypes import FLOAT8S, FLOATS
+from tensmith.core.extras import require
 from tensmith.core.origin import Origin, Problem, refusal
+from tensmith.core.progress import log
+from tensmith.errors import TensmithError
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
 from tensmith.graph.ops.control import with_inner_nodes
-from tensmith.graph.printer import format_graph
-from tensmith.graph.rewrite import everywhere
-from tensmith.options import Options
+from tensmith.graph.program import Entry, Program
 from tensmith.passes.fold_constants import fold_constants
 from tensmith.passes.share import share_subexpressions
 from tensmith.passes.simplify import simplify
-from tensmith.targets.cpu.describe import format_plan
+from tensmith.quant.recipe import Recipe
+from tensmith.runtime.manifest import Step
 from tensmith.targets.dump import Dump
 from tensmith.targets.gpu.choose_calls import choose_calls
 from tensmith.targets.gpu.emit import emit
 from tensmith.targets.gpu.module import GpuModule
 from tensmith.targets.gpu.narrow import keep_narrow
 from tensmith.targets.gpu.placement import plan_stages
+from tensmith.targets.target import Compiled, Export, Target
 
+if TYPE_CHECKING:
+    from tensmith.targets.gpu.running import GpuExecutable
+
+GPU = "cuda"  # PyTorch's builds for ROCm call their GPUs so too.
+HAS_NO_FILE = (
+    "a model for a GPU cannot be written to a file: it calls PyTorch and Triton as it runs, and a "
+    "file must run without them. Compile it in the process that runs it, with tensmith.compile"
+)
 # Folding narrows the weights that the calls take, and simplifying cancels the casts between calls.
 _LAST_PASSES = (simplify, fold_constants, keep_narrow, simplify, share_subexpressions)
 
 
-def build(graph: Graph, options: Options, dump: Dump) -> GpuModule:
-    return offload(pipeline.prepare(graph, options, dump), dump)
+@dataclass(frozen=True)
+class GpuTarget(Target):
+    device: Any = None  # PyTorch's, once a call has shown it
+    is_frozen: bool = False
+    name = GPU
+
+    def check_options(self, recipe: Recipe, has_data: bool, falls_back: bool) -> None:
+        if not recipe.is_exact:
+            asked = 'io="int8"' if recipe.int8_io else f"the precision {recipe.precision}"
+            raise TensmithError(
+                f"{asked} is not supported on a GPU, which computes in the model's own types. For "
+                "16 bits, convert the model and its arguments with .half() or .bfloat16()"
+            )
+
+    def check_tools(self) -> None:
+        require("triton", "gpu", "compiling for a GPU")
+
+    def check_entry(self, entry: Entry) -> None:
+        problems = [
+            Problem(node.origins[0] if node.origins else Origin("return"), reason)
+            for node in with_inner_nodes(entry.graph.nodes)
+            if (reason := _obstacle(node))
+        ]
+        if problems:
+            raise refusal("{count} cannot be compiled for a GPU", problems)
+
+    def compile(self, program: Program, recipe: Recipe, dump: Dump) -> "GpuCompiled":
+        modules = {name: generate(entry.graph, dump) for name, entry in program.entries.items()}
+        return GpuCompiled(program, recipe, self, modules)
 
 
-def offload(graph: Graph, dump: Dump) -> GpuModule:
-    """From a graph that has been through the first passes."""
-    _check_offloadable(graph)
-    graph = choose_calls(graph)
-    dump.write("choose_calls.txt", partial(format_graph, graph))
-    for rewrite in _LAST_PASSES:
-        graph = everywhere(rewrite, graph)
-        dump.write(f"{rewrite.__name__}.txt", partial(format_graph, graph))
+@dataclass(frozen=True)
+class GpuCompiled(Compiled):
+    target: GpuTarget
+    modules: Mapping[str, GpuModule]
 
-    pipeline.log.info("Generating kernels")
+    def source(self, entry: str) -> str:
+        return self.modules[entry].source
+
+    def steps(self, entry: str) -> tuple[Step, ...]:
+        return self.modules[entry].steps
+
+    def load(self, entry: str) -> "GpuExecutable":
+        from tensmith.targets.gpu.running import GpuExecutable  # which imports Triton
+
+        return GpuExecutable(self.modules[entry], self.target.device, self.target.is_frozen)
+
+    def artifact(self) -> NoReturn:
+        raise TensmithError(HAS_NO_FILE)
+
+    def export(self, request: Export) -> NoReturn:
+        raise TensmithError(HAS_NO_FILE)
+
+
+def generate(graph: Graph, dump: Dump) -> GpuModule:
+    graph = dump.run(_LAST_PASSES, dump.graph("choose_calls", choose_calls(graph)))
+    log.info("Generating kernels")
     module = emit(plan_stages(graph))
-    dump.write("plan.txt", partial(format_plan, module.steps))
+    dump.plan(module.steps)
     dump.write("model.py", partial(str, module.source))
     return module
-
-
-def _check_offloadable(graph: Graph) -> None:
-    problems = [
-        Problem(node.origins[0] if node.origins else Origin("return"), reason)
-        for node in with_inner_nodes(graph.nodes)
-        if (reason := _obstacle(node))
-    ]
-    if problems:
-        raise refusal("{count} cannot be compiled for a GPU", problems)
 
 
 def _obstacle(node: Node) -> str | None:

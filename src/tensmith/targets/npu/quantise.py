@@ -82,7 +82,7 @@ def _scale_groups(networks: Iterable[Network]) -> dict[NpuTensor, list[NpuTensor
 
 def _range_of(x: NpuTensor, profile: Statistics, is_unclipped: bool) -> tuple[float, float]:
     profile = replace(profile, count=profile.count * profile.low.size)
-    grid = scales.cover(profile) if is_unclipped else scales.choose_grid(profile, 0, math.inf)
+    grid = scales.cover(profile) if is_unclipped else scales.choose_qparams(profile, 0, math.inf)
     step, (floor, ceiling) = float(grid.steps[0]), x.limits
     return max(-grid.zero * step, floor), min((LEVELS - grid.zero) * step, ceiling)
 

@@ -15,7 +15,7 @@ from tensmith.graph.ir import Graph, Node
 from tensmith.graph.rewrite import remove_dead_code
 from tensmith.passes.lower_to_integers import as_type
 from tensmith.passes.narrow_products import integer_sums
-from tensmith.passes.quantised_values import Coded, Scale
+from tensmith.passes.quantised_values import Quantised, Scale
 from tensmith.targets.npu import fixed_point, resizing
 from tensmith.targets.npu.fixed_point import scaled, split, times
 from tensmith.targets.npu.network import PRODUCTS, Network, NpuTensor, Operator, same_margins
@@ -130,7 +130,7 @@ def _product(g: GraphBuilder, op: Operator, x: Node, shift: int) -> Node:
         return g.constant(values.reshape(-1, *(1,) * (x.rank - 2)))
 
     zeros = g.literal(zero_point, INT32)
-    sums = integer_sums(g, product, Coded(x, zeros, zeros), array)
+    sums = integer_sums(g, product, Quantised(x, zeros, zeros), array)
     assert sums is not None
     multipliers = weights.steps.astype(FLOAT64) * float(source.step) / float(op.output.step)
     return g.add(

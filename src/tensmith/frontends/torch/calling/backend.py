@@ -13,11 +13,12 @@ from tensmith.core.warnings import warn_caller
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch import fast_paths, internals
 from tensmith.frontends.torch.calling.aliases import Aliases
-from tensmith.frontends.torch.calling.builds import KEPT_BUILDS
-from tensmith.frontends.torch.calling.compiled import CompiledModel, compile
+from tensmith.frontends.torch.calling.builds import KEPT_BUILDS, Shared
+from tensmith.frontends.torch.calling.function import CompiledFunction
 from tensmith.frontends.torch.calls import bind
 from tensmith.frontends.torch.problems import SOURCE_NOTE, origin_of
 from tensmith.frontends.torch.user_passes import PassFailed
+from tensmith.options import read_options
 
 _OPTIONS = (
     "threads",
@@ -46,7 +47,7 @@ def compile_graph(
     if unknown := [name for name in options or () if name not in _OPTIONS]:
         raise TensmithError(f"there is no option {unknown[0]!r}; there are {', '.join(_OPTIONS)}")
     settings = {"fallback": True, **(options or {})}
-    compile(graph, **settings)  # checks the settings, and builds nothing
+    read_options(**settings)  # so that a mistake shows even where nothing is built
     fast_paths.restore_in(graph)
     nodes = [node for node in graph.graph.nodes if node.op != "placeholder"]
     values = internals.tree_leaves([node.meta.get("example_value") for node in nodes])
@@ -119,7 +120,9 @@ class _Runner:
             origin = origin_of(node, "")
             path = internals.path_of_source(origin.module)
             node.meta["custom"] = {SOURCE_NOTE: (origin.file, origin.line, path)}
-        self.models: dict[tuple[int, ...], CompiledModel] = {}  # One graph may serve many models.
+        self.models: dict[
+            tuple[int, ...], CompiledFunction
+        ] = {}  # One graph may serve many models.
         self.gave_up = False
         self.lock = fork_safe(threading.Lock())
 
@@ -141,7 +144,7 @@ class _Runner:
             return self.graph.forward(*arguments)
         return self.aliases.restore(arguments, model._run(build, call))
 
-    def _model_for(self, arguments: Sequence[Any]) -> CompiledModel:
+    def _model_for(self, arguments: Sequence[Any]) -> CompiledFunction:
         key = tuple(map(id, map(arguments.__getitem__, self.weights)))
         if model := self.models.get(key):
             return model
@@ -149,5 +152,7 @@ class _Runner:
             if len(self.models) == KEPT_BUILDS:
                 del self.models[next(iter(self.models))]
             bound = _Bound(self, arguments)
-            model = compile(bound.forward, dynamic_shapes=self.dynamic_shapes, **self.settings)
+            model = CompiledFunction(
+                bound.forward, Shared(read_options(**self.settings)), self.dynamic_shapes
+            )
             return self.models.setdefault(key, model)

@@ -1,71 +1,73 @@
 """A model's builds: finds the one for a call, and makes it anew when the model has changed."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
+from torch import Tensor
 from torch.export import ExportedProgram
 
-from tensmith import pipeline
 from tensmith.core import hooks
+from tensmith.core.forking import fork_safe
 from tensmith.core.origin import tabulate
+from tensmith.core.progress import log
 from tensmith.core.symbolic import evaluate
 from tensmith.core.warnings import warn_caller
 from tensmith.frontends.torch import dynamic
 from tensmith.frontends.torch.calling.build import Build
 from tensmith.frontends.torch.calling.gpu import options_on
-from tensmith.frontends.torch.calling.precision import Calibrator
 from tensmith.frontends.torch.calls import Call
 from tensmith.frontends.torch.capture import Capture, capture_model, capture_program
 from tensmith.frontends.torch.changes.snapshot import Snapshot
 from tensmith.frontends.torch.changes.watch import Change
 from tensmith.frontends.torch.numbering import Numbering
+from tensmith.frontends.torch.program import Model
 from tensmith.frontends.torch.tracing import TRACING
 from tensmith.options import Options
 from tensmith.runtime.observing import unobserved
-from tensmith.targets.cpu.compilers import compiler_for, find_compiler
 
 MANY_BUILDS = 8
 KEPT_BUILDS = 32  # each holds its own packed weights
 _SET_ASIDE = 3  # builds for other values of settings, which may come back, as when adapters switch
 _SLOW_TO_HASH = 4 << 20  # bytes
 
-Model = Callable[..., Any] | ExportedProgram
+
+class Shared:
+    """What the entry points of one compiled model have in common."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.lock = fork_safe(threading.RLock())  # keeps out calls that change state
+        self.snapshot = Snapshot() if options.freeze else None
+        self.first_state: dict[int, tuple[Tensor, Tensor]] = {}  # each buffer, and a copy
+        self._warned: set[str] = set()
+
+    def as_built(self) -> AbstractContextManager[None]:
+        """For running the model's own code, with `TRACING` held."""
+        return self.snapshot.applied() if self.snapshot else nullcontext()
+
+    def warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn_caller(message)
 
 
 class Builds:
     def __init__(
-        self,
-        model: Model,
-        options: Options,
-        calibrator: Calibrator,
-        freeze: bool,
-        turn: AbstractContextManager[Any],
-        on_switch: Callable[[Build], None],
+        self, name: str, model: Model, shared: Shared, on_switch: Callable[[Build], None]
     ) -> None:
-        """`turn` keeps out calls that change state. `on_switch` hears of each newcomer."""
-        self._model, self._options, self._calibrator = model, options, calibrator
-        self._snapshot = Snapshot() if freeze else None
-        self._turn, self._on_switch = turn, on_switch
+        """`on_switch` hears of each build that becomes current."""
+        self._name, self._model, self._shared, self._on_switch = name, model, shared, on_switch
         self._current: dict[Hashable, Build] = {}
         self._set_aside: deque[tuple[Hashable, Build]] = deque(maxlen=_SET_ASIDE)
         self._signatures = self._changes = 0  # that have each caused a build
-        self._warned: set[str] = set()
 
     def __len__(self) -> int:
         return len(self._current)
 
     def __iter__(self) -> Iterator[Build]:
         return iter(list(self._current.values()))
-
-    @property
-    def is_frozen(self) -> bool:
-        return self._snapshot is not None
-
-    def as_built(self) -> AbstractContextManager[None]:
-        """For running the model's own code, with `TRACING` held."""
-        return self._snapshot.applied() if self._snapshot else nullcontext()
 
     def find(
         self,
@@ -83,17 +85,12 @@ class Builds:
                 if before_call:  # The barriers go up now, and not in the call after this.
                     build.capture.watch.change()
         if build.capture.watch.weights.hashed_bytes > _SLOW_TO_HASH:
-            self.warn(
+            self._shared.warn(
                 "each call has to read through weights that could be written past PyTorch, because "
                 "NumPy, DLPack or another process shares their memory. To spare that time, drop "
                 "those arrays, give the model clones, or pass freeze=True to tensmith.compile."
             )
         return build
-
-    def warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warn_caller(message)
 
     def _refreshed(self, key: Hashable) -> Build | None:
         """One that is right for the model as it is, once any new weights have been packed."""
@@ -109,10 +106,10 @@ class Builds:
                     build, change = entry[1], other
                     break
             self._set_aside.append((key, current))
-        if change and build.calibration is self._calibrator.calibration:
-            self._calibrator.weights_changed()
+        if change and build.calibration is self._shared.options.calibrator.calibration:
+            self._shared.options.calibrator.weights_changed()
         if change is Change.VALUES:
-            build.pack()
+            build.compile()
         elif change:
             self._count_change(current)
             del self._current[key]
@@ -125,18 +122,16 @@ class Builds:
 
     def _add(self, key: Hashable, call: Call, axes: dynamic.Axes, like: Build | None) -> Build:
         dynamic.check_extents(axes, [tensor.shape for tensor in call.tensors])
-        with self._turn, self.as_built():
+        with self._shared.lock, self._shared.as_built():
             traced = self._capture(call, axes) if like else None
             if like and traced and _are_alike(traced, like.traced, call):
                 self._current[key] = like
                 return like
             with hooks.around_build():
-                options = options_on(call.device, self._options)
-                if not options.gpu:
-                    find_compiler()  # before the slow part, like the next
-                    compiler_for(options.target)
+                options = options_on(call.device, self._shared.options)
+                options.target.check_tools()
                 traced = traced or self._capture(call, axes)
-                build = Build(self._model, traced, call, axes, options, self._calibrator)
+                build = Build(self._name, self._model, traced, call, options)
                 self._signatures += 1
                 self._current[key] = build
                 self._on_switch(build)
@@ -146,18 +141,19 @@ class Builds:
         return build
 
     def _capture(self, call: Call, axes: dynamic.Axes) -> Capture:
-        pipeline.log.info("Tracing the model")
+        log.info("Tracing the model")
         if isinstance(self._model, ExportedProgram):
             capture = capture_program(self._model, call)
         else:
             earlier = next((x.call for x in self if x.capture.withholds), None)
             capture = capture_model(self._model, call, axes, earlier)
-        return self._snapshot.freeze(capture) if self._snapshot else capture
+        snapshot = self._shared.snapshot
+        return snapshot.freeze(capture) if snapshot else capture
 
     def _count_change(self, build: Build) -> None:
         self._changes += 1
         if self._changes == MANY_BUILDS:
-            self.warn(
+            self._shared.warn(
                 f"the model has been built again {MANY_BUILDS} times, lately because "
                 f"{build.capture.watch.cause} has changed. Pass a value that often changes as a "
                 "tensor or, if it does not matter, pass freeze=True to tensmith.compile."
@@ -165,14 +161,16 @@ class Builds:
 
     def _remark_on(self, build: Build, axes: dynamic.Axes) -> None:
         if self._signatures == MANY_BUILDS:
-            self.warn(
+            self._shared.warn(
                 f"the model has been built {MANY_BUILDS} times, for different input shapes or "
                 "Python arguments. To serve many shapes with one build, pass dynamic_shapes= to "
                 "tensmith.compile."
             )
         if build.left_to_pytorch:
             count, lines = tabulate(build.left_to_pytorch)
-            self.warn("\n".join([f"{count} cannot be compiled, and will run in PyTorch", *lines]))
+            self._shared.warn(
+                "\n".join([f"{count} cannot be compiled, and will run in PyTorch", *lines])
+            )
         sizes = build.capture.sizes
         if not any(axis.is_optional for axis in axes.values()) and axes:
             ends = sizes.lowest()
@@ -181,7 +179,7 @@ class Builds:
                 c.message for c in build.conditions if any(evaluate(c.slack, x) < 0 for x in ends)
             ]
             if broken:
-                self.warn(
+                self._shared.warn(
                     f"one build does not serve the whole range of sizes: {'; '.join(broken[:3])}. "
                     "Other sizes get a build each, and a saved file refuses them."
                 )

@@ -1,4 +1,4 @@
-"""A short way through a call that is like an earlier one.
+"""Caches argument checks for repeated calls.
 
 An inference leaves nothing of Python in the core's caches, so each line around it takes ten times
 its usual time. Naming the arguments, taking them apart and making arrays of them would be a tenth
@@ -15,12 +15,12 @@ from torch import Tensor
 from tensmith.frontends.torch import internals
 from tensmith.frontends.torch.calling.build import Build
 
-_MOST_SHORTCUTS = 1024
+_MOST_CALLS = 1024
 _FLAGS = (bool, type(None))
 
 
 @dataclass(frozen=True, slots=True)
-class Shortcut:
+class CachedCall:
     build: Build
     order: tuple[int, ...]  # of the tensors that the build takes, as the caller wrote them
     shapes: tuple[tuple[int, ...], ...]
@@ -29,8 +29,8 @@ class Shortcut:
         return self.build.run_at(self.shapes, [addresses[number] for number in self.order])
 
 
-def outline(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Hashable, list[int]]:
-    """All of a call but its data, and where that is. None, unless it can be read where it is."""
+def call_key(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Hashable, list[int]]:
+    """The shapes and types of a call, and its tensors' addresses. None if one needs a copy."""
     key: list[Hashable] = [*kwargs]
     addresses = []
     try:
@@ -53,15 +53,15 @@ def outline(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Hashable, list
     return None if is_special else tuple(key), addresses
 
 
-class Shortcuts(dict[Hashable, Shortcut]):
-    """By outline."""
+class CallCache(dict[Hashable, CachedCall]):
+    """By `call_key`."""
 
     def add(
         self, key: Hashable, build: Build, written: Sequence[Any], taken: Sequence[Tensor]
     ) -> None:
         places = {id(x): n for n, x in enumerate(x for x in written if type(x) is Tensor)}
         if key is not None and build.reads_in_place:
-            if len(self) >= _MOST_SHORTCUTS:
+            if len(self) >= _MOST_CALLS:
                 self.clear()
             order = tuple(places[id(x)] for x in taken)
-            self[key] = Shortcut(build, order, tuple(tuple(x.shape) for x in taken))
+            self[key] = CachedCall(build, order, tuple(tuple(x.shape) for x in taken))

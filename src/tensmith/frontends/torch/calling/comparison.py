@@ -18,13 +18,13 @@ def disagreement(results: Sequence[Tensor], references: Sequence[Tensor]) -> str
     for index, (result, reference) in enumerate(zip(results, references, strict=True)):
         if (result.dtype, result.shape) != (reference.dtype, reference.shape):
             return f"output {index} is {_spelled(result)}, not {_spelled(reference)}"
-        error, limit = relative_error(result, reference), _limit(reference.dtype)
+        error, limit = peak_error(result, reference), _limit(reference.dtype)
         if not error <= limit:
-            return f"output {index} has a relative error of {error:.1e}, over {limit:.0e}"
+            return f"output {index} has a peak relative error of {error:.1e}, over {limit:.0e}"
     return None
 
 
-def relative_error(result: Tensor, reference: Tensor) -> float:
+def peak_error(result: Tensor, reference: Tensor) -> float:
     """The largest difference over the largest magnitude; for integers, the share that differ."""
     if not reference.numel():
         return 0.0

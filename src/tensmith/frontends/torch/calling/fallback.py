@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -10,44 +10,49 @@ from torch import Tensor, fx
 from tensmith import pipeline
 from tensmith.core.symbolic import Symbol, evaluate
 from tensmith.frontends.torch import internals
-from tensmith.frontends.torch.calling.gpu import build_for_gpu
+from tensmith.frontends.torch.calling.gpu import list_for_gpu
 from tensmith.frontends.torch.capture import Capture
 from tensmith.frontends.torch.dtypes import laid_out_like, to_array, to_tensor
 from tensmith.frontends.torch.partition import FxPartition, Part
 from tensmith.frontends.torch.problems import origin_of
+from tensmith.graph.program import FORWARD, Entry
 from tensmith.options import Options
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.manifest import Step
-from tensmith.targets.cpu.describe import Interface
-from tensmith.targets.dump import Dump
 
-if TYPE_CHECKING:
-    from tensmith.targets.gpu.running import GpuExecutable
+
+def run_on_tensors(
+    runner: Any, tensors: Sequence[Tensor], sizes: Mapping[Symbol, int]
+) -> list[Tensor]:
+    """Runs an `Executable`, a `GpuExecutable` or a `PartitionedModel`."""
+    if isinstance(runner, PartitionedModel):
+        return runner.run(tensors, sizes)
+    with internals.unseen_by_modes():  # To a profiler, the steps stand for all that happens here.
+        if isinstance(runner, Executable):
+            return list(map(to_tensor, runner.run(list(map(to_array, tensors)))))
+        return list(runner.run(tensors, sizes))
 
 
 class PartitionedModel:
     def __init__(self, capture: Capture, partition: FxPartition, options: Options) -> None:
-        self.capture, self.pieces = capture, partition.pieces
-        self.executables: dict[int, Executable | GpuExecutable] = {}
-        self.sources: list[str] = []
-        self.plan: list[Step] = []
+        self.capture, self.pieces, self.problems = capture, partition.pieces, partition.problems
+        self.graphs = [piece.graph for piece in self.pieces if isinstance(piece, Part)]
+        self.plan: tuple[Step, ...] = ()
+        self._runners: dict[int, Any] = {}
         self._last_uses: dict[fx.Node, int] = {}
+        sources = []
         for number, piece in enumerate(self.pieces):
             self._last_uses |= dict.fromkeys(_reads(piece), number)
-            if isinstance(piece, Part) and options.gpu:
-                on_gpu = build_for_gpu(piece.graph, options, Dump(options.dump), capture.device)
-                self.executables[number] = on_gpu
-                self.sources.append(on_gpu.module.source)
-                self.plan += on_gpu.module.steps
-            elif isinstance(piece, Part):
-                built = pipeline.build(piece.graph, Interface.flat(piece.graph), options)
-                self.executables[number] = Executable(built.artifact, options.threads)
-                self.sources.append(built.source)
-                self.plan += built.artifact.manifest.steps
+            if isinstance(piece, Part):
+                compiled = pipeline.compile_part(Entry.of(piece.graph), options)
+                list_for_gpu(compiled)
+                self._runners[number] = compiled.load(FORWARD)
+                self.plan += compiled.steps(FORWARD)
+                sources.append(compiled.source(FORWARD))
             elif _is_step(piece):
-                self.plan.append(Step("pytorch", (origin_of(piece, capture.boundary.root),), 0, 0))
-        for output in capture.boundary.outputs:
-            self._last_uses[output] = len(self.pieces)
+                self.plan += (Step("pytorch", (origin_of(piece, capture.boundary.root),), 0, 0),)
+        self.source = "\n".join(sources)
+        self._last_uses |= dict.fromkeys(capture.boundary.outputs, len(self.pieces))
 
     def run(self, tensors: Sequence[Tensor], sizes: Mapping[Symbol, int]) -> list[Tensor]:
         boundary = self.capture.boundary
@@ -78,10 +83,10 @@ class PartitionedModel:
         with torch.no_grad(), torch.autocast(self.capture.device.type, enabled=False):
             for number, piece in enumerate(self.pieces):
                 if isinstance(piece, Part):
-                    results = self._run_part(
-                        number, piece, [values[x] for x in piece.inputs], sizes
-                    )
-                    values |= zip(piece.outputs, results, strict=True)
+                    inputs = [values[x] for x in piece.inputs]
+                    results = run_on_tensors(self._runners[number], inputs, sizes)
+                    for node, tensor in zip(piece.outputs, results, strict=True):
+                        values[node] = tensor.to(node.meta["val"].device)
                     ours.update(piece.outputs)
                 else:
                     values[piece] = call(piece)
@@ -90,16 +95,6 @@ class PartitionedModel:
                         values.pop(node, None)
             # PyTorch's results may be views of the arguments, of the weights or of each other.
             return [value_of(node).clone() for node in boundary.outputs]
-
-    def _run_part(
-        self, number: int, part: Part, tensors: Sequence[Tensor], sizes: Mapping[Symbol, int]
-    ) -> list[Tensor]:
-        executable = self.executables[number]
-        if isinstance(executable, Executable):
-            return list(map(to_tensor, executable.run(list(map(to_array, tensors)))))
-        with internals.unseen_by_modes():
-            results = zip(executable.run(tensors, sizes), part.outputs, strict=True)
-            return [tensor.to(node.meta["val"].device) for tensor, node in results]
 
 
 def _reads(piece: Part | fx.Node) -> Sequence[fx.Node]:

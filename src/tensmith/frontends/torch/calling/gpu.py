@@ -1,59 +1,42 @@
-"""Builds a graph for a GPU. Triton is imported only when a model needs it."""
+"""Chooses the GPU target for tensors that are on one, and lists its kernels' memory accesses."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 
-from tensmith.core.extras import require
 from tensmith.core.symbolic import typical
 from tensmith.errors import TensmithError
-from tensmith.graph.ir import Graph
 from tensmith.options import Options
 from tensmith.runtime import instruments
-from tensmith.targets.choice import check_for_gpu
 from tensmith.targets.dump import Dump
-from tensmith.targets.gpu import pipeline as offloading
 from tensmith.targets.gpu.module import GpuModule
-
-if TYPE_CHECKING:
-    from tensmith.targets.gpu.running import GpuExecutable
+from tensmith.targets.gpu.pipeline import GpuCompiled, GpuTarget
+from tensmith.targets.target import Compiled
 
 
 def options_on(device: torch.device, options: Options) -> Options:
     """Tensors on a GPU choose it, unless another target was named."""
-    if device.type != "cpu" and not options.gpu:
-        if options.npu or options.target.name != "native":
-            name = options.npu.name if options.npu else options.target.name
+    if not isinstance(options.target, GpuTarget):
+        if device.type == "cpu":
+            return options
+        if options.target.name != "native":
             raise TensmithError(
-                f"the arguments are on {device}, but the target is {name}: "
+                f"the arguments are on {device}, but the target is {options.target.name}: "
                 "move the model and its arguments to the CPU"
             )
-        check_for_gpu(options.recipe.precision, options.recipe.int8_ends)
-        options = replace(options, gpu=True)
-    if options.gpu:
-        require("triton", "gpu", "compiling for a GPU")
-    return options
+    return replace(options, target=GpuTarget(device, options.freeze))
 
 
-def build_for_gpu(
-    graph: Graph, options: Options, dump: Dump, device: torch.device, is_frozen: bool = False
-) -> "GpuExecutable":
-    from tensmith.targets.gpu.running import GpuExecutable
-
-    module = offloading.build(graph, options, dump)
-    if listing := instruments.listing():
-        _list_accesses(module, listing, listing.gpu or _name_of(device))
-    return GpuExecutable(module, device, is_frozen)
-
-
-def list_for_gpu(graphs: Sequence[Graph], options: Options) -> None:
-    """For a listing that asks what a GPU would do with a model that is built for something else."""
+def list_for_gpu(compiled: Compiled) -> None:
+    """A listing may also ask what a GPU would do with a model that is built for something else."""
     listing = instruments.listing()
-    if listing and listing.gpu and not options.gpu:
-        for graph in graphs:
-            _list_accesses(offloading.build(graph, options, Dump(None)), listing, listing.gpu)
+    if listing and isinstance(compiled, GpuCompiled):
+        for module in compiled.modules.values():
+            _list_accesses(module, listing, listing.gpu or _name_of(compiled.target.device))
+    elif listing and listing.gpu:
+        for entry in compiled.program.entries.values():
+            GpuTarget().check_entry(entry)
+        list_for_gpu(GpuTarget().compile(compiled.program, compiled.recipe, Dump(None)))
 
 
 def _list_accesses(module: GpuModule, listing: instruments.Listing, target: str) -> None:

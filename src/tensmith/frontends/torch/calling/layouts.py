@@ -1,4 +1,4 @@
-"""Arguments that a trace would take for something else: strided ones, and one passed twice."""
+"""Handles strided and aliased arguments, which a trace takes for contiguous and distinct."""
 
 from collections.abc import Sequence
 from dataclasses import replace

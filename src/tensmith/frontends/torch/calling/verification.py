@@ -11,11 +11,13 @@ from torch.export import ExportedProgram
 
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch import internals
-from tensmith.frontends.torch.calling.comparison import disagreement, relative_error
-from tensmith.frontends.torch.calling.compiled import compile, examples
+from tensmith.frontends.torch.calling.builds import Shared
+from tensmith.frontends.torch.calling.comparison import disagreement, peak_error
 from tensmith.frontends.torch.calling.effects import undone
+from tensmith.frontends.torch.calling.function import CompiledFunction, examples
 from tensmith.frontends.torch.calls import bind, signature_of
 from tensmith.frontends.torch.trees import flatten
+from tensmith.options import read_options
 from tensmith.runtime.observing import unobserved
 
 _WHOLE = "(model)"
@@ -34,12 +36,10 @@ class Verdict:
     def __str__(self) -> str:
         if self.first_divergence is None:
             worst = max(self.errors, key=self.errors.__getitem__)
-            largest = f"the largest relative error is {self.errors[worst]:.1e}, in {worst}"
+            largest = f"the peak relative error is {self.errors[worst]:.1e}, in {worst}"
             return f"all {len(self.errors)} modules agree with eager; {largest}"
-        name, error = self.first_divergence, self.errors[self.first_divergence]
-        return (
-            f"{name} is the first module to diverge from eager: its relative error is {error:.1e}"
-        )
+        error = f"its peak relative error is {self.errors[self.first_divergence]:.1e}"
+        return f"{self.first_divergence} is the first module to diverge from eager: {error}"
 
 
 class _Tapped(nn.Module):
@@ -77,7 +77,9 @@ def verify(
     if options.get("precision") not in (None, "fp32") or options.get("max_error") is not None:
         raise TensmithError("a lower precision differs from eager by design: use .report() for it")
     args, kwargs = examples(inputs, example_kwargs)
-    fast = compile(model, args, example_kwargs=kwargs, **options)
+    dynamic_shapes = options.pop("dynamic_shapes", None)
+    fast = CompiledFunction(model, Shared(read_options(**options)), dynamic_shapes)
+    fast._build_example(bind(fast._signature, args, kwargs))
     capture = fast._current("capture").capture
     eager = model.module() if isinstance(model, ExportedProgram) else model
     call = bind(signature_of(eager), args, kwargs)
@@ -93,8 +95,8 @@ def verify(
     references = run(_Tapped(eager))
     results = []
     if eager is model and len(references) > 1:
-        options |= {"dynamic_shapes": None, "dump": None}
-        results = run(compile(_Tapped(eager), **options))
+        shared = Shared(read_options(**options | {"dump": None}))
+        results = run(CompiledFunction(_Tapped(eager), shared))
     if not results:
         references = references[-1:]
     errors: dict[str, float] = {}
@@ -102,9 +104,7 @@ def verify(
     pairs = [*zip(references, results, strict=False), (references[-1], (_WHOLE, whole))]
     for (path, expected), (other_path, got) in pairs:
         is_comparable = path == other_path and [x.shape for x in got] == [x.shape for x in expected]
-        error = (
-            max(map(relative_error, got, expected), default=0.0) if is_comparable else float("inf")
-        )
+        error = max(map(peak_error, got, expected), default=0.0) if is_comparable else float("inf")
         errors[path] = max(error, errors.get(path, 0.0))
         if first is None and (not is_comparable or disagreement(got, expected)):
             first = path

@@ -1,0 +1,129 @@
+"""What every compiled PyTorch model offers, whether it has one entry point or several."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from tensmith import pipeline
+from tensmith.core.origin import Problem
+from tensmith.errors import TensmithError
+from tensmith.frontends.torch.calling.build import Build
+from tensmith.frontends.torch.calling.builds import Shared
+from tensmith.frontends.torch.calling.effects import overwrite
+from tensmith.frontends.torch.calls import is_ordinary
+from tensmith.frontends.torch.dtypes import to_array
+from tensmith.frontends.torch.tracing import TRACING
+from tensmith.quant.accuracy import Report
+from tensmith.runtime.artifact import Artifact, write_artifact
+from tensmith.runtime.manifest import Assumption, Step
+from tensmith.runtime.observing import unobserved
+from tensmith.targets.npu.pipeline import NpuCompiled, NpuTarget
+from tensmith.targets.npu.vendor import Settings
+from tensmith.targets.target import Compiled, Export
+
+
+class EntryPoint(Protocol):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def _current(self, wanted: str) -> Build: ...
+
+    def _refreshed(self, for_file: bool) -> Build: ...
+
+    def _assumptions(self) -> Iterator[Assumption]: ...
+
+
+class CompiledModel:
+    """`plan` and `source` are of the build last used, and a file has each entry's last."""
+
+    _shared: Shared
+
+    @property
+    def entries(self) -> Mapping[str, EntryPoint]:
+        raise NotImplementedError
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    @property
+    def plan(self) -> tuple[Step, ...]:
+        """The steps of an inference, in launch order."""
+        return tuple(step for x in self.entries.values() for step in x._current("plan").plan)
+
+    @property
+    def source(self) -> str:
+        """The generated C, or for a GPU the generated Python."""
+        return "\n".join(x._current("source").source for x in self.entries.values())
+
+    @property
+    def left_on_cpu(self) -> tuple[Problem, ...]:
+        """The operations that the NPU does not take, each with the rule that it breaks."""
+        if not isinstance(self._shared.options.target, NpuTarget):
+            raise TensmithError("left_on_cpu is for a model with delegate=True")
+        with self._whole() as compiled:
+            assert isinstance(compiled, NpuCompiled)
+            return compiled.delegated.partition.left_on_cpu
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file that `tensmith.load` runs, or an NPU's, with the weights of now."""
+        if isinstance(self._shared.options.target, NpuTarget):
+            self.export(path)
+            return
+        write_artifact(self._artifact(), path)
+        if Path(os.fsdecode(path)).suffix in (".c", ".so"):
+            self._shared.warn(
+                "save() writes a .tsm file under any name. For C programs, use export()."
+            )
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        ram: int | None = None,
+        flash: int | None = None,
+        test_vector: Sequence[Tensor] | None = None,
+        deferred: bool = False,
+        vela_config: str | os.PathLike[str] | None = None,
+        system_config: str | None = None,
+        memory_mode: str | None = None,
+    ) -> Any:
+        """Writes a `.c`, `.so`, `.pte` or `.tflite` file. It tells what a small part needs."""
+        if test_vector is not None and not (
+            isinstance(test_vector, tuple | list)
+            and all(isinstance(x, Tensor) and is_ordinary(x) for x in test_vector)
+        ):
+            raise TensmithError("test_vector must be a tuple of the model's input tensors")
+        arrays = None if test_vector is None else list(map(to_array, test_vector))
+        settings = Settings(vela_config, system_config, memory_mode)
+        with self._whole(for_file=True) as compiled:
+            return compiled.export(Export(path, ram, flash, arrays, bool(deferred), settings))
+
+    def report(self, data: Iterable[Any] | None = None) -> Report:
+        """The error that the lower precision makes, on `data` or on what calibration held out."""
+        if self._shared.options.calibrator.asked.precision == "fp32":
+            raise TensmithError("a report needs a model in a lower precision")
+        with self._whole() as compiled, self._shared.as_built():
+            return pipeline.report(compiled, self._shared.options, data)
+
+    def reset_state(self) -> None:
+        """Gives the buffers that the model updates the values that they had when it was built."""
+        with self._shared.lock:
+            pairs = list(self._shared.first_state.values())
+            overwrite([tensor for tensor, _ in pairs], [value for _, value in pairs])
+
+    def _artifact(self) -> Artifact:
+        with self._whole(for_file=True) as compiled:
+            artifact = compiled.artifact()
+            (assumptions,) = (tuple(x._assumptions()) for x in self.entries.values())
+        return replace(artifact, manifest=replace(artifact.manifest, assumptions=assumptions))
+
+    @contextmanager
+    def _whole(self, for_file: bool = False) -> Iterator[Compiled]:
+        """The model as it is now. Meanwhile no call changes its state."""
+        with TRACING, self._shared.lock, unobserved():
+            (first,) = (x._refreshed(for_file).whole() for x in self.entries.values())
+            yield first

@@ -1,0 +1,93 @@
+"""What the pipeline asks of a kind of device, and what it gets back."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from pathlib import Path
+from typing import Any, ClassVar
+
+from tensmith.core.dtypes import Array
+from tensmith.errors import CompilerBug, TensmithError
+from tensmith.graph.program import Entry, Program
+from tensmith.quant.quantiser import Quantiser
+from tensmith.quant.recipe import Recipe
+from tensmith.runtime.artifact import Artifact
+from tensmith.runtime.manifest import Step
+from tensmith.targets.dump import Dump, Pass
+from tensmith.targets.npu.vendor import Settings
+
+
+@dataclass(frozen=True)
+class Export:
+    """The arguments of `export`."""
+
+    path: Any
+    ram: int | None = None
+    flash: int | None = None
+    test_inputs: Sequence[Array] | None = None
+    deferred: bool = False
+    settings: Settings = field(default_factory=Settings)
+
+    def __post_init__(self) -> None:
+        for name, limit in (("ram", self.ram), ("flash", self.flash)):
+            if limit is not None and (
+                limit is True or not isinstance(limit, Integral) or limit < 1
+            ):
+                raise TensmithError(f"{name} must be a positive number of bytes, got {limit!r}")
+        if not isinstance(self.path, str | os.PathLike) or "\0" in os.fspath(self.path):
+            raise TensmithError(f"expected the path of a file, got {self.path!r}")
+        object.__setattr__(self, "path", Path(self.path))
+
+
+@dataclass(frozen=True)
+class Compiled(ABC):
+    """A program's code, to load or to write."""
+
+    program: Program  # as `pipeline.prepare` left it
+    recipe: Recipe
+
+    @abstractmethod
+    def source(self, entry: str) -> str: ...
+
+    @abstractmethod
+    def steps(self, entry: str) -> tuple[Step, ...]: ...
+
+    @abstractmethod
+    def load(self, entry: str) -> Any:
+        """What runs an entry in this process: for a CPU or an NPU, an `Executable`."""
+
+    @abstractmethod
+    def artifact(self) -> Artifact:
+        """The contents of a `.tsm` file, with the state of now."""
+
+    @abstractmethod
+    def export(self, request: Export) -> object:
+        """Writes files for programs that are not Python. It may tell what they need."""
+
+
+class Target(ABC):
+    first_passes: ClassVar[tuple[Pass, ...]] = ()  # before those of every target
+    has_dynamic_sizes: ClassVar[bool] = True
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    def quantiser(self) -> Quantiser:
+        raise CompilerBug(f"{self.name} has no lower precision")
+
+    def check_options(self, recipe: Recipe, has_data: bool, falls_back: bool) -> None:  # noqa: B027
+        """Refuses those that it cannot honour."""
+
+    @abstractmethod
+    def check_tools(self) -> None:
+        """Raises if a compiler or a package is missing, before a front end does its slow work."""
+
+    def check_entry(self, entry: Entry) -> None:  # noqa: B027
+        """Refuses what it cannot compile, after the first passes."""
+
+    @abstractmethod
+    def compile(self, program: Program, recipe: Recipe, dump: Dump) -> Compiled: ...
