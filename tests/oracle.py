@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from tensmith import pipeline
+from tensmith.core.trees import FORWARD
 from tensmith.frontends.torch.calls import bind, signature_of
 from tensmith.frontends.torch.capture import capture_model
 from tensmith.frontends.torch.importer import import_graph
 from tensmith.frontends.torch.internals import tree_leaves
 from tensmith.graph import interpreter as graph_interpreter
-from tensmith.graph.program import FORWARD, Entry
+from tensmith.graph.program import Entry
 from tensmith.graph.rewrite import everywhere
 from tensmith.graph.verifier import verify_graph
 from tensmith.kernel import interpreter as kernel_interpreter
@@ -92,7 +93,7 @@ def check_graph(graph, arrays, references, tolerance=TOLERANCE, interpret=True, 
     for isa in reversed(isas):
         executable = native(graph, isa)
         assert_same(executable.run(arrays), references, tolerance, f"on {isa.name}")
-    return executable.manifest.steps
+    return executable.plan.steps
 
 
 def check(model, *inputs, **settings):

@@ -4,8 +4,11 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from tensmith.errors import TensmithError
 from tensmith.frontends.torch.calling.builds import Shared
+from tensmith.frontends.torch.calling.entries import CompiledEntries
 from tensmith.frontends.torch.calling.function import CompiledFunction, examples
+from tensmith.frontends.torch.calling.model import CompiledModel
 from tensmith.frontends.torch.calls import bind
 from tensmith.options import read_options
 
@@ -15,6 +18,7 @@ def compile(
     example_inputs: Any = None,
     *,
     example_kwargs: Mapping[str, Any] | None = None,
+    entries: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     target: str = "native",
     threads: int | None = None,
@@ -31,15 +35,20 @@ def compile(
     freeze: bool = False,
     tune: bool = False,
     dump: str | os.PathLike[str] | None = None,
-) -> CompiledFunction:
+) -> CompiledModel:
     """Compiles a module, a function or an exported program, by default for where its tensors are.
 
     With examples it builds now, and otherwise at the first call.
     """
     given = locals()
     options = read_options(**{name: given[name] for name in read_options.__kwdefaults__ or ()})
+    has_example = example_inputs is not None or example_kwargs is not None
+    if entries is not None:
+        if has_example:
+            raise TensmithError("with entries, the example goes there too, as that of 'forward'")
+        return CompiledEntries(model, options, entries, dynamic_shapes)
     compiled = CompiledFunction(model, Shared(options), dynamic_shapes)
-    if example_inputs is not None or example_kwargs is not None:
+    if has_example:
         compiled._build_example(
             bind(compiled._signature, *examples(example_inputs, example_kwargs))
         )

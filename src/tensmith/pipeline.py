@@ -1,8 +1,8 @@
 """The compiler, from a `Program` to code. docs/architecture.md describes each stage."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from tensmith.core.progress import log
@@ -13,6 +13,7 @@ from tensmith.passes.fold_scales import fold_scales
 from tensmith.passes.share import share_subexpressions
 from tensmith.passes.simplify import simplify
 from tensmith.quant.accuracy import Report
+from tensmith.quant.recipe import Recipe
 from tensmith.quant.reference import Reference
 from tensmith.targets.dump import Dump
 from tensmith.targets.target import Compiled, Target
@@ -28,18 +29,25 @@ FIRST_PASSES = (
 
 
 def compile(program: Program, options: Options, dump: Dump | None = None) -> Compiled:
+    recipe, build = calibrate(program, options, dump)
+    return build(recipe)
+
+
+def calibrate(
+    program: Program, options: Options, dump: Dump | None = None
+) -> tuple[Recipe, Callable[[Recipe], Compiled]]:
+    """All but the last step, and a function that takes it."""
     target, dump = options.target, dump or Dump(options.dump)
     program = program.with_entries(partial(prepare, target, dump))
-    build = partial(target.compile, program, dump=dump)
-    if options.calibrator.asked.precision == "fp32":
-        return build(options.calibrator.asked)
-    return options.calibrator.compile(_reference(program, target), build)
+    # The search for a recipe that meets `max_error` ends by building it.
+    build = lru_cache(1)(partial(target.compile, program, dump=dump))
+    return options.calibrator.recipe(partial(_reference, program, target), build), build
 
 
 def compile_part(entry: Entry, options: Options) -> Compiled:
     """A piece of a larger model. It is not calibrated, and need have no layer to quantise."""
     target, dump = options.target, Dump(options.dump)
-    program = Program.of([prepare(target, dump, entry)])
+    program = Program({entry.name: prepare(target, dump, entry)})
     return target.compile(program, options.calibrator.asked, dump)
 
 

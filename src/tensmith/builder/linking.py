@@ -4,7 +4,8 @@ Calls are inlined. A stream becomes two values that pass through every loop and 
 it: all of its transfers, and a count of those made so far.
 """
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,13 +21,14 @@ from tensmith.builder.records import (
     Stream,
     TransferOp,
 )
+from tensmith.core.constants import Data, Weight
 from tensmith.core.dtypes import BOOL, INT64, Array
 from tensmith.core.origin import Origin
-from tensmith.core.trees import Tree
+from tensmith.core.trees import FORWARD, Tree
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node, require
-from tensmith.graph.program import Entry
+from tensmith.graph.program import Entry, Program
 from tensmith.graph.rewrite import remove_dead_code
 
 _Slot = tuple[Stream, str]  # a stream's "data" or its "count"
@@ -46,7 +48,13 @@ class RecordedProgram:
         return f"{stream} is transferred {times}, but num_host_transfers is {self.transfers}"
 
 
-def link(program: RecordedProgram, variables: Sequence[Array]) -> Entry:
+def variable_names(main: RecordedGraph) -> list[str]:
+    names = [node.op.name for node in main.inputs if isinstance(node.op, ops.Input)]
+    counts = Counter(names)
+    return [f"{name}.{number}" if counts[name] > 1 else name for number, name in enumerate(names)]
+
+
+def link(program: RecordedProgram, variables: Sequence[Callable[[], Array]]) -> Program:
     """Variables that it changes are state, and the others packed weights."""
     main, linker = program.main, _Linker(program, (Origin("run"),))
     for stream, count in main.transfer_counts.least.items():
@@ -59,10 +67,15 @@ def link(program: RecordedProgram, variables: Sequence[Array]) -> Entry:
         else:
             data = g.broadcast(g.constant(np.zeros((), kind)), shape)
         linker.slots |= {(stream, "data"): data, (stream, "count"): g.literal(0, INT64)}
-    arguments = [
-        g.add(node.op) if number in main.changed else g.constant(array)
-        for number, (node, array) in enumerate(zip(main.inputs, variables, strict=True))
-    ]
+    names, arguments, weights = variable_names(main), [], dict[str, Weight]()
+    for number, (node, name, read) in enumerate(zip(main.inputs, names, variables, strict=True)):
+        if number in main.changed:
+            arguments.append(g.add(node.op))
+        else:
+            weights[name] = Weight(name)
+            arguments.append(
+                g.constant(Data.of_weight(weights[name], node.dtype, read().shape, read))
+            )
     finals = linker.inline(main, arguments)
     for stream in filter(linker.may_overrun, main.transfer_counts.most):
         g.insist(
@@ -71,10 +84,14 @@ def link(program: RecordedProgram, variables: Sequence[Array]) -> Entry:
         )
     results = [linker.slots[stream, "data"] for stream in program.outputs]
     graph = remove_dead_code(g.finish([*results, *(finals[number] for number in main.changed)]))
-    names = [stream.name for stream in program.outputs]
-    state = [main.inputs[number].op.name for number in main.changed]  # type: ignore[attr-defined]
-    state = [f"{x}.{n}" if state.count(x) > 1 else x for n, x in enumerate(state)]
-    return replace(Entry.of(graph, state=state), results=Tree.of_names(names), output_names=names)
+    state = {names[number]: variables[number] for number in main.changed}
+    outputs = [stream.name for stream in program.outputs]
+    entry = replace(
+        Entry.of(graph, FORWARD, list(state), list(state)),
+        results=Tree.of_names(outputs),
+        output_names=outputs,
+    )
+    return Program({entry.name: entry}, weights, state)
 
 
 class _Linker:

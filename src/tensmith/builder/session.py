@@ -12,18 +12,18 @@ from tensmith import pipeline
 from tensmith.builder import arrays
 from tensmith.builder.checks import expect, public
 from tensmith.builder.graphs import Ir, Tensor
-from tensmith.builder.linking import RecordedProgram, link
+from tensmith.builder.linking import RecordedProgram, link, variable_names
 from tensmith.builder.records import DeviceToHostStream, HostToDeviceStream, Stream
 from tensmith.core import hooks
 from tensmith.core.dtypes import Array
 from tensmith.core.forking import delaying_forks, fork_safe
-from tensmith.graph.interpreter import interpret
-from tensmith.graph.ir import Graph, IllTyped, require
-from tensmith.graph.program import FORWARD, Program
+from tensmith.core.trees import FORWARD
+from tensmith.graph.ir import IllTyped, require
+from tensmith.graph.program import Program
 from tensmith.options import read_options
-from tensmith.runtime.artifact import write_artifact
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.manifest import Step
+from tensmith.runtime.tsm import write_artifact
 from tensmith.targets.target import Compiled
 
 _DEVICES = ("cpu", "ipu_model", "reference")
@@ -47,21 +47,23 @@ class Session:
             self._device in _DEVICES, f"the device must be one of {choices}, got {self._device!r}"
         )
         self._options = read_options(threads=threads)
-        self._program = RecordedProgram(
+        self._recorded = RecordedProgram(
             ir.main_graph._body(),
             tuple(s for s in ir._streams if isinstance(s, HostToDeviceStream)),
             tuple(s for s in ir._streams if isinstance(s, DeviceToHostStream)),
             ir.num_host_transfers,
         )
-        streams = (*self._program.inputs, *self._program.outputs)
+        streams = (*self._recorded.inputs, *self._recorded.outputs)
         self._shapes: dict[Stream, tuple[int, ...]] = {
-            s: self._program.host_shape(s) for s in streams
+            s: self._recorded.host_shape(s) for s in streams
         }
         variables = ir.main_graph._inputs
-        self._values = {tensor: tensor._data for tensor in variables if tensor._data is not None}
-        self._state = [variables[number] for number in self._program.main.changed]
+        # Copies, for runs update the state in place.
+        self._values = {x: np.array(x._data, order="C") for x in variables if x._data is not None}
+        self._names = dict(zip(self._values, variable_names(self._recorded.main), strict=True))
+        self._state = [variables[number] for number in self._recorded.main.changed]
         self._lock = fork_safe(threading.RLock())
-        self._graph: Graph | None = None
+        self._program: Program | None = None
         self._native: tuple[Compiled, Executable] | None = None
         if self._device == "reference":
             self._linked()
@@ -86,19 +88,19 @@ class Session:
         return self._compiled()[0].source(FORWARD)
 
     def expected_inputs(self) -> list[HostToDeviceStream]:
-        return list(self._program.inputs)
+        return list(self._recorded.inputs)
 
     def create_host_outputs(self) -> dict[DeviceToHostStream, Array]:
         """Arrays for `run_with_outputs`."""
-        return {s: np.zeros(self._shapes[s], s.dtype.dtype) for s in self._program.outputs}
+        return {s: np.zeros(self._shapes[s], s.dtype.dtype) for s in self._recorded.outputs}
 
     @public
     def run(
         self, inputs: Mapping[HostToDeviceStream, Any] | None = None, downcast_inputs: bool = False
     ) -> dict[DeviceToHostStream, Array]:
         """Runs the main graph once. If that fails, no variable changes."""
-        given = self._bind(inputs, self._program.inputs, "input", downcast_inputs)
-        return dict(zip(self._program.outputs, self._run(given), strict=True))
+        given = self._bind(inputs, self._recorded.inputs, "input", downcast_inputs)
+        return dict(zip(self._recorded.outputs, self._run(given), strict=True))
 
     @public
     def run_with_outputs(
@@ -108,8 +110,8 @@ class Session:
         downcast_inputs: bool = False,
     ) -> None:
         """Like `run`, but fills the caller's arrays."""
-        given = self._bind(inputs, self._program.inputs, "input", downcast_inputs)
-        targets = self._bind(outputs, self._program.outputs, "output", False)
+        given = self._bind(inputs, self._recorded.inputs, "input", downcast_inputs)
+        targets = self._bind(outputs, self._recorded.outputs, "output", False)
         for stream, array in (outputs or {}).items():
             is_fit = (
                 isinstance(array, np.ndarray) and array.flags.writeable and array.dtype.isnative
@@ -132,7 +134,7 @@ class Session:
             return {tensor: self.get_tensor_data(tensor) for tensor in tensors}
 
     def write_variable_data(self, tensor: Tensor, data: Any) -> None:
-        """The next run packs the weights again, if the program itself never changes this one."""
+        """One that the program itself never changes is a weight, and is packed again."""
         self.write_variables_data({tensor: data})
 
     @public
@@ -144,14 +146,17 @@ class Session:
         }
         with self._lock, delaying_forks():
             self._values |= new
-            if not new.keys() <= set(self._state):
-                self._graph = self._native = None
+            weights = self._linked().weights
+            changed = [weights[self._names[x]] for x in new if x not in self._state]
+            if changed:
+                repacked = self._native[0].repacked(changed) if self._native else None
+                self._native = (repacked, repacked.load(FORWARD)) if repacked else None
+                self._program = self._program if repacked else None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.tsm` file, which takes and gives the streams by name."""
         with self._lock:
-            artifact = self._compiled()[0].artifact()
-        write_artifact(artifact, path)
+            write_artifact(self._compiled()[0].artifact(), path)
 
     def _variable(self, tensor: Tensor) -> Tensor:
         expect(tensor, Tensor, "the variable")
@@ -174,28 +179,22 @@ class Session:
 
     def _run(self, inputs: list[Array]) -> list[Array]:
         with self._lock:
-            inputs = [*inputs, *(self._values[tensor] for tensor in self._state)]
-            if self._device == "reference":
-                results = [np.array(x, order="C") for x in interpret(self._linked(), inputs)]
-            else:
-                results = self._compiled()[1].run(inputs)
-            count = len(self._program.outputs)
-            self._values |= dict(zip(self._state, results[count:], strict=True))
-        return results[:count]
+            state = [self._values[tensor] for tensor in self._state]
+            if self._device != "reference":
+                return self._compiled()[1].run(inputs, state)
+            results, after = self._linked().entries[FORWARD].interpret([*inputs, *state])
+            self._values |= dict(zip(self._state, after[len(inputs) :], strict=True))
+            return [np.array(x, order="C") for x in results]
 
-    def _linked(self) -> Graph:
-        self._graph = self._graph or link(self._program, list(self._values.values())).graph
-        return self._graph
+    def _linked(self) -> Program:
+        readers = [functools.partial(self._values.__getitem__, x) for x in self._values]
+        self._program = self._program or link(self._recorded, readers)
+        return self._program
 
     def _compiled(self) -> tuple[Compiled, Executable]:
         with self._lock:
             if self._native is None:
                 with delaying_forks():
-                    entry = link(self._program, list(self._values.values()))
-                    readers = (functools.partial(self._values.__getitem__, x) for x in self._state)
-                    program = Program(
-                        {FORWARD: entry}, dict(zip(entry.state, readers, strict=True))
-                    )
-                    compiled = pipeline.compile(program, self._options)
+                    compiled = pipeline.compile(self._linked(), self._options)
                 self._native = compiled, compiled.load(FORWARD)
             return self._native

@@ -70,10 +70,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command.add_argument(
         "-o", "--output", type=Path, required=True, help="FILE.npz, or FILE.npy for one output"
     )
-    _add_threads(command)
+    _add_file_options(command)
 
     command = add("bench", bench.main, "time a compiled model, or compile one and time eager too")
     command.add_argument("model", metavar="MODEL", help=f"FILE.tsm, {_MODELS}")
+    _add_entry(command)
     _add_model_options(command)
     add_narrowing(command)
     add_selection(command)
@@ -81,9 +82,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command = add("inspect", inspect.main, "describe a compiled model without running its code")
     command.add_argument("artifact", metavar="FILE", help="FILE.tsm or FILE.pte")
     command.add_argument("--json", action="store_true", help="print JSON")
+    _add_entry(command)
 
     command = add("profile", profile.main, "record where a script's or a model's time goes")
-    add_recording(command, _add_threads)
+    add_recording(command, _add_file_options)
     add_viewing(add("view", view.main, "show a profile as a tree and a ranking, or as a page"))
 
     add(
@@ -116,6 +118,15 @@ def _add_model_options(command: _Parser) -> None:
         help="what a sentence encoder puts before each text; by default its own, and '' for none",
     )
     _add_threads(command)
+
+
+def _add_file_options(command: argparse.ArgumentParser) -> None:
+    _add_entry(command)
+    _add_threads(command)
+
+
+def _add_entry(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--entry", metavar="NAME", help="which, of a .tsm file that has several")
 
 
 def _add_threads(command: argparse.ArgumentParser) -> None:

@@ -21,7 +21,6 @@ from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch.calling.comparison import disagreement, is_degenerate, peak_error
 from tensmith.frontends.torch.calling.effects import undone
-from tensmith.frontends.torch.calling.function import CompiledFunction
 from tensmith.frontends.torch.calls import bind, signature_of
 from tensmith.frontends.torch.dtypes import to_array, to_tensor
 from tensmith.frontends.torch.internals import tree_leaves, tree_map_only
@@ -98,7 +97,7 @@ def build_checked(
     return subject, compiled
 
 
-def _show_accuracy(subject: Subject, compiled: CompiledFunction, is_ranked: bool) -> None:
+def _show_accuracy(subject: Subject, compiled: Any, is_ranked: bool) -> None:
     """A lower precision is meant to differ from eager. How much is too much, its user must say."""
     build, rms = compiled._current("error"), RmsError()
     held_out = build.calibration.held_out if build.calibration else ()

@@ -1,5 +1,6 @@
 """Arrays for a compiled model's inputs, read from files or generated."""
 
+import argparse
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,27 +11,37 @@ from tensmith.cli.arrays import read_arrays
 from tensmith.core.dtypes import EXOTIC, FLOATS, NARROW_FLOATS, unsigned
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
-from tensmith.runtime.manifest import Manifest, TensorSpec
+from tensmith.runtime.executable import Executable
+from tensmith.runtime.manifest import Signature, TensorSpec
 from tensmith.runtime.signature import dtype_of, fill_defaults
+from tensmith.runtime.state import Runner, State, runner
+from tensmith.runtime.tsm import read_artifact
 
 _TIMED_SIZE = 64  # of a dynamic size, or as near as its range allows
 
 
-def read_inputs(texts: Sequence[str], manifest: Manifest) -> list[np.ndarray]:
-    names = [spec.name for spec in manifest.inputs]
-    inputs = _bind(texts, names, optional={names[number] for number in manifest.defaults})
-    fill_defaults(manifest.inputs, manifest.defaults, inputs)
-    for number, spec in enumerate(manifest.inputs):
+def load_entry(path: str, arguments: argparse.Namespace) -> tuple[Executable, Runner]:
+    """The entry of a file that `--entry` names, and what runs it on a fresh state."""
+    artifact = read_artifact(path)
+    executable = Executable(artifact, arguments.threads, arguments.entry)
+    return executable, runner(executable, State(artifact))
+
+
+def read_inputs(texts: Sequence[str], signature: Signature) -> list[np.ndarray]:
+    names = [spec.name for spec in signature.inputs]
+    inputs = _bind(texts, names, optional={names[number] for number in signature.defaults})
+    fill_defaults(signature.inputs, signature.defaults, inputs)
+    for number, spec in enumerate(signature.inputs):
         if spec.dtype in EXOTIC and inputs[number].dtype == unsigned(EXOTIC[spec.dtype]):
             inputs[number] = inputs[number].view(EXOTIC[spec.dtype])
     return inputs
 
 
-def synthetic_inputs(manifest: Manifest) -> tuple[list[np.ndarray], str]:
+def synthetic_inputs(signature: Signature) -> tuple[list[np.ndarray], str]:
     """Inputs for timing, and a suffix for a message that gives the dynamic sizes chosen."""
-    sizes = {size.name: min(max(size.low, _TIMED_SIZE), size.high) for size in manifest.sizes}
+    sizes = {size.name: min(max(size.low, _TIMED_SIZE), size.high) for size in signature.sizes}
     where = "".join(f", {name} = {size}" for name, size in sizes.items())
-    return [_synthetic(spec, sizes) for spec in manifest.inputs], where
+    return [_synthetic(spec, sizes) for spec in signature.inputs], where
 
 
 def _synthetic(spec: TensorSpec, sizes: dict[str, int]) -> np.ndarray:

@@ -8,14 +8,16 @@ from typing import Any
 
 from torch import Tensor
 
-from tensmith.api import compile
 from tensmith.compat.batching import Batching, CommGroupType, OutputMode
 from tensmith.compat.poptorch_options import Options
 from tensmith.core.hooks import register_post_compile_hook as registerPostCompileHook
 from tensmith.core.hooks import register_pre_compile_hook as registerPreCompileHook
 from tensmith.errors import TensmithError
+from tensmith.frontends.torch.calling.builds import Shared
+from tensmith.frontends.torch.calling.function import CompiledFunction
 from tensmith.frontends.torch.calls import Call, bind, signature_of
 from tensmith.frontends.torch.trees import flatten
+from tensmith.options import read_options
 
 __all__ = [
     "AnchorMode",
@@ -35,7 +37,7 @@ class _Executor:
 
     def __init__(self, model: Callable[..., Any], batching: Batching) -> None:
         self.model, self._batching = model, batching
-        self._compiled = compile(model)
+        self._compiled = CompiledFunction(model, Shared(read_options()))
         self._signature = signature_of(model)
         self._inputs: dict[str, str] | None = None
 

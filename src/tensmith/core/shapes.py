@@ -9,6 +9,7 @@ from tensmith.core.symbolic import (
     Size,
     Symbol,
     evaluate,
+    is_computed,
     product,
     recombine,
     weighted_total,
@@ -114,6 +115,6 @@ def sizes_for(
     fits = (
         all(d.low <= value <= d.high for d, value in values.items())
         and all(evaluate(size, known) == extent for size, extent in pairs)
-        and all(evaluate(condition.slack, known) >= 0 for condition in conditions)
+        and all(is_computed(x.slack) or evaluate(x.slack, known) >= 0 for x in conditions)
     )
     return known if fits else None

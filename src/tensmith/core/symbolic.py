@@ -70,6 +70,14 @@ class Dimension(Symbol):
         self.ceiling = self.expr
 
 
+class ComputedSize(Dimension):
+    """An extent that a call computes from its data, from 0 to a `limit` in other dimensions."""
+
+    def __init__(self, name: str, limit: Size) -> None:
+        super().__init__(name, 0, bounds(limit)[1], (typical(limit) + 1) // 2)
+        self.limit = limit
+
+
 class Opaque(Atom):
     """A non-polynomial function of two sizes."""
 
@@ -212,6 +220,21 @@ def symbols(size: Size) -> frozenset[Symbol]:
 def is_fixed(size: Size) -> bool:
     """Whether `size` keeps one value throughout a call."""
     return all(isinstance(symbol, Dimension) for symbol in symbols(size))
+
+
+def is_computed(size: Size) -> bool:
+    return any(isinstance(symbol, ComputedSize) for symbol in symbols(size))
+
+
+def capacity(size: Size) -> Size:
+    """An upper bound of `size` that is known when a call starts. Memory is planned for it."""
+
+    def unknown(symbol: Symbol) -> Size:
+        if isinstance(symbol, ComputedSize):
+            symbol = Symbol(symbol.name, 0, capacity(symbol.limit))
+        return symbol.expr
+
+    return ceiling(substitute(size, unknown)) if is_computed(size) else size
 
 
 def spell(size: Size, spell_atom: Callable[[Atom], str]) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+FORWARD = "forward"  # the entry point that calling a model itself runs
+
 KeyPath: TypeAlias = tuple[str | int, ...]
 
 

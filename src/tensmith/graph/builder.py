@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from tensmith.core.constants import Data
 from tensmith.core.dtypes import INT64, Array, DType, Number, convert
 from tensmith.core.origin import Origin
 from tensmith.core.shapes import Shape
@@ -21,6 +22,12 @@ class GraphBuilder:
         self.origins: tuple[Origin, ...] = ()
         self.after: tuple[Node, ...] = ()
         self._assertions: list[Node] = []
+
+    @staticmethod
+    def continuing(graph: Graph) -> "GraphBuilder":
+        builder = GraphBuilder()
+        builder.nodes, builder.inputs = list(graph.nodes), list(graph.inputs)
+        return builder
 
     def add(self, op: Op, *operands: Node) -> Node:
         result = op.infer(*(operand.type for operand in operands))
@@ -65,8 +72,8 @@ class GraphBuilder:
     def input(self, name: str, dtype: DType, shape: Shape) -> Node:
         return self.add(ops.Input(name, TensorType(dtype, shape)))
 
-    def constant(self, array: Array) -> Node:
-        return self.add(ops.Constant(array))
+    def constant(self, data: Array | Data) -> Node:
+        return self.add(ops.Constant(data if isinstance(data, Data) else Data.of(data)))
 
     def literal(self, value: Number | Expr, dtype: DType) -> Node:
         return self.add(

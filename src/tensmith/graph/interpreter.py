@@ -22,12 +22,14 @@ def by_definition(node: Node, resolve: Resolve, operands: Sequence[Array]) -> Ar
 def interpret(
     graph: Graph, inputs: Sequence[Array], compute: Evaluate = by_definition
 ) -> list[Array]:
-    resolve = partial(evaluate, values=bind_dimensions(graph, inputs))
     with np.errstate(all="ignore"):
-        return _run(resolve, compute, graph, inputs)
+        return _run(bind_dimensions(graph, inputs), compute, graph, inputs)
 
 
-def _run(resolve: Resolve, compute: Evaluate, graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+def _run(
+    sizes: dict[Symbol, int], compute: Evaluate, graph: Graph, inputs: Sequence[Array]
+) -> list[Array]:
+    resolve = partial(evaluate, values=sizes)
     values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
     last_readers = {x: node for node in graph.nodes for x in node.operands}
     for output in graph.outputs:
@@ -35,9 +37,11 @@ def _run(resolve: Resolve, compute: Evaluate, graph: Graph, inputs: Sequence[Arr
     for node in graph.nodes:
         operands = [values[x] for x in node.operands]
         if isinstance(node.op, ops.Control):
-            values[node] = node.op.run(resolve, partial(_run, resolve, compute), *operands)
+            values[node] = node.op.run(resolve, partial(_run, sizes, compute), *operands)
         elif node not in values:
             values[node] = compute(node, resolve, operands)
+        if isinstance(node.op, ops.BindSize):
+            sizes[node.op.size] = int(operands[0])
         for x in node.operands:
             if last_readers.get(x) is node:
                 values.pop(x, None)

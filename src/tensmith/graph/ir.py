@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensmith.core.dtypes import Array, DType
 from tensmith.core.origin import Origin
 from tensmith.core.shapes import Shape
-from tensmith.core.symbolic import Condition, Dimension, Size, product
+from tensmith.core.symbolic import Condition, Dimension, Expr, Size, Symbol, product
 
 # Gives the value that a size has in the call being interpreted.
 Resolve: TypeAlias = Callable[[Size], int]
@@ -82,8 +82,21 @@ class Node:
     def rank(self) -> int:
         return len(self.type.shape)
 
+    @property
+    def symbols(self) -> set[Symbol]:
+        """Those in its shape and in its operator's attributes."""
+        return set(_symbols_in((self.shape, *vars(self.op).values())))
+
     def __repr__(self) -> str:
         return f"<{type(self.op).__name__} {self.type}>"
+
+
+def _symbols_in(value: object) -> Iterator[Symbol]:
+    if isinstance(value, Expr):
+        yield from value.symbols
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _symbols_in(item)
 
 
 @dataclass(frozen=True)
@@ -92,7 +105,7 @@ class Graph:
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     dimensions: tuple[Dimension, ...] = ()  # each is the extent of some axis of an input
-    conditions: tuple[Condition, ...] = ()  # that the dimensions must meet
+    conditions: tuple[Condition, ...] = ()  # that the dimensions and any computed sizes must meet
 
     def users(self) -> defaultdict[Node, list[Node]]:
         """For each node, the nodes that read it, once for each time that they do."""

@@ -1,14 +1,16 @@
 """A `Program`: all that a front end hands to the compiler."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from tensmith.core.dtypes import Array
-from tensmith.core.trees import Tree
-from tensmith.graph import ops
-from tensmith.graph.ir import Graph
+import numpy as np
 
-FORWARD = "forward"  # the entry that calling the model itself runs
+from tensmith.core.constants import Weight
+from tensmith.core.dtypes import Array
+from tensmith.core.trees import FORWARD, Tree
+from tensmith.graph import ops
+from tensmith.graph.interpreter import Evaluate, by_definition, interpret
+from tensmith.graph.ir import Graph
 
 
 @dataclass(frozen=True)
@@ -39,13 +41,25 @@ class Entry:
     example: Example | None = None
 
     @staticmethod
-    def of(graph: Graph, name: str = FORWARD, state: Sequence[str] = ()) -> "Entry":
-        """With an argument for each input. The last outputs are the new values of the `state`."""
-        names, count = _input_names(graph), len(graph.inputs) - len(state)
-        outputs = [f"output.{number}" for number in range(len(graph.outputs) - len(state))]
+    def of(
+        graph: Graph, name: str = FORWARD, state: Sequence[str] = (), updated: Sequence[str] = ()
+    ) -> "Entry":
+        """With an argument for each input, and a tuple of results. `updated` is of the state."""
+        count = len(graph.inputs) - len(state)
+        outputs = [f"output.{number}" for number in range(len(graph.outputs) - len(updated))]
+        arguments = Tree.of_names(_input_names(graph)[:count])
         results = Tree("tuple", (Tree("tensor"),) * len(outputs))
-        updates = range(count, len(names))
-        return Entry(graph, Tree.of_names(names[:count]), results, outputs, name, state, updates)
+        updates = [count + state.index(x) for x in updated]
+        return Entry(graph, arguments, results, outputs, name, state, updates)
+
+    def interpret(
+        self, inputs: Sequence[Array], compute: Evaluate = by_definition
+    ) -> tuple[list[Array], list[Array]]:
+        """In NumPy: the results, and what the inputs become. It changes none of them."""
+        outputs, after = interpret(self.graph, inputs, compute), list(inputs)
+        for number, new in zip(self.updates, outputs[len(self.output_names) :], strict=True):
+            after[number] = np.array(new, order="C")
+        return outputs[: len(self.output_names)], after
 
     @property
     def input_names(self) -> list[str]:
@@ -58,13 +72,13 @@ class Program:
     """Entry points over one set of weights and one state."""
 
     entries: Mapping[str, Entry]
+    weights: Mapping[str, Weight] = field(default_factory=dict)
     # By name, a function that gives the value of now.
     state: Mapping[str, Callable[[], Array]] = field(default_factory=dict)
 
-    @staticmethod
-    def of(entries: Iterable[Entry], state: Mapping[str, Array] | None = None) -> "Program":
-        readers = {name: array.view for name, array in (state or {}).items()}
-        return Program({entry.name: entry for entry in entries}, readers)
+    def joined(self, other: "Program") -> "Program":
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Program(*({**own, **more} for own, more in pairs))
 
     def with_entries(self, change: Callable[[Entry], Entry]) -> "Program":
         return replace(self, entries={name: change(x) for name, x in self.entries.items()})

@@ -56,8 +56,9 @@ def everywhere(change: Callable[[Graph], Graph], graph: Graph) -> Graph:
 
 
 def remove_dead_code(graph: Graph) -> Graph:
-    """Keeps the inputs, and what the outputs need or must follow."""
+    """Keeps the inputs, the bindings of sizes, and what those and the outputs need or follow."""
     live = {*graph.inputs, *graph.outputs}
+    live.update(node for node in graph.nodes if isinstance(node.op, ops.BindSize))
     for node in reversed(graph.nodes):
         if node in live:
             live.update(node.operands, node.after)

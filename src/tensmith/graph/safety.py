@@ -1,7 +1,7 @@
 """Derives the run-time bounds checks that dynamic sizes need.
 
 Type rules refuse only what is wrong at every size. With dynamic sizes, the rest is checked when a
-call starts.
+call starts, or as soon as it has computed a size.
 """
 
 from collections.abc import Iterator
@@ -16,7 +16,8 @@ _INT32_LIMIT = 1 << 31
 
 def safety_conditions(graph: Graph) -> list[Condition]:
     found: dict[Size, Condition] = {}
-    for node in with_inner_nodes(graph.nodes) if graph.dimensions else ():
+    is_dynamic = graph.dimensions or any(isinstance(x.op, ops.BindSize) for x in graph.nodes)
+    for node in with_inner_nodes(graph.nodes) if is_dynamic else ():
         for slack in _slacks(node):
             if slack not in found and not at_most(0, slack):
                 where = node.origins[0] if node.origins else "the model"
@@ -47,7 +48,8 @@ def _slacks(node: Node) -> Iterator[Size]:
             yield from (extent - 1 for extent in node.shape[2:])
         case ops.Gather() | ops.Scatter():
             indexed = len(node.operands) - 1 - isinstance(op, ops.Scatter)
-            yield from (extent - 1 for extent in x.shape[:indexed])
+            picked = node if isinstance(op, ops.Gather) else node.operands[1]
+            yield from (maximum(extent - 1, -picked.type.size) for extent in x.shape[:indexed])
         case ops.Order(_, count):
             yield x.shape[-1] - count
         case ops.Launch():

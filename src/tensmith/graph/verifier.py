@@ -1,21 +1,24 @@
 """Checks the invariants that every pass may rely on, and so must keep."""
 
-from tensmith.core.symbolic import symbols
+from collections.abc import Iterable
+
+from tensmith.core.symbolic import Symbol
 from tensmith.errors import CompilerBug
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, IllTyped, Node
 
 
-def verify_graph(graph: Graph, outer: Graph | None = None) -> None:
-    """A graph inside a loop or a branch shares the dimensions of the `outer` one."""
-    outer = outer or graph
-    defined: set[Node] = set()
+def verify_graph(graph: Graph, outer_sizes: Iterable[Symbol] = ()) -> None:
+    """A graph inside a loop or a branch shares the sizes of the outer one."""
+    sizes, defined = {*outer_sizes, *graph.dimensions}, set[Node]()
     for node in graph.nodes:
-        if fault := _find_fault(outer, node, defined):
+        if fault := _find_fault(node, defined, sizes):
             raise CompilerBug(f"{node} {fault}")
         defined.add(node)
+        if isinstance(node.op, ops.BindSize):
+            sizes.add(node.op.size)
         for inner in node.op.graphs if isinstance(node.op, ops.Control) else ():
-            verify_graph(inner, outer)
+            verify_graph(inner, sizes)
     if not defined.issuperset(graph.outputs):
         raise CompilerBug("an output is not in the graph")
     if graph.inputs != tuple(node for node in graph.nodes if isinstance(node.op, ops.Input)):
@@ -25,13 +28,13 @@ def verify_graph(graph: Graph, outer: Graph | None = None) -> None:
         raise CompilerBug("no input sets one of the dimensions")
 
 
-def _find_fault(graph: Graph, node: Node, defined: set[Node]) -> str | None:
+def _find_fault(node: Node, defined: set[Node], sizes: set[Symbol]) -> str | None:
     if node in defined:
         return "is listed twice"
     if not defined.issuperset(node.operands + node.after):
         return "comes before a node that it needs"
-    if not all(symbols(extent).issubset(graph.dimensions) for extent in node.shape):
-        return "has an unknown dimension"
+    if not node.symbols <= sizes:
+        return "uses a size that is not bound"
     if not node.origins and not isinstance(node.op, ops.Source):
         return "has lost its origin"
     try:

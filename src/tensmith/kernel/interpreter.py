@@ -35,11 +35,11 @@ def interpret(
     program: ir.Procedure, inputs: Sequence[Array], dimensions: Mapping[Symbol, int]
 ) -> list[Array]:
     """The outputs, flat."""
-    machine = _Machine(dimensions)
-    for buffer, array in (*zip(program.inputs, inputs, strict=True), *program.constants.items()):
+    machine, constants = _Machine(dimensions), [(x, y.read()) for x, y in program.constants.items()]
+    for buffer, array in (*zip(program.inputs, inputs, strict=True), *constants):
         machine.memory[buffer] = array.reshape(-1), np.zeros(array.size, INT64)
     with np.errstate(all="ignore"):
-        machine.launch_all(program.launches)
+        machine.launch_all([launch for step in program.steps for launch in step])
     if any((machine.cells(buffer)[1] == _UNWRITTEN).any() for buffer in program.outputs):
         raise CompilerBug("part of an output was never written")
     return [machine.cells(buffer)[0] for buffer in program.outputs]
@@ -59,6 +59,8 @@ class _Machine:
             match launch:
                 case ir.Kernel():
                     self._launch(launch)
+                case ir.Bind(size, value):
+                    self.indices[size] = int(self._load(value, 0))
                 case ir.If(flag, then, otherwise):
                     self.launch_all(then if self._load(flag, 0) else otherwise)
                 case ir.While(flag, count, limit, body):

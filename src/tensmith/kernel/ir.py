@@ -1,4 +1,4 @@
-"""Statements, kernels and programs.
+"""The kernel IR: statements, kernels and procedures.
 
 Integer arithmetic on indices is not made of statements: it is `core.symbolic` expressions, in the
 symbols that loops and tasks bind. An address that mentions a `Lane` is a vector of addresses, and
@@ -13,9 +13,10 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeAlias
 
-from tensmith.core.dtypes import Array, DType, Number
+from tensmith.core.constants import Data
+from tensmith.core.dtypes import DType, Number
 from tensmith.core.origin import Origin
-from tensmith.core.symbolic import Condition, Dimension, Size, Symbol, symbols
+from tensmith.core.symbolic import ComputedSize, Condition, Dimension, Size, Symbol, symbols
 
 
 class Varying(Symbol):
@@ -278,7 +279,16 @@ class While:
     body: tuple[Launch, ...]
 
 
-Launch: TypeAlias = Kernel | If | While
+@dataclass(frozen=True)
+class Bind:
+    """Gives a size the one int64 in `value`. The call ends if it has failed, or if a check does."""
+
+    size: ComputedSize
+    value: Buffer
+    checks: tuple[Condition, ...]
+
+
+Launch: TypeAlias = Kernel | If | While | Bind
 
 
 def walk_launches(launches: Iterable[Launch]) -> Iterator[Launch]:
@@ -301,13 +311,23 @@ class Procedure:
     steps: tuple[tuple[Launch, ...], ...]
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
-    constants: Mapping[Buffer, Array]
+    constants: Mapping[Buffer, Data]
     dimensions: tuple[Dimension, ...]
     conditions: tuple[Condition, ...]  # checked before any launch
+    # If it updates inputs, one of these two follows each call. Either may be run again.
+    commit: tuple[Kernel, ...] = ()
+    rollback: tuple[Kernel, ...] = ()
+    updated: frozenset[Buffer] = frozenset()
+    log_length: Buffer | None = None  # how many writes in place have begun: 0 between calls
 
     @property
     def launches(self) -> list[Launch]:
-        return [launch for step in self.steps for launch in step]
+        """With the commit and the rollback last."""
+        return [launch for step in (*self.steps, self.commit, self.rollback) for launch in step]
+
+    @property
+    def computed_sizes(self) -> list[ComputedSize]:
+        return [launch.size for launch in self.launches if isinstance(launch, Bind)]
 
     @property
     def kernels(self) -> list[Kernel]:

@@ -7,10 +7,17 @@ from tensmith.errors import CompilerBug
 from tensmith.kernel import ir
 
 
-def verify_procedure(program: ir.Procedure) -> None:
-    read_only = {*program.inputs, *program.constants}
-    for kernel in program.kernels:
-        scope = {kernel.task, kernel.follows, *program.dimensions, *kernel.buffers}
+def verify_procedure(procedure: ir.Procedure) -> None:
+    read_only = {*procedure.inputs, *procedure.constants} - procedure.updated
+    sizes = set(procedure.dimensions)
+    for kernel in ir.walk_launches(procedure.launches):
+        if isinstance(kernel, ir.Bind):
+            sizes.add(kernel.size)
+        if not isinstance(kernel, ir.Kernel):
+            continue
+        if not symbols(kernel.count) <= sizes:
+            raise CompilerBug(f"kernel {kernel.name} is launched before its size is known")
+        scope = {kernel.task, kernel.follows, *sizes, *kernel.buffers}
         _verify_block(kernel, kernel.body, scope)
         if any(isinstance(s, ir.Store) and s.buffer in read_only for s in ir.walk(kernel.body)):
             raise CompilerBug(f"kernel {kernel.name} writes to an input or a constant")

@@ -21,7 +21,7 @@ from tensmith.runtime import instruments
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.memory import address_of
 from tensmith.runtime.observing import unobserved
-from tensmith.targets.cpu.pipeline import compile_kernel
+from tensmith.targets.cpu.pipeline import load_kernel
 
 
 class Prepared(NamedTuple):
@@ -44,7 +44,7 @@ class Prepared(NamedTuple):
         if len(overlapping(written, starts, self.spans)) > len(written):
             return False
         mark_changed(arrays, written)
-        self.executable.run_in_place(starts, (*grid, *self.sizes))
+        self.executable.run_kernel(starts, (*grid, *self.sizes))
         return True
 
 
@@ -107,9 +107,9 @@ class Specialisation:
         changing = frozenset(overlapping(program.written, starts, spans))
         if changing not in self._executables:
             with hooks.around_build(), unobserved():
-                self._executables[changing] = Executable(compile_kernel(program, changing))
+                self._executables[changing] = load_kernel(program, changing)
         executable, sizes = self._executables[changing], (*(x.length for x in memories), *numbers)
-        executable.run_in_place(starts, (*grid, *sizes))
+        executable.run_kernel(starts, (*grid, *sizes))
         return Prepared(self.translation, executable, spans, sizes) if all(spans) else None
 
     def _memories(self, arrays: Sequence[Any]) -> list[ArrayMemory]:

@@ -58,6 +58,8 @@ def count_bytes(
                     yield ir.If(flag, *(tuple(counted(step, arm)) for arm in (then, otherwise)))
                 case ir.While():
                     yield replace(x, body=tuple(counted(step, x.body)))
+                case ir.Bind():
+                    yield x
 
     steps = tuple(tuple(counted(*step)) for step in enumerate(program.steps))
     return replace(program, steps=steps)

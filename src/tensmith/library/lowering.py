@@ -1,12 +1,13 @@
-"""Turns a schedule into a program: a place for each stored node, and kernels for each chain."""
+"""Turns a schedule into a procedure: a place for each stored node, and kernels for each chain."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from tensmith.core.dtypes import Array
+from tensmith.core.constants import Data
+from tensmith.core.dtypes import INT64
 from tensmith.core.machine import Machine
 from tensmith.core.shapes import Index, replaced
-from tensmith.core.symbolic import maximum, minimum, product
+from tensmith.core.symbolic import Symbol, is_computed, maximum, minimum, product, symbols
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node, TensorType
 from tensmith.kernel import ir
@@ -23,22 +24,36 @@ from tensmith.library.reduction import emit_reduction, emit_row_group, emit_scan
 from tensmith.library.scatter import emit_scatter
 from tensmith.library.sorting import emit_sort
 from tensmith.library.winograd import emit_winograd
+from tensmith.library.write_rows import RowWrite
 from tensmith.schedule.chains import ROW_AXIS, Chain
 from tensmith.schedule.layout import Layout
-from tensmith.schedule.overwriting import find_successors, updated_inputs
+from tensmith.schedule.overwriting import find_successors, in_place_chain, updated_inputs
 from tensmith.schedule.row_groups import RowGroup
 from tensmith.schedule.steps import Nesting, Schedule, corners, schedule
 
 
-def lower(plan: Schedule, machine: Machine) -> ir.Procedure:
-    graph, lowering = plan.graph, _Lowering(plan, machine, {}, {})
+def lower(plan: Schedule, machine: Machine, updates: Sequence[int] = ()) -> ir.Procedure:
+    """`updates` has the number of the input that each of the last outputs is the new value of."""
+    graph, first_update = plan.graph, len(plan.graph.outputs) - len(updates)
+    places = {node: _whole(node.type) for node in graph.inputs}
+    new_values = dict(zip(graph.outputs[first_update:], updates, strict=True))
+    for node, number in new_values.items():
+        places |= dict.fromkeys(in_place_chain(node), places[graph.inputs[number]])
+    lowering = _Lowering(plan, machine, places, {})
+    steps, places = tuple(map(lowering.launches, plan.steps)), lowering.placements
+    inputs = [places[node] for node in graph.inputs]
+    copies = (copy_kernel(machine, places[x], inputs[n], x.shape) for x, n in new_values.items())
     return ir.Procedure(
-        tuple(map(lowering.launches, plan.steps)),
-        tuple(lowering.placements[node].buffer for node in graph.inputs),
-        tuple(lowering.placements[node].buffer for node in graph.outputs),
+        steps,
+        tuple(place.buffer for place in inputs),
+        tuple(places[node].buffer for node in graph.outputs[:first_update]),
         lowering.constants,
         graph.dimensions,
-        graph.conditions,
+        tuple(x for x in graph.conditions if not is_computed(x.slack)),
+        commit=tuple(kernel for kernel in copies if kernel.body),
+        rollback=tuple(reversed(lowering.undo_log)),
+        updated=frozenset(inputs[number].buffer for number in updates),
+        log_length=lowering.log_length if lowering.undo_log else None,
     )
 
 
@@ -54,9 +69,11 @@ class _Lowering:
         plan: Schedule,
         machine: Machine,
         given: Mapping[Node, Placement],
-        constants: dict[ir.Buffer, Array],
+        constants: dict[ir.Buffer, Data],
     ) -> None:
-        """A graph inside a loop or a branch is `given` the places of its inputs and outputs."""
+        """A graph inside a loop or a branch is `given` the places of its outputs too."""
+        self.log_length, self.undo_log = ir.Buffer(INT64, 1), list[ir.Kernel]()
+        self.bound: set[Symbol] = set(plan.graph.dimensions)
         self.plan, self.machine, self.constants = plan, machine, constants
         chains = [chain for step in plan.steps for chain in step]
         self.rings = {node: rows for chain in chains for node, rows in chain.rings.items()}
@@ -72,7 +89,7 @@ class _Lowering:
             if node not in given and (is_held or node in roots):
                 self.placements[node] = self._place(node)
             if isinstance(node.op, ops.Constant):
-                constants[self.placements[node].buffer] = node.op.array
+                constants[self.placements[node].buffer] = node.op.data
 
     def _place(self, node: Node) -> Placement:
         inherited = self._place_of_successor(node)
@@ -121,6 +138,9 @@ class _Lowering:
             is_launch = isinstance(root.op, ops.Launch)
             yield from self._lower_launch(root) if is_launch else self._lower_control(root)
             return
+        if isinstance(root.op, ops.WriteRows | ops.BindSize):
+            yield from self._lower_effect(root)
+            return
         if isinstance(chain, RowGroup):
             k = KernelBuilder(chain.name, self.machine)
             emit_row_group([FusedStage(k, member, self.placements) for member in chain.stages])
@@ -140,6 +160,25 @@ class _Lowering:
         else:
             self._emit_rows(k, chain)
         yield k.finish()
+
+    def _lower_effect(self, node: Node) -> Iterator[ir.Launch]:
+        first, *others = (self.placements[operand].buffer for operand in node.operands)
+        if isinstance(node.op, ops.BindSize):
+            size = node.op.size
+            self.bound.add(size)
+            conditions = (x for x in self.plan.graph.conditions if size in symbols(x.slack))
+            yield ir.Bind(
+                size, first, tuple(x for x in conditions if symbols(x.slack) <= self.bound)
+            )
+            return
+        assert isinstance(node.op, ops.WriteRows)
+        rows, offsets = others
+        write = RowWrite(
+            self.machine, node.origins[0], first, rows, offsets, node.operands[1].shape[1]
+        )
+        kernels, undo = write.kernels(node.op.function, self.log_length, len(self.undo_log))
+        self.undo_log.append(undo)
+        yield from kernels
 
     def _lower_launch(self, node: Node) -> Iterator[ir.Kernel]:
         op, places = node.op, [self.placements[operand] for operand in node.operands]

@@ -10,7 +10,8 @@ import math
 
 import numpy as np
 
-from tensmith.core.dtypes import FLOAT32
+from tensmith.core.constants import derive, holds
+from tensmith.core.dtypes import FLOAT32, Array
 from tensmith.core.machine import Machine
 from tensmith.core.symbolic import typical
 from tensmith.graph import ops
@@ -32,18 +33,24 @@ def choose_winograd(graph: Graph, machine: Machine) -> Graph:
         if node.op != ops.Conv(_WINDOW, 1) or node.dtype != FLOAT32 or not _pays(node):
             return None
         x, weights = operands
-        if not isinstance(weights.op, ops.Constant):
+        if not isinstance(weights.op, ops.Constant) or not holds(_stays_finite, weights.op.data):
             return None
-        spread = np.kron(*[ops.WinogradConv.SPREAD] * 2)
-        outputs, inputs = weights.op.array.shape[:2]
-        with np.errstate(all="ignore"):
-            mixed = (spread @ weights.op.array.T.swapaxes(0, 1).reshape(9, -1)).astype(FLOAT32)
-        if not np.isfinite(mixed).all():
-            return None
-        packed = panels(builder, builder.constant(mixed.reshape(4, 4, inputs, outputs)), 2)
+        outputs, inputs = weights.op.data.shape[:2]
+        spread = derive(_transformed, FLOAT32, (4, 4, inputs, outputs), weights.op.data)
+        packed = panels(builder, builder.constant(spread), 2)
         return builder.add(ops.WinogradConv(_WINDOW, 1, outputs), x, packed)
 
     return graph if machine.is_scalar else rewrite(graph, choose)
+
+
+def _transformed(weights: Array) -> Array:
+    mixed = np.kron(*[ops.WinogradConv.SPREAD] * 2) @ weights.T.swapaxes(0, 1).reshape(9, -1)
+    return np.asarray(mixed, FLOAT32).reshape(4, 4, *weights.shape[1::-1])
+
+
+def _stays_finite(weights: Array) -> bool:
+    """The transform makes no weight over 9/4 of the largest."""
+    return bool(np.isfinite(3 * np.abs(weights).max(initial=0)))
 
 
 def _pays(node: Node) -> bool:

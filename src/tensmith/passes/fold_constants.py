@@ -3,21 +3,22 @@
 x @ permute(weights)   ->   x @ constant
 """
 
-import operator
 from collections.abc import Callable
+from functools import partial
 
-import numpy as np
-
-from tensmith.core.dtypes import BOOL, FLOAT8S, NARROW_FLOATS, Array
-from tensmith.core.symbolic import Expr, NotStatic
+from tensmith.core.constants import Data, evaluate, holds
+from tensmith.core.dtypes import BOOL, FLOAT8S, FLOAT32, NARROW_FLOATS, Array
+from tensmith.core.symbolic import Expr
 from tensmith.errors import TensmithError
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
-from tensmith.graph.ir import Graph, Node
+from tensmith.graph.folding import folded
+from tensmith.graph.ir import Graph, Node, Op
 from tensmith.graph.rewrite import rewrite
 
 # A result may outgrow its operands up to this many elements. Past it, computing beats storing.
 _GROWTH_LIMIT = 1 << 18
+_MAY_FAIL = (ops.Gather, ops.Scatter, ops.Checked)
 
 
 def fold_constants(graph: Graph) -> Graph:
@@ -26,50 +27,81 @@ def fold_constants(graph: Graph) -> Graph:
 
 def fold_all_but_narrow_weights(graph: Graph) -> Graph:
     """Leaves their widening, which a product may yet take over."""
-    return _fold(graph, _widens_weights)
+
+    def widens_weights(node: Node) -> bool:
+        is_fp8 = isinstance(node.op, ops.Cast) and node.operands[0].dtype in FLOAT8S
+        return node.rank >= 2 and (is_fp8 or isinstance(node.op, ops.Dequantize))
+
+    return _fold(graph, widens_weights)
 
 
-def _widens_weights(node: Node) -> bool:
-    if isinstance(node.op, ops.Cast):
-        return node.rank >= 2 and node.operands[0].dtype in FLOAT8S
-    return node.rank >= 2 and isinstance(node.op, ops.Dequantize)
+def fold_packing(graph: Graph) -> Graph:
+    """Leaves what would store weights wider than they are, or twice."""
+    packed = {node.operands[1] for node in graph.nodes if isinstance(node.op, ops.PackedMatMul)}
+
+    def adds_bytes(node: Node) -> bool:
+        if node.op == ops.Cast(FLOAT32) and isinstance(node.operands[0].op, ops.Constant):
+            return node.operands[0].dtype in NARROW_FLOATS
+        return isinstance(node.op, ops.View) and node.operands[0] in packed and node not in packed
+
+    return _fold(graph, adds_bytes)
 
 
 def _fold(graph: Graph, is_spared: Callable[[Node], bool]) -> Graph:
-    values: dict[Node, Array] = {}  # by node of the old graph
+    values: dict[Node, Data] = {}  # by node of the old graph
     stored: dict[Node, int] = {}  # how many elements of storage are behind each value
-    weights: set[Node] = set()  # the values that come from data and not only from literals
+    data: set[Node] = set()  # the values that come from constants and not only from literals
+    repeating: set[Node] = set()  # the views that may show an element more than once
 
     def fold(builder: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node | None:
-        if isinstance(node.op, ops.Input | ops.Control) or not all(
+        op, size = node.op, node.type.size
+        if isinstance(op, ops.Input | ops.Control | ops.BindSize) or not all(
             x in values for x in node.operands
         ):
             return None
-        size, available = node.type.size, sum(stored[x] for x in node.operands)
-        is_view = isinstance(node.op, ops.Broadcast | ops.Permute | ops.Slice | ops.Strided)
-        if isinstance(size, Expr) or is_spared(node):
+        if isinstance(size, Expr) or node.symbols or is_spared(node):
             return None
+        if isinstance(op, ops.Constant):
+            values[node], stored[node] = op.data, size
+            data.add(node)
+            return None
+        given, available = (
+            [values[x] for x in node.operands],
+            sum(map(stored.__getitem__, node.operands)),
+        )
+        is_view = isinstance(op, ops.Broadcast | ops.Permute | ops.Slice | ops.Strided)
         # Padding weights up to a whole panel has to be folded however much it adds.
-        allowed = available * ops.PANEL if isinstance(node.op, ops.Pad) else available
-        if size > allowed + _GROWTH_LIMIT and not is_view and not isinstance(node.op, ops.Constant):
+        allowed = available * ops.PANEL if isinstance(op, ops.Pad) else available
+        if size > allowed + _GROWTH_LIMIT and not is_view:
             return None
-        try:
-            with np.errstate(all="ignore"):
-                value = node.op.evaluate(operator.index, *(values[x] for x in node.operands))
-        except (
-            NotStatic,
-            IndexError,
-            TensmithError,
-        ):  # a bad value is reported when the model is called
-            return None
+        if isinstance(op, _MAY_FAIL) and not holds(partial(_succeeds, op), *given):
+            return None  # A bad value is reported when the model is called.
+        value = folded(op, *given)
+        if value.dtype == BOOL:  # A mask may turn out to be a literal.
+            value = Data.of(value.read())
         values[node], stored[node] = value, min(size, available) if is_view else size
-        if isinstance(node.op, ops.Constant) or not weights.isdisjoint(node.operands):
-            weights.add(node)
-        if isinstance(node.op, ops.Source) or _only_counts(node):
+        if not data.isdisjoint(node.operands):
+            data.add(node)
+        if isinstance(op, ops.Broadcast | ops.Strided) or (
+            isinstance(op, ops.View) and node.operands[0] in repeating
+        ):
+            repeating.add(node)
+        if isinstance(op, ops.Source) or _only_counts(node):
             return None
-        return _embed(builder, value, may_inline=node not in weights or node.dtype == BOOL)
+        core = _core(value) if node in repeating or not value.weights else value
+        if (node not in data or node.dtype == BOOL) and _is_uniform(array := core.read()):
+            return builder.full(value.shape, array.flat[0].item(), value.dtype)
+        return builder.broadcast(builder.constant(core), value.shape)
 
     return rewrite(graph, fold)
+
+
+def _succeeds(op: Op, *operands: Array) -> bool:
+    try:
+        op.evaluate(int, *operands)
+    except (IndexError, TensmithError):
+        return False
+    return True
 
 
 def _only_counts(node: Node) -> bool:
@@ -77,17 +109,16 @@ def _only_counts(node: Node) -> bool:
     return isinstance(node.op, ops.Reshape) and isinstance(node.operands[0].op, ops.Iota)
 
 
-def _embed(builder: GraphBuilder, value: Array, may_inline: bool) -> Node:
-    """A node for `value` that stores nothing twice.
+def _core(value: Data) -> Data:
+    """Without the repeats of a broadcast. Strides tell nothing of the values, so none is pinned."""
+    for axis, step in enumerate(next(evaluate([value])).strides):
+        if step == 0 and value.shape[axis] > 1:
+            value = folded(ops.Slice(axis, 0, 1), value)
+    return value
 
-    Weights are never inlined, so that changing them leaves the code as it is.
-    """
-    core = np.asarray(value[tuple(slice(1 if step == 0 else None) for step in value.strides)])
-    if (
-        may_inline
-        and value.dtype not in NARROW_FLOATS
-        and core.size
-        and core.tobytes() == core.flat[0].tobytes() * core.size
-    ):
-        return builder.full(value.shape, core.flat[0].item(), value.dtype)
-    return builder.broadcast(builder.constant(core), value.shape)
+
+def _is_uniform(array: Array) -> bool:
+    """Only a mask or a literal is inlined. Weights never are, so that new ones keep the code."""
+    if array.dtype in NARROW_FLOATS or not array.size:
+        return False
+    return bool(array.tobytes() == array.flat[0].tobytes() * array.size)

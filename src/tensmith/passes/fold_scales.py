@@ -6,11 +6,15 @@ This changes rounding, and nothing else: a scale that is zero or not finite stay
 because moving it could make or hide a NaN.
 """
 
+import math
+
 import numpy as np
 
+from tensmith.core.constants import Data, derive, holds, is_finite
 from tensmith.core.dtypes import FLOATS, Array
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.folding import before_widening
 from tensmith.graph.ir import Graph, Node
 from tensmith.graph.rewrite import rewrite
 
@@ -18,8 +22,8 @@ from tensmith.graph.rewrite import rewrite
 def fold_scales(graph: Graph) -> Graph:
     users, outputs, ordered = graph.users(), set(graph.outputs), graph.ordered_nodes()
     # The product takes the new weights, the last step adds the shift, and the others do nothing.
-    weights: dict[Node, Array] = {}
-    shifts: dict[Node, tuple[Array, list[Node]]] = {}
+    weights: dict[Node, Data] = {}
+    shifts: dict[Node, tuple[Data, list[Node]]] = {}
     absorbed: set[Node] = set()
     for node in graph.nodes:
         if isinstance(node.op, ops.Conv | ops.MatMul) and _has_plain_weights(node):
@@ -48,9 +52,9 @@ def fold_scales(graph: Graph) -> Graph:
     return rewrite(graph, fold)
 
 
-def _array(node: Node) -> Array:
+def _data(node: Node) -> Data:
     assert isinstance(node.op, ops.Constant)
-    return node.op.array
+    return node.op.data
 
 
 def _has_plain_weights(product: Node) -> bool:
@@ -74,20 +78,29 @@ def is_channel_step(step: Node, x: Node, axis: int) -> bool:
     return all(extent == 1 or a == axis for a, extent in enumerate(other.shape, -other.rank))
 
 
-def _combine(product: Node, steps: list[Node]) -> tuple[Array, Array] | None:
+def _combine(product: Node, steps: list[Node]) -> tuple[Data, Data] | None:
     """The weights and the shift that do the work of the product and its steps."""
-    scale, shift = np.ones(1), np.zeros(1)
-    weights = _array(product.operands[1])
-    with np.errstate(all="ignore"):
-        for step in steps:
-            values = _array(step.operands[1]).reshape(-1)
-            if step.op == ops.Elementwise("multiply"):
-                scale, shift = scale * values, shift * values
-            else:
-                shift = shift + values
-        trailing = (1,) * (weights.ndim - 1) if isinstance(product.op, ops.Conv) else ()
-        factor = scale.astype(weights.dtype).reshape(-1, *trailing)
-        scaled, shift = weights * factor, shift.astype(weights.dtype)
-    if not (factor.all() and np.isfinite(scaled).all() and np.isfinite(shift).all()):
+    weights, constants = _data(product.operands[1]), [_data(step.operands[1]) for step in steps]
+    if before_widening(weights):  # They would no longer fit their 16 bits.
         return None
-    return scaled, shift.reshape(-1, *trailing[1:])
+    multiplies, dtype = [step.op == ops.Elementwise("multiply") for step in steps], weights.dtype
+    trailing = (1,) * (len(weights.shape) - 1) if isinstance(product.op, ops.Conv) else ()
+
+    def scale_and_shift(*values: Array) -> Array:
+        both = np.array([[1.0], [0.0]])
+        for is_product, x in zip(multiplies, values, strict=True):
+            row = x.reshape(-1)
+            both = (
+                both * row if is_product else np.stack(np.broadcast_arrays(both[0], both[1] + row))
+            )
+        return both.astype(dtype)
+
+    count = max(math.prod(x.shape) for x in constants)
+    both = derive(scale_and_shift, dtype, (2, count), *constants)
+    scaled = derive(
+        lambda w, x: w * x[0].reshape(-1, *trailing), dtype, weights.shape, weights, both
+    )
+    if not (holds(lambda x: x[0].all() and np.isfinite(x).all(), both) and is_finite(scaled)):
+        return None
+    shape = (count, *trailing[1:])
+    return scaled, derive(lambda x: x[1].reshape(shape), dtype, shape, both)

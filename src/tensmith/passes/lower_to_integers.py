@@ -119,7 +119,7 @@ def as_type(g: GraphBuilder, x: Node, dtype: DType) -> Node:
 def _through_view(g: GraphBuilder, node: Node, x: Quantised) -> Quantised | None:
     if x.q.dtype.itemsize > 1:
         return None
-    array = x.q.op.array if isinstance(x.q.op, ops.Constant) else None
+    array = x.q.op.data.read() if isinstance(x.q.op, ops.Constant) else None
     if isinstance(node.op, ops.Permute):
         scale, zero = (with_rank(g, y, node.rank, node.op.axes) for y in (x.scale, x.zero))
         q = g.add(node.op, x.q) if array is None else g.constant(array.transpose(node.op.axes))

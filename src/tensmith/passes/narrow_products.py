@@ -47,7 +47,7 @@ def _suits(weights: Quantised, output_axis: int) -> bool:
     return bool(
         isinstance(q.op, ops.Constant)
         and (output_axis == 0 or q.rank == 2)
-        and (q.dtype == INT8 or (q.dtype in FLOAT8S and np.isfinite(q.op.array).all()))
+        and (q.dtype == INT8 or (q.dtype in FLOAT8S and np.isfinite(q.op.data.read()).all()))
         and weights.is_centred
         and weights.varying_axes <= {output_axis}
         and scale is not None

@@ -6,15 +6,16 @@ Packing is made of ordinary operators. Constant folding evaluates them for weigh
 other operand they become a kernel.
 """
 
-from functools import partial
-
 import numpy as np
 
-from tensmith.core.dtypes import BYTES, FLOAT32, INT16, UINT8
+from tensmith.core.constants import Data
+from tensmith.core.dtypes import BYTES, FLOAT32, INT8, INT16, INT32, UINT8
 from tensmith.core.machine import Machine
-from tensmith.core.symbolic import at_most, ceil_divide
+from tensmith.core.shapes import Shape
+from tensmith.core.symbolic import at_most, ceil_divide, product, typical
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.folding import are_same, transposed
 from tensmith.graph.ir import Graph, Node, Op
 from tensmith.graph.rewrite import rewrite
 
@@ -23,19 +24,78 @@ _MOST_JOINED_TAPS = 49  # for their kernel is unrolled
 
 
 def pack_weights(graph: Graph, machine: Machine) -> Graph:
-    return rewrite(graph, partial(_pack, machine))
+    tied, packed = _tied_tables(graph), dict[Data, Node]()
+
+    def pack_matrix(builder: GraphBuilder, b: Node, in_words: bool) -> Node:
+        """A constant is packed once, whoever reads it."""
+        data = _matrix(b)
+        if data in packed:
+            return packed[data]
+        result = panels(
+            builder, builder.add(ops.Words(b.rank - 2), b) if in_words else b, b.rank - 2
+        )
+        return packed.setdefault(data, result) if data and data in tied.values() else result
+
+    def rule(builder: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node | None:
+        if isinstance(node.op, ops.Gather) and (weights := tied.get(node.operands[0])):
+            matrix = pack_matrix(builder, builder.constant(weights), weights.dtype.itemsize < 4)
+            return _look_up(builder, node.op, matrix, *operands)
+        if not isinstance(node.op, ops.MatMul):
+            return _pack_convolution(machine, builder, node, operands)
+        (a, b), narrow = operands, None
+        if node.op.sums is not None:
+            narrow = _narrow(a, b, b.rank - 2)
+            a = _fill_words(builder, a, a.rank - 1, 1, narrow)
+        op = ops.PackedMatMul(b.shape[-1], narrow)
+        return builder.add(op, a, pack_matrix(builder, b, narrow is not None))
+
+    return rewrite(graph, rule)
 
 
-def _pack(
+def _matrix(node: Node) -> Data | None:
+    return node.op.data if isinstance(node.op, ops.Constant) and node.rank == 2 else None
+
+
+def _tied_tables(graph: Graph) -> dict[Node, Data]:
+    """Each table whose transpose a product has as its weights, as with tied embeddings."""
+    products = (x for x in graph.nodes if isinstance(x.op, ops.MatMul))
+    matrices = [
+        data
+        for x in products
+        if (data := _matrix(x.operands[1])) and (x.dtype != data.dtype) == (data.dtype.itemsize < 4)
+    ]
+    return {
+        x.operands[0]: matrix
+        for x in graph.nodes
+        if isinstance(x.op, ops.Gather) and len(x.operands) == 2
+        if (table := _matrix(x.operands[0]))
+        for matrix in matrices
+        if matrix.shape == table.shape[::-1] and are_same(transposed(matrix), table)
+    }
+
+
+def _look_up(builder: GraphBuilder, op: Op, matrix: Node, table: Node, index: Node) -> Node:
+    """Rows of a table, which are columns of a packed matrix."""
+    count, depth, _ = matrix.shape
+    columns = builder.reshape(builder.permute(matrix, (0, 2, 1)), (count * ops.PANEL, depth))
+    rows = builder.add(op, builder.slice(columns, 0, 0, table.shape[0]), index)
+    if rows.dtype == table.dtype:
+        return rows
+    steps, bits = 4 // table.dtype.itemsize, 8 * table.dtype.itemsize
+    words = builder.reshape(rows, (*rows.shape, 1))
+    parts = builder.apply(
+        "shift_right", words, builder.constant(np.arange(0, 32, bits, dtype=INT32))
+    )
+    numbers = builder.add(
+        ops.Bitcast(table.dtype), builder.cast(parts, INT8 if bits == 8 else INT16)
+    )
+    whole = builder.reshape(numbers, (*index.shape, depth * steps))
+    return builder.slice(whole, index.rank, 0, table.shape[1])
+
+
+def _pack_convolution(
     machine: Machine, builder: GraphBuilder, node: Node, operands: tuple[Node, ...]
 ) -> Node | None:
-    if isinstance(node.op, ops.MatMul):
-        a, b = operands
-        narrow = None
-        if node.op.sums is not None:
-            narrow, b = _narrow(a, b, b.rank - 2), builder.add(ops.Words(b.rank - 2), b)
-            a = _fill_words(builder, a, a.rank - 1, 1, narrow)
-        return builder.add(ops.PackedMatMul(b.shape[-1], narrow), a, panels(builder, b, b.rank - 2))
     if not isinstance(node.op, ops.Conv):
         return None
     x, weights = operands
@@ -66,10 +126,16 @@ def is_depthwise(op: Op, weights: Node) -> bool:
     return isinstance(op, ops.Conv) and op.groups > 1 and weights.shape[:2] == (op.groups, 1)
 
 
+def fills_words(weights: Shape) -> bool:
+    """With few channels for each output, words would be part empty. A large window repays that."""
+    channels, terms = typical(weights[1]), typical(product(weights[1:]))
+    return channels >= 4 or (channels > 1 and terms >= 64)
+
+
 def _narrow(x: Node, weights: Node, axis: int) -> ops.Narrow:
     if x.dtype not in BYTES or not isinstance(weights.op, ops.Constant):
         return ops.Narrow(x.dtype, weights.dtype)
-    rows = np.moveaxis(weights.op.array, axis, 0)
+    rows = np.moveaxis(weights.op.data.read(), axis, 0)
     even, odd = rows[: len(rows) - 1 : 2].astype(INT16), rows[1::2]
     if x.dtype == UINT8:
         fits = np.abs(even + odd).max(initial=0) <= 128  # times 255

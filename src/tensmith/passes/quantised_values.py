@@ -67,8 +67,8 @@ class Quantised:
 def known(node: Node) -> Array | None:
     """The value of a constant, in a shape that broadcasts to the node's."""
     match node.op:
-        case ops.Constant(array):
-            return array
+        case ops.Constant(data):
+            return data.read()
         case ops.Literal(value, dtype) if not isinstance(value, Expr):
             return np.asarray(value, dtype)
         case ops.Broadcast():

@@ -16,15 +16,11 @@ from tensmith.graph import ops
 from tensmith.kernel import ir
 from tensmith.kernel.builder import KernelBuilder
 from tensmith.library.arithmetic import Arithmetic
-from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.executable import Executable
-from tensmith.runtime.manifest import Manifest, Step, TensorSpec
+from tensmith.runtime.manifest import Signature, Step, TensorSpec
 from tensmith.runtime.memory import aligned_bytes
-from tensmith.targets.cpu.emit import emit
-from tensmith.targets.cpu.isa import Isa, native_isa
-from tensmith.targets.cpu.platform import Platform
-from tensmith.targets.cpu.storage import Weights, allocate
-from tensmith.targets.cpu.toolchain import build_code
+from tensmith.targets.cpu.isa import native_isa
+from tensmith.targets.cpu.pipeline import load_procedure
 
 _ITERATIONS = 100_000  # of a loop of multiply-adds: under a millisecond
 _SMALLEST_READ, _LARGEST_READ = 16 << 10, 256 << 20  # bytes, for a thread and for all
@@ -55,7 +51,7 @@ def measure_roofline(widths: Collection[int], threads: int) -> Roofline:
     sink = ir.Buffer(FLOAT64, threads * machine.lanes)
     loops = [_multiply_adds(machine, bits, data, sink) for bits in widths]
     loops += [_reads(machine, size, data, sink) for size in sizes]
-    executable = _executable(isa, [kernel for kernel, _ in loops], data, sink, threads)
+    executable = _executable([kernel for kernel, _ in loops], data, sink, threads)
 
     array = aligned_bytes(sizes[-1]).view(INT32)
     array[:] = 1 << 29  # Its pages must be real, and as a float this is small but normal.
@@ -124,18 +120,14 @@ def _keep(k: KernelBuilder, sums: list[ir.Variable], sink: ir.Buffer, thread: Si
 
 
 def _executable(
-    isa: Isa, kernels: list[ir.Kernel], data: ir.Buffer, sink: ir.Buffer, threads: int
+    kernels: list[ir.Kernel], data: ir.Buffer, sink: ir.Buffer, threads: int
 ) -> Executable:
     """An executable with a step for each kernel."""
     program = ir.Procedure(tuple((kernel,) for kernel in kernels), (data,), (sink,), {}, (), ())
-    storage = allocate(program, Weights())
-    source = emit(program, storage, isa, [()] * len(kernels), (data.size, sink.size)).source
     inputs, outputs = (
         (TensorSpec("", x.dtype.name, (operator.index(x.size),)),) for x in (data, sink)
     )
-    steps = tuple(Step(kernel.name, (), 0, 0) for kernel in kernels)
-    manifest = Manifest(
-        inputs, outputs, Tree("dict"), Tree("tensor"), (), steps, (), 0, 0, 0, threads
+    signature = Signature(inputs, outputs, Tree("dict"), Tree("tensor"))
+    return load_procedure(
+        program, signature, [Step(x.name, (), 0, 0) for x in kernels], (), threads
     )
-    code = build_code(source, isa, Platform.here(isa))
-    return Executable(Artifact(manifest, (code,), Weights().joined()), threads)

@@ -2,9 +2,9 @@
 
 import bisect
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from tensmith.core.progress import log
 from tensmith.core.warnings import warn_caller
@@ -17,8 +17,6 @@ from tensmith.quant.batches import Named, Sample, as_batch, check_data, samples_
 from tensmith.quant.calibration import Calibration, calibrate
 from tensmith.quant.recipe import Recipe, matches
 from tensmith.quant.reference import Reference
-
-Built = TypeVar("Built", bound=Loadable)
 
 _MOST_KEPT_BYTES = 256 << 20  # of the calibration data that an iterator gives
 
@@ -37,34 +35,27 @@ class Calibrator:
             raise TensmithError("max_error needs calibration data, to measure the error on")
         self.asked, self._data, self._max_error = recipe, data, max_error
         self.calibration: Calibration | None = None
-        self._settled: Recipe | None = None if self.has_data else recipe
+        self._settled: Recipe | None = recipe if recipe.precision == "fp32" else None
         self._is_read = False
 
     @property
     def has_data(self) -> bool:
         return self._data is not None
 
+    @property
+    def is_pending(self) -> bool:
+        return self._settled is None
+
     def weights_changed(self) -> None:
         if self.has_data:
             self.calibration = self._settled = None
 
-    def compile(self, reference: Reference, build: Callable[[Recipe], Built]) -> Built:
-        _check_patterns(reference, self.asked)
-        if not self.has_data:
-            _refuse_uncalibrated(reference, self.asked)
-        build = functools.lru_cache(1)(build)  # The search for a recipe ends by building it.
-        recipe = self._settled = self._settled or self._settle(reference, build)
-        built, calibration = build(recipe), self.calibration
-
-        def error() -> float:
-            assert calibration is not None
-            return Trials(reference, calibration.held_out or calibration.last).error(recipe, built)
-
-        is_idle, is_unchecked = not reference.quantised_modules(recipe), self._max_error is None
-        measure = error if calibration and is_unchecked else None
-        for message in reference.quantiser.warnings(recipe, is_idle, measure):
-            warn_caller(message)
-        return built
+    def recipe(
+        self, reference: Callable[[], Reference], build: Callable[[Recipe], Loadable]
+    ) -> Recipe:
+        """Found once. `build` is called only where an error has to be measured."""
+        self._settled = self._settled or self._settle(reference(), build)
+        return self._settled
 
     def report(self, reference: Reference, built: Loadable, data: Iterable[Any] | None) -> Report:
         samples = self.calibration.held_out if self.calibration else ()
@@ -78,14 +69,27 @@ class Calibrator:
         return Report(error, len(samples), tuple(trials.sensitivities(built.recipe)))
 
     def _settle(self, reference: Reference, build: Callable[[Recipe], Loadable]) -> Recipe:
-        self.calibration = self.calibration or self._calibrate(reference)
-        recipe = replace(self.asked, statistics=self.calibration.statistics)
-        if self._max_error is None:
-            return recipe
-        if not self.calibration.held_out:
-            raise TensmithError("max_error needs two samples or more, so that one can be held out")
-        trials = Trials(reference, self.calibration.held_out)
-        return _cheapest_within(self._max_error, recipe, trials, build)
+        recipe, error = self.asked, None
+        _check_patterns(reference, recipe)
+        if not self.has_data:
+            _refuse_uncalibrated(reference, recipe)
+        else:
+            self.calibration = found = self.calibration or self._calibrate(reference)
+            recipe = replace(recipe, statistics=found.statistics)
+            if self._max_error is None:
+                samples = found.held_out or found.last
+                error = functools.partial(_measured, reference, samples, recipe, build)
+            elif found.held_out:
+                trials = Trials(reference, found.held_out)
+                recipe = _cheapest_within(self._max_error, recipe, trials, build)
+            else:
+                raise TensmithError(
+                    "max_error needs two samples or more, so that one can be held out"
+                )
+        is_idle = not reference.quantised_modules(recipe)
+        for message in reference.quantiser.warnings(recipe, is_idle, error):
+            warn_caller(message)
+        return recipe
 
     def _calibrate(self, reference: Reference) -> Calibration:
         assert self._data is not None
@@ -113,6 +117,15 @@ class Calibrator:
                 kept.clear()
             yield sample
         self._data = kept or self._data
+
+
+def _measured(
+    reference: Reference,
+    samples: Sequence[Sample],
+    recipe: Recipe,
+    build: Callable[[Recipe], Loadable],
+) -> float:
+    return Trials(reference, samples).error(recipe, build(recipe))
 
 
 def _cheapest_within(

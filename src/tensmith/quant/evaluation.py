@@ -22,7 +22,8 @@ _ERF_POLYNOMIAL = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.25482
 def in_float32(node: Node, resolve: Resolve, operands: Sequence[Array]) -> Array:
     """Integer sums go through float32 too, which is close enough to tell their error."""
     is_float = node.dtype == FLOAT32 or getattr(node.op, "sums", None) is not None
-    match node.op if is_float and all(x.size for x in operands) else None:
+    is_empty = not isinstance(node.op, ops.Result) and not all(x.size for x in operands)
+    match node.op if is_float and not is_empty else None:
         case ops.Elementwise("fma"):
             return np.asarray(operands[0] * operands[1] + operands[2])
         case ops.Elementwise("erf"):

@@ -77,8 +77,8 @@ def with_int8_io(graph: Graph, chosen: Mapping[int, Scale], takes_int8: bool) ->
         x = g.input(node.op.name, INT8 if takes_int8 else FLOAT32, node.shape)
         return quantised(g, x, chosen[positions[node]]).build(g)
 
-    graph, g = rewrite(graph, rule), GraphBuilder()
-    g.nodes, g.inputs, outputs = list(graph.nodes), list(graph.inputs), list(graph.outputs)
+    graph = rewrite(graph, rule)
+    g, outputs = GraphBuilder.continuing(graph), list(graph.outputs)
     for number, node in enumerate(graph.outputs):
         if scale := chosen.get(len(graph.inputs) + number):
             g.origins = node.origins or (origin,)

@@ -1,14 +1,15 @@
 """Finds the layers that have weights to narrow, and the activations that need a scale."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
-from tensmith.core.dtypes import FLOAT32, Array
+from tensmith.core.constants import Data, is_finite
+from tensmith.core.dtypes import FLOAT32
 from tensmith.core.symbolic import typical
 from tensmith.graph import ops
+from tensmith.graph.folding import transposed
 from tensmith.graph.ir import Node
 from tensmith.graph.program import Entry
 from tensmith.passes.fold_scales import channel_axis, is_channel_step
@@ -30,7 +31,7 @@ class Layer:
     """A product with constant weights, or a table whose rows are looked up."""
 
     node: Node
-    weights: Array  # `[outputs, inputs, *window]`, or the table
+    weights: Data  # `[outputs, inputs, *window]`, or the table
     source: Activation | None = None  # what a product reads, before any padding
     bias: Node | None = None  # the addition of one that follows it
     # Its input is made of tokens, whose sizes differ too much for one scale, so each gets its own.
@@ -43,7 +44,11 @@ class Layer:
     @property
     def cost(self) -> int:
         """Roughly in multiply-adds, of which fetching a weight is worth several."""
-        return typical(self.node.flops) // 2 + 8 * self.weights.size * (self.source is not None) + 1
+        return (
+            typical(self.node.flops) // 2
+            + 8 * math.prod(self.weights.shape) * (self.source is not None)
+            + 1
+        )
 
 
 class Layers:
@@ -70,20 +75,17 @@ class Layers:
         read = {activation.node: activation for activation in self.readers}
         self.watched = {x: read.get(x, Activation(x, self._axes[x])) for x in watched}
         activations = {*self.readers, *self.stored_between(fixed).values(), *self.watched.values()}
-        # A name for each activation that is the same in a graph for other shapes.
+        # A name for each activation that is the same in a graph for other shapes. Entries share
+        # that of a layer's input, so that they quantise its weights alike and store them once.
         self.names: dict[Activation, Hashable] = {}
         position, counts = {node: n for n, node in enumerate(graph.nodes)}, Counter[Hashable]()
-        for activation in sorted(
-            activations, key=lambda activation: (position[activation.node], activation.axis or 0)
-        ):
-            first = (
-                self.readers[activation][0].node
-                if self.readers.get(activation)
-                else activation.node
-            )
-            place = entry.name, first.origins[-1:], first is activation.node, activation.axis
+        for x in sorted(activations, key=lambda x: (position[x.node], x.axis or 0)):
+            reader = next(iter(self.readers.get(x, ())), None)
+            place: Hashable = entry.name, (reader or x).node.origins[-1:], bool(reader), x.axis
+            if reader and reader.weights.names:
+                place = reader.weights.names, reader.weights.shape, x.axis
             counts[place] += 1
-            self.names[activation] = place, counts[place]
+            self.names[x] = place, counts[place]
 
     def stored_between(self, layers: Collection[Layer]) -> dict[Node, Activation]:
         """The tensors that go to memory on the way from one of these products to another."""
@@ -121,16 +123,16 @@ class Layers:
         if node.dtype != FLOAT32 or node.type.size == 0:
             return None
         if _is_lookup(node):
-            table = known(node.operands[0])
-            assert table is not None
-            fits = table.size >= _SMALLEST_TABLE and np.isfinite(table).all()
-            return Layer(node, table) if fits else None
+            table = node.operands[0].op
+            assert isinstance(table, ops.Constant)
+            fits = math.prod(table.data.shape) >= _SMALLEST_TABLE and is_finite(table.data)
+            return Layer(node, table.data) if fits else None
         if not isinstance(node.op, ops.Conv | ops.MatMul) or node.op.sums is not None:
             return None
         (x, weights), is_conv = node.operands, isinstance(node.op, ops.Conv)
         if not isinstance(weights.op, ops.Constant) or not (is_conv or weights.rank == 2):
             return None
-        if not np.isfinite(weights.op.array).all():
+        if not is_finite(weights.op.data):
             return None
         users = self._users[node]
         is_biased = (
@@ -145,8 +147,8 @@ class Layers:
             if is_conv
             else Activation(_unflattened(x) if by_token else x, -1)
         )
-        array = weights.op.array if is_conv else weights.op.array.T
-        return Layer(node, array, source, users[0] if is_biased else None, by_token)
+        data = weights.op.data if is_conv else transposed(weights.op.data)
+        return Layer(node, data, source, users[0] if is_biased else None, by_token)
 
 
 def unpadded(x: Node, fill: float) -> Node:

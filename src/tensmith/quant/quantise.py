@@ -16,10 +16,11 @@ from tensmith.core.machine import Machine
 from tensmith.core.terms import Term
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.folding import are_same, folded, transposed
 from tensmith.graph.ir import Graph, Node, Op
 from tensmith.graph.program import Entry
 from tensmith.graph.rewrite import rewrite
-from tensmith.passes.pack_weights import is_depthwise
+from tensmith.passes.pack_weights import fills_words, is_depthwise
 from tensmith.passes.quantised_values import Quantised, Scale, known
 from tensmith.quant import scales
 from tensmith.quant.io import viewed
@@ -56,9 +57,7 @@ def precision_of(layer: Layer, layers: Layers, recipe: Recipe) -> str:
     if wanted == "int8":
         is_calibrated = layer.source and layers.names[layer.source] in recipe.statistics
         return wanted if is_calibrated or not is_conv else "fp32"
-    # With few channels for each output, words would be part empty. Only a large window repays that.
-    channels, terms = layer.weights.shape[1], layer.weights[0].size
-    return "fp32" if is_conv and channels < 4 and (channels == 1 or terms < 64) else wanted
+    return "fp32" if is_conv and not fills_words(layer.weights.shape) else wanted
 
 
 class _Rewriter:
@@ -80,10 +79,9 @@ class _Rewriter:
         self.halves: dict[Activation, Node] = {}
         self.biases: dict[Node, Array] = {}  # new ones, by the addition
         self.coarse: set[Node] = set()  # what comes from layers that round their activations
-        self.qparams, self.smoothing = (
-            functools.cache(self._qparams),
-            functools.cache(self._smoothing),
-        )
+        self.qparams = functools.cache(self._qparams)
+        self.smoothing = functools.cache(self._smoothing)
+        self.in_bytes = functools.cache(self._in_bytes)
 
     def rule(self, g: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node:
         layer, precision = self.chosen.get(node, (None, "fp32"))
@@ -118,47 +116,69 @@ class _Rewriter:
         return self.recipe.statistics.get(self.layers.names.get(source)) if source else None
 
     def _lower(self, g: GraphBuilder, layer: Layer, precision: str, x: Node, other: Node) -> Node:
-        op, weights = layer.node.op, layer.weights
+        op, halves = (
+            layer.node.op,
+            folded(ops.Cast(BFLOAT16), layer.weights) if precision == "bf16" else None,
+        )
         if layer.source is None:
-            if precision == "bf16":
-                return g.cast(g.add(op, g.constant(weights.astype(BFLOAT16)), other), FLOAT32)
-            table = scales.to_fp8(weights) if precision == "fp8" else scales.to_int8(weights, False)
-            return g.add(op, _dequantized(g, *table), other)
+            if halves:
+                return g.cast(g.add(op, g.constant(halves), other), FLOAT32)
+            return self._look_up(g, layer, precision, other)
         assert isinstance(op, ops.Conv | ops.MatMul)
         if precision == "int8":
             return self._in_integers(g, layer, x)
-        if precision == "fp8":
-            return g.add(op, x, _dequantized(g, *_as_operand(op, *scales.to_fp8(weights))))
+        if halves is None:
+            return g.add(op, x, _dequantized(g, *_as_operand(op, *self.in_bytes(layer))))
         if self.machine.has_dot(BFLOAT16):  # Without, rounding the activations would only cost.
             x = self._like(g, x, self._rounded(g, layer.source))
-        return g.add(
-            replace(op, sums=FLOAT32), x, g.constant(*_as_operand(op, weights.astype(BFLOAT16)))
+        weights = halves if isinstance(op, ops.Conv) else transposed(halves)
+        return g.add(replace(op, sums=FLOAT32), x, g.constant(weights))
+
+    def _look_up(self, g: GraphBuilder, table: Layer, precision: str, index: Node) -> Node:
+        """A table that is tied to a product reads that one's bytes, so that they stand once."""
+        products = (x for x, own in self.chosen.values() if x.source and own == precision)
+        owner = next((x for x in products if are_same(x.weights, table.weights)), table)
+        rows = g.add(table.node.op, _dequantized(g, *self.in_bytes(owner)), index)
+        factors = self._factors(owner) if precision == "int8" else None
+        return rows if factors is None else g.apply("multiply", rows, g.constant(1 / factors))
+
+    def _factors(self, layer: Layer) -> Array | None:
+        """What each channel of its input is divided by, and so its weights multiplied by."""
+        if layer.source is None:
+            return None
+        return (
+            self.qparams(layer.source).steps
+            if layer in self.fixed
+            else self.smoothing(layer.source)
         )
+
+    def _scaled(self, layer: Layer) -> Array:
+        weights, factors = layer.weights.read(), self._factors(layer)
+        return weights if factors is None else weights * scales.by_input(weights, factors)
+
+    def _in_bytes(self, layer: Layer) -> tuple[Array, Array]:
+        """Its quantised weights, and their scales."""
+        if self.chosen[layer.node][1] == "fp8":
+            return scales.to_fp8(layer.weights.read())
+        stats = self._stats(layer.source)
+        inputs = stats.rows / self._factors(layer) if stats and layer in self.fixed else None
+        return scales.to_int8(self._scaled(layer), layer.source is not None, inputs)
 
     def _in_integers(self, g: GraphBuilder, layer: Layer, x: Node) -> Node:
         """The product reads activations with one scale; its weights take those of the channels."""
         op, source, stats = layer.node.op, layer.source, self._stats(layer.source)
         assert source is not None
-        factors: Array | None
-        if layer in self.fixed:
-            quantised, factors = self._static(g, source), self.qparams(source).steps
-        else:
-            quantised, factors = self._dynamic(g, source), self.smoothing(source)
-        weights = (
-            layer.weights
-            if factors is None
-            else layer.weights * scales.by_input(layer.weights, factors)
-        )
-        inputs = stats.rows / factors if stats and layer in self.fixed else None
-        q, steps = scales.to_int8(weights, True, inputs)
+        quantised = (self._static if layer in self.fixed else self._dynamic)(g, source)
+        factors, (q, steps) = self._factors(layer), self.in_bytes(layer)
         result = g.add(op, self._like(g, x, quantised), _dequantized(g, *_as_operand(op, q, steps)))
         if stats is None or factors is None:
             return result
+        weights = self._scaled(layer)
         if layer in self.fixed:  # what rounding the weights loses, on average
             lost, usual = weights - q * steps, stats.mean
         else:  # what was taken out of the tokens
             lost, usual = weights, stats.centre
-        terms = lost * scales.by_input(layer.weights, (usual / factors).astype(FLOAT32))
+        terms = lost * scales.by_input(weights, (usual / factors).astype(FLOAT32))
         correction = terms.sum(tuple(range(1, terms.ndim)), FLOAT64)
         correction = correction.reshape(-1, *(1,) * (terms.ndim - 2))
         bias = correction + (known(layer.bias.operands[1]) if layer.bias else 0)
@@ -223,7 +243,7 @@ class _Rewriter:
         if (stats := self._stats(source)) is None:
             return None
         peaks = np.maximum(stats.high - stats.centre, stats.centre - stats.low)
-        readers = (layer.weights for layer in self.layers.readers[source])
+        readers = (layer.weights.read() for layer in self.layers.readers[source])
         sizes = np.sqrt(sum(np.einsum("oc,oc->c", weights, weights) for weights in readers))
         ratios = scales.imbalance(peaks) / scales.imbalance(sizes)
         return np.asarray(ratios**_TOKEN_SHARE, FLOAT32)

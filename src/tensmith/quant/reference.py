@@ -10,7 +10,6 @@ import numpy as np
 from tensmith.core.dtypes import Array
 from tensmith.core.shapes import sizes_for
 from tensmith.errors import TensmithError
-from tensmith.graph.interpreter import interpret
 from tensmith.graph.ir import Graph
 from tensmith.graph.program import Entry, Program
 from tensmith.quant.batches import Sample
@@ -54,11 +53,8 @@ class Reference:
     def _advance(self, sample: Sample, state: dict[str, Array]) -> tuple[Sample, dict[str, Array]]:
         entry = self.program.entries[sample.entry]
         sample = replace(sample, state=[state[name] for name in entry.state])
-        inputs = sample.inputs
         with blaming(sample):
-            results = interpret(self.layers_for(sample).graph, inputs, in_float32)
-        for number, new in zip(entry.updates, results[len(entry.output_names) :], strict=True):
-            inputs[number] = np.array(new)
+            _, inputs = self.layers_for(sample).entry.interpret(sample.inputs, in_float32)
         return sample, state | dict(zip(entry.state, inputs[len(sample.arrays) :], strict=True))
 
     def layers_for(self, sample: Sample) -> Layers:

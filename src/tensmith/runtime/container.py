@@ -6,7 +6,7 @@
 import stat
 import struct
 import zlib
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import BinaryIO, NamedTuple
 
 from tensmith.runtime.memory import ALIGNMENT
@@ -45,13 +45,15 @@ class _Entry(NamedTuple):
 
 
 def write_members(
-    file: BinaryIO, members: Mapping[str, bytes | memoryview], deflated: Container[str] = ()
+    file: BinaryIO,
+    members: Mapping[str, Iterable[bytes | memoryview]],
+    deflated: Container[str] = (),
 ) -> None:
     import zipfile
 
     _check_count(len(members))
     with zipfile.ZipFile(file, "w") as archive:
-        for name, data in members.items():
+        for name, pieces in members.items():
             fields = _PADDING_FIELD.size + _ZIP64_FIELD_BYTES
             padding = -(file.tell() + _LOCAL_HEADER.size + len(name) + fields) % ALIGNMENT
             entry = zipfile.ZipInfo(name)  # dated 1980, so that equal contents give equal files
@@ -59,7 +61,7 @@ def write_members(
             entry.extra = _PADDING_FIELD.pack(_PADDING_TAG, 2 + padding, ALIGNMENT) + bytes(padding)
             entry.compress_type = _DEFLATED if name in deflated else _STORED
             with archive.open(entry, "w", force_zip64=True) as member:
-                member.write(data)
+                member.writelines(pieces)
 
 
 def starts_with_member(data: memoryview, name: str) -> bool:
@@ -82,8 +84,9 @@ class Members:
         if sum(entry.stored_size for entry in self._entries.values()) > len(data):
             raise Malformed(_BAD_TABLE)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._entries
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: entry.size for name, entry in self._entries.items()}
 
     def size(self, name: str) -> int:
         if name not in self._entries:

@@ -1,7 +1,12 @@
-"""Frozen dataclasses to JSON and back. Their annotations are the schema."""
+"""Frozen dataclasses to JSON and back. Their annotations are the schema.
+
+A field that the schema lacks is ignored, and one that the JSON lacks takes its default. So records
+can gain fields, and releases still read each other's.
+"""
 
 import dataclasses
 import functools
+import json
 import types
 import typing
 from collections.abc import Callable
@@ -13,16 +18,38 @@ from tensmith.runtime.container import Malformed
 
 Record = TypeVar("Record")
 
+MAX_JSON_BYTES = 32 << 20
+MAX_JSON_NESTING = 102
+
+# A true manifest spends more than 16 bytes on each list and dict. Parsed, each takes up to 200.
+_MAX_CONTAINERS = MAX_JSON_BYTES // 16
+_TOO_DEEP = f"its manifest nests deeper than the limit of {MAX_JSON_NESTING}"
 _MARKS = b'[{"}]'
 _MOVES = bytes.maketrans(_MARKS, np.array([1, 1, 0, -1, -1], np.int8).tobytes())
 _OTHER_BYTES = bytes(set(range(256)) - set(_MARKS))
 
 
-def fields_of(record: Any) -> dict[str, Any]:
-    """The `default` that lets `json.dumps` write a dataclass."""
-    kind: type = type(record)
-    values = {name: getattr(record, name) for name in _saved_fields(kind)}
-    return {name: x for name, x in values.items() if x or name not in _optional_fields(kind)}
+def to_json(record: object) -> bytes:
+    def fields_of(x: Any) -> dict[str, Any]:
+        kind: type = type(x)
+        return {name: getattr(x, name) for name in _saved_fields(kind)}
+
+    try:
+        return json.dumps(record, default=fields_of, separators=(",", ":")).encode()
+    except RecursionError:
+        raise Malformed(_TOO_DEEP) from None
+
+
+def parse_json(text: bytes) -> object:
+    containers, depth = brackets(text)
+    if depth > MAX_JSON_NESTING:
+        raise Malformed(_TOO_DEEP)
+    if containers > _MAX_CONTAINERS:
+        raise Malformed("its manifest has too many lists and dicts")
+    try:
+        return json.loads(text.decode())
+    except ValueError:
+        raise Malformed("its manifest is not JSON") from None
 
 
 def from_json(kind: type[Record], value: object) -> Record:
@@ -52,8 +79,8 @@ def _decoder(kind: Any, place: str) -> Callable[[Any], Any]:
                 return tuple(map(item, value))
         elif is_record:
             fields = _field_decoders(kind)
-            if type(value) is dict and value.keys() | _optional_fields(kind) == fields.keys():
-                return kind(**{name: fields[name](x) for name, x in value.items()})
+            if type(value) is dict and value.keys() >= _required_fields(kind):
+                return kind(**{name: fields[name](value[name]) for name in fields.keys() & value})
         elif value in arguments if origin is Literal else type(value) in scalars:
             return value
         raise Malformed(f"its manifest has an invalid {place}")
@@ -73,6 +100,5 @@ def _saved_fields(kind: type) -> list[str]:
 
 
 @functools.cache
-def _optional_fields(kind: type) -> frozenset[str]:
-    """Those of a later format. They are left out when empty, so that an earlier one will do."""
-    return frozenset(x.name for x in dataclasses.fields(kind) if x.metadata.get("optional"))
+def _required_fields(kind: type) -> frozenset[str]:
+    return frozenset(x.name for x in dataclasses.fields(kind) if x.default is dataclasses.MISSING)

@@ -1,20 +1,20 @@
-"""A model's native code, loaded and ready to run on flat lists of arrays."""
+"""An entry's native code, loaded and ready to run on flat lists of arrays."""
 
-import ctypes
 import itertools
 import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
-from tensmith.runtime import interrupts, native
+from tensmith.runtime import aliasing, interrupts, native
 from tensmith.runtime.artifact import Artifact
-from tensmith.runtime.memory import address_of, aligned_bytes
+from tensmith.runtime.memory import address_of
 from tensmith.runtime.observing import Cost, Detail, Timing, Workload, observers
 from tensmith.runtime.signature import (
     Shape,
@@ -26,94 +26,86 @@ from tensmith.runtime.signature import (
     wrong_shape,
 )
 from tensmith.runtime.threads import resolve_threads
+from tensmith.runtime.workspace import CallSizes, Transaction, Workspace, in_flight
 
-MAX_LAYOUTS = 1024
-_MOST_SHARES = 1 << 16  # that are traced in one call
+MAX_CACHED_SHAPES = 1024
 
-
-@dataclass(slots=True)
-class _Layout:
-    """All that follows from the shapes of a call's inputs."""
-
-    sizes: np.ndarray
-    arena_bytes: int
-    scratch_bytes: int
-    outputs: tuple[tuple[Shape, np.dtype], ...]
-    seconds: float  # that the last call took, or a guess before the first
-    workload: Workload | None = None  # once a profiler has asked
-
-
-class _Workspace:
-    """The memory of one call at a time. It grows to the largest layout that it has served."""
-
-    def __init__(self, context: native.TracedContext, tensors: int) -> None:
-        self.context = context
-        self.address = ctypes.addressof(context)
-        pointers = np.zeros(tensors, np.uintp)
-        self.tensors, context.tensors = pointers.data, address_of(pointers)
-        self.layout: _Layout | None = None
-        self._arena = self._scratch = aligned_bytes(0)
-        self._shares: np.ndarray | None = None
-
-    def shares(self) -> np.ndarray:
-        """Room for the tracer's notes."""
-        if self._shares is None:
-            rows = aligned_bytes(64 * _MOST_SHARES).view(np.int64).reshape(_MOST_SHARES, -1)
-            self.context.shares, self.context.capacity = address_of(rows), _MOST_SHARES
-            self._shares = rows[:, :4]
-        return self._shares
-
-    def adopt(self, layout: _Layout) -> None:
-        self.layout = None  # in case an allocation fails
-        context = self.context
-        if len(self._arena) < layout.arena_bytes:
-            self._arena = aligned_bytes(layout.arena_bytes)
-        if len(self._scratch) < layout.scratch_bytes * context.threads:
-            self._scratch = aligned_bytes(layout.scratch_bytes * context.threads)
-        context.arena, context.scratch = address_of(self._arena), address_of(self._scratch)
-        context.sizes, context.scratch_bytes = address_of(layout.sizes), layout.scratch_bytes
-        self.layout = layout
+Record = Callable[[Timing], None]
 
 
 class Executable:
     """Any number of threads may call one at once. Dropping it unloads the code."""
 
-    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
-        counting = artifact.counting
-        code = counting.code if counting else native.best_code(artifact.code)
-        self._sites = counting.sites if counting else ()
-        self.manifest = artifact.manifest.following(code.plan)
-        self.threads = resolve_threads(threads, self.manifest.threads)
-        self._input_dtypes = [dtype_of(spec) for spec in self.manifest.native_inputs]
-        self._output_dtypes = [dtype_of(spec) for spec in self.manifest.native_outputs]
-        self._weights = artifact.weights if artifact.weights.size else aligned_bytes(0)
-        self._library = native.ModelLibrary(code.library)
-        self._pool, self._pool_code = native.shared_pool(code.pool), code.pool
+    def __init__(
+        self, artifact: Artifact, threads: int | None = None, entry: str | None = None
+    ) -> None:
+        point = artifact.entries[artifact.entry_name(entry)]
+        self._code = code = native.best_code(point.variants)
+        self.signature, self.plan, self._file = point.signature, code.plan, artifact.file
+        self.threads = resolve_threads(threads, artifact.threads)
+        self._outputs = self.signature.native_outputs
+        if code.abi == 1:  # It gives each update as a further output.
+            self._outputs += tuple(self.signature.native_inputs[n] for n in self.signature.updates)
+        self._input_dtypes = [dtype_of(spec) for spec in self.signature.native_inputs]
+        self._weights = np.array([address_of(x.data) for x in code.weights], np.uintp)
+        self._library = native.ModelLibrary(code, bool(self.signature.updates))
+        self._pool = native.shared_pool(code.pool)
         # Each use of these two is one atomic operation, so there is no lock for a fork to catch.
-        self._layouts: dict[tuple[Shape, ...], _Layout] = {}
-        self._idle: list[_Workspace] = []
-        self._last_kernel: tuple[tuple[int, ...], _Layout] | None = None
+        self._sizes: dict[tuple[Shape, ...], CallSizes] = {}
+        self._idle: list[Workspace] = []
+        self._last_kernel: tuple[tuple[int, ...], CallSizes] | None = None
 
-    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """One inference. The outputs are new arrays."""
-        return self._call(arrays)
+    def run(
+        self, inputs: Sequence[Any], state: Sequence[np.ndarray] = (), record: Record | None = None
+    ) -> list[np.ndarray]:
+        """One call. The outputs are new arrays, and what it updates changes only if it succeeds."""
+        # Plain loops and few calls: for a small model this function is most of the cost.
+        signature, dtypes, given = self.signature, self._input_dtypes, (*inputs, *state)
+        if len(given) != len(dtypes):
+            names = ", ".join(spec.name for spec in signature.inputs)
+            expected = f"{counted(len(signature.inputs), 'input')} ({names})"
+            raise TensmithError(f"expected {expected}, got {len(inputs)}")
+        if signature.assumptions:
+            aliasing.check_assumptions(signature, given)
+        tensors, shapes = [], []
+        for index, array in enumerate(given):
+            if not (
+                type(array) is np.ndarray
+                and array.dtype is dtypes[index]
+                and (flags := array.flags).c_contiguous
+                and flags.aligned
+            ):
+                array = as_input(array, signature.native_inputs[index])
+            tensors.append(array)
+            shapes.append(array.shape)
+        if signature.updates:
+            return self._run_updating(tuple(shapes), given, tensors, record)
+        return self.run_at(tuple(shapes), [*map(address_of, tensors)], record)
 
     def run_at(
-        self,
-        shapes: tuple[Shape, ...],
-        addresses: Sequence[int],
-        record: Callable[[Timing], None] | None = None,
+        self, shapes: tuple[Shape, ...], addresses: Sequence[int], record: Record | None = None
     ) -> list[np.ndarray]:
-        """The same, on inputs that are known to be dense, aligned and of the right types."""
-        layout = self._layouts.get(shapes) or self._measure(shapes)
-        outputs = [np.empty(shape, dtype) for shape, dtype in layout.outputs]
-        self._execute(layout, (*addresses, *map(address_of, outputs)), record)
-        return outputs
+        """The same with no update, on inputs that are dense, aligned and of the right types."""
+        sizes = self._sizes.get(shapes) or self._measure(shapes)
+        outputs = [np.empty(shape, dtype) for shape, dtype in sizes.outputs]
+        workspace = self._take_workspace(sizes, (*addresses, *map(address_of, outputs)))
+        try:
+            if self._file is None:
+                self._launch(record, workspace)
+            else:
+                self._file.reading(partial(self._launch, record), workspace)
+        finally:
+            self._idle.append(workspace)
+        return self._trimmed(outputs) if self.signature.computed else outputs
 
-    def run_in_place(self, addresses: Sequence[int], sizes: tuple[int, ...]) -> None:
+    def run_kernel(self, addresses: Sequence[int], values: tuple[int, ...]) -> None:
         """One launch of a user's kernel, which takes the caller's memory as it is."""
-        layout = self._layouts.get((sizes,)) or self._kernel_layout(sizes)
-        self._execute(layout, addresses)
+        sizes = self._sizes.get((values,)) or self._kernel_sizes(values)
+        workspace = self._take_workspace(sizes, addresses)
+        try:
+            self._launch(None, workspace)
+        finally:
+            self._idle.append(workspace)
 
     def time_steps(self, arrays: Sequence[np.ndarray], calls: int) -> list[float]:
         """The mean seconds that each step of the plan takes, over `calls` inferences."""
@@ -122,109 +114,118 @@ class Executable:
         self.run(arrays)  # The first call pays for page faults and for starting threads.
         timings: list[Timing] = []
         for _ in range(calls):
-            self._call(arrays, timings.append)
+            self.run(arrays, record=timings.append)
         return [int(total) / calls / 1e9 for total in np.sum([x.steps for x in timings], 0)]
 
-    def _call(
+    def _run_updating(
         self,
-        arrays: Sequence[np.ndarray],
-        record: Callable[[Timing], None] | None = None,
+        shapes: tuple[Shape, ...],
+        given: Sequence[Any],
+        tensors: Sequence[np.ndarray],
+        record: Record | None,
     ) -> list[np.ndarray]:
-        # Plain loops and few calls: for a small model this function is most of the cost.
-        dtypes = self._input_dtypes
-        if len(arrays) != len(dtypes):
-            names = ", ".join(spec.name for spec in self.manifest.native_inputs)
-            expected = f"{counted(len(dtypes), 'input')} ({names})"
-            raise TensmithError(f"expected {expected}, got {len(arrays)}")
-        tensors, shapes = [], []
-        for index, array in enumerate(arrays):
-            if not (
-                type(array) is np.ndarray
-                and array.dtype is dtypes[index]
-                and (flags := array.flags).c_contiguous
-                and flags.aligned
-            ):
-                array = as_input(array, self.manifest.native_inputs[index])
-            tensors.append(array)
-            shapes.append(array.shape)
-        return self.run_at(tuple(shapes), [*map(address_of, tensors)], record)
+        signature, library = self.signature, self._library
+        targets = aliasing.written_arrays(signature, given)
+        sizes = self._sizes.get(shapes) or self._measure(shapes)
+        outputs = [np.empty(shape, dtype) for shape, dtype in sizes.outputs]
+        count = len(signature.native_outputs)
+        values = outputs[count:] or [tensors[number] for number in signature.updates]
+        pairs = zip(targets.values(), values, strict=True)
+        # An array that is not dense was copied for the call, and gets that back.
+        copies = [(x, new) for x, new in pairs if address_of(x) != address_of(new)]
+        workspace = self._take_workspace(sizes, map(address_of, (*tensors, *outputs)))
+        inputs = {n: x for n, x in targets.items() if n < len(signature.inputs)}
+        transaction = Transaction(workspace, library.rollback, inputs, [])
 
-    def _execute(
-        self,
-        layout: _Layout,
-        addresses: Iterable[int],
-        record: Callable[[Timing], None] | None = None,
-    ) -> None:
+        def attempt(workspace: Workspace) -> None:
+            library.rollback(workspace.address)  # of one that a change to the file made void
+            self._launch(record, workspace)
+
+        def finish() -> None:
+            transaction.finish()
+            in_flight.discard(transaction)
+
+        try:
+            in_flight.add(transaction)
+            if self._file is None:
+                self._launch(record, workspace)
+            else:
+                self._file.reading(attempt, workspace)
+            transaction.outcome, transaction.copies = library.commit, copies
+        finally:
+            interrupts.commit(finish)
+            self._idle.append(workspace)
+        return self._trimmed(outputs[:count]) if signature.computed else outputs[:count]
+
+    def _trimmed(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
+        """An output of a computed size lies, dense, at the start of room for its largest."""
+        *results, extents = outputs
+        shapes = [list(result.shape) for result in results]
+        for (number, axis), extent in zip(self.signature.computed, extents.tolist(), strict=True):
+            shapes[number][axis] = extent
+        return [
+            x
+            if x.shape == tuple(shape)
+            else x.reshape(-1)[: math.prod(shape)].reshape(shape).copy()
+            for x, shape in zip(results, shapes, strict=True)
+        ]
+
+    def _take_workspace(self, sizes: CallSizes, addresses: Iterable[int]) -> Workspace:
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = self._new_workspace()
+        if workspace.sizes is not sizes:
+            workspace.adopt(sizes)
+        for index, address in enumerate(addresses):
+            workspace.tensors[index] = address
+        return workspace
+
+    def _launch(self, record: Record | None, workspace: Workspace) -> None:
         detail = Detail.STEPS
         if observers and record is None:
             for observer in observers[:1]:
                 if detail := observer.detail():
                     record = observer.record
-
-        try:
-            workspace = self._idle.pop()
-        except IndexError:
-            workspace = self._new_workspace()
-        try:
-            if workspace.layout is not layout:
-                workspace.adopt(layout)
-            for index, address in enumerate(addresses):
-                workspace.tensors[index] = address
-            workspace.context.failure = 0
-            if record is None:
-                workspace.context.timings = None
-                status = self._launch(workspace, layout, self._library.run)
-            else:
-                status = self._launch_timed(workspace, layout, detail, record)
-        finally:
-            self._idle.append(workspace)
+        workspace.context.failure = 0
+        if record is None:
+            workspace.context.timings = None
+            status = self._call(workspace, self._library.run)
+        else:
+            status = self._call_timed(workspace, detail, record)
         if status:
             raise TensmithError(self._explain(status))
 
-    def _launch_timed(
-        self,
-        workspace: _Workspace,
-        layout: _Layout,
-        detail: Detail,
-        record: Callable[[Timing], None],
-    ) -> int:
-        context, count = workspace.context, len(self.manifest.steps)
-        counters = np.zeros(count + len(self._sites), np.int64)
-        steps, moved = (counters[:count], counters[count:]) if self._sites else (counters, None)
-        layout.workload = workload = layout.workload or self._workload(layout)
+    def _call_timed(self, workspace: Workspace, detail: Detail, record: Record) -> int:
+        context, sizes, count = workspace.context, workspace.sizes, len(self.plan.steps)
+        assert sizes is not None
+        counters = np.zeros(count + len(sites := self._code.sites), np.int64)
+        steps, moved = (counters[:count], counters[count:]) if sites else (counters, None)
+        sizes.workload = workload = sizes.workload or self._workload(sizes)
         context.timings = address_of(counters)
-        if detail is Detail.THREADS and (tracer := native.tracer_in(self._pool_code)):
-            shares = workspace.shares()
-            status = self._launch(workspace, layout, lambda at: tracer(at, self._library.run))
+        if detail is Detail.THREADS:
+            shares, tracer = workspace.shares(), native.tracer_in(self._code.pool)
+            status = self._call(workspace, lambda at: tracer(at, self._library.run))
             shares = shares[: context.used]
             record(Timing(workload, steps, context.start, shares[shares[:, 3] > 0], moved))
         else:
             start = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
-            status = self._launch(workspace, layout, self._library.run)
+            status = self._call(workspace, self._library.run)
             record(Timing(workload, steps, start, moved=moved))
         return status
 
-    def _workload(self, layout: _Layout) -> Workload:
-        steps = self.manifest.steps
-        table = np.zeros((len(steps), len(Cost._fields)), np.int64)
-        if self._library.costs:
-            self._library.costs(address_of(layout.sizes), address_of(table))
-        elif steps and not self.manifest.sizes:  # Else the manifest has those of the largest sizes.
-            table[:] = [(step.flops, step.bytes, 0, 32) for step in steps]
-        costs = [*map(Cost._make, table.tolist())]
-        return Workload(steps, costs, self.threads, self._weights.size, sites=self._sites)
-
-    def _launch(self, workspace: _Workspace, layout: _Layout, run: Callable[[int], int]) -> int:
-        start = time.perf_counter()
-        if layout.seconds < interrupts.LONG_SECONDS and not self.manifest.may_not_end:
+    def _call(self, workspace: Workspace, run: Callable[[int], int]) -> int:
+        start, sizes = time.perf_counter(), workspace.sizes
+        assert sizes is not None
+        if sizes.seconds < interrupts.LONG_SECONDS and not self.signature.may_not_end:
             status = run(workspace.address)
         else:
-            status = self._launch_interruptibly(workspace, run)
+            status = self._call_interruptibly(workspace, run)
         if not status:
-            layout.seconds = time.perf_counter() - start
+            sizes.seconds = time.perf_counter() - start
         return status
 
-    def _launch_interruptibly(self, workspace: _Workspace, run: Callable[[int], int]) -> int:
+    def _call_interruptibly(self, workspace: Workspace, run: Callable[[int], int]) -> int:
         context = workspace.context
 
         def stop() -> None:
@@ -237,29 +238,31 @@ class Executable:
         finally:
             context.parallel_for = self._pool.parallel_for
 
-    def _kernel_layout(self, sizes: tuple[int, ...]) -> _Layout:
+    def _costs(self, values: np.ndarray) -> np.ndarray:
+        table = np.zeros((len(self.plan.steps), len(Cost._fields)), np.int64)
+        self._library.costs(address_of(values), address_of(table))
+        return table
+
+    def _workload(self, sizes: CallSizes) -> Workload:
+        costs = [*map(Cost._make, self._costs(sizes.values).tolist())]
+        weights = sum({address_of(x.data): x.data.size for x in self._code.weights}.values())
+        return Workload(self.plan.steps, costs, self.threads, weights, sites=self._code.sites)
+
+    def _kernel_sizes(self, values: tuple[int, ...]) -> CallSizes:
         last = self._last_kernel
         seconds = (
-            interrupts.guess_from_earlier(last[1].seconds, last[0], sizes) if last else math.inf
+            interrupts.guess_from_earlier(last[1].seconds, last[0], values) if last else math.inf
         )
-        layout = _Layout(np.array(sizes, np.int64), 0, self.manifest.scratch_bytes, (), seconds)
-        self._last_kernel = sizes, layout
-        return self._remember((sizes,), layout)
+        sizes = CallSizes(np.array(values, np.int64), 0, self.plan.scratch_bytes, (), seconds)
+        self._last_kernel = values, sizes
+        return self._remember((values,), sizes)
 
-    def _guess_seconds(self, sizes: np.ndarray) -> float:
-        steps = self.manifest.steps
-        if not self._library.costs:  # The manifest has those of the largest sizes.
-            return sum(interrupts.guess_from_costs(step.flops, step.bytes) for step in steps)
-        table = np.zeros((len(steps), len(Cost._fields)), np.int64)
-        self._library.costs(address_of(sizes), address_of(table))
-        return interrupts.guess_from_costs(*table[:, :2].sum(0, float).tolist())
-
-    def _measure(self, shapes: tuple[Shape, ...]) -> _Layout:
-        inputs, outputs = self.manifest.native_inputs, self.manifest.native_outputs
-        sizes = np.array(bind_sizes(self.manifest, shapes), np.int64)
+    def _measure(self, shapes: tuple[Shape, ...]) -> CallSizes:
+        inputs, outputs = self.signature.native_inputs, self._outputs
+        sizes = np.array(bind_sizes(self.signature, shapes), np.int64)
         answers = np.zeros(2 + sum(len(spec.shape) for spec in inputs + outputs), np.int64)
         if status := self._library.measure(address_of(sizes), address_of(answers)):
-            pairs = zip(self.manifest.sizes, sizes, strict=True)
+            pairs = zip(self.signature.sizes, sizes, strict=True)
             values = ", ".join(f"{size.name} is {value}" for size, value in pairs)
             raise TensmithError(f"{self._explain(status)}, but here {values}")
         numbers = iter(answers.tolist())
@@ -270,36 +273,39 @@ class Executable:
         for spec, shape, expected in zip(inputs, shapes, measured, strict=False):
             if shape != expected:
                 raise wrong_shape(spec, shape, expected)
-        if arena_bytes < 0 and self.manifest.arena_bytes > sys.maxsize:  # It has wrapped around.
+        if arena_bytes < 0 and self.plan.arena_bytes > sys.maxsize:  # It has wrapped around.
             raise MemoryError(f"cannot allocate the arena for inputs of shapes {list(shapes)}")
         if answers.min() < 0:
             raise TensmithError(f"the model cannot run on inputs of shapes {list(shapes)}")
-        results = tuple(zip(measured[len(inputs) :], self._output_dtypes, strict=True))
+        results = tuple(zip(measured[len(inputs) :], map(dtype_of, outputs), strict=True))
         for shape, dtype in results:
             if not is_addressable(shape, dtype):
                 raise MemoryError(f"cannot allocate a {dtype} output of shape {shape}")
-        layout = _Layout(sizes, arena_bytes, scratch_bytes, results, self._guess_seconds(sizes))
-        return self._remember(shapes, layout)
+        seconds = interrupts.guess_from_costs(*self._costs(sizes)[:, :2].sum(0, float).tolist())
+        return self._remember(
+            shapes, CallSizes(sizes, arena_bytes, scratch_bytes, results, seconds)
+        )
 
-    def _remember(self, shapes: tuple[Shape, ...], layout: _Layout) -> _Layout:
-        if len(self._layouts) >= MAX_LAYOUTS:
-            self._layouts.clear()
-        self._layouts[shapes] = layout
-        return layout
+    def _remember(self, shapes: tuple[Shape, ...], sizes: CallSizes) -> CallSizes:
+        if len(self._sizes) >= MAX_CACHED_SHAPES:
+            self._sizes.clear()
+        self._sizes[shapes] = sizes
+        return sizes
 
-    def _new_workspace(self) -> _Workspace:
+    def _new_workspace(self) -> Workspace:
+        abi, table = self._code.abi, self._weights
         context = native.TracedContext(
-            version=native.ABI_VERSION,
+            version=abi,
             threads=self.threads,
-            weights=address_of(self._weights),
+            weights=int(table[0]) if abi == 1 else address_of(table),  # Version 1 has one block.
             parallel_for=self._pool.parallel_for,
             clock=self._pool.clock,
         )
-        return _Workspace(context, len(self._input_dtypes) + len(self._output_dtypes))
+        return Workspace(context, len(self._input_dtypes) + len(self._outputs))
 
     def _explain(self, status: int) -> str:
         if status == native.WRONG_VERSION:
             return "the model's code is for another version of Tensmith: compile it again"
-        if 1 <= status <= len(self.manifest.failures):
-            return self.manifest.failures[status - 1]
+        if 1 <= status <= len(self.signature.failures):
+            return self.signature.failures[status - 1]
         return f"the model failed with unknown error code {status}"

@@ -1,7 +1,7 @@
-"""Everything about a compiled model except its code and its weights."""
+"""The records that describe a compiled model. docs/artifact.md has a table of their fields."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from tensmith.core.origin import JIT, Origin
@@ -57,40 +57,30 @@ class Step:
 
 @dataclass(frozen=True)
 class Plan:
-    """The fields of a manifest that depend on the instruction set."""
+    """What an entry's code for one instruction set does, and the memory that it needs."""
 
-    steps: tuple[Step, ...]
-    arena_bytes: int
-    live_bytes: int
-    scratch_bytes: int
+    steps: tuple[Step, ...] = ()
+    arena_bytes: int = 0  # at the largest sizes, like the next two
+    live_bytes: int = 0  # the most that the arena's tensors hold at once: a floor for its size
+    scratch_bytes: int = 0  # for each thread
 
 
 @dataclass(frozen=True)
-class Manifest:
+class Signature:
+    """How an entry is called. Native code takes the inputs, the state and then the outputs."""
+
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     arguments: Tree  # a dict from each parameter's name to its structure, in calling order
     results: Tree
-    sizes: tuple[SizeRange, ...]
-    steps: tuple[Step, ...]
-    failures: tuple[str, ...]  # the message for each error code of the model, from 1
-    arena_bytes: int  # at the largest sizes, like the next two
-    live_bytes: int  # the most that the arena's tensors hold at once: a floor for its size
-    scratch_bytes: int  # for each thread
-    threads: int | None  # asked for when compiling; None leaves it to the machine
-    # Native code takes the state after the inputs. After the outputs, it gives a new value for
-    # each entry of `updates`, which is a position in those two together.
-    state: tuple[TensorSpec, ...] = ()
-    updates: tuple[int, ...] = ()
+    sizes: tuple[SizeRange, ...] = ()
+    failures: tuple[str, ...] = ()  # the message for each error code, from 1
+    state: tuple[TensorSpec, ...] = ()  # of the model's, what this entry reads or writes
+    updates: tuple[int, ...] = ()  # what it writes, by position among the inputs and the state
+    # The number and the axis of each extent of an output that the data decides.
+    computed: tuple[tuple[int, ...], ...] = ()
     may_not_end: bool = False  # The data decides how long it takes: by a loop, or a long branch.
-    assumptions: tuple[Assumption, ...] = field(default=(), metadata={"optional": True})
-
-    @property
-    def plan(self) -> Plan:
-        return Plan(**{x.name: getattr(self, x.name) for x in fields(Plan)})
-
-    def following(self, plan: Plan | None) -> "Manifest":
-        return self if plan is None else replace(self, **vars(plan))
+    assumptions: tuple[Assumption, ...] = ()
 
     @property
     def defaults(self) -> dict[int, object]:
@@ -98,13 +88,11 @@ class Manifest:
         tensors = enumerate(self.arguments.tensors())
         return {number: tree.value for number, (_, tree) in tensors if tree.value is not None}
 
-    def with_defaults(self, defaults: Mapping[str, int]) -> "Manifest":
+    def with_defaults(self, defaults: Mapping[str, int]) -> "Signature":
         """With the tensor arguments of these names made optional."""
         children = tuple(
-            replace(child, value=defaults[key]) if key in defaults else child
-            for key, child in zip(
-                map(str, self.arguments.keys), self.arguments.children, strict=True
-            )
+            replace(child, value=defaults.get(str(key), child.value))
+            for key, child in self.arguments.items()
         )
         return replace(self, arguments=replace(self.arguments, children=children))
 
@@ -114,5 +102,6 @@ class Manifest:
 
     @property
     def native_outputs(self) -> tuple[TensorSpec, ...]:
-        inputs = self.native_inputs
-        return self.outputs + tuple(inputs[number] for number in self.updates)
+        """A further one gives the computed extents."""
+        extents = TensorSpec("extents", "int64", (len(self.computed),))
+        return self.outputs + (extents,) * bool(self.computed)

@@ -9,56 +9,41 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from tensmith.core.trees import Tree
+from tensmith.core.trees import FORWARD, Tree
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
-from tensmith.runtime.artifact import map_artifact, parse_artifact
-from tensmith.runtime.instance import Instance
+from tensmith.runtime.artifact import Entries, choose_entry
+from tensmith.runtime.executable import Executable
 from tensmith.runtime.manifest import Step
 from tensmith.runtime.memory import aligned_copy
-from tensmith.runtime.signature import fill_defaults
+from tensmith.runtime.signature import as_array, fill_defaults, fixed_bytes
+from tensmith.runtime.state import State, runner
+from tensmith.runtime.tsm import map_artifact, parse_artifact
 
 
-class LoadedModel:
-    """Call it with NumPy arrays, or DLPack objects, as the original model was called."""
+class LoadedEntry:
+    """Call it with NumPy arrays, or DLPack objects, as the original method was called."""
 
-    def __init__(self, file: memoryview, name: str, threads: int | None) -> None:
-        self._instance = instance = Instance(parse_artifact(file, name), threads)
-        self._file, self._threads = file, None if threads is None else int(threads)
-        arguments = instance.manifest.arguments
-        self._parameters = dict(zip(map(str, arguments.keys), arguments.children, strict=True))
-        self._results = instance.manifest.results
-        self._defaults = instance.manifest.defaults
+    def __init__(self, executable: Executable, state: State) -> None:
+        self._executable, self._run = executable, runner(executable, state)
+        arguments = executable.signature.arguments
+        self._parameters = {str(key): tree for key, tree in arguments.items()}
+        self._results, self._defaults = executable.signature.results, executable.signature.defaults
         flat = all(child.kind == "tensor" for child in arguments.children)
         self._flat_count = len(arguments.children) if flat and not self._defaults else None
 
     @property
     def plan(self) -> tuple[Step, ...]:
-        """The steps of an inference, in launch order."""
-        return self._instance.manifest.steps
+        """The steps of a call, in launch order."""
+        return self._executable.plan.steps
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arrays = args if len(args) == self._flat_count and not kwargs else self._bind(args, kwargs)
-        outputs = self._instance.run(arrays)
-        return self._results.nest(iter(outputs))
-
-    def reset_state(self) -> None:
-        """Gives the buffers that the model updates the values that they were saved with."""
-        self._instance.reset_state()
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        data = self._instance.read_file(bytes, self._file)  # A view could change before it is sent.
-        file = pickle.PickleBuffer(data) if operator.index(protocol) >= 5 else data
-        return unpickle, (file, self._instance.get_state(), self._threads)
-
-    def __copy__(self) -> "LoadedModel":
-        """Shares everything, the state too. Without this, `copy` would take the way of a pickle."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
+        outputs = self._run(arrays)
+        return outputs[0] if self._results.kind == "tensor" else self._results.nest(iter(outputs))
 
     def __repr__(self) -> str:
-        return f"<tensmith model ({', '.join(self._parameters)}), {len(self.plan)} steps>"
+        return f"({', '.join(self._parameters)}), {len(self.plan)} steps"
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         parameters = self._parameters
@@ -79,12 +64,76 @@ class LoadedModel:
                 arrays.append(None)
             elif any(tree.tensors()):
                 raise self._mistake(f"argument {name!r} is missing")
-        fill_defaults(self._instance.manifest.inputs, self._defaults, arrays)
+        fill_defaults(self._executable.signature.inputs, self._defaults, arrays)
         return arrays
 
     def _mistake(self, problem: str) -> TensmithError:
         count, names = counted(len(self._parameters), "argument"), ", ".join(self._parameters)
         return TensmithError(f"the model takes {count} ({names}), but {problem}")
+
+
+class LoadedModel:
+    """One session of a saved model. Calling it runs `forward`, or its only entry."""
+
+    def __init__(self, file: memoryview, name: str, threads: int | None) -> None:
+        self._artifact = artifact = parse_artifact(file, name)
+        self._executables = {key: Executable(artifact, threads, key) for key in artifact.entries}
+        self._file, self._threads = file, None if threads is None else int(threads)
+        self._start()
+
+    def _start(self) -> None:
+        self._state = State(self._artifact)
+        self._entries = {key: LoadedEntry(x, self._state) for key, x in self._executables.items()}
+        self._default = self._entries.get(FORWARD)
+
+    @property
+    def entries(self) -> Mapping[str, LoadedEntry]:
+        return Entries(self._entries)
+
+    @property
+    def plan(self) -> tuple[Step, ...]:
+        """The steps of each entry, in launch order."""
+        return tuple(step for entry in self._entries.values() for step in entry.plan)
+
+    @property
+    def state(self) -> State:
+        return self._state
+
+    @state.setter
+    def state(self, values: Mapping[str, Any]) -> None:
+        if missing := [name for name in self._state if name not in values]:
+            raise TensmithError(f"the new state lacks {missing[0]!r}: to set a part, use update()")
+        self._state.update(values)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (self._default or self._entries[choose_entry(self._entries)])(*args, **kwargs)
+
+    def session(self) -> "LoadedModel":
+        """Shares the code and the weights, and starts from the state that was saved."""
+        twin = self.__copy__()
+        twin._start()
+        return twin
+
+    def reset_state(self) -> None:
+        """Gives the buffers that the model updates the values that they were saved with."""
+        self._state.reset()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        watched = self._artifact.file  # A view could change before it is sent.
+        data = bytes(self._file) if watched is None else watched.reading(bytes, self._file)
+        file = pickle.PickleBuffer(data) if operator.index(protocol) >= 5 else data
+        state = tuple(array.tobytes() for array in self._state.copy().values())
+        return unpickle, (file, state, self._threads)
+
+    def __copy__(self) -> "LoadedModel":
+        """Shares everything, the state too. Without this, `copy` would take the way of a pickle."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __repr__(self) -> str:
+        named = (f"{key * (key != FORWARD)}{entry}" for key, entry in self._entries.items())
+        return f"<tensmith model {'; '.join(named)}>"
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> LoadedModel:
@@ -95,7 +144,10 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None) -> LoadedM
 def unpickle(file: bytes | memoryview, state: Sequence[bytes], threads: int | None) -> LoadedModel:
     """Stored pickles call this, so its module, its name and its arguments must not change."""
     model = LoadedModel(aligned_copy(file), "the pickled model", threads)
-    model._instance.set_state(state)
+    specs = model._artifact.state_specs.values()
+    if list(map(len, state)) != list(map(fixed_bytes, specs)):
+        raise TensmithError("the state does not have the sizes of the model's")
+    model.state.update({x.name: as_array(data, x) for x, data in zip(specs, state, strict=True)})
     return model
 
 

@@ -5,14 +5,13 @@ import functools
 import weakref
 from collections.abc import Callable, Sequence
 from ctypes import c_int64, c_void_p
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensmith.errors import TensmithError
 from tensmith.runtime import host
 from tensmith.runtime.artifact import Code
 from tensmith.runtime.linking import close_library, find_symbol, open_library
 
-ABI_VERSION = 1
 WRONG_VERSION = -1
 INTERRUPTED = -2
 
@@ -59,36 +58,43 @@ class ThreadPool(NamedTuple):
 class ModelLibrary:
     """A model's entry points. They can be called for as long as this object lives."""
 
-    def __init__(self, code: bytes) -> None:
-        library = open_library(code)
+    def __init__(self, code: Code, has_updates: bool) -> None:
+        library = open_library(code.library)
         # Not at exit, when a daemon thread may still be running the code.
         weakref.finalize(self, close_library, library).atexit = False
-        self.run = ctypes.CFUNCTYPE(c_int64, c_void_p)(_symbol(library, "tensmith_run"))
-        self.measure = ctypes.CFUNCTYPE(c_int64, c_void_p, c_void_p)(
-            _symbol(library, "tensmith_measure")
-        )
-        self.costs = _optional(library, "tensmith_costs", None)
+        self.run = _function(library, "tensmith_run", 1)
+        self.measure = _function(library, "tensmith_measure", 2)
+        self.costs = _function(library, "tensmith_costs", 2)
+        self.rollback: Callable[[int], object]
+        self.commit: Callable[[int], object] = lambda context: (
+            None
+        )  # Version 1 writes nothing in place.
+        self.rollback = self.commit
+        if has_updates and code.abi > 1:
+            self.commit = _function(library, "tensmith_commit", 1)
+            self.rollback = _function(library, "tensmith_rollback", 1)
 
 
-_pools: dict[int, ThreadPool] = {}  # by ABI version
+_pools: list[ThreadPool] = []
 
 
 def shared_pool(code: bytes) -> ThreadPool:
-    """The process's pool, which is `code` if there is none yet. It is never unloaded."""
-    if ABI_VERSION not in _pools:
+    """The process's pool, which is `code` if there is none yet. It is never unloaded.
+
+    It reads only the fields of a context that all versions of the ABI agree on.
+    """
+    if not _pools:
         # Without a lock, which a fork could leave held. The loser of a race is never called.
         library = open_library(code)
-        pool = ThreadPool(
-            _symbol(library, "tensmith_parallel_for"), _symbol(library, "tensmith_clock")
-        )
-        _pools.setdefault(ABI_VERSION, pool)
-    return _pools[ABI_VERSION]
+        addresses = (_symbol(library, f"tensmith_{name}") for name in ThreadPool._fields)
+        _pools.append(ThreadPool(*addresses))
+    return _pools[0]
 
 
 @functools.cache
-def tracer_in(pool: bytes) -> Callable[..., int] | None:
+def tracer_in(pool: bytes) -> Callable[..., int]:
     """From a model's own copy of the pool, as the one in use may be older. It stays loaded."""
-    return _optional(open_library(pool), "tensmith_trace", c_int64)
+    return _function(open_library(pool), "tensmith_trace", 2)
 
 
 def best_code(variants: Sequence[Code]) -> Code:
@@ -114,7 +120,5 @@ def _symbol(library: int, name: str) -> int:
     return address
 
 
-def _optional(library: int, name: str, result: Any) -> Callable[..., int] | None:
-    """A function of two pointers that files from before the profiler do not have."""
-    address = find_symbol(library, name)
-    return None if address is None else ctypes.CFUNCTYPE(result, c_void_p, c_void_p)(address)
+def _function(library: int, name: str, pointers: int) -> Callable[..., int]:
+    return ctypes.CFUNCTYPE(c_int64, *[c_void_p] * pointers)(_symbol(library, name))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensmith.errors import TensmithError
-from tensmith.runtime.manifest import Manifest, TensorSpec
+from tensmith.runtime.manifest import Signature, TensorSpec
 
 Shape = tuple[int, ...]
 
@@ -25,7 +25,7 @@ def dtype_of(spec: TensorSpec) -> np.dtype:
     return EXOTIC[spec.dtype]
 
 
-def as_input(value: object, spec: TensorSpec) -> np.ndarray:
+def as_input(value: object, spec: TensorSpec, role: str = "input") -> np.ndarray:
     """`value` as native code needs it: dense, aligned and in this machine's byte order."""
     is_masked = hasattr(value, "hardmask")  # Converting it would drop the mask without a word.
     if isinstance(value, np.ndarray | np.generic) and not is_masked:
@@ -34,15 +34,15 @@ def as_input(value: object, spec: TensorSpec) -> np.ndarray:
         try:
             array = np.from_dlpack(value)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
-            raise TensmithError(f"input {spec.name!r} cannot be read by DLPack: {error}") from None
+            raise TensmithError(f"{role} {spec.name!r} cannot be read by DLPack: {error}") from None
     else:
         raise TensmithError(
-            f"input {spec.name!r}: expected a {spec.dtype} array of shape {_spelled(spec.shape)}, "
+            f"{role} {spec.name!r}: expected a {spec.dtype} array of shape {_spelled(spec.shape)}, "
             f"got {type(value).__name__}"
         )
     dtype = dtype_of(spec)
     if array.dtype not in (dtype, dtype.newbyteorder()):
-        raise TensmithError(f"input {spec.name!r}: expected dtype {spec.dtype}, got {array.dtype}")
+        raise TensmithError(f"{role} {spec.name!r}: expected dtype {spec.dtype}, got {array.dtype}")
     return np.require(array, dtype, ("C_CONTIGUOUS", "ALIGNED"))
 
 
@@ -56,12 +56,12 @@ def fill_defaults(
             inputs[number] = np.full(shape, value, dtype_of(specs[number]))
 
 
-def bind_sizes(manifest: Manifest, shapes: Sequence[Shape]) -> list[int]:
+def bind_sizes(signature: Signature, shapes: Sequence[Shape]) -> list[int]:
     """The value of each dynamic size, given the inputs' shapes. Formulas are not checked."""
-    ranges = {size.name: size for size in manifest.sizes}
+    ranges = {size.name: size for size in signature.sizes}
     values: dict[str, int] = {}
     sources: dict[str, str] = {}
-    for spec, shape in zip(manifest.native_inputs, shapes, strict=True):
+    for spec, shape in zip(signature.native_inputs, shapes, strict=True):
         if not fits(spec, shape):
             raise wrong_shape(spec, shape)
         for axis, (name, extent) in enumerate(zip(spec.shape, shape, strict=True)):
@@ -79,7 +79,7 @@ def bind_sizes(manifest: Manifest, shapes: Sequence[Shape]) -> list[int]:
                 )
     if unset := [name for name in ranges if name not in values]:
         raise TensmithError(f"no input of the model sets its dynamic size {unset[0]!r}")
-    return [values[size.name] for size in manifest.sizes]
+    return [values[size.name] for size in signature.sizes]
 
 
 def fits(spec: TensorSpec, shape: Shape) -> bool:
@@ -95,10 +95,12 @@ def is_addressable(shape: Sequence[int], dtype: np.dtype) -> bool:
     return math.prod(filter(None, shape)) * dtype.itemsize <= sys.maxsize
 
 
-def wrong_shape(spec: TensorSpec, shape: Shape, measured: Shape | None = None) -> TensmithError:
+def wrong_shape(
+    spec: TensorSpec, shape: Shape, measured: Shape | None = None, role: str = "input"
+) -> TensmithError:
     here = "" if measured is None else f", which is {measured} in this call"
     return TensmithError(
-        f"input {spec.name!r}: expected shape {_spelled(spec.shape)}{here}, got {shape}"
+        f"{role} {spec.name!r}: expected shape {_spelled(spec.shape)}{here}, got {shape}"
     )
 
 
@@ -110,3 +112,7 @@ def fixed_bytes(spec: TensorSpec) -> int:
     """A tensor whose shape changes from call to call is not counted."""
     extents = (extent if isinstance(extent, int) else 0 for extent in spec.shape)
     return math.prod(extents) * dtype_of(spec).itemsize
+
+
+def as_array(data: bytes | memoryview, spec: TensorSpec) -> np.ndarray:
+    return np.frombuffer(data, dtype_of(spec)).reshape(list(map(int, spec.shape)))

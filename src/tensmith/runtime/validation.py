@@ -4,9 +4,8 @@ import sys
 
 from tensmith.core.trees import Tree
 from tensmith.runtime.container import Malformed
-from tensmith.runtime.manifest import Manifest, Plan, TensorSpec
+from tensmith.runtime.manifest import Plan, Signature, TensorSpec
 from tensmith.runtime.signature import dtype_of, is_addressable
-from tensmith.runtime.threads import MAX_THREADS
 
 _MAX_RANK = 64  # NumPy's
 # A plan's figures are for the largest sizes, so they may pass 64 bits. Their sum must fit a float.
@@ -15,27 +14,32 @@ _MAX_FIGURE = 1 << 960
 _IMPOSSIBLE_SIZE = "its manifest has an impossible size"
 
 
-def check_manifest(manifest: Manifest) -> None:
-    tensors = _count_tensors(manifest.arguments), _count_tensors(manifest.results)
-    specs = len(manifest.inputs), len(manifest.outputs)
-    if manifest.arguments.kind != "dict" or tensors != specs:
+def check_signature(signature: Signature) -> None:
+    tensors = _count_tensors(signature.arguments), _count_tensors(signature.results)
+    specs = len(signature.inputs), len(signature.outputs)
+    if signature.arguments.kind != "dict" or tensors != specs:
         raise Malformed("its arguments and results do not match its inputs and outputs")
-    for number, value in manifest.defaults.items():
-        is_like_first = number > 0 and manifest.inputs[number].shape == manifest.inputs[0].shape
+    for number, value in signature.defaults.items():
+        is_like_first = number > 0 and signature.inputs[number].shape == signature.inputs[0].shape
         if not is_like_first or value not in (0, 1):  # Every dtype holds those.
             raise Malformed("its manifest has an invalid optional input")
-    updated = set(manifest.updates) & set(range(len(manifest.native_inputs)))
-    if len(updated) != len(manifest.updates) or any(
-        isinstance(extent, str) for spec in manifest.state for extent in spec.shape
+    updated = set(signature.updates) & set(range(len(signature.native_inputs)))
+    is_repeated = len({spec.name for spec in signature.state}) < len(signature.state)
+    if (
+        is_repeated
+        or len(updated) != len(signature.updates)
+        or any(isinstance(extent, str) for spec in signature.state for extent in spec.shape)
     ):
         raise Malformed("its manifest has invalid state")
-    if not all(map(_is_possible, manifest.native_inputs + manifest.outputs)) or any(
-        not 0 <= size.low <= size.high for size in manifest.sizes
+    if not all(map(_is_possible, signature.native_inputs + signature.outputs)) or any(
+        not 0 <= size.low <= size.high for size in signature.sizes
     ):
         raise Malformed(_IMPOSSIBLE_SIZE)
-    if manifest.threads is not None and not 1 <= manifest.threads <= MAX_THREADS:
-        raise Malformed("its manifest has an impossible number of threads")
-    check_plan(manifest.plan)
+    axes = {
+        (n, axis) for n, spec in enumerate(signature.outputs) for axis in range(len(spec.shape))
+    }
+    if len(axes.intersection(signature.computed)) < len(signature.computed):
+        raise Malformed("its manifest has an invalid computed size")
 
 
 def check_plan(plan: Plan) -> None:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from tensmith.core.shapes import Shape
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node, Op
+from tensmith.schedule.layout import READ_FROM_MEMORY
 from tensmith.schedule.naming import name_of
 from tensmith.schedule.ordering import Precedence, data_keeps_order
 
@@ -19,7 +20,7 @@ from tensmith.schedule.ordering import Precedence, data_keeps_order
 ANCHORS = (ops.PackedMatMul, ops.PackedConv, ops.DepthwiseConv, ops.Pool, ops.Attention)
 
 # These write their result piece by piece, so they are always a root.
-_ASSEMBLERS = (ops.Concat, ops.Pad, ops.Scan, ops.Scatter, ops.Order, ops.Control)
+_ASSEMBLERS = (ops.Concat, ops.Pad, ops.Scan, ops.Scatter, ops.Order, *READ_FROM_MEMORY)
 # Bounds the recursion of kernel building, and the C compiler's time for one function.
 _DEPTH_LIMIT = 64
 

@@ -17,6 +17,7 @@ from tensmith.graph.rewrite import rewrite
 
 Order: TypeAlias = tuple[int, ...]  # the axes, outermost first
 
+READ_FROM_MEMORY = (ops.Control, ops.WriteRows, ops.BindSize)  # They fuse with no operand.
 _WINDOWED = (ops.PackedConv, ops.DepthwiseConv, ops.Pool)
 # With fewer channels, as in an image, copying into channels-last costs more than it saves.
 _FEW_CHANNELS = 8
@@ -67,7 +68,7 @@ def choose_layouts(graph: Graph) -> Layouts:
         else:
             order = _wanted_order(node, users[node]) or _natural_order(node, layouts)
             layouts.of[node] = Layout(order, _gap(node, order))
-        if isinstance(node.op, ops.Control):
+        if isinstance(node.op, READ_FROM_MEMORY):
             layouts.stored.update(node.operands)
         if node in outputs and isinstance(node.op, ops.Dequantize) and _ends_integers(node):
             layouts.stored.add(node.operands[0])
@@ -100,9 +101,9 @@ def spread_inputs(graph: Graph, machine: Machine) -> Graph:
 
 
 def row_major_nodes(graph: Graph) -> set[Node]:
-    """Those that are read by code that is not ours: the caller's, or a user's kernel."""
-    launches = (node for node in graph.nodes if isinstance(node.op, ops.Launch))
-    return {*graph.outputs, *(x for node in launches for x in node.operands)}
+    """Those that are read by the caller, by a user's kernel or by a write in place."""
+    flat = (node for node in graph.nodes if isinstance(node.op, ops.Launch | ops.WriteRows))
+    return {*graph.outputs, *(x for node in flat for x in node.operands)}
 
 
 def _ends_integers(node: Node) -> bool:

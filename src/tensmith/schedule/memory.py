@@ -31,7 +31,8 @@ class Arena(Generic[Key]):
     live_bytes: int  # the most that is live at once, at the largest sizes
 
 
-def plan_arena(lifetimes: Mapping[Key, Lifetime]) -> Arena[Key]:
+def plan_arena(lifetimes: Mapping[Key, Lifetime], start: Size = 0) -> Arena[Key]:
+    """The bytes below `start` are the caller's."""
     keys, spans = list(lifetimes), list(lifetimes.values())
     sizes = [round_up(span.bytes, ALIGNMENT) for span in spans]
     live: defaultdict[int, list[int]] = defaultdict(list)
@@ -49,7 +50,7 @@ def plan_arena(lifetimes: Mapping[Key, Lifetime]) -> Arena[Key]:
     def largest(candidates: Iterable[Size]) -> Size:
         distinct = list(dict.fromkeys(candidates))
         if len(distinct) < 2 or all(isinstance(size, int) for size in distinct):
-            return max(distinct, key=bounds, default=0)
+            return max(distinct, key=bounds, default=start)
         symbol = Symbol("offset", 0, max(bounds(size)[1] for size in distinct))
         maxima[symbol] = distinct
         return symbol.expr

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tensmith.core.dtypes import BFLOAT16, INT8, INTEGERS
+from tensmith.core.dtypes import BFLOAT16, FLOAT16, INT8, INTEGERS
 from tensmith.core.symbolic import typical
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
@@ -18,6 +18,8 @@ _KERNELS: dict[type, str] = {
     ops.Pad: "pad",
     ops.Scan: "scan",
     ops.Scatter: "scatter",
+    ops.WriteRows: "scatter",
+    ops.BindSize: "size",
     ops.Order: "sort",
     ops.Loop: "loop",
     ops.Branch: "branch",
@@ -33,10 +35,10 @@ def name_of(anchor: Node | None, nodes: Sequence[Node], has_rows: bool) -> str:
         return root.op.program.name
     reads = (x for node in nodes for x in node.operands if x not in nodes)
     data = [x for x in reads if not isinstance(x.op, ops.Constant | ops.Literal)]
-    has_codes = data and _is_codes(max(data, key=lambda x: typical(x.type.size)))
+    is_integer = data and _is_quantised(max(data, key=lambda x: typical(x.type.size)))
     reduces = has_rows or any(isinstance(x.op, ops.Reduce) for x in nodes)
     kernel = _KERNELS.get(type(root.op), "reduce" if reduces else "elementwise")
-    if has_codes and root.dtype in INTEGERS:
+    if is_integer and root.dtype in INTEGERS:
         return f"{kernel}_int8"
     if any(isinstance(x.op, ops.Quantize) for x in nodes):
         return "quantize"
@@ -46,11 +48,11 @@ def name_of(anchor: Node | None, nodes: Sequence[Node], has_rows: bool) -> str:
 def _precision_of(anchor: Node) -> str:
     narrow = anchor.op.narrow if isinstance(anchor.op, ops.PACKED) else None
     if narrow is None:
-        return "_int8" * _is_codes(anchor.operands[0])
-    return {INT8: "_int8", BFLOAT16: "_bf16"}.get(narrow.right, "_fp8")
+        return "_int8" * _is_quantised(anchor.operands[0])
+    return {INT8: "_int8", BFLOAT16: "_bf16", FLOAT16: "_fp16"}.get(narrow.right, "_fp8")
 
 
-def _is_codes(node: Node) -> bool:
+def _is_quantised(node: Node) -> bool:
     """Whether it holds what a `Quantize` has made, moved about or added up."""
     while node.dtype in INTEGERS and isinstance(node.op, _CARRIERS):
         node = node.operands[0]

@@ -34,6 +34,15 @@ def updated_inputs(graph: Graph) -> list[int | None]:
     return numbers
 
 
+def in_place_chain(output: Node) -> list[Node]:
+    """The nodes from an update back to its input, if it is made of writes in place."""
+    chain = []
+    while isinstance(output.op, ops.WriteRows) or output.op == ops.Elementwise("copy"):
+        chain.append(output)
+        output = output.operands[0]
+    return chain if any(isinstance(node.op, ops.WriteRows) for node in chain) else []
+
+
 def _updated(node: Node, branches: Mapping[Node, Sequence[tuple[int | None, ...]]]) -> Node | None:
     if isinstance(node.op, ops.Scatter) or node.op == ops.Elementwise("copy"):
         return node.operands[0]

@@ -8,15 +8,22 @@ from typing import NamedTuple
 from tensmith.core.machine import Machine
 from tensmith.core.origin import Origin
 from tensmith.core.shapes import Index, replaced
-from tensmith.core.symbolic import Size
+from tensmith.core.symbolic import Size, is_computed
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node
 from tensmith.graph.ops.control import with_inner_nodes
 from tensmith.graph.rewrite import rewrite
 from tensmith.schedule.chains import Chain, form_chains
+from tensmith.schedule.computed_sizes import after_bindings
 from tensmith.schedule.fusion import fuse
-from tensmith.schedule.layout import Layout, choose_layouts, row_major_nodes, spread_inputs
+from tensmith.schedule.layout import (
+    READ_FROM_MEMORY,
+    Layout,
+    choose_layouts,
+    row_major_nodes,
+    spread_inputs,
+)
 from tensmith.schedule.row_groups import group_rows
 
 
@@ -46,7 +53,7 @@ class Schedule:
 
 
 def schedule(graph: Graph, machine: Machine) -> Schedule:
-    graph = _separate_outputs(_store_control_operands(spread_inputs(graph, machine)))
+    graph = after_bindings(_separate_outputs(_store_operands(spread_inputs(graph, machine))))
     layouts = choose_layouts(graph)
     chains = group_rows(form_chains(graph, *fuse(graph, layouts.stored), machine), layouts.of)
     return Schedule(graph, layouts.of, _nest(graph, chains), _gather_steps(graph, chains))
@@ -75,11 +82,11 @@ def origins(chains: Sequence[Chain]) -> tuple[Origin, ...]:
     return tuple({id(origin): origin for node in nodes for origin in node.origins}.values())
 
 
-def _store_control_operands(graph: Graph) -> Graph:
-    """The graphs in a loop or a branch read from memory, where a literal is not."""
+def _store_operands(graph: Graph) -> Graph:
+    """Some operators read their operands from memory, where a literal is not."""
 
     def store(builder: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node | None:
-        if not isinstance(node.op, ops.Control):
+        if not isinstance(node.op, READ_FROM_MEMORY):
             return None
         is_virtual = [isinstance(x.op, ops.Literal | ops.Iota) for x in operands]
         pairs = zip(operands, is_virtual, strict=True)
@@ -90,8 +97,7 @@ def _store_control_operands(graph: Graph) -> Graph:
 
 def _separate_outputs(graph: Graph) -> Graph:
     """Gives each output a node, and so a buffer, of its own."""
-    builder = GraphBuilder()
-    builder.nodes, builder.inputs = list(graph.nodes), list(graph.inputs)
+    builder = GraphBuilder.continuing(graph)
     builder.origins = (Origin("output"),)
     outputs: dict[Node, None] = {}
     for node in graph.outputs:
@@ -110,7 +116,8 @@ def _nest(graph: Graph, chains: Sequence[Chain]) -> dict[Node, Nesting]:
     }
     nestings = {}
     for node, ring in rings.items():
-        if isinstance(node.op, ops.Pad | ops.Concat):
+        # A part may be written before a computed size, and so its place, is known.
+        if isinstance(node.op, ops.Pad | ops.Concat) and not is_computed(node.type.size):
             for part, corner in zip(node.operands, corners(node), strict=False):
                 is_free = part in rings and part not in plain and part not in nestings
                 if is_free and rings[part] is ring:

@@ -2,12 +2,13 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
 from typing import Any, ClassVar
 
+from tensmith.core.constants import Weight
 from tensmith.core.dtypes import Array
 from tensmith.errors import CompilerBug, TensmithError
 from tensmith.graph.program import Entry, Program
@@ -66,10 +67,19 @@ class Compiled(ABC):
     def export(self, request: Export) -> object:
         """Writes files for programs that are not Python. It may tell what they need."""
 
+    def repacked(self, changed: Collection[Weight]) -> "Compiled | None":
+        """The same code with the values that these have now. None if they need a new build."""
+        return None
+
+    def joined(self, other: "Compiled") -> "Compiled":
+        """With the entries of both, which were compiled for one model with the same options."""
+        raise TensmithError("several entries can be written or reported on only for a CPU")
+
 
 class Target(ABC):
     first_passes: ClassVar[tuple[Pass, ...]] = ()  # before those of every target
     has_dynamic_sizes: ClassVar[bool] = True
+    computes_sizes: ClassVar[bool] = False  # from the data, at run time
 
     @property
     @abstractmethod

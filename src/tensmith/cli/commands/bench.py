@@ -3,15 +3,13 @@
 import argparse
 
 from tensmith.cli.calibration.selection import Selection, read_selection
-from tensmith.cli.inputs import synthetic_inputs
+from tensmith.cli.inputs import load_entry, synthetic_inputs
 from tensmith.cli.precision import Narrowing, read_narrowing
 from tensmith.cli.terminal import note, say, show_table, spell_seconds
 from tensmith.cli.timing import median_seconds
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.models.sources import is_artifact, parse_source
-from tensmith.runtime.artifact import read_artifact
-from tensmith.runtime.instance import Instance
 from tensmith.runtime.threads import resolve_threads
 
 
@@ -26,14 +24,16 @@ def _time_artifact(arguments: argparse.Namespace) -> None:
         raise TensmithError("a compiled model carries its prompt: leave out --prompt")
     if read_narrowing(arguments) != Narrowing() or read_selection(arguments) != Selection():
         raise TensmithError("a compiled model carries its precision: leave out --precision")
-    instance = Instance(read_artifact(arguments.model), arguments.threads)
-    inputs, where = synthetic_inputs(instance.manifest)
-    (seconds,) = median_seconds([lambda: instance.run(inputs)])
-    threads = counted(instance.executable.threads, "thread")
+    executable, run = load_entry(arguments.model, arguments)
+    inputs, where = synthetic_inputs(executable.signature)
+    (seconds,) = median_seconds([lambda: run(inputs)])
+    threads = counted(executable.threads, "thread")
     say(f"{spell_seconds(seconds)} a call (median) on {threads}{where}")
 
 
 def _time_beside_eager(arguments: argparse.Namespace) -> None:
+    if arguments.entry is not None:
+        raise TensmithError("--entry is for a .tsm file")
     source = parse_source(arguments.model, arguments.prompt)
     narrowing, selection = read_narrowing(arguments), read_selection(arguments)
     threads = resolve_threads(arguments.threads)

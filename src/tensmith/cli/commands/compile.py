@@ -2,7 +2,6 @@
 
 import argparse
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from tensmith.cli.terminal import progress, say
 from tensmith.core.units import spell_bytes
 from tensmith.errors import TensmithError
 from tensmith.models.sources import ModelSource, parse_source
-from tensmith.runtime.artifact import write_artifact
+from tensmith.runtime.tsm import write_artifact
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -43,8 +42,8 @@ def _for_cpu(arguments: argparse.Namespace, source: ModelSource) -> None:
             )
         else:
             artifact = compiled._artifact()
-            manifest = artifact.manifest.with_defaults(subject.defaults)
-            write_artifact(replace(artifact, manifest=manifest), output)
+            optional = artifact.with_signatures(lambda _, x: x.with_defaults(subject.defaults))
+            write_artifact(optional, output)
     _conclude(footprint, output, *headers)
 
 

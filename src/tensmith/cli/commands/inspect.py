@@ -13,10 +13,11 @@ from tensmith.cli.terminal import say, show_table
 from tensmith.core.origin import enclosing
 from tensmith.core.units import counted, spell_bytes
 from tensmith.models.shapes import spell_shape
-from tensmith.runtime.artifact import Artifact, read_artifact
-from tensmith.runtime.manifest import Manifest, Step
+from tensmith.runtime.artifact import Artifact, EntryPoint
+from tensmith.runtime.manifest import Signature, Step
 from tensmith.runtime.signature import fixed_bytes
 from tensmith.runtime.threads import resolve_threads
+from tensmith.runtime.tsm import read_artifact
 
 _IN_MEMORY = ("weights", "state", "arena", "scratch", "inputs", "outputs")
 
@@ -25,45 +26,53 @@ def main(arguments: argparse.Namespace) -> None:
     if is_program(arguments.artifact):
         show_program(arguments.artifact, arguments.json)
         return
-    artifact = read_artifact(arguments.artifact)
-    threads = resolve_threads(None, artifact.manifest.threads)
-    sizes = _sizes(artifact, Path(arguments.artifact), threads)
+    artifact, path = read_artifact(arguments.artifact), Path(arguments.artifact)
+    threads, entries = resolve_threads(None, artifact.threads), artifact.entries
+    names = list(entries) if arguments.entry is None else [artifact.entry_name(arguments.entry)]
+    sizes = {name: _sizes(artifact, entries[name], path, threads) for name in names}
     if arguments.json:
-        print(json.dumps(_as_json(artifact, sizes, threads), indent=2))
-    else:
-        _show(artifact, sizes, threads)
+        each = {name: _as_json(entries[name], sizes[name], threads) for name in names}
+        print(json.dumps(each[names[0]] if len(names) == 1 else {"entries": each}, indent=2))
+        return
+    for number, name in enumerate(names):
+        if len(entries) > 1:
+            for line in [""] * bool(number) + [f"Entry {name}", ""]:
+                say(line)
+        _show(entries[name], sizes[name], threads)
 
 
-def _sizes(artifact: Artifact, path: Path, threads: int) -> dict[str, int]:
-    """The sizes of the file's parts and of memory, in bytes. The peak is that of one call."""
-    manifest = artifact.manifest
+def _sizes(artifact: Artifact, entry: EntryPoint, path: Path, threads: int) -> dict[str, int]:
+    """In bytes. The peak is all that one call of the entry needs."""
+    signature, plan = entry.signature, entry.variants[0].plan
     memory = {
         "weights": artifact.weights.size,
-        "state": 2 * sum(map(fixed_bytes, manifest.state)),  # the old and the new
-        "arena": manifest.arena_bytes,
-        "scratch": manifest.scratch_bytes * threads,
-        "inputs": sum(map(fixed_bytes, manifest.inputs)),
-        "outputs": sum(map(fixed_bytes, manifest.outputs)),
+        "state": sum(map(fixed_bytes, artifact.state_specs.values())),
+        "arena": plan.arena_bytes,
+        "scratch": plan.scratch_bytes * threads,
+        "inputs": sum(map(fixed_bytes, signature.inputs)),
+        "outputs": sum(map(fixed_bytes, signature.outputs)),
     }
+    codes = (code for each in artifact.entries.values() for code in each.variants)
     return {
         "file": path.stat().st_size,
-        "code": sum(len(code.library) + len(code.pool) for code in artifact.code),
+        "code": sum(len(code.library) + len(code.pool) for code in codes),
         **memory,
         "peak_memory": sum(memory.values()),
-        "live": manifest.live_bytes,
+        "live": plan.live_bytes,
     }
 
 
-def _as_json(artifact: Artifact, sizes: dict[str, int], threads: int) -> dict[str, Any]:
-    manifest = artifact.manifest
+def _as_json(entry: EntryPoint, sizes: dict[str, int], threads: int) -> dict[str, Any]:
+    signature, steps = entry.signature, entry.variants[0].plan.steps
     return {
-        "inputs": [asdict(spec) for spec in manifest.inputs],
-        "outputs": [asdict(spec) for spec in manifest.outputs],
-        "optional": _optional_inputs(manifest),
-        "sizes": [asdict(size) for size in manifest.sizes],
+        "inputs": [asdict(spec) for spec in signature.inputs],
+        "outputs": [asdict(spec) for spec in signature.outputs],
+        "state": [asdict(spec) for spec in signature.state],
+        "optional": _optional_inputs(signature),
+        "sizes": [asdict(size) for size in signature.sizes],
         "targets": [
             {"isa": code.isa, "architecture": code.architecture, "system": code.system}
-            for code in artifact.code
+            for code in entry.variants
         ],
         "threads": threads,
         "bytes": sizes,
@@ -75,44 +84,48 @@ def _as_json(artifact: Artifact, sizes: dict[str, int], threads: int) -> dict[st
                 "flops": step.flops,
                 "bytes": step.bytes,
             }
-            for step in manifest.steps
+            for step in steps
         ],
     }
 
 
-def _show(artifact: Artifact, sizes: dict[str, int], threads: int) -> None:
-    manifest = artifact.manifest
+def _show(entry: EntryPoint, sizes: dict[str, int], threads: int) -> None:
+    signature, steps = entry.signature, entry.variants[0].plan.steps
     show_table(
         ("", "name", "dtype", "shape"),
         (
             (role, spec.name, spec.dtype, spell_shape(spec.shape))
-            for role, specs in (("input", manifest.inputs), ("output", manifest.outputs))
+            for role, specs in (
+                ("input", signature.inputs),
+                ("state", signature.state),
+                ("output", signature.outputs),
+            )
             for spec in specs
         ),
     )
     say()
     show_table(
         ("step", "module", "MFLOP", "data", "operators"),
-        map(_step_row, manifest.steps),
+        map(_step_row, steps),
         figures=("MFLOP", "data"),
     )
     say()
     size = {name: spell_bytes(count) for name, count in sizes.items()}
-    flops = sum(step.flops for step in manifest.steps)
-    targets = (f"{code.isa} ({code.architecture} {code.system})" for code in artifact.code)
-    if manifest.sizes:
-        say(f"Sizes        {', '.join(f'{x.name} {x.low}..{x.high}' for x in manifest.sizes)}")
-    if optional := _optional_inputs(manifest):
+    flops = sum(step.flops for step in steps)
+    targets = (f"{code.isa} ({code.architecture} {code.system})" for code in entry.variants)
+    if signature.sizes:
+        say(f"Sizes        {', '.join(f'{x.name} {x.low}..{x.high}' for x in signature.sizes)}")
+    if optional := _optional_inputs(signature):
         say(f"Optional     {', '.join(optional)}")
     say(f"Built for    {', '.join(targets)}")
-    say(f"Work         {flops / 1e6:,.1f} MFLOP in {counted(len(manifest.steps), 'step')}")
+    say(f"Work         {flops / 1e6:,.1f} MFLOP in {counted(len(steps), 'step')}")
     say(f"File         {size['file']}: weights {size['weights']}, code {size['code']}")
-    parts = (f"{name} {size[name]}" for name in _IN_MEMORY if name != "state" or manifest.state)
+    parts = (f"{name} {size[name]}" for name in _IN_MEMORY if name != "state" or sizes[name])
     say(f"Peak memory  {size['peak_memory']} on {counted(threads, 'thread')}: {', '.join(parts)}")
 
 
-def _optional_inputs(manifest: Manifest) -> list[str]:
-    return [manifest.inputs[number].name for number in manifest.defaults]
+def _optional_inputs(signature: Signature) -> list[str]:
+    return [signature.inputs[number].name for number in signature.defaults]
 
 
 def _step_row(step: Step) -> Sequence[str]:

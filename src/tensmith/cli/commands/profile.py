@@ -14,7 +14,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from tensmith.cli.inputs import read_inputs, synthetic_inputs
+from tensmith.cli.inputs import load_entry, read_inputs, synthetic_inputs
 from tensmith.cli.scripts import check_script, run_script
 from tensmith.cli.terminal import note, say
 from tensmith.cli.timing import burst
@@ -25,8 +25,6 @@ from tensmith.profiler import scope
 from tensmith.profiler.attaching import AfterImport
 from tensmith.profiler.recorder import RECORDER
 from tensmith.profiler.recording import Recording
-from tensmith.runtime.artifact import read_artifact
-from tensmith.runtime.instance import Instance
 from tensmith.runtime.instruments import ByteCount, Listing, instruments
 
 _CALLS = 50
@@ -45,8 +43,8 @@ def main(arguments: argparse.Namespace) -> None:
         inputs = arguments.parse_options(words[1:], arguments)
         _profile_artifact(words[0], inputs, arguments)
         return
-    if arguments.calls or arguments.threads:
-        raise TensmithError("--calls and --threads are for a .tsm file; a script sets its own")
+    if arguments.calls or arguments.threads or arguments.entry:
+        raise TensmithError("--entry, --calls and --threads are for a .tsm file, not for a script")
     _profile_script(words, arguments)
 
 
@@ -113,20 +111,20 @@ def _write_and_die(number: int, frame: FrameType | None) -> None:
 
 def _profile_artifact(path: str, files: Sequence[str], arguments: argparse.Namespace) -> None:
     recording = Recording(arguments.name, arguments.context, arguments.data)
-    instance = Instance(read_artifact(path), arguments.threads)
+    executable, run = load_entry(path, arguments)
     inputs, where = (
-        (read_inputs(files, instance.manifest), "")
+        (read_inputs(files, executable.signature), "")
         if files
-        else synthetic_inputs(instance.manifest)
+        else synthetic_inputs(executable.signature)
     )
-    burst(partial(instance.run, inputs))  # until the caches are warm and the threads have cores
+    burst(partial(run, inputs))  # until the caches are warm and the threads have cores
     calls, each = arguments.calls or _CALLS, scope(Path(path).stem)
     RECORDER.begin(recording)
     try:
         for _ in range(calls):
             with each:
-                instance.run(inputs)
+                run(inputs)
     finally:
         RECORDER.end([recording])
-    threads = counted(instance.executable.threads, "thread")
+    threads = counted(executable.threads, "thread")
     say(f"Wrote {recording.path.name}, of {counted(calls, 'call')} on {threads}{where}.")

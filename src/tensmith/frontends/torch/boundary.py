@@ -8,6 +8,9 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from tensmith.errors import TensmithError
+from tensmith.frontends.torch.internals import memory_of
+
 
 @dataclass(frozen=True)
 class Boundary:
@@ -27,6 +30,36 @@ class Boundary:
     def named_state(self) -> dict[str, Tensor]:
         names = [name for name, _ in self.inputs[len(self.inputs) - len(self.state) :]]
         return dict(zip(names, self.state, strict=True))
+
+    def with_state(self, state: Mapping[str, Tensor]) -> "Boundary":
+        """Those of these that it reads or writes become its state."""
+        given = len(self.inputs) - len(self.state)
+        nodes = {id(x): node for x, (_, node) in zip(self.state, self.inputs[given:], strict=True)}
+        ids, memory = set(map(id, state.values())), set(map(memory_of, state.values()))
+        weights = dict(self.weights)
+        for node, (name, value) in self.weights.items():
+            if id(value) in ids and node.users:
+                del weights[node]
+                node.replace_all_uses_with(nodes.setdefault(id(value), node))
+            elif node.users and isinstance(value, Tensor) and memory_of(value) in memory:
+                raise TensmithError(
+                    f"{name} shares memory with a buffer that an entry updates: read that buffer"
+                )
+        self.module.recompile()
+        own = {name: x for name, x in state.items() if id(x) in nodes}
+        inputs = [*self.inputs[:given], *((name, nodes[id(x)]) for name, x in own.items())]
+        order = [node for _, node in inputs]
+        updates = [order.index(self.inputs[number][1]) for number in self.updates]
+        values: Any = self.module.graph.output_node().args[0]
+        outputs = [values[place] for place in self.output_places]
+        return replace(
+            self,
+            inputs=inputs,
+            state=list(own.values()),
+            weights=weights,
+            outputs=outputs,
+            updates=updates,
+        )
 
     def keeping(self, numbers: Iterable[int]) -> "Boundary":
         """With only these of its outputs, and the updates."""

@@ -1,7 +1,7 @@
 """Captures a model, so that what follows sees only tensors in, ATen operators, and tensors out."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from inspect import Parameter, Signature
 from typing import Any
@@ -49,6 +49,24 @@ class Capture:
         count = len(list(self.results.tensor_names("")))
         return replace(self, boundary=self.boundary.keeping(range(count)), replay=Replay())
 
+    def with_state(self, state: Mapping[str, Tensor]) -> "Capture":
+        """With these as its state, in this order, even where it only reads them."""
+        boundary = self.boundary.with_state(state)
+        for name, tensor in state.items():
+            if any(internals.memory_of(x) == internals.memory_of(tensor) for x in self.watch.read):
+                raise TensmithError(
+                    f"an entry takes the value of {name} into Python, but it is state: "
+                    "compute with the tensor instead"
+                )
+        sizes, given = self.sizes.own_copy(), len(boundary.inputs) - len(boundary.state)
+        sizes.input_shapes = [
+            *sizes.input_shapes[:given],
+            *(tuple(x.shape) for x in boundary.state),
+        ]
+        return replace(
+            self, boundary=boundary, sizes=sizes, watch=self.watch.with_state(state.values())
+        )
+
 
 def capture_model(
     model: Callable[..., Any],
@@ -75,7 +93,8 @@ def capture_model(
         boundary = trace.boundary.keeping([*range(trace.result_count), *stored])
         boundary = replace(boundary, reads_strides=boundary.reads_strides or seen.reads_offsets)
         tensors = _tensors_of(tracer.reach, trace)
-        watch = Watch(tracer.reach, settled.ignored, tensors, boundary.state, seen.reads_values)
+        read = list(seen.tensors.values()) if seen.reads_values else []
+        watch = Watch(tracer.reach, settled.ignored, tensors, boundary.state, read)
     return Capture(
         *(boundary, call.arguments, trace.results, sizes, trace.problems, watch, call.device),
         *(settled.replay, settled.withholds, seen.depends_on_strides),

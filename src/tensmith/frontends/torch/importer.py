@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from tensmith.core.constants import Data
 from tensmith.core.dtypes import NARROW_FLOATS, working
 from tensmith.core.origin import Origin, Problem
 from tensmith.core.shapes import Shape
@@ -20,12 +21,15 @@ from tensmith.errors import CompilerBug, TensmithError
 from tensmith.frontends.torch import internals
 from tensmith.frontends.torch.aten import RULES, Builder, why_no_rule
 from tensmith.frontends.torch.aten.control import HIGHER_ORDER, Subgraph
+from tensmith.frontends.torch.aten.masks import MASK_OF, count_of
 from tensmith.frontends.torch.aten.rounding import rounded_in_eager
 from tensmith.frontends.torch.aten.scalars import PYTHON_FUNCTIONS, takes_varying_numbers
 from tensmith.frontends.torch.capture import Capture
-from tensmith.frontends.torch.dtypes import dtype_of, to_array
+from tensmith.frontends.torch.dtypes import dtype_of
 from tensmith.frontends.torch.examples import attribute_of
 from tensmith.frontends.torch.problems import AFTER_NOTE, Unsupported, origin_of, report
+from tensmith.frontends.torch.weights import NamedWeights
+from tensmith.graph import ops
 from tensmith.graph.ir import Graph, IllTyped, Node, TensorType
 from tensmith.graph.safety import safety_conditions
 
@@ -36,9 +40,14 @@ class CannotCompile(TensmithError):
     """Some operators cannot be, but PyTorch could run them."""
 
 
-def import_graph(capture: Capture, distrusted: Sequence[Mapping[Symbol, int]] = ()) -> Graph:
+def import_graph(
+    capture: Capture,
+    distrusted: Sequence[Mapping[Symbol, int]] = (),
+    weights: NamedWeights | None = None,
+    computes_sizes: bool = True,
+) -> Graph:
     """Raises one error that lists all that cannot be compiled. See `Sizes.conditions`."""
-    importer = Importer(capture)
+    importer = Importer(capture, weights=weights, computes_sizes=computes_sizes)
     importer.take_arguments()
     importer.import_nodes(capture.boundary.module.graph.nodes)
     if capture.problems:
@@ -55,9 +64,21 @@ def import_graph(capture: Capture, distrusted: Sequence[Mapping[Symbol, int]] = 
 
 
 class Importer:
-    def __init__(self, capture: Capture, builder: Builder | None = None) -> None:
-        self.boundary, self.sizes, self.capture = capture.boundary, capture.sizes, capture
-        self.builder = builder or Builder()
+    def __init__(
+        self,
+        capture: Capture,
+        builder: Builder | None = None,
+        weights: NamedWeights | None = None,
+        computes_sizes: bool = False,
+    ) -> None:
+        self.boundary, self.sizes, self.capture = (
+            capture.boundary,
+            capture.sizes.own_copy(),
+            capture,
+        )
+        self.builder, self.weights = builder or Builder(), weights or NamedWeights()
+        self.computes_sizes = computes_sizes
+        self.constants: dict[Data, Node] = {}
         self.values: dict[fx.Node, Any] = {}
         self.problems: list[Problem] = []
         self.failed: set[fx.Node] = set()  # for a problem of their own, or of an operand
@@ -125,16 +146,17 @@ class Importer:
         if not (isinstance(value, Tensor) and is_dense and self._is_at_hand(value)):
             place = "the CPU" if self.capture.device.type == "cpu" else self.capture.device
             raise Unsupported(f"{name} must be a dense tensor on {place}")
-        g, dtype = self.builder, dtype_of(value.dtype)
-        # An expanded tensor is stored once.
-        core = value[tuple(slice(1 if step == 0 else None) for step in value.stride())]
-        return g.broadcast(g.cast(g.constant(to_array(core)), working(dtype)), value.shape)
+        g, data = self.builder, self.weights.data_of(name, value)
+        if data not in self.constants:
+            self.constants[data] = g.constant(data)
+        return g.broadcast(g.cast(self.constants[data], working(data.dtype)), value.shape)
 
     def _subgraph(self, node: fx.Node) -> Subgraph:
         module = attribute_of(node)
 
         def inline(builder: Builder, arguments: Sequence[Any]) -> list[Any]:
-            inner, origins = Importer(self.capture, builder), builder.origins
+            inner, origins = Importer(self.capture, builder, self.weights), builder.origins
+            inner.sizes = self.sizes
             inner.values = dict(
                 zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True)
             )
@@ -177,19 +199,21 @@ class Importer:
         if node.target is not torch.ops.aten._assert_scalar.default:
             return False
         fact = node.args[0].meta.get("val") if isinstance(node.args[0], fx.Node) else None
-        if not self.sizes.knows(fact):
+        if not self.sizes.knows(fact) or self.sizes.has_computed:
             return False
         self.sizes.assume(internals.expression_of(fact))
         return True
 
     def _apply(self, rule: Any, node: fx.Node) -> Any:
         g, example = self.builder, node.meta.get("val")
-        examples = example if isinstance(example, tuple | list) else [example]
-        types = [self._type_of(x) if isinstance(x, Tensor) else None for x in examples]
         is_aten = isinstance(node.target, internals.Operator)
         named = internals.named_arguments(node) if is_aten else {}
         given = list(named.values()) if is_aten else list(node.args)
         arguments: Any = fx.node.map_arg(given, self._value)
+        if node.target in MASK_OF and (mask := MASK_OF[node.target](g, *arguments)):
+            self._count(mask, node.meta["val"])
+        examples = example if isinstance(example, tuple | list) else [example]
+        types = [self._type_of(x) if isinstance(x, Tensor) else None for x in examples]
         numbers = [x for x in node.all_input_nodes if not isinstance(x.meta.get("val"), Tensor)]
         is_varying = any(isinstance(self._value(x), Node) for x in numbers)
         if is_aten and is_varying and not takes_varying_numbers(node.target):
@@ -208,6 +232,11 @@ class Importer:
         values = result if isinstance(result, list) else [result]
         values = [self._settle(*pair, is_exact) for pair in zip(values, types, strict=False)]
         return values if isinstance(example, tuple | list) else values[0]
+
+    def _count(self, mask: Node, example: Tensor) -> None:
+        """Binds the size that a mask gives to a result. Where none can be, that stays unknown."""
+        if self.computes_sizes and (size := self.sizes.add_computed(example, mask.type.size)):
+            self.builder.add(ops.BindSize(size), count_of(self.builder, mask))
 
     def _settle(self, value: Any, kind: TensorType | None, is_exact: bool) -> Any:
         """A rule's result, with the very shape and the rounding that PyTorch gives it."""

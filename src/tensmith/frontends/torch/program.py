@@ -17,6 +17,7 @@ from tensmith.frontends.torch.dynamic import Axis
 from tensmith.frontends.torch.importer import import_graph
 from tensmith.frontends.torch.sizes import LARGEST_EXTENT, Range
 from tensmith.frontends.torch.user_passes import apply_passes
+from tensmith.frontends.torch.weights import NamedWeights
 from tensmith.graph.ir import Graph
 from tensmith.graph.program import Entry, Example, Program
 from tensmith.options import Options
@@ -33,16 +34,21 @@ class CapturedEntry:
     distrusted: Sequence[Mapping[Symbol, int]] = ()  # see `Sizes.conditions`
 
 
-def import_program(captured: Sequence[CapturedEntry], options: Options) -> Program:
+def import_program(
+    captured: Sequence[CapturedEntry], options: Options, weights: NamedWeights | None = None
+) -> Program:
+    weights = weights or NamedWeights()
     state = {
         name: functools.partial(to_array, tensor)
         for x in captured
         for name, tensor in x.capture.boundary.named_state.items()
     }
-    return Program({x.name: _import_entry(x, options) for x in captured}, state)
+    return Program(
+        {x.name: _import_entry(x, options, weights) for x in captured}, weights.by_name, state
+    )
 
 
-def _import_entry(captured: CapturedEntry, options: Options) -> Entry:
+def _import_entry(captured: CapturedEntry, options: Options, weights: NamedWeights) -> Entry:
     capture, call, boundary = captured.capture, captured.call, captured.capture.boundary
     names = [name or "output" for name in capture.results.tensor_names("")]
     names = [f"output.{name}" if name[0].isdigit() else name for name in names]
@@ -51,7 +57,7 @@ def _import_entry(captured: CapturedEntry, options: Options) -> Entry:
     is_exported = isinstance(captured.model, ExportedProgram)
     retrace = None if is_exported else functools.partial(_retrace, captured, options)
     return Entry(
-        import_graph(capture, captured.distrusted),
+        import_graph(capture, captured.distrusted, weights, options.target.computes_sizes),
         call.tree(),
         capture.results.tree(),
         names,
@@ -78,5 +84,7 @@ def _retrace(captured: CapturedEntry, options: Options, arrays: Sequence[Array])
     }
     call = dataclasses.replace(call, tensors=tensors, strides=())
     capture = capture_model(captured.model, call, axes)
+    if list(capture.boundary.named_state) != list(state := own.boundary.named_state):
+        capture = capture.with_state(state)
     capture = capture if own.replay.effects else capture.without_replay()
     return import_graph(apply_passes(capture, options.passes))

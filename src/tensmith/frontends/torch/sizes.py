@@ -1,5 +1,6 @@
 """Translates PyTorch's symbolic sizes, and the assumptions that it made about them."""
 
+import copy
 import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from tensmith.core.shapes import Shape
 from tensmith.core.symbolic import (
+    ComputedSize,
     Condition,
     Dimension,
     Size,
@@ -19,6 +21,7 @@ from tensmith.core.symbolic import (
     at_most,
     ceil_divide,
     evaluate,
+    is_computed,
     maximum,
     minimum,
     product,
@@ -89,6 +92,27 @@ class Sizes:
         """Whether a traced number follows from the shapes of the inputs alone."""
         is_symbolic = isinstance(value, torch.SymInt | torch.SymBool)
         return is_symbolic and internals.expression_of(value).free_symbols <= self._symbols.keys()
+
+    def own_copy(self) -> "Sizes":
+        """For one import, which may add computed sizes. The guards stay shared."""
+        twin = copy.copy(self)
+        twin._symbols = dict(self._symbols)
+        return twin
+
+    def add_computed(self, example: Tensor, limit: Size) -> ComputedSize | None:
+        """The size that stands for the tensor's one new extent, if it has one."""
+        extents = (internals.expression_of(x) for x in example.shape if isinstance(x, torch.SymInt))
+        new = {x for x in extents if x.is_Symbol and x not in self._symbols}
+        if len(new) != 1:
+            return None
+        count = sum(map(is_computed, self._symbols.values()))
+        size = ComputedSize(f"count{count}", limit)
+        self._symbols[new.pop()] = size.expr
+        return size
+
+    @property
+    def has_computed(self) -> bool:
+        return any(map(is_computed, self._symbols.values()))
 
     def assume(self, fact: Any) -> None:
         if not fact.free_symbols <= self._symbols.keys():

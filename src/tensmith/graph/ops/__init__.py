@@ -2,6 +2,7 @@
 
 from tensmith.graph.ops.arithmetic import Bitcast, Cast, Checked, Elementwise, Order, Reduce, Scan
 from tensmith.graph.ops.control import COUNT, FLAG, Branch, Control, Loop, Result
+from tensmith.graph.ops.effects import BindSize, WriteRows
 from tensmith.graph.ops.launch import Launch
 from tensmith.graph.ops.movement import Concat, Gather, Pad, Scatter
 from tensmith.graph.ops.packed import (
@@ -30,6 +31,7 @@ __all__ = [
     "PANEL",
     "POINTWISE",
     "Attention",
+    "BindSize",
     "Bitcast",
     "Branch",
     "Broadcast",
@@ -70,4 +72,5 @@ __all__ = [
     "Window",
     "WinogradConv",
     "Words",
+    "WriteRows",
 ]

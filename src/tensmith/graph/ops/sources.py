@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tensmith.core.constants import Data
 from tensmith.core.dtypes import INT64, Array, DType, Number
 from tensmith.core.symbolic import Expr, Size
 from tensmith.errors import CompilerBug
@@ -30,13 +31,13 @@ class Input(Source):
 class Constant(Source):
     """Data that is stored beside the code, so the code does not depend on it."""
 
-    array: Array = field(repr=False)
+    data: Data = field(repr=False)
 
     def infer(self, *operands: TensorType) -> TensorType:
-        return TensorType(self.array.dtype, self.array.shape)
+        return TensorType(self.data.dtype, self.data.shape)
 
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
-        return self.array
+        return self.data.read()
 
 
 @dataclass(frozen=True)

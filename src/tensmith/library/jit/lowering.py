@@ -65,7 +65,8 @@ def lower_alone(
     arrays = tuple(ir.Buffer(x.dtype, n.expr) for x, n in zip(program.arrays, lengths, strict=True))
     extents, values = ([x.expr for x in sizes] for sizes in (grid, numbers))
     kernel = lower_tiles(program, machine, arrays, extents, values, changing)
-    return ir.Procedure(((kernel,),), arrays, (), {}, (*grid, *lengths, *numbers), ())
+    sizes, written = (*grid, *lengths, *numbers), frozenset(arrays[n] for n in program.written)
+    return ir.Procedure(((kernel,),), arrays, (), {}, sizes, (), updated=written)
 
 
 def _number(k: KernelBuilder, node: Node, value: Size) -> ir.Register:

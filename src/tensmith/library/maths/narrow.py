@@ -101,5 +101,5 @@ def from_word(k: KernelBuilder, word: Term, dtype: DType, part: int) -> Term:
         return reinterpret(k, top & -(1 << 16) if part else top, FLOAT32)
     # With its fields in a float32's places, it lacks only a power of two, subnormal or not.
     form = _format_of(dtype)
-    fields = top >> 24 - form.dropped & (_SIGN | form.sign - 1 << form.dropped)
+    fields = top >> 32 - width - form.dropped & (_SIGN | form.sign - 1 << form.dropped)
     return reinterpret(k, fields, FLOAT32) * 2.0 ** (126 + form.lowest_exponent)

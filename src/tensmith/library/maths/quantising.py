@@ -36,7 +36,7 @@ def _saturating(node: Node, op: Quantize, y: Term, zero_point: Term) -> Term:
     x, multiplier, _ = node.operands
     offset = zero_point.value.value if isinstance(zero_point.value, Immediate) else None
     is_plain = offset is not None and 0 <= offset <= 255
-    shrinks = isinstance(multiplier.op, Constant) and np.abs(multiplier.op.array).max() <= 0.5
+    shrinks = isinstance(multiplier.op, Constant) and np.abs(multiplier.op.data.read()).max() <= 0.5
     if op.low > 0 or not is_plain:
         y = y.call("at_least", (op.low - zero_point).to(FLOAT32))
     if op.high < 255 or not (is_plain and shrinks and x.dtype == INT32):

@@ -2,41 +2,45 @@
 
 enum { ALIGNMENT = 64, NO_VARIANT = -1 };
 
-/* All that follows from a call's sizes. Memory holds the arena, the scratch, and the new values of
-   the tensors that the model updates, which take effect only if the call succeeds. */
+/* All that follows from a call's sizes. Memory holds the arena and the scratch. */
 typedef struct {
   const variant *code;
-  tsm_int sizes[SIZES + 1], measured[2 + EXTENTS], threads;
-  size_t bytes[TENSORS + UPDATES + 1], memory_bytes;
+  tsm_int sizes[MOST_SIZES + 1], measured[2 + MOST_EXTENTS], threads;
+  size_t bytes[MOST_TENSORS + 1], memory_bytes;
 } layout;
 
 static size_t aligned(size_t bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
 
-static int best_variant(void) {
+/* Each entry numbers its own failures from 1. A caller sees one numbering for the whole model. */
+static int code_of(const entry_point *entry, tsm_int failure) {
+  return (int)(failure > 0 ? entry->earlier_failures + failure : failure);
+}
+
+static int best_variant(const entry_point *entry) {
   const unsigned features = cpu_features();
-  for (int n = 0; n < VARIANTS; n++)
-    if (!(variants[n].features & ~features)) return n;
+  for (int n = 0; n < entry->variant_count; n++)
+    if (!(entry->variants[n].features & ~features)) return n;
   return NO_VARIANT;
 }
 
-static int lay_out(const int64_t *sizes, int threads, layout *to) {
-  const int best = best_variant();
+static int lay_out(const entry_point *entry, const int64_t *sizes, int threads, layout *to) {
+  const int best = best_variant(entry);
   if (best == NO_VARIANT) return TENSMITH_WRONG_CPU;
-  to->code = &variants[best];
+  to->code = &entry->variants[best];
   to->threads = count_threads(threads);
   if (to->threads < 1) return TENSMITH_BAD_ARGUMENT;
-  for (int n = 0; n < SIZES; n++) {
-    if (sizes[n] < ranges[n].low || sizes[n] > ranges[n].high) return TENSMITH_BAD_SIZE;
+  for (int n = 0; n < entry->size_count; n++) {
+    if (sizes[n] < entry->ranges[n].low || sizes[n] > entry->ranges[n].high) return TENSMITH_BAD_SIZE;
     to->sizes[n] = (tsm_int)sizes[n];
   }
   const tsm_int broken = to->code->measure(to->sizes, to->measured);
-  if (broken) return (int)broken;
+  if (broken) return code_of(entry, broken);
 
   const tsm_int *extent = to->measured + 2;
   int overflows = to->measured[0] < 0 || to->measured[1] < 0;
-  for (int n = 0; n < TENSORS + UPDATES; n++) {
-    to->bytes[n] = tensors[n].element_bytes;
-    for (int axis = 0; axis < tensors[n].rank; axis++) {
+  for (int n = 0; n < entry->tensor_count; n++) {
+    to->bytes[n] = entry->tensors[n].element_bytes;
+    for (int axis = 0; axis < entry->tensors[n].rank; axis++) {
       if (*extent < 0) return TENSMITH_BAD_SIZE;
       overflows |= __builtin_mul_overflow(to->bytes[n], (size_t)*extent++, &to->bytes[n]);
     }
@@ -44,8 +48,6 @@ static int lay_out(const int64_t *sizes, int threads, layout *to) {
   size_t total;
   overflows |= __builtin_mul_overflow((size_t)to->measured[1], (size_t)to->threads, &total);
   overflows |= __builtin_add_overflow(total, aligned((size_t)to->measured[0]) + ALIGNMENT, &total);
-  for (int n = TENSORS; n < TENSORS + UPDATES; n++)
-    overflows |= __builtin_add_overflow(total, aligned(to->bytes[n]), &total);
   to->memory_bytes = total;
   return overflows ? TENSMITH_NO_MEMORY : TENSMITH_OK;
 }
@@ -55,8 +57,10 @@ static int overlap(const void *a, size_t a_bytes, const void *b, size_t b_bytes)
          ((uintptr_t)a - (uintptr_t)b < b_bytes || (uintptr_t)b - (uintptr_t)a < a_bytes);
 }
 
-static int check_pointers(void *const *pointers, const layout *sized, const void *arena) {
-  for (int n = 0; n < TENSORS; n++) {
+static int check_pointers(const entry_point *entry, void *const *pointers, const layout *sized,
+                          const void *arena) {
+  const tensor_kind *const tensors = entry->tensors;
+  for (int n = 0; n < entry->tensor_count; n++) {
     if (sized->bytes[n] && (!pointers[n] || (uintptr_t)pointers[n] % tensors[n].element_bytes))
       return TENSMITH_BAD_ARGUMENT;
     if (arena && overlap(pointers[n], sized->bytes[n], arena, sized->memory_bytes))
@@ -69,35 +73,33 @@ static int check_pointers(void *const *pointers, const layout *sized, const void
   return TENSMITH_OK;
 }
 
-static int run_within(char *memory, void **pointers, const layout *sized) {
+static tsm_int run_within(char *memory, void *const *pointers, const layout *sized) {
+  const variant *const code = sized->code;
   tsm_context context = {.version = TSM_ABI_VERSION,
                          .threads = sized->threads,
                          .tensors = pointers,
                          .sizes = sized->sizes,
                          .scratch_bytes = sized->measured[1],
-                         .weights = weight_bytes,
+                         .weights = code->weights,
                          .parallel_for = PARALLEL_FOR};
   context.arena = memory + -(uintptr_t)memory % ALIGNMENT;
   context.scratch = context.arena + aligned((size_t)sized->measured[0]);
-  char *spare = context.scratch + sized->threads * context.scratch_bytes;
-  for (int n = TENSORS; n < TENSORS + UPDATES; spare += aligned(sized->bytes[n++]))
-    pointers[n] = spare;
-  const tsm_int failure = sized->code->run(&context);
-  for (int n = TENSORS; !failure && n < TENSORS + UPDATES; n++)
-    if (sized->bytes[n]) __builtin_memcpy(pointers[tensors[n].updates], pointers[n], sized->bytes[n]);
-  return (int)failure;
+  const tsm_int failure = code->run(&context);
+  if (code->commit) (failure ? code->rollback : code->commit)(&context);
+  return failure;
 }
 
-static int call(const int64_t *sizes, void **pointers, const tensmith_options *options) {
+static int call(const entry_point *entry, const int64_t *sizes, void *const *pointers,
+                const tensmith_options *options) {
   layout sized;
   char *const given = options ? (char *)options->arena : 0;
-  int status = lay_out(sizes, options ? options->threads : 0, &sized);
+  int status = lay_out(entry, sizes, options ? options->threads : 0, &sized);
   if (!status && given && options->arena_bytes < sized.memory_bytes) status = TENSMITH_SMALL_ARENA;
-  if (!status) status = check_pointers(pointers, &sized, given);
+  if (!status) status = check_pointers(entry, pointers, &sized, given);
   if (status) return status;
   char *const memory = given ? given : take_memory(sized.memory_bytes);
   if (!memory) return TENSMITH_NO_MEMORY;
-  status = run_within(memory, pointers, &sized);
+  status = code_of(entry, run_within(memory, pointers, &sized));
   if (!given) return_memory(memory);
   return status;
 }

@@ -1,14 +1,16 @@
 """Checks a request for the C interface, and runs the model for its test vector."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from tensmith.core.dtypes import FLOAT32, Array
+from tensmith.core.dtypes import FLOAT32, INT64, Array
 from tensmith.errors import TensmithError
+from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.executable import Executable
 from tensmith.targets.c.files import paths_for, write_c
 from tensmith.targets.c.footprint import Footprint
+from tensmith.targets.c.signature import CModel
 from tensmith.targets.cpu.generated import Generated
 from tensmith.targets.cpu.platform import Platform
 from tensmith.targets.npu.vendor import Settings
@@ -16,9 +18,10 @@ from tensmith.targets.target import Export
 
 
 def export_c(
-    generate: Callable[[Platform], Generated],
+    generate: Callable[[Platform], Mapping[str, Generated]],
     platform: Platform,
-    state: Sequence[Array],
+    state: Mapping[str, Array],
+    threads: int | None,
     request: Export,
 ) -> Footprint | None:
     for name, limit in (("ram", request.ram), ("flash", request.flash)):
@@ -27,14 +30,28 @@ def export_c(
     if request.deferred or request.settings != Settings():
         raise TensmithError("deferred and Vela's settings are for a model with delegate=True")
     paths_for(request.path, platform, request.test_inputs is not None)
-    model, vector = generate(platform), None
+    entries, vector = generate(platform), None
     if request.test_inputs is not None:
-        inputs = [np.array(x, order="C") for x in request.test_inputs]
-        for number, x in enumerate(inputs):
-            if number in model.scales and x.dtype == FLOAT32:
-                inputs[number] = model.scales[number].quantize(x)
-        here = model if platform.runs_here else generate(platform.stand_in())
-        results = Executable(here.artifact_for_here()).run([*inputs, *state])
-        vector = [*inputs, *results[: len(model.manifest.outputs)]]
-    first = [x.tobytes() for x in state]
-    return write_c(model, first, request.path, request.ram, request.flash, vector)
+        if len(entries) > 1:
+            raise TensmithError("a test vector is for a model with one entry")
+        (here,) = (entries if platform.runs_here else generate(platform.stand_in())).values()
+        vector = _vector(here, request.test_inputs, state)
+    model = CModel(request.path.stem, platform, entries, state, threads)
+    return write_c(model, request.path, request.ram, request.flash, vector)
+
+
+def _vector(entry: Generated, given: Sequence[Array], state: Mapping[str, Array]) -> list[Array]:
+    """The inputs as the C interface takes them, and its outputs. The state stays as it is."""
+    signature, inputs = entry.signature, [np.array(x, order="C") for x in given]
+    if len(inputs) != (count := len(signature.inputs)):
+        raise TensmithError(
+            f"test_vector must be a tuple of the model's input tensors: {count} here"
+        )
+    for number, x in enumerate(inputs):
+        if number in entry.scales and x.dtype == FLOAT32:
+            inputs[number] = entry.scales[number].quantize(x)
+    executable = Executable(Artifact({"": entry.for_here()}))
+    first = [state[spec.name].copy() for spec in signature.state]
+    outputs = executable.run([x.copy() for x in inputs], first)
+    extents = np.array([outputs[n].shape[axis] for n, axis in signature.computed], INT64)
+    return [*inputs, *outputs, *[extents] * bool(signature.computed)]

@@ -11,9 +11,8 @@ from tensmith.runtime.files import check_writable, write_together
 from tensmith.runtime.signature import bind_sizes
 from tensmith.targets.c.footprint import Footprint, fit
 from tensmith.targets.c.header import header, vector_header
-from tensmith.targets.c.signature import CSignature
+from tensmith.targets.c.signature import CModel
 from tensmith.targets.c.unit import WEIGHTS_FROM_FILE, unit, weights_as_text
-from tensmith.targets.cpu.generated import Generated
 from tensmith.targets.cpu.platform import Platform
 from tensmith.targets.cpu.toolchain import build_standalone
 
@@ -53,36 +52,32 @@ def _start_of(path: Path, like: bytes) -> bytes:
 
 
 def write_c(
-    model: Generated,
-    state: Sequence[bytes],
+    model: CModel,
     path: Path,
     ram: int | None = None,
     flash: int | None = None,
     vector: Sequence[Array] | None = None,
 ) -> Footprint | None:
     """`vector` has inputs and then their outputs."""
-    paths, part = paths_for(path, model.target, vector is not None), model.target.part
-    signature = CSignature(model, path.stem)
-    footprint = None
-    if part:
-        footprint = fit(model, signature, state, part.memory.limited(ram, flash))
+    paths, part = paths_for(path, model.platform, vector is not None), model.platform.part
+    footprint = fit(model, part.memory.limited(ram, flash)) if part else None
     if model.weights.size > _MOST_WEIGHTS[path.suffix]:
         raise TensmithError(
             f"the weights take {spell_bytes(model.weights.size)}, but a {path.suffix} file holds "
             f"{spell_bytes(_MOST_WEIGHTS[path.suffix])} at the most"
         )
     if path.suffix == ".c":
-        code = unit(model, signature, state, weights_as_text(model.weights)).encode()
+        code = unit(model, weights_as_text(model.weights)).encode()
     else:
-        text = unit(model, signature, state, WEIGHTS_FROM_FILE)
-        code = build_standalone(text, path.name, model.weights.data, model.target)
-    contents = [code, header(model, signature).encode()]
+        text = unit(model, WEIGHTS_FROM_FILE)
+        code = build_standalone(text, path.name, model.weights.pieces, model.platform)
+    contents = [code, header(model).encode()]
     if vector is not None:
-        shapes = [x.shape for x in vector[: len(signature.inputs)]]
-        shapes += [tuple(map(int, x.spec.shape)) for x in signature.state]
-        contents.append(
-            vector_header(signature, bind_sizes(model.manifest, shapes), vector).encode()
-        )
+        (entry,) = model.entries
+        shapes = [x.shape for x in vector[: len(entry.inputs)]]
+        shapes += [tuple(map(int, x.spec.shape)) for x in entry.state]
+        sizes = bind_sizes(entry.generated.signature, shapes)
+        contents.append(vector_header(entry, sizes, vector).encode())
     write_together(dict(zip(paths, contents, strict=True)))
     if vector is None and _start_of(_vector_path(path), _MARKS[2]) == _MARKS[2]:
         _vector_path(path).unlink()  # It is that of the model which has just been replaced.

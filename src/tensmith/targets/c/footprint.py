@@ -1,16 +1,15 @@
 """The flash and the RAM that a model takes on a microcontroller."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensmith.core.units import spell_bytes
 from tensmith.targets.budget import Budget, check_fit
 from tensmith.targets.c.header import memory_bytes
-from tensmith.targets.c.signature import CSignature
+from tensmith.targets.c.signature import CModel
 from tensmith.targets.c.unit import WEIGHTS_ELSEWHERE, unit
 from tensmith.targets.cpu.compilers import compiler_for
-from tensmith.targets.cpu.generated import Generated
 from tensmith.targets.cpu.toolchain import build_object
 
 _DEEPEST_CALLS = 7  # from the model's function, through the driver and a section, to a kernel
@@ -47,23 +46,23 @@ class Footprint:
         )
 
 
-def fit(model: Generated, signature: CSignature, state: Sequence[bytes], has: Budget) -> Footprint:
+def fit(model: CModel, has: Budget) -> Footprint:
     """Refuses a model that is over either limit, if it can before running the compiler."""
-    tensors = sum(x.largest_bytes for x in signature.tensors)
-    weights, arena = model.weights.size, memory_bytes(model, signature)
+    held = [(f"state {x.spec.name!r}", x) for x in model.state.values()]
+    for entry in model.entries:
+        held += [(f"input {x.spec.name!r}", x) for x in entry.inputs]
+        held += [(f"output {x.spec.name!r}", x) for x in entry.outputs]
+    peak = [(x.largest_bytes, f"{x.spec.dtype} {what}") for what, x in held]
+    weights, arena, tensors = model.weights.size, memory_bytes(model), sum(size for size, _ in peak)
     footprint = Footprint(weights, 0, arena, tensors, 0)
     if has.holds(Budget(footprint.ram, footprint.flash)):
-        text = unit(model, signature, state, WEIGHTS_ELSEWHERE)
-        code, stack = _measure(build_object(text, compiler_for(model.target)))
+        elf = build_object(unit(model, WEIGHTS_ELSEWHERE), compiler_for(model.platform))
+        code, stack = _measure(elf)
         footprint = Footprint(weights, code, arena, tensors, stack)
-    roles = {"input": signature.inputs, "output": signature.outputs, "state": signature.state}
-    peak = [
-        (x.largest_bytes, f"{x.spec.dtype} {role} {x.spec.name!r}")
-        for role, group in (roles | {"new value of": signature.updated}).items()
-        for x in group
-    ]
-    needed, peak = Budget(footprint.ram, footprint.flash), [*peak, *model.variants[0].peak]
-    check_fit(model.target.name, has, needed, weights, peak, is_partial=not footprint.code)
+    variants = (entry.generated.variants[0] for entry in model.entries)
+    peak += max(variants, key=lambda variant: variant.plan.arena_bytes).peak
+    needed = Budget(footprint.ram, footprint.flash)
+    check_fit(model.platform.name, has, needed, weights, peak, is_partial=not footprint.code)
     return footprint
 
 

@@ -2,14 +2,17 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from tensmith.core.dtypes import BOOL, FLOAT32, FLOAT64, INTEGERS, DType
+from tensmith.core.dtypes import BOOL, FLOAT32, FLOAT64, INTEGERS, Array, DType
+from tensmith.core.trees import FORWARD
 from tensmith.passes.quantised_values import Scale
-from tensmith.runtime.manifest import SizeRange, TensorSpec
+from tensmith.runtime.artifact import WeightBlock
+from tensmith.runtime.manifest import TensorSpec
 from tensmith.runtime.signature import dtype_of
 from tensmith.targets.cpu.generated import Generated
+from tensmith.targets.cpu.platform import Platform
 
 _LONGEST_NAME = 48
 
@@ -40,29 +43,63 @@ class CTensor:
         return math.prod(extents) if len(extents) == len(self.spec.shape) else None
 
 
-class CSignature:
-    def __init__(self, model: Generated, name: str) -> None:
-        self.name, self._taken = identifier(name), set[str]()
+class CModel:
+    """All that the C interface is written from."""
+
+    def __init__(
+        self,
+        name: str,
+        platform: Platform,
+        entries: Mapping[str, Generated],
+        first_state: Mapping[str, Array],
+        threads: int | None,
+    ) -> None:
+        self.name = identifier(name)
         if not self.name[:1].isalpha():
             self.name = f"model_{self.name}".rstrip("_")
-        manifest = model.manifest
-        roles = ("in", manifest.inputs), ("state", manifest.state), ("out", manifest.outputs)
-        specs = [(role, spec) for role, group in roles for spec in group]
-        self.tensors = [
-            CTensor(
-                self._fresh(role, spec.name),
-                spec,
-                role == "out" or position in manifest.updates,
-                model.tensor_bytes[position],
-                model.scales.get(position),
-            )
-            for position, (role, spec) in enumerate(specs)
+        self.platform, self.first_state, self.threads = platform, first_state, threads
+        self.state: dict[str, CTensor] = {}
+        taken = {self.name}
+        self.entries = [
+            CEntry(self, self.name if key == FORWARD else _fresh(self.name, key, taken), generated)
+            for key, generated in entries.items()
         ]
-        self.inputs = self.tensors[: len(manifest.inputs)]
-        self.state = self.tensors[len(manifest.inputs) : len(manifest.native_inputs)]
-        self.outputs = self.tensors[len(manifest.native_inputs) :]
-        self.updated = [self.tensors[position] for position in manifest.updates]
-        self.sizes: dict[str, SizeRange] = {self._fresh("n", x.name): x for x in manifest.sizes}
+        variants = (variant for x in entries.values() for variant in x.variants)
+        self.weights = WeightBlock(x for variant in variants for x in variant.weights.packed)
+
+    def macro(self, *words: str) -> str:
+        return "_".join((self.name, *words)).upper()
+
+    @property
+    def reset(self) -> str:
+        return _function("void", f"{self.name}_reset", f"{self.name}_state *state")
+
+    @property
+    def message(self) -> str:
+        return _function("const char *", f"{self.name}_message", "int code")
+
+
+class CEntry:
+    def __init__(self, model: CModel, name: str, generated: Generated) -> None:
+        self.name, self.generated, self._state_type = name, generated, f"{model.name}_state"
+        signature, taken = generated.signature, {x.name for x in model.state.values()}
+        roles = {"in": signature.inputs, "state": signature.state, "out": signature.native_outputs}
+        self.tensors: list[CTensor] = []
+        for position, (role, spec) in enumerate((k, x) for k, own in roles.items() for x in own):
+            shared = model.state.get(spec.name) if role == "state" else None
+            tensor = CTensor(
+                shared.name if shared else _fresh(role, spec.name, taken),
+                spec,
+                role == "out" or position in signature.updates,
+                generated.tensor_bytes[position],
+                generated.scales.get(position),
+            )
+            self.tensors.append(tensor)
+            model.state |= {spec.name: tensor} if role == "state" else {}
+        self.inputs = self.tensors[: len(signature.inputs)]
+        self.state = self.tensors[len(signature.inputs) : len(signature.native_inputs)]
+        self.outputs = self.tensors[len(signature.native_inputs) :]
+        self.sizes = {_fresh("n", x.name, taken): x for x in signature.sizes}
 
     def macro(self, *words: str) -> str:
         return "_".join((self.name, *words)).upper()
@@ -73,36 +110,31 @@ class CSignature:
             yield from (f"int64_t {name}" for name in self.sizes)
             for x in (*self.inputs, *self.outputs):
                 yield f"{'const ' * (not x.is_written)}{x.element} *{x.name}"
-            yield from [f"{self.name}_state *state"] * bool(self.state)
+            yield from [f"{self._state_type} *state"] * bool(self.state)
             yield "const tensmith_options *options"
 
-        return self._function("int", "run", *parameters())
+        return _function("int", f"{self.name}_run", *parameters())
 
     @property
     def measure(self) -> str:
         sizes = (f"int64_t {name}" for name in self.sizes)
-        return self._function("int", "measure", *sizes, "int threads", f"{self.name}_needs *needs")
+        needs = f"{self.name}_needs *needs"
+        return _function("int", f"{self.name}_measure", *sizes, "int threads", needs)
 
-    @property
-    def reset(self) -> str:
-        return self._function("void", "reset", f"{self.name}_state *state")
 
-    @property
-    def message(self) -> str:
-        return self._function("const char *", "message", "int code")
+def _function(result: str, name: str, *parameters: str) -> str:
+    head = f"{result}{' ' * result.isidentifier()}{name}("
+    separator = ", " if len(head + ", ".join(parameters)) < 98 else ",\n" + " " * len(head)
+    return f"{head}{separator.join(parameters)})"
 
-    def _function(self, result: str, verb: str, *parameters: str) -> str:
-        head = f"{result}{' ' * result.isidentifier()}{self.name}_{verb}("
-        separator = ", " if len(head + ", ".join(parameters)) < 98 else ",\n" + " " * len(head)
-        return f"{head}{separator.join(parameters)})"
 
-    def _fresh(self, role: str, text: str) -> str:
-        """With its role first, it is no keyword. It stays distinct as part of a macro."""
-        name = first = f"{role}_{identifier(text).lower() or len(self._taken)}"
-        for number in range(2, len(self._taken) + 2):
-            name = f"{first}_{number}" if name in self._taken else name
-        self._taken.add(name)
-        return name
+def _fresh(role: str, text: str, taken: set[str]) -> str:
+    """With its role first, it is no keyword. It stays distinct as part of a macro."""
+    name = first = f"{role}_{identifier(text).lower() or len(taken)}"
+    for number in range(2, len(taken) + 2):
+        name = f"{first}_{number}" if name in taken else name
+    taken.add(name)
+    return name
 
 
 def identifier(text: str) -> str:

@@ -40,7 +40,9 @@ def _untouched(nodes: Sequence[Node], plan: Schedule) -> dict[Node, Size]:
     for node in nodes:
         for position, x in enumerate(node.operands):
             is_picked = isinstance(node.op, ops.Gather | ops.Slice) and position == 0
-            if x not in inside and not isinstance(x.op, ops.Literal | ops.Iota):
+            if isinstance(node.op, ops.WriteRows) and position == 0:
+                touched[x] = node.operands[1].type.size
+            elif x not in inside and not isinstance(x.op, ops.Literal | ops.Iota):
                 touched[x] = touched.get(x, 0) + (node if is_picked else x).type.size
         if (nesting := plan.nestings.get(node)) and nesting.container not in inside:
             touched[nesting.container] = touched.get(nesting.container, 0) + node.type.size

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensmith.core.origin import Origin
-from tensmith.core.symbolic import Size, Symbol
+from tensmith.core.symbolic import Size, Symbol, capacity
 from tensmith.kernel import ir
 from tensmith.targets.cpu.indices import Indices
 from tensmith.targets.cpu.isa import Isa
@@ -33,12 +33,17 @@ _LAUNCHING = """\
 #else
 #define POLL if (__atomic_load_n(&context->failure, __ATOMIC_RELAXED) == TSM_INTERRUPTED) return
 #endif
+#define COUNTER(number) ((i64 *)context->arena)[number]
 #define SEPARATE static __attribute__((noinline))
 """
 
 _SECTION_STEPS = 64
-_FUNCTIONS = ("lap", "tensmith_run", "tensmith_measure")
+_FUNCTIONS = ("lap", "tensmith_run", "tensmith_measure", "tensmith_commit", "tensmith_rollback")
 
+_BASES = (
+    "char *const arena = context->arena, *const *const weights = (char *const *)context->weights;",
+    "const ix *const sizes = context->sizes;",
+)
 _LAP = """\
 SEPARATE void lap(tsm_context *context, ix step, ix *since) {
   if (!context->timings) return;
@@ -89,10 +94,11 @@ def emit(
     functions: dict[str, str] = {}  # the name for each distinct body
     names: dict[ir.Kernel, str] = {}
     counts: Counter[str] = Counter()
+    sizes = _size_places(program, "context->sizes")
     for kernel in program.kernels:
         surroundings = Surroundings(
             speller,
-            program.dimensions,
+            sizes,
             storage.scratch_offsets[kernel],
             lambda message: codes.setdefault(message, len(codes) + 1),
         )
@@ -103,55 +109,96 @@ def emit(
         names[kernel] = functions[body]
     declarations = "".join(f"KERNEL({name});\n" for name in functions.values())
     parts = [f"KERNEL({name}) {{\n{body}}}\n" for body, name in functions.items()]
-    parts += [
-        _RunFunction(program, storage, names).run(origins),
-        _measure(program, storage, extents, codes),
-    ]
-    sections = (f"section_{n}" for n in range(-(-len(origins) // _SECTION_STEPS)))
+    driver = _Driver(program, storage, names, codes)
+    parts += [driver.run(origins), _measure(program, storage, extents, codes)]
+    sections = (f"section_{n}" for n in range(len(driver.sections)))
     defined = (*speller.names(), *functions.values(), *sections, *_FUNCTIONS)
     prelude = f"{speller.prelude()}\n\n{declarations}"
     return Emitted(isa, prelude, tuple(parts), _costs(program, costs), defined, tuple(codes))
 
 
-class _RunFunction:
-    """Writes `tensmith_run`, in sections: a C compiler is slow on a function with no end."""
+class _Driver:
+    """Writes the functions that launch kernels."""
 
     def __init__(
-        self, program: ir.Procedure, storage: Storage, names: dict[ir.Kernel, str]
+        self,
+        program: ir.Procedure,
+        storage: Storage,
+        names: Mapping[ir.Kernel, str],
+        codes: dict[str, int],
     ) -> None:
-        self.program, self.storage, self.names = program, storage, names
+        self.program, self.storage, self.names, self.codes = program, storage, names, codes
         self.tensors = {buffer: n for n, buffer in enumerate((*program.inputs, *program.outputs))}
         self.indices = _sizes(program, storage)
+        # A C compiler is slow on a function with no end. And a section computes its indices
+        # first, so one ends where a size is bound.
+        self.sections: list[list[int]] = []
+        for number in range(len(program.steps)):
+            is_bound = number and any(isinstance(x, ir.Bind) for x in program.steps[number - 1])
+            if not number or is_bound or len(self.sections[-1]) == _SECTION_STEPS:
+                self.sections.append([])
+            self.sections[-1].append(number)
 
     def run(self, origins: Sequence[Sequence[Origin]]) -> str:
-        sections = [
-            self._section(first, origins) for first in range(0, len(origins), _SECTION_STEPS)
-        ]
+        program, sections = self.program, range(len(self.sections))
+        guard = "if (!context->failure) " * bool(program.computed_sizes)
         body = [
             "if (context->version != TSM_ABI_VERSION) return TSM_WRONG_VERSION;",
             "const ix *const sizes = context->sizes;",
-            *_arena_offsets(self.program, self.storage),
+            *_arena_offsets(program, self.storage),
+            *["COUNTER(0) = 0;"] * bool(program.log_length),
             "ix since = context->timings ? context->clock() : 0;",
-            *(f"section_{n}(context, offsets, &since);" for n in range(len(sections))),
+            *(f"{guard}section_{n}(context, offsets, &since);" for n in sections),
             "return context->failure;",
         ]
-        return "\n".join(
-            [_LAP, *sections, _function("LINKED ix tensmith_run(tsm_context *context)", body)]
-        )
+        functions = [_LAP, *(self._section(number, origins) for number in sections)]
+        functions.append(_function("LINKED ix tensmith_run(tsm_context *context)", body))
+        if program.updated:
+            functions += (
+                self._ending("commit", program.commit),
+                self._ending("rollback", program.rollback),
+            )
+        return "\n".join(functions)
 
-    def _section(self, first: int, origins: Sequence[Sequence[Origin]]) -> str:
+    def _section(self, number: int, origins: Sequence[Sequence[Origin]]) -> str:
         self.indices = _sizes(self.program, self.storage)
         lines = []
-        for number in range(first, min(first + _SECTION_STEPS, len(origins))):
-            lines += ["", *_comments(origins[number]), *self._launches(self.program.steps[number])]
-            lines.append(f"lap(context, {number}, since);")
-        start = [
-            "char *const arena = context->arena, *const weights = (char *)context->weights;",
-            "const ix *const sizes = context->sizes;",
+        for step in self.sections[number]:
+            lines += ["", *_comments(origins[step]), *self._launches(self.program.steps[step])]
+            lines.append(f"lap(context, {step}, since);")
+        head = f"SEPARATE void section_{number}(tsm_context *context, const ix *offsets, ix *since)"
+        return _function(head, [*_BASES, *self.indices.start.lines, *lines])
+
+    def _ending(self, name: str, kernels: Sequence[ir.Kernel]) -> str:
+        self.indices = _sizes(self.program, self.storage)
+        launches = list(self._launches(kernels))
+        body = [
+            *_BASES,
+            *_arena_offsets(self.program, self.storage),
+            *self.indices.start.lines,
+            "context->failure = 0;",
+            *launches,
+            *["COUNTER(0) = 0;"] * bool(self.program.log_length),
+            "return 0;",
         ]
-        name = f"section_{first // _SECTION_STEPS}"
-        head = f"SEPARATE void {name}(tsm_context *context, const ix *offsets, ix *since)"
-        return _function(head, [*start, *self.indices.start.lines, *lines])
+        return _function(f"LINKED ix tensmith_{name}(tsm_context *context)", body)
+
+    def _bind(self, launch: ir.Bind) -> Iterator[str]:
+        """After a failure the value may be anything, and no kernel must take it for a size."""
+        counter = 1 + self.program.computed_sizes.index(launch.size)
+        yield "if (context->failure) return;"
+        yield f"COUNTER({counter}) = *(i64 *)({self._address(launch.value)});"
+        indices = _sizes(self.program, self.storage)
+        tests = [(indices.spell_value(x.slack), self._code(x.message)) for x in launch.checks]
+        lines = [
+            f"if ({slack} < 0) {{ context->failure = {code}; return; }}" for slack, code in tests
+        ]
+        yield from (
+            ("{", *(f"  {line}" for line in (*indices.start.lines, *lines)), "}") if tests else ()
+        )
+
+    def _code(self, message: str) -> int:
+        return self.codes.setdefault(message, len(self.codes) + 1)
 
     def _launches(self, launches: Sequence[ir.Launch]) -> Iterator[str]:
         def nested(inner: Sequence[ir.Launch]) -> list[str]:
@@ -163,6 +210,8 @@ class _RunFunction:
                     count, buffers = self.indices.spell(launch.count), tensors_of(launch)
                     words = [self.names[launch], count, *map(self._address, buffers)]
                     yield f"LAUNCH({', '.join(words)})"
+                case ir.Bind():
+                    yield from self._bind(launch)
                 case ir.If(flag, then, otherwise):
                     yield f"if (*(u8 *)({self._address(flag)})) {{"
                     yield from (*nested(then), "} else {", *nested(otherwise), "}")
@@ -174,8 +223,10 @@ class _RunFunction:
     def _address(self, buffer: ir.Buffer) -> str:
         if buffer in self.tensors:
             return f"context->tensors[{self.tensors[buffer]}]"
-        if buffer in self.storage.weight_offsets:
-            return f"weights + {self.storage.weight_offsets[buffer]}"
+        if buffer in self.storage.weights:
+            return f"weights[{self.storage.weights[buffer]}]"
+        if buffer is self.program.log_length:
+            return "&COUNTER(0)"
         return f"arena + {self.indices.spell(self.storage.arena.offsets[buffer])}"
 
 
@@ -185,7 +236,9 @@ def _measure(
     indices = _sizes(program, storage)
     lines = [f"out[0] = {indices.spell(storage.arena.bytes)};", "out[1] = 0;"]
     lines += [f"out[1] = max(out[1], {indices.spell(size)});" for size in storage.scratch_bytes]
-    lines += [f"out[{n}] = {indices.spell(extent)};" for n, extent in enumerate(extents, 2)]
+    lines += [
+        f"out[{n}] = {indices.spell(capacity(extent))};" for n, extent in enumerate(extents, 2)
+    ]
     lines += [
         f"if ({indices.spell_value(condition.slack)} < 0) return {codes[condition.message]};"
         for condition in program.conditions
@@ -197,7 +250,7 @@ def _measure(
 def _costs(program: ir.Procedure, costs: Sequence[Sequence[Size]]) -> str:
     """Plain numbers go in a table, which costs a compiler less than statements do."""
     indices = Indices({symbol: f"sizes[{n}]" for n, symbol in enumerate(program.dimensions)})
-    values = [size for cost in costs for size in cost]
+    values = [capacity(size) for cost in costs for size in cost]
     fixed = ", ".join(str(size if isinstance(size, int) else 0) for size in values)
     lines = [
         f"out[{n}] = {indices.spell(x)};" for n, x in enumerate(values) if not isinstance(x, int)
@@ -210,13 +263,15 @@ def _costs(program: ir.Procedure, costs: Sequence[Sequence[Size]]) -> str:
     return _function(head, [*body, *indices.start.lines, *lines])
 
 
+def _size_places(program: ir.Procedure, array: str) -> dict[Symbol, str]:
+    given: dict[Symbol, str] = {x: f"{array}[{n}]" for n, x in enumerate(program.dimensions)}
+    return given | {x: f"(ix)COUNTER({n})" for n, x in enumerate(program.computed_sizes, 1)}
+
+
 def _sizes(program: ir.Procedure, storage: Storage) -> Indices:
     """Names for the dynamic sizes, and for the arena's offsets that follow from them."""
-    sizes: dict[Symbol, str] = {
-        symbol: f"sizes[{n}]" for n, symbol in enumerate(program.dimensions)
-    }
     offsets = {symbol: f"offsets[{n}]" for n, symbol in enumerate(storage.arena.maxima)}
-    return Indices({**sizes, **offsets})
+    return Indices(_size_places(program, "sizes") | offsets)
 
 
 def _arena_offsets(program: ir.Procedure, storage: Storage) -> list[str]:

@@ -20,7 +20,7 @@ class Surroundings:
     """What a kernel's code takes from the program that it is part of."""
 
     speller: Speller
-    dimensions: Sequence[Symbol]
+    sizes: Mapping[Symbol, str]  # where each dynamic one is
     scratch: Mapping[ir.Buffer, Size]  # offsets in bytes
     failure_code: Callable[[str], int]
 
@@ -38,7 +38,7 @@ def write_kernel(kernel: ir.Kernel, surroundings: Surroundings) -> str:
 class _Writer:
     def __init__(self, kernel: ir.Kernel, surroundings: Surroundings) -> None:
         self.kernel, self.surroundings, self.speller = kernel, surroundings, surroundings.speller
-        sizes = {symbol: f"size{n}" for n, symbol in enumerate(surroundings.dimensions)}
+        sizes = {symbol: f"size{n}" for n, symbol in enumerate(surroundings.sizes)}
         self.indices = Indices({kernel.task: "task", kernel.follows: "follows", **sizes})
         self.uses = Counter(x for statement in ir.walk(kernel.body) for x in ir.operands(statement))
         self.names: dict[ir.Register | ir.Buffer, str] = {}
@@ -49,8 +49,8 @@ class _Writer:
 
     def write(self) -> str:
         self._line("POLL;")
-        for number in range(len(self.surroundings.dimensions)):
-            self._line(f"const ix size{number} = context->sizes[{number}];")
+        for number, place in enumerate(self.surroundings.sizes.values()):
+            self._line(f"const ix size{number} = {place};")
         for number, buffer in enumerate(tensors_of(self.kernel)):
             self.names[buffer] = f"tensor{number}"
             self._line(f"{_element(buffer)} *const tensor{number} = buffers[{number}];")

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from tensmith.core.symbolic import bounds
 from tensmith.kernel import ir
 from tensmith.schedule.memory import fullest
-from tensmith.targets.cpu.storage import Storage, lifetimes_in
+from tensmith.targets.cpu.storage import allocate, lifetimes_in
 
 
-def at_peak(program: ir.Procedure, storage: Storage) -> Iterator[tuple[int, str]]:
+def at_peak(program: ir.Procedure) -> Iterator[tuple[int, str]]:
     """The bytes and a description of each tensor in the arena, and of the largest scratch."""
-    lifetimes = lifetimes_in(program)
+    lifetimes, storage = lifetimes_in(program), allocate(program)
     for buffer in fullest(lifetimes):
         writers = [kernel for kernel in program.kernels if buffer in kernel.buffers]
         size = bounds(lifetimes[buffer].bytes)[1]

@@ -14,7 +14,6 @@ from pathlib import Path
 from tensmith.errors import TensmithError
 from tensmith.runtime import host
 from tensmith.runtime.artifact import Code
-from tensmith.runtime.manifest import Plan
 from tensmith.runtime.threads import default_threads
 from tensmith.targets.cpu.cache import default_cache
 from tensmith.targets.cpu.compilers import (
@@ -29,6 +28,8 @@ from tensmith.targets.cpu.isa import Isa
 from tensmith.targets.cpu.platform import Platform
 from tensmith.targets.cpu.processes import run_together, scratch_folder
 from tensmith.targets.cpu.source import CSource, c_string
+
+Pieces = Sequence[bytes | memoryview]
 
 # -fno-fast-math overrules $CC. It comes early because it also resets the flags of a model.
 _COMMON_FLAGS = ("-O2", "-g0", "-std=gnu11", "-fPIC", "-fvisibility=hidden", "-fno-fast-math")
@@ -54,10 +55,10 @@ _DISK_FULL = re.compile("No space left|NoSpaceLeft|quota exceeded|File too large
 _CHILD_KILLED = re.compile("signal terminated program|command failed due to signal|: Killed")
 
 
-def build_code(source: CSource, isa: Isa, target: Platform, plan: Plan | None = None) -> Code:
+def build_code(source: CSource, isa: Isa, target: Platform) -> Code:
     compiler = compiler_for(target)
     library, pool = build_library(source, isa.flags, compiler=compiler), build_pool(compiler)
-    return Code(isa.name, target.system, target.architecture, isa.features, library, pool, plan)
+    return Code(isa.name, target.system, target.architecture, isa.features, library, pool)
 
 
 def build_library(
@@ -74,7 +75,7 @@ def build_pool(compiler: Compiler | None = None) -> bytes:
     return _build_cached(CSource(text, ()), _POOL_FLAGS, compiler, _old_threads(compiler))
 
 
-def build_standalone(text: str, name: str, weights: memoryview, target: Platform) -> bytes:
+def build_standalone(text: str, name: str, weights: Pieces, target: Platform) -> bytes:
     """A shared library for C programs. The text may `.incbin` the macro WEIGHTS_FILE."""
     compiler = compiler_for(target)
     naming = (
@@ -141,7 +142,7 @@ def _build_explained(
     flags: Sequence[str],
     compiler: Compiler,
     linked: Sequence[bytes],
-    weights: memoryview | None = None,
+    weights: Pieces | None = None,
 ) -> bytes:
     try:
         return _build(units, flags, compiler, linked, weights)
@@ -154,7 +155,7 @@ def _build(
     flags: Sequence[str],
     compiler: Compiler,
     linked: Sequence[bytes] = (),
-    weights: memoryview | None = None,
+    weights: Pieces | None = None,
 ) -> bytes:
     driver = (*compiler.command, *baseline_flags(compiler), *flags)
     try:
@@ -166,7 +167,8 @@ def _build(
                 "LC_ALL": "C",
             }
             if weights is not None:
-                Path(folder, "weights").write_bytes(weights)
+                with Path(folder, "weights").open("wb") as file:
+                    file.writelines(weights)
                 path = c_string(c_string(os.fsencode(f"{folder}/weights")).encode())
                 driver += (f"-DWEIGHTS_FILE={path}",)  # quoted for C, and for the assembler
             inputs = [f"{folder}/unit{index}.c" for index in range(len(units))]

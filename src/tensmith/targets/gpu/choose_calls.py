@@ -129,7 +129,8 @@ def _is_causal(bias: Node, queries: Node, keys: Node) -> bool:
     if bias.shape[-2:] != (rows, columns) or bias.type.size != rows * columns:
         return False
     match bias:
-        case Node(ops.Constant(array)):
+        case Node(ops.Constant(data)):
+            array = data.read()
             return np.array_equal(array.reshape(array.shape[-2:]), causal_bias(*array.shape[-2:]))
         case Node(ops.Elementwise("select"), (Node(ops.Elementwise("less_equal")) as test, *arms)):
             key, query = test.operands

@@ -204,7 +204,7 @@ class _ModuleWriter:
             return self._results[node.operands[0]][node.op.position]
         if node not in self._names and isinstance(node.op, ops.Constant):
             self._names[node] = f"weights[{len(self.weights)}]"
-            self.weights.append(Weight(node.op.array, memory.orders[node]))
+            self.weights.append(Weight(node.op.data.read(), memory.orders[node]))
         return self._names[node]
 
     def _view(self, node: Node, memory: GpuLayouts) -> str:

@@ -32,8 +32,8 @@ def keep_narrow(graph: Graph) -> Graph:
             return None
         for dtype in in_use:  # Folding has widened the weights.
             with np.errstate(all="ignore"):
-                narrowed = node.op.array.astype(dtype)
-            if np.array_equal(narrowed.astype(FLOAT32), node.op.array):
+                narrowed = node.op.data.read().astype(dtype)
+            if np.array_equal(narrowed.astype(FLOAT32), node.op.data.read()):
                 g.origins = users[node][0].origins
                 return g.cast(g.constant(narrowed), FLOAT32)
         return None

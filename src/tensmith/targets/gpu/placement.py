@@ -158,8 +158,8 @@ class _Placing:
                 return channels_last(node.shape)
             case FusedAttention():
                 return (0, 2, 1, 3)
-            case ops.Constant(array):
-                return _order_with([abs(step) for step in array.strides], node.shape)
+            case ops.Constant(data):
+                return _order_with([abs(step) for step in data.read().strides], node.shape)
             case ops.View():
                 found = self.memory.strides(node)
                 return _order_with(found.steps, node.shape) if found else row_major(node.shape)

@@ -180,6 +180,6 @@ def _bare(node: Node) -> str | None:
 
 def _is_below(node: Node, extent: Size) -> bool:
     """Whether its indices are known to be in range. A check makes the host wait for the GPU."""
-    if not isinstance(node.op, ops.Constant) or not node.op.array.size:
+    if not isinstance(node.op, ops.Constant) or not (array := node.op.data.read()).size:
         return False
-    return node.op.array.min() >= 0 and at_most(int(node.op.array.max()) + 1, extent)
+    return array.min() >= 0 and at_most(int(array.max()) + 1, extent)

@@ -79,7 +79,7 @@ class NpuTarget(Target):
                 "the model is quantised already. An NPU has rules of its own for that: "
                 "pass the float model, with calibration data"
             )
-        loop = f"only a loop of a fixed length, {MOST_ITERATIONS} at the most, can be unrolled"
+        loop = f"only a loop with a fixed trip count, up to {MOST_ITERATIONS}, can be unrolled"
         kernel = "it is a kernel for a CPU or a GPU"
         controls = [
             Problem(x.origins[0], kernel if isinstance(x.op, ops.Launch) else loop)
@@ -99,7 +99,9 @@ class NpuTarget(Target):
         activations = self.simulator.platform.isas[0].activations
         graph = dump.run([simplify], simulate(delegated.partition, delegated.ends, activations))
         exact = Recipe(range_check=recipe.range_check)
-        simulation = self.simulator.compile(Program.of([replace(entry, graph=graph)]), exact, dump)
+        simulation = self.simulator.compile(
+            Program({entry.name: replace(entry, graph=graph)}), exact, dump
+        )
         return NpuCompiled(program, recipe, self.npu, delegated, simulation)
 
 

@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any
 
 from tensmith.core import functions
-from tensmith.core.dtypes import BOOL, FLOATS, INT64, UINT8
+from tensmith.core.dtypes import BOOL, FLOATS, INT64
 from tensmith.core.shapes import inverse, replaced
+from tensmith.frontends.torch.aten import masks
 from tensmith.frontends.torch.aten.pointwise import floor_divide
 from tensmith.frontends.torch.aten.table import Builder, Operand, axis_of, imports
 from tensmith.frontends.torch.problems import Unsupported
@@ -54,8 +55,6 @@ def _lead_with(x: Node, indices: Sequence[Node | None]) -> tuple[list[int], list
     That is in place of their axes if those are adjacent, and otherwise in front.
     """
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if any(index.dtype in (BOOL, UINT8) for index in given.values()):
-        raise Unsupported("the number of elements that a mask picks depends on the data")
     order = [*given, *(axis for axis in range(x.rank) if axis not in given)]
     return order, list(given.values()), min(given) if max(given) - min(given) < len(given) else 0
 
@@ -67,6 +66,8 @@ def _moving(rank: int, count: int, to: int) -> list[int]:
 
 @imports("index.Tensor", "_unsafe_index.Tensor")
 def _index(g: Builder, x: Node, indices: Sequence[Node | None]) -> Node:
+    if masked := masks.lone_mask(indices):
+        return masks.index_by_mask(g, x, *masked)
     order, given, place = _lead_with(x, indices)
     taken = g.take(g.permute(x, order), given, wraps=True)
     return g.permute(taken, _moving(taken.rank, taken.rank - x.rank + len(given), place))
@@ -92,9 +93,8 @@ def scatter(
 def _index_put(
     g: Builder, x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool
 ) -> Node:
-    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    if len(given) == 1 and given[0][1].dtype in (BOOL, UINT8):
-        return _put_where(g, x, *given[0], values, accumulate)
+    if masked := masks.lone_mask(indices):
+        return _put_where(g, x, *masked, values, accumulate)
     order, chosen, place = _lead_with(x, indices)
     table = g.permute(x, order)
     shape = g.take(table, chosen, wraps=True).shape
@@ -106,11 +106,16 @@ def _index_put(
 
 
 def _put_where(g: Builder, x: Node, axis: int, mask: Node, values: Node, accumulate: bool) -> Node:
-    """`x[mask] = values`, if every place that the mask picks gets the same."""
+    """`x[mask] = values`."""
     trailing = x.rank - axis - mask.rank
-    if any(extent != 1 for extent in values.shape[: max(0, values.rank - trailing)]):
-        raise Unsupported("the number of elements that a mask picks depends on the data")
-    new = g.operand(g.reshape(values, values.shape[max(0, values.rank - trailing) :]))
+    rank = axis + 1 + trailing
+    values = g.reshape(values, ((1,) * rank + values.shape)[values.rank :])
+    if (count := values.shape[axis]) != 1:
+        table, places = masks.merged_first(g, x, axis, mask), masks.picked(g, mask, count)
+        how, rows = "add" if accumulate else None, g.move_axis(values, axis, 0)
+        return g.reshape(g.move_axis(scatter(g, how, table, rows, [places]), 0, axis), x.shape)
+    spread = (*values.shape[:axis], *(1,) * mask.rank, *values.shape[axis + 1 :])
+    new = g.operand(g.reshape(values, spread))
     if accumulate:
         new = g.apply("or" if x.dtype == BOOL else "add", x, new)
     return g.apply("select", g.reshape(g.cast(mask, BOOL), (*mask.shape, *(1,) * trailing)), new, x)

@@ -22,7 +22,7 @@ from tensmith.frontends.torch.aten.table import Builder, imports
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.graph.ops.launch import UserKernel
-from tensmith.runtime.instance import overlap
+from tensmith.runtime.aliasing import overlap
 
 # An operator takes no Python object, so it gets a token for one.
 _traced: dict[str, UserKernel] = {}

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tensmith.core.dtypes import BOOL, FLOAT64
-from tensmith.core.symbolic import product
+from tensmith.core.dtypes import BOOL, FLOAT64, INT64
+from tensmith.core.symbolic import is_computed, product
 from tensmith.frontends.torch.aten.table import Builder, axis_of, imports
 from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops
@@ -32,8 +32,17 @@ def _reduce(function: str, g: Builder, x: Node, dims: Dims = None, *_: Any) -> N
 
 imports("sum.dim_IntList")(partial(_reduce, "add"))
 imports("prod.dim_int")(partial(_reduce, "multiply"))
-imports("amax", "max")(partial(_reduce, "maximum"))
-imports("amin", "min")(partial(_reduce, "minimum"))
+
+
+def _reduce_some(function: str, g: Builder, x: Node, dims: Dims = None, *_: Any) -> Node:
+    """Eager has no extreme of nothing, and the tracer leaves no check of that."""
+    if is_computed(count := product(x.shape[axis] for axis in _axes(x, dims))):
+        g.insist(g.apply("less", 0, g.literal(count, INT64)), "there is no element to reduce")
+    return _reduce(function, g, x, dims)
+
+
+imports("amax", "max")(partial(_reduce_some, "maximum"))
+imports("amin", "min")(partial(_reduce_some, "minimum"))
 
 
 @imports("prod")

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensmith.core.dtypes import INT64, Number
 from tensmith.core.shapes import dense_strides, inverse, replaced
-from tensmith.core.symbolic import Size, at_most, maximum, minimum, product
+from tensmith.core.symbolic import Size, at_most, is_computed, maximum, minimum, product
 from tensmith.frontends.torch.aten.indexing import scatter
 from tensmith.frontends.torch.aten.table import Builder, axis_of, imports
 from tensmith.frontends.torch.problems import Unsupported
@@ -14,8 +14,18 @@ from tensmith.graph import ops
 from tensmith.graph.ir import Node
 
 
-@imports("view", "view_copy", "_unsafe_view", "unsqueeze", "squeeze.dim", "squeeze.dims")
+@imports("view", "view_copy", "_unsafe_view", "unsqueeze")
 def _reshape(g: Builder, x: Node, *_: Any) -> Node:
+    return g.reshape(x, g.shape)
+
+
+@imports("squeeze.dim", "squeeze.dims")
+def _squeeze(g: Builder, x: Node, dims: int | Sequence[int]) -> Node:
+    """The tracer takes a computed extent not to be 1, and leaves no check of that."""
+    for dim in [dims] if isinstance(dims, int) else dims:
+        if x.rank and is_computed(extent := x.shape[dim]):
+            reason = "the data makes an extent 1, which would change the rank: name the axis"
+            g.insist(g.apply("not_equal", g.literal(extent, INT64), 1), reason)
     return g.reshape(x, g.shape)
 
 

@@ -15,7 +15,7 @@ from tensmith.core.symbolic import Symbol
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch import internals
 from tensmith.frontends.torch.calling import gradients
-from tensmith.frontends.torch.calling.effects import overwrite
+from tensmith.frontends.torch.calling.effects import overwrite, run_in_place
 from tensmith.frontends.torch.calling.fallback import PartitionedModel, run_on_tensors
 from tensmith.frontends.torch.calling.gpu import list_for_gpu
 from tensmith.frontends.torch.calling.probing import Shapes, differing_sizes, run_in_pytorch
@@ -26,9 +26,10 @@ from tensmith.frontends.torch.importer import CannotCompile
 from tensmith.frontends.torch.partition import partition
 from tensmith.frontends.torch.program import CapturedEntry, Model, import_program
 from tensmith.frontends.torch.user_passes import apply_passes
+from tensmith.frontends.torch.weights import NamedWeights
 from tensmith.options import Options
+from tensmith.runtime.aliasing import refuse_overlap
 from tensmith.runtime.executable import Executable
-from tensmith.runtime.instance import refuse_overlap
 from tensmith.targets.cpu.pipeline import CpuCompiled
 from tensmith.targets.cpu.tuning import tuned
 from tensmith.targets.dump import Dump
@@ -67,8 +68,9 @@ class Build:
         digests, dump = capture.watch.weights.read(), Dump(options.dump)
         dump.write("aten.txt", lambda: capture.boundary.module.print_readable(print_output=False))
         compiled: Compiled | None = None
+        self._weights = NamedWeights()
         try:
-            program = import_program([self.entry], options)
+            program = import_program([self.entry], options, self._weights)
         except CannotCompile as error:
             if not options.fallback:
                 raise
@@ -94,12 +96,26 @@ class Build:
         self.calibration = options.calibrator.calibration
         capture.watch.weights.accept(digests)
 
+    def refresh(self) -> None:
+        """For new values of some weights. Where the code can stay, only those are packed again."""
+        guard, repacked = self.capture.watch.weights, None
+        if self._compiled and not self.options.calibrator.has_data:
+            unchanged = guard.unchanged(digests := guard.read())
+            tensors = self._weights.tensors.items()
+            changed = {x for x, own in tensors if not unchanged.issuperset(map(id, own))}
+            repacked = self._compiled.repacked(changed)
+        if repacked is None:
+            self.compile()
+            return
+        self._runner, self._compiled = repacked.load(self.entry.name), repacked
+        guard.accept(digests)
+
     def whole(self) -> Compiled:
         """For a file or a report, which have no use for what the model stores in Python."""
         if isinstance(self.options.target, GpuTarget):
             raise TensmithError(HAS_NO_FILE)
         if self._compiled is None:
-            headline = "the model must be compiled whole for that, but it leaves {count} to PyTorch"
+            headline = "the model cannot be saved or reported on, as it leaves {count} to PyTorch"
             raise refusal(headline, self.left_to_pytorch)
         if not self.capture.replay.effects:
             return self._compiled
@@ -120,17 +136,17 @@ class Build:
     def run(self, tensors: Sequence[Tensor], sources: Sequence[Tensor] = ()) -> Any:
         """`sources` are the arguments that a backward pass may ask about."""
         capture, boundary = self.capture, self.capture.boundary
-        changed = [[*tensors, *boundary.state][number] for number in boundary.updates]
+        inputs = [*tensors, *boundary.state]
         tracked = [n for n in boundary.updates if sources and n < len(tensors)]
         for number in tracked:
             gradients.refuse_leaf(boundary.inputs[number][0], tensors[number])
-        outputs = gradients.barred(self._compute([*tensors, *boundary.state]), sources)
-        if changed:
-            values = outputs[-len(changed) :]
+        outputs = self._execute(inputs)
+        if sources:  # Autograd has to see the updates too.
             with internals.unseen_by_modes():
-                overwrite(changed, values)
-                for number in tracked:  # again, for autograd to see
-                    tensors[number].copy_(values[boundary.updates.index(number)])
+                values = [inputs[number].detach().clone() for number in tracked]
+                outputs = gradients.barred([*outputs, *values], sources)
+                for number in reversed(tracked):
+                    inputs[number].copy_(outputs.pop())
         remaining = iter(outputs)
         results = capture.results.build(remaining)
         capture.replay(remaining)
@@ -150,15 +166,27 @@ class Build:
         with internals.unseen_by_modes():
             return self.capture.results.build(map(to_tensor, arrays))
 
-    def _compute(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """The results and the updates, from the arguments and the state. It changes nothing."""
-        if isinstance(self._runner, Executable):  # which checks the shapes itself
-            return run_on_tensors(self._runner, tensors, {})
+    def _execute(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Gives the results, and updates the arguments and the state: all of them or none."""
+        runner, updates = self._runner, self.capture.boundary.updates
+        if isinstance(runner, Executable):  # which checks the shapes itself
+            return run_in_place(runner, tensors)
         sizes = self.sizes_for(tuple(tensor.shape for tensor in tensors))
         if sizes is None:
             shapes = [tuple(tensor.shape) for tensor in tensors]
             raise TensmithError(f"the model was not exported for inputs of shapes {shapes}")
-        return run_on_tensors(self._runner, tensors, sizes)
+        outputs = run_on_tensors(runner, tensors, sizes)
+        count = len(outputs) - len(updates)
+        if updates:
+            with internals.unseen_by_modes():
+                overwrite([tensors[number] for number in updates], outputs[count:])
+        return outputs[:count]
+
+    def _compute(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The results and then the new values, with no change to what it is given."""
+        updates = self.capture.boundary.updates
+        own = [x.detach().clone() if n in updates else x for n, x in enumerate(tensors)]
+        return [*self._execute(own), *(own[number] for number in updates)]
 
     def _serves(self, shapes: Shapes) -> bool:
         return self.sizes_for(shapes) is not None

@@ -12,7 +12,7 @@ from tensmith.core import hooks
 from tensmith.core.forking import fork_safe
 from tensmith.core.origin import tabulate
 from tensmith.core.progress import log
-from tensmith.core.symbolic import evaluate
+from tensmith.core.symbolic import evaluate, is_computed
 from tensmith.core.warnings import warn_caller
 from tensmith.frontends.torch import dynamic
 from tensmith.frontends.torch.calling.build import Build
@@ -36,12 +36,30 @@ _SLOW_TO_HASH = 4 << 20  # bytes
 class Shared:
     """What the entry points of one compiled model have in common."""
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, calibrate: Callable[[], None] | None = None) -> None:
+        """Only a model with several entries has `calibrate`, which does that on all of them."""
+        self.options, self._calibrate = options, calibrate
+        self._state: dict[str, Tensor] = {}  # what any of several entries updates
+        self.generation = 0  # of that. A build for an earlier one may take state for a weight.
         self.lock = fork_safe(threading.RLock())  # keeps out calls that change state
         self.snapshot = Snapshot() if options.freeze else None
         self.first_state: dict[int, tuple[Tensor, Tensor]] = {}  # each buffer, and a copy
         self._warned: set[str] = set()
+
+    def calibrate(self) -> None:
+        if self._calibrate and self.options.calibrator.is_pending:
+            with self.lock, self.as_built():
+                self._calibrate()
+
+    def with_state(self, capture: Capture) -> Capture:
+        """Takes note of what it updates, and has it read as state what any entry does."""
+        if self._calibrate is None:
+            return capture
+        for name, tensor in capture.boundary.named_state.items():
+            if not any(tensor is known for known in self._state.values()):
+                self._state[name] = tensor
+                self.generation += 1
+        return capture.with_state(self._state)
 
     def as_built(self) -> AbstractContextManager[None]:
         """For running the model's own code, with `TRACING` held."""
@@ -61,6 +79,7 @@ class Builds:
         self._name, self._model, self._shared, self._on_switch = name, model, shared, on_switch
         self._current: dict[Hashable, Build] = {}
         self._set_aside: deque[tuple[Hashable, Build]] = deque(maxlen=_SET_ASIDE)
+        self.traced_ahead: Capture | None = None  # for the first build
         self._signatures = self._changes = 0  # that have each caused a build
 
     def __len__(self) -> int:
@@ -78,7 +97,7 @@ class Builds:
         before_call: bool = False,
     ) -> Build:
         """`like` is a build to take instead of a new one, if the trace turns out the same."""
-        build = self._current.get(key)
+        build = self._current.get(key := (key, self._shared.generation))
         if build is None or build.capture.watch.change(before_call):
             with TRACING, unobserved():  # Another thread may be doing the same, so look again.
                 build = self._refreshed(key) or self._add(key, call, axes, like)
@@ -109,7 +128,8 @@ class Builds:
         if change and build.calibration is self._shared.options.calibrator.calibration:
             self._shared.options.calibrator.weights_changed()
         if change is Change.VALUES:
-            build.compile()
+            self._shared.calibrate()
+            build.refresh()
         elif change:
             self._count_change(current)
             del self._current[key]
@@ -130,6 +150,7 @@ class Builds:
             with hooks.around_build():
                 options = options_on(call.device, self._shared.options)
                 options.target.check_tools()
+                self._shared.calibrate()
                 traced = traced or self._capture(call, axes)
                 build = Build(self._name, self._model, traced, call, options)
                 self._signatures += 1
@@ -140,13 +161,17 @@ class Builds:
         self._remark_on(build, axes)
         return build
 
-    def _capture(self, call: Call, axes: dynamic.Axes) -> Capture:
+    def trace(self, call: Call, axes: dynamic.Axes) -> Capture:
+        if self.traced_ahead:
+            return self.traced_ahead
         log.info("Tracing the model")
         if isinstance(self._model, ExportedProgram):
-            capture = capture_program(self._model, call)
-        else:
-            earlier = next((x.call for x in self if x.capture.withholds), None)
-            capture = capture_model(self._model, call, axes, earlier)
+            return capture_program(self._model, call)
+        earlier = next((x.call for x in self if x.capture.withholds), None)
+        return capture_model(self._model, call, axes, earlier)
+
+    def _capture(self, call: Call, axes: dynamic.Axes) -> Capture:
+        capture, self.traced_ahead = self._shared.with_state(self.trace(call, axes)), None
         snapshot = self._shared.snapshot
         return snapshot.freeze(capture) if snapshot else capture
 
@@ -176,7 +201,9 @@ class Builds:
             ends = sizes.lowest()
             ends.append({d: min(d.high, 1 << 20) for d in sizes.dimensions})
             broken = [
-                c.message for c in build.conditions if any(evaluate(c.slack, x) < 0 for x in ends)
+                c.message
+                for c in build.conditions
+                if not is_computed(c.slack) and any(evaluate(c.slack, x) < 0 for x in ends)
             ]
             if broken:
                 self._shared.warn(

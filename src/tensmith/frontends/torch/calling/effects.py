@@ -1,13 +1,31 @@
 """Applies, and takes back, a model's changes to tensors."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
 
 from tensmith.core.forking import delaying_forks
+from tensmith.frontends.torch import internals
+from tensmith.frontends.torch.dtypes import to_array, to_tensor
+from tensmith.runtime.executable import Executable
 from tensmith.runtime.interrupts import commit
+
+
+def run_in_place(executable: Executable, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Native code writes to the tensors' own memory."""
+    with internals.unseen_by_modes():  # To a profiler, converting would be operators.
+        arrays, updates = list(map(to_array, tensors)), executable.signature.updates
+        # A child undoes a call that it was forked in, which it must not do to shared memory.
+        is_shared = any(tensors[n].untyped_storage().is_shared() for n in updates)
+        with delaying_forks() if is_shared else nullcontext():
+            results = executable.run(arrays)
+        for number in updates:
+            if tensors[number].is_neg():  # Its array was a copy.
+                overwrite([tensors[number]], [to_tensor(arrays[number])])
+            torch.autograd.graph.increment_version(tensors[number])
+        return list(map(to_tensor, results))
 
 
 def overwrite(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:

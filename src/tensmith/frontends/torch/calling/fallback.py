@@ -9,13 +9,15 @@ from torch import Tensor, fx
 
 from tensmith import pipeline
 from tensmith.core.symbolic import Symbol, evaluate
+from tensmith.core.trees import FORWARD
 from tensmith.frontends.torch import internals
+from tensmith.frontends.torch.calling.effects import run_in_place
 from tensmith.frontends.torch.calling.gpu import list_for_gpu
 from tensmith.frontends.torch.capture import Capture
-from tensmith.frontends.torch.dtypes import laid_out_like, to_array, to_tensor
+from tensmith.frontends.torch.dtypes import laid_out_like
 from tensmith.frontends.torch.partition import FxPartition, Part
 from tensmith.frontends.torch.problems import origin_of
-from tensmith.graph.program import FORWARD, Entry
+from tensmith.graph.program import Entry
 from tensmith.options import Options
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.manifest import Step
@@ -27,9 +29,9 @@ def run_on_tensors(
     """Runs an `Executable`, a `GpuExecutable` or a `PartitionedModel`."""
     if isinstance(runner, PartitionedModel):
         return runner.run(tensors, sizes)
-    with internals.unseen_by_modes():  # To a profiler, the steps stand for all that happens here.
-        if isinstance(runner, Executable):
-            return list(map(to_tensor, runner.run(list(map(to_array, tensors)))))
+    if isinstance(runner, Executable):
+        return run_in_place(runner, tensors)
+    with internals.unseen_by_modes():  # The steps stand for the operators that they call.
         return list(runner.run(tensors, sizes))
 
 

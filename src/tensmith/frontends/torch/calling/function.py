@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from tensmith.core.trees import FORWARD
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch import dynamic
 from tensmith.frontends.torch.calling import gradients, layouts, overrides
@@ -15,10 +16,10 @@ from tensmith.frontends.torch.calling.builds import Builds, Shared
 from tensmith.frontends.torch.calling.call_cache import CallCache, call_key
 from tensmith.frontends.torch.calling.model import CompiledModel
 from tensmith.frontends.torch.calls import Call, bind, signature_of
-from tensmith.frontends.torch.capture import capture_model, signature_of_program
+from tensmith.frontends.torch.capture import Capture, capture_model, signature_of_program
 from tensmith.frontends.torch.internals import is_traced
 from tensmith.frontends.torch.program import Model
-from tensmith.graph.program import FORWARD
+from tensmith.runtime.artifact import Entries
 from tensmith.runtime.manifest import Assumption
 
 
@@ -59,7 +60,7 @@ class CompiledFunction(CompiledModel):
 
     @property
     def entries(self) -> Mapping[str, "CompiledFunction"]:
-        return {self._name: self}
+        return Entries({self._name: self})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         key, addresses = call_key(args, kwargs)
@@ -83,6 +84,9 @@ class CompiledFunction(CompiledModel):
     def _build_example(self, call: Call) -> None:
         overrides.check_dispatch(call)
         overrides.check_arguments(call, self._build_for(call).capture.watch.reach.uses)
+
+    def _trace(self, call: Call) -> Capture:
+        return self._builds.trace(call, self._axes_of(call))
 
     def _run(self, build: Build, call: Call, sources: Sequence[Tensor] = ()) -> Any:
         if not build.capture.boundary.state:
@@ -131,7 +135,7 @@ class CompiledFunction(CompiledModel):
         assert callable(self.__wrapped__)
         with self._shared.as_built():
             try:
-                trace = capture_model(self.__wrapped__, special)
+                trace = self._shared.with_state(capture_model(self.__wrapped__, special))
             except TensmithError:
                 return False
             return layouts.agree(build.traced, trace, special, with_updates)

@@ -1,5 +1,6 @@
 """What every compiled PyTorch model offers, whether it has one entry point or several."""
 
+import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,9 +20,10 @@ from tensmith.frontends.torch.calls import is_ordinary
 from tensmith.frontends.torch.dtypes import to_array
 from tensmith.frontends.torch.tracing import TRACING
 from tensmith.quant.accuracy import Report
-from tensmith.runtime.artifact import Artifact, write_artifact
+from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.manifest import Assumption, Step
 from tensmith.runtime.observing import unobserved
+from tensmith.runtime.tsm import write_artifact
 from tensmith.targets.npu.pipeline import NpuCompiled, NpuTarget
 from tensmith.targets.npu.vendor import Settings
 from tensmith.targets.target import Compiled, Export
@@ -117,13 +119,19 @@ class CompiledModel:
 
     def _artifact(self) -> Artifact:
         with self._whole(for_file=True) as compiled:
+            assumed = {name: tuple(x._assumptions()) for name, x in self.entries.items()}
             artifact = compiled.artifact()
-            (assumptions,) = (tuple(x._assumptions()) for x in self.entries.values())
-        return replace(artifact, manifest=replace(artifact.manifest, assumptions=assumptions))
+            # No call may change the state while it is being written.
+            state = {name: array.copy() for name, array in artifact.state.items()}
+        artifact = replace(artifact, state=state)
+        return artifact.with_signatures(lambda name, x: replace(x, assumptions=assumed[name]))
 
     @contextmanager
     def _whole(self, for_file: bool = False) -> Iterator[Compiled]:
         """The model as it is now. Meanwhile no call changes its state."""
         with TRACING, self._shared.lock, unobserved():
-            (first,) = (x._refreshed(for_file).whole() for x in self.entries.values())
-            yield first
+            generation = None
+            while generation != self._shared.generation:
+                generation = self._shared.generation
+                builds = [entry._refreshed(for_file) for entry in self.entries.values()]
+            yield functools.reduce(lambda a, b: a.joined(b), (build.whole() for build in builds))

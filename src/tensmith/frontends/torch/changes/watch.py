@@ -1,7 +1,8 @@
 """Detects, before each call, that a model has changed since it was traced."""
 
+import copy
 import enum
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,13 +26,18 @@ class Watch:
         ignored: Mapping[Place, Collection[Any]],
         tensors: Iterable[Tensor],
         state: Iterable[Tensor],
-        reads_values: bool = False,
+        read: Sequence[Tensor] = (),
     ) -> None:
-        """`reads_values` says that the model took a tensor's value into Python when traced."""
+        """`read` are the tensors whose values the model may have taken into Python when traced."""
         self.reach, self.weights = reach, WeightGuard(tensors, state)
-        self._guards, self._reads_values = Guards(reach, ignored), reads_values
+        self._guards, self.read = Guards(reach, ignored), read
         self.cause = ""  # of the last change, in the user's terms
         self.is_frozen = False
+
+    def with_state(self, state: Iterable[Tensor]) -> "Watch":
+        twin = copy.copy(self)
+        twin.weights = WeightGuard(self.weights.tensors, state)
+        return twin
 
     def change(self, before_call: bool = True) -> Change | None:
         if self.is_frozen:
@@ -48,5 +54,5 @@ class Watch:
         if weights.have_moved():
             return Change.STRUCTURE
         if weights.have_new_values(prepare=before_call):
-            return Change.STRUCTURE if self._reads_values else Change.VALUES
+            return Change.STRUCTURE if self.read else Change.VALUES
         return None

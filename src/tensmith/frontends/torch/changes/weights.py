@@ -83,6 +83,12 @@ class WeightGuard:
         with _LOCK, internals.unseen_by_overrides(), internals.unseen_by_modes():
             return list(map(digest_of, self.values))
 
+    def unchanged(self, digests: Sequence[bytes]) -> set[int]:
+        """The ids of the tensors that were packed with these values."""
+        return {
+            id(x.tensor) for x, new in zip(self._weights, digests, strict=True) if x.digest == new
+        }
+
     def accept(self, digests: Sequence[bytes]) -> None:
         """Takes these for the values that were packed."""
         with _LOCK:

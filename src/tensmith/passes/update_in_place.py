@@ -1,0 +1,277 @@
+"""Turns the functional update of a part of an input or of state into writes in place.
+
+    new = concat(old[:3], x, old[4:])         ->   new = write_rows(old, x, offsets)
+    new = permute(scatter(permute(old), ...))  ->   new = write_rows(old, ..., offsets)
+
+Each write makes a new version of the tensor. A node that is a view of some version is rebuilt as
+that view, and each write waits for the readers of the version before it. This must be the last
+pass, for no other knows of that rule. An update that it leaves alone is copied in after the call.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tensmith.core.dtypes import FLOAT32, NARROW_FLOATS
+from tensmith.core.shapes import Index, Shape, flatten
+from tensmith.core.symbolic import Size, Symbol, product, stride, typical
+from tensmith.graph import ops
+from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.ir import Graph, Node
+from tensmith.graph.rewrite import remove_dead_code, rewrite
+
+_ROW_COST = 8  # in elements: that of its offset, and of scalar code if it is short
+
+
+@dataclass(frozen=True)
+class _Window:
+    """Some views of an input."""
+
+    input: Node
+    views: tuple[tuple[ops.View, Shape], ...] = ()  # each with the shape that it gives
+
+    @property
+    def shape(self) -> Shape:
+        return self.views[-1][1] if self.views else self.input.shape
+
+    @property
+    def is_writable(self) -> bool:
+        return not any(isinstance(view, ops.Broadcast | ops.Strided) for view, _ in self.views)
+
+    def then(self, view: ops.View, shape: Shape) -> "_Window":
+        whole, longer = _Window(self.input), _Window(self.input, (*self.views, (view, shape)))
+        return whole if longer.equals(whole) else longer
+
+    def offset(self, index: Index) -> Size:
+        shapes = [self.input.shape, *(shape for _, shape in self.views)]
+        for (view, _), operand in reversed(list(zip(self.views, shapes, strict=False))):
+            index = view.locate(index, operand)
+        return flatten(index, self.input.shape)
+
+    def equals(self, other: "_Window") -> bool:
+        if (self.input, self.shape) != (other.input, other.shape):
+            return False
+        index = _any_index(self.shape)[1]
+        return self.offset(index) == other.offset(index)
+
+    def dense_axes(self, most: int) -> int:
+        """How many of the last axes, up to `most`, lie in one run of memory."""
+        symbols, index = _any_index(self.shape)
+        offset = self.offset(index)
+        for count in range(most):
+            axis = len(self.shape) - 1 - count
+            step = product(self.shape[axis + 1 :])
+            if self.shape[axis] != 1 and stride(offset, symbols[axis]) != step:
+                return count
+        return most
+
+    def of(self, g: GraphBuilder, x: Node) -> Node:
+        for view, _ in self.views:
+            x = g.add(view, x)
+        return x
+
+
+@dataclass(frozen=True, eq=False)
+class _Write:
+    node: Node  # the scatter or the concatenation that it is part of
+    window: _Window
+    values: Node
+    indices: tuple[Node, ...] = ()
+
+    @property
+    def row_axes(self) -> int:
+        return self.window.dense_axes(len(self.window.shape) - len(self.indices))
+
+    @property
+    def matrix(self) -> tuple[Size, Size]:
+        """How many rows it writes, and their width."""
+        split = self.values.rank - self.row_axes
+        return product(self.values.shape[:split]), product(self.values.shape[split:])
+
+
+@dataclass(frozen=True)
+class _Version:
+    """What a node is: a window on an input, after some writes."""
+
+    window: _Window
+    writes: tuple[_Write, ...] = ()
+    outside: int = 0  # how many of the first writes may reach beyond the window
+    is_exact: bool = True  # Not so for a narrow float, between a write and its rounding.
+
+
+def update_in_place(graph: Graph, updates: Sequence[int]) -> Graph:
+    """`updates` has the number of the input that each of the last outputs is the new value of."""
+    targets = [graph.inputs[number] for number in updates]
+    versions, writes = _find_versions(graph, targets), dict[Node, tuple[_Write, ...]]()
+    first_update = len(graph.outputs) - len(updates)
+    for target, output in zip(targets, graph.outputs[first_update:], strict=True):
+        last = versions.get(output)
+        if last and last.window == _Window(target) and last.is_exact and _pays(last.writes, target):
+            writes[target] = last.writes
+    if not writes:
+        return graph
+    real = {
+        node: x
+        for node, x in versions.items()
+        if x.is_exact and x.window.input in writes
+        if x.writes == writes[x.window.input][: len(x.writes)]
+    }
+    rebuilder = _Rebuilder(graph, real, [x for own in writes.values() for x in own])
+    in_place = {first_update + n for n, target in enumerate(targets) if target in writes}
+    return _after_readers(rebuilder.finish(in_place))
+
+
+def _any_index(shape: Shape) -> tuple[list[Symbol], Index]:
+    symbols = [Symbol("axis", 0, extent - 1) for extent in shape]
+    return symbols, tuple(0 if n == 1 else x.expr for x, n in zip(symbols, shape, strict=True))
+
+
+def _pays(writes: Sequence[_Write], target: Node) -> bool:
+    """Each element is saved before it is written, so writing all of them would gain nothing."""
+    costs = (rows * (width + _ROW_COST) for rows, width in (x.matrix for x in writes))
+    return bool(writes) and sum(map(typical, costs)) <= typical(target.type.size)
+
+
+def _find_versions(graph: Graph, targets: Sequence[Node]) -> dict[Node, _Version]:
+    versions = {target: _Version(_Window(target)) for target in targets}
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Concat):
+            version = _concatenated(node, versions)
+        else:
+            source = versions.get(node.operands[0]) if node.operands else None
+            version = source and _following(node, source)
+        if version:
+            versions[node] = version
+    return versions
+
+
+def _following(node: Node, x: _Version) -> _Version | None:
+    stored = x.window.input.dtype
+    match node.op:
+        case ops.Elementwise("copy"):
+            return x
+        case ops.Reshape() | ops.Permute() as view:
+            return replace(x, window=x.window.then(view, node.shape))
+        case ops.View() as view:
+            return replace(x, window=x.window.then(view, node.shape), outside=len(x.writes))
+        case ops.Cast(dtype) if stored in NARROW_FLOATS and dtype in (stored, FLOAT32):
+            return replace(x, is_exact=x.is_exact or dtype == stored)
+        case ops.Scatter(function) if x.window.is_writable and (
+            node.dtype == stored or not function
+        ):
+            write = _Write(node, x.window, node.operands[1], node.operands[2:])
+            return replace(x, writes=(*x.writes, write), is_exact=node.dtype == stored)
+    return None
+
+
+def _concatenated(node: Node, versions: Mapping[Node, _Version]) -> _Version | None:
+    """The parts that are the same slices of one tensor stay, and the others are written."""
+    parts = list(_parts(node))
+    kept = {part: part.operands[0] for part, cut in parts if part.op == cut}
+    base = next((x for x in kept.values() if x in versions and x.shape == node.shape), None)
+    if base is None or not (x := versions[base]).window.is_writable:
+        return None
+    for part, cut in parts:
+        window, inner = x.window.then(cut, part.shape), versions.get(part)
+        if part.op == cut and kept[part] is base:
+            continue
+        is_written = (
+            inner
+            and inner.window.equals(window)
+            and inner.outside <= len(x.writes)
+            and inner.writes[: len(x.writes)] == x.writes
+        )
+        writes = inner.writes if inner and is_written else (*x.writes, _Write(node, window, part))
+        x = replace(x, writes=writes, is_exact=node.dtype == x.window.input.dtype)
+    return x
+
+
+def _parts(node: Node) -> Iterator[tuple[Node, ops.Slice]]:
+    assert isinstance(node.op, ops.Concat)
+    start: Size = 0
+    for part in node.operands:
+        yield part, ops.Slice(node.op.axis, start, part.shape[node.op.axis])
+        start = start + part.shape[node.op.axis]
+
+
+class _Rebuilder:
+    def __init__(
+        self, graph: Graph, versions: Mapping[Node, _Version], writes: Sequence[_Write]
+    ) -> None:
+        self.graph, self.versions, self.g = graph, versions, GraphBuilder()
+        self.new: dict[Node, Node] = {}
+        self.tables: dict[Node, list[Node]] = {}  # each input's versions so far
+        self.edges: dict[Node, list[Node]] = {}  # that a node which is not rebuilt hands on
+        self.writes_at = defaultdict(list)
+        for write in writes:
+            self.writes_at[write.node].append(write)
+        self.by_version = defaultdict(list)
+        for node, version in versions.items():
+            self.by_version[version.window.input, len(version.writes)].append(node)
+
+    def finish(self, in_place: set[int]) -> Graph:
+        g, graph = self.g, self.graph
+        for node in graph.nodes:
+            if isinstance(node.op, ops.Input):
+                self.new[node] = g.add(node.op)
+                self.tables[node] = [self.new[node]]
+                continue
+            earlier = [y for x in (*node.operands, *node.after) for y in self.edges.get(x, ())]
+            g.origins, g.after = node.origins, ()
+            g.follow([*earlier, *map(self._value, node.after)])
+            for write in self.writes_at[node]:
+                self._write(write)
+            if node in self.versions:
+                self.edges[node] = list(g.after)
+            else:
+                self.new[node] = g.add(node.op, *map(self._value, node.operands))
+        outputs = []
+        for number, node in enumerate(graph.outputs):
+            g.origins, g.after = node.origins or g.origins, tuple(self.edges.get(node, ()))
+            value = self._value(node)
+            if number not in in_place and node in self.versions:  # It needs memory of its own.
+                value = g.apply("copy", g.add(ops.Reshape(value.shape), value))
+            outputs.append(g.in_order(value))
+        return remove_dead_code(g.finish(outputs, graph.dimensions, graph.conditions))
+
+    def _value(self, node: Node) -> Node:
+        if node in self.new:
+            return self.new[node]
+        version, after = self.versions[node], self.g.after
+        self.g.after = ()
+        table = self.tables[version.window.input][len(version.writes)]
+        value = self.g.cast(version.window.of(self.g, table), node.dtype)
+        self.g.after = after
+        return value
+
+    def _write(self, write: _Write) -> None:
+        g, window, (count, width) = self.g, write.window, write.matrix
+        tables = self.tables[window.input]
+        # What is read after this write is copied before it. Most of these copies are dead code.
+        for node in self.by_version[window.input, len(tables) - 1]:
+            self.new[node] = g.apply("copy", self._value(node))
+        places = window.of(g, g.reshape(g.iota(window.input.type.size), window.input.shape))
+        for axis in range(places.rank - write.row_axes, places.rank):
+            places = g.slice(places, axis, 0, 1)
+        op = write.node.op
+        if isinstance(op, ops.Scatter):
+            places = g.take(places, list(map(self._value, write.indices)), op.wraps)
+        rows = g.reshape(g.cast(self._value(write.values), window.input.dtype), (count, width))
+        function = op.function if isinstance(op, ops.Scatter) else None
+        tables.append(g.add(ops.WriteRows(function), tables[-1], rows, g.reshape(places, [count])))
+
+
+def _after_readers(graph: Graph) -> Graph:
+    shown: dict[Node, Node] = {}  # the node that each is, or is a view of
+    readers: defaultdict[Node, list[Node]] = defaultdict(list)
+
+    def rule(g: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node:
+        if isinstance(node.op, ops.WriteRows):
+            g.follow(readers[operands[0]])
+        result = g.add(node.op, *operands)
+        shown[result] = shown[operands[0]] if isinstance(node.op, ops.View) else result
+        for operand in () if isinstance(node.op, ops.View) else operands:
+            readers[shown[operand]].append(result)
+        return result
+
+    return rewrite(graph, rule)

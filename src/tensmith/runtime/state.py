@@ -1,0 +1,122 @@
+"""The state of one session of a loaded model."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tensmith.core.forking import fork_safe
+from tensmith.errors import TensmithError
+from tensmith.runtime.artifact import Artifact
+from tensmith.runtime.executable import Executable
+from tensmith.runtime.signature import as_input, dtype_of, wrong_shape
+
+Runner = Callable[[Sequence[Any]], list[np.ndarray]]
+
+
+class State(MutableMapping[str, np.ndarray]):
+    """A model's state by name. Reading gives a copy as the last call to finish left it."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        self._artifact, self._specs = artifact, artifact.state_specs
+        self._lock, self._holder = fork_safe(threading.Lock()), 0
+        self._arrays = self._first()
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        with self._held() as arrays:
+            return _snapshot(arrays[name])
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.update({name: value})
+
+    def __delitem__(self, name: str) -> NoReturn:
+        raise TensmithError("the state's names are fixed: assign to one, or call reset_state()")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._specs)
+
+    def __len__(self) -> int:
+        return len(self._specs)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._specs
+
+    def __repr__(self) -> str:
+        return f"<tensmith state ({', '.join(self)})>"
+
+    def copy(self) -> dict[str, np.ndarray]:
+        """All of it, with no call between one tensor and the next."""
+        with self._held() as arrays:
+            return {name: _snapshot(array) for name, array in arrays.items()}
+
+    def update(self, values: Any = (), /, **more: Any) -> None:
+        """Sets all of these or, if one does not fit, none."""
+        given = dict(values.copy() if isinstance(values, State) else values, **more)
+        new = {name: self._checked(name, value) for name, value in given.items()}
+        with self._held() as arrays:
+            self._arrays = arrays | new
+
+    def reset(self) -> None:
+        first = self._first()
+        with self._held():
+            self._arrays = first
+
+    def run(self, executable: Executable, inputs: Sequence[Any]) -> list[np.ndarray]:
+        with self._held() as arrays:
+            return executable.run(inputs, [arrays[x.name] for x in executable.signature.state])
+
+    @contextmanager
+    def _held(self) -> Iterator[dict[str, np.ndarray]]:
+        if self._holder == threading.get_ident() and self._lock.locked():
+            raise TensmithError(
+                "a signal's handler cannot use the state while it interrupts a call that is "
+                "changing it: let it raise, or set a flag"
+            )
+        with self._lock:
+            try:
+                self._holder = threading.get_ident()
+                yield self._arrays
+            finally:
+                self._holder = 0
+
+    def _first(self) -> dict[str, np.ndarray]:
+        """Zeros take no memory until they are written, so a cache grows with its use."""
+
+        def copy(saved: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+            return {
+                name: np.array(saved[name])
+                if name in saved
+                else np.zeros(list(map(int, spec.shape)), dtype_of(spec))
+                for name, spec in self._specs.items()
+            }
+
+        file, saved = self._artifact.file, self._artifact.state
+        return copy(saved) if file is None else file.reading(copy, saved)
+
+    def _checked(self, name: str, value: Any) -> np.ndarray:
+        if name not in self._specs:
+            raise TensmithError(f"the model has no state {name!r}; it has {list(self._specs)}")
+        spec = self._specs[name]
+        # An .npz file keeps bfloat16 and FP8 as bare bytes.
+        if isinstance(value, np.ndarray) and value.dtype == f"V{dtype_of(spec).itemsize}":
+            value = value.view(dtype_of(spec)) if dtype_of(spec).kind == "V" else value
+        array = as_input(value, spec, "state")
+        if array.shape != spec.shape:
+            raise wrong_shape(spec, array.shape, role="state")
+        return array.copy()
+
+
+def _snapshot(array: np.ndarray) -> np.ndarray:
+    """Read-only, so that a write which was meant for the state raises, and is not lost."""
+    copy = array.copy()
+    copy.flags.writeable = False
+    return copy
+
+
+def runner(executable: Executable, state: State) -> Runner:
+    """Calls that touch no state need not wait for each other."""
+    if executable.signature.state:
+        return lambda inputs: state.run(executable, inputs)
+    return executable.run
