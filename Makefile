@@ -32,6 +32,7 @@ bench: .venv/bench
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.profiling
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.storage
 	$(BIN)/python -m benchmarks.watching
 	$(BIN)/python -m benchmarks.watching --precision int8
 

@@ -130,8 +130,8 @@ def check_saved(
     comparison: Comparison, path: Path, unseen: list[models.Inputs], reference: np.ndarray
 ) -> None:
     loaded = tensmith.load(path)
-    manifest = loaded._instance.manifest
-    comparison.arena_over_live = manifest.arena_bytes / manifest.live_bytes
+    plan = loaded.entries["forward"]._executable.plan
+    comparison.arena_over_live = plan.arena_bytes / plan.live_bytes
     result = np.concatenate([loaded(*(tensor.numpy() for tensor in inputs)) for inputs in unseen])
     comparison.saved_error = error_of(result, reference, comparison.precision, "the file's result")
 

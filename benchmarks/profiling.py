@@ -8,8 +8,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 import tensmith
 from benchmarks import models
 from benchmarks.engines import Settings, with_tensmith
@@ -18,7 +16,6 @@ from tensmith.cli.timing import wait_until_idle
 from tensmith.profiler import tree
 from tensmith.profiler.hatchet import read_hatchet
 from tensmith.quant.recipe import PRECISIONS
-from tensmith.runtime.executable import Executable
 from tensmith.runtime.threads import default_threads
 
 PAIRS, CALLS = 200, 10
@@ -54,17 +51,6 @@ def show_cost(label: str, call: Callable[[], object], name: Path, data: str) -> 
     print(f"{label:26} on / off {statistics.median(ratios):.3f}{share}", flush=True)
 
 
-def show_idle_cost(label: str, executable: Executable, array: np.ndarray) -> None:
-    """With no profile, `run` is `_call` after one test of a list."""
-    hooked, bare = (partial(call, [array]) for call in (executable.run, executable._call))
-    turns = [
-        [statistics.median(timed(x)) for x in (hooked, bare, bare, hooked)] for _ in range(PAIRS)
-    ]
-    print(
-        f"{label:26} off / bare {statistics.median((a + d) / (b + c) for a, b, c, d in turns):.3f}"
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.profiling", description=__doc__)
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=["fp32", "int8"])
@@ -80,7 +66,6 @@ def main() -> None:
             show_cost(f"{precision}, file", partial(loaded, array), name, "tree")
             show_cost(f"{precision}, file, trace", partial(loaded, array), name, "trace")
             show_cost(f"{precision}, in process", partial(fast, x), name, "tree")
-        show_idle_cost(f"{precision}, file", loaded._instance.executable, array)
 
 
 if __name__ == "__main__":

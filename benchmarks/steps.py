@@ -36,7 +36,9 @@ def main() -> None:
     wait_until_idle()
     peak_flops = 2 * peak_multiply_adds(arguments.threads)
     arrays = [tensor.numpy() for tensor in workload.example]
-    trials = [loaded._instance.executable.time_steps(arrays, CALLS) for _ in range(TRIALS)]
+    trials = [
+        loaded.entries["forward"]._executable.time_steps(arrays, CALLS) for _ in range(TRIALS)
+    ]
     medians = [statistics.median(step) for step in zip(*trials, strict=True)]
     total = sum(medians)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from tensmith.core.dtypes import FLOAT8_E4M3FN, FLOAT32, FLOAT64, INT8, Array
+from tensmith.core.dtypes import FLOAT8_E4M3FN, FLOAT32, FLOAT64, INT8, Array, DType
 from tensmith.quant.rounding import round_together
 from tensmith.quant.statistics import Statistics
 
@@ -17,6 +17,7 @@ SMALLEST_SCALE = 1e-30
 _OUTLIER = 16
 _CLIPPING_WEIGHT = 2  # Unlike that of rounding, its error has one sign and adds up.
 _DOUBT = 6  # The fewer values a channel has had, the likelier larger ones are; this leaves room.
+_BLOCK = 1 << 22  # elements
 _MOST_ROOM = 0.25
 _MOST_JOINT_TERMS = 512  # Longer sums take too long to round together, and gain little.
 
@@ -88,9 +89,26 @@ def to_int8(weights: Array, pairs: bool, inputs: Array | None = None) -> tuple[A
     """
     peaks = _peaks(weights)
     if pairs and weights.shape[1] > 1:
-        peaks = np.maximum(peaks, _peaks(weights[:, :-1:2] + weights[:, 1::2]))
+        sums = [_peaks(rows[:, :-1:2] + rows[:, 1::2]) for rows in _blocks(weights)]
+        peaks = np.maximum(peaks, np.concatenate(sums))
     scales = _scales(peaks, 127)
-    return rounded(weights / scales, inputs, pairs), scales
+    if inputs is not None:
+        return rounded(weights / scales, inputs, pairs), scales
+    return _divided(weights, scales, INT8), scales
+
+
+def _blocks(rows: Array, like: Array | None = None) -> list[Array]:
+    """Views of a few rows each, so that a large table needs no large temporary."""
+    return np.array_split(rows, min(len(rows), -(-(rows if like is None else like).size // _BLOCK)))
+
+
+def _divided(weights: Array, scales: Array, dtype: DType) -> Array:
+    result = np.empty_like(weights, dtype)
+    for rows, own, target in zip(
+        *(_blocks(x, weights) for x in (weights, scales, result)), strict=True
+    ):
+        target[...] = np.rint(rows / own) if dtype == INT8 else rows / own
+    return result
 
 
 def steps_of(weights: Array) -> Array:
@@ -113,7 +131,7 @@ def by_input(weights: Array, values: Array) -> Array:
 def to_fp8(weights: Array) -> tuple[Array, Array]:
     """The same in e4m3fn, which has the most mantissa."""
     scales = _scales(_peaks(weights), float(ml_dtypes.finfo(FLOAT8_E4M3FN).max))  # type: ignore[no-untyped-call]
-    return (weights / scales).astype(FLOAT8_E4M3FN), scales
+    return _divided(weights, scales, FLOAT8_E4M3FN), scales
 
 
 def _peaks(weights: Array) -> Array:
