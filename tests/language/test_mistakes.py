@@ -41,7 +41,7 @@ MISTAKES = {
     "^for z in range(n): i += 0.5": "before this loop, but float32[8] after an iteration",
     "^for z in range(n): return": "cannot return from inside a loop",
     "for z in range(n): ^break": "does not have this kind of statement",
-    "for z in ^tl.static_range(10**9): pass": "at most 50,000 turns",
+    "for z in ^tl.static_range(10**9): pass": "at most 50,000 iterations",
     "for z in range(n): y = z\n    i += ^y": "y has no value here",
     "^if n > 2: x = other": "but one into another array",
     "^assert B == 4, f'B is {B}'": "the assertion fails: B is 8",
