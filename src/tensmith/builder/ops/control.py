@@ -16,10 +16,11 @@ from tensmith.builder.records import (
     Stream,
     TransferOp,
     spec_of,
+    type_of,
 )
 from tensmith.core.dtypes import BOOL
 from tensmith.graph import ops
-from tensmith.graph.ir import Node, TensorType, require
+from tensmith.graph.ir import Node, require
 
 __all__ = [
     "call", "conditional", "host_load", "host_store", "repeat",
@@ -76,11 +77,7 @@ def _call(graph: Graph, count: int | None, inputs: Any, named: Arguments) -> tup
     updated = _by_reference(graph, arguments, changed)
     node = recorder().add(CallOp(body, count), *map(read, arguments))
     graph._sealed = body
-    for number in updated:
-        write(
-            arguments[number], _result(node, len(body.outputs) + number, body.inputs[number].type)
-        )
-    return tuple(Tensor(_result(node, n, x.type)) for n, x in enumerate(body.outputs))
+    return tuple(_results(node, body.outputs, {n: arguments[n] for n in updated}))
 
 
 @operation
@@ -112,13 +109,15 @@ def conditional(
     _refuse_aliases(updated, updated)
     node = g.add(choice, g.reshape(flag, ()), *map(read, tensors))
     then_branch._sealed, else_branch._sealed = then, otherwise
-    for position, number in enumerate(choice.all_changed, len(then.outputs)):
-        write(tensors[number], _result(node, position, node.operands[1 + number].type))
-    return [Tensor(_result(node, n, x.type)) for n, x in enumerate(then.outputs)]
+    return _results(node, then.outputs, dict(enumerate(updated)))
 
 
-def _result(node: Node, position: int, kind: TensorType) -> Node:
-    return recorder().add(ops.Result(position, kind), node)
+def _results(node: Node, outputs: Sequence[Node], updated: Mapping[int, Tensor]) -> list[Tensor]:
+    """A call's outputs. The tensors that it has `updated` take the results that follow those."""
+    g = recorder()
+    for number, tensor in updated.items():
+        write(tensor, g.add(ops.Result(len(outputs) + number, type_of(tensor.spec)), node))
+    return [Tensor(g.add(ops.Result(n, x.type), node)) for n, x in enumerate(outputs)]
 
 
 def _listed(specs: Iterable[object]) -> str:

@@ -37,25 +37,18 @@ __all__ = [
 
 
 def _unary(
-    name: str,
-    formula: Callable[[Term], Term] | None = None,
-    floats: bool = True,
-    tests: bool = False,
+    name: str, formula: Callable[[Term], Term] | None = None, floats: bool = True
 ) -> Callable[..., Tensor]:
     def function(t: Tensor) -> Tensor:
         (x,) = terms(t, floats=floats)
-        result = formula(x) if formula else x.call(name)
-        return Tensor(result.value) if tests else narrowed(result, t)
+        return narrowed(formula(x) if formula else x.call(name), t)
 
     return operation(function, name)
 
 
-def _binary(
-    name: str, formula: Callable[[Term, Term], Term], tests: bool = False
-) -> Callable[..., Tensor]:
+def _binary(name: str, formula: Callable[[Term, Term], Term]) -> Callable[..., Tensor]:
     def function(lhs: Any, rhs: Any) -> Tensor:
-        result = formula(*terms(lhs, rhs))
-        return Tensor(result.value) if tests else narrowed(result, lhs, rhs)
+        return narrowed(formula(*terms(lhs, rhs)), lhs, rhs)
 
     return operation(function, name)
 
@@ -75,19 +68,19 @@ sub = _binary("sub", lambda a, b: a - b)
 mul = _binary("mul", lambda a, b: a * b)
 div = _binary("div", _divide)
 fmod = _binary("fmod", lambda a, b: a.call("remainder", _divisor(b)))
-equal = _binary("equal", Term.equals, tests=True)
-not_equal = _binary("not_equal", Term.differs, tests=True)
-less = _binary("less", lambda a, b: a < b, tests=True)
-less_equal = _binary("less_equal", lambda a, b: a <= b, tests=True)
-greater = _binary("greater", lambda a, b: a > b, tests=True)
-greater_equal = _binary("greater_equal", lambda a, b: a >= b, tests=True)
-logical_and = _binary("logical_and", lambda a, b: a.to(BOOL) & b.to(BOOL), tests=True)
-logical_or = _binary("logical_or", lambda a, b: a.to(BOOL) | b.to(BOOL), tests=True)
+equal = _binary("equal", Term.equals)
+not_equal = _binary("not_equal", Term.differs)
+less = _binary("less", lambda a, b: a < b)
+less_equal = _binary("less_equal", lambda a, b: a <= b)
+greater = _binary("greater", lambda a, b: a > b)
+greater_equal = _binary("greater_equal", lambda a, b: a >= b)
+logical_and = _binary("logical_and", lambda a, b: a.to(BOOL) & b.to(BOOL))
+logical_or = _binary("logical_or", lambda a, b: a.to(BOOL) | b.to(BOOL))
 
-logical_not = _unary("logical_not", lambda x: ~x.to(BOOL), floats=False, tests=True)
-isnan = _unary("isnan", lambda x: x.differs(x), tests=True)
-isinf = _unary("isinf", lambda x: x.call("abs").equals(math.inf), tests=True)
-isfinite = _unary("isfinite", lambda x: x.call("abs") < math.inf, tests=True)
+logical_not = _unary("logical_not", lambda x: ~x.to(BOOL), floats=False)
+isnan = _unary("isnan", lambda x: x.differs(x))
+isinf = _unary("isinf", lambda x: x.call("abs").equals(math.inf))
+isfinite = _unary("isfinite", lambda x: x.call("abs") < math.inf)
 negate, abs = _unary("negate", floats=False), _unary("abs", floats=False)
 sign = _unary("sign", formulas.sign, floats=False)
 floor, ceil = _unary("floor"), _unary("ceil", formulas.ceil)

@@ -1,6 +1,6 @@
 """Matmul, convolution, pooling and normalisation. IPU tuning settings are accepted and unused."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 from tensmith.builder import dtypes
@@ -102,59 +102,45 @@ def conv(
     return narrowed(convolve(x, weights, stride, padding, dilation, groups, pad_type), t, weight)
 
 
-def _pool(function: str, x: Node, size: Any, settings: Sequence[Any]) -> Node:
-    stride, padding, out_pads, dilation, in_dilations, pad_type, rounds_up = settings
-    g, window = recorder(), _window(x, size, stride, dilation)
-    require(not out_pads and not in_dilations, "out_pads and in_dilations are not supported")
-    require(x.dtype in NUMBERS, "it takes numbers, and not bool")
-    pads = _padding(x, window, padding, pad_type)
-    for axis, (extent, step, reach) in enumerate(
-        zip(shape_of(x.shape)[2:], window.stride, window.reach, strict=True)
-    ):
-        low, high = pads[axis]
-        overhang = -(low + extent + high - reach) % step
-        if rounds_up and high + overhang < reach:  # The last window starts within the input.
-            pads[axis] = low, high + overhang
-    fill = 0 if function == "add" else extremes(x.dtype)[0]
-    return g.add(ops.Pool(function, window), g.pad(x, pads, fill))
+def _pooling(name: str, averages: bool) -> Callable[..., Tensor]:
+    def function(
+        t: Tensor,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = None,
+        out_pads: Any = None,
+        dilation: Any = None,
+        in_dilations: Any = None,
+        auto_pad: str = "not_set",
+        ceil_mode: bool | None = None,
+    ) -> Tensor:
+        """The stride is 1 unless it is given. Padding does not count in an average."""
+        g, (x,) = recorder(), widened(t, floats=averages)
+        window = _window(x, kernel_size, stride, dilation)
+        require(not out_pads and not in_dilations, "out_pads and in_dilations are not supported")
+        require(x.dtype in NUMBERS, "it takes numbers, and not bool")
+        pads = _padding(x, window, padding, auto_pad)
+        if ceil_mode:
+            pads = list(map(_rounded_up, pads, t.shape[2:], window.stride, window.reach))
+        if not averages:
+            padded = g.pad(x, pads, extremes(x.dtype)[0])
+            return narrowed(g.add(ops.Pool("maximum", window), padded), t)
+        ones = g.full((1, 1, *x.shape[2:]), 1, x.dtype)
+        sums, counts = (g.add(ops.Pool("add", window), g.pad(y, pads)) for y in (x, ones))
+        return narrowed(g.apply("divide", sums, counts), t)
+
+    return operation(function, name)
 
 
-@operation
-def max_pool(
-    t: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = None,
-    out_pads: Any = None,
-    dilation: Any = None,
-    in_dilations: Any = None,
-    auto_pad: str = "not_set",
-    ceil_mode: bool | None = None,
-) -> Tensor:
-    """The stride is 1 unless it is given."""
-    settings = stride, padding, out_pads, dilation, in_dilations, auto_pad, ceil_mode
-    return narrowed(_pool("maximum", widened(t)[0], kernel_size, settings), t)
+def _rounded_up(margins: tuple[int, int], extent: int, step: int, reach: int) -> tuple[int, int]:
+    """Margins with room for one more window, if that starts within the input."""
+    low, high = margins
+    overhang = -(low + extent + high - reach) % step
+    return (low, high + overhang) if high + overhang < reach else margins
 
 
-@operation
-def average_pool(
-    t: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = None,
-    out_pads: Any = None,
-    dilation: Any = None,
-    in_dilations: Any = None,
-    auto_pad: str = "not_set",
-    ceil_mode: bool | None = None,
-) -> Tensor:
-    """Padding does not count in the average."""
-    g, (x,) = recorder(), widened(t, floats=True)
-    settings = stride, padding, out_pads, dilation, in_dilations, auto_pad, ceil_mode
-    ones = g.full((1, 1, *x.shape[2:]), 1, x.dtype)
-    return narrowed(
-        g.apply("divide", *(_pool("add", y, kernel_size, settings) for y in (x, ones))), t
-    )
+max_pool = _pooling("max_pool", averages=False)
+average_pool = _pooling("average_pool", averages=True)
 
 
 def _by_channel(t: Tensor, *settings: Any) -> list[Node]:

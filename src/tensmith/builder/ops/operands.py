@@ -7,7 +7,7 @@ from typing import Any
 from tensmith.builder import arrays, dtypes
 from tensmith.builder.graphs import Tensor, read, recorder, write
 from tensmith.builder.operation import operation
-from tensmith.core.dtypes import FLOAT8S, FLOAT64, FLOATS, INT64, DType, working
+from tensmith.core.dtypes import BOOL, FLOAT8S, FLOAT64, FLOATS, INT64, DType, working
 from tensmith.core.terms import Term
 from tensmith.graph.ir import Node, require
 
@@ -42,18 +42,16 @@ def terms(*operands: Any, floats: bool = False) -> list[Term]:
 
 
 def narrowed(result: Node | Term, *operands: Any) -> Tensor:
-    """Casts a result to the dtype of the first tensor among the operands."""
+    """Casts a result to the dtype of the first tensor among the operands. A bool stays one."""
+    node = result.value if isinstance(result, Term) else result
     kind = next(x.dtype.dtype for x in operands if isinstance(x, Tensor))
-    return Tensor(recorder().cast(result.value if isinstance(result, Term) else result, kind))
+    return Tensor(node if node.dtype == BOOL else recorder().cast(node, kind))
 
 
 def positions(indices: Any) -> Node:
     g = recorder()
-    node = (
-        read(indices)
-        if isinstance(indices, Tensor)
-        else g.constant(arrays.as_array(indices).copy())
-    )
+    is_tensor = isinstance(indices, Tensor)
+    node = read(indices) if is_tensor else g.constant(arrays.as_array(indices).copy())
     require(node.dtype.kind in "iu", f"indices must be integers, got {node.dtype}")
     return g.cast(node, INT64)
 

@@ -64,22 +64,19 @@ l2 = _reduction("l2", lambda g, x, axes: g.apply("sqrt", _squares(g, x, axes)), 
 logsumexp = _reduction("logsumexp", _log_sum_exp, floats=True)
 
 
-@operation
-def argmax(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
-    """The first index of the greatest element, as int32."""
-    return _index_of("maximum", t, dim, keepdim)
+def _index_of(name: str, extreme: str) -> Callable[..., Tensor]:
+    def function(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
+        """The first index of the greatest element, or of the least, as int32."""
+        g, (x,) = recorder(), widened(t)
+        axis = axis_of(dim, x.rank)
+        integer(x.shape[axis], "the extent of the axis", 1, 2**31)
+        _, index = formulas.extreme(g, extreme, x, axis)
+        return Tensor(g.cast(_without(index, [axis], keepdim), INT32))
+
+    return operation(function, name)
 
 
-@operation
-def argmin(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
-    return _index_of("minimum", t, dim, keepdim)
-
-
-def _index_of(function: str, t: Tensor, dim: int, keeps: bool) -> Tensor:
-    g, (x,) = recorder(), widened(t)
-    axis = axis_of(dim, x.rank)
-    integer(x.shape[axis], "the extent of the axis", 1, 2**31)
-    return Tensor(g.cast(_without(formulas.extreme(g, function, x, axis)[1], [axis], keeps), INT32))
+argmax, argmin = _index_of("argmax", "maximum"), _index_of("argmin", "minimum")
 
 
 @operation

@@ -1,9 +1,10 @@
 """Operations that move elements, of any type, bit for bit."""
 
 import builtins
+import functools
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,21 @@ __all__ = [
 ]  # fmt: skip
 
 
+def _copy_and_alias(name: str, view_of: Callable[..., View]) -> tuple[Callable[..., Tensor], ...]:
+    """Two operations with the arguments of `view_of`: one copies, and the other aliases."""
+    view_of.__qualname__ = name  # for Python's error about a wrong argument
+
+    @functools.wraps(view_of)
+    def copying(t: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return Tensor(view_of(t, *args, **kwargs)(read(t)))
+
+    @functools.wraps(view_of)
+    def aliasing(t: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return alias(t, view_of(t, *args, **kwargs))
+
+    return operation(copying, name), operation(aliasing, f"{name}_")
+
+
 def _reshaping(t: Tensor, shape: Any) -> View:
     read(t)
     extents = integers(shape, "an extent", -1)
@@ -34,7 +50,8 @@ def _reshaping(t: Tensor, shape: Any) -> View:
     return lambda x: recorder().reshape(x, new)
 
 
-def _transposing(t: Tensor, permutation: Any) -> View:
+def _transposing(t: Tensor, permutation: Any = None) -> View:
+    """Without a permutation, the axes are reversed."""
     rank = read(t).rank
     axes = axes_of(reversed(range(rank)) if permutation is None else permutation, rank)
     require(len(axes) == rank, "the permutation must have every axis")
@@ -52,7 +69,10 @@ def _cut(x: Node, axis: int, key: builtins.slice) -> Node:
     )
 
 
-def _slicing(t: Tensor, start: Any, stop: Any, step: Any, axis: Any) -> View:
+def _slicing(
+    t: Tensor, start: Any = None, stop: Any = None, step: Any = None, axis: Any = None
+) -> View:
+    """Each argument is one number, or a list with an entry for each axis that is cut."""
     rank = read(t).rank
     lists = [
         None if x is None else list(x) if isinstance(x, Iterable) else [x]
@@ -72,14 +92,9 @@ def _slicing(t: Tensor, start: Any, stop: Any, step: Any, axis: Any) -> View:
     return view
 
 
-@operation
-def reshape(t: Tensor, shape: Any) -> Tensor:
-    return Tensor(_reshaping(t, shape)(read(t)))
-
-
-@operation
-def reshape_(t: Tensor, shape: Any) -> Tensor:
-    return alias(t, _reshaping(t, shape))
+reshape, reshape_ = _copy_and_alias("reshape", _reshaping)
+transpose, transpose_ = _copy_and_alias("transpose", _transposing)
+slice, slice_ = _copy_and_alias("slice", _slicing)
 
 
 @operation
@@ -90,32 +105,6 @@ def flatten(t: Tensor) -> Tensor:
 @operation
 def flatten_(t: Tensor) -> Tensor:
     return reshape_(t, -1)
-
-
-@operation
-def transpose(t: Tensor, permutation: Any = None) -> Tensor:
-    """Without a permutation, the axes are reversed."""
-    return Tensor(_transposing(t, permutation)(read(t)))
-
-
-@operation
-def transpose_(t: Tensor, permutation: Any = None) -> Tensor:
-    return alias(t, _transposing(t, permutation))
-
-
-@operation
-def slice(
-    t: Tensor, start: Any = None, stop: Any = None, step: Any = None, axis: Any = None
-) -> Tensor:
-    """Each argument is one number, or a list with an entry for each axis that is cut."""
-    return Tensor(_slicing(t, start, stop, step, axis)(read(t)))
-
-
-@operation
-def slice_(
-    t: Tensor, start: Any = None, stop: Any = None, step: Any = None, axis: Any = None
-) -> Tensor:
-    return alias(t, _slicing(t, start, stop, step, axis))
 
 
 @operation
