@@ -20,23 +20,16 @@ from tensmith.runtime.memory import address_of
 _BY_NAME = {f"torch.{dtype.name}": dtype for dtype in ELEMENT_TYPES}
 
 
-class _NoTorch:
-    """Stands for PyTorch's types in a program without it."""
+def torch_type(name: str) -> Any:
+    """For `isinstance`. In a program without PyTorch it is `()`, which nothing is one of."""
+    return getattr(sys.modules.get("torch"), name, ())
 
 
-def torch_type(name: str) -> type:
-    kind: type = getattr(sys.modules.get("torch"), name, _NoTorch)
-    return kind
-
-
-class Arguments(NamedTuple):
-    kinds: list[Kind]  # by parameter
-    arrays: list[Any]
-    numbers: list[Any]  # as `ops.Launch` has them
-
-
-def read_arguments(source: KernelSource, named: Mapping[str, Any]) -> Arguments:
-    kinds, arrays, numbers = arguments = Arguments([], [], [])
+def read_arguments(
+    source: KernelSource, named: Mapping[str, Any]
+) -> tuple[list[Kind], list[Any], list[Any]]:
+    """The kind of each parameter, and the arrays and numbers as `ops.Launch` has them."""
+    kinds, arrays, numbers = list[Kind](), list[Any](), list[Any]()
     positions: dict[int, int] = {}
     for name, given in named.items():
         value: Any = unwrapped(given)
@@ -55,7 +48,7 @@ def read_arguments(source: KernelSource, named: Mapping[str, Any]) -> Arguments:
                 numbers.append(number)
         except TensmithError as error:
             raise TensmithError(f"argument {name} of {source.name} {error}") from None
-    return arguments
+    return kinds, arrays, numbers
 
 
 def _element_type(theirs: Any) -> DType:
@@ -69,7 +62,7 @@ def _constant(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return tuple(_constant(unwrapped(item)) for item in value)
     if isinstance(value, torch_type("SymInt")):
-        return int(value)  # type: ignore[call-overload]
+        return int(value)
     if not isinstance(value, int | float | str | ElementType | JitFunction | None):
         raise TensmithError(
             f"is a {type(value).__name__}. A constant is a number, a string, a type such as "

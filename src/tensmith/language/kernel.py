@@ -67,7 +67,7 @@ class JitKernel(JitFunction):
 
     def _variant(self, kinds: Sequence[Kind], settings: Mapping[str, Any]) -> Specialisation:
         variant = self._variants.get(key := (*kinds, *settings.items()))
-        if variant is None or not variant.translation.captures.are_current():
+        if variant is None or not variant.captures.are_current():
             variant = self._variants[key] = Specialisation(self._source, kinds, settings)
         return variant
 

@@ -1,7 +1,6 @@
 """Translates a kernel to a tile program, for given argument types and constant values."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from tensmith.core.dtypes import INT32, INT64, DType
@@ -30,16 +29,11 @@ class ConstantKind(NamedTuple):
 Kind: TypeAlias = ArrayKind | NumberKind | ConstantKind
 
 
-@dataclass(frozen=True, eq=False)
-class Translation:
-    program: tiles.TileProgram
-    captures: Captures
-
-
-def translate(source: KernelSource, kinds: Sequence[Kind]) -> Translation:
+def translate(source: KernelSource, kinds: Sequence[Kind], captures: Captures) -> tiles.TileProgram:
+    """Adds the outer values that it reads to `captures`."""
     b, origin = TileBuilder(), source.origin(source.definition)
     b.origins = (origin,)
-    translator = Translator(b, source, Captures())
+    translator = Translator(b, source, captures)
     arrays, numbers = dict[int, tiles.Parameter](), []
     for name, kind in zip(source.signature.parameters, kinds, strict=True):
         match kind:
@@ -60,5 +54,4 @@ def translate(source: KernelSource, kinds: Sequence[Kind]) -> Translation:
         reason = "the kernel nests too deeply"
         raise TensmithError(source.explain(source.definition, reason)) from None
     parameters = tuple(arrays.values())
-    program = tiles.TileProgram(origin, parameters, tuple(numbers), b.place, b.grid, tuple(b.nodes))
-    return Translation(program, translator.captures)
+    return tiles.TileProgram(origin, parameters, tuple(numbers), b.place, b.grid, tuple(b.nodes))

@@ -15,8 +15,9 @@ from tensmith.core.forking import delaying_forks
 from tensmith.errors import TensmithError
 from tensmith.graph.ops.launch import TritonLaunch, decoded, interpret_tiles
 from tensmith.language.arguments import ArrayMemory, mark_changed, memory_of, overlapping
+from tensmith.language.captures import Captures
 from tensmith.language.source import KernelSource
-from tensmith.language.translation import ArrayKind, Kind, NumberKind, Translation, translate
+from tensmith.language.translation import ArrayKind, Kind, NumberKind, translate
 from tensmith.runtime import instruments
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.memory import address_of
@@ -27,20 +28,20 @@ from tensmith.targets.cpu.pipeline import compile_kernel
 class Prepared(NamedTuple):
     """A launch on the CPU that can be made again, on other arrays of the same layout."""
 
-    translation: Translation
+    variant: "Specialisation"
     executable: Executable
     spans: Sequence[int]  # of each array, in bytes
     sizes: tuple[int, ...]  # after the grid
 
     def run(self, grid: Sequence[int], arrays: Sequence[Any]) -> bool:
         """Runs it, or returns False if it is stale or another array overlaps a written one."""
-        if not self.translation.captures.are_current():
+        if not self.variant.captures.are_current():
             return False
         try:
             starts = [address_of(x) if type(x) is np.ndarray else x.data_ptr() for x in arrays]
         except RuntimeError:  # which the uncached path reports
             return False
-        written = self.translation.program.written
+        written = self.variant.program.written
         if len(overlapping(written, starts, self.spans)) > len(written):
             return False
         mark_changed(arrays, written)
@@ -55,9 +56,9 @@ class Specialisation:
         self, source: KernelSource, kinds: Sequence[Kind], settings: Mapping[str, Any]
     ) -> None:
         self._source, self._kinds, self._settings = source, kinds, settings
+        self.captures = Captures()
         with delaying_forks():
-            self.translation = translate(source, kinds)
-        self.program = self.translation.program
+            self.program = translate(source, kinds, self.captures)
         self._executables: dict[frozenset[int], Executable] = {}
         self._in_triton: Any = None
         self._asserts = self.program.asserts
@@ -110,7 +111,7 @@ class Specialisation:
                 self._executables[changing] = Executable(compile_kernel(program, changing))
         executable, sizes = self._executables[changing], (*(x.length for x in memories), *numbers)
         executable.run_in_place(starts, (*grid, *sizes))
-        return Prepared(self.translation, executable, spans, sizes) if all(spans) else None
+        return Prepared(self, executable, spans, sizes) if all(spans) else None
 
     def _memories(self, arrays: Sequence[Any]) -> list[ArrayMemory]:
         program, memories = self.program, list[ArrayMemory]()
