@@ -27,7 +27,7 @@ def from_factory(source: ModelSource, shapes: Sequence[InputShape]) -> Subject:
     """Calls the factory. Any `shapes` replace its own example inputs."""
     name = f"{source.location}:{source.factory}"
     with blaming(f"cannot import {source.location}"):
-        module = (_run_file if source.kind == "file" else _import)(source.location)
+        module = _import(source)
     try:
         factory = operator.attrgetter(source.factory)(module)
     except AttributeError:
@@ -67,23 +67,17 @@ def _refuse_torchscript(model: object, name: str) -> None:
             )
 
 
-def _run_file(location: str) -> ModuleType:
-    path = Path(location)
-    _search_first(path.resolve().parent)
+def _import(source: ModelSource) -> ModuleType:
+    """Its folder goes first on `sys.path`, as with `python file.py` and `python -m module`."""
+    if source.kind == "module":
+        sys.path.insert(0, str(Path.cwd()))
+        return importlib.import_module(source.location)
+    path = Path(source.location).resolve()
+    sys.path.insert(0, str(path.parent))
     module = sys.modules[_MODULE_NAME] = ModuleType(_MODULE_NAME)
-    module.__file__ = str(path.resolve())
-    exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
+    module.__file__ = str(path)
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
-
-
-def _import(name: str) -> ModuleType:
-    _search_first(Path.cwd())
-    return importlib.import_module(name)
-
-
-def _search_first(folder: Path) -> None:
-    """Puts the folder first on `sys.path`, as `python file.py` and `python -m module` do."""
-    sys.path.insert(0, str(folder))
 
 
 def _as_inputs(example: object, name: str) -> Inputs:

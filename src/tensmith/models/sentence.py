@@ -4,7 +4,7 @@ Each setting in them is reproduced, or known to change no result, or refused by 
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import safetensors.torch
@@ -52,12 +52,12 @@ class Head:
 class Pipeline:
     folder: str  # of the transformer
     head: Head | None  # None for a cross-encoder
-    config_overrides: Mapping[str, Any] = field(default_factory=dict)
-    max_length: int | None = None  # None where the tokenizer has it
-    prompt: str = ""  # that goes before every text
-    named_prompts: tuple[str, ...] = ()  # that a caller may choose in its place
-    lower_case: bool = False
-    activation: str | None = None  # of a cross-encoder's logits
+    config_overrides: Mapping[str, Any]
+    max_length: int | None  # None where the tokenizer has it
+    prompt: str  # that goes before every text
+    named_prompts: tuple[str, ...]  # that a caller may choose in its place
+    lower_case: bool
+    activation: str | None  # of a cross-encoder's logits
 
 
 class Normalize(nn.Module):
@@ -111,12 +111,12 @@ def read_pipeline(repository: Repository, modules: Sequence[Mapping[str, Any]]) 
     if len(modules) < len(places) - 1:
         raise refusal(repository, "no pooling module")
 
-    folder, *later = (module["path"] for module in modules)
+    (_, folder), *later = zip(kinds, (module["path"] for module in modules), strict=True)
     settings = _transformer_settings(repository, folder, is_cross_encoder)
     layer = _chosen_layer(repository, settings, is_cross_encoder)
     prompts, head = overall.get("prompts") or {}, None
     if not is_cross_encoder:
-        head = _head(repository, kinds[2:], later, layer, overall.get("truncate_dim"))
+        head = _head(repository, later, layer, overall.get("truncate_dim"))
     return Pipeline(
         folder,
         head,
@@ -207,19 +207,13 @@ def _chosen_layer(
 
 
 def _head(
-    repository: Repository,
-    kinds: Sequence[str],
-    folders: Sequence[str],
-    layer: int | None,
-    width: int | None,
+    repository: Repository, modules: Sequence[tuple[str, str]], layer: int | None, width: int | None
 ) -> Head:
-    """Builds the head. `folders` start with the pooling's, and `kinds` are those after it."""
-    modes = _pooling_modes(repository, _settings(repository, folders[0]))
-    layers = (
-        (_dense if kind == "Dense" else _normalize)(repository, folder)
-        for kind, folder in zip(kinds, folders[1:], strict=True)
-    )
-    stages = ", ".join([f"{' and '.join(modes)} pooling", *map(str.lower, kinds)])
+    """Builds the head from the kind and the folder of each module, starting with the pooling."""
+    (_, pooling), *later = modules
+    modes = _pooling_modes(repository, _settings(repository, pooling))
+    layers = ((_dense if kind == "Dense" else _normalize)(repository, x) for kind, x in later)
+    stages = ", ".join([f"{' and '.join(modes)} pooling", *(kind.lower() for kind, _ in later)])
     return Head(layer, tuple(modes), nn.Sequential(*layers), width, stages)
 
 

@@ -8,7 +8,7 @@ A text that begins with a known prompt keeps it, so a caller can still choose on
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,16 +18,10 @@ _PROBES = ("a cat", "The cat", "1 cat", "(cat)", " cat", "élan", "猫", "")
 _LONGEST = 1 << 30  # of any length or limit
 
 
-class SpecialTokens(NamedTuple):
-    """How many special tokens a tokenizer puts around a text."""
-
-    before: int
-    after: int
-
-
-def special_tokens_of(tokenizer: Any) -> SpecialTokens:
+def special_tokens_of(tokenizer: Any) -> tuple[int, int]:
+    """How many special tokens a tokenizer puts before a text, and how many after."""
     is_special = tokenizer(_PROBES[0], return_special_tokens_mask=True)["special_tokens_mask"]
-    return SpecialTokens(is_special.index(0), is_special[::-1].index(0))
+    return is_special.index(0), is_special[::-1].index(0)
 
 
 def tokens_of(tokenizer: Any, text: str) -> list[int]:
@@ -56,7 +50,7 @@ class PromptAndTruncate(nn.Module):
 
     def __init__(
         self,
-        special: SpecialTokens,
+        special: tuple[int, int],
         prompt: Sequence[int],
         known: Sequence[Sequence[int]],
         limit: int,

@@ -1,7 +1,7 @@
 """Detects the kind of calibration data and calls its reader, or generates random batches."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -51,7 +51,9 @@ def read_batches(
     if chosen:
         if path.is_dir() and selection.files is None:
             refuse_labels(path, chosen)
-        _mention_others(files, chosen)
+        if others := sorted(set(files).difference(chosen)):
+            left_out = f"{counted(len(others), 'file')} of other kinds, such as {others[0]}"
+            warnings.warn(f"Left out {left_out}.", stacklevel=1)
         if is_images:
             return image_batches(images, inputs, narrowing, selection, subject.load_image_settings)
         return array_batches(arrays, inputs, selection.fields)
@@ -66,19 +68,12 @@ def read_batches(
     return text_batches(path, inputs, subject, selection.fields)
 
 
-def _mention_others(files: Sequence[Path], chosen: Sequence[Path]) -> None:
-    if others := sorted(set(files).difference(chosen)):
-        message = f"Left out {counted(len(others), 'file')} of other kinds, such as {others[0]}."
-        warnings.warn(message, stacklevel=1)
-
-
 def _random_batches(inputs: ModelInputs) -> Iterator[Named]:
     generator = torch.Generator().manual_seed(1)
 
     def like(name: str, example: Tensor) -> Tensor:
-        if name.endswith(("mask", "position_ids")) or example.dtype == torch.bool:
-            return example
-        if not example.numel():
+        is_mask = name.endswith("mask") or example.dtype == torch.bool
+        if is_mask or name.endswith("position_ids") or not example.numel():
             return example
         if not example.is_floating_point():
             low, high = int(example.min()), int(example.max())
