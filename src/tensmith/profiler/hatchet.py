@@ -58,31 +58,27 @@ def read_hatchet(path: Path) -> Profile:
         raise TensmithError(f"cannot read {name}: it is over the limit of {MAX_BYTES >> 20} MiB")
     try:
         return _parse(bytes(data))
-    except _Malformed as error:
+    except TensmithError as error:
         raise TensmithError(f"{name} is not a profile: {error}") from None
-
-
-class _Malformed(Exception):
-    pass
 
 
 def _parse(text: bytes) -> Profile:
     if text.startswith(b"PK"):
-        raise _Malformed("if it is a compiled model, give it to `tensmith profile` first")
+        raise TensmithError("if it is a compiled model, give it to `tensmith profile` first")
     if brackets(text)[1] > 2 * MAX_DEPTH + 3:
-        raise _Malformed(f"it nests deeper than the limit of {MAX_DEPTH} levels")
+        raise TensmithError(f"it nests deeper than the limit of {MAX_DEPTH} levels")
     try:
         document = json.loads(text)
     except (ValueError, RecursionError):
-        raise _Malformed("it is not JSON, or is cut short" if text else "it is empty") from None
+        raise TensmithError("it is not JSON, or is cut short" if text else "it is empty") from None
     root = ProfileNode(tree.ROOT)
     match document:
         case {"traceEvents": _}:
-            raise _Malformed("it is a trace, which Perfetto opens")
+            raise TensmithError("it is a trace, which Perfetto opens")
         case [{"frame": {"name": str(root.name)}} as first, *others]:
             _fill(root, first)
         case _:
-            raise _Malformed("it holds no tree of frames")
+            raise TensmithError("it holds no tree of frames")
     match others:
         case [{tree.GPU: {"0": {"processor": str(name)}}}]:
             return Profile(root, name, None)
@@ -96,14 +92,14 @@ def _parse(text: bytes) -> Profile:
 def _fill(node: ProfileNode, entry: dict[str, Any]) -> None:
     metrics, children = entry.get("metrics", {}), entry.get("children", [])
     if not isinstance(metrics, dict) or not isinstance(children, list):
-        raise _Malformed(f"frame {node.name!r} has invalid metrics or children")
+        raise TensmithError(f"frame {node.name!r} has invalid metrics or children")
     node.add(dict(_metric(node, name, value) for name, value in metrics.items()))
     for child in children:
         match child:
             case {"frame": {"name": str(name)}}:
                 _fill(node.at([name]), child)
             case _:
-                raise _Malformed(f"a child of frame {node.name!r} has no name")
+                raise TensmithError(f"a child of frame {node.name!r} has no name")
 
 
 def _metric(node: ProfileNode, name: str, value: object) -> tuple[str, Value]:
@@ -113,6 +109,6 @@ def _metric(node: ProfileNode, name: str, value: object) -> tuple[str, Value]:
     is_number = isinstance(value, int | float) and abs(value) < 1e100
     if unit:
         if not (isinstance(value, int | float) and is_number and value >= 0):
-            raise _Malformed(f"frame {node.name!r} has a time of {str(value)[:40]}")
+            raise TensmithError(f"frame {node.name!r} has a time of {str(value)[:40]}")
         return tree.TIME, value * _NANOSECONDS[unit[1] or "s"]
     return name, value if isinstance(value, int | float) and is_number else str(value)

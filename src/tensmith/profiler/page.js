@@ -154,7 +154,7 @@ function drawTable(sorted, descending) {
 link(data.root, null);
 document.title = byId("title").textContent = data.title;
 byId("total").textContent = `${seconds(data.root.time)} in all`;
-byId("remark").textContent = data.remark;
+byId("caption").textContent = data.caption;
 drawFlame(data.root);
 drawRoofline();
 drawTable(columns[1], true);

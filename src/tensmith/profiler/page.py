@@ -7,15 +7,15 @@ from typing import Any
 
 from tensmith.profiler import tree
 from tensmith.profiler.roofline import Roofline
-from tensmith.profiler.summary import Entry
+from tensmith.profiler.summary import Totals
 from tensmith.runtime.files import write_together
 
 
 def write_page(
-    path: Path, title: str, root: Entry, roofline: Roofline | None, caption: str, depth: int | None
+    path: Path, title: str, root: Totals, roofline: Roofline | None, caption: str, depth: int | None
 ) -> None:
     roofs = roofline and {"flops": dict(roofline.flops), "bandwidths": dict(roofline.bandwidths)}
-    data = {"title": title, "remark": caption, "roofline": roofs, "root": _as_json(root, depth)}
+    data = {"title": title, "caption": caption, "roofline": roofs, "root": _as_json(root, depth)}
     folder = importlib.resources.files("tensmith.profiler")
     page, script = (folder.joinpath(name).read_text("utf-8") for name in ("page.html", "page.js"))
     # Without a "<", no name can end the element that holds it. The script shows names only as text.
@@ -23,7 +23,7 @@ def write_page(
     write_together({path: page.replace("/*script*/", script).replace("/*data*/", text).encode()})
 
 
-def _as_json(entry: Entry, depth: int | None) -> dict[str, Any]:
+def _as_json(entry: Totals, depth: int | None) -> dict[str, Any]:
     is_cut = len(entry.path) == depth and bool(entry.children)
     return {
         "name": entry.node.name,

@@ -15,7 +15,7 @@ from tensmith.runtime.threads import MAX_THREADS, default_threads
 
 
 @dataclass(frozen=True)
-class Entry:
+class Totals:
     """A node, with the totals of all below it. Times are in seconds."""
 
     path: Names
@@ -24,7 +24,7 @@ class Entry:
     flops: float = 0
     bytes: float = 0
     floor: float = 0  # the least time that this machine could take
-    children: list["Entry"] = field(default_factory=list)  # the slowest first
+    children: list["Totals"] = field(default_factory=list)  # the slowest first
 
     @property
     def own_time(self) -> float:
@@ -44,7 +44,7 @@ class Entry:
     def text(self, metric: str) -> str:
         return str(self.node.metrics.get(metric, ""))
 
-    def walk(self) -> Iterator["Entry"]:
+    def walk(self) -> Iterator["Totals"]:
         waiting = [self]
         while waiting:
             yield (entry := waiting.pop())
@@ -57,18 +57,18 @@ class Filter:
     exclude: re.Pattern[str] | None = None
     threshold: float = 0  # the share of all time that a node must have
 
-    def apply(self, root: Entry) -> Entry:
+    def apply(self, root: Totals) -> Totals:
         """Filters the tree. The remaining entries keep their totals."""
         return self._keep(root, self.threshold * root.time, self.include is None) or replace(
             root, children=[]
         )
 
-    def shows(self, entry: Entry) -> bool:
+    def shows(self, entry: Totals) -> bool:
         """Whether an entry matches the filter itself, and is not just the parent of a match."""
         names = (".".join(entry.path[:n]) for n in range(len(entry.path) + 1))
         return self.include is None or any(map(self.include.search, names))
 
-    def _keep(self, entry: Entry, least: float, is_included: bool) -> Entry | None:
+    def _keep(self, entry: Totals, least: float, is_included: bool) -> Totals | None:
         name = ".".join(entry.path)
         if entry.path and ((self.exclude and self.exclude.search(name)) or entry.time < least):
             return None
@@ -98,10 +98,10 @@ def roofline_for(profile: Profile) -> tuple[Roofline | None, str]:
     )
 
 
-def summarise(node: ProfileNode, roofline: Roofline | None = None, path: Names = ()) -> Entry:
+def summarise(node: ProfileNode, roofline: Roofline | None = None, path: Names = ()) -> Totals:
     children = [summarise(x, roofline, (*path, name)) for name, x in node.children.items()]
     children.sort(key=lambda child: -child.time)
-    return Entry(
+    return Totals(
         path,
         node,
         node.number(tree.TIME) / 1e9 + sum(x.time for x in children),
@@ -112,7 +112,7 @@ def summarise(node: ProfileNode, roofline: Roofline | None = None, path: Names =
     )
 
 
-def ranked(root: Entry) -> list[Entry]:
+def ranked(root: Totals) -> list[Totals]:
     """The steps, operators and scopes that have time of their own, the slowest first."""
     return sorted((x for x in root.walk() if x.own_time), key=lambda entry: -entry.own_time)
 

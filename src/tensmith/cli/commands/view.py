@@ -10,7 +10,7 @@ from tensmith.errors import TensmithError
 from tensmith.profiler import tree
 from tensmith.profiler.hatchet import Profile, read_hatchet
 from tensmith.profiler.page import write_page
-from tensmith.profiler.summary import Entry, Filter, ranked, roofline_for, summarise
+from tensmith.profiler.summary import Filter, Totals, ranked, roofline_for, summarise
 from tensmith.profiler.tree import ProfileNode
 
 _FIGURES = ("time", "share", "count", "GFLOP/s", "GB/s", "roofline")
@@ -52,7 +52,7 @@ def main(arguments: argparse.Namespace) -> None:
     say(caption)
 
 
-def _show_sites(root: Entry, top: int) -> None:
+def _show_sites(root: Totals, top: int) -> None:
     sites = [(x.node.number(tree.MOVED_BYTES), x.path) for x in root.walk()]
     rows = [
         (f"{moved:,.0f}", path[-1], ".".join(path[:-1]))
@@ -64,7 +64,7 @@ def _show_sites(root: Entry, top: int) -> None:
         say()
 
 
-def _outline(entry: Entry, depth: int | None, indent: str = "") -> Iterator[tuple[str, Entry]]:
+def _outline(entry: Totals, depth: int | None, indent: str = "") -> Iterator[tuple[str, Totals]]:
     """A module with nothing but one child shares that one's line."""
     names = [entry.node.name]
     while entry.path and len(entry.children) == 1 and not entry.node.metrics:
@@ -78,15 +78,15 @@ def _outline(entry: Entry, depth: int | None, indent: str = "") -> Iterator[tupl
             yield from _outline(child, depth, indent + "  ")
 
 
-def _own_part(entry: Entry) -> Entry:
-    return Entry(entry.path, entry.node, entry.own_time) if entry.time != entry.own_time else entry
+def _own_part(entry: Totals) -> Totals:
+    return Totals(entry.path, entry.node, entry.own_time) if entry.time != entry.own_time else entry
 
 
-def _title(entry: Entry) -> str:
+def _title(entry: Totals) -> str:
     return (".".join(entry.path) or entry.node.name) + " (host)" * bool(entry.host_time)
 
 
-def _source_and_modules(entry: Entry) -> tuple[str, str]:
+def _source_and_modules(entry: Totals) -> tuple[str, str]:
     """A step's first source line, and its first and last modules if it has several."""
     modules = entry.text(tree.MODULES).split(", ")
     if len(modules) > 3:
@@ -94,7 +94,7 @@ def _source_and_modules(entry: Entry) -> tuple[str, str]:
     return entry.text(tree.SOURCE).partition(", ")[0], ", ".join(modules) * (len(modules) > 1)
 
 
-def _figures(entry: Entry, root: Entry) -> Sequence[str]:
+def _figures(entry: Totals, root: Totals) -> Sequence[str]:
     flops, size, floor = map(entry.rate, (entry.flops, entry.bytes, entry.floor))
     return (
         spell_seconds(entry.time),
@@ -112,9 +112,9 @@ def _show_changes(old: Profile, new: Profile, wanted: Filter, depth: int | None,
     root = wanted.apply(summarise(both))
     before, after = ({x.path: x for x in summarise(side.root).walk()} for side in (old, new))
 
-    def pair(entry: Entry) -> list[Entry]:
+    def pair(entry: Totals) -> list[Totals]:
         return [
-            side.get(entry.path) or Entry(entry.path, ProfileNode("")) for side in (before, after)
+            side.get(entry.path) or Totals(entry.path, ProfileNode("")) for side in (before, after)
         ]
 
     rows = [(label, *_changes(*pair(entry))) for label, entry in _outline(root, depth)]
@@ -128,7 +128,7 @@ def _show_changes(old: Profile, new: Profile, wanted: Filter, depth: int | None,
     show_table((*_CHANGES, "ranked"), rows, _CHANGES)
 
 
-def _changes(old: Entry, new: Entry) -> Sequence[str]:
+def _changes(old: Totals, new: Totals) -> Sequence[str]:
     change = new.time - old.time
     return (
         *(spell_seconds(entry.time) if entry.time else "-" for entry in (old, new)),
