@@ -138,21 +138,21 @@ def _write_program(
     if vendor:
         payloads = _compile_within(has.ram - arena, vendor, networks)
         program = finished_program(program, vendor, payloads)
-        in_ram, remarks = _in_ram(vendor, payloads), vendor.describe(payloads)
+        in_ram, notes = _in_ram(vendor, payloads), vendor.describe(payloads)
     else:
         from tensmith.targets.npu.tflite_file import constant_bytes
 
         constants = sum(map(constant_bytes, networks))
-        in_ram, remarks = 0 if request.npu.reads_flash else constants, [_to_finish(request)]
+        in_ram, notes = 0 if request.npu.reads_flash else constants, [_to_finish(request)]
         if constants and not in_ram:
-            remarks.append(
+            notes.append(
                 f"In some memory modes the NPU's weights need RAM too: {spell_bytes(constants)} "
                 "before compression. That is counted when it is finished"
             )
     estimates = total_estimates(payloads)
     scratch = max((x.scratch for x in payloads), default=0)
     fast_scratch = max((x.fast_scratch for x in payloads), default=0)
-    remarks += [f"{x.name} is {x.outputs[0].value!r}" for x in summary.plans[1:] if x.outputs]
+    notes += [f"{x.name} is {x.outputs[0].value!r}" for x in summary.plans[1:] if x.outputs]
     data = container.serialise(program)
     report = NpuReport(
         backend=vendor.backend if vendor else DEFERRED,
@@ -165,7 +165,7 @@ def _write_program(
         cycles=round(estimates["cycles"]) if estimates else None,
         operators=tuple(summary.plans[0].operators),
         left_on_cpu=left_on_cpu,
-        remarks=tuple(remarks),
+        notes=tuple(notes),
     )
     peak = [
         *peak,

@@ -5,7 +5,7 @@ of its kind in which all that it needs is ready. So regions are large, and form 
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensmith.core.origin import Origin, Problem
@@ -119,14 +119,7 @@ class _Links:
 
     def whole_operators(self, refused: Collection[Operation]) -> set[Operation]:
         """Adds the other parts of their source operators, as int8 between those loses too much."""
-        found, waiting = set(refused), list(refused)
-        while waiting:
-            x = waiting.pop()
-            for other in (*self.sources[x], *self.readers[x]):
-                if other not in found and not set(x.origins).isdisjoint(other.origins):
-                    found.add(other)
-                    waiting.append(other)
-        return found
+        return self._spread(refused, lambda x, y: not set(x.origins).isdisjoint(y.origins))
 
     def rounds(self, on_cpu: Collection[Operation]) -> dict[Operation, int]:
         """Each operation's round: even for the CPU, and odd for the NPU."""
@@ -142,11 +135,16 @@ class _Links:
 
     def idle(self, region: Sequence[Operation]) -> set[Operation]:
         """The operations that move data, with no link in the region to one that computes."""
-        idle = {x for x in region if x.kind in MOVES}
-        busy = [x for x in region if x not in idle]
-        while busy:
-            x = busy.pop()
-            linked = idle.intersection((*self.sources[x], *self.readers[x]))
-            idle -= linked
-            busy += linked
-        return idle
+        moves = {x for x in region if x.kind in MOVES}
+        return moves - self._spread(set(region) - moves, lambda _, y: y in moves)
+
+    def _spread(
+        self, start: Collection[Operation], crosses: Callable[[Operation, Operation], bool]
+    ) -> set[Operation]:
+        """These, and all that they reach over the links that it `crosses`, in either direction."""
+        found, waiting = set(start), list(start)
+        for x in waiting:  # which grows meanwhile
+            linked = {y for y in (*self.sources[x], *self.readers[x]) if crosses(x, y)}
+            waiting += linked - found
+            found |= linked
+        return found

@@ -21,7 +21,7 @@ class NpuReport:
     cycles: int | None  # as the vendor's compiler estimates them
     operators: tuple[str, ...]
     left_on_cpu: Sequence[Problem]
-    remarks: tuple[str, ...]
+    notes: tuple[str, ...]
 
     @property
     def ram(self) -> int:
@@ -36,7 +36,7 @@ class NpuReport:
         if self.left_on_cpu:
             count, lines = tabulate(self.left_on_cpu)
             yield from (f"Left on the CPU, {count}:", *lines)
-        yield from self.remarks
+        yield from self.notes
         parts = {
             "planned arena": self.arena,
             "NPU scratch from the temporary allocator": self.scratch,

@@ -56,8 +56,10 @@ def _factors(op: Operator) -> set[float]:
     }
 
 
-def _table(kinds: str, most_axes: int, further: Rules) -> dict[str, Sequence[Rule]]:
-    return {kind: (_axes(most_axes), *further.get(kind, ())) for kind in (*kinds.split(), *further)}
+def _table(kinds: str, *tables: Rules) -> dict[str, Sequence[Rule]]:
+    """These operators and those of the tables, for up to four axes, with each table's rules."""
+    names = (*kinds.split(), *(kind for table in tables for kind in table))
+    return {kind: (_axes(4), *(x for y in tables for x in y.get(kind, ()))) for kind in names}
 
 
 _EVERYWHERE = """
@@ -114,16 +116,13 @@ _PLAIN_IF_LONG = Rule(
 _ONE_IMAGE = Rule("the batch must be 1", lambda op: op.output.shape[0] == 1)
 ETHOS_U55 = _table(
     _ETHOS_KINDS,
-    4,
+    _ETHOS,
     {
-        **_ETHOS,
-        "CONV_2D": [_SHORT_SUMS, _SHORT_SIDES, _PLAIN_IF_LONG, _FEW_LONG_STRIDES],
-        "MAX_POOL_2D": [_ETHOS_POOL, _SHORT_SIDES, _PLAIN_IF_LONG, _FEW_LONG_STRIDES],
-        "AVERAGE_POOL_2D": [_ETHOS_POOL, _SHORT_SIDES, _PLAIN_IF_LONG, _FEW_LONG_STRIDES],
+        "CONV_2D": [_PLAIN_IF_LONG, _FEW_LONG_STRIDES],
+        "MAX_POOL_2D": [_PLAIN_IF_LONG, _FEW_LONG_STRIDES],
+        "AVERAGE_POOL_2D": [_PLAIN_IF_LONG, _FEW_LONG_STRIDES],
         "DEPTHWISE_CONV_2D": [
-            _SHORT_SUMS,
-            _SHORT_SIDES,
-            Rule("the stride may be 3 at the most", lambda op: max(op.stride) <= 3),
+            Rule("the stride may be 3 at the most", lambda op: max(op.stride) <= 3)
         ],
         NEAREST: [_ONE_IMAGE, _BY_2_4_OR_8],
         BILINEAR: [
@@ -154,9 +153,8 @@ ETHOS_U55 = _table(
 }
 ETHOS_U85 = _table(
     _ETHOS_KINDS,
-    4,
+    _ETHOS,
     {
-        **_ETHOS,
         NEAREST: [
             Rule("a side may grow 1,024-fold", lambda op: all(x <= 1024 for x in _factors(op)))
         ],
@@ -187,7 +185,6 @@ _NEUTRON_RESIZE = Rule(
 )
 NEUTRON = _table(
     _EVERYWHERE,
-    4,
     {
         "CONV_2D": [
             Rule(

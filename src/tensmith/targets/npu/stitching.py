@@ -4,7 +4,7 @@ The ExecuTorch program and the host's simulation are both made by this, and so a
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from tensmith.graph.ir import Node
 from tensmith.passes.quantised_values import Scale
@@ -30,37 +30,31 @@ def stitch(
     io_scales: Mapping[int, Scale],
 ) -> list[Value]:
     """Writes all steps. `io_scales` has the int8 inputs and then outputs, by position."""
-    graph, values = partition.graph, _Values(writer)
+    graph = partition.graph
+    held: dict[Node, dict[Scale | None, Value]] = {}  # None is the graph's own type
+
+    def get(node: Node, scale: Scale | None = None) -> Value:
+        """A value at this scale. One not yet held is a constant, or inside this operation."""
+        if node not in held:
+            held[node] = {None: writer.compute(node, list(map(get, node.operands)))}
+        forms = held[node]
+        if scale not in forms and scale:
+            forms[scale] = writer.convert(node, get(node), scale)
+        elif scale not in forms:
+            own, quantised = next(iter(forms.items()))
+            assert own is not None
+            forms[None] = writer.convert(node, quantised, own)
+        return forms[scale]
+
     for position, (node, value) in enumerate(zip(graph.inputs, inputs, strict=True)):
-        values.held[node] = {io_scales.get(position): value}
+        held[node] = {io_scales.get(position): value}
     for step in partition.steps:
         if not isinstance(step, Region):
-            values.get(step.result)
+            get(step.result)
             continue
         network = step.network
-        given = [values.get(node, x.scale) for node, x in network.inputs.items()]
-        for (node, x), y in zip(
-            network.outputs.items(), writer.delegate(network, given), strict=True
-        ):
-            values.held[node] = {x.scale: y}
+        results = writer.delegate(network, [get(n, x.scale) for n, x in network.inputs.items()])
+        for (node, x), y in zip(network.outputs.items(), results, strict=True):
+            held[node] = {x.scale: y}
     outputs = enumerate(graph.outputs, len(graph.inputs))
-    return [values.get(node, io_scales.get(position)) for position, node in outputs]
-
-
-class _Values(Generic[Value]):
-    def __init__(self, writer: Writer[Value]) -> None:
-        self.writer = writer
-        self.held: dict[Node, dict[Scale | None, Value]] = {}  # None is the graph's own type
-
-    def get(self, node: Node, scale: Scale | None = None) -> Value:
-        """A value at this scale. One not yet held is a constant, or inside this operation."""
-        if node not in self.held:
-            self.held[node] = {None: self.writer.compute(node, list(map(self.get, node.operands)))}
-        held = self.held[node]
-        if scale not in held and scale:
-            held[scale] = self.writer.convert(node, self.get(node), scale)
-        elif scale not in held:
-            own, quantised = next(iter(held.items()))
-            assert own is not None
-            held[None] = self.writer.convert(node, quantised, own)
-        return held[scale]
+    return [get(node, io_scales.get(position)) for position, node in outputs]
