@@ -48,6 +48,10 @@ class KernelText:
         self._counts = Counter[str]()
         self._depth = 1
 
+    @property
+    def parameters(self) -> list[str]:
+        return [*self.tensors.values(), "out", *self.flags.values(), *self.dimensions.values()]
+
     def write(self, line: str, origin: Origin | None = None) -> None:
         self.lines.append(("    " * self._depth + line, origin))
 

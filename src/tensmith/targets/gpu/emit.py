@@ -126,18 +126,18 @@ class _ModuleWriter:
         self._names[root] = self._let(self.host.empty(root.type, steps))
         if root.type.size == 0:
             return
-        kernel = write_kernel(stage, memory)
-        text = (", ".join(kernel.parameters), *kernel.lines)
+        kernel, programs, warps = write_kernel(stage, memory)
+        text = (", ".join(kernel.parameters), *(line for line, _ in kernel.lines))
         if text not in self._kernels:
             name = f"{name_of(stage)}_{len(self._kernels)}"
             self._top += ["", "", "@triton.jit", f"def {name}({text[0]}):"]
             self._kernels[text] = name, len(self._top) + 1
-            self._top += kernel.lines
+            self._top += text[1:]
         name, first = self._kernels[text]
         tensors = (*kernel.tensors, root)
-        flags = [self.failures.setdefault(x, len(self.failures)) for x in kernel.failures]
+        flags = [self.failures.setdefault(x, len(self.failures)) for x in kernel.flags]
         # As on a CPU, a multiplication and an addition round twice unless the graph fuses them.
-        options = {"num_warps": kernel.warps, "enable_fp_fusion": False}
+        options = {"num_warps": warps, "enable_fp_fusion": False}
         arguments = [
             *(self._tensor(node, memory) for node in tensors),
             *(f"failed[{flag}:]" for flag in flags),
@@ -145,9 +145,9 @@ class _ModuleWriter:
             *(f"{option}={value}" for option, value in options.items()),
             "**no_flush",
         ]
-        self._write(f"{name}[{self.host.sizes([kernel.programs])}]({', '.join(arguments)})")
+        self._write(f"{name}[{self.host.sizes([programs])}]({', '.join(arguments)})")
         types = (*(x.type for x in tensors), *(TensorType(INT32, (1,)) for _ in flags))
-        origins = {line: x for line, x in enumerate(kernel.origins, first) if x}
+        origins = {line: x for line, (_, x) in enumerate(kernel.lines, first) if x}
         self.launches.append(
             LaunchSite(
                 self._step, name, (*types, *kernel.dimensions), options | CUDA_OPTIONS, origins

@@ -1,12 +1,10 @@
 """Writes a stage as a Triton kernel: a block of elements, or of rows, for each program."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from tensmith.core import functions
-from tensmith.core.origin import Origin
 from tensmith.core.shapes import Index, Shape, broadcast_index
-from tensmith.core.symbolic import Dimension, Size, bounds, ceil_divide, product, typical
+from tensmith.core.symbolic import Size, bounds, ceil_divide, product, typical
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.library.loops import Run
@@ -24,40 +22,20 @@ _STRIDED_ROWS = 16  # in a tile, where it is neighbouring rows that are neighbou
 _INT32_REACH = (1 << 31) - 2 * _LARGEST_TILE
 
 
-@dataclass(frozen=True)
-class TritonKernel:
-    """A kernel's text. It takes the tensors, the output, a flag for each failure, and sizes."""
-
-    parameters: tuple[str, ...]
-    lines: tuple[str, ...]
-    origins: tuple[Origin | None, ...]  # of each line that loads or stores
-    tensors: tuple[Node, ...]
-    failures: tuple[str, ...]
-    dimensions: tuple[Dimension, ...]
-    programs: Size
-    warps: int
-
-
-def write_kernel(stage: Stage, memory: GpuLayouts, is_wide: bool = False) -> TritonKernel:
+def write_kernel(
+    stage: Stage, memory: GpuLayouts, is_wide: bool = False
+) -> tuple[KernelText, Size, int]:
+    """The kernel, the number of its programs, and the warps of each."""
     body = KernelText(is_wide)
     reader = Reader(body, stage, memory)
     reductions = [node for node in stage.per_row if isinstance(node.op, ops.Reduce)]
     programs, block = _rows(reader, stage, reductions) if reductions else _elements(reader)
     if body.reach > _INT32_REACH and not is_wide:
         return write_kernel(stage, memory, is_wide=True)
-    sizes = list(body.dimensions.values())
-    widening = [(f"    {n} = tl.cast({n}, tl.int64)", None) for n in sizes if is_wide]
-    lines, origins = zip(*widening, *body.lines, strict=True)
-    return TritonKernel(
-        (*body.tensors.values(), "out", *body.flags.values(), *sizes),
-        lines,
-        origins,
-        tuple(body.tensors),
-        tuple(body.flags),
-        tuple(body.dimensions),
-        programs,
-        4 if block < _LARGEST_TILE else 8,
-    )
+    if is_wide:
+        sizes = body.dimensions.values()
+        body.lines[:0] = [(f"    {n} = tl.cast({n}, tl.int64)", None) for n in sizes]
+    return body, programs, 4 if block < _LARGEST_TILE else 8
 
 
 def _elements(reader: Reader) -> tuple[Size, int]:
