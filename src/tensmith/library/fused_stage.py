@@ -5,7 +5,7 @@ on, and a fused node is computed on the spot from its operands. So a kernel is w
 serves any prologue, epilogue, layout or ring buffer.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensmith.core import functions
@@ -199,24 +199,12 @@ class FusedStage:
         match node.op:
             case ops.Literal(Expr() as size):
                 return k.cast(k.from_index(size), node.dtype)
-            case ops.Literal(number):
-                assert not isinstance(number, Expr)
-                return k.immediate(number, node.dtype)
             case ops.Iota():
                 return k.from_index(index[0])
-            case ops.View() as view:
-                return self.read(node.operands[0], view.locate(index, node.operands[0].shape))
-            case ops.Cast(dtype):
-                return maths.cast(k, self.read(node.operands[0], index), dtype)
-            case ops.Bitcast(dtype):
-                return k.bitcast(self.read(node.operands[0], index), dtype)
             case ops.Checked(message):
                 value, holds = (self.read(operand, index) for operand in node.operands)
                 self._check(k.apply("not", holds), index, message)
                 return value
-            case ops.Elementwise(function):
-                operands = [self.read(x, broadcast_index(index, x.shape)) for x in node.operands]
-                return maths.apply(k, function, *operands)
             case ops.Quantize() | ops.Dequantize() as op:
                 terms = [
                     maths.term(k, self.read(x, broadcast_index(index, x.shape)))
@@ -237,7 +225,7 @@ class FusedStage:
                 return self._gather(node, index)
             case ops.Pool():
                 return self._pool(node, index)
-        raise CompilerBug(f"{node} is neither stored nor can it be computed in place")
+        return compute_element(k, node, index, self.read)
 
     def _word(self, x: Node, index: Index, axis: int) -> ir.Register:
         """The elements from `index` on that fill an int32, read one by one."""
@@ -274,6 +262,25 @@ class FusedStage:
             value = self.read_as(node.dtype, node.operands[0], place)
             k.assign(result, maths.apply(k, function, result, value))
         return result
+
+
+def compute_element(
+    k: KernelBuilder, node: Node, index: Index, read: Callable[[Node, Index], ir.Register]
+) -> ir.Register:
+    """An element of a number, a view, a cast or a function, for models and users' kernels alike."""
+    match node.op:
+        case ops.Literal(number) if not isinstance(number, Expr):
+            return k.immediate(number, node.dtype)
+        case ops.View() as view:
+            return read(node.operands[0], view.locate(index, node.operands[0].shape))
+        case ops.Cast(dtype):
+            return maths.cast(k, read(node.operands[0], index), dtype)
+        case ops.Bitcast(dtype):
+            return k.bitcast(read(node.operands[0], index), dtype)
+        case ops.Elementwise(function):
+            operands = (read(x, broadcast_index(index, x.shape)) for x in node.operands)
+            return maths.apply(k, function, *operands)
+    raise CompilerBug(f"{node} is neither stored nor can it be computed in place")
 
 
 def _biased(stage: Stage) -> Node | None:

@@ -17,9 +17,12 @@ _FEW = 32  # results, up to which it is quicker to keep the top k than to sort a
 
 @dataclass(frozen=True)
 class _List:
-    """Keys, each with the position that it had in the row."""
+    """A row to sort, and scratch for its keys, each with the position that it had in the row."""
 
     k: KernelBuilder
+    length: Size
+    key: Callable[[Size], Term]
+    precedes: Callable[[Term, Term], Term]
     keys: Buffer
     positions: Buffer
 
@@ -49,11 +52,8 @@ def emit_sort(fused: FusedStage) -> None:
         return maths.term(k, fused.read(x, (*row, position)))
 
     room = count if isinstance(count, int) and count <= _FEW else 2 * length
-    entries = _List(k, k.scratch(x.dtype, room), k.scratch(INT64, room))
-    if room == count:
-        start = _top_k(entries, key, precedes, length, count)
-    else:
-        start = _merge_sort(entries, key, precedes, length)
+    entries = _List(k, length, key, precedes, k.scratch(x.dtype, room), k.scratch(INT64, room))
+    start = _top_k(entries, count) if room == count else _merge_sort(entries)
     for place in k.loop(0, count):
         fused.write((*row, place), k.load(entries.positions, start + place))
 
@@ -62,23 +62,17 @@ def _number(k: KernelBuilder, size: Size) -> Term:
     return maths.term(k, k.from_index(size))
 
 
-def _top_k(
-    entries: _List,
-    key: Callable[[Size], Term],
-    precedes: Callable[[Term, Term], Term],
-    length: Size,
-    count: Size,
-) -> Size:
+def _top_k(entries: _List, count: Size) -> Size:
     """An insertion sort into `count` places. Returns where the sorted entries start."""
     k = entries.k
     for place in k.loop(0, count):
-        entries.put(place, key(0), _number(k, -1))  # an empty place
-    for position in k.loop(0, length):
-        new = key(position)
+        entries.put(place, entries.key(0), _number(k, -1))  # an empty place
+    for position in k.loop(0, entries.length):
+        new = entries.key(position)
 
         def displaces(place: Size, new: Term = new) -> Term:
             old, old_position = entries.get(place)
-            return (old_position < 0) | precedes(new, old)
+            return (old_position < 0) | entries.precedes(new, old)
 
         for _ in k.provided(displaces(count - 1).value):
             held = [new.like(k.variable(x.value, False)) for x in (new, _number(k, position))]
@@ -90,16 +84,11 @@ def _top_k(
     return 0
 
 
-def _merge_sort(
-    entries: _List,
-    key: Callable[[Size], Term],
-    precedes: Callable[[Term, Term], Term],
-    length: Size,
-) -> Size:
+def _merge_sort(entries: _List) -> Size:
     """A branchless merge sort. Each pass merges runs from one half of the list to the other."""
-    k = entries.k
+    k, length = entries.k, entries.length
     for position in k.loop(0, length):
-        entries.put(position, key(position), _number(k, position))
+        entries.put(position, entries.key(position), _number(k, position))
     end = _number(k, length)
 
     def at(position: Term) -> Size:
@@ -119,7 +108,7 @@ def _merge_sort(
             middle, stop = ((start + n * width).call("at_most", end) for n in (1, 2))
             i, j = here.equals(start).pick(start, left), here.equals(start).pick(middle, right)
             a, b = entries.get(source + at(i)), entries.get(source + at(j))
-            takes_right = (j < stop) & ((i >= middle) | precedes(b[0], a[0]))
+            takes_right = (j < stop) & ((i >= middle) | entries.precedes(b[0], a[0]))
             entries.put(target + place, takes_right.pick(b[0], a[0]), takes_right.pick(b[1], a[1]))
             k.assign(left.value, takes_right.pick(i, i + 1).value)
             k.assign(right.value, takes_right.pick(j + 1, j).value)

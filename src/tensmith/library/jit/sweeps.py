@@ -7,15 +7,14 @@ from typing import NamedTuple, TypeAlias
 
 from tensmith.core.dtypes import INT32
 from tensmith.core.shapes import Index, Shape, broadcast_index
-from tensmith.core.symbolic import Expr, Size, Symbol, maximum, minimum, stride
-from tensmith.errors import CompilerBug
+from tensmith.core.symbolic import Size, Symbol, maximum, minimum, stride
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.graph.ops import tiles
 from tensmith.kernel import ir
 from tensmith.kernel.builder import KernelBuilder
 from tensmith.library import maths
-from tensmith.library.fused_stage import Placement
+from tensmith.library.fused_stage import Placement, compute_element
 from tensmith.library.jit.addresses import (
     AffineAnalysis,
     NotAffine,
@@ -163,29 +162,18 @@ class Sweeper:
     def _compute(self, node: Node, index: Index) -> ir.Register:
         k = self.k
         match node.op:
-            case ops.Literal(number):
-                assert not isinstance(number, Expr)
-                return k.immediate(number, node.dtype)
             case tiles.TileRange(start):
                 return self._count(start + index[0])
             case tiles.Given():
                 first, shift = self.shifted[node]
                 return k.apply("add", self.read(first, index), shift)
-            case ops.View() as view:
-                return self.read(node.operands[0], view.locate(index, node.operands[0].shape))
-            case ops.Cast(dtype):
-                return maths.cast(k, self.read(node.operands[0], index), dtype)
-            case ops.Bitcast(dtype):
-                return k.bitcast(self.read(node.operands[0], index), dtype)
-            case ops.Elementwise(function):
-                return maths.apply(k, function, *(self.read(x, index) for x in node.operands))
             case ops.Checked(message):
                 holds = self.read(node.operands[1], index)
                 self._check(k.apply("not", holds), ir.lane_of(*index), message)
                 return holds
             case tiles.Access():
                 return self._access(node, index)
-        raise CompilerBug(f"{node} is neither staged nor can it be computed in place")
+        return compute_element(k, node, index, self.read)
 
     def _count(self, position: Size) -> ir.Register:
         """As an int32, by one addition where it counts the lanes."""
