@@ -2,8 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -31,7 +30,7 @@ _VIEWS_OR_COPIES = frozenset(("contiguous", "reshape", "reshape_as", "flatten", 
 class TraceObserver(TorchFunctionMode):
     """Finds the real tensors in use, such as a closure's, and notes source lines."""
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], caller: FrameType | None) -> None:
         super().__init__()
         self.tensors: dict[int, Tensor] = {}
         self.rebound: dict[int, tuple[Tensor, Tensor]] = {}  # by `tensor.data = other`
@@ -40,7 +39,7 @@ class TraceObserver(TorchFunctionMode):
         self.maybe_copied: list[Tensor] = []  # by `contiguous`, which leaves no node if it need not
         self.depends_on_strides = False
         self._inputs = inputs
-        self._caller: FrameType | None = None
+        self._caller = caller  # the frame that calls the model
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -52,13 +51,6 @@ class TraceObserver(TorchFunctionMode):
 
     def current(self, tensor: Tensor) -> Tensor:
         return self.rebound[id(tensor)][1] if id(tensor) in self.rebound else tensor
-
-    @contextmanager
-    def recording(self, caller: FrameType | None) -> Iterator[None]:
-        """Observes the block. `caller` is the frame that calls the model."""
-        self._caller = caller
-        with self:
-            yield
 
     def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")

@@ -145,13 +145,13 @@ class Tracer:
                 own.update(before)
 
     def _run(self, model: Callable[..., Any], call: Call, inputs: list[Tensor]) -> _Run:
-        reach, observer = self.reach, TraceObserver(inputs)
+        reach, observer = self.reach, TraceObserver(inputs, inspect.currentframe())
         tensors = [inputs[call.aliases.get(number, number)] for number in range(len(inputs))]
         named = call.arguments.build(iter(tensors))
         args, kwargs = call.unpack(named)
         before = reach.read()
         try:
-            with observer.recording(inspect.currentframe()), reach.recording():
+            with observer, reach.recording():
                 result = model(*args, **kwargs)
         except Exception as error:
             raise ModelFailed from error
