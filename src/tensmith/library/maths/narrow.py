@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from tensmith.core.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, DType, unsigned
+from tensmith.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, INT32, DType, unsigned
 from tensmith.core.terms import Term
 from tensmith.kernel.builder import KernelBuilder
 from tensmith.library.maths.bits import bits_of, reinterpret
@@ -93,6 +93,9 @@ def _shift_rounding(bits: Term, count: int) -> Term:
 
 def from_word(k: KernelBuilder, word: Term, dtype: DType, part: int) -> Term:
     """One of the numbers in an int32, as a float32. It must be finite."""
+    # The way below multiplies subnormal numbers, which costs some CPUs a hundred cycles each.
+    if dtype == FLOAT16 and word.value.vector and "low_half" in k.machine.extras:
+        return word.like(k.apply("low_half", (word >> 16 if part else word).value))
     width = 8 * dtype.itemsize
     top = word << 32 - width * (part + 1)
     if dtype == INT8:

@@ -15,6 +15,16 @@ def _assembly(name: str, parameters: str, text: str, register: str, kind: str = 
     )
 
 
+def _low_half(text: str, register: str, *operands: str) -> dict[str, str]:
+    inputs = ", ".join(f'"{register}"({x})' for x in ("x", *operands))
+    return {
+        "low_half_i32v": (
+            "INLINE f32v low_half_i32v(i32v x) {\n  f32v y;\n"
+            f'  __asm__("{text}" : "={register}"(y) : {inputs});\n  return y;\n}}'
+        )
+    }
+
+
 def _roots(register: str, **texts: str) -> dict[str, str]:
     """By type. The compilers' own would call the maths library, unless a flag forbade it."""
     return {
@@ -149,6 +159,7 @@ def _with_byte(number: int) -> dict[str, str]:
 AVX512 = {
     **_x86("__builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4)"),
     **_X86_BYTES,
+    **_low_half(r"vpmovdw %1, %t0\nvcvtph2ps %t0, %0", "v"),
     **_extreme("maximum", "vmaxps"),
     **_extreme("minimum", "vminps"),
     **_saturating(16, '__asm__("vextracti32x4 $" #n ", %1, %0" : "=m"(*(u8u *)(p)) : "v"(x))'),
@@ -205,6 +216,11 @@ AVX512_BF16 = {
 AVX2 = {
     **_x86("__builtin_ia32_vfmaddps256(a, b, c)"),
     **_X86_BYTES,
+    **_low_half(  # Every CPU with AVX2 has F16C.
+        r"vpshufb %2, %1, %0\nvpermq $8, %0, %0\nvcvtph2ps %x0, %0",
+        "x",
+        "(i32v){0x05040100, 0x0D0C0908, 0, 0, 0x05040100, 0x0D0C0908}",
+    ),
     **_saturating(8, "(*(u8u *)(p) = (u8v)((i64 __attribute__((vector_size(32))))(x))[n])"),
     "saturate_i32v": (
         "INLINE u8v saturate_i32v(i32v x) {\n"
@@ -238,6 +254,7 @@ AVX2_VNNI = _dot("dot_u8", "%{vex%} vpdpbusd %[b], %[a], %[c]", "x")
 _PRODUCTS = "smull %[t].8h, %[a].8b, %[b].8b; smull2 %[u].8h, %[a].16b, %[b].16b"
 NEON = {
     **_SCALAR_FMA,
+    **_low_half(r"xtn %0.4h, %1.4s\nfcvtl %0.4s, %0.4h", "w"),
     "fma_f32v": (
         "INLINE f32v fma_f32v(f32v a, f32v b, f32v c) {\n"
         '  __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));\n'
