@@ -5,12 +5,12 @@ from functools import partial
 
 import numpy as np
 import torch
+from references import Reference, distance, eager
 
 from tensmith import pipeline
 from tensmith.frontends.torch.calls import bind, signature_of
 from tensmith.frontends.torch.capture import capture_model
 from tensmith.frontends.torch.importer import import_graph
-from tensmith.frontends.torch.internals import tree_leaves
 from tensmith.graph import interpreter as graph_interpreter
 from tensmith.graph.rewrite import everywhere
 from tensmith.graph.verifier import verify_graph
@@ -29,7 +29,7 @@ from tensmith.targets.cpu.platform import Platform
 RUNNABLE = [isa for isa in ISAS if isa.runs_here() and isa.base is None]  # for floats
 CHECKED = RUNNABLE if os.environ.get("ALL_ISAS") else RUNNABLE[:1]
 FLOATS = Recipe()
-TOLERANCE = 2e-5  # of the largest magnitude in a result
+TOLERANCE = 2e-5  # of each element
 
 
 def small_integers(*shape):
@@ -39,11 +39,6 @@ def small_integers(*shape):
 
 def graph_of(model, *inputs):
     return import_graph(capture_model(model, bind(signature_of(model), inputs, {})))
-
-
-def eager(model, *inputs):
-    with torch.no_grad():
-        return [result.numpy() for result in tree_leaves(model(*inputs))]
 
 
 def optimised(graph, isa=AVX512, recipe=FLOATS):
@@ -64,15 +59,42 @@ def native(graph, isa, threads=2, recipe=FLOATS):
 
 
 def assert_same(results, references, tolerance=TOLERANCE, stage=""):
+    """References come from `eager`, or are plain arrays. A tolerance of 0 asks for equality."""
     assert len(results) == len(references)
-    for number, (result, reference) in enumerate(zip(results, references, strict=True)):
-        label = f"output {number} {stage}"
-        assert (result.dtype, result.shape) == (reference.dtype, reference.shape), label
-        if reference.dtype.kind in "biu":
-            np.testing.assert_array_equal(result, reference, err_msg=label)
-        else:
-            scale = float(np.abs(reference[np.isfinite(reference)]).max(initial=0))
-            np.testing.assert_allclose(result, reference, 0, tolerance * scale, err_msg=label)
+    for number, (result, given) in enumerate(zip(results, references, strict=True)):
+        label, reference = f"output {number} {stage}", Reference.of(given)
+        expected = reference.eager
+        assert (result.dtype, result.shape) == (expected.dtype, expected.shape), label
+        if expected.dtype.kind in "biu" or not tolerance:
+            np.testing.assert_array_equal(result, expected, err_msg=label)
+            continue
+        is_finite = np.isfinite(expected)
+        np.testing.assert_array_equal(result[~is_finite], expected[~is_finite], err_msg=label)
+        centres, bounds = allowed(reference, tolerance)
+        is_wrong = is_finite & (~np.isfinite(result) | (distance(result, centres) > bounds))
+        assert not is_wrong.any(), (
+            f"{label}: {is_wrong.sum()} of {result.size} are wrong"
+            + "".join(
+                f"\n  at {at}: {result[at]!s}, for {centres[at]:.9g} within {bounds[at]:.2g}"
+                for at in map(tuple, np.argwhere(is_wrong)[:5].tolist())
+            )
+        )
+
+
+def allowed(reference, tolerance):
+    """For each element, its value and how far from it a result may be.
+
+    That is `tolerance` of the element plus its own spread, but never more than `tolerance` of the
+    largest element: bad conditioning must not excuse everything.
+    """
+    rounded, exact, spread = reference
+    ceiling = tolerance * float(np.abs(rounded[np.isfinite(rounded)]).max(initial=0))
+    gap = distance(rounded, exact)
+    # Where float32 overflows on the way or lands beyond a jump, eager defines the result.
+    agrees = np.isfinite(exact) & (gap <= ceiling)
+    centres = np.where(agrees, exact, rounded).astype(float)
+    floor = np.maximum(spread, 2 * gap * agrees) + np.finfo(rounded.dtype).tiny
+    return centres, np.minimum(tolerance * np.abs(centres) + floor, ceiling)
 
 
 def check_graph(graph, arrays, references, tolerance=TOLERANCE, interpret=True, isas=CHECKED):
@@ -87,7 +109,8 @@ def check_graph(graph, arrays, references, tolerance=TOLERANCE, interpret=True, 
     if interpret:
         sizes = graph_interpreter.bind_dimensions(final, arrays)
         flat = kernel_interpreter.interpret(program, arrays, sizes)
-        assert_same(flat, [x.reshape(-1) for x in references], tolerance, "in the kernel IR")
+        flattened = [Reference.of(x).flat() for x in references]
+        assert_same(flat, flattened, tolerance, "in the kernel IR")
     for isa in reversed(isas):
         executable = native(graph, isa)
         assert_same(executable.run(arrays), references, tolerance, f"on {isa.name}")
@@ -95,7 +118,8 @@ def check_graph(graph, arrays, references, tolerance=TOLERANCE, interpret=True, 
 
 
 def check(model, *inputs, **settings):
-    references = eager(model, *inputs)
-    assert any(np.any(np.isfinite(x) & (x != 0)) for x in references), "the test shows nothing"
+    references = eager(model, *inputs, with_spread=settings.get("tolerance") != 0)
+    shown = (np.isfinite(x.eager) & (x.eager != 0) for x in references)
+    assert any(map(np.any, shown)), "the test shows nothing"
     arrays = [tensor.numpy() for tensor in inputs]
     return check_graph(graph_of(model, *inputs), arrays, references, **settings)

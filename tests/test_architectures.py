@@ -4,24 +4,21 @@ import runpy
 from pathlib import Path
 
 import pytest
-import torch
 import transformers
-from oracle import assert_same
+from oracle import assert_same, eager
+from references import arrays_of
 
 import tensmith
 from benchmarks import zoo
-from tensmith.frontends.torch.internals import tree_leaves
 
 
 @pytest.mark.parametrize("name", zoo.ARCHITECTURES)
 @pytest.mark.sample(2)
 def test_an_architecture_compiles_whole(name):
     model, inputs = zoo.load(name, small=True)
-    results, references = (
-        [leaf.numpy() for leaf in tree_leaves(f(**inputs)) if isinstance(leaf, torch.Tensor)]
-        for f in (tensmith.compile(model), model)
-    )
-    assert references[0].std() > 1e-3
+    results = arrays_of(tensmith.compile(model)(**inputs))
+    references = eager(lambda *x: model(**dict(zip(inputs, x, strict=True))), *inputs.values())
+    assert references[0].eager.std() > 1e-3
     assert_same(results, references, tolerance=1e-4)
 
 
