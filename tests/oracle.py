@@ -72,13 +72,11 @@ def assert_same(results, references, tolerance=TOLERANCE, stage=""):
         np.testing.assert_array_equal(result[~is_finite], expected[~is_finite], err_msg=label)
         centres, bounds = allowed(reference, tolerance)
         is_wrong = is_finite & (~np.isfinite(result) | (distance(result, centres) > bounds))
-        assert not is_wrong.any(), (
-            f"{label}: {is_wrong.sum()} of {result.size} are wrong"
-            + "".join(
-                f"\n  at {at}: {result[at]!s}, for {centres[at]:.9g} within {bounds[at]:.2g}"
-                for at in map(tuple, np.argwhere(is_wrong)[:5].tolist())
-            )
+        first = "".join(
+            f"\n  at {at}: {result[at]!s}, for {centres[at]:.9g} within {bounds[at]:.2g}"
+            for at in map(tuple, np.argwhere(is_wrong)[:5].tolist())
         )
+        assert not is_wrong.any(), f"{label}: {is_wrong.sum()} of {result.size} are wrong{first}"
 
 
 def allowed(reference, tolerance):

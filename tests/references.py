@@ -12,6 +12,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from tensmith.graph.interpreter import by_definition, interpret
+
 NOISE = 2.0**-17  # It leaves room for long sums, and for functions that are a few bits off.
 TRIALS = 6
 
@@ -45,10 +47,26 @@ def eager(model, *inputs, with_spread=True):
         results = arrays_of(model(*(x.clone() for x in inputs)))
     if not with_spread:
         return [Reference.of(x) for x in results]
-    return with_spreads(results, lambda noise: in_float64(model, inputs, noise))
+    return _with_spreads(results, lambda noise: in_float64(model, inputs, noise))
 
 
-def with_spreads(results, run):
+def interpreted(graph, arrays):
+    """A `Reference` for each result of a graph that eager cannot run, such as a quantised one."""
+
+    def run(noise):
+        def shaken(x):
+            is_real = noise and x.dtype == np.float32 and np.isfinite(x).all()
+            return x + noise(x).astype(x.dtype) if is_real else x
+
+        def compute(node, resolve, operands):
+            return by_definition(node, resolve, list(map(shaken, operands)))
+
+        return interpret(graph, arrays, compute)
+
+    return _with_spreads(run(None), run)
+
+
+def _with_spreads(results, run):
     """`run` takes None, or a function that gives the noise for an array."""
     exact = run(None)
     spreads = [np.zeros(x.shape) for x in exact]
@@ -66,7 +84,7 @@ def distance(a, b):
 
 
 def expected_errors(model, inputs, precision):
-    """By result, the relative error when all operands have the noise of this precision."""
+    """By result, the relative error when all tensors have the noise of this precision."""
     rng = np.random.default_rng(0)
 
     def noise(x):
@@ -74,8 +92,11 @@ def expected_errors(model, inputs, precision):
         step = {"int8": span / 255, "bf16": x * 2.0**-7}[precision]
         return step * rng.uniform(-0.5, 0.5, x.shape)
 
+    def copied(*inputs):  # so that the results get noise too
+        return tree_map(torch.clone, model(*inputs))
+
     exact = in_float64(model, inputs)
-    trials = zip(*(in_float64(model, inputs, noise) for _ in range(TRIALS)), strict=True)
+    trials = zip(*(in_float64(copied, inputs, noise) for _ in range(TRIALS)), strict=True)
     return [
         float(np.sqrt(np.mean(np.square(np.stack(moved) - x)) / np.mean(np.square(x))))
         for x, moved in zip(exact, trials, strict=True)

@@ -17,7 +17,7 @@ from benchmarks import zoo
 def test_an_architecture_compiles_whole(name):
     model, inputs = zoo.load(name, small=True)
     results = arrays_of(tensmith.compile(model)(**inputs))
-    references = eager(lambda *x: model(**dict(zip(inputs, x, strict=True))), *inputs.values())
+    references = eager(lambda: model(**inputs))
     assert references[0].eager.std() > 1e-3
     assert_same(results, references, tolerance=1e-4)
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import check
+from oracle import check, check_graph, graph_of
 from torch import nn
 
 
@@ -65,7 +65,9 @@ def test_normalisations():
 
 
 def test_a_long_sum_loses_nothing_to_rounding():
-    check(lambda x: x.sum(), torch.full((1 << 22,), 0.1), tolerance=1e-6, interpret=False)
+    x = torch.full((1 << 22,), 0.1)
+    exact = x.double().sum().float().numpy()
+    check_graph(graph_of(lambda x: x.sum(), x), [x.numpy()], [exact], 1e-6, interpret=False)
 
 
 def test_views_padding_and_joining():

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from networks import Convnet, Encoder, images, relative, sentences
 from oracle import FLOATS, assert_same, graph_of, native, optimised, small_integers
+from references import interpreted
 from standalone import FOR_ARM, SANITIZING, UNRANDOMISED, ZIG, needs_arm, run_standalone
 
 import tensmith
@@ -316,7 +317,7 @@ def test_no_access_leaves_its_tensor(network, isa, tmp_path):
 def test_a_transformer_means_the_same_at_every_stage(precision, tmp_path):
     inputs, recipe = sentences(2, 7), Recipe(precision)
     graph, arrays = graph_of(Encoder(), *inputs), [x.numpy() for x in inputs]
-    expected = interpret(optimised(graph, HERE[0], recipe), arrays)
+    expected = interpreted(optimised(graph, HERE[0], recipe), arrays)
     results = run_standalone(graph, HERE[0], arrays, tmp_path, SANITIZING, UNRANDOMISED, recipe)
     # A sum in another order may move a number to the next code.
     assert_same(results, expected, tolerance=2e-5 if precision == "fp8" else 5e-3)
