@@ -5,6 +5,7 @@ import shutil
 from collections import defaultdict
 
 import pytest
+import rotation
 import torch
 from hypothesis import settings
 
@@ -31,6 +32,26 @@ def seeded():
 
 def pytest_addoption(parser):
     parser.addoption("--require-programs", action="store_true", help="fail where `needs` skips")
+    parser.addoption("--draw", metavar="SEED", help="draws the cases that rotate by commit")
+
+
+def pytest_configure(config):
+    given = getattr(config, "workerinput", {}).get("draw") or config.getoption("--draw")
+    rotation.seed = given or rotation.seed_of_commit()
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["draw"] = rotation.seed  # A commit may come while the workers start.
+
+
+def pytest_report_header():
+    return f"cases that rotate: --draw={rotation.seed}"
+
+
+def pytest_terminal_summary(terminalreporter, exitstatus):
+    if exitstatus:  # With -q there is no header.
+        terminalreporter.write_line(pytest_report_header())
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,10 +1,10 @@
-"""A seeded draw of the table. `make test-all` runs all of it."""
+"""A draw of the table, which changes with each commit. `make test-all` runs all of it."""
 
 import os
-import random
 import re
 
 import pytest
+import rotation
 import torch
 
 from opinfo import harness, record
@@ -16,15 +16,18 @@ OTHER_DTYPES = (torch.float64, torch.float16, torch.bfloat16, torch.int64, torch
 NATIVE = [name for name in harness.names_for(torch.float32) if name not in record.known_gaps()]
 
 
+def some(table, names, count):
+    return names if EVERYTHING else rotation.drawn(table, names, count)
+
+
 def draw(dtype, count):
     names = harness.names_for(dtype)
     if dtype != torch.float32:
         names = [name for name in names if name not in record.known_gaps()]
-    chosen = names if EVERYTHING else random.Random(str(dtype)).sample(names, count)
-    return [pytest.param(name, dtype, id=f"{name}-{dtype}") for name in chosen]
+    return [pytest.param(name, dtype, id=f"{name}-{dtype}") for name in some(dtype, names, count)]
 
 
-@pytest.mark.parametrize(("name", "dtype"), draw(torch.float32, 24))
+@pytest.mark.parametrize(("name", "dtype"), draw(torch.float32, 20))
 def test_float32_is_right_or_a_known_gap(name, dtype):
     refusals = harness.check_entry(name, dtype, record.SAMPLES if EVERYTHING else 4)
     gap = record.known_gaps().get(name, [])
@@ -37,7 +40,7 @@ def test_other_types_are_right(name, dtype):
     assert all(any(word in reason for word in record.REFUSED_IN_OTHER_TYPES) for reason in refusals)
 
 
-@pytest.mark.parametrize("name", random.Random(1).sample(NATIVE, len(NATIVE) if EVERYTHING else 6))
+@pytest.mark.parametrize("name", some("dynamic", NATIVE, 5))
 def test_with_dynamic_sizes_an_entry_is_right_or_refused_for_them(name):
     refusals = harness.check_entry(name, torch.float32, 2, dynamic=True)
     assert all(re.search("dynamic|static|cannot trace", reason) for reason in refusals)
