@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from gpu.harness import BINARIES, assert_same, check, compile_kernels, executable_of
 from networks import Convnet, Encoder, images, sentences
 from oracle import small_integers
-from test_random_graphs import program_of
+from random_graphs import WHOLE, program_of
 from torch import nn
 from torch.export import Dim
 
@@ -67,7 +67,7 @@ def test_random_programs(seed, device):
     x = small_integers(draw.randint(1, 2), *(draw.choice([1, 3, 8, 13]) for _ in range(3)))
     # cuDNN may pick an algorithm that transforms its operands, and is not exact on whole numbers.
     with torch.backends.cudnn.flags(enabled=False):
-        check(program_of(draw), x, device=device, tolerance=0)
+        check(program_of(draw, WHOLE, [x]), x, device=device, tolerance=0)
 
 
 @pytest.mark.parametrize(
