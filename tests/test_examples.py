@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from hub import skipping_without_hub
 from networks import Convnet, Encoder, images, relative, sentences
+from oracle import assert_same, eager
 from PIL import Image
 
 import tensmith
@@ -45,10 +47,8 @@ def test_kernels(path, capsys):
 
 def ship(name, path, data, *arguments):
     """Builds with an example, and gives what it prints when it runs where there is no PyTorch."""
-    try:
+    with skipping_without_hub():
         example(name)["build"](path, *data)
-    except OSError as error:
-        pytest.skip(f"needs Hugging Face: {error}")
     script = "import runpy, sys; sys.modules['torch'] = None; del sys.argv[0]; "
     script += "runpy.run_path(sys.argv[0], run_name='__main__')"
     command = [sys.executable, "-c", script, ROOT / "examples" / f"{name}.py", "run", path]
@@ -85,6 +85,8 @@ BLOCKS = {
     for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", path.read_text("utf-8"), re.S))
 }
+# Relative errors, for the blocks that leave float32. The rest are judged element by element.
+NARROW = {"gpu-0": 0.01, "npu-0": 0.015, "precision-0": 0.02}
 
 
 def surroundings(code):
@@ -110,11 +112,18 @@ def test_the_python_in_the_manual(name, tmp_path, monkeypatch, capsys):
     names = runpy.run_path(str(script), surroundings(code))
     if name.startswith(("builder", "kernels")):
         assert f"# {capsys.readouterr().out}" in code
-    elif "profiler" in code:
+        return
+    if "profiler" in code:
         assert read_hatchet(tmp_path / "serve.hatchet").root.children["request"].children
-    else:
-        arguments = (names["ids"], names["mask"]) if "(ids, mask)" in code else (names["x"],)
-        assert relative(names["fast"](*arguments).cpu(), names["model"](*arguments).cpu()) < 0.3
+    model, fast = names["model"], names["fast"]
+    calls = [(names["ids"], names["mask"]), sentences(3, 7)] if "(ids" in code else [(names["x"],)]
+    for arguments in calls:
+        results = [fast(*arguments), *([names["y"]] if "y" in names else [])]
+        for result in results:
+            if name in NARROW:
+                assert relative(result.cpu(), model(*arguments).cpu()) < NARROW[name]
+            else:
+                assert_same([np.asarray(result)], eager(model, *arguments))
 
 
 def test_the_manual_names_all_of_the_language():

@@ -4,9 +4,11 @@ import os
 
 import pytest
 import torch
+from hub import skipping_without_hub
 from networks import Convnet, block, images, relative
 from npu.oracles import LiteRT, assert_equals_litert, delegated, run_program
 from npu.random_networks import random_network
+from references import expected_errors
 from torch import nn
 
 from tensmith.cli.models.example import example
@@ -26,10 +28,8 @@ def test_mobilenetv2(tmp_path):
 def test_a_pretrained_resnet(tmp_path):
     from transformers import AutoModelForImageClassification
 
-    try:
+    with skipping_without_hub():
         model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
-    except OSError as error:
-        pytest.skip(f"needs Hugging Face: {error}")
     fast = delegated(lambda x: model(x).logits, lambda: (images(1, 96),), io="int8")
     x = images(1, 96)
     (codes,) = assert_equals_litert(fast, [x], tmp_path)
@@ -63,10 +63,16 @@ def test_a_keyword_spotter(target, tmp_path):
 def test_a_random_network(seed, tmp_path):
     network, make = random_network(seed)
     target = ("ethos-u85-256", "ethos-u55-128", "ethos-u85-256", "imxrt700")[seed % 4]
-    fast, inputs = delegated(network, make, target, io=[None, "int8"][seed % 2 == 0]), make()
+    *data, inputs = (make() for _ in range(7))
+    fast = delegated(network, iter(data).__next__, target, io=[None, "int8"][seed % 2 == 0])
+    # A sample that calibration saw is hardly clipped, so rounding must explain its error.
+    # The constant is for scales that TFLite fixes or shares, which are coarser than need be.
+    seen, errors = data[0], expected_errors(network, data[0], "int8")
+    for result, reference, error in zip(fast(*seen), network(*seen), errors, strict=True):
+        assert relative(result, reference) < 3 * error + 0.025
     results = fast(*inputs)
     for result, reference in zip(results, network(*inputs), strict=True):
-        assert relative(result, reference) < 0.3  # Ten layers are calibrated on five samples.
+        assert relative(result, reference) < 0.3  # Five samples leave much of a new one clipped.
     if seed % 2:
         fast.export(tmp_path / "m.pte", deferred=True)
         torch.testing.assert_close(run_program(tmp_path / "m.pte", *inputs), results)
