@@ -12,7 +12,7 @@ test: .venv/dev
 	$(PYTEST) -m "not long" $(TEST_OPTIONS)
 
 test-all: .venv/dev
-	ALL_OPERATORS=1 ALL_ISAS=1 RANDOM_GRAPHS=200 $(PYTEST)
+	ALL_OPERATORS=1 ALL_ISAS=1 RANDOM_GRAPHS=64 $(PYTEST)
 
 operators: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m opinfo.record

@@ -126,7 +126,7 @@ def test_int8_gives_the_bits_of_its_graph_and_is_near_float(seed):
     _, model, batches = narrow_case("int8", seed)
     x = batches[0]  # Calibration sees it, so little of it is clipped.
     fast = tensmith.compile(model, (x,), precision="int8", calibration=batches)
-    results, recipe = arrays_of(fast(x)), fast._current("recipe").recipe
+    results, recipe = arrays_of(fast(x)), fast._latest.whole().recipe
     assert_near_float(results, model, x, "int8")
     graph, best = graph_of(model, x), next(isa for isa in ISAS if isa.runs_here())
     final = optimised(graph, best, recipe)
@@ -142,7 +142,7 @@ def test_a_tensor_that_is_read_along_two_axes_is_always_quantised_alike():
 
     x = torch.randn(1, 4, 8, 8)
     fast = tensmith.compile(model, (x,), precision="int8", calibration=[torch.randn(8, 4, 8, 8)])
-    graph, recipe = graph_of(model, x), fast._current("recipe").recipe
+    graph, recipe = graph_of(model, x), fast._latest.whole().recipe
     for _ in range(20):
         results = interpret(optimised(graph, recipe=recipe), [x.numpy()])
         assert_same(results, arrays_of(fast(x)), tolerance=0)

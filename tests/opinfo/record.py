@@ -31,8 +31,8 @@ _HEAD = """\
 
 <!-- `make operators` writes this page from tests/opinfo/gaps.json. -->
 
-Every Core ATen operator for inference is compiled, except for random numbers, Fourier transforms
-and shapes that depend on the data. PyTorch's decompositions lead most other operators to those.
+Every Core ATen operator for inference is compiled, except for random numbers and Fourier
+transforms. PyTorch's decompositions lead most other operators to those.
 `torch.cond`, `torch.while_loop`, and `nn.LSTM`, `nn.GRU` and `nn.RNN` on sequences that are not
 packed, run as native loops and branches. What is not compiled is refused by name, or left to
 PyTorch by `fallback=True`.
@@ -62,6 +62,7 @@ paths, which it takes under `torch.no_grad()`. So an encoder gives zeros where e
 
 - Integers are resized only to the nearest pixel, and antialiasing needs static sizes.
 - `as_strided` needs static sizes and contiguous inputs, and must stay inside its operand.
+- A shape may depend on the data only [through a mask](api.md#sizes-from-the-data).
 - The sine or cosine of a float64 over 8e28 fails the call.
 
 ## PyTorch's OpInfo table

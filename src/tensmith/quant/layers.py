@@ -112,7 +112,8 @@ class Layers:
                 x in products or (x in before and _passes_on(x)) for x in users
             ):
                 before.add(node)
-        sources = {layer.source.node: layer.source for layer in layers if layer.source}
+        # In the graph's order, for a tensor may be read along two axes, and the last reader wins.
+        sources = {x.source.node: x.source for x in self.all if x.source and x.node in products}
         return {
             node: sources.get(node, Activation(node, self._axes[node]))
             for node in (stored & after & before) - outputs
