@@ -129,6 +129,8 @@ def _gist(message):
     head, *rows = message.splitlines()
     if head.endswith("cannot be compiled"):
         return rows[0].partition("(model)")[2].strip()
+    if "Runtime assertion failed" in head:
+        return "torch.export takes too low a bound for a size that depends on the data"
     if head.startswith("torch.export"):
         return "torch.export cannot trace it"
     return re.sub(r"argument \S+|'arguments[^']*'", "an argument", head)
