@@ -47,6 +47,7 @@ class Executable:
         if code.abi == 1:  # It gives each update as a further output.
             self._outputs += tuple(self.signature.native_inputs[n] for n in self.signature.updates)
         self._input_dtypes = [dtype_of(spec) for spec in self.signature.native_inputs]
+        self._output_dtypes = [dtype_of(spec) for spec in self._outputs]
         self._weights = np.array([address_of(x.data) for x in code.weights], np.uintp)
         self._library = native.ModelLibrary(code, bool(self.signature.updates))
         self._pool = native.shared_pool(code.pool)
@@ -203,8 +204,8 @@ class Executable:
         steps, moved = (counters[:count], counters[count:]) if sites else (counters, None)
         sizes.workload = workload = sizes.workload or self._workload(sizes)
         context.timings = address_of(counters)
-        if detail is Detail.THREADS:
-            shares, tracer = workspace.shares(), native.tracer_in(self._code.pool)
+        if detail is Detail.THREADS and (tracer := native.tracer_in(self._code.pool)):
+            shares = workspace.shares()
             status = self._call(workspace, lambda at: tracer(at, self._library.run))
             shares = shares[: context.used]
             record(Timing(workload, steps, context.start, shares[shares[:, 3] > 0], moved))
@@ -240,7 +241,10 @@ class Executable:
 
     def _costs(self, values: np.ndarray) -> np.ndarray:
         table = np.zeros((len(self.plan.steps), len(Cost._fields)), np.int64)
-        self._library.costs(address_of(values), address_of(table))
+        if self._library.costs:
+            self._library.costs(address_of(values), address_of(table))
+        elif self.plan.steps and not self.signature.sizes:  # Else they are for the largest sizes.
+            table[:] = [(step.flops, step.bytes, 0, 32) for step in self.plan.steps]
         return table
 
     def _workload(self, sizes: CallSizes) -> Workload:
@@ -277,11 +281,14 @@ class Executable:
             raise MemoryError(f"cannot allocate the arena for inputs of shapes {list(shapes)}")
         if answers.min() < 0:
             raise TensmithError(f"the model cannot run on inputs of shapes {list(shapes)}")
-        results = tuple(zip(measured[len(inputs) :], map(dtype_of, outputs), strict=True))
+        results = tuple(zip(measured[len(inputs) :], self._output_dtypes, strict=True))
         for shape, dtype in results:
             if not is_addressable(shape, dtype):
                 raise MemoryError(f"cannot allocate a {dtype} output of shape {shape}")
-        seconds = interrupts.guess_from_costs(*self._costs(sizes)[:, :2].sum(0, float).tolist())
+        if self._library.costs:
+            seconds = interrupts.guess_from_costs(*self._costs(sizes)[:, :2].sum(0, float).tolist())
+        else:
+            seconds = sum(interrupts.guess_from_costs(x.flops, x.bytes) for x in self.plan.steps)
         return self._remember(
             shapes, CallSizes(sizes, arena_bytes, scratch_bytes, results, seconds)
         )

@@ -64,12 +64,11 @@ class ModelLibrary:
         weakref.finalize(self, close_library, library).atexit = False
         self.run = _function(library, "tensmith_run", 1)
         self.measure = _function(library, "tensmith_measure", 2)
-        self.costs = _function(library, "tensmith_costs", 2)
-        self.rollback: Callable[[int], object]
-        self.commit: Callable[[int], object] = lambda context: (
-            None
-        )  # Version 1 writes nothing in place.
-        self.rollback = self.commit
+        # The earliest files lack it.
+        has_costs = code.abi > 1 or find_symbol(library, "tensmith_costs") is not None
+        self.costs = _function(library, "tensmith_costs", 2) if has_costs else None
+        self.commit: Callable[[int], object] = id  # Version 1 writes nothing in place.
+        self.rollback: Callable[[int], object] = id
         if has_updates and code.abi > 1:
             self.commit = _function(library, "tensmith_commit", 1)
             self.rollback = _function(library, "tensmith_rollback", 1)
@@ -92,9 +91,10 @@ def shared_pool(code: bytes) -> ThreadPool:
 
 
 @functools.cache
-def tracer_in(pool: bytes) -> Callable[..., int]:
+def tracer_in(pool: bytes) -> Callable[..., int] | None:
     """From a model's own copy of the pool, as the one in use may be older. It stays loaded."""
-    return _function(open_library(pool), "tensmith_trace", 2)
+    library, name = open_library(pool), "tensmith_trace"  # The earliest files lack it.
+    return None if find_symbol(library, name) is None else _function(library, name, 2)
 
 
 def best_code(variants: Sequence[Code]) -> Code:

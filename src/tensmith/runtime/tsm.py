@@ -232,7 +232,8 @@ def _checked(document: object) -> _Manifest:
     manifest = from_json(_Manifest, document)
     names, specs = [entry.name for entry in manifest.entries], dict[str, TensorSpec]()
     folders = [code.folder for entry in manifest.entries for code in entry.variants]
-    if not names or len(set(names)) < len(names) or len(set(folders)) < len(folders):
+    is_repeated = len(set(names)) < len(names) or len(set(folders)) < len(folders)
+    if not names or is_repeated or not all(map(str.isprintable, folders)):  # Errors quote them.
         raise Malformed("its manifest has invalid entries")
     for entry in manifest.entries:
         check_signature(entry.signature)
