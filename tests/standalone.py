@@ -14,7 +14,7 @@ from tensmith.library.lowering import lower
 from tensmith.runtime import host
 from tensmith.schedule.steps import schedule
 from tensmith.targets.cpu.emit import emit
-from tensmith.targets.cpu.storage import Weights, allocate
+from tensmith.targets.cpu.storage import allocate
 
 FLAGS = ("-O2", "-w", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno")
 
@@ -53,8 +53,9 @@ def run_standalone(graph, isa, arrays, folder, compiler, runner=(), recipe=FLOAT
     """Every tensor, constants and intermediates too, gets an allocation of exactly its size."""
     machine = isa.machine(2)
     program = lower(schedule(optimised(graph, isa, recipe), machine), machine)
-    storage = allocate(program, Weights())
-    given = {**dict(zip(program.inputs, arrays, strict=True)), **program.constants}
+    storage = allocate(program)
+    given = dict(zip(program.inputs, arrays, strict=True))
+    given |= {buffer: data.read() for buffer, data in program.constants.items()}
     buffers = (*given, *program.outputs, *storage.arena.offsets)
     separate = dataclasses.replace(program, inputs=buffers, outputs=())
     source = emit(separate, storage, isa, [()] * len(program.steps), ()).source.text

@@ -13,7 +13,6 @@ from torch import nn
 import tensmith
 from tensmith import builder
 from tensmith.builder import ops
-from tensmith.builder.linking import link
 from tensmith.cli import main
 from tensmith.core.dtypes import FLOAT8S, FLOAT16, FLOAT32, unsigned
 from tensmith.core.origin import Origin
@@ -70,7 +69,7 @@ def scaled_casts():
     with ir.main_graph, np.errstate(all="ignore"):
         scales = builder.h2d_stream([], builder.int32)
         ops.repeat(ir.create_graph(convert), len(SCALES))
-    return link(builder.Session(ir, "reference")._program, [])[0], expected
+    return builder.Session(ir, "reference")._linked().entries["forward"].graph, expected
 
 
 @pytest.mark.parametrize("isa", RUNNABLE + EMULATED, ids=lambda isa: isa.name)

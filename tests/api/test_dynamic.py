@@ -109,7 +109,7 @@ def test_sizes_outside_the_range_are_refused_by_name(tmp_path):
 def test_memory_follows_the_size_in_use(tmp_path):
     model = nn.Sequential(nn.Linear(8, 64), nn.Linear(64, 8))
     fast = tensmith.compile(model, (torch.ones(4, 8),), dynamic_shapes=({0: Dim("rows")},))
-    measure = saved(fast, tmp_path)._instance.executable._measure
+    measure = saved(fast, tmp_path)._executables["forward"]._measure
     assert [measure(((rows, 8),)).arena_bytes for rows in (1, 100)] == [256, 25600]
 
 

@@ -150,7 +150,7 @@ def test_an_edge_keeps_no_buffer_alive():
 
     def arena(edges):
         fast = tensmith.compile(deep, (torch.ones(64, 64),), passes=[ordering(edges)])
-        return fast._artifact().manifest.arena_bytes
+        return fast._artifact().entries["forward"].variants[0].plan.arena_bytes
 
     assert arena({5: [0, 1, 2, 3]}) == arena({}) == 2 * 64 * 64 * 4
 

@@ -12,7 +12,6 @@ from oracle import check_graph
 import tensmith
 from tensmith import builder
 from tensmith.builder import Ir, Session, in_sequence, ops
-from tensmith.builder.linking import link
 
 
 def accumulator(transfers, width=3):
@@ -61,8 +60,7 @@ def test_a_saved_program_has_the_streams_names_and_the_state_of_then(device, tmp
 def test_a_loop_is_native_has_packed_weights_and_fills_its_stream_in_place():
     def cost(transfers):
         session = Session(accumulator(transfers, 64)[0], "ipu_model")
-        manifest = session._compiled()[0].artifact.manifest
-        return session.source.count("LAUNCH("), manifest.arena_bytes
+        return session.source.count("LAUNCH("), session._compiled()[1].plan.arena_bytes
 
     assert cost(2) == cost(100_000) and cost(2)[1] < 64 * 64 * 4
 
@@ -209,9 +207,9 @@ def test_random_programs_agree_with_python_at_every_stage(seed):
         variables = [builder.variable(x) for x in data[:3]]
         record(block, variables, source, sink)
     session = Session(ir, "reference")
-    changed = list(session._program.main.changed)
+    changed = list(session._recorded.main.changed)
     assert all((registers[n] == data[n]).all() for n in {0, 1, 2}.difference(changed))
     stored += [np.zeros(3, np.int32)] * (count - len(stored))
-    graph, _ = link(session._program, data[:3])
+    graph = session._linked().entries["forward"].graph
     expected = [np.stack(stored), *(registers[n] for n in changed)]
     check_graph(graph, [data[3 : 3 + count], *data[changed]], expected)

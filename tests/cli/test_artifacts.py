@@ -11,11 +11,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from runtime.handmade import variants, with_fields
 
 import tensmith
 from tensmith.cli import arrays
 from tensmith.cli.inputs import synthetic_inputs
-from tensmith.runtime.artifact import read_artifact, write_artifact
+from tensmith.runtime.tsm import read_artifact, write_artifact
 
 LEFT, RIGHT = np.random.default_rng(0).standard_normal((2, 2, 4), np.float32)
 
@@ -132,7 +133,7 @@ def test_bench_times_a_file(cli, pair):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn])
 def test_a_file_is_timed_on_small_floats_of_any_width(cli, dtype):
     tensmith.compile(lambda x: x.float(), (torch.ones(64).to(dtype),)).save("narrow.tsm")
-    (made_up,), _ = synthetic_inputs(read_artifact("narrow.tsm").manifest)
+    (made_up,), _ = synthetic_inputs(read_artifact("narrow.tsm").entries["forward"].signature)
     values = tensmith.load("narrow.tsm")(made_up) * 64
     assert 0 <= values.min() < 0.25 < 0.75 < values.max() <= 1
 
@@ -149,7 +150,7 @@ def test_the_parts_of_peak_memory_include_the_state(cli):
     tensmith.compile(Total(), (torch.ones(4),)).save("total.tsm")
     line = cli.succeeds("inspect", "total.tsm").splitlines()[-1]
     peak, *parts = map(int, re.findall(r"(\d+) B", line))
-    assert "state 32 B" in line
+    assert "state 16 B, arena 64 B" in line  # The new value waits in the arena.
     assert peak == sum(parts)
 
 
@@ -175,12 +176,12 @@ def test_inspect_describes_a_file(cli, pair):
 def test_inspect_loads_no_code_and_shows_names_as_text(cli, pair):
     name = "[bold]a[/x] :smile: \x1b[2J\n\u202e"
     artifact = read_artifact(pair[1])
-    left, right = artifact.manifest.inputs
-    manifest = dataclasses.replace(
-        artifact.manifest, inputs=(dataclasses.replace(left, name=name), right)
+    left, right = artifact.entries["forward"].signature.inputs
+    inputs = dataclasses.replace(left, name=name), right
+    code = dataclasses.replace(
+        variants(artifact)[0], isa=name, library=b"not code", pool=b"nor this"
     )
-    code = dataclasses.replace(artifact.code[0], isa=name, library=b"not code", pool=b"nor this")
-    write_artifact(dataclasses.replace(artifact, manifest=manifest, code=(code,)), "odd.tsm")
+    write_artifact(with_fields(artifact, inputs=inputs, variants=(code,)), "odd.tsm")
 
     shown = r"[bold]a[/x] :smile: \x1b[2J\n\u202e"
     assert cli.succeeds("inspect", "odd.tsm").count(shown) == 2

@@ -31,7 +31,7 @@ from tensmith.schedule.steps import schedule
 from tensmith.targets.cpu.emit import emit
 from tensmith.targets.cpu.isa import AVX512_BF16, GENERIC, ISAS, NEON, NEON_DOT
 from tensmith.targets.cpu.packing import PackedStores, pack_stores
-from tensmith.targets.cpu.storage import Weights, allocate
+from tensmith.targets.cpu.storage import allocate
 
 HERE = [isa for isa in ISAS if isa.runs_here()]
 EMULATED = [pytest.param(isa, marks=needs_arm) for isa in (NEON, NEON_DOT) if isa not in HERE]
@@ -338,5 +338,5 @@ def test_each_instruction_set_uses_its_instruction(name, precision, instruction)
     machine, graph = isa.machine(2), graph_of(Encoder(), *sentences(1))
     program = lower(schedule(optimised(graph, isa, Recipe(precision)), machine), machine)
     assert isa.least_for(program) is isa
-    source = emit(program, allocate(program, Weights()), isa, [()] * len(program.steps), ()).source
+    source = emit(program, allocate(program), isa, [()] * len(program.steps), ()).source
     assert instruction in source.text

@@ -9,7 +9,6 @@ import pytest
 
 from tensmith.cli import main
 from tensmith.profiler.hatchet import read_hatchet
-from tensmith.runtime.artifact import read_artifact
 
 KERNEL = """\
 @tensmith.jit
@@ -100,9 +99,9 @@ def test_bytes_are_counted_as_they_move(tmp_path, capsys):
     assert moved["20:12 GLOBAL STORE"] == 3 * 40 * 4
     assert main(["view", str(tmp_path / "tensmith.hatchet")]) == 0
     assert re.search(r"12,800 +demo.py:11:5 GLOBAL STORE +matmul_kernel", capsys.readouterr().out)
-    counted = read_artifact(tmp_path / "model.tsm").code
+    counted = (tmp_path / "model.tsm").read_bytes()
     profile(tmp_path, OURS + MODEL)
-    assert read_artifact(tmp_path / "model.tsm").code == counted  # What is saved counts nothing.
+    assert (tmp_path / "model.tsm").read_bytes() == counted  # What is saved counts nothing.
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
-from runtime.handmade import with_manifest
+from runtime.handmade import with_fields
 
-from tensmith.runtime.artifact import write_artifact
+from tensmith.runtime.tsm import write_artifact
 
 
 @pytest.fixture(scope="session")
@@ -18,7 +18,7 @@ def plain_environment(monkeypatch, runtime_cache):
 @pytest.fixture
 def saved(tmp_path):
     def save(artifact, name="m.tsm", **fields):
-        write_artifact(with_manifest(artifact, **fields), tmp_path / name)
+        write_artifact(with_fields(artifact, **fields), tmp_path / name)
         return tmp_path / name
 
     return save

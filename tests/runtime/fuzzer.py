@@ -17,8 +17,9 @@ from collections import Counter
 from pathlib import Path
 
 from tensmith import TensmithError, cli
-from tensmith.runtime.artifact import MAX_CODE_BYTES, MAX_MANIFEST_BYTES, read_artifact
 from tensmith.runtime.container import MAX_MEMBERS, write_members
+from tensmith.runtime.encoding import MAX_JSON_BYTES
+from tensmith.runtime.tsm import MAX_CODE_BYTES, read_artifact
 
 MANIFEST = "tensmith.json"
 NUMBERS = [0, 1, -1, 63, 2**16 - 1, 2**31, 2**32 - 1, 2**59, 2**63 - 1, 2**63, 2**64 - 1, 10**400]
@@ -37,14 +38,16 @@ def rebuilt(file, changes, deflated=None):
     if deflated is None:
         is_deflating = json.loads(members[MANIFEST])["format"] > 1
         deflated = [name for name in members if is_deflating and name.startswith("code/")]
-    members = {name: data for name, data in (members | changes).items() if data is not None}
+    members = {name: [data] for name, data in (members | changes).items() if data is not None}
     write_members(output := io.BytesIO(), members, deflated)
     return output.getvalue()
 
 
 def truncate(file, chance):
-    start = chance.randrange(len(file))
-    return file[:start] + chance.choice([b"", file[chance.randrange(start, len(file)) :]])
+    """The first bytes and the small cuts get their share, however large the file is."""
+    start = chance.randrange(chance.choice([len(file), 200]))
+    cut = chance.randrange(chance.choice([len(file) - start, 4]))
+    return file[:start] + chance.choice([b"", file[start + cut :]])
 
 
 def flip_bytes(file, chance):
@@ -114,7 +117,8 @@ def with_table(file, entries, count):
 
 
 def on_purpose(file):
-    library, weights = "code/0/model.so", "weights.bin"
+    members, weights = members_of(file), "weights.bin"
+    library = next(name for name in members if name.endswith("model.so"))
     bomb = rebuilt(file, {library: bytes(MAX_CODE_BYTES + 1)}, [library])
     yield "a bomb", bomb
     yield "a bomb that claims to be small", claiming(bomb, library, 100)
@@ -128,13 +132,12 @@ def on_purpose(file):
     names = (entry.replace(weights.encode(), b"%011d" % n) for n in range(MAX_MEMBERS - 100))
     yield "members that overlap", with_table(heavy, b"".join(names), MAX_MEMBERS - 100)
 
-    members = members_of(file)
-    room = MAX_MANIFEST_BYTES - sum(map(len, members.values()))
-    name = "code/0/plan.json" if "code/0/plan.json" in members else MANIFEST
+    room = MAX_JSON_BYTES - sum(map(len, members.values()))
+    name = next((name for name in members if name.endswith("plan.json")), MANIFEST)
     for item in (b"[[[[]]]],", b'{"":{}},', b'"ab",'):
         text = b"[" + item * (room // len(item)) + b"0]"
         yield f"a manifest of {item.decode()}", rebuilt(file, {name: text})
-    text = members[MANIFEST].replace(b'"shape":[]', b'"shape":[' + b"9," * 500_000 + b"9]")
+    text = members[MANIFEST].replace(b'"shape":[', b'"shape":[' + b"9," * 500_000, 1)
     yield "a shape without end", rebuilt(file, {MANIFEST: text})
 
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +15,10 @@ import pytest
 
 import tensmith.runtime
 from tensmith.core.origin import Origin
-from tensmith.core.trees import Tree
+from tensmith.core.trees import FORWARD, Tree
 from tensmith.runtime import host
-from tensmith.runtime.artifact import Artifact, Code
-from tensmith.runtime.manifest import Manifest, SizeRange, Step, TensorSpec
+from tensmith.runtime.artifact import Artifact, Code, EntryPoint, PackedWeight
+from tensmith.runtime.manifest import Plan, Signature, SizeRange, Step, TensorSpec
 from tensmith.runtime.memory import aligned_bytes
 from tensmith.targets.cpu.source import CSource
 from tensmith.targets.cpu.toolchain import build_library, build_pool
@@ -35,19 +36,37 @@ def constant(value):
     return Tree("constant", value=value)
 
 
-def make_artifact(text, inputs, outputs, weights=b"", **fields):
-    defaults = {
-        "arguments": named(**{spec.name: TENSOR for spec in inputs}),
-        "results": TENSOR if len(outputs) == 1 else Tree("tuple", (TENSOR,) * len(outputs)),
-        **dict.fromkeys(("sizes", "steps", "failures"), ()),
-        **dict.fromkeys(("arena_bytes", "live_bytes", "scratch_bytes"), 0),
-        "threads": None,
-    }
+def make_artifact(text, inputs, outputs, weights=b"", costs="", **fields):
+    """`costs` is the body of `tensmith_costs`, and `fields` are as for `with_fields`."""
+    arguments = named(**{spec.name: TENSOR for spec in inputs})
+    results = TENSOR if len(outputs) == 1 else Tree("tuple", (TENSOR,) * len(outputs))
+    text += f"\nvoid tensmith_costs(const tsm_int *sizes, tsm_int *out) {{ {costs} }}"
     library = build_library(CSource((RUNTIME / "abi.h").read_text(), (text,)))
     code = Code("generic", host.system(), host.architecture(), (), library, build_pool())
-    packed = aligned_bytes(len(weights))
-    packed[:] = np.frombuffer(weights, np.uint8)
-    return Artifact(Manifest(inputs, outputs, **defaults | fields), (code,), packed)
+    entry = EntryPoint(Signature(inputs, outputs, arguments, results), (code,))
+    artifact = with_fields(Artifact({FORWARD: entry}), **fields)
+    return with_weights(artifact, weights) if weights else artifact
+
+
+def with_fields(artifact, **fields):
+    """Sets its threads or its variants, or fields of its signature and of each variant's plan."""
+    (entry,), threads = artifact.entries.values(), fields.pop("threads", artifact.threads)
+    plan = {x.name: fields.pop(x.name) for x in dataclasses.fields(Plan) if x.name in fields}
+    variants = fields.pop("variants", entry.variants)
+    variants = tuple(replace(code, plan=replace(code.plan, **plan)) for code in variants)
+    entry = EntryPoint(replace(entry.signature, **fields), variants)
+    return replace(artifact, entries={FORWARD: entry}, threads=threads)
+
+
+def with_weights(artifact, data):
+    packed = aligned_bytes(len(data))
+    packed[:] = np.frombuffer(data, np.uint8)
+    weights = (PackedWeight(("table",), "uint8", packed.shape, packed),)
+    return with_fields(artifact, variants=[replace(x, weights=weights) for x in variants(artifact)])
+
+
+def variants(artifact):
+    return artifact.entries[FORWARD].variants
 
 
 @functools.cache
@@ -78,7 +97,7 @@ def lookup_model():
       volatile float *scratch = (float *)(context->scratch + thread * context->scratch_bytes);
       tsm_int index = ((tsm_int *)buffers[0])[task];
       if (index < 0 || index > 3) { context->failure = 1; return; }
-      *scratch = ((const float *)context->weights)[index];
+      *scratch = ((const float *)*context->weights)[index];
       ((float *)context->arena)[task] = *scratch * ((float *)buffers[1])[task];
     }
     static void spread(tsm_context *context, void *const *buffers, tsm_int task, tsm_int thread,
@@ -88,7 +107,7 @@ def lookup_model():
     }
     tsm_int tensmith_run(tsm_context *context) {
       if (context->version != TSM_ABI_VERSION) return TSM_WRONG_VERSION;
-      if (((tsm_int)context->arena | (tsm_int)context->scratch | (tsm_int)context->weights) % 64)
+      if (((tsm_int)context->arena | (tsm_int)context->scratch | (tsm_int)*context->weights) % 64)
         return 2;
       tsm_kernel *steps[] = {gather, spread};
       for (int step = 0; step < 2 && !context->failure; step++) {
@@ -123,7 +142,7 @@ def lookup_model():
 
 
 @functools.cache
-def counter_model(weight_bytes=8):
+def counter_model(weight_bytes=8, flops=0):
     """Adds its first weight, 1, to its state, which starts at 100, and gives the sum.
 
     Given a gate of 1, it sets that to 2 and waits, holding the pool, until someone changes it.
@@ -138,19 +157,26 @@ def counter_model(weight_bytes=8):
     }
     tsm_int tensmith_run(tsm_context *context) {
       tsm_int *const *tensors = (tsm_int *const *)context->tensors;
-      *tensors[2] = *tensors[3] = *tensors[1] + *context->weights;
+      tsm_int *log = (tsm_int *)context->arena;
+      log[1] = *tensors[1], log[0] = 1;
+      *tensors[2] = *tensors[1] += **context->weights;
       context->parallel_for(context, wait, context->tensors, 2);
       return 0;
     }
-    tsm_int tensmith_measure(const tsm_int *sizes, tsm_int *out) { return out[0] = out[1] = 0; }"""
+    tsm_int tensmith_commit(tsm_context *context) { return *(tsm_int *)context->arena = 0; }
+    tsm_int tensmith_rollback(tsm_context *context) {
+      tsm_int *log = (tsm_int *)context->arena;
+      if (log[0]) *(tsm_int *)context->tensors[1] = log[1];
+      return log[0] = 0;
+    }
+    tsm_int tensmith_measure(const tsm_int *sizes, tsm_int *out) {
+      return out[0] = 16, out[1] = 0;
+    }"""
     gate, total, count = (TensorSpec(name, "int64", ()) for name in ("gate", "total", "count"))
-    weights = b"\1" * weight_bytes
-    artifact = make_artifact(text, (gate,), (count,), weights, state=(total,), updates=(1,))
-    return dataclasses.replace(artifact, state=(np.int64(100).tobytes(),))
-
-
-def with_manifest(artifact, **fields):
-    return dataclasses.replace(artifact, manifest=dataclasses.replace(artifact.manifest, **fields))
+    fields = {"state": (total,), "updates": (1,), "steps": (Step("add", (), flops, 0),)}
+    weights, costs = b"\1" * weight_bytes, f"out[0] = {flops};"
+    artifact = make_artifact(text, (gate,), (count,), weights, costs, **fields)
+    return replace(artifact, state={"total": np.array(100)})
 
 
 def lookup(index, scale, pairs, gain):

@@ -12,31 +12,36 @@ import numpy as np
 import pytest
 from runtime.handmade import (
     TENSOR,
+    counter_model,
     lookup_model,
     offset_model,
     on_small_disk,
     python_command,
     run_python,
+    variants,
+    with_fields,
 )
 
 from tensmith import TensmithError
 from tensmith.core.trees import Tree
 from tensmith.errors import CompilerBug
-from tensmith.runtime.artifact import MAX_MANIFEST_BYTES, Code, read_artifact, write_artifact
+from tensmith.runtime.artifact import Code
 from tensmith.runtime.container import write_members
-from tensmith.runtime.encoding import brackets
+from tensmith.runtime.encoding import MAX_JSON_BYTES, brackets
 from tensmith.runtime.files import replacing
 from tensmith.runtime.model import load
+from tensmith.runtime.tsm import read_artifact, write_artifact
 
 
 @pytest.fixture
 def small():
     """An artifact with two variants of code that could never run."""
+    plan, weights = variants(lookup_model())[0].plan, variants(lookup_model())[0].weights
     code = (
-        Code("sve", "plan9", "mips", ("a", "b"), b"library one", b"pool one"),
-        Code("generic", "plan9", "mips", (), b"library two", b"pool two"),
+        Code("sve", "plan9", "mips", ("a", "b"), b"library one", b"pool one", plan, weights),
+        Code("generic", "plan9", "mips", (), b"library two", b"pool two", weights=weights),
     )
-    return dataclasses.replace(lookup_model(), code=code)
+    return with_fields(lookup_model(), variants=code)
 
 
 @pytest.fixture
@@ -46,7 +51,11 @@ def path(tmp_path, small):
 
 
 def contents(artifact):
-    return artifact.manifest, artifact.code, artifact.weights.tobytes()
+    def plain(code):
+        weights = [(x.names, x.dtype, x.shape, x.data.tobytes()) for x in code.weights]
+        return dataclasses.replace(code, weights=()), weights
+
+    return {k: (x.signature, [*map(plain, x.variants)]) for k, x in artifact.entries.items()}
 
 
 def refusal(path):
@@ -59,16 +68,17 @@ def refusal(path):
 def rewrite_manifest(path, edit):
     with zipfile.ZipFile(path) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
-    members["tensmith.json"] = edit(members["tensmith.json"])
+    members |= {name: edit(data) for name, data in members.items() if name.endswith(".json")}
     with path.open("wb") as file:
-        write_members(file, members)
+        write_members(file, {name: [data] for name, data in members.items()})
 
 
 def test_round_trip(path, small):
     artifact = read_artifact(path)
     assert contents(artifact) == contents(small)
-    assert not artifact.weights.flags.writeable
-    assert artifact.weights.ctypes.data % 64 == 0
+    ((weight,), (same,)) = (code.weights for code in variants(artifact))
+    assert weight is same and not weight.data.flags.writeable
+    assert weight.data.ctypes.data % 64 == 0
 
 
 def test_round_trip_without_weights(tmp_path):
@@ -79,7 +89,7 @@ def test_round_trip_without_weights(tmp_path):
 def test_file_is_a_plain_deterministic_zip(path):
     with zipfile.ZipFile(path) as archive:
         assert archive.testzip() is None
-        assert json.loads(archive.read("tensmith.json"))["format"] == 2
+        assert json.loads(archive.read("tensmith.json"))["format"] == 3
         assert {entry.date_time[0] for entry in archive.infolist()} == {1980}
     write_artifact(read_artifact(path), path.with_name("again.tsm"))
     assert path.with_name("again.tsm").read_bytes() == path.read_bytes()
@@ -111,7 +121,7 @@ def test_every_flipped_byte_is_refused_or_changes_nothing(path, small):
                 refused += 1
             os.pwrite(file.fileno(), bytes([byte]), place)
     with zipfile.ZipFile(path) as archive:
-        assert refused > sum(entry.file_size for entry in archive.infolist())
+        assert refused > sum(entry.compress_size for entry in archive.infolist())
 
 
 def test_every_truncation_is_refused(path):
@@ -135,11 +145,16 @@ def test_what_is_not_a_model(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "reason"),
     [
-        (b'"format":2', b'"format":4,"more":0', "format version 4, newer"),
-        (b'"format":2', b'"format":true', "no format version"),
-        (b'"format":2', b'"format":', "not JSON"),
-        (b'"format":2', b'"format":' + b"[" * 100_000, "nests deeper than the limit"),
-        (b'"format":2', b'"format":1,"more":0', "invalid"),
+        (b'"format":3', b'"format":4,"more":0', "format version 4, newer"),
+        (b'"format":3', b'"format":true', "no format version"),
+        (b'"format":3', b'"format":', "not JSON"),
+        (b'"format":3', b'"format":' + b"[" * 100_000, "nests deeper than the limit"),
+        (b'"format":3', b'"format":1,"more":0', "invalid"),
+        (b'"code/0/1"', b'"two\\nlines"', "invalid entries"),
+        (b'"code/0/1"', b'"code/0/0"', "invalid entries"),
+        (b'"weights":[0]', b'"weights":[1]', "invalid variant"),
+        (b'"offset":0', b'"offset":64', "weights do not match"),
+        (b'"computed":[]', b'"computed":[[0,1]]', "invalid computed size"),
         (b'"line":7', b'"line":"7"', "invalid Origin.line"),
         (b'"kind":"tuple"', b'"kind":"set"', "invalid Tree.kind"),
         (b'"kind":"tensor"', b'"kind":"constant"', "do not match its inputs"),
@@ -154,7 +169,7 @@ def test_bad_manifest_with_a_good_checksum(path, old, new, reason):
 
 
 def test_manifest_size_limit(path):
-    rewrite_manifest(path, lambda text: text.ljust(MAX_MANIFEST_BYTES + 1))
+    rewrite_manifest(path, lambda text: text.ljust(MAX_JSON_BYTES + 1))
     assert "over the limit of 32 MiB" in refusal(path)
 
 
@@ -173,8 +188,7 @@ def test_what_could_not_be_read_is_not_written(tmp_path):
         results = TENSOR
         for _ in range(depth):
             results = Tree("list", (results,))
-        manifest = dataclasses.replace(offset_model().manifest, results=results)
-        write_artifact(dataclasses.replace(offset_model(), manifest=manifest), tmp_path / "m.tsm")
+        write_artifact(with_fields(offset_model(), results=results), tmp_path / "m.tsm")
 
     for depth in (49, 2000):
         with pytest.raises(TensmithError, match=r"cannot write .* nests deeper"):
@@ -184,8 +198,9 @@ def test_what_could_not_be_read_is_not_written(tmp_path):
 
 
 def test_unaligned_weights_are_a_bug(small):
+    (weight,) = variants(small)[0].weights
     with pytest.raises(CompilerBug):
-        dataclasses.replace(small, weights=small.weights[1:])
+        dataclasses.replace(weight, data=weight.data[1:])
 
 
 def test_permissions_and_links(path, small):
@@ -195,7 +210,7 @@ def test_permissions_and_links(path, small):
     path.with_name("link").symlink_to(path)
     write_artifact(offset_model(), path.with_name("link"))
     assert path.stat().st_mode & 0o777 == 0o640
-    assert read_artifact(path).manifest == offset_model().manifest
+    assert contents(read_artifact(path)) == contents(offset_model())
 
 
 def test_bad_destinations(tmp_path, small):
@@ -222,7 +237,7 @@ def test_interrupted_save_keeps_the_old_file(path, monkeypatch):
 
 SAVE = """
     import os, signal, sys
-    from tensmith.runtime.artifact import read_artifact, write_artifact
+    from tensmith.runtime.tsm import read_artifact, write_artifact
     if sys.argv[2] == "named":  # as on macOS, or over NFS
         del os.O_TMPFILE
     os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
@@ -269,23 +284,22 @@ def test_a_save_keeps_who_may_read_the_file(path, small):
     assert (status.st_uid, status.st_gid, status.st_mode & 0o777) == (*owners, 0o640)
 
 
-def test_full_disk_keeps_the_old_file(path, tmp_path_factory):
+def test_full_disk_keeps_the_old_file(path, saved, tmp_path_factory):
     script = """
-        import dataclasses, os, sys
+        import os, sys
         from tensmith import TensmithError
-        from tensmith.runtime.artifact import read_artifact, write_artifact
-        from tensmith.runtime.memory import aligned_bytes
+        from tensmith.runtime.tsm import read_artifact, write_artifact
         small, target = read_artifact(sys.argv[1]), sys.argv[2] + "/m.tsm"
         write_artifact(small, target)
         try:
-            write_artifact(dataclasses.replace(small, weights=aligned_bytes(1 << 20)), target)
+            write_artifact(read_artifact(sys.argv[3]), target)
         except TensmithError as error:
             print(error)
         assert os.listdir(sys.argv[2]) == ["m.tsm"]
-        assert len(read_artifact(target).weights) == 16
+        assert read_artifact(target).weights.size == 64
     """
-    disk = tmp_path_factory.mktemp("disk")
-    message = run_python(script, path, disk, launcher=on_small_disk(disk, "size=64k"))
+    disk, large = tmp_path_factory.mktemp("disk"), saved(counter_model(1 << 20), "large.tsm")
+    message = run_python(script, path, disk, large, launcher=on_small_disk(disk, "size=64k"))
     assert message == f"cannot write '{disk}/m.tsm': No space left on device"
 
 
@@ -297,10 +311,10 @@ def test_saving_over_a_file_does_not_disturb_its_readers(path, small):
 
 def test_the_best_variant_that_fits_is_loaded(tmp_path):
     def load_with(*code):
-        write_artifact(dataclasses.replace(offset_model(), code=code), tmp_path / "m.tsm")
+        write_artifact(with_fields(offset_model(), variants=code), tmp_path / "m.tsm")
         return load(tmp_path / "m.tsm")
 
-    one, two = offset_model(1).code[0], offset_model(2).code[0]
+    (one,), (two,) = variants(offset_model(1)), variants(offset_model(2))
     future = dataclasses.replace(one, isa="future", features=("warp_drive",))
     foreign = dataclasses.replace(one, architecture="mips")
     assert load_with(foreign, future, two, one)(np.zeros((2, 3), np.float32))[0, 0] == 2

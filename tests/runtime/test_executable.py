@@ -1,4 +1,5 @@
 import ctypes
+import dataclasses
 import gc
 import os
 import re
@@ -15,11 +16,13 @@ from runtime.handmade import (
     lookup_model,
     make_artifact,
     offset_model,
-    with_manifest,
+    variants,
+    with_fields,
 )
 
 from tensmith import TensmithError
-from tensmith.runtime import executable, native
+from tensmith.runtime import executable, native, workspace
+from tensmith.runtime.artifact import ABI_VERSION
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.manifest import SizeRange, TensorSpec
 from tensmith.targets.cpu.source import CSource
@@ -30,7 +33,7 @@ X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 def test_context_matches_the_header():
     checks = [f"sizeof(tsm_context) == {ctypes.sizeof(native.Context)}"]
-    checks += [f"TSM_ABI_VERSION == {native.ABI_VERSION}"]
+    checks += [f"TSM_ABI_VERSION == {ABI_VERSION}"]
     checks += [f"TSM_WRONG_VERSION == {native.WRONG_VERSION}"]
     for name, _ in native.Context._fields_:
         offset = getattr(native.Context, name).offset
@@ -50,7 +53,7 @@ def test_sizes_change_from_call_to_call(threads):
 
 
 def test_threads_asked_for_when_compiling():
-    assert Executable(with_manifest(offset_model(), threads=3)).threads == 3
+    assert Executable(with_fields(offset_model(), threads=3)).threads == 3
 
 
 def test_inputs_in_any_layout():
@@ -102,7 +105,7 @@ def test_wrong_inputs(inputs, message):
     ],
 )
 def test_wrong_dynamic_sizes(lengths, message):
-    model = Executable(with_manifest(lookup_model(), sizes=(SizeRange("n", 2, 8),)))
+    model = Executable(with_fields(lookup_model(), sizes=(SizeRange("n", 2, 8),)))
     *vectors, gain = lookup_inputs(20)
     inputs = [vector[:length] for vector, length in zip(vectors, lengths, strict=True)]
     with pytest.raises(TensmithError, match=re.escape(message)):
@@ -111,11 +114,11 @@ def test_wrong_dynamic_sizes(lengths, message):
 
 def test_manifest_that_is_not_the_codes():
     with pytest.raises(TensmithError, match="disagree"):
-        Executable(
-            with_manifest(offset_model(), outputs=(TensorSpec("y", "float32", (2, 2)),))
-        ).run([X])
+        Executable(with_fields(offset_model(), outputs=(TensorSpec("y", "float32", (2, 2)),))).run(
+            [X]
+        )
     with pytest.raises(TensmithError, match="not supported"):
-        Executable(with_manifest(offset_model(), outputs=(TensorSpec("y", "object", (2, 3)),)))
+        Executable(with_fields(offset_model(), outputs=(TensorSpec("y", "object", (2, 3)),)))
 
 
 def test_model_works_after_it_fails():
@@ -125,9 +128,9 @@ def test_model_works_after_it_fails():
     np.testing.assert_array_equal(model.run(inputs)[0], lookup(*inputs))
 
 
-def test_code_for_another_abi(monkeypatch):
-    model = Executable(lookup_model())
-    monkeypatch.setattr(native, "ABI_VERSION", 2)
+def test_code_for_another_abi():
+    mislabelled = [dataclasses.replace(code, abi=1) for code in variants(lookup_model())]
+    model = Executable(with_fields(lookup_model(), variants=mislabelled))
     with pytest.raises(TensmithError, match="another version of Tensmith"):
         model.run(lookup_inputs(1))
 
@@ -135,11 +138,11 @@ def test_code_for_another_abi(monkeypatch):
 def test_steady_state_allocates_no_workspace(monkeypatch):
     model = Executable(lookup_model())
     model.run(lookup_inputs(40))
-    monkeypatch.setattr(executable, "aligned_bytes", None)
-    monkeypatch.setattr(executable, "MAX_LAYOUTS", 8)
+    monkeypatch.setattr(workspace, "aligned_bytes", None)
+    monkeypatch.setattr(executable, "MAX_CACHED_SHAPES", 8)
     for n in range(40):
         assert len(model.run(lookup_inputs(n))[0]) == 2 * n
-    assert len(model._layouts) <= 8
+    assert len(model._sizes) <= 8
 
 
 def test_calls_from_many_threads():
@@ -181,7 +184,9 @@ def test_time_steps_gives_means_in_seconds():
     }
     tsm_int tensmith_measure(const tsm_int *sizes, tsm_int *out) { return out[0] = out[1] = 0; }"""
     outputs = (TensorSpec("timed", "int64", ()),)
-    model = Executable(make_artifact(text, (), outputs, steps=lookup_model().manifest.steps))
+    model = Executable(
+        make_artifact(text, (), outputs, steps=variants(lookup_model())[0].plan.steps)
+    )
     assert model.time_steps([], 7) == pytest.approx([2e-6, 5e-7])
     assert model.run([]) == [0]
     assert min(Executable(lookup_model()).time_steps(lookup_inputs(1000), 2)) > 0

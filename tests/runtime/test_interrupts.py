@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from runtime.handmade import counter_model, make_artifact, with_manifest
+from runtime.handmade import counter_model, make_artifact
 from torch import nn
 from torch.export import Dim
 
 import tensmith
 import tensmith.language as tl
-from tensmith.runtime.instance import Instance
+from tensmith.runtime.executable import Executable
 from tensmith.runtime.interrupts import commit, guess_from_earlier
 from tensmith.runtime.manifest import Step, TensorSpec
 
@@ -102,7 +102,7 @@ def old_model(launches):
       return out[0] = out[1] = 0;
     }}"""
     outputs, steps = (TensorSpec("count", "int64", ()),), (Step("wait", (), 10**12, 0),)
-    return Instance(make_artifact(text, (), outputs, steps=steps))
+    return Executable(make_artifact(text, (), outputs, costs=f"out[0] = {10**12};", steps=steps))
 
 
 def test_code_that_never_tests_for_it_stops_between_launches():
@@ -115,7 +115,7 @@ def test_a_handler_that_returns_runs_meanwhile_and_the_call_goes_on():
     model, handled = old_model(40), []
     with interrupted():
         model.run([])
-    with on_alarm(lambda *_: handled.append(len(model.executable._idle)), interval=0.05):
+    with on_alarm(lambda *_: handled.append(len(model._idle)), interval=0.05):
         assert model.run([]) == [40]
     assert 0 in handled  # A call had the workspace.
 
@@ -124,10 +124,10 @@ def test_only_a_call_that_may_be_long_starts_a_thread(monkeypatch):
     started, start = [], _thread.start_new_thread
     monkeypatch.setattr(_thread, "start_new_thread", lambda *x: started.append(start(*x)))
     for flops, expected in ((10**6, 0), (10**12, 1)):
-        model = Instance(with_manifest(counter_model(), steps=(Step("add", (), flops, 0),)))
-        assert model.run([np.int64(0)]) == [101] and len(started) == expected
-    (layout,) = model.executable._layouts.values()
-    assert layout.seconds < 10  # It is measured now, and no longer guessed.
+        model = Executable(counter_model(flops=flops))
+        assert model.run([np.int64(0)], [np.array(100)]) == [101] and len(started) == expected
+    (sizes,) = model._sizes.values()
+    assert sizes.seconds < 10  # It is measured now, and no longer guessed.
 
 
 def test_a_kernel_is_guessed_to_grow_with_its_numbers():

@@ -12,6 +12,7 @@ from runtime.handmade import (
     named,
     offset_model,
     run_python,
+    variants,
 )
 
 from tensmith import TensmithError
@@ -39,7 +40,7 @@ def test_by_position_and_by_name(saved):
     for result in (model(*PAIR, PAIRS, GAIN), model(INDEX, gain=GAIN, pairs=PAIRS, scale=SCALE)):
         assert type(result) is tuple
         np.testing.assert_array_equal(result[0], EXPECTED)
-    assert model.plan == lookup_model().manifest.steps
+    assert model.plan == variants(lookup_model())[0].plan.steps
 
 
 def test_dlpack_in_and_one_array_out(saved):

@@ -107,7 +107,7 @@ def test_mapping_a_file_and_unpickling_under_a_limit(saved):
 
 def test_loading_code_under_a_limit(saved):
     script = """
-        from tensmith.runtime.artifact import read_artifact
+        from tensmith.runtime.tsm import read_artifact
         from tensmith.runtime.executable import Executable
 
         artifact = read_artifact(sys.argv[1])

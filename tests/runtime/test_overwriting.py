@@ -1,7 +1,6 @@
 """A file that is written to in place, as `cp` does, while a model has it mapped."""
 
 import copy
-import dataclasses
 import os
 import pickle
 import shutil
@@ -11,29 +10,26 @@ import time
 
 import numpy as np
 import pytest
-from runtime.handmade import counter_model, make_artifact, python_command, run_python
+from runtime.handmade import counter_model, make_artifact, python_command, run_python, with_weights
 
 import tensmith
 from tensmith import TensmithError
-from tensmith.runtime.artifact import read_artifact
 from tensmith.runtime.manifest import TensorSpec
 from tensmith.runtime.mapping import WatchedFile
-from tensmith.runtime.memory import aligned_bytes
+from tensmith.runtime.tsm import read_artifact
 
 OPEN = np.int64(0)  # the gate of `counter_model`
 SIZE = 1 << 16
 USES = [lambda model: model(OPEN), lambda model: model.reset_state(), pickle.dumps, copy.deepcopy]
 
 
-def with_weights(artifact, size, value):
-    weights = aligned_bytes(size)
-    weights[:] = value
-    return dataclasses.replace(artifact, weights=weights)
+def with_twos(artifact, size):
+    return with_weights(artifact, b"\2" * size)
 
 
 @pytest.mark.parametrize("size", [SIZE, 8, 2 * SIZE])
 def test_every_use_after_cp_is_refused(saved, size):
-    path, new = saved(counter_model(SIZE)), saved(with_weights(counter_model(), size, 2), "new")
+    path, new = saved(counter_model(SIZE)), saved(with_twos(counter_model(), size), "new")
     models, before = [tensmith.load(path) for _ in USES], path.stat()
     assert models[0](OPEN) == 101
     shutil.copyfile(new, path)
@@ -74,7 +70,7 @@ def test_calls_in_quick_succession_make_one_system_call_each(saved, monkeypatch)
 def test_cp_is_noticed_within_one_tick_of_the_clock(saved, monkeypatch):
     monkeypatch.setattr(WatchedFile, "_status", lambda self: (len(self), 1))
     model = tensmith.load(path := saved(counter_model(SIZE)))
-    shutil.copyfile(saved(with_weights(counter_model(), SIZE, 2), "new"), path)
+    shutil.copyfile(saved(with_twos(counter_model(), SIZE), "new"), path)
     with pytest.raises(TensmithError, match="overwritten"):
         model(OPEN)
 
@@ -87,7 +83,7 @@ def test_what_keeps_the_bytes_is_harmless(saved):
         path.touch,
         lambda: shutil.copyfile(twin, path),
         lambda: link.hardlink_to(path),
-        lambda: saved(with_weights(counter_model(), 8, 2)),
+        lambda: saved(with_twos(counter_model(), 8)),
         lambda: shutil.copyfile(twin, path),  # which is now another file
         link.unlink,
     ]
@@ -107,7 +103,7 @@ def gated_sum():
       while (*gate) {{}}
       tsm_int *sum = (tsm_int *)buffers[1] + task;
       *sum = 0;
-      for (int n = 0; n < {SIZE}; n++) *sum += context->weights[n];
+      for (int n = 0; n < {SIZE}; n++) *sum += context->weights[0][n];
     }}
     tsm_int tensmith_run(tsm_context *context) {{
       context->parallel_for(context, add, context->tensors, 2);
@@ -148,7 +144,7 @@ def test_a_change_during_a_call(saved):
                 print("refused" * ("overwritten" in str(error)))
     """
     original = saved(artifact := gated_sum())
-    others = [saved(with_weights(artifact, n, 2), str(n)) for n in (SIZE, 8, 2 * SIZE)]
+    others = [saved(with_twos(artifact, n), str(n)) for n in (SIZE, 8, 2 * SIZE)]
     output = run_python(script, original, original.with_name("loaded"), *others)
     assert output.split() == [*["refused"] * 5, str(SIZE)]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from runtime.handmade import counter_model, offset_model, run_python
+from runtime.handmade import counter_model, offset_model, run_python, variants, with_fields
 
 import tensmith
 from tensmith.runtime import host
@@ -55,13 +55,15 @@ def test_each_worker_picks_its_threads_unless_they_were_asked_for(
     monkeypatch.setenv("TENSMITH_THREADS", "3")
     pickled = pickle.dumps(tensmith.load(saved(offset_model()), threads=asked))
     monkeypatch.setenv("TENSMITH_THREADS", "5")
-    assert pickle.loads(pickled)._instance.executable.threads == expected
+    assert pickle.loads(pickled)._executables["forward"].threads == expected
 
 
 def test_each_worker_picks_its_variant(saved, monkeypatch):
-    future = dataclasses.replace(offset_model(2).code[0], isa="future", features=("warp_drive",))
+    future = dataclasses.replace(
+        variants(offset_model(2))[0], isa="future", features=("warp_drive",)
+    )
     here = tensmith.load(
-        saved(dataclasses.replace(offset_model(), code=(future, *offset_model().code)))
+        saved(with_fields(offset_model(), variants=(future, *variants(offset_model()))))
     )
     monkeypatch.setattr(host, "features", lambda: frozenset({"warp_drive"}))
     there = pickle.loads(pickle.dumps(here))

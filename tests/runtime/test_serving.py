@@ -169,7 +169,8 @@ def test_forked_workers_share_the_weights(saved):
     script = """
         model = tensmith.load(sys.argv[1])
         if os.fork() == 0:
-            assert model(OPEN) == 101 and model._instance.executable._weights.min() == 1
+            (weight,) = model._executables["forward"]._code.weights
+            assert model(OPEN) == 101 and weight.data.min() == 1
             mapping = Path("/proc/self/smaps").read_text().partition(sys.argv[1])[2]
             for kind in ("Shared", "Private"):
                 print(sum(kilobytes(mapping, f"{kind}_{x}") for x in ("Clean", "Dirty")))
@@ -239,7 +240,8 @@ def test_loading_and_dropping_leaks_nothing_even_without_the_collector(saved):
         gc.disable()
         cycle()
         gc.collect()
-        before, memory = held(120), []  # until Python's free lists are full again
+        [tuple(range(n)) for n in range(20) for _ in range(2000)]  # Python keeps so many for reuse.
+        before, memory = held(120), []  # until its other free lists are full again
         for _ in range(6):
             assert held(40) == before
             memory.append(resident())

@@ -40,7 +40,7 @@ def test_a_block_of_convolutions_runs_row_by_row_with_no_wide_tensor():
     )
     fast = tensmith.compile(model, (torch.randn(1, 8, 56, 56),), threads=2)
     assert names(fast.plan) == ["conv_depthwise_conv"]
-    assert fast._artifact().manifest.arena_bytes == 0
+    assert fast._artifact().entries["forward"].variants[0].plan.arena_bytes == 0
 
 
 def test_layer_norm_and_softmax_are_one_step_each():

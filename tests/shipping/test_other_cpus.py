@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from networks import Convnet, Encoder, images, relative, sentences
-from runtime.handmade import RUNTIME, run_python
+from runtime.handmade import RUNTIME, run_python, variants
 from shipping.machines import (
     CPUS,
     EACH_CPU,
@@ -28,8 +28,9 @@ import tensmith
 from tensmith import TensmithError
 from tensmith.models.example import example
 from tensmith.runtime import host, native
-from tensmith.runtime.artifact import read_artifact
+from tensmith.runtime.tsm import read_artifact
 from tensmith.targets.c.files import write_c
+from tensmith.targets.c.signature import CModel
 from tensmith.targets.cpu.compilers import Compiler
 from tensmith.targets.cpu.platform import ARCHITECTURES, Platform
 from tensmith.targets.cpu.toolchain import build_library, build_pool
@@ -67,13 +68,15 @@ def loader(tmp_path_factory):
     return build
 
 
-def run_variant(command, code, weights, inputs, output_bytes, folder):
-    files = {"model.so": code.library, "pool.so": code.pool, "weights.bin": weights.tobytes()}
-    given = {str(number): x.numpy().tobytes() for number, x in enumerate(inputs)}
-    for name, data in (files | given).items():
+def run_variant(command, code, tensors, folder):
+    """How the loader ended, and all the tensors as the call left them."""
+    files = {"model.so": code.library, "pool.so": code.pool}
+    files |= {f"weight.{n}": weight.data.tobytes() for n, weight in enumerate(code.weights)}
+    given = {str(number): np.asarray(x) for number, x in enumerate(tensors)}
+    for name, data in (files | {name: x.tobytes() for name, x in given.items()}).items():
         (folder / name).write_bytes(data)
-    command = [*command, str(output_bytes), *given]
-    return subprocess.run(command, cwd=folder, capture_output=True, timeout=300)
+    done = subprocess.run([*command, *given], cwd=folder, capture_output=True, timeout=300)
+    return done, [np.fromfile(folder / name, x.dtype).reshape(x.shape) for name, x in given.items()]
 
 
 @pytest.mark.parametrize("cpu", EACH_CPU)
@@ -90,17 +93,16 @@ def test_the_chosen_variant_matches_eager(
     artifact, command = read_artifact(path), (*emulator(cpu), loader(architecture))
     monkeypatch.setattr(host, "architecture", lambda: architecture)
     monkeypatch.setattr(host, "features", lambda: frozenset(features))
-    chosen = native.best_code(artifact.code)
+    chosen = native.best_code(variants(artifact))
     with_dot = "neon_dot" if precision == "int8" else "neon"
     expected = {"max": with_dot, "cortex-a53": "neon", "Haswell": "avx2", "Nehalem": "generic"}
     assert chosen.isa == expected[cpu]
-    arguments = artifact.weights, inputs, reference.nbytes, tmp_path
-    done = run_variant(command, chosen, *arguments)
+    arguments = (*inputs, torch.zeros(reference.shape)), tmp_path
+    done, (*_, result) = run_variant(command, chosen, *arguments)
     assert done.returncode == 0, done.stderr
-    result = np.frombuffer(done.stdout, np.float32).reshape(reference.shape).copy()
     assert relative(result, reference) < ERRORS[precision]
-    if chosen is not artifact.code[0]:  # The emulated CPU truly lacks something.
-        assert run_variant(command, artifact.code[0], *arguments).returncode == -signal.SIGILL
+    if chosen is not (best := variants(artifact)[0]):  # The emulated CPU truly lacks something.
+        assert run_variant(command, best, *arguments)[0].returncode == -signal.SIGILL
 
 
 @needs_emulator(HERE)
@@ -108,10 +110,11 @@ def test_the_chosen_variant_matches_eager(
 def test_python_picks_the_baseline_on_an_old_cpu(built, tmp_path):
     script = """
         import sys, numpy, tensmith
-        from tensmith.runtime.artifact import read_artifact
+        from tensmith.runtime.tsm import read_artifact
         from tensmith.runtime.native import best_code
         numpy.save(sys.argv[2], tensmith.load(sys.argv[1])(numpy.load(sys.argv[2])))
-        print(*best_code(read_artifact(sys.argv[1]).code).features, end="none")
+        (entry,) = read_artifact(sys.argv[1]).entries.values()
+        print(*best_code(entry.variants).features, end="none")
     """
     _, path, (x,), reference = built("cnn", "int8", HERE)
     np.save(tmp_path / "x.npy", x)
@@ -135,11 +138,11 @@ def test_a_shared_library_picks_its_own_variant(cpu, built, tmp_path):
 def test_each_variant_brings_its_own_plan(built, monkeypatch):
     _, path, (x,), reference = built("cnn", "int8", HERE)
     artifact, has = read_artifact(path), host.features()
-    runnable = [code for code in artifact.code if has.issuperset(code.features)]
+    runnable = [code for code in variants(artifact) if has.issuperset(code.features)]
     for code in runnable:
         monkeypatch.setattr(host, "features", functools.partial(frozenset, code.features))
         model = tensmith.load(path)
-        assert model.plan == (code.plan or artifact.manifest).steps
+        assert model.plan == code.plan.steps
         assert relative(model(x.numpy()), reference) < ERRORS["int8"]
     assert runnable[-1].features == ()
 
@@ -153,16 +156,16 @@ def test_the_variants_add_little_to_the_file(tmp_path, monkeypatch):
     tensmith.compile(subject.eager, (x,), **options).save(tmp_path / "all.tsm")
     artifact = read_artifact(tmp_path / "all.tsm")
     isas = "avx512_vnni", "avx512", "avx2_vnni", "avx2", "generic"
-    assert tuple(code.isa for code in artifact.code) == isas
+    assert tuple(code.isa for code in variants(artifact)) == isas
     monkeypatch.setenv("TENSMITH_ISA", "generic")
     tensmith.compile(subject.eager, (x,), **options).save(tmp_path / "one.tsm")
-    assert len(read_artifact(tmp_path / "one.tsm").code) == 1
+    assert len(variants(read_artifact(tmp_path / "one.tsm"))) == 1
     assert (tmp_path / "all.tsm").stat().st_size < 1.2 * (tmp_path / "one.tsm").stat().st_size
 
 
 @pytest.mark.parametrize("target", ["native", *ARCHITECTURES])
 def test_the_code_needs_no_glibc_newer_than_manylinux(target, built, tmp_path):
-    for code in read_artifact(built("cnn", "fp32", target)[1]).code:
+    for code in variants(read_artifact(built("cnn", "fp32", target)[1])):
         for library in (code.library, code.pool):
             (tmp_path / "library.so").write_bytes(library)
             assert_portable(tmp_path / "library.so")
@@ -178,14 +181,13 @@ def test_zig_needs_no_newer_glibc_for_this_machine_either(tmp_path):
 def test_a_file_runs_under_musl(own_compiler, built, tmp_path):
     _, path, inputs, reference = built("cnn", "fp32", HERE)
     artifact, source = read_artifact(path), Path(__file__).with_name("loader.c")
-    code = native.best_code(artifact.code)
+    code = native.best_code(variants(artifact))
     if not own_compiler:
         code = dataclasses.replace(code, pool=build_pool(Compiler(ZIG)))
     subprocess.run(["musl-gcc", f"-I{RUNTIME}", source, "-o", tmp_path / "loader"], check=True)
-    arguments = artifact.weights, inputs, reference.nbytes, tmp_path
-    done = run_variant([tmp_path / "loader"], code, *arguments)
+    arguments = (*inputs, torch.zeros(reference.shape)), tmp_path
+    done, (*_, result) = run_variant([tmp_path / "loader"], code, *arguments)
     assert done.returncode == 0, done.stderr
-    result = np.frombuffer(done.stdout, np.float32).reshape(reference.shape).copy()
     assert relative(result, reference) < ERRORS["fp32"]
 
 
@@ -225,9 +227,10 @@ def test_everything_builds_for_macos(architecture, built, tmp_path, monkeypatch)
     subprocess.run(command, cwd=tmp_path, check=True)
     monkeypatch.setenv("CC", shlex.join(compiler.command))
     on_a_mac = Platform("native", "darwin", architecture, (code.isa,))
-    write_c(dataclasses.replace(model, target=on_a_mac), (), tmp_path / "model.so")
+    exported = CModel("model", on_a_mac, {"forward": model}, {}, None)
+    write_c(exported, tmp_path / "model.so")
     standalone = (tmp_path / "model.so").read_bytes()
     assert b"@rpath/model.so\0" in standalone and b"_model_run\0" in standalone
-    assert standalone.index(model.weights.tobytes()) % 64 == 0
+    assert standalone.index(b"".join(exported.weights.pieces)) % 64 == 0
     for library in (*libraries, (tmp_path / "model.dylib").read_bytes(), standalone):
         assert library.startswith(bytes.fromhex("cffaedfe"))  # Mach-O

@@ -214,7 +214,7 @@ def test_a_build_removes_what_a_killed_one_left_a_day_ago(temporary):
         import os, signal
         from tensmith.targets.cpu import toolchain
         toolchain.run_together = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-        toolchain.build_library(toolchain.Source("int x;", ()))
+        toolchain.build_library(toolchain.CSource("int x;", ()))
     """
     subprocess.run(python_command(killed), env=os.environ | {"CC": "cc"})
     (left,) = temporary.iterdir()

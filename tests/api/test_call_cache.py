@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import tensmith
-from tensmith.frontends.torch.calling import compiled
+from tensmith.frontends.torch.calling import function
 
 
 def difference(a, b, negate=False):
@@ -15,7 +15,7 @@ def difference(a, b, negate=False):
 def test_a_repeated_call_does_not_bind_its_arguments_again(monkeypatch):
     fast, a, b = tensmith.compile(difference), torch.randn(5), torch.randn(5)
     fast(a, b=b, negate=True)
-    monkeypatch.delattr(compiled, "bind")
+    monkeypatch.delattr(function, "bind")
     assert torch.equal(fast(b, b=a, negate=True), a - b)
 
 
