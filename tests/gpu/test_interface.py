@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gpu.harness import assert_same, check
+from tensmith.runtime.instance import refuse_overlap
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -20,7 +21,6 @@ from tensmith.frontends.torch.dtypes import to_addresses
 from tensmith.frontends.torch.importer import import_graph
 from tensmith.graph.interpreter import interpret
 from tensmith.options import read_options
-from tensmith.runtime.instance import refuse_overlap
 
 
 class Counter(nn.Module):
