@@ -147,14 +147,18 @@ class Executable:
             in_flight.discard(transaction)
 
         try:
-            in_flight.add(transaction)
-            if self._file is None:
-                self._launch(record, workspace)
-            else:
-                self._file.reading(attempt, workspace)
-            transaction.outcome, transaction.copies = library.commit, copies
+            try:
+                in_flight.add(transaction)
+                if self._file is None:
+                    self._launch(record, workspace)
+                else:
+                    self._file.reading(attempt, workspace)
+                transaction.outcome, transaction.copies = library.commit, copies
+            finally:
+                finish()
         finally:
-            interrupts.commit(finish)
+            if transaction in in_flight:  # Ctrl-C came as `finish` started, or halfway through it.
+                interrupts.commit(finish)
             self._idle.append(workspace)
         return self._trimmed(outputs[:count]) if signature.computed else outputs[:count]
 

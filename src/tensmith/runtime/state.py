@@ -2,8 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -13,6 +12,8 @@ from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.signature import as_input, dtype_of, wrong_shape
 
+Result = TypeVar("Result")
+Arrays = dict[str, np.ndarray]
 Runner = Callable[[Sequence[Any]], list[np.ndarray]]
 
 
@@ -21,12 +22,11 @@ class State(MutableMapping[str, np.ndarray]):
 
     def __init__(self, artifact: Artifact) -> None:
         self._artifact, self._specs = artifact, artifact.state_specs
-        self._lock, self._holder = fork_safe(threading.Lock()), 0
+        self._lock, self._in_use = fork_safe(threading.RLock()), fork_safe(threading.Lock())
         self._arrays = self._first()
 
     def __getitem__(self, name: str) -> np.ndarray:
-        with self._held() as arrays:
-            return _snapshot(arrays[name])
+        return self._holding(lambda arrays: _snapshot(arrays[name]))
 
     def __setitem__(self, name: str, value: Any) -> None:
         self.update({name: value})
@@ -46,45 +46,39 @@ class State(MutableMapping[str, np.ndarray]):
     def __repr__(self) -> str:
         return f"<tensmith state ({', '.join(self)})>"
 
-    def copy(self) -> dict[str, np.ndarray]:
+    def copy(self) -> Arrays:
         """All of it, with no call between one tensor and the next."""
-        with self._held() as arrays:
-            return {name: _snapshot(array) for name, array in arrays.items()}
+        return self._holding(lambda arrays: {name: _snapshot(x) for name, x in arrays.items()})
 
     def update(self, values: Any = (), /, **more: Any) -> None:
         """Sets all of these or, if one does not fit, none."""
         given = dict(values.copy() if isinstance(values, State) else values, **more)
         new = {name: self._checked(name, value) for name, value in given.items()}
-        with self._held() as arrays:
-            self._arrays = arrays | new
+        self._holding(lambda arrays: arrays.update(new))
 
     def reset(self) -> None:
         first = self._first()
-        with self._held():
-            self._arrays = first
+        self._holding(lambda arrays: arrays.update(first))
 
     def run(self, executable: Executable, inputs: Sequence[Any]) -> list[np.ndarray]:
-        with self._held() as arrays:
-            return executable.run(inputs, [arrays[x.name] for x in executable.signature.state])
+        specs = executable.signature.state
+        return self._holding(lambda arrays: executable.run(inputs, [arrays[x.name] for x in specs]))
 
-    @contextmanager
-    def _held(self) -> Iterator[dict[str, np.ndarray]]:
-        if self._holder == threading.get_ident() and self._lock.locked():
-            raise TensmithError(
-                "a signal's handler cannot use the state while it interrupts a call that is "
-                "changing it: let it raise, or set a flag"
-            )
+    def _holding(self, use: Callable[[Arrays], Result]) -> Result:
+        """Two plain locks, for Ctrl-C cannot leave those held, and a fork frees them."""
         with self._lock:
-            try:
-                self._holder = threading.get_ident()
-                yield self._arrays
-            finally:
-                self._holder = 0
+            if self._in_use.locked():  # by this very thread
+                raise TensmithError(
+                    "a signal's handler cannot use the state while it interrupts a call that is "
+                    "changing it: let it raise, or set a flag"
+                )
+            with self._in_use:
+                return use(self._arrays)
 
-    def _first(self) -> dict[str, np.ndarray]:
+    def _first(self) -> Arrays:
         """Zeros take no memory until they are written, so a cache grows with its use."""
 
-        def copy(saved: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        def copy(saved: Mapping[str, np.ndarray]) -> Arrays:
             return {
                 name: np.array(saved[name])
                 if name in saved

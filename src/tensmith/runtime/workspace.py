@@ -31,7 +31,7 @@ class Workspace:
     """It grows to the largest sizes that it has served."""
 
     def __init__(self, context: native.TracedContext, tensors: int) -> None:
-        self.context = context
+        self.context, self.parallel_for = context, context.parallel_for
         self.address = ctypes.addressof(context)
         pointers = np.zeros(tensors, np.uintp)
         self.tensors, context.tensors = pointers.data, address_of(pointers)
@@ -88,7 +88,9 @@ def _finish_in_child() -> None:
             transaction.workspace.tensors[number] = address_of(spare)
         foreign = set(map(id, transaction.inputs.values()))
         transaction.copies = [pair for pair in transaction.copies if id(pair[0]) not in foreign]
-        transaction.workspace.context.threads = 1
+        # Ctrl-C may have been stopping the call, and then the context's launches do nothing.
+        context = transaction.workspace.context
+        context.threads, context.parallel_for = 1, transaction.workspace.parallel_for
         transaction.finish()
 
 
