@@ -4,7 +4,6 @@ Such a file has one entry, whose signature, plan and threads are all under `mode
 version 1 of the ABI, and reads one block of weights.
 """
 
-from collections import Counter
 from typing import Any
 
 from tensmith.core.trees import FORWARD
@@ -17,9 +16,8 @@ def upgrade(old: Any, weight_bytes: int) -> tuple[dict[str, object], object]:
     """The new manifest, and the plan of each variant that has none of its own."""
     try:
         model, names = old["model"], [spec["name"] for spec in old["model"]["state"]]
-        # State went by position, so the variables of a builder's program may share a name.
-        counts = Counter(names)
-        names = [f"{x}.{n}" if counts[x] > 1 else x for n, x in enumerate(names)]
+        if len(set(names)) < len(names):  # State went by position, so nothing forbade that.
+            names = [f"{name}.{number}" for number, name in enumerate(names)]
         state = [spec | {"name": name} for spec, name in zip(model["state"], names, strict=True)]
         variants = [
             code | {"folder": f"code/{number}", "weights": [0], "abi": 1}

@@ -1,5 +1,6 @@
 """Reads and writes `.tsm` files. docs/artifact.md describes the format."""
 
+import functools
 import json
 import math
 import os
@@ -176,13 +177,17 @@ def _read_entries(
     def read(name: str) -> bytes:
         return bytes(members.read(name, may_be_deflated=manifest.format > 1))
 
-    pool = b""
+    def plan_from(document: object) -> Plan:
+        check_plan(plan := from_json(Plan, document))
+        return plan
+
+    pool, shared_plan = b"", functools.cache(lambda: plan_from(old_plan))
     for entry in manifest.entries:
         variants = []
         for x in entry.variants:
             library, pool = read(f"{x.folder}/model.so"), read(f"{x.folder}/pool.so") or pool
             document = parse_json(read(f"{x.folder}/plan.json")) if manifest.format > 1 else None
-            check_plan(plan := from_json(Plan, old_plan if document is None else document))
+            plan = shared_plan() if document is None else plan_from(document)
             own = tuple(weights[number] for number in x.weights)
             variants.append(
                 Code(x.isa, x.system, x.architecture, x.features, library, pool, plan, own, x.abi)
