@@ -3,6 +3,10 @@
 #include "model.h"
 #include "model_test.h"
 
+#ifndef CALL /* A test may write its own model_test.h, and make other calls. */
+#define CALL model_run(INPUTS, (void *)output, 0)
+#endif
+
 extern char bss_start[], bss_end[], stack_top[];
 
 enum { PRINT = 0x04, EXIT = 0x18, NORMAL_END = 0x20026, PAINTED_BYTES = 1 << 16, PAINT = 0xA5 };
@@ -27,7 +31,7 @@ __attribute__((noinline)) static void check(void) {
   volatile unsigned char *top;
   __asm__ volatile("mov %0, sp" : "=r"(top));
   for (int n = 1; n <= PAINTED_BYTES; n++) top[-n] = PAINT;
-  print((unsigned)model_run(INPUTS, (void *)output, 0));
+  print((unsigned)CALL);
   unsigned wrong = 0, stack = PAINTED_BYTES;
   for (unsigned n = 0; n < sizeof output; n++)
     wrong += output[n] != ((const char *)model_test_out_output)[n];

@@ -6,8 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from standalone import ZIG
+from torch import nn
 
+import tensmith
 from tensmith.runtime import host
 
 STRICT = ("-Wall", "-Wextra", "-Wpedantic", "-Werror")
@@ -19,6 +22,36 @@ CPUS = {
     "Haswell": ("x86_64", {"avx2", "fma"}),
     "Nehalem": ("x86_64", set()),
 }
+
+
+LEDGER = Path(__file__).with_name("ledger.h")
+
+
+class Ledger(nn.Module):
+    """Three entries over one state. The first two write a row in place, and then may fail."""
+
+    def __init__(self):
+        super().__init__()
+        self.gains = nn.Buffer(torch.arange(5.0) * 10)
+        self.rows, self.position = nn.Buffer(torch.zeros(32, 4)), nn.Buffer(torch.tensor([1]))
+
+    def append(self, x, last):
+        self.rows[self.position] = x
+        self.position += 1
+        return self.rows[last]
+
+    def bump(self, gain):
+        self.rows[1] += 1
+        return self.rows[1] + self.gains[gain]
+
+    def above(self, limit):
+        return self.rows[self.rows > limit]
+
+
+def compile_ledger(target):
+    index = torch.tensor([0])
+    entries = {"append": (torch.ones(1, 4), index), "bump": (index,), "above": (torch.ones(()),)}
+    return tensmith.compile(Ledger(), entries=entries, target=target)
 
 
 def _root(architecture):

@@ -9,7 +9,15 @@ import pytest
 import torch
 from networks import Convnet, Encoder, images, relative, sentences
 from runtime.handmade import on_small_disk, run_python
-from shipping.machines import STRICT, assert_portable, dynamic_section, run_c, run_vector
+from shipping.machines import (
+    LEDGER,
+    STRICT,
+    assert_portable,
+    compile_ledger,
+    dynamic_section,
+    run_c,
+    run_vector,
+)
 from standalone import SANITIZING, UNRANDOMISED, ZIG
 from torch import nn
 from torch.export import Dim
@@ -263,6 +271,43 @@ def test_sizes_state_arenas_and_error_codes(tmp_path):
     """
     own, unknown = run_c(tmp_path, PRELUDE + text, "tally.c", **CHECKED).decode().splitlines()
     assert "out of range" in own and unknown == "unknown error code"
+
+
+def test_entries_share_one_state_and_one_list_of_errors(tmp_path):
+    fast = compile_ledger("native")
+    fast.export(tmp_path / "model.c")
+    assert fast.entries["append"].source.count("undo") and fast.entries["bump"].source.count("undo")
+    text = LEDGER.read_text() + 'int main(void) { printf("%d", use_ledger()); }'
+    assert run_c(tmp_path, PRELUDE + text, "model.c", **CHECKED) == b"0"
+    with pytest.raises(TensmithError, match="a test vector is for a model with one entry"):
+        fast.export(tmp_path / "model.c", test_vector=[torch.ones(())])
+
+
+def test_a_result_of_a_computed_size_and_its_vector(tmp_path):
+    x, mask = torch.arange(21.0).reshape(7, 3), torch.tensor([1, 0, 0, 1, 1, 0, 0]).bool()
+    shapes = ({0: Dim("n", min=2, max=9)},) * 2
+    fast = tensmith.compile(lambda x, mask: x[mask].T * 2, (x, mask), dynamic_shapes=shapes)
+    fast.export(tmp_path / "m.c", test_vector=[x, mask])
+    text = """
+        #include "m.h"
+        #include "m_test.h"
+        int main(void) {
+          m_needs needs;
+          assert(!m_measure(M_TEST_N_N, 1, &needs));
+          assert(needs.out_output[0] == 3 && needs.out_output[1] == 7 && needs.out_extents[0] == 1);
+          float *y = malloc(3 * 7 * sizeof *y);
+          int64_t extent;
+          assert(!m_run(M_TEST_N_N, m_test_in_x, m_test_in_mask, y, &extent, 0));
+          assert(extent == *m_test_out_extents);
+          assert(sizeof m_test_out_output == 3 * extent * sizeof *y);
+          assert(!memcmp(y, m_test_out_output, sizeof m_test_out_output));
+          fwrite(y, sizeof *y, 3 * extent, stdout);
+          assert(!m_run(2, m_test_in_x, m_test_in_mask + 1, y, &extent, 0) && extent == 0);
+          assert(m_run(2, m_test_in_x, m_test_in_mask, y, 0, 0) == TENSMITH_BAD_ARGUMENT);
+        }
+    """
+    assert run_c(tmp_path, PRELUDE + text, "m.c", **CHECKED) == (x[mask].T * 2).numpy().tobytes()
+    assert "axis 1 of out_output in out_extents[0]" in (tmp_path / "m.h").read_text()
 
 
 @pytest.mark.parametrize(

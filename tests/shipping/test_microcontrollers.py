@@ -9,7 +9,7 @@ import torch
 from networks import Convnet, Encoder, images, relative, sentences
 from precision.test_pt2e import Static
 from shipping import boards
-from shipping.machines import run_c
+from shipping.machines import LEDGER, compile_ledger, run_c
 from test_other_builds import Everything
 from torch import nn
 
@@ -94,6 +94,15 @@ def test_a_quantised_graph_keeps_its_scales_at_its_ends(tmp_path):
         r"#define \w+(?:SCALE|POINT) \(?([-\d.e]+)", (tmp_path / "model.h").read_text()
     )
     assert list(map(float, stated)) == pytest.approx([0.03, -8, 0.04, 0])
+
+
+@needs_board
+def test_entries_share_one_state_and_one_arena(tmp_path):
+    footprint = compile_ledger("cortex-m33").export(tmp_path / "model.c")
+    calls = "#define CALL use_ledger()\nstatic const char model_test_out_output[1];\n"
+    (tmp_path / "model_test.h").write_text(LEDGER.read_text() + calls)
+    failed_line, _, stack = boards.run(boards.link(tmp_path, "cortex-m33"), "cortex-m33")
+    assert failed_line == 0 and 0 < stack <= footprint.stack
 
 
 @needs_board

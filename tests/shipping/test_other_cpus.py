@@ -16,10 +16,13 @@ from runtime.handmade import RUNTIME, run_python, variants
 from shipping.machines import (
     CPUS,
     EACH_CPU,
+    LEDGER,
     assert_portable,
+    compile_ledger,
     compiler_of,
     emulator,
     needs_emulator,
+    run_c,
     run_vector,
 )
 from standalone import ZIG
@@ -133,6 +136,48 @@ def test_a_shared_library_picks_its_own_variant(cpu, built, tmp_path):
     how = {"compiler": compiler_of(architecture), "runner": emulator(cpu)}
     result, _ = run_vector(tmp_path / "model.so", **how)
     assert relative(result.copy(), reference.flatten()) < ERRORS["int8"]
+
+
+@pytest.fixture(scope="module")
+def ledger():
+    return functools.cache(compile_ledger)
+
+
+@pytest.mark.parametrize("cpu", EACH_CPU)
+@pytest.mark.sample(1)
+def test_entries_of_a_file_write_their_state_in_place(cpu, ledger, loader, tmp_path, monkeypatch):
+    def call(name, inputs, *outputs):
+        entry = artifact.entries[name]
+        names, code = [x.name for x in entry.signature.state], native.best_code(entry.variants)
+        done, left = run_variant(
+            command, code, [*inputs, *map(state.get, names), *outputs], tmp_path
+        )
+        state.update(zip(names, left[len(inputs) :], strict=False))
+        return done.returncode, *(x.ravel().tolist() for x in left[len(inputs) + len(names) :])
+
+    architecture, features = CPUS[cpu]
+    ledger(architecture).save(tmp_path / "m.tsm")
+    artifact, command = read_artifact(tmp_path / "m.tsm"), (*emulator(cpu), loader(architecture))
+    monkeypatch.setattr(host, "architecture", lambda: architecture)
+    monkeypatch.setattr(host, "features", lambda: frozenset(features))
+    x, room = np.float32([1, 2, 3, 4]), np.zeros(32 * 4, np.float32)
+    state = {"rows": room, **artifact.state}
+    assert call("append", [x, 1], room[:4]) == (0, [1, 2, 3, 4])
+    assert call("bump", [1], room[:4]) == (0, [12, 13, 14, 15])
+    assert call("append", [x, 32], room[:4])[0] == call("bump", [5], room[:4])[0] == 2
+    assert state["rows"].sum() == 14 and state["position"] == 2
+    status, found, count = call("above", [np.float32(3.5)], room, 0)
+    assert (status, found[:2], count) == (0, [4, 5], [2])
+
+
+@pytest.mark.parametrize("cpu", EACH_CPU)
+@pytest.mark.long
+def test_a_shared_library_has_variants_of_each_entry(cpu, ledger, tmp_path):
+    architecture = CPUS[cpu][0]
+    ledger(architecture).export(tmp_path / "model.so")
+    text = LEDGER.read_text() + '#include <stdio.h>\nint main(void) { printf("%d", use_ledger()); }'
+    how = {"compiler": compiler_of(architecture), "runner": emulator(cpu)}
+    assert run_c(tmp_path, text, tmp_path / "model.so", **how) == b"0"
 
 
 def test_each_variant_brings_its_own_plan(built, monkeypatch):

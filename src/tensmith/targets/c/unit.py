@@ -31,7 +31,7 @@ __asm__(WEIGHTS_START " .incbin " WEIGHTS_FILE "\\n.popsection");
 def weights_as_text(weights: WeightBlock) -> str:
     return (
         'static const char weight_bytes[] IN_SECTION(".rodata.tensmith_weights")\n'
-        f"    __attribute__((aligned(64))) =\n{_string(b''.join(weights.pieces))};\n"
+        f"    __attribute__((aligned(64), unused)) =\n{_string(b''.join(weights.pieces))};\n"
     )
 
 
