@@ -80,10 +80,16 @@ def test_shipping_a_sentence_encoder(tmp_path):
     assert [line.split(maxsplit=1)[1] for line in lines] == texts[::-1]
 
 
+def python_in(path):
+    return re.findall(r"```python\n(.*?)```", path.read_text("utf-8"), re.S)
+
+
+PAGES, TUTORIAL = (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))), ROOT / "docs/tutorial.md"
 BLOCKS = {
     f"{path.stem}-{number}": code
-    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", path.read_text("utf-8"), re.S))
+    for path in PAGES
+    for number, code in enumerate(python_in(path))
+    if path != TUTORIAL
 }
 # Relative errors, for the blocks that leave float32. The rest are judged element by element.
 NARROW = {"gpu-0": 0.01, "npu-0": 0.015, "precision-0": 0.02}
@@ -124,6 +130,12 @@ def test_the_python_in_the_manual(name, tmp_path, monkeypatch, capsys):
                 assert relative(result.cpu(), model(*arguments).cpu()) < NARROW[name]
             else:
                 assert_same([np.asarray(result)], eager(model, *arguments))
+
+
+def test_the_tutorial_is_one_program_that_checks_itself(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("tutorial.py").write_text("\n".join(python_in(TUTORIAL)), "utf-8")
+    assert runpy.run_path("tutorial.py")["second"].state["count"] == 3
 
 
 def test_the_manual_names_all_of_the_language():

@@ -44,6 +44,13 @@ def test_python_between_two_of_dynamos_graphs_sees_eagers_strides():
         assert_close(torch.compile(model, backend="tensmith")(transposed()), model(transposed()))
 
 
+@pytest.mark.parametrize("shape", [(4,), (1, 4), (4, 1), (1, 4, 1)])
+def test_a_file_refuses_a_vector_with_gaps_if_that_matters(shape, tmp_path):
+    tensmith.compile(LAYOUT_DEPENDENT["is_contiguous"], (torch.ones(shape),)).save(tmp_path / "m")
+    with pytest.raises(TensmithError, match="contiguous"):
+        tensmith.load(tmp_path / "m")(torch.ones(8)[::2].view(shape).numpy())
+
+
 def test_a_file_refuses_strides_only_if_they_matter(tmp_path):
     x, path = transposed(), tmp_path / "m.tsm"
     tensmith.compile(LAYOUT_DEPENDENT["stride"], (x.contiguous(),)).save(path)

@@ -4,7 +4,6 @@ Calls are inlined. A stream becomes two values that pass through every loop and 
 it: all of its transfers, and a count of those made so far.
 """
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -49,9 +48,7 @@ class RecordedProgram:
 
 
 def variable_names(main: RecordedGraph) -> list[str]:
-    names = [node.op.name for node in main.inputs if isinstance(node.op, ops.Input)]
-    counts = Counter(names)
-    return [f"{name}.{number}" if counts[name] > 1 else name for number, name in enumerate(names)]
+    return [node.op.name for node in main.inputs if isinstance(node.op, ops.Input)]
 
 
 def link(program: RecordedProgram, variables: Sequence[Callable[[], Array]]) -> Program:

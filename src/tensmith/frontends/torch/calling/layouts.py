@@ -34,7 +34,7 @@ def is_row_major(tensor: Tensor) -> bool:
 
 def column_major(call: Call) -> Call:
     """A call for trying whether strides matter. A vector gets gaps."""
-    shapes = ((*reversed(x.shape), 2 if x.ndim == 1 else 1) for x in call.tensors)
+    shapes = ((*reversed(x.shape), 2 if _is_vector(x) else 1) for x in call.tensors)
     strides = (torch.empty(shape, device="meta").stride()[-2::-1] for shape in shapes)
     return replace(call, strides=tuple(strides))
 
@@ -75,6 +75,11 @@ def unlike_file(call: Call) -> TensmithError:
         f"the model was last given {how}, and takes another path for that, which a file cannot "
         "do. To save the usual path, compile or call it with separate, contiguous tensors."
     )
+
+
+def _is_vector(tensor: Tensor) -> bool:
+    """With one long axis at most, a tensor is contiguous in either order."""
+    return sum(length > 1 for length in tensor.shape) <= 1
 
 
 def _with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
