@@ -16,8 +16,7 @@ from tensmith.cli.timing import wait_until_idle
 from tensmith.quant.recipe import PRECISIONS
 from tensmith.runtime.threads import default_threads
 
-TRIALS = 15
-CALLS = 3  # in each trial
+TRIALS = 30
 
 
 def main() -> None:
@@ -36,9 +35,7 @@ def main() -> None:
     wait_until_idle()
     peak_flops = 2 * peak_multiply_adds(arguments.threads)
     arrays = [tensor.numpy() for tensor in workload.example]
-    trials = [
-        loaded.entries["forward"]._executable.time_steps(arrays, CALLS) for _ in range(TRIALS)
-    ]
+    trials = [loaded.entries["forward"]._executable.time_steps(arrays) for _ in range(TRIALS)]
     medians = [statistics.median(step) for step in zip(*trials, strict=True)]
     total = sum(medians)
 

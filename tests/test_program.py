@@ -55,7 +55,7 @@ def build_and_run(path):
     report = pipeline.report(compiled, options)
     assert 1e-3 < report.error < 0.03 and [x.module for x in report.modules] == ["projection"]
     assert all(
-        "matmul_int8" in [x.name for x in compiled.steps(name)] for name in ("write", "read")
+        "matmul_int8" in [x.name for x in compiled.listing(name)[0]] for name in ("write", "read")
     )
     write_artifact(compiled.artifact(), path)
     assert read_artifact(path).weights.size < 1.5 * matrix.size

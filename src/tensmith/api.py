@@ -10,7 +10,7 @@ from tensmith.frontends.torch.calling.entries import CompiledEntries
 from tensmith.frontends.torch.calling.function import CompiledFunction, examples
 from tensmith.frontends.torch.calling.model import CompiledModel
 from tensmith.frontends.torch.calls import bind
-from tensmith.options import read_options
+from tensmith.options import KEYWORDS, read_options
 
 
 def compile(
@@ -41,7 +41,7 @@ def compile(
     With examples it builds now, and otherwise at the first call.
     """
     given = locals()
-    options = read_options(**{name: given[name] for name in read_options.__kwdefaults__ or ()})
+    options = read_options(**{name: given[name] for name in KEYWORDS})
     has_example = example_inputs is not None or example_kwargs is not None
     if entries is not None:
         if has_example:

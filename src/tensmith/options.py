@@ -69,6 +69,9 @@ def read_options(
     )
 
 
+KEYWORDS = tuple(read_options.__kwdefaults__ or ())
+
+
 def _recipe(precision: object, keep_float: object, io: object, range_check: bool) -> Recipe:
     if not isinstance(precision, str) or precision not in PRECISIONS:
         raise TensmithError(f"precision must be one of {', '.join(PRECISIONS)}, got {precision!r}")

@@ -12,7 +12,7 @@ def test_a_tile_that_is_clearly_faster_is_kept(monkeypatch, seconds, rank):
     layers = nn.Linear(64, 200), nn.ReLU(), nn.Linear(200, 96)
     model, x, timed = nn.Sequential(*layers).eval(), torch.randn(50, 64), []
 
-    def time_steps(executable, arrays, calls):
+    def time_steps(executable, arrays):
         timed.append(executable.run(arrays)[0])
         return [seconds[(len(timed) - 1) % tuning.RANKS]]
 

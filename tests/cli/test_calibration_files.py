@@ -14,7 +14,6 @@ import tensmith
 from tensmith import TensmithError
 from tensmith.cli.calibration.data import read_batches
 from tensmith.cli.calibration.selection import Selection
-from tensmith.cli.precision import Narrowing
 from tensmith.models.subject import Inputs, Subject
 
 pytestmark = [pytest.mark.usefixtures("cli"), pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -25,7 +24,7 @@ DATA = np.random.default_rng(0).random((5, 3, 4, 4), np.float32)
 
 def read(source, subject=None, **selection):
     subject = subject or Subject(lambda x: x, Inputs((EXAMPLE,), {}), load_image_settings=plain)
-    batches = read_batches(Narrowing("int8", source), Selection(**selection), subject, False)
+    batches = read_batches(Selection(source, **selection), subject, False)
     return np.concatenate([named.batch["x"] for named in batches])
 
 
@@ -159,7 +158,7 @@ def test_a_pointer_among_images_is_named():
 
 def test_integers_do_not_wrap_around():
     layer, x = torch.nn.Linear(4, 4), torch.ones(1, 4, dtype=torch.uint8)
-    with pytest.raises(TensmithError, match=r"values that torch\.uint8 cannot hold"):
+    with pytest.raises(TensmithError, match=r"values that uint8 cannot hold"):
         tensmith.compile(
             lambda x: layer(x / 255), x, precision="int8", calibration=[x.long() * 4095]
         )

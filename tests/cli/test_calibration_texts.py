@@ -14,7 +14,6 @@ from tensmith import TensmithError
 from tensmith.cli.calibration.data import read_batches
 from tensmith.cli.calibration.fields import sample_items
 from tensmith.cli.calibration.selection import Selection
-from tensmith.cli.precision import Narrowing
 
 pytestmark = [pytest.mark.usefixtures("cli"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -129,7 +128,7 @@ def test_a_broken_file_is_explained(name, content, message):
 
 
 def batches_of(subject, source):
-    batches = read_batches(Narrowing("int8", source), Selection(), subject, True)
+    batches = read_batches(Selection(source), subject, True)
     return [{name: np.asarray(x).tolist() for name, x in named.batch.items()} for named in batches]
 
 

@@ -9,7 +9,6 @@ from PIL import ExifTags, Image
 import tensmith
 from tensmith.cli.calibration.data import read_batches
 from tensmith.cli.calibration.selection import Selection
-from tensmith.cli.precision import Narrowing
 from tensmith.models.subject import Inputs, Subject
 
 pytestmark = pytest.mark.usefixtures("cli")
@@ -97,8 +96,7 @@ def test_bad_data_names_its_file(cli, model):
 
 
 def batches_of(subject, source, **options):
-    narrowing = Narrowing("int8", source, **options)
-    return [named.batch for named in read_batches(narrowing, Selection(), subject, False)]
+    return [named.batch for named in read_batches(Selection(source, **options), subject, False)]
 
 
 def test_images_are_read_as_they_look(cli, model):

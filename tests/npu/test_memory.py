@@ -12,8 +12,9 @@ from tensmith import TensmithError
 from tensmith.targets.executorch.summary import read_program
 from tensmith.targets.npu.devices import NPUS
 from tensmith.targets.npu.ethos import Vela
-from tensmith.targets.npu.files import Request, finish_deferred
+from tensmith.targets.npu.files import finish_deferred
 from tensmith.targets.npu.vendor import Settings
+from tensmith.targets.target import Export
 
 WEIGHTS = 256 * 256
 TOO_LARGE = r"(?s)does not fit.* of RAM.*weights of the NPU, which it cannot read from flash"
@@ -49,8 +50,8 @@ def test_neutron_has_the_weights_of_all_regions_in_ram(neutron_double, tmp_path)
     # A limit on the deferred program holds for the finished one too, unless another is given.
     fast.export(later, deferred=True, ram=deferred.ram)
     with pytest.raises(TensmithError, match=TOO_LARGE):
-        finish_deferred(later, Request(NPUS["imxrt700"], path))
-    assert finish_deferred(later, Request(NPUS["imxrt700"], path, direct.ram)).ram == direct.ram
+        finish_deferred(later, NPUS["imxrt700"], Export(path))
+    assert finish_deferred(later, NPUS["imxrt700"], Export(path, direct.ram)).ram == direct.ram
 
 
 def test_ethos_has_them_there_in_sram_only_mode(tmp_path):
@@ -61,7 +62,7 @@ def test_ethos_has_them_there_in_sram_only_mode(tmp_path):
     assert not re.search("Vela estimates.*flash", str(report))
     assert "need RAM too" in str(fast.export(later, deferred=True, ram=WEIGHTS // 2))
     with pytest.raises(TensmithError, match=f"{TOO_LARGE}.*Shared_Sram"):
-        finish_deferred(later, Request(NPUS["ethos-u85-256"], path))
+        finish_deferred(later, NPUS["ethos-u85-256"], Export(path))
     shared = fast.export(path, ram=WEIGHTS // 2, memory_mode="Shared_Sram")
     assert shared.weights_in_ram == 0 and "reads its weights from DRAM" in str(shared)
 

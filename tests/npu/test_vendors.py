@@ -18,7 +18,8 @@ from npu.oracles import LiteRT, delegated
 from tensmith import TensmithError
 from tensmith.targets.executorch.summary import read_program
 from tensmith.targets.npu import devices, rules
-from tensmith.targets.npu.files import Request, finish_deferred
+from tensmith.targets.npu.files import finish_deferred
+from tensmith.targets.target import Export
 
 STORED = Path(__file__).parents[1] / "stored" / "deferred-1.pte"
 
@@ -189,12 +190,14 @@ def test_each_release_of_the_sdk(modules, stated, version, tmp_path, monkeypatch
         (record / "METADATA").write_text("Name: eiq-neutron-sdk\nVersion: 3.2.0\n")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    request = Request(devices.NPUS["imxrt700"], tmp_path / "m.pte")
+    npu, request = devices.NPUS["imxrt700"], Export(tmp_path / "m.pte")
     if version is None:
         with pytest.raises(TensmithError, match="neither neutron_compiler nor neutron_converter"):
-            finish_deferred(STORED, request)
+            finish_deferred(STORED, npu, request)
         return
-    assert f"Neutron SDK {version}: the firmware's driver" in str(finish_deferred(STORED, request))
+    assert f"Neutron SDK {version}: the firmware's driver" in str(
+        finish_deferred(STORED, npu, request)
+    )
     delegates = read_program(request.path)[1].plans[0].delegates
     assert [x.specs["sdk_version"] for x in delegates] == [version] * 2
 

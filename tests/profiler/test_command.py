@@ -165,22 +165,23 @@ def test_a_slip_is_reported_before_anything_runs(words, message):
 @pytest.mark.skipif(
     (host.system(), host.architecture()) != ("linux", "x86_64"), reason="its code is for x86 Linux"
 )
-def test_a_file_from_before_the_profiler_is_profiled_and_traced(saved):
-    """It is `Net` too. Its pool, which has no tracer, is the one that the process loads."""
+def test_a_file_of_an_earlier_format_is_profiled_and_traced(saved):
+    """Its pool is the one that the process loads."""
     write(
         "script.py",
         """
         import sys, numpy, tensmith
-        for name, path in zip(("old", "new"), sys.argv[1:]):
+        x = numpy.ones((8, 32), "float32")
+        for name, path, inputs in zip(("old", "new"), sys.argv[1:], ([x[:, :16], x[:, :2]], [x])):
             with tensmith.profiler.scope(name):
-                tensmith.load(path)(numpy.ones((8, 32), "float32"))
+                tensmith.load(path)(*map(numpy.array, inputs))
         """,
     )
-    old = Path(__file__).parents[1] / "stored" / "format-1.tsm"
+    old = Path(__file__).parents[1] / "stored" / "tracker-1.tsm"
     for data in ("tree", "trace"):
         assert run(*COMMAND, "-d", data, "script.py", old, saved).returncode == 0
     root = read("tensmith")
-    assert root["old"].total("flops") == root["new"].total("flops") > 0
+    assert root["old"].total("flops") > 0 < root["new"].total("flops")
     events = json.loads(Path("tensmith.chrome_trace").read_text())["traceEvents"]
     kinds = [x["cat"] for x in events if x["ph"] == "X"]
-    assert kinds[:5] == ["scope", "step", "step", "scope", "step"] and "tasks" in kinds
+    assert kinds[:2] == ["scope", "step"] and kinds.count("scope") == 2 and "tasks" in kinds

@@ -175,7 +175,7 @@ def test_the_gil_is_released():
         assert call.result() == []
 
 
-def test_time_steps_gives_means_in_seconds():
+def test_time_steps_gives_seconds():
     text = """
     tsm_int tensmith_run(tsm_context *context) {
       if (context->timings) context->timings[0] += 2000, context->timings[1] += 500;
@@ -187,11 +187,9 @@ def test_time_steps_gives_means_in_seconds():
     model = Executable(
         make_artifact(text, (), outputs, steps=variants(lookup_model())[0].plan.steps)
     )
-    assert model.time_steps([], 7) == pytest.approx([2e-6, 5e-7])
+    assert model.time_steps([]) == pytest.approx([2e-6, 5e-7])
     assert model.run([]) == [0]
-    assert min(Executable(lookup_model()).time_steps(lookup_inputs(1000), 2)) > 0
-    with pytest.raises(TensmithError, match="at least one call"):
-        model.time_steps([], 0)
+    assert min(Executable(lookup_model()).time_steps(lookup_inputs(1000))) > 0
 
 
 @pytest.mark.parametrize("from_memory", [True, False])

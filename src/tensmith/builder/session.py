@@ -80,12 +80,12 @@ class Session:
     @property
     def plan(self) -> tuple[Step, ...]:
         """The steps of a run, in launch order."""
-        return self._compiled()[0].steps(FORWARD)
+        return self._compiled()[0].listing(FORWARD)[0]
 
     @property
     def source(self) -> str:
         """The generated C."""
-        return self._compiled()[0].source(FORWARD)
+        return self._compiled()[0].listing(FORWARD)[1]
 
     def expected_inputs(self) -> list[HostToDeviceStream]:
         return list(self._recorded.inputs)

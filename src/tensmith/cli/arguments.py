@@ -5,15 +5,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from tensmith.cli.calibration.selection import add_selection
 from tensmith.cli.commands import bench, compile, inspect, profile, run, targets, view
 from tensmith.cli.deployment import add_deployment
-from tensmith.cli.precision import add_narrowing
+from tensmith.cli.precision import add_precision
 from tensmith.cli.profiling import add_recording, add_viewing
 from tensmith.cli.shapes import parse_input_shape
 from tensmith.cli.terminal import print_error
 from tensmith.errors import TensmithError
-from tensmith.models.shapes import InputShape
 from tensmith.runtime.threads import resolve_threads
 
 _MODELS = (
@@ -58,8 +56,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command.add_argument(
         "--dump", type=Path, metavar="DIR", help="write each stage's IR, the plan and the C here"
     )
-    add_narrowing(command)
-    add_selection(command)
     add_deployment(command)
 
     command = add("run", run.main, "run a compiled model on arrays in files")
@@ -76,8 +72,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command.add_argument("model", metavar="MODEL", help=f"FILE.tsm, {_MODELS}")
     _add_entry(command)
     _add_model_options(command)
-    add_narrowing(command)
-    add_selection(command)
 
     command = add("inspect", inspect.main, "describe a compiled model without running its code")
     command.add_argument("artifact", metavar="FILE", help="FILE.tsm or FILE.pte")
@@ -97,16 +91,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _add_model_options(command: _Parser) -> None:
-    def input_shape(text: str) -> InputShape:
-        try:
-            return parse_input_shape(text)
-        except TensmithError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
     command.add_argument(
         "--input-shape",
         dest="shapes",
-        type=input_shape,
+        type=_parsed_by(parse_input_shape),
         action="append",
         default=[],
         metavar="[NAME=]SHAPE[:DTYPE]",
@@ -118,6 +106,7 @@ def _add_model_options(command: _Parser) -> None:
         help="what a sentence encoder puts before each text; by default its own, and '' for none",
     )
     _add_threads(command)
+    add_precision(command)
 
 
 def _add_file_options(command: argparse.ArgumentParser) -> None:
@@ -130,12 +119,16 @@ def _add_entry(command: argparse.ArgumentParser) -> None:
 
 
 def _add_threads(command: argparse.ArgumentParser) -> None:
-    def count(text: str) -> int:
+    count = _parsed_by(lambda text: resolve_threads(int(text)))
+    meaning = "by default, one for each available CPU"
+    command.add_argument("--threads", type=count, metavar="N", help=meaning)
+
+
+def _parsed_by(parse: Callable[[str], object]) -> Callable[[str], object]:
+    def count(text: str) -> object:  # argparse names it, for text that is no number
         try:
-            return resolve_threads(int(text))
+            return parse(text)
         except TensmithError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 
-    command.add_argument(
-        "--threads", type=count, metavar="N", help="by default, one for each available CPU"
-    )
+    return count

@@ -1,10 +1,10 @@
 """From the MODEL argument to a compiled model that agrees with eager."""
 
+import argparse
 import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,9 +13,8 @@ from torch.export import Dim
 
 import tensmith
 from tensmith.cli.calibration.data import read_batches
-from tensmith.cli.calibration.selection import Selection
-from tensmith.cli.deployment import Deployment
-from tensmith.cli.precision import Narrowing
+from tensmith.cli.calibration.selection import read_selection
+from tensmith.cli.precision import compile_options, is_exact
 from tensmith.cli.terminal import progress, say
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
@@ -35,18 +34,10 @@ from tensmith.quant.range_checks import is_out_of_range
 
 
 def build_checked(
-    source: ModelSource,
-    shapes: Sequence[InputShape],
-    threads: int | None,
-    narrowing: Narrowing,
-    selection: Selection,
-    *,
-    verify: bool = False,
-    dump: Path | None = None,
-    deployment: Deployment | None = None,
-    allows_optional: bool = True,
+    source: ModelSource, arguments: argparse.Namespace, allows_optional: bool = True
 ) -> tuple[Subject, Any]:
-    shapes = join_sizes(shapes)
+    options, shapes = compile_options(arguments), join_sizes(arguments.shapes)
+    verify = getattr(arguments, "verify", False)
     with progress("Loading the model"), warnings.catch_warnings(record=True) as warned:
         subject = load(source, shapes, allows_optional)
         model = subject.exported or subject.eager
@@ -58,40 +49,32 @@ def build_checked(
             references = _results(subject.eager, subject.inputs)
         start = time.perf_counter()
         args, kwargs = _copied(subject.inputs)
-        options: dict[str, Any] = {"example_kwargs": kwargs, "threads": threads}
-        options["dynamic_shapes"] = _dynamic_shapes(subject, shapes)
-        is_dynamic = bool(options["dynamic_shapes"] or subject.exported)
-        batches = None
-        if narrowing.calibration:
-            batches = read_batches(narrowing, selection, subject, is_dynamic)
-        compiled = tensmith.compile(
-            model,
-            args,
-            **narrowing.options(batches),
-            dump=dump,
-            **vars(deployment or Deployment()),
-            **options,
-        )
+        example: dict[str, Any] = {"example_kwargs": kwargs}
+        example["dynamic_shapes"] = _dynamic_shapes(subject, shapes)
+        if selection := read_selection(arguments):
+            is_dynamic = bool(example["dynamic_shapes"] or subject.exported)
+            options["calibration"] = read_batches(selection, subject, is_dynamic)
+        compiled = tensmith.compile(model, args, **example | options)
         seconds = time.perf_counter() - start
-        verdict = tensmith.verify(model, args, **options) if verify else None
+        verdict = verify and tensmith.verify(model, args, threads=arguments.threads, **example)
     for remark in (*subject.remarks, *dict.fromkeys(str(warning.message) for warning in warned)):
         say(remark)
     steps = counted(len(compiled.plan), "step")
     say(f"Compiled for ({_spelled(subject.inputs)}) to {steps} in {seconds:.1f} s.")
-    is_exact = narrowing.precision == "fp32"
-    results = _results(compiled, subject.inputs) if is_exact else []
+    exact = is_exact(arguments)
+    results = _results(compiled, subject.inputs) if exact else []
     compiled.reset_state()
-    how = disagreement(results, references) if is_exact else None
+    how = disagreement(results, references) if exact else None
     if how or (verify and not verdict):
         detail = str(verdict) if verify else f"{how}\nTo find the module, add --verify."
         raise TensmithError(f"the compiled model disagrees with eager, and is discarded: {detail}")
-    if is_exact:
+    if exact:
         error = max(map(peak_error, results, references), default=0)
         say(f"Peak relative error against eager: {error:.1e}")
     else:
-        _show_accuracy(subject, compiled, narrowing.report)
+        _show_accuracy(subject, compiled, arguments.report)
     if verify:
-        say(f"Verified{'' if is_exact else ' in float32'}: {verdict}.")
+        say(f"Verified{'' if exact else ' in float32'}: {verdict}.")
     if all(map(is_degenerate, references)):
         say("That shows little: on these inputs, eager gives only zeros, infinities or NaNs.")
     return subject, compiled

@@ -2,27 +2,19 @@
 
 import argparse
 import re
-from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tensmith.cli.destination import check_destination
 from tensmith.errors import TensmithError
+from tensmith.runtime.files import check_writable
 
 if TYPE_CHECKING:
-    from tensmith.targets.npu.files import Request
+    from tensmith.targets.npu.devices import Npu
+    from tensmith.targets.target import Export
 
 _VELA_OPTIONS = ("vela_config", "system_config", "memory_mode")
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
-
-
-@dataclass(frozen=True)
-class Deployment:
-    target: str = "native"
-    io: str | None = None
-    delegate: bool = False
-    require_full_delegation: bool = False
 
 
 def add_deployment(command: argparse.ArgumentParser) -> None:
@@ -44,32 +36,30 @@ def add_deployment(command: argparse.ArgumentParser) -> None:
     add("--memory-mode", metavar="NAME", help="another section of that file")
 
 
-def read_deployment(arguments: argparse.Namespace) -> Deployment:
+def check_deployment(arguments: argparse.Namespace) -> None:
     from tensmith.targets.gpu.pipeline import GPU, HAS_NO_FILE
 
     if arguments.target == GPU:
         raise TensmithError(HAS_NO_FILE)
     is_tflite = arguments.output is not None and arguments.output.suffix.lower() == ".tflite"
-    delegate = arguments.delegate or is_tflite
+    arguments.delegate |= is_tflite
     for name in ("require_full_delegation", "deferred", *_VELA_OPTIONS):
-        if getattr(arguments, name) and not delegate:
+        if getattr(arguments, name) and not arguments.delegate:
             raise TensmithError(f"--{name.replace('_', '-')} needs --delegate")
-    return Deployment(arguments.target, arguments.io, delegate, arguments.require_full_delegation)
 
 
-def npu_request(arguments: argparse.Namespace, name: str) -> "Request":
+def npu_request(arguments: argparse.Namespace, name: str) -> tuple["Npu", "Export"]:
     from tensmith.targets.choice import choose_target
-    from tensmith.targets.npu.files import Request
-    from tensmith.targets.npu.pipeline import NpuTarget
+    from tensmith.targets.npu.devices import NPUS
     from tensmith.targets.npu.vendor import Settings
+    from tensmith.targets.target import Export
 
-    target = choose_target(arguments.target, delegate=True)
-    assert isinstance(target, NpuTarget)
+    npu = NPUS[choose_target(arguments.target, delegate=True).name]
+    output = arguments.output or f"{name}.pte"
     if arguments.test_vector:
         raise TensmithError("--test-vector is for C programs, not for an NPU")
     settings = Settings(*(getattr(arguments, option) for option in _VELA_OPTIONS))
-    output = arguments.output or Path(f"{name}.pte")
-    return Request(target.npu, output, arguments.ram, arguments.flash, arguments.deferred, settings)
+    return npu, Export(output, arguments.ram, arguments.flash, None, arguments.deferred, settings)
 
 
 def choose_outputs(arguments: argparse.Namespace, name: str) -> list[Path]:
@@ -83,7 +73,7 @@ def choose_outputs(arguments: argparse.Namespace, name: str) -> list[Path]:
     output: Path = arguments.output or Path(name + (".c" if target.part else ".tsm"))
     if output.suffix.lower() == ".pte":
         raise TensmithError("a .pte file is for an NPU: give its --target, and --delegate")
-    check_destination(output, *([".c"] if target.part else [".tsm", ".so", ".c"]))
+    check_writable(output, *([".c"] if target.part else [".tsm", ".so", ".c"]))
     if not target.part and (arguments.ram or arguments.flash):
         raise TensmithError("--ram and --flash need a microcontroller, as in --target cortex-m33")
     if output.suffix.lower() != ".tsm":

@@ -64,10 +64,9 @@ class _Executor:
 
     def compile(self, /, *args: Any, **kwargs: Any) -> None:
         call = bind(self._signature, args, kwargs)
-        names = call.arguments.tensor_names("")
         inputs = {
             name: f"shape {tuple(tensor.shape)} and dtype {tensor.dtype}"
-            for name, tensor in zip(names, call.tensors, strict=True)
+            for name, tensor in zip(call.arguments.tensor_names, call.tensors, strict=True)
         }
         built = inputs if self._inputs is None else self._inputs
         for name in built | inputs:
@@ -96,8 +95,7 @@ class _Executor:
         """There is nothing to copy: a write to a weight counts from the next call."""
 
     def _micro_batches(self, call: Call) -> Iterator[tuple[list[Any], dict[str, Any]]]:
-        names = list(call.arguments.tensor_names(""))
-        for tensors in self._batching.split(names, call.tensors):
+        for tensors in self._batching.split(call.arguments.tensor_names, call.tensors):
             yield call.unpack(call.arguments.build(iter(tensors)))
 
 

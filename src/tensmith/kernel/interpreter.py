@@ -35,7 +35,8 @@ def interpret(
     program: ir.Procedure, inputs: Sequence[Array], dimensions: Mapping[Symbol, int]
 ) -> list[Array]:
     """The outputs, flat."""
-    machine, constants = _Machine(dimensions), [(x, y.read()) for x, y in program.constants.items()]
+    machine = _Interpreter(dimensions)
+    constants = [(x, y.read()) for x, y in program.constants.items()]
     for buffer, array in (*zip(program.inputs, inputs, strict=True), *constants):
         machine.memory[buffer] = array.reshape(-1), np.zeros(array.size, INT64)
     with np.errstate(all="ignore"):
@@ -45,7 +46,7 @@ def interpret(
     return [machine.cells(buffer)[0] for buffer in program.outputs]
 
 
-class _Machine:
+class _Interpreter:
     def __init__(self, dimensions: Mapping[Symbol, int]) -> None:
         self.indices: dict[Atom, Any] = dict(dimensions.items())
         self.registers: dict[ir.Register, Array] = {}

@@ -24,7 +24,7 @@ _ROW_COST = 8  # in elements: that of its offset, and of scalar code if it is sh
 
 
 @dataclass(frozen=True)
-class _Window:
+class _Views:
     """Some views of an input."""
 
     input: Node
@@ -38,8 +38,8 @@ class _Window:
     def is_writable(self) -> bool:
         return not any(isinstance(view, ops.Broadcast | ops.Strided) for view, _ in self.views)
 
-    def then(self, view: ops.View, shape: Shape) -> "_Window":
-        whole, longer = _Window(self.input), _Window(self.input, (*self.views, (view, shape)))
+    def then(self, view: ops.View, shape: Shape) -> "_Views":
+        whole, longer = _Views(self.input), _Views(self.input, (*self.views, (view, shape)))
         return whole if longer.equals(whole) else longer
 
     def offset(self, index: Index) -> Size:
@@ -48,7 +48,7 @@ class _Window:
             index = view.locate(index, operand)
         return flatten(index, self.input.shape)
 
-    def equals(self, other: "_Window") -> bool:
+    def equals(self, other: "_Views") -> bool:
         if (self.input, self.shape) != (other.input, other.shape):
             return False
         index = _any_index(self.shape)[1]
@@ -72,9 +72,9 @@ class _Window:
 
 
 @dataclass(frozen=True, eq=False)
-class _Write:
+class _Update:
     node: Node  # the scatter or the concatenation that it is part of
-    window: _Window
+    window: _Views
     values: Node
     indices: tuple[Node, ...] = ()
 
@@ -93,8 +93,8 @@ class _Write:
 class _Version:
     """What a node is: a window on an input, after some writes."""
 
-    window: _Window
-    writes: tuple[_Write, ...] = ()
+    window: _Views
+    writes: tuple[_Update, ...] = ()
     outside: int = 0  # how many of the first writes may reach beyond the window
     is_exact: bool = True  # Not so for a narrow float, between a write and its rounding.
 
@@ -102,11 +102,11 @@ class _Version:
 def update_in_place(graph: Graph, updates: Sequence[int]) -> Graph:
     """`updates` has the number of the input that each of the last outputs is the new value of."""
     targets = [graph.inputs[number] for number in updates]
-    versions, writes = _find_versions(graph, targets), dict[Node, tuple[_Write, ...]]()
+    versions, writes = _find_versions(graph, targets), dict[Node, tuple[_Update, ...]]()
     first_update = len(graph.outputs) - len(updates)
     for target, output in zip(targets, graph.outputs[first_update:], strict=True):
         last = versions.get(output)
-        if last and last.window == _Window(target) and last.is_exact and _pays(last.writes, target):
+        if last and last.window == _Views(target) and last.is_exact and _pays(last.writes, target):
             writes[target] = last.writes
     if not writes:
         return graph
@@ -126,14 +126,14 @@ def _any_index(shape: Shape) -> tuple[list[Symbol], Index]:
     return symbols, tuple(0 if n == 1 else x.expr for x, n in zip(symbols, shape, strict=True))
 
 
-def _pays(writes: Sequence[_Write], target: Node) -> bool:
+def _pays(writes: Sequence[_Update], target: Node) -> bool:
     """Each element is saved before it is written, so writing all of them would gain nothing."""
     costs = (rows * (width + _ROW_COST) for rows, width in (x.matrix for x in writes))
     return bool(writes) and sum(map(typical, costs)) <= typical(target.type.size)
 
 
 def _find_versions(graph: Graph, targets: Sequence[Node]) -> dict[Node, _Version]:
-    versions = {target: _Version(_Window(target)) for target in targets}
+    versions = {target: _Version(_Views(target)) for target in targets}
     for node in graph.nodes:
         if isinstance(node.op, ops.Concat):
             version = _concatenated(node, versions)
@@ -159,7 +159,7 @@ def _following(node: Node, x: _Version) -> _Version | None:
         case ops.Scatter(function) if x.window.is_writable and (
             node.dtype == stored or not function
         ):
-            write = _Write(node, x.window, node.operands[1], node.operands[2:])
+            write = _Update(node, x.window, node.operands[1], node.operands[2:])
             return replace(x, writes=(*x.writes, write), is_exact=node.dtype == stored)
     return None
 
@@ -181,7 +181,7 @@ def _concatenated(node: Node, versions: Mapping[Node, _Version]) -> _Version | N
             and inner.outside <= len(x.writes)
             and inner.writes[: len(x.writes)] == x.writes
         )
-        writes = inner.writes if inner and is_written else (*x.writes, _Write(node, window, part))
+        writes = inner.writes if inner and is_written else (*x.writes, _Update(node, window, part))
         x = replace(x, writes=writes, is_exact=node.dtype == x.window.input.dtype)
     return x
 
@@ -196,7 +196,7 @@ def _parts(node: Node) -> Iterator[tuple[Node, ops.Slice]]:
 
 class _Rebuilder:
     def __init__(
-        self, graph: Graph, versions: Mapping[Node, _Version], writes: Sequence[_Write]
+        self, graph: Graph, versions: Mapping[Node, _Version], writes: Sequence[_Update]
     ) -> None:
         self.graph, self.versions, self.g = graph, versions, GraphBuilder()
         self.new: dict[Node, Node] = {}
@@ -244,7 +244,7 @@ class _Rebuilder:
         self.g.after = after
         return value
 
-    def _write(self, write: _Write) -> None:
+    def _write(self, write: _Update) -> None:
         g, window, (count, width) = self.g, write.window, write.matrix
         tables = self.tables[window.input]
         # What is read after this write is copied before it. Most of these copies are dead code.

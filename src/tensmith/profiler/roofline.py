@@ -57,7 +57,7 @@ def measure_roofline(widths: Collection[int], threads: int) -> Roofline:
     array[:] = 1 << 29  # Its pages must be real, and as a float this is small but normal.
     trials, end = list[list[float]](), time.perf_counter() + _SECONDS
     while len(trials) < _FEWEST_TRIALS or time.perf_counter() < end:
-        trials.append(executable.time_steps([array], 1))
+        trials.append(executable.time_steps([array]))
     best = np.min(trials, 0).tolist()
     rates = [amount / seconds for (_, amount), seconds in zip(loops, best, strict=True)]
     # Noise may make a smaller size seem slower than a larger one.

@@ -1,8 +1,7 @@
 """Finds the recipe that a user's options ask for: it calibrates, and then meets `max_error`."""
 
 import bisect
-import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -69,7 +68,7 @@ class Calibrator:
         return Report(error, len(samples), tuple(trials.sensitivities(built.recipe)))
 
     def _settle(self, reference: Reference, build: Callable[[Recipe], Loadable]) -> Recipe:
-        recipe, error = self.asked, None
+        recipe, samples = self.asked, None
         _check_patterns(reference, recipe)
         if not self.has_data:
             _refuse_uncalibrated(reference, recipe)
@@ -78,7 +77,6 @@ class Calibrator:
             recipe = replace(recipe, statistics=found.statistics)
             if self._max_error is None:
                 samples = found.held_out or found.last
-                error = functools.partial(_measured, reference, samples, recipe, build)
             elif found.held_out:
                 trials = Trials(reference, found.held_out)
                 recipe = _cheapest_within(self._max_error, recipe, trials, build)
@@ -87,7 +85,8 @@ class Calibrator:
                     "max_error needs two samples or more, so that one can be held out"
                 )
         is_idle = not reference.quantised_modules(recipe)
-        for message in reference.quantiser.warnings(recipe, is_idle, error):
+        error = samples and (lambda: Trials(reference, samples).error(recipe, build(recipe)))
+        for message in reference.quantiser.warnings(recipe, is_idle, error or None):
             warn_caller(message)
         return recipe
 
@@ -117,15 +116,6 @@ class Calibrator:
                 kept.clear()
             yield sample
         self._data = kept or self._data
-
-
-def _measured(
-    reference: Reference,
-    samples: Sequence[Sample],
-    recipe: Recipe,
-    build: Callable[[Recipe], Loadable],
-) -> float:
-    return Trials(reference, samples).error(recipe, build(recipe))
 
 
 def _cheapest_within(

@@ -87,10 +87,6 @@ class Artifact:
         codes = (code for entry in self.entries.values() for code in entry.variants)
         return WeightBlock(weight for code in codes for weight in code.weights)
 
-    def entry_name(self, name: str | None = None) -> str:
-        """By default, the one that calling the model itself runs."""
-        return choose_entry(self.entries, name)
-
     def with_signatures(self, change: Callable[[str, Signature], Signature]) -> "Artifact":
         entries = {k: replace(x, signature=change(k, x.signature)) for k, x in self.entries.items()}
         return replace(self, entries=entries)
@@ -109,6 +105,7 @@ class Entries(dict[str, Value]):
 
 
 def choose_entry(entries: Mapping[str, object], name: str | None = None) -> str:
+    """By default, the one that calling the model itself runs."""
     if name is None and len(entries) == 1:
         return next(iter(entries))
     return Entries({key: key for key in entries})[FORWARD if name is None else name]

@@ -15,7 +15,7 @@ MAX_MEMBERS = 100_000
 
 # Zip's records, with only the fields that are read. Each starts with its signature.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the lengths of name and extra fields
-_ENTRY = struct.Struct("<4s6xH4xIIIHHH8xI")  # an `_Entry`, with three lengths before its offset
+_ENTRY = struct.Struct("<4s6xH4xIIIHHH8xI")  # an `_Member`, with three lengths before its offset
 _END = struct.Struct("<4s6xH4xI2x")  # how many entries the table has, and where it starts
 _END64 = struct.Struct("<4s28xQ8xQ20x")  # the same in 64 bits, and the record that points here
 _LOCAL_SIGNATURE, _ENTRY_SIGNATURE = b"PK\x03\x04", b"PK\x01\x02"
@@ -36,7 +36,7 @@ class Malformed(ValueError):
     """A file is not what its writer left. The text says how."""
 
 
-class _Entry(NamedTuple):
+class _Member(NamedTuple):
     method: int
     checksum: int
     size: int
@@ -113,7 +113,7 @@ class Members:
         return data
 
 
-def _table_of(data: memoryview) -> Iterator[tuple[str, _Entry]]:
+def _table_of(data: memoryview) -> Iterator[tuple[str, _Member]]:
     count, place = _find_table(data)
     _check_count(count)
     for _ in range(count):
@@ -125,7 +125,7 @@ def _table_of(data: memoryview) -> Iterator[tuple[str, _Entry]]:
         name = place + _ENTRY.size
         extra, place = name + lengths[0], name + sum(lengths)
         numbers = _widened((size, stored_size, offset), data[extra : extra + lengths[1]])
-        yield str(data[name:extra], "latin-1"), _Entry(method, checksum, *numbers)
+        yield str(data[name:extra], "latin-1"), _Member(method, checksum, *numbers)
 
 
 def _find_table(data: memoryview) -> tuple[int, int]:

@@ -13,7 +13,7 @@ import numpy as np
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.runtime import aliasing, interrupts, native
-from tensmith.runtime.artifact import Artifact
+from tensmith.runtime.artifact import Artifact, choose_entry
 from tensmith.runtime.memory import address_of
 from tensmith.runtime.observing import Cost, Detail, Timing, Workload, observers
 from tensmith.runtime.signature import (
@@ -39,7 +39,7 @@ class Executable:
     def __init__(
         self, artifact: Artifact, threads: int | None = None, entry: str | None = None
     ) -> None:
-        point = artifact.entries[artifact.entry_name(entry)]
+        point = artifact.entries[choose_entry(artifact.entries, entry)]
         self._code = code = native.best_code(point.variants)
         self.signature, self.plan, self._file = point.signature, code.plan, artifact.file
         self.threads = resolve_threads(threads, artifact.threads)
@@ -108,15 +108,12 @@ class Executable:
         finally:
             self._idle.append(workspace)
 
-    def time_steps(self, arrays: Sequence[np.ndarray], calls: int) -> list[float]:
-        """The mean seconds that each step of the plan takes, over `calls` inferences."""
-        if calls < 1:
-            raise TensmithError(f"timing needs at least one call, got {calls}")
+    def time_steps(self, arrays: Sequence[np.ndarray]) -> list[float]:
+        """The seconds that each step of the plan takes in one call."""
         self.run(arrays)  # The first call pays for page faults and for starting threads.
         timings: list[Timing] = []
-        for _ in range(calls):
-            self.run(arrays, record=timings.append)
-        return [int(total) / calls / 1e9 for total in np.sum([x.steps for x in timings], 0)]
+        self.run(arrays, record=timings.append)
+        return [int(nanoseconds) / 1e9 for nanoseconds in timings[0].steps]
 
     def _run_updating(
         self,
@@ -208,8 +205,8 @@ class Executable:
         steps, moved = (counters[:count], counters[count:]) if sites else (counters, None)
         sizes.workload = workload = sizes.workload or self._workload(sizes)
         context.timings = address_of(counters)
-        if detail is Detail.THREADS and (tracer := native.tracer_in(self._code.pool)):
-            shares = workspace.shares()
+        if detail is Detail.THREADS:
+            tracer, shares = native.tracer_in(self._code.pool), workspace.shares()
             status = self._call(workspace, lambda at: tracer(at, self._library.run))
             shares = shares[: context.used]
             record(Timing(workload, steps, context.start, shares[shares[:, 3] > 0], moved))
@@ -245,10 +242,7 @@ class Executable:
 
     def _costs(self, values: np.ndarray) -> np.ndarray:
         table = np.zeros((len(self.plan.steps), len(Cost._fields)), np.int64)
-        if self._library.costs:
-            self._library.costs(address_of(values), address_of(table))
-        elif self.plan.steps and not self.signature.sizes:  # Else they are for the largest sizes.
-            table[:] = [(step.flops, step.bytes, 0, 32) for step in self.plan.steps]
+        self._library.costs()(address_of(values), address_of(table))
         return table
 
     def _workload(self, sizes: CallSizes) -> Workload:
@@ -289,7 +283,7 @@ class Executable:
         for shape, dtype in results:
             if not is_addressable(shape, dtype):
                 raise MemoryError(f"cannot allocate a {dtype} output of shape {shape}")
-        if self._library.costs:
+        if self.signature.sizes:  # The plan's figures are for the largest.
             seconds = interrupts.guess_from_costs(*self._costs(sizes)[:, :2].sum(0, float).tolist())
         else:
             seconds = sum(interrupts.guess_from_costs(x.flops, x.bytes) for x in self.plan.steps)

@@ -123,9 +123,11 @@ def write_together(files: Mapping[Path, bytes]) -> None:
         raise TensmithError(f"cannot write {str(path)!r}: {error.strerror}") from None
 
 
-def check_writable(path: Path) -> None:
-    """Finds out before long work, not after it, that its result could not be written."""
-    if not path.parent.is_dir():
+def check_writable(path: Path, *suffixes: str, purpose: str = "") -> None:
+    """Finds out before long work that its result could not be written, or is not meant to be."""
+    if suffixes and path.suffix.lower() not in suffixes:  # A typo must not replace a model.
+        problem = f"{purpose and f'for {purpose}, '}its name must end in {' or '.join(suffixes)}"
+    elif not path.parent.is_dir():
         problem = "its folder does not exist"
     elif len(os.fsencode(path.name)) > os.pathconf(path.parent, "PC_NAME_MAX"):
         problem = "its name is too long"

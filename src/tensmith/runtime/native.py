@@ -64,9 +64,7 @@ class ModelLibrary:
         weakref.finalize(self, close_library, library).atexit = False
         self.run = _function(library, "tensmith_run", 1)
         self.measure = _function(library, "tensmith_measure", 2)
-        # The earliest files lack it.
-        has_costs = code.abi > 1 or find_symbol(library, "tensmith_costs") is not None
-        self.costs = _function(library, "tensmith_costs", 2) if has_costs else None
+        self.costs = functools.cache(lambda: _function(library, "tensmith_costs", 2))
         self.commit: Callable[[int], object] = id  # Version 1 writes nothing in place.
         self.rollback: Callable[[int], object] = id
         if has_updates and code.abi > 1:
@@ -91,10 +89,9 @@ def shared_pool(code: bytes) -> ThreadPool:
 
 
 @functools.cache
-def tracer_in(pool: bytes) -> Callable[..., int] | None:
+def tracer_in(pool: bytes) -> Callable[..., int]:
     """From a model's own copy of the pool, as the one in use may be older. It stays loaded."""
-    library, name = open_library(pool), "tensmith_trace"  # The earliest files lack it.
-    return None if find_symbol(library, name) is None else _function(library, name, 2)
+    return _function(open_library(pool), "tensmith_trace", 2)
 
 
 def best_code(variants: Sequence[Code]) -> Code:
@@ -116,7 +113,7 @@ def best_code(variants: Sequence[Code]) -> Code:
 def _symbol(library: int, name: str) -> int:
     address = find_symbol(library, name)
     if address is None:
-        raise TensmithError(f"the model's native code has no function {name}")
+        raise TensmithError(f"the model's native code has no function {name}: compile it again")
     return address
 
 

@@ -50,22 +50,20 @@ class Compiled(ABC):
     recipe: Recipe
 
     @abstractmethod
-    def source(self, entry: str) -> str: ...
-
-    @abstractmethod
-    def steps(self, entry: str) -> tuple[Step, ...]: ...
+    def listing(self, entry: str) -> tuple[tuple[Step, ...], str]:
+        """An entry's steps, and its generated source."""
 
     @abstractmethod
     def load(self, entry: str) -> Any:
         """What runs an entry in this process: for a CPU or an NPU, an `Executable`."""
 
-    @abstractmethod
     def artifact(self) -> Artifact:
         """The contents of a `.tsm` file, with the state of now."""
+        raise TensmithError("a .tsm file holds a model for a CPU")
 
-    @abstractmethod
     def export(self, request: Export) -> object:
         """Writes files for programs that are not Python. It may tell what they need."""
+        raise TensmithError("only a model for a CPU or an NPU can be exported")
 
     def repacked(self, changed: Collection[Weight]) -> "Compiled | None":
         """The same code with the values that these have now. None if they need a new build."""

@@ -13,9 +13,8 @@ from tensmith.cli.calibration.folders import files_in, refuse_labels
 from tensmith.cli.calibration.images import SUFFIXES as IMAGE_SUFFIXES
 from tensmith.cli.calibration.images import image_batches
 from tensmith.cli.calibration.model_inputs import ModelInputs
-from tensmith.cli.calibration.selection import FIELD, Selection
+from tensmith.cli.calibration.selection import FIELD, RANDOM, Selection
 from tensmith.cli.calibration.texts import text_batches
-from tensmith.cli.precision import RANDOM, Narrowing
 from tensmith.core.lfs import refuse_lfs_pointer
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
@@ -25,12 +24,9 @@ from tensmith.quant.batches import Named
 _RANDOM_BATCHES = 16
 
 
-def read_batches(
-    narrowing: Narrowing, selection: Selection, subject: Subject, is_dynamic: bool
-) -> Iterator[Named]:
-    assert narrowing.calibration is not None
-    inputs, path = ModelInputs(subject, is_dynamic), Path(narrowing.calibration)
-    if narrowing.calibration == RANDOM:
+def read_batches(selection: Selection, subject: Subject, is_dynamic: bool) -> Iterator[Named]:
+    inputs, path = ModelInputs(subject, is_dynamic), Path(selection.source)
+    if selection.source == RANDOM:
         warnings.warn(
             "Calibrated on random numbers: the speed is real, but accuracy will suffer. "
             "Before you ship the model, calibrate it on real inputs.",
@@ -46,7 +42,7 @@ def read_batches(
     is_images = bool(chosen) and chosen is images
     if is_images and selection.fields:
         raise TensmithError(f"{FIELD} is for arrays and texts, but {str(path)!r} has images")
-    if not is_images and (narrowing.pixel_mean or narrowing.pixel_std or selection.pixel_max):
+    if not is_images and (selection.pixel_mean or selection.pixel_std or selection.pixel_max):
         raise TensmithError(f"the --pixel options are for images, and {str(path)!r} is not those")
     if chosen:
         if path.is_dir() and selection.files is None:
@@ -55,7 +51,7 @@ def read_batches(
             left_out = f"{counted(len(others), 'file')} of other kinds, such as {others[0]}"
             warnings.warn(f"Left out {left_out}.", stacklevel=1)
         if is_images:
-            return image_batches(images, inputs, narrowing, selection, subject.load_image_settings)
+            return image_batches(images, inputs, selection, subject.load_image_settings)
         return array_batches(arrays, inputs, selection.fields)
     if path.is_dir():
         raise TensmithError(f"the folder {str(path)!r} has no images, and no .npy or .npz files")

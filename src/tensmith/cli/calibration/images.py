@@ -10,7 +10,6 @@ import torch
 
 from tensmith.cli.calibration.model_inputs import ModelInputs, subsample
 from tensmith.cli.calibration.selection import Selection
-from tensmith.cli.precision import Narrowing
 from tensmith.core.extras import require
 from tensmith.core.lfs import refuse_lfs_pointer
 from tensmith.errors import TensmithError
@@ -28,7 +27,6 @@ _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 def image_batches(
     paths: Sequence[Path],
     inputs: ModelInputs,
-    narrowing: Narrowing,
     selection: Selection,
     load_settings: Callable[[], Mapping[str, Any]],
 ) -> Iterator[Named]:
@@ -45,7 +43,7 @@ def image_batches(
             "calibrate on .npy files instead"
         )
     is_bytes, settings = example.dtype == torch.uint8, load_settings()
-    mean, std = (0, 1) if is_bytes else _normalisation(narrowing, settings, channels)
+    mean, std = (0, 1) if is_bytes else _normalisation(selection, settings, channels)
     size, read, unreadable = len(example) if example.ndim == 4 else 1, [], 0
     paths = subsample(paths, len(paths))
     for path in paths:
@@ -73,7 +71,7 @@ def image_batches(
 
 
 def _normalisation(
-    narrowing: Narrowing, settings: Mapping[str, Any], channels: int
+    selection: Selection, settings: Mapping[str, Any], channels: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The pixel mean and deviation: from the options, else the model's files, else ImageNet."""
     mean, std = map(np.array, _IMAGENET)
@@ -88,7 +86,7 @@ def _normalisation(
     std = std * np.array(settings.get("image_std", 1) if settings.get("include_top") else 1)
     # Such a model may take values that do not run from 0 to 1.
     top = 255 * (settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1)
-    given = (narrowing.pixel_mean, mean), (narrowing.pixel_std, std)
+    given = (selection.pixel_mean, mean), (selection.pixel_std, std)
     first, second = (
         np.array(own or np.divide(usual, top), float).reshape(-1) for own, usual in given
     )

@@ -20,7 +20,7 @@ class ModelInputs:
     def __init__(self, subject: Subject, is_dynamic: bool) -> None:
         self._call = bind(signature_of(subject.eager), *subject.inputs)
         self._is_dynamic = is_dynamic
-        names = self._call.arguments.tensor_names("")
+        names = self._call.arguments.tensor_names
         self.examples = dict(zip(names, self._call.tensors, strict=True))
         self._defaults = subject.defaults
         self.required = [name for name in self.examples if name not in self._defaults]

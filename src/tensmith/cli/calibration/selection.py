@@ -1,4 +1,4 @@
-"""The options that say which part of some calibration data is the model's input."""
+"""The options that name calibration data, and say which part of it is the model's input."""
 
 import argparse
 import fnmatch
@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensmith.cli.precision import RANDOM
 from tensmith.errors import TensmithError
 
+RANDOM = "random"
 FIELD, FILES, PIXEL_MAX = "--calibration-field", "--calibration-files", "--pixel-max"
 
 _LABEL_WORDS = ("target", "label", "output", "gt", "truth", "groundtruth", "annotation")
@@ -19,36 +19,42 @@ _MAX_LISTED = 8
 
 @dataclass(frozen=True)
 class Selection:
-    fields: tuple[str, ...] = ()
+    source: str
+    fields: Sequence[str] = ()
     files: str | None = None
     pixel_max: float | None = None
+    pixel_mean: tuple[float, ...] | None = None
+    pixel_std: tuple[float, ...] | None = None
 
 
 def add_selection(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument_group(
-        "calibration data that could be read in several ways"
-    ).add_argument
-    add(
-        FIELD,
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="the array, column or JSON field to use; once for each input, or each text of a pair",
-    )
+    add = command.add_argument_group("calibration data").add_argument
+    kinds = f"an .npy or .npz file, a folder of those or of images, a file of texts, or {RANDOM}"
+    add("--calibration", metavar="DATA", help=kinds)
+    field = "the array, column or JSON field to use; once for each input, or each text of a pair"
+    add(FIELD, action="append", default=[], metavar="NAME", help=field)
     add(FILES, metavar="PATTERN", help="the files of a folder to use, such as 'images/*'")
     add(PIXEL_MAX, type=_positive, metavar="N", help="white in 16-bit or float images, as in 4095")
+    for name, verb in (("mean", "subtract from"), ("std", "divide")):
+        meaning = f"what to {verb} the values of images, which run from 0 to 1"
+        add(f"--pixel-{name}", type=_numbers, metavar="R,G,B", help=meaning)
 
 
-def read_selection(arguments: argparse.Namespace) -> Selection:
-    """Reads and checks these options, before torch is imported."""
-    selection = Selection(
-        tuple(arguments.calibration_field), arguments.calibration_files, arguments.pixel_max
-    )
-    if selection != Selection() and arguments.calibration in (None, RANDOM):
-        raise TensmithError(f"{FIELD}, {FILES} and {PIXEL_MAX} need files as --calibration")
-    if selection.files is not None and not Path(arguments.calibration).is_dir():
+def read_selection(arguments: argparse.Namespace) -> Selection | None:
+    source, files = arguments.calibration, arguments.calibration_files
+    pixels = arguments.pixel_max, arguments.pixel_mean, arguments.pixel_std
+    if source in (None, RANDOM):
+        if arguments.calibration_field or files is not None or any(pixels):
+            raise TensmithError(
+                f"{FIELD}, {FILES} and the --pixel options need files as --calibration"
+            )
+    elif not (source and Path(source).exists()):
+        raise TensmithError(f"--calibration: there is no file or folder {source!r}")
+    elif files is not None and not Path(source).is_dir():
         raise TensmithError(f"{FILES} needs a folder as --calibration")
-    return selection
+    if 0 in (arguments.pixel_std or ()):
+        raise TensmithError("--pixel-std must not be 0")
+    return source and Selection(source, arguments.calibration_field, files, *pixels)
 
 
 def matching(wanted: str, names: Sequence[str], source: str) -> list[str]:
@@ -82,3 +88,13 @@ def _positive(text: str) -> float:
     if not 0 < (number := float(text)) < math.inf:
         raise argparse.ArgumentTypeError(f"give a number above 0, not {text!r}")
     return number
+
+
+def _numbers(text: str) -> tuple[float, ...]:
+    try:
+        numbers = tuple(map(float, text.split(",")))
+    except ValueError:
+        numbers = ()
+    if len(numbers) not in (1, 3) or not all(map(math.isfinite, numbers)):
+        raise argparse.ArgumentTypeError(f"give one number or three, not {text!r}")
+    return numbers

@@ -2,9 +2,8 @@
 
 import argparse
 
-from tensmith.cli.calibration.selection import Selection, read_selection
 from tensmith.cli.inputs import load_entry, synthetic_inputs
-from tensmith.cli.precision import Narrowing, read_narrowing
+from tensmith.cli.precision import compile_options, sets_precision
 from tensmith.cli.terminal import note, say, show_table, spell_seconds
 from tensmith.cli.timing import median_seconds
 from tensmith.core.units import counted
@@ -22,7 +21,7 @@ def _time_artifact(arguments: argparse.Namespace) -> None:
         raise TensmithError("a compiled model carries its shapes: leave out --input-shape")
     if arguments.prompt is not None:
         raise TensmithError("a compiled model carries its prompt: leave out --prompt")
-    if read_narrowing(arguments) != Narrowing() or read_selection(arguments) != Selection():
+    if sets_precision(arguments):
         raise TensmithError("a compiled model carries its precision: leave out --precision")
     executable, run = load_entry(arguments.model, arguments)
     inputs, where = synthetic_inputs(executable.signature)
@@ -35,15 +34,14 @@ def _time_beside_eager(arguments: argparse.Namespace) -> None:
     if arguments.entry is not None:
         raise TensmithError("--entry is for a .tsm file")
     source = parse_source(arguments.model, arguments.prompt)
-    narrowing, selection = read_narrowing(arguments), read_selection(arguments)
-    threads = resolve_threads(arguments.threads)
+    threads = arguments.threads = resolve_threads(compile_options(arguments)["threads"])
 
     import torch
 
     from tensmith.cli.build import build_checked
 
     torch.set_num_threads(threads)
-    subject, compiled = build_checked(source, arguments.shapes, threads, narrowing, selection)
+    subject, compiled = build_checked(source, arguments)
     eager, (args, kwargs) = subject.eager, subject.inputs
     note("Timing")
     with torch.inference_mode():

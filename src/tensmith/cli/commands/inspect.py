@@ -13,12 +13,14 @@ from tensmith.cli.terminal import say, show_table
 from tensmith.core.origin import enclosing
 from tensmith.core.units import counted, spell_bytes
 from tensmith.models.shapes import spell_shape
-from tensmith.runtime.artifact import Artifact, EntryPoint
+from tensmith.runtime.artifact import Artifact, EntryPoint, choose_entry
 from tensmith.runtime.manifest import Signature, Step
 from tensmith.runtime.signature import fixed_bytes
 from tensmith.runtime.threads import resolve_threads
 from tensmith.runtime.tsm import read_artifact
 
+_ROLES = ("inputs", "state", "outputs")
+_OF_A_STEP = ("name", "ops", "modules", "flops", "bytes")
 _IN_MEMORY = ("weights", "state", "arena", "scratch", "inputs", "outputs")
 
 
@@ -28,7 +30,7 @@ def main(arguments: argparse.Namespace) -> None:
         return
     artifact, path = read_artifact(arguments.artifact), Path(arguments.artifact)
     threads, entries = resolve_threads(None, artifact.threads), artifact.entries
-    names = list(entries) if arguments.entry is None else [artifact.entry_name(arguments.entry)]
+    names = list(entries) if arguments.entry is None else [choose_entry(entries, arguments.entry)]
     sizes = {name: _sizes(artifact, entries[name], path, threads) for name in names}
     if arguments.json:
         each = {name: _as_json(entries[name], sizes[name], threads) for name in names}
@@ -65,9 +67,7 @@ def _sizes(artifact: Artifact, entry: EntryPoint, path: Path, threads: int) -> d
 def _as_json(entry: EntryPoint, sizes: dict[str, int], threads: int) -> dict[str, Any]:
     signature, steps = entry.signature, entry.variants[0].plan.steps
     return {
-        "inputs": [asdict(spec) for spec in signature.inputs],
-        "outputs": [asdict(spec) for spec in signature.outputs],
-        "state": [asdict(spec) for spec in signature.state],
+        **{role: list(map(asdict, getattr(signature, role))) for role in _ROLES},
         "optional": _optional_inputs(signature),
         "sizes": [asdict(size) for size in signature.sizes],
         "targets": [
@@ -76,33 +76,15 @@ def _as_json(entry: EntryPoint, sizes: dict[str, int], threads: int) -> dict[str
         ],
         "threads": threads,
         "bytes": sizes,
-        "steps": [
-            {
-                "name": step.name,
-                "ops": step.ops,
-                "modules": step.modules,
-                "flops": step.flops,
-                "bytes": step.bytes,
-            }
-            for step in steps
-        ],
+        "steps": [{key: getattr(step, key) for key in _OF_A_STEP} for step in steps],
     }
 
 
 def _show(entry: EntryPoint, sizes: dict[str, int], threads: int) -> None:
     signature, steps = entry.signature, entry.variants[0].plan.steps
-    show_table(
-        ("", "name", "dtype", "shape"),
-        (
-            (role, spec.name, spec.dtype, spell_shape(spec.shape))
-            for role, specs in (
-                ("input", signature.inputs),
-                ("state", signature.state),
-                ("output", signature.outputs),
-            )
-            for spec in specs
-        ),
-    )
+    specs = ((role.removesuffix("s"), x) for role in _ROLES for x in getattr(signature, role))
+    rows = ((role, x.name, x.dtype, spell_shape(x.shape)) for role, x in specs)
+    show_table(("", "name", "dtype", "shape"), rows)
     say()
     show_table(
         ("step", "module", "MFLOP", "data", "operators"),

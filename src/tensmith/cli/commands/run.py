@@ -4,17 +4,17 @@ import argparse
 from pathlib import Path
 
 from tensmith.cli.arrays import write_arrays
-from tensmith.cli.destination import check_destination
 from tensmith.cli.inputs import load_entry, read_inputs
 from tensmith.cli.terminal import say, show_table
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.models.shapes import spell_shape
+from tensmith.runtime.files import check_writable
 
 
 def main(arguments: argparse.Namespace) -> None:
     output: Path = arguments.output
-    check_destination(output, ".npy", ".npz")
+    check_writable(output, ".npy", ".npz")
     executable, run = load_entry(arguments.artifact, arguments)
     names = [spec.name for spec in executable.signature.outputs]
     if output.suffix.lower() == ".npy" and len(names) != 1:

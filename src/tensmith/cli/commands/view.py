@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tensmith.cli.destination import check_destination
 from tensmith.cli.terminal import say, show_table, spell_seconds
 from tensmith.errors import TensmithError
 from tensmith.profiler import tree
@@ -12,6 +11,7 @@ from tensmith.profiler.hatchet import Profile, read_hatchet
 from tensmith.profiler.page import write_page
 from tensmith.profiler.summary import Filter, Totals, ranked, roofline_for, summarise
 from tensmith.profiler.tree import ProfileNode
+from tensmith.runtime.files import check_writable
 
 _FIGURES = ("time", "share", "count", "GFLOP/s", "GB/s", "roofline")
 _CHANGES = ("before", "after", "change", "ratio", "count")
@@ -28,7 +28,7 @@ def main(arguments: argparse.Namespace) -> None:
         _show_changes(read_hatchet(arguments.diff), profile, wanted, arguments.depth, arguments.top)
         return
     if page:
-        check_destination(page, ".html", ".htm")
+        check_writable(page, ".html", ".htm")
     roofline, caption = roofline_for(profile)
     root = wanted.apply(summarise(profile.root, roofline))
     if page:

@@ -26,9 +26,7 @@ class Call:
     tensors: Sequence[Tensor]
     keywords: Sequence[str] = ()  # in the order that they were given
     device: torch.device = CPU  # of the tensors
-    skipped: tuple[
-        tuple[int, str, Any], ...
-    ] = ()  # each position, name and default before the last
+    skipped: tuple[tuple[int, str, Any], ...] = ()  # the position, name and default of each
     # A trace takes the tensors for distinct and contiguous, but for what these two say.
     aliases: Mapping[int, int] = field(default_factory=dict)  # the earlier place of the same tensor
     strides: tuple[tuple[int, ...], ...] = ()
@@ -100,7 +98,7 @@ def _skipped(signature: Signature, given: Mapping[str, Any]) -> tuple[tuple[int,
 
 def _gpu_of(call: Call) -> torch.device:
     """The one that holds the tensors. As in eager, one with no axes may stay on the CPU."""
-    named = list(zip(call.arguments.tensor_names(""), call.tensors, strict=True))
+    named = list(zip(call.arguments.tensor_names, call.tensors, strict=True))
     for name, tensor in named:
         if not (_is_dense(tensor) and (tensor.is_cpu or tensor.is_cuda)):
             kind_name = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")

@@ -26,7 +26,7 @@ from tensmith.frontends.torch.size_one import doubt_about
 from tensmith.frontends.torch.sizes import Range, Sizes, bounded
 from tensmith.frontends.torch.trace_observer import writes_to_view_or_copy
 from tensmith.frontends.torch.tracer import Trace, Tracer
-from tensmith.frontends.torch.tracing import TRACING, tracing
+from tensmith.frontends.torch.tracing import tracing, tracing_lock
 from tensmith.frontends.torch.training import switch_off_training
 from tensmith.frontends.torch.trees import Structure, flatten
 
@@ -46,7 +46,7 @@ class Capture:
 
     def without_replay(self) -> "Capture":
         """As it is saved, for a file has no Python objects to write to."""
-        count = len(list(self.results.tensor_names("")))
+        count = len(self.results.tensor_names)
         return replace(self, boundary=self.boundary.keeping(range(count)), replay=Replay())
 
     def with_state(self, state: Mapping[str, Tensor]) -> "Capture":
@@ -75,7 +75,7 @@ def capture_model(
     earlier: Call | None = None,
 ) -> Capture:
     """`earlier` is a call with other shapes or arguments, whose capture withholds writes."""
-    with TRACING:
+    with tracing_lock():
         tracer = Tracer(model)
         try:
             trace = tracer.trace([call], axes)
@@ -138,7 +138,7 @@ def capture_program(program: ExportedProgram, given: Call) -> Capture:
         problems = switch_off_training(private.graph_module, "")
         private = private.run_decompositions(decompositions())
     numbers = [list(map(int, tensors)) for tensors in (call.tensors, outputs)]
-    boundary = find_boundary(private, "", list(call.arguments.tensor_names("")), *numbers)
+    boundary = find_boundary(private, "", call.arguments.tensor_names, *numbers)
     for name, node in boundary.inputs:
         traced = node.meta["val"]
         is_moved = isinstance(traced, Tensor) and traced.ndim and traced.device != given.device

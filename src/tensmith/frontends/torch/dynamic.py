@@ -27,7 +27,7 @@ Axes: TypeAlias = Mapping[tuple[int, int], Axis]  # by a tensor's number in the 
 
 
 def read_axes(spec: Any, call: Call, signature: Signature) -> Axes:
-    names = list(call.arguments.tensor_names(""))
+    names = call.arguments.tensor_names
     if isinstance(spec, ShapesCollection):
         specs = [spec[tensor] for tensor in call.tensors]
     else:

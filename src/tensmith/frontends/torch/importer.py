@@ -71,11 +71,8 @@ class Importer:
         weights: NamedWeights | None = None,
         computes_sizes: bool = False,
     ) -> None:
-        self.boundary, self.sizes, self.capture = (
-            capture.boundary,
-            capture.sizes.own_copy(),
-            capture,
-        )
+        self.capture, self.boundary = capture, capture.boundary
+        self.sizes = capture.sizes.own_copy()
         self.builder, self.weights = builder or Builder(), weights or NamedWeights()
         self.computes_sizes = computes_sizes
         self.constants: dict[Data, Node] = {}

@@ -50,7 +50,7 @@ def import_program(
 
 def _import_entry(captured: CapturedEntry, options: Options, weights: NamedWeights) -> Entry:
     capture, call, boundary = captured.capture, captured.call, captured.capture.boundary
-    names = [name or "output" for name in capture.results.tensor_names("")]
+    names = [name or "output" for name in capture.results.tensor_names]
     names = [f"output.{name}" if name[0].isdigit() else name for name in names]
     stored = len(boundary.outputs) - len(boundary.updates) - len(names)
     names += [f"stored.{number}" for number in range(stored)]

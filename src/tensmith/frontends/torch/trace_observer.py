@@ -97,9 +97,9 @@ def writes_to_view_or_copy(graph: fx.Graph, maybe_copied: Iterable[Tensor] = ())
     unsure, written = set(map(internals.memory_of, maybe_copied)), set[int]()
     for node in graph.nodes:
         if internals.mutates(node.target):
-            written |= _memory_of(node)
+            written |= storages_of(node)
         elif _is_view_or_copy(node) and _has_other_readers(node.all_input_nodes[0]):
-            unsure |= _memory_of(node) | _memory_of(node.args[0])
+            unsure |= storages_of(node) | storages_of(node.args[0])
     return not unsure.isdisjoint(written)
 
 
@@ -113,12 +113,14 @@ def _has_other_readers(node: fx.Node) -> bool:
     """Whether its memory is reached in any way but through its one user."""
     if len(node.users) > 1 or node.op in ("placeholder", "get_attr"):
         return True
-    bases = (x for x in node.all_input_nodes if _memory_of(x) & _memory_of(node))
+    bases = (x for x in node.all_input_nodes if storages_of(x) & storages_of(node))
     return any(map(_has_other_readers, bases))
 
 
-def _memory_of(node: object) -> set[int]:
-    examples = internals.tree_leaves(node.meta.get("val") if isinstance(node, fx.Node) else ())
+def storages_of(node: object) -> set[int]:
+    """Export calls a node's example `val`, and Dynamo `example_value`."""
+    meta = node.meta if isinstance(node, fx.Node) else {}
+    examples = internals.tree_leaves(meta.get("example_value", meta.get("val")))
     dense = (x for x in examples if isinstance(x, Tensor) and x.layout is torch.strided)
     return set(map(internals.memory_of, dense))
 

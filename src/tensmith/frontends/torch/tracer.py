@@ -51,7 +51,7 @@ class Trace:
 
     @property
     def result_count(self) -> int:
-        return len(list(self.results.tensor_names("")))
+        return len(self.results.tensor_names)
 
     def depends_on_inputs(self, effect: Effect) -> bool:
         return any(self.boundary.outputs[number] in self._variables for number in effect.outputs)
@@ -122,7 +122,7 @@ class Tracer:
             last, seen = runs[-1], runs[-1].observer
             seen.depends_on_strides |= writes_to_view_or_copy(program.graph, seen.maybe_copied)
             program = program.run_decompositions(decompositions())
-        names = [name for call in calls for name in call.arguments.tensor_names("")]
+        names = [name for call in calls for name in call.arguments.tensor_names]
         boundary = find_boundary(
             program, "model", names, range(len(names)), range(len(last.outputs))
         )

@@ -4,7 +4,7 @@ import re
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -18,30 +18,15 @@ _ADVICE = (
     "A branch or loop on a tensor's value can be written with torch.where, torch.cond or "
     'torch.while_loop. torch.compile(model, backend="tensmith") leaves such lines to Python.'
 )
-
-
-class _TracingLock:
-    """A lock for torch.export, which keeps global state and puts fake tensors in the model.
-
-    So one thread traces at a time, and no other forks meanwhile.
-    """
-
-    def __init__(self) -> None:
-        self._lock = fork_safe(threading.RLock())
-        self._held: list[ExitStack] = []
-
-    def __enter__(self) -> None:
-        with ExitStack() as stack:
-            stack.enter_context(self._lock)
-            stack.enter_context(delaying_forks())
-            self._held.append(stack.pop_all())
-
-    def __exit__(self, *error: object) -> None:
-        self._held.pop().close()
-
-
-TRACING = _TracingLock()
+_LOCK = fork_safe(threading.RLock())
 openmp.end_workers_before_forks()
+
+
+@contextmanager
+def tracing_lock() -> Iterator[None]:
+    """torch.export keeps global state and puts fake tensors in the model, so no fork may come."""
+    with _LOCK, delaying_forks():
+        yield
 
 
 class ModelFailed(Exception):
@@ -52,7 +37,7 @@ class ModelFailed(Exception):
 def tracing(weights: Iterable[Tensor]) -> Iterator[None]:
     """Inference, whatever mode the caller is in, with export's failures as errors of ours."""
     with (
-        TRACING,
+        tracing_lock(),
         warnings.catch_warnings(),
         internals.quiet_tracer(),
         internals.global_hooks_skipping_wrappers(),

@@ -48,12 +48,10 @@ class Structure:
             object.__setattr__(value, name, child)
         return value
 
-    def tensor_names(self, prefix: str) -> Iterator[str]:
-        """A name for each tensor, such as `batch.ids.0`."""
-        if self.form == "tensor":
-            yield prefix
-        for key, child in zip(self.keys or range(len(self.children)), self.children, strict=True):
-            yield from child.tensor_names(f"{prefix}.{key}" if prefix else str(key))
+    @property
+    def tensor_names(self) -> list[str]:
+        """Such as `batch.ids.0`."""
+        return [".".join(map(str, path)) for path, _ in self.tree().tensors()]
 
     def tree(self) -> Tree:
         """What a saved model keeps of it. Classes become tuples, lists and dicts."""

@@ -136,11 +136,9 @@ class CpuCompiled(Compiled):
     generated: Mapping[str, Generated]  # for the target
     here: Mapping[str, Generated]  # the same, unless this machine cannot run that
 
-    def source(self, entry: str) -> str:
-        return self.generated[entry].variants[0].code.source.text
-
-    def steps(self, entry: str) -> tuple[Step, ...]:
-        return self.generated[entry].variants[0].plan.steps
+    def listing(self, entry: str) -> tuple[tuple[Step, ...], str]:
+        best = self.generated[entry].variants[0]
+        return best.plan.steps, best.code.source.text
 
     def load(self, entry: str) -> Executable:
         return Executable(Artifact({entry: self.here[entry].for_here()}), self.target.threads)

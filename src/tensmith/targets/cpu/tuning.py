@@ -19,5 +19,5 @@ def tuned(plain: CpuCompiled, entry: str, inputs: Sequence[Array]) -> CpuTarget:
     log.info("Timing tiles")
     targets = [replace(plain.target, tile_rank=rank) for rank in range(RANKS)]
     builds = [x.compile(plain.program, plain.recipe, Dump(None)).load(entry) for x in targets]
-    rounds = [[sum(x.time_steps(inputs, 1)) for x in builds] for _ in range(_ROUNDS)]
+    rounds = [[sum(x.time_steps(inputs)) for x in builds] for _ in range(_ROUNDS)]
     return targets[np.argmin(np.median(rounds, 0) * [1, *[_LEAST_GAIN] * (RANKS - 1)])]

@@ -13,7 +13,7 @@ from tensmith.schedule.fusion import Stage
 from tensmith.targets.gpu.calls import CALLS
 from tensmith.targets.gpu.host import Host
 from tensmith.targets.gpu.kernels import write_kernel
-from tensmith.targets.gpu.module import CUDA_OPTIONS, GpuModule, LaunchSite, Weight
+from tensmith.targets.gpu.module import CUDA_OPTIONS, GpuModule, HostWeight, LaunchSite
 from tensmith.targets.gpu.placement import TRUE, GpuLayouts, StagePlan, plan_stages, row_major
 from tensmith.targets.gpu.spelling import HELPERS
 from tensmith.targets.gpu.steps import name_of, step_of, work_of
@@ -53,7 +53,7 @@ class _ModuleWriter:
     def __init__(self, graph: Graph) -> None:
         self.sizes = {dimension: f"size{n}" for n, dimension in enumerate(graph.dimensions)}
         self.host = Host(dict(self.sizes.items()))
-        self.weights: list[Weight] = []
+        self.weights: list[HostWeight] = []
         self.failures: dict[str, int] = {}
         self.launches: list[LaunchSite] = []
         self.user_launches: dict[str, ops.Launch] = {}
@@ -204,7 +204,7 @@ class _ModuleWriter:
             return self._results[node.operands[0]][node.op.position]
         if node not in self._names and isinstance(node.op, ops.Constant):
             self._names[node] = f"weights[{len(self.weights)}]"
-            self.weights.append(Weight(node.op.data.read(), memory.orders[node]))
+            self.weights.append(HostWeight(node.op.data.read(), memory.orders[node]))
         return self._names[node]
 
     def _view(self, node: Node, memory: GpuLayouts) -> str:

@@ -16,7 +16,7 @@ from tensmith.core.shapes import inverse
 from tensmith.core.symbolic import Dimension, typical
 from tensmith.graph.ir import TensorType
 from tensmith.graph.ops.launch import UserKernel
-from tensmith.targets.gpu.module import GpuModule, Weight
+from tensmith.targets.gpu.module import GpuModule, HostWeight
 from tensmith.targets.gpu.without_gpu import FILE_PREFIX, interpret
 
 
@@ -70,7 +70,7 @@ def torch_type(dtype: DType) -> torch.dtype:
     return found
 
 
-def upload(weight: Weight, device: torch.device) -> Tensor:
+def upload(weight: HostWeight, device: torch.device) -> Tensor:
     array, order = weight
     bits = np.array(array.transpose(order), order="C").view(unsigned(array.dtype))
     tensor = torch.from_numpy(bits).view(torch_type(array.dtype)).to(device)

@@ -29,7 +29,7 @@ class LaunchSite:
     origins: Mapping[int, Origin]  # by the number, from 1, of each line that loads or stores
 
 
-class Weight(NamedTuple):
+class HostWeight(NamedTuple):
     array: Array
     order: Order  # of its axes in the GPU's memory
 
@@ -45,7 +45,7 @@ class GpuModule:
     source: str
     inputs: tuple[tuple[str, TensorType], ...]
     dimensions: tuple[Dimension, ...]
-    weights: tuple[Weight, ...]
+    weights: tuple[HostWeight, ...]
     failures: tuple[str, ...]
     launches: tuple[LaunchSite, ...]
     user_launches: Mapping[str, ops.Launch]  # by the name that `run` calls each under

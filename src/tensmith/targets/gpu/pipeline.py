@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from tensmith.core.dtypes import FLOAT8S, FLOATS
 from tensmith.core.extras import require
@@ -25,7 +25,7 @@ from tensmith.targets.gpu.emit import emit
 from tensmith.targets.gpu.module import GpuModule
 from tensmith.targets.gpu.narrow import keep_narrow
 from tensmith.targets.gpu.placement import plan_stages
-from tensmith.targets.target import Compiled, Export, Target
+from tensmith.targets.target import Compiled, Target
 
 if TYPE_CHECKING:
     from tensmith.targets.gpu.running import GpuExecutable
@@ -75,22 +75,13 @@ class GpuCompiled(Compiled):
     target: GpuTarget
     modules: Mapping[str, GpuModule]
 
-    def source(self, entry: str) -> str:
-        return self.modules[entry].source
-
-    def steps(self, entry: str) -> tuple[Step, ...]:
-        return self.modules[entry].steps
+    def listing(self, entry: str) -> tuple[tuple[Step, ...], str]:
+        return self.modules[entry].steps, self.modules[entry].source
 
     def load(self, entry: str) -> "GpuExecutable":
         from tensmith.targets.gpu.running import GpuExecutable  # which imports Triton
 
         return GpuExecutable(self.modules[entry], self.target.device, self.target.is_frozen)
-
-    def artifact(self) -> NoReturn:
-        raise TensmithError(HAS_NO_FILE)
-
-    def export(self, request: Export) -> NoReturn:
-        raise TensmithError(HAS_NO_FILE)
 
 
 def generate(graph: Graph, dump: Dump) -> GpuModule:

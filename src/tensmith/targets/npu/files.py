@@ -3,7 +3,7 @@
 import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tensmith.core.extras import require
@@ -27,6 +27,7 @@ from tensmith.targets.npu.program import (
 )
 from tensmith.targets.npu.report import NpuReport
 from tensmith.targets.npu.vendor import Payload, Settings, Vendor, total_estimates
+from tensmith.targets.target import Export
 
 
 @dataclass(frozen=True)
@@ -34,70 +35,54 @@ class Delegated:
     """A partition whose networks are quantised."""
 
     partition: Partition
-    ends: Mapping[int, Scale]  # as `stitch` has them
+    io_scales: Mapping[int, Scale]  # as `stitch` has them
 
 
-@dataclass(frozen=True)
-class Request:
-    npu: Npu
-    path: Path
-    ram: int | None = None
-    flash: int | None = None
-    deferred: bool = False
-    settings: Settings = field(default_factory=Settings)
-
-    def check(self) -> Vendor | None:
-        """Raises now what would be raised after long work. It gives any vendor that is needed."""
-        if self.suffix not in (".pte", ".tflite"):
-            raise TensmithError(
-                f"cannot write {str(self.path)!r}: for the NPU of {self.npu.name}, "
-                "its name must end in .pte or .tflite"
-            )
-        check_writable(self.path)
-        for package in ("flatbuffers", "tflite"):
-            require(package, "npu", "writing a file for an NPU")
-        if self.suffix == ".pte" and not self.deferred:
-            return self.npu.vendor(self.npu.name, self.settings)
-        if self.settings != Settings():
-            raise TensmithError("Vela does not run for this file, so its settings have no effect")
-        if self.suffix == ".tflite" and (self.deferred or self.ram):
-            raise TensmithError("a .tflite file has no plan to defer, nor one for its RAM")
-        return None
-
-    @property
-    def suffix(self) -> str:
-        return self.path.suffix.lower()
-
-    @property
-    def limits(self) -> dict[str, int]:
-        return {name: int(x) for name, x in (("ram", self.ram), ("flash", self.flash)) if x}
-
-    @property
-    def memory(self) -> Budget:
-        return self.npu.memory.limited(self.ram, self.flash)
+def check_request(npu: Npu, request: Export) -> Vendor | None:
+    """Raises now what would be raised after long work. It gives any vendor that is needed."""
+    suffix = request.path.suffix.lower()
+    check_writable(request.path, ".pte", ".tflite", purpose=f"the NPU of {npu.name}")
+    if request.test_inputs is not None:
+        raise TensmithError("a test vector is for C programs, not for an NPU")
+    for package in ("flatbuffers", "tflite"):
+        require(package, "npu", "writing a file for an NPU")
+    if suffix == ".pte" and not request.deferred:
+        return npu.vendor(npu.name, request.settings)
+    if request.settings != Settings():
+        raise TensmithError("Vela does not run for this file, so its settings have no effect")
+    if suffix == ".tflite" and (request.deferred or request.ram):
+        raise TensmithError("a .tflite file has no plan to defer, nor one for its RAM")
+    return None
 
 
-def write_for_npu(model: Delegated, names: Sequence[str], request: Request) -> NpuReport | None:
+def write_for_npu(
+    model: Delegated, names: Sequence[str], npu: Npu, request: Export
+) -> NpuReport | None:
     """`names` are those of the inputs and then the outputs."""
-    vendor = request.check()
-    if request.suffix == ".tflite":
-        data = _whole_network(model, names)
-        check_fit(request.npu.name, request.memory, Budget(0, len(data)), len(data), ())
+    vendor = check_request(npu, request)
+    if request.path.suffix.lower() == ".tflite":
+        data, has = _whole_network(model, names), npu.memory.limited(None, request.flash)
+        check_fit(npu.name, has, Budget(0, len(data)), len(data), ())
         write_together({request.path: data})
         return None
-    program, peak = deferred_program(model.partition, model.ends, request.npu.name, request.limits)
-    return _write_program(program, request, vendor, peak, model.partition.left_on_cpu)
+    program, peak = deferred_program(model.partition, model.io_scales, npu.name, _limits(request))
+    return _write_program(program, npu, request, vendor, peak, model.partition.left_on_cpu)
 
 
-def finish_deferred(source: Path, request: Request) -> NpuReport:
-    vendor, (program, summary) = request.check(), read_program(source)
+def finish_deferred(source: Path, npu: Npu, request: Export) -> NpuReport:
+    vendor, (program, summary) = check_request(npu, request), read_program(source)
     if vendor is None:
         raise TensmithError("a deferred .pte file can only be finished, as another .pte file")
     if not any(plan.delegates for plan in summary.plans):
         raise TensmithError(f"{str(source)!r} has no region to finish")
-    limits = check_deferred(program, repr(str(source)), request.npu.name) | request.limits
+    limits = check_deferred(program, repr(str(source)), npu.name) | _limits(request)
     request = replace(request, ram=limits.get("ram"), flash=limits.get("flash"))
-    return _write_program(program, request, vendor, [(_arena(summary), "the planned arena")], ())
+    peak = [(_arena(summary), "the planned arena")]
+    return _write_program(program, npu, request, vendor, peak, ())
+
+
+def _limits(request: Export) -> dict[str, int]:
+    return {name: int(x) for name, x in (("ram", request.ram), ("flash", request.flash)) if x}
 
 
 def require_whole(left_on_cpu: Sequence[Problem], purpose: str) -> None:
@@ -123,17 +108,18 @@ def _whole_network(model: Delegated, names: Sequence[str]) -> bytes:
         for own, nodes in ((network.inputs, graph.inputs), (network.outputs, graph.outputs))
     )
     network = replace(network, inputs=inputs, outputs=outputs)
-    return serialise(network if model.ends else with_float_io(network), names)
+    return serialise(network if model.io_scales else with_float_io(network), names)
 
 
 def _write_program(
     program: PteFile,
-    request: Request,
+    npu: Npu,
+    request: Export,
     vendor: Vendor | None,
     peak: Sequence[tuple[int, str]],
     left_on_cpu: Sequence[Problem],
 ) -> NpuReport:
-    summary, has = summarise(program), request.memory
+    summary, has = summarise(program), npu.memory.limited(request.ram, request.flash)
     arena, networks, payloads = _arena(summary), networks_of(program), list[Payload]()
     if vendor:
         payloads = _compile_within(has.ram - arena, vendor, networks)
@@ -143,7 +129,7 @@ def _write_program(
         from tensmith.targets.npu.tflite_file import constant_bytes
 
         constants = sum(map(constant_bytes, networks))
-        in_ram, notes = 0 if request.npu.reads_flash else constants, [_to_finish(request)]
+        in_ram, notes = 0 if npu.reads_flash else constants, [_to_finish(npu, request.path)]
         if constants and not in_ram:
             notes.append(
                 f"In some memory modes the NPU's weights need RAM too: {spell_bytes(constants)} "
@@ -174,8 +160,8 @@ def _write_program(
         (in_ram, "weights of the NPU, which it cannot read from flash"),
     ]
     weights, needed = sum(map(len, program.segments)), Budget(report.ram, report.flash)
-    advice = _ways_to_flash(request.npu) if in_ram else ""
-    check_fit(request.npu.name, has, needed, weights, peak, not vendor, advice)
+    advice = _ways_to_flash(npu) if in_ram else ""
+    check_fit(npu.name, has, needed, weights, peak, not vendor, advice)
     write_together({request.path: data})
     return report
 
@@ -212,8 +198,8 @@ def _arena(summary: Summary) -> int:
     return sum(summary.plans[0].arenas)
 
 
-def _to_finish(request: Request) -> str:
-    command = f"tensmith compile {shlex.quote(str(request.path))} --target {request.npu.name}"
+def _to_finish(npu: Npu, path: Path) -> str:
+    command = f"tensmith compile {shlex.quote(str(path))} --target {npu.name}"
     return (
         f"It is deferred, and does not run on a board. Finish it: {command} --delegate -o final.pte"
     )

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NoReturn
 
 from tensmith.core.dtypes import FLOAT32, INT8
 from tensmith.core.origin import Problem, refusal
@@ -25,7 +24,7 @@ from tensmith.runtime.manifest import Step
 from tensmith.targets.cpu.pipeline import CpuCompiled, CpuTarget
 from tensmith.targets.dump import Dump
 from tensmith.targets.npu.devices import Npu
-from tensmith.targets.npu.files import Delegated, Request, require_whole, write_for_npu
+from tensmith.targets.npu.files import Delegated, require_whole, write_for_npu
 from tensmith.targets.npu.operations import MOVES, Operation, recognise
 from tensmith.targets.npu.partition import format_partition, partition
 from tensmith.targets.npu.quantise import quantise_networks
@@ -97,7 +96,8 @@ class NpuTarget(Target):
             require_whole(delegated.partition.left_on_cpu, "full delegation is required")
         dump.write("regions.txt", partial(format_partition, delegated.partition))
         activations = self.simulator.platform.isas[0].activations
-        graph = dump.run([simplify], simulate(delegated.partition, delegated.ends, activations))
+        graph = simulate(delegated.partition, delegated.io_scales, activations)
+        graph = dump.run([simplify], graph)
         exact = Recipe(range_check=recipe.range_check)
         simulation = self.simulator.compile(
             Program({entry.name: replace(entry, graph=graph)}), exact, dump
@@ -111,25 +111,16 @@ class NpuCompiled(Compiled):
     delegated: Delegated
     simulation: CpuCompiled
 
-    def source(self, entry: str) -> str:
-        return self.simulation.source(entry)
-
-    def steps(self, entry: str) -> tuple[Step, ...]:
-        return self.simulation.steps(entry)
+    def listing(self, entry: str) -> tuple[tuple[Step, ...], str]:
+        return self.simulation.listing(entry)
 
     def load(self, entry: str) -> Executable:
         return self.simulation.load(entry)
 
-    def artifact(self) -> NoReturn:
-        raise TensmithError("a model for an NPU is written as a .pte or a .tflite file")
-
     def export(self, request: Export) -> object:
-        if request.test_inputs is not None:
-            raise TensmithError("a test vector is for C programs, not for an NPU")
         (entry,) = self.program.entries.values()
-        limits = request.ram, request.flash
-        own = Request(self.npu, request.path, *limits, request.deferred, request.settings)
-        return write_for_npu(self.delegated, [*entry.input_names, *entry.output_names], own)
+        names = [*entry.input_names, *entry.output_names]
+        return write_for_npu(self.delegated, names, self.npu, request)
 
 
 @dataclass(frozen=True)

@@ -13,15 +13,8 @@ import torch
 from torch import Tensor, fx
 
 from tensmith.errors import TensmithError
-from tensmith.frontends.torch import internals
 from tensmith.frontends.torch.dtypes import axis_order, laid_out_like
-
-
-def _memory(node: object) -> set[int]:
-    examples = internals.tree_leaves(
-        node.meta.get("example_value") if isinstance(node, fx.Node) else ()
-    )
-    return {internals.memory_of(x) for x in examples if isinstance(x, Tensor) and not x.is_sparse}
+from tensmith.frontends.torch.trace_observer import storages_of
 
 
 class Aliases:
@@ -30,14 +23,14 @@ class Aliases:
         self.inputs = module.graph.find_nodes(op="placeholder")
         self.results: list[Any] = list(module.graph.output_node().args[0])  # type: ignore[arg-type]
         owners = Counter(
-            memory for node in (*self.inputs, *self.results) for memory in _memory(node)
+            memory for node in (*self.inputs, *self.results) for memory in storages_of(node)
         )
         self.views: dict[fx.Node, fx.Node] = {}  # each with the node that it shares memory with
         bases = []
         for node in self.results:
-            shared = {memory for memory in _memory(node) if owners[memory] > 1}
-            while shared and (sources := [x for x in node.all_input_nodes if _memory(x) & shared]):
-                self.views[node], node = sources[0], sources[0]
+            shared = {memory for memory in storages_of(node) if owners[memory] > 1}
+            while shared and (of := [x for x in node.all_input_nodes if storages_of(x) & shared]):
+                self.views[node], node = of[0], of[0]
             bases.append(node)
         self.computed = [
             x for x in dict.fromkeys(bases) if isinstance(x, fx.Node) and x not in self.inputs

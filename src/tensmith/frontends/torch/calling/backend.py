@@ -18,19 +18,11 @@ from tensmith.frontends.torch.calling.function import CompiledFunction
 from tensmith.frontends.torch.calls import bind
 from tensmith.frontends.torch.problems import SOURCE_NOTE, origin_of
 from tensmith.frontends.torch.user_passes import PassFailed
-from tensmith.options import read_options
+from tensmith.options import KEYWORDS, read_options
 
-_OPTIONS = (
-    "threads",
-    "precision",
-    "range_check",
-    "passes",
-    "fallback",
-    "freeze",
-    "dump",
-    "target",
-    "tune",
-)
+# These need the whole model, of which Dynamo gives one graph at a time.
+_NOT_HERE = ("calibration", "keep_float", "max_error", "io", "delegate", "require_full_delegation")
+_OPTIONS = [name for name in KEYWORDS if name not in _NOT_HERE]
 _NEEDS_GRADIENTS = (
     "Tensmith compiles for inference, and this call needs gradients, so it runs in {}. "
     "For compiled code, call the model under torch.no_grad() or torch.inference_mode()."
@@ -120,9 +112,7 @@ class _Runner:
             origin = origin_of(node, "")
             path = internals.path_of_source(origin.module)
             node.meta["custom"] = {SOURCE_NOTE: (origin.file, origin.line, path)}
-        self.models: dict[
-            tuple[int, ...], CompiledFunction
-        ] = {}  # One graph may serve many models.
+        self.models: dict[tuple[int, ...], CompiledFunction] = {}  # A graph may serve many.
         self.gave_up = False
         self.lock = fork_safe(threading.Lock())
 

@@ -85,7 +85,7 @@ class Build:
             compiled = pipeline.compile(program, options, dump)
             runner = compiled.load(name)
             list_for_gpu(compiled)
-            self.plan, self.source = compiled.steps(name), compiled.source(name)
+            self.plan, self.source = compiled.listing(name)
             graphs = [program.entries[name].graph]
         # A GPU has its own copy of the weights, so the host's can go.
         self._runner, self._compiled = runner, compiled if isinstance(runner, Executable) else None

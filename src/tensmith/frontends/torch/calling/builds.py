@@ -23,7 +23,7 @@ from tensmith.frontends.torch.changes.snapshot import Snapshot
 from tensmith.frontends.torch.changes.watch import Change
 from tensmith.frontends.torch.numbering import Numbering
 from tensmith.frontends.torch.program import Model
-from tensmith.frontends.torch.tracing import TRACING
+from tensmith.frontends.torch.tracing import tracing_lock
 from tensmith.options import Options
 from tensmith.runtime.observing import unobserved
 
@@ -62,7 +62,7 @@ class Shared:
         return capture.with_state(self._state)
 
     def as_built(self) -> AbstractContextManager[None]:
-        """For running the model's own code, with `TRACING` held."""
+        """For running the model's own code, with `tracing_lock` held."""
         return self.snapshot.applied() if self.snapshot else nullcontext()
 
     def warn(self, message: str) -> None:
@@ -99,7 +99,10 @@ class Builds:
         """`like` is a build to take instead of a new one, if the trace turns out the same."""
         build = self._current.get(key := (key, self._shared.generation))
         if build is None or build.capture.watch.change(before_call):
-            with TRACING, unobserved():  # Another thread may be doing the same, so look again.
+            with (
+                tracing_lock(),
+                unobserved(),
+            ):  # Another thread may have just done the same.
                 build = self._refreshed(key) or self._add(key, call, axes, like)
                 if before_call:  # The barriers go up now, and not in the call after this.
                     build.capture.watch.change()

@@ -14,7 +14,7 @@ from tensmith.frontends.torch.calling.function import CompiledFunction, examples
 from tensmith.frontends.torch.calling.model import CompiledModel
 from tensmith.frontends.torch.calls import bind
 from tensmith.frontends.torch.program import CapturedEntry, import_program
-from tensmith.frontends.torch.tracing import TRACING
+from tensmith.frontends.torch.tracing import tracing_lock
 from tensmith.frontends.torch.user_passes import apply_passes
 from tensmith.options import Options
 from tensmith.runtime.artifact import Entries, choose_entry
@@ -39,7 +39,7 @@ class CompiledEntries(CompiledModel):
             both = (None, example) if isinstance(example, Mapping) else (example, None)
             self._entries[name], self._calls[name] = entry, bind(entry._signature, *examples(*both))
         options.target.check_tools()
-        with TRACING, unobserved():
+        with tracing_lock(), unobserved():
             # Every entry is traced before any is built, for what one updates is state to all.
             for name, entry in self._entries.items():
                 entry._builds.traced_ahead = capture = entry._trace(self._calls[name])

@@ -42,15 +42,15 @@ class PartitionedModel:
         self.plan: tuple[Step, ...] = ()
         self._runners: dict[int, Any] = {}
         self._last_uses: dict[fx.Node, int] = {}
-        sources = []
+        sources = list[str]()
         for number, piece in enumerate(self.pieces):
             self._last_uses |= dict.fromkeys(_reads(piece), number)
             if isinstance(piece, Part):
                 compiled = pipeline.compile_part(Entry.of(piece.graph), options)
                 list_for_gpu(compiled)
                 self._runners[number] = compiled.load(FORWARD)
-                self.plan += compiled.steps(FORWARD)
-                sources.append(compiled.source(FORWARD))
+                steps, source = compiled.listing(FORWARD)
+                self.plan, sources = self.plan + steps, [*sources, source]
             elif _is_step(piece):
                 self.plan += (Step("pytorch", (origin_of(piece, capture.boundary.root),), 0, 0),)
         self.source = "\n".join(sources)

@@ -18,7 +18,7 @@ from tensmith.frontends.torch.calling.builds import Shared
 from tensmith.frontends.torch.calling.effects import overwrite
 from tensmith.frontends.torch.calls import is_ordinary
 from tensmith.frontends.torch.dtypes import to_array
-from tensmith.frontends.torch.tracing import TRACING
+from tensmith.frontends.torch.tracing import tracing_lock
 from tensmith.quant.accuracy import Report
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.manifest import Assumption, Step
@@ -29,13 +29,10 @@ from tensmith.targets.npu.vendor import Settings
 from tensmith.targets.target import Compiled, Export
 
 
-class EntryPoint(Protocol):
+class Method(Protocol):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
-
     def _current(self, wanted: str) -> Build: ...
-
     def _refreshed(self, for_file: bool) -> Build: ...
-
     def _assumptions(self) -> Iterator[Assumption]: ...
 
 
@@ -45,7 +42,7 @@ class CompiledModel:
     _shared: Shared
 
     @property
-    def entries(self) -> Mapping[str, EntryPoint]:
+    def entries(self) -> Mapping[str, Method]:
         raise NotImplementedError
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -101,8 +98,7 @@ class CompiledModel:
             raise TensmithError("test_vector must be a tuple of the model's input tensors")
         arrays = None if test_vector is None else list(map(to_array, test_vector))
         settings = Settings(vela_config, system_config, memory_mode)
-        with self._whole(for_file=True) as compiled:
-            return compiled.export(Export(path, ram, flash, arrays, bool(deferred), settings))
+        return self._export(Export(path, ram, flash, arrays, bool(deferred), settings))
 
     def report(self, data: Iterable[Any] | None = None) -> Report:
         """The error that the lower precision makes, on `data` or on what calibration held out."""
@@ -117,6 +113,10 @@ class CompiledModel:
             pairs = list(self._shared.first_state.values())
             overwrite([tensor for tensor, _ in pairs], [value for _, value in pairs])
 
+    def _export(self, request: Export) -> object:
+        with self._whole(for_file=True) as compiled:
+            return compiled.export(request)
+
     def _artifact(self) -> Artifact:
         with self._whole(for_file=True) as compiled:
             assumed = {name: tuple(x._assumptions()) for name, x in self.entries.items()}
@@ -129,7 +129,7 @@ class CompiledModel:
     @contextmanager
     def _whole(self, for_file: bool = False) -> Iterator[Compiled]:
         """The model as it is now. Meanwhile no call changes its state."""
-        with TRACING, self._shared.lock, unobserved():
+        with tracing_lock(), self._shared.lock, unobserved():
             generation = None
             while generation != self._shared.generation:
                 generation = self._shared.generation

@@ -31,7 +31,7 @@ def check_arguments(call: Call, is_used: Callable[[str], bool]) -> None:
     """`is_used` tells whether the model's code may read an attribute or a global of some name."""
     if all(type(x) is Tensor and not vars(x) for x in call.tensors):
         return  # Nearly every call, which need not spell out its arguments' names.
-    for name, tensor in zip(call.arguments.tensor_names(""), call.tensors, strict=True):
+    for name, tensor in zip(call.arguments.tensor_names, call.tensors, strict=True):
         if internals.is_traced(tensor):
             continue
         if has_overrides(tensor, is_used):

@@ -23,7 +23,7 @@ _LOCK = fork_safe(threading.RLock())
 
 
 @dataclass
-class _Weight:
+class _Watched:
     tensor: Tensor
     digest: bytes = b""  # of the values that were packed
     proof: tuple[int, int] | None = None  # the barrier and the version with which it last had them
@@ -42,7 +42,7 @@ class WeightGuard:
         self.tensors = [*(held | live).values()]
         self._layouts = list(map(_layout_of, self.tensors))
         self.values = [x for x in held.values() if id(x) not in live and x.numel()]
-        self._weights = list(map(_Weight, self.values))
+        self._weights = list(map(_Watched, self.values))
         self.hashed_bytes = 0  # by each call, for want of barriers
         self._searches = 0  # that were called for
         # All that the next call compares, in one attribute, since threads read it with no lock.
@@ -93,7 +93,7 @@ class WeightGuard:
         """Takes these for the values that were packed."""
         with _LOCK:
             self._quick = lambda: False
-            self._weights = list(map(_Weight, self.values, digests))
+            self._weights = list(map(_Watched, self.values, digests))
 
     def _set_barriers(self) -> list[Tensor]:
         """Sets barriers, and returns the weights that cannot have one for their other holders."""
