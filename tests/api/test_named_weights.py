@@ -133,9 +133,8 @@ def test_values_that_the_code_depends_on_get_a_new_build(change, builds):
             self.mask, self.order = nn.Buffer(torch.ones(4).bool()), nn.Buffer(torch.arange(4))
 
         def forward(self, x):
-            return torch.where(
-                self.mask[None], self.norm(self.linear(x)), self.norm.bias[self.order]
-            )
+            shift = self.norm.bias[self.order]
+            return torch.where(self.mask[None], self.norm(self.linear(x)), 1) + shift
 
     model, x = Picky().eval(), torch.tensor([[1, 2, 3, 4], [torch.inf, 0, 0, 0]])
     fast = tensmith.compile(model, (x,))
