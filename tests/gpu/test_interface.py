@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gpu.harness import assert_same, check
-from tensmith.runtime.instance import refuse_overlap
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -21,6 +20,7 @@ from tensmith.frontends.torch.dtypes import to_addresses
 from tensmith.frontends.torch.importer import import_graph
 from tensmith.graph.interpreter import interpret
 from tensmith.options import read_options
+from tensmith.runtime.aliasing import refuse_overlap
 
 
 class Counter(nn.Module):

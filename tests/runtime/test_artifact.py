@@ -150,7 +150,7 @@ def test_what_is_not_a_model(tmp_path):
         (b'"format":3', b'"format":', "not JSON"),
         (b'"format":3', b'"format":' + b"[" * 100_000, "nests deeper than the limit"),
         (b'"format":3', b'"format":1,"more":0', "invalid"),
-        (b'"code/0/1"', b'"two\\nlines"', "invalid variant"),
+        (b'"code/0/1"', b'"two\\nlines"', "invalid entries"),
         (b'"code/0/1"', b'"code/0/0"', "invalid entries"),
         (b'"weights":[0]', b'"weights":[1]', "invalid variant"),
         (b'"offset":0', b'"offset":64', "weights do not match"),

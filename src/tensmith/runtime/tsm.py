@@ -237,7 +237,8 @@ def _checked(document: object) -> _Manifest:
     manifest = from_json(_Manifest, document)
     names, specs = [entry.name for entry in manifest.entries], dict[str, TensorSpec]()
     folders = [code.folder for entry in manifest.entries for code in entry.variants]
-    if not names or len(set(names)) < len(names) or len(set(folders)) < len(folders):
+    is_repeated = len(set(names)) < len(names) or len(set(folders)) < len(folders)
+    if not names or is_repeated or not all(map(str.isprintable, folders)):  # Errors quote them.
         raise Malformed("its manifest has invalid entries")
     for entry in manifest.entries:
         check_signature(entry.signature)
@@ -245,8 +246,6 @@ def _checked(document: object) -> _Manifest:
             raise Malformed(f"it must have from 1 to {MAX_VARIANTS} variants of its code")
         for code in entry.variants:
             is_known = code.abi == ABI_VERSION or (code.abi, len(code.weights)) == (1, 1)
-            quoted = code.isa, code.system, code.architecture, code.folder, *code.features
-            is_known &= all(map(str.isprintable, quoted))  # Errors are of one line.
             if not is_known or not all(0 <= n < len(manifest.weights) for n in code.weights):
                 raise Malformed("its manifest has an invalid variant of the code")
         if any(specs.setdefault(spec.name, spec) != spec for spec in entry.signature.state):

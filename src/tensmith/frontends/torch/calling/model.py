@@ -51,7 +51,7 @@ class CompiledModel:
     @property
     def plan(self) -> tuple[Step, ...]:
         """The steps of an inference, in launch order."""
-        return tuple(step for x in self.entries.values() for step in x._current("plan").plan)
+        return sum((x._current("plan").plan for x in self.entries.values()), ())
 
     @property
     def source(self) -> str:
