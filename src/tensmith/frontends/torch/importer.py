@@ -5,6 +5,7 @@ the result of `.item()`, becomes a node with no axes. A narrow float is held as 
 the same value, and rounded after each operator, as PyTorch's own kernels do.
 """
 
+import functools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -16,12 +17,11 @@ from tensmith.core.constants import Data
 from tensmith.core.dtypes import NARROW_FLOATS, working
 from tensmith.core.origin import Origin, Problem
 from tensmith.core.shapes import Shape
-from tensmith.core.symbolic import Condition, NotStatic, Symbol
+from tensmith.core.symbolic import Condition, NotStatic, Size, Symbol
 from tensmith.errors import CompilerBug, TensmithError
 from tensmith.frontends.torch import internals
 from tensmith.frontends.torch.aten import RULES, Builder, why_no_rule
 from tensmith.frontends.torch.aten.control import HIGHER_ORDER, Subgraph
-from tensmith.frontends.torch.aten.masks import MASK_OF, count_of
 from tensmith.frontends.torch.aten.rounding import rounded_in_eager
 from tensmith.frontends.torch.aten.scalars import PYTHON_FUNCTIONS, takes_varying_numbers
 from tensmith.frontends.torch.capture import Capture
@@ -207,18 +207,21 @@ class Importer:
         named = internals.named_arguments(node) if is_aten else {}
         given = list(named.values()) if is_aten else list(node.args)
         arguments: Any = fx.node.map_arg(given, self._value)
-        if node.target in MASK_OF and (mask := MASK_OF[node.target](g, *arguments)):
-            self._count(mask, node.meta["val"])
         examples = example if isinstance(example, tuple | list) else [example]
-        types = [self._type_of(x) if isinstance(x, Tensor) else None for x in examples]
         numbers = [x for x in node.all_input_nodes if not isinstance(x.meta.get("val"), Tensor)]
         is_varying = any(isinstance(self._value(x), Node) for x in numbers)
         if is_aten and is_varying and not takes_varying_numbers(node.target):
             raise Unsupported("one of its settings depends on the data")
-        g.expected = [kind and TensorType(working(kind.dtype), kind.shape) for kind in types]
+
+        @functools.cache  # Not before the rule asks, for it may first have a size to compute.
+        def types() -> list[TensorType | None]:
+            return [self._type_of(x) if isinstance(x, Tensor) else None for x in examples]
+
+        g.result_types, g.bind = types, functools.partial(self._bind, examples)
         g.examples = fx.node.map_arg(given, lambda x: x.meta.get("val"))
         g.wanted = _wanted(node)
-        g.narrow = next((x.dtype for x in types[:1] if x and x.dtype in NARROW_FLOATS), None)
+        first = [dtype_of(x.dtype) for x in examples[:1] if isinstance(x, Tensor)]
+        g.narrow = next((dtype for dtype in first if dtype in NARROW_FLOATS), None)
         traced = dict(zip(named, g.examples, strict=False))
         rounded = set(rounded_in_eager(node.target, traced, getattr(example, "dtype", None)))
         if rounded:
@@ -227,13 +230,14 @@ class Importer:
         result = rule(g, *arguments)
         is_exact = is_aten and getattr(node.target, "is_view", False)
         values = result if isinstance(result, list) else [result]
-        values = [self._settle(*pair, is_exact) for pair in zip(values, types, strict=False)]
+        values = [self._settle(*pair, is_exact) for pair in zip(values, types(), strict=False)]
         return values if isinstance(example, tuple | list) else values[0]
 
-    def _count(self, mask: Node, example: Tensor) -> None:
-        """Binds the size that a mask gives to a result. Where none can be, that stays unknown."""
-        if self.computes_sizes and (size := self.sizes.add_computed(example, mask.type.size)):
-            self.builder.add(ops.BindSize(size), count_of(self.builder, mask))
+    def _bind(self, examples: Sequence[object], count: Node, limit: Size) -> None:
+        """Gives the value of `count` to the first extent of the results that is not yet known."""
+        extents = [n for x in examples if isinstance(x, Tensor) for n in x.shape]
+        if self.computes_sizes and (size := self.sizes.add_computed(extents, limit)):
+            self.builder.add(ops.BindSize(size), self.builder.reshape(count, ()))
 
     def _settle(self, value: Any, kind: TensorType | None, is_exact: bool) -> Any:
         """A rule's result, with the very shape and the rounding that PyTorch gives it."""

@@ -99,15 +99,15 @@ class Sizes:
         twin._symbols = dict(self._symbols)
         return twin
 
-    def add_computed(self, example: Tensor, limit: Size) -> ComputedSize | None:
-        """The size that stands for the tensor's one new extent, if it has one."""
-        extents = (internals.expression_of(x) for x in example.shape if isinstance(x, torch.SymInt))
-        new = {x for x in extents if x.is_Symbol and x not in self._symbols}
-        if len(new) != 1:
+    def add_computed(self, extents: Sequence[Any], limit: Size) -> ComputedSize | None:
+        """The size that stands for the first of these that is new, if one is."""
+        traced = (internals.expression_of(x) for x in extents if isinstance(x, torch.SymInt))
+        new = [x for x in traced if x.is_Symbol and x not in self._symbols]
+        if not new:
             return None
         count = sum(map(is_computed, self._symbols.values()))
         size = ComputedSize(f"count{count}", limit)
-        self._symbols[new.pop()] = size.expr
+        self._symbols[new[0]] = size.expr
         return size
 
     @property

@@ -113,8 +113,8 @@ def _batch_norm(
 def _batch_norm_with_state(g: Builder, x: Node, *arguments: Any) -> list[Node]:
     """In inference, which is all that gets here, the statistics stay as they are."""
     weight, bias, centre, variance, _, momentum, eps = arguments
-    g.expected = g.expected[:3]
-    return [*_batch_norm(g, x, weight, bias, centre, variance, momentum, eps), centre, variance]
+    results = _batch_norm(g, x, weight, bias, centre, variance, momentum, eps)
+    return [*results[:3], centre, variance]
 
 
 @imports("_native_batch_norm_legit.no_stats")

@@ -1,9 +1,6 @@
 """Operators whose result has an element or a row for each that a mask picks."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import torch
+from collections.abc import Sequence
 
 from tensmith.core.dtypes import BOOL, INT64, UINT8
 from tensmith.core.symbolic import Size, product
@@ -21,22 +18,6 @@ def lone_mask(indices: Sequence[Node | None]) -> tuple[int, Node] | None:
     if len(given) > 1:
         raise Unsupported("a mask cannot be combined with other index tensors")
     return given[0]
-
-
-def _mask_in_indices(g: Builder, x: Node, indices: Sequence[Node | None]) -> Node | None:
-    return found[1] if (found := lone_mask(indices)) else None
-
-
-def _broadcast_mask(g: Builder, x: Node, mask: Node) -> Node:
-    return g.broadcast(mask, g.apply("select", mask, x, x).shape)
-
-
-# From an operator's arguments, the mask whose count is a size of its result.
-MASK_OF: dict[Any, Callable[..., Node | None]] = {
-    torch.ops.aten.nonzero.default: lambda g, x: x,
-    torch.ops.aten.masked_select.default: _broadcast_mask,
-    torch.ops.aten.index.Tensor: _mask_in_indices,
-}
 
 
 def _ones(g: Builder, mask: Node) -> Node:
@@ -67,12 +48,14 @@ def merged_first(g: Builder, x: Node, axis: int, mask: Node) -> Node:
 
 
 def index_by_mask(g: Builder, x: Node, axis: int, mask: Node) -> Node:
+    g.bind(count_of(g, mask), mask.type.size)
     rows = g.take(merged_first(g, x, axis, mask), [picked(g, mask, g.shape[axis])])
     return g.move_axis(rows, 0, axis)
 
 
 @imports("nonzero")
 def _nonzero(g: Builder, x: Node) -> Node:
+    g.bind(count_of(g, x), x.type.size)
     count = g.shape[0]
     if 0 in g.shape:
         return g.full(g.shape, 0, INT64)
@@ -86,5 +69,5 @@ def _nonzero(g: Builder, x: Node) -> Node:
 
 @imports("masked_select")
 def _masked_select(g: Builder, x: Node, mask: Node) -> Node:
-    mask = _broadcast_mask(g, x, mask)
+    mask = g.broadcast(mask, g.apply("select", mask, x, x).shape)
     return index_by_mask(g, g.broadcast(x, mask.shape), 0, mask)

@@ -58,10 +58,18 @@ class Builder(GraphBuilder):
 
     def __init__(self) -> None:
         super().__init__()
-        self.expected: Sequence[TensorType | None] = ()  # the types of its results
+        self.result_types: Callable[[], Sequence[TensorType | None]] = tuple
+        # A rule whose results have an extent that the data decides calls this before it asks for
+        # their types, with that extent's value, an int64, and an upper bound.
+        self.bind: Callable[[Node, Size], None]
         self.narrow: DType | None = None  # that of the first, if it is computed in a wider one
         self.examples: Any = ()  # its arguments as they were traced
         self.wanted: Collection[Any] = ()  # the numbers of the results that are used
+
+    @property
+    def expected(self) -> list[TensorType | None]:
+        """The types of its results, as they are computed."""
+        return [x and TensorType(working(x.dtype), x.shape) for x in self.result_types()]
 
     @property
     def dtype(self) -> DType:
