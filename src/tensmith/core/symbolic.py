@@ -78,6 +78,15 @@ class ComputedSize(Dimension):
         self.limit = limit
 
 
+class Room(Dimension):
+    """The limit of a computed size that has no other. A caller raises it until a call fits."""
+
+    FIRST, LARGEST = 256, 1 << 27
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, 0, self.LARGEST, self.FIRST)
+
+
 class Opaque(Atom):
     """A non-polynomial function of two sizes."""
 

@@ -52,6 +52,11 @@ class GraphBuilder:
         nodes, inputs = tuple(self.nodes), tuple(self.inputs)
         return Graph(nodes, inputs, tuple(outputs), tuple(dimensions), tuple(conditions))
 
+    def drop_since(self, count: int) -> None:
+        """Takes back the checks among all but the first nodes. The rest is dead code."""
+        late = set(self.nodes[count:])
+        self._assertions = [node for node in self._assertions if node not in late]
+
     def follow(self, nodes: Iterable[Node]) -> None:
         """Orders new nodes after these too. A source is there from the start."""
         earlier = (node for node in nodes if not isinstance(node.op, ops.Source))

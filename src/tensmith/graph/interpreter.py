@@ -8,6 +8,7 @@ import numpy as np
 
 from tensmith.core.dtypes import Array
 from tensmith.core.symbolic import Symbol, evaluate
+from tensmith.errors import TensmithError
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node, Resolve
 
@@ -46,6 +47,24 @@ def _run(
             if last_readers.get(x) is node:
                 values.pop(x, None)
     return [values[output] for output in graph.outputs]
+
+
+def constant_value(node: Node) -> Array | None:
+    """If it is the same in every call, and does not fail. This pins the weights behind it."""
+    order, seen, pending = [], set(), [(node, False)]
+    while pending:
+        x, is_ready = pending.pop()
+        if is_ready:
+            order.append(x)
+        elif isinstance(x.op, ops.Input | ops.Control) or x.symbols:
+            return None
+        elif x not in seen:
+            seen.add(x)
+            pending += [(x, True), *((operand, False) for operand in x.operands)]
+    try:
+        return interpret(Graph(tuple(order), (), (node,)), ())[0]
+    except (IndexError, TensmithError):
+        return None
 
 
 def bind_dimensions(graph: Graph, inputs: Sequence[Array]) -> dict[Symbol, int]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from tensmith.core.constants import Data
-from tensmith.core.dtypes import NARROW_FLOATS, working
+from tensmith.core.dtypes import INT64, NARROW_FLOATS, working
 from tensmith.core.origin import Origin, Problem
 from tensmith.core.shapes import Shape
 from tensmith.core.symbolic import Condition, NotStatic, Size, Symbol
@@ -25,7 +25,9 @@ from tensmith.frontends.torch.aten.control import HIGHER_ORDER, Subgraph
 from tensmith.frontends.torch.aten.rounding import rounded_in_eager
 from tensmith.frontends.torch.aten.scalars import PYTHON_FUNCTIONS, takes_varying_numbers
 from tensmith.frontends.torch.capture import Capture
+from tensmith.frontends.torch.computed import ComputedSizes
 from tensmith.frontends.torch.dtypes import dtype_of
+from tensmith.frontends.torch.evaluation import ConstantNodes
 from tensmith.frontends.torch.examples import attribute_of
 from tensmith.frontends.torch.problems import AFTER_NOTE, Unsupported, origin_of, report
 from tensmith.frontends.torch.weights import NamedWeights
@@ -33,6 +35,8 @@ from tensmith.graph import ops
 from tensmith.graph.ir import Graph, IllTyped, Node, TensorType
 from tensmith.graph.safety import safety_conditions
 
+_ASSERT = torch.ops.aten._assert_scalar.default
+_ITEM = torch.ops.aten._local_scalar_dense.default
 _LOST = object()  # the value of a node that failed, where not even its type is known
 
 
@@ -47,7 +51,7 @@ def import_graph(
     computes_sizes: bool = True,
 ) -> Graph:
     """Raises one error that lists all that cannot be compiled. See `Sizes.conditions`."""
-    importer = Importer(capture, weights=weights, computes_sizes=computes_sizes)
+    importer = Importer(capture, weights=weights, is_whole=True, computes_sizes=computes_sizes)
     importer.take_arguments()
     importer.import_nodes(capture.boundary.module.graph.nodes)
     if capture.problems:
@@ -69,12 +73,16 @@ class Importer:
         capture: Capture,
         builder: Builder | None = None,
         weights: NamedWeights | None = None,
+        is_whole: bool = False,
         computes_sizes: bool = False,
     ) -> None:
+        """Unless it `is_whole`, it takes a part of a graph, or the inside of a loop or a branch."""
         self.capture, self.boundary = capture, capture.boundary
         self.sizes = capture.sizes.own_copy()
         self.builder, self.weights = builder or Builder(), weights or NamedWeights()
-        self.computes_sizes = computes_sizes
+        self.computed = ComputedSizes(self.builder, self.sizes, is_whole, computes_sizes)
+        self.constant_nodes = ConstantNodes(self.boundary, self.weights) if is_whole else None
+        self.deferred: dict[fx.Node, Problem] = {}  # of constants that PyTorch may yet use up
         self.constants: dict[Data, Node] = {}
         self.values: dict[fx.Node, Any] = {}
         self.problems: list[Problem] = []
@@ -118,6 +126,8 @@ class Importer:
         for node in outputs:
             g.origins = (origin_of(node, self.boundary.root),)
             try:
+                if node in self.deferred:
+                    raise Unsupported(self.deferred[node].reason)
                 results.append(g.cast(self._value(node), self._type_of(node.meta["val"]).dtype))
             except Unsupported as reason:
                 raise report([Problem(Origin("return"), str(reason))]) from None
@@ -127,13 +137,13 @@ class Importer:
 
     def _value(self, node: fx.Node) -> Any:
         example = node.meta.get("val")
+        if isinstance(example, torch.SymInt) and self.sizes.knows(example):
+            return self.sizes.size(example)
         if node not in self.values:
             if node in self.boundary.weights:
                 self.values[node] = self._constant(*self.boundary.weights[node])
             elif node.op == "get_attr":
                 self.values[node] = self._subgraph(node)
-            elif isinstance(example, torch.SymInt) and self.sizes.knows(example):
-                return self.sizes.size(example)
             elif node.op == "placeholder" and isinstance(example, int | float | str | None):
                 return example
         return self.values.get(node, _LOST)
@@ -143,10 +153,13 @@ class Importer:
         if not (isinstance(value, Tensor) and is_dense and self._is_at_hand(value)):
             place = "the CPU" if self.capture.device.type == "cpu" else self.capture.device
             raise Unsupported(f"{name} must be a dense tensor on {place}")
-        g, data = self.builder, self.weights.data_of(name, value)
+        return self._stored(self.weights.data_of(name, value), value.shape)
+
+    def _stored(self, data: Data, shape: Sequence[int]) -> Node:
+        g = self.builder
         if data not in self.constants:
             self.constants[data] = g.constant(data)
-        return g.broadcast(g.cast(self.constants[data], working(data.dtype)), value.shape)
+        return g.broadcast(g.cast(self.constants[data], working(data.dtype)), shape)
 
     def _subgraph(self, node: fx.Node) -> Subgraph:
         module = attribute_of(node)
@@ -154,6 +167,7 @@ class Importer:
         def inline(builder: Builder, arguments: Sequence[Any]) -> list[Any]:
             inner, origins = Importer(self.capture, builder, self.weights), builder.origins
             inner.sizes = self.sizes
+            inner.computed = ComputedSizes(builder, self.sizes, folds=False, binds=False)
             inner.values = dict(
                 zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True)
             )
@@ -168,32 +182,76 @@ class Importer:
         return inline
 
     def _import_call(self, node: fx.Node) -> Any:
-        if node.target is operator.getitem:
+        if node.target is operator.getitem and node.args[0] not in self.deferred:
             return self._pick(node)
         example, origin = node.meta.get("val"), origin_of(node, self.boundary.root)
         self.builder.origins = (origin,)
+        is_constant = self.constant_nodes is not None and node in self.constant_nodes
+        start, problem = len(self.builder.nodes), None
         try:
-            if isinstance(example, torch.SymInt) and self.sizes.knows(example):
-                return self.sizes.size(example)
-            if self._is_assumption(node):
-                return None
-            is_complete = all(self._value(x) is not _LOST for x in node.all_input_nodes)
-            rule = RULES.get(node.target) or HIGHER_ORDER.get(node.target)
-            rule = rule or PYTHON_FUNCTIONS.get(node.target)
-            if rule and is_complete:
-                return self._apply(rule, node)
-            if not rule and (is_complete or isinstance(example, Tensor)):
-                raise Unsupported(why_no_rule(node.target))
+            value = self._by_rule(node)
+            # Folding does not look into loops.
+            has_loop = any(isinstance(x.op, ops.Control) for x in self.builder.nodes[start:])
+            if value is not _LOST and not (is_constant and has_loop):
+                return value
         except (Unsupported, IllTyped) as reason:
-            self.problems.append(Problem(origin, str(reason)))
+            problem = Problem(origin, str(reason))
         except NotStatic as size:
-            self.problems.append(Problem(origin, f"the size {size} must be static here"))
+            problem = Problem(origin, f"the size {size} must be static here")
+        if is_constant:
+            self.builder.drop_since(start)
+            return self._by_pytorch(node, problem)
+        self.problems += [problem] if problem else []
+        self.problems += [self.deferred.pop(x) for x in node.all_input_nodes if x in self.deferred]
         self.failed.add(node)
         return self._stand_in(example)
 
+    def _by_rule(self, node: fx.Node) -> Any:
+        example, is_item = node.meta.get("val"), node.target is _ITEM
+        if isinstance(example, torch.SymInt) and self.sizes.knows(example) and not is_item:
+            return self.sizes.size(example)
+        if _only_checks_layout(node) or self._is_assumption(node):
+            return None
+        is_complete = all(self._value(x) is not _LOST for x in node.all_input_nodes)
+        rule = RULES.get(node.target) or HIGHER_ORDER.get(node.target)
+        rule = rule or PYTHON_FUNCTIONS.get(node.target)
+        if not rule and (is_complete or isinstance(example, Tensor)):
+            raise Unsupported(why_no_rule(node.target))
+        if not rule or not is_complete:
+            return _LOST
+        value = self._apply(rule, node)
+        is_integer = is_item and value.dtype == INT64
+        return self.computed.note_item(example, value) if is_integer else value
+
+    def _by_pytorch(self, node: fx.Node, problem: Problem | None) -> Any:
+        """A result that we cannot hold is no problem, as long as only constants come of it."""
+        assert self.constant_nodes is not None
+        g = self.builder
+
+        def take(example: Any, data: Data) -> Any:
+            for extent, count in zip(getattr(example, "shape", ()), data.shape, strict=True):
+                if not isinstance(extent, int):
+                    self.computed.bind(extent, g.literal(count, INT64), count)
+            value = self._stored(data, data.shape)
+            is_integer = isinstance(example, torch.SymInt)
+            return self.computed.note_item(example, value) if is_integer else value
+
+        try:
+            value = self.constant_nodes.evaluate(node, take)
+            if value is not None or not node.users:
+                return value
+            raise Unsupported("only dense tensors are supported")
+        except Unsupported as reason:
+            earlier = (self.deferred[x] for x in node.all_input_nodes if x in self.deferred)
+            problem = next(earlier, problem) or Problem(g.origins[0], str(reason))
+        if not node.users:  # It is a check, and has failed.
+            self.problems.append(problem)
+        self.deferred[node] = problem
+        return _LOST
+
     def _is_assumption(self, node: fx.Node) -> bool:
         """An assertion about sizes is checked before a call starts."""
-        if node.target is not torch.ops.aten._assert_scalar.default:
+        if node.target is not _ASSERT:
             return False
         fact = node.args[0].meta.get("val") if isinstance(node.args[0], fx.Node) else None
         if not self.sizes.knows(fact) or self.sizes.has_computed:
@@ -206,18 +264,23 @@ class Importer:
         is_aten = isinstance(node.target, internals.Operator)
         named = internals.named_arguments(node) if is_aten else {}
         given = list(named.values()) if is_aten else list(node.args)
-        arguments: Any = fx.node.map_arg(given, self._value)
-        examples = example if isinstance(example, tuple | list) else [example]
+        examples: Any = example if isinstance(example, tuple | list) else [example]
         numbers = [x for x in node.all_input_nodes if not isinstance(x.meta.get("val"), Tensor)]
-        is_varying = any(isinstance(self._value(x), Node) for x in numbers)
-        if is_aten and is_varying and not takes_varying_numbers(node.target):
-            raise Unsupported("one of its settings depends on the data")
+        if is_aten and not takes_varying_numbers(node.target):
+            self.computed.require(x.meta.get("val") for x in numbers)
+            if any(isinstance(self._value(x), Node) for x in numbers):
+                raise Unsupported("one of its settings depends on the data")
+        arguments: Any = fx.node.map_arg(given, self._value)
 
         @functools.cache  # Not before the rule asks, for it may first have a size to compute.
         def types() -> list[TensorType | None]:
+            self.computed.require(n for x in examples if isinstance(x, Tensor) for n in x.shape)
             return [self._type_of(x) if isinstance(x, Tensor) else None for x in examples]
 
-        g.result_types, g.bind = types, functools.partial(self._bind, examples)
+        def bind(result: int, axis: int, count: Node, limit: Size | None) -> None:
+            self.computed.bind(examples[result].shape[axis], count, limit)
+
+        g.result_types, g.bind_extent = types, bind
         g.examples = fx.node.map_arg(given, lambda x: x.meta.get("val"))
         g.wanted = _wanted(node)
         first = [dtype_of(x.dtype) for x in examples[:1] if isinstance(x, Tensor)]
@@ -232,12 +295,6 @@ class Importer:
         values = result if isinstance(result, list) else [result]
         values = [self._settle(*pair, is_exact) for pair in zip(values, types(), strict=False)]
         return values if isinstance(example, tuple | list) else values[0]
-
-    def _bind(self, examples: Sequence[object], count: Node, limit: Size) -> None:
-        """Gives the value of `count` to the first extent of the results that is not yet known."""
-        extents = [n for x in examples if isinstance(x, Tensor) for n in x.shape]
-        if self.computes_sizes and (size := self.sizes.add_computed(extents, limit)):
-            self.builder.add(ops.BindSize(size), self.builder.reshape(count, ()))
 
     def _settle(self, value: Any, kind: TensorType | None, is_exact: bool) -> Any:
         """A rule's result, with the very shape and the rounding that PyTorch gives it."""
@@ -282,6 +339,15 @@ class Importer:
     def _is_at_hand(self, tensor: Tensor) -> bool:
         """What a model for a GPU computes on the CPU is computed on the GPU too."""
         return tensor.is_cpu or tensor.device == self.capture.device
+
+
+def _only_checks_layout(node: fx.Node) -> bool:
+    """Whether it is part of export's assertion that a view starts at no negative offset."""
+    while len(node.all_input_nodes) == 1 and node.target in (_ASSERT, operator.ge):
+        (node,) = node.all_input_nodes
+    return node.target is torch.ops.aten.sym_storage_offset.default and all(
+        x.target is operator.ge and x.args[1] == 0 for x in node.users
+    )
 
 
 def _wanted(node: fx.Node) -> set[Any]:

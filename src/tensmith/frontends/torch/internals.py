@@ -156,6 +156,13 @@ def bounds_of(size: Any) -> tuple[Any, Any]:
     return known.lower, known.upper
 
 
+def upper_bounds_of(size: Any) -> list[Any]:
+    """The expressions that the model has asserted an unbacked symbol not to exceed."""
+    environment, symbol = size.node.shape_env, size.node.expr
+    facts = (x.expr for group in environment.deferred_runtime_asserts.values() for x in group)
+    return [environment.replace(x.gts) for x in facts if getattr(x, "lts", None) == symbol]
+
+
 def guards_beside(size: Any) -> list[Any]:
     """All the guards of the shape environment that this size belongs to."""
     environment = size.node.shape_env

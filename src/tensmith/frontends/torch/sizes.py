@@ -13,7 +13,6 @@ from torch import Tensor
 
 from tensmith.core.shapes import Shape
 from tensmith.core.symbolic import (
-    ComputedSize,
     Condition,
     Dimension,
     Size,
@@ -21,7 +20,6 @@ from tensmith.core.symbolic import (
     at_most,
     ceil_divide,
     evaluate,
-    is_computed,
     maximum,
     minimum,
     product,
@@ -59,6 +57,7 @@ class Sizes:
         """`ranges` has an entry for each input's number and axis whose traced extent varies."""
         self.dimensions: list[Dimension] = []
         self.guards: list[Guard] = []
+        self.has_computed = False  # Some sizes come from the data, or from constants.
         self._symbols: dict[Any, Size] = {}
         self._roots: dict[str | None, Size] = {}
         self._extents: dict[tuple[int, int], Size] = {}
@@ -86,7 +85,7 @@ class Sizes:
             self.assume(sympy.Eq(first, internals.expression_of(extent)))
 
     def size(self, size: int | torch.SymInt) -> Size:
-        return size if isinstance(size, int) else self._translate(internals.expression_of(size))
+        return size if isinstance(size, int) else self.translate(internals.expression_of(size))
 
     def knows(self, value: object) -> bool:
         """Whether a traced number follows from the shapes of the inputs alone."""
@@ -99,20 +98,13 @@ class Sizes:
         twin._symbols = dict(self._symbols)
         return twin
 
-    def add_computed(self, extents: Sequence[Any], limit: Size) -> ComputedSize | None:
-        """The size that stands for the first of these that is new, if one is."""
-        traced = (internals.expression_of(x) for x in extents if isinstance(x, torch.SymInt))
-        new = [x for x in traced if x.is_Symbol and x not in self._symbols]
-        if not new:
-            return None
-        count = sum(map(is_computed, self._symbols.values()))
-        size = ComputedSize(f"count{count}", limit)
-        self._symbols[new[0]] = size.expr
-        return size
+    def unknowns(self, expression: Any) -> list[Any]:
+        """Its symbols that stand for no size yet, the oldest first."""
+        found = expression.free_symbols - self._symbols.keys()
+        return sorted(found, key=lambda symbol: (len(symbol.name), symbol.name))
 
-    @property
-    def has_computed(self) -> bool:
-        return any(map(is_computed, self._symbols.values()))
+    def define(self, symbol: Any, size: Size) -> None:
+        self._symbols[symbol], self.has_computed = size, True
 
     def assume(self, fact: Any) -> None:
         if not fact.free_symbols <= self._symbols.keys():
@@ -196,7 +188,7 @@ class Sizes:
             slack = -((dimension.expr - int(offset)) % int(factor))
             self.guards.append(Guard(Condition(slack, message), False))
 
-    def _translate(self, expression: Any) -> Size:
+    def translate(self, expression: Any) -> Size:
         if expression.is_Integer:
             return int(expression)
         if expression in self._symbols:
@@ -205,25 +197,25 @@ class Sizes:
             raise Unsupported("the result's shape depends on the data")
         match type(expression).__name__, expression.args:
             case "Add", terms:
-                return total(map(self._translate, terms))
+                return total(map(self.translate, terms))
             case "Mul", factors if all(x.is_Integer or not x.is_Number for x in factors):
-                return product(map(self._translate, factors))
+                return product(map(self.translate, factors))
             case "Pow" | "PowByNatural", (base, power) if power.is_Integer and power >= 0:
-                return product([self._translate(base)] * int(power))
+                return product([self.translate(base)] * int(power))
             case "Max" | "Min" as name, parts:
                 pick = maximum if name == "Max" else minimum
-                return functools.reduce(pick, map(self._translate, parts))
+                return functools.reduce(pick, map(self.translate, parts))
             case "FloorDiv" | "CleanDiv", (above, below):
-                return self._translate(above) // self._divisor(below)
+                return self.translate(above) // self._divisor(below)
             case "Mod" | "PythonMod", (above, below):
-                return self._translate(above) % self._divisor(below)
+                return self.translate(above) % self._divisor(below)
             case "FloorToInt" | "CeilToInt" | "TruncToInt" as name, (real,):
                 above, below = self._fraction(real)
                 return ceil_divide(above, below) if name == "CeilToInt" else above // below
         raise Unsupported(f"the size {expression} is not supported")
 
     def _divisor(self, expression: Any) -> Size:
-        divisor = self._translate(expression)
+        divisor = self.translate(expression)
         if at_most(divisor, 0):
             raise Unsupported(f"dividing a size by {expression} is not supported")
         return divisor
@@ -232,9 +224,9 @@ class Sizes:
         """A float that is computed from sizes, as in resizing, if no rounding can touch it."""
         match type(real).__name__, real.args:
             case "ToFloat", (whole,):
-                return self._translate(whole), 1
+                return self.translate(whole), 1
             case "IntTrueDiv", (above, below):
-                return self._translate(above), self._divisor(below)
+                return self.translate(above), self._divisor(below)
             case "Float", _:
                 if float(real).as_integer_ratio()[1] > 1024:
                     raise Unsupported(f"a dynamic size times {float(real)} depends on rounding")
@@ -250,7 +242,7 @@ class Sizes:
             case "FloatTrueDiv", (left, right) if right.is_positive:
                 (a, b), (c, d) = self._fraction(left), self._fraction(right)
                 return a * d, b * c
-        return self._translate(real), 1
+        return self.translate(real), 1
 
     def _slack(self, fact: Any) -> Size:
         """A size that is negative exactly where the fact is false."""

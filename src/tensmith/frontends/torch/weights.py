@@ -37,6 +37,13 @@ class NamedWeights:
         return self._data[key]
 
 
+    def weight_of(self, name: str, tensor: Tensor) -> Weight:
+        """For a tensor that only PyTorch reads, and that may have any type."""
+        weight = self.by_name.setdefault(name, Weight(name))
+        self.tensors.setdefault(weight, []).append(tensor)
+        return weight
+
+
 def _core_of(tensor: Tensor, shape: Sequence[int]) -> Array:
     with internals.unseen_by_modes():
         return to_array(tensor.detach().as_strided(shape, tensor.stride()))

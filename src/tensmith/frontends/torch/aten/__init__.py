@@ -3,6 +3,7 @@
 from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills the table)
     control,
     convolution,
+    counting,
     creation,
     indexing,
     launches,

@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 
 from tensmith.core.dtypes import BOOL, INT64, UINT8
-from tensmith.core.symbolic import Size, product
+from tensmith.core.shapes import Shape
+from tensmith.core.symbolic import Size, maximum, product
 from tensmith.frontends.torch.aten.table import Builder, imports
-from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
+
+
+def is_mask(index: Node | None) -> bool:
+    return index is not None and index.dtype in (BOOL, UINT8)
 
 
 def lone_mask(indices: Sequence[Node | None]) -> tuple[int, Node] | None:
     """The first axis that a mask indexes, and the mask, if it is the only index."""
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    if not any(index.dtype in (BOOL, UINT8) for _, index in given):
-        return None
-    if len(given) > 1:
-        raise Unsupported("a mask cannot be combined with other index tensors")
-    return given[0]
+    return given[0] if len(given) == 1 and is_mask(given[0][1]) else None
 
 
 def _ones(g: Builder, mask: Node) -> Node:
@@ -28,17 +28,33 @@ def count_of(g: Builder, mask: Node) -> Node:
     return g.reshape(g.reduce("add", _ones(g, mask), [0]), ())
 
 
+def _compacted(g: Builder, mask: Node, length: Size, fill: int) -> Node:
+    """The flat positions of the first elements that are not zero, and after them `fill`."""
+    ones = g.term(_ones(g, mask))
+    ranks = g.term(g.add(ops.Scan("add", 0), ones.value)) - 1
+    # What is left out goes to a spare place at the end.
+    places = ((ones > 0) & (ranks < length)).pick(ranks, length).value
+    start = g.full([length + 1], fill, INT64)
+    spread = g.add(ops.Scatter(None, False), start, g.iota(mask.type.size), places)
+    return g.slice(spread, 0, 0, length)
+
+
 def picked(g: Builder, mask: Node, count: Size) -> Node:
     """The flat position of each element that is not zero. There must be `count` of them."""
     g.insist(
         g.apply("equal", count_of(g, mask), count),
         "the mask picks another number of elements than the operation needs",
     )
-    ones, size = g.term(_ones(g, mask)), mask.type.size
-    # A stream compaction. What the mask leaves out goes to a spare place at the end.
-    places = (ones > 0).pick(g.term(g.add(ops.Scan("add", 0), ones.value)) - 1, size).value
-    spread = g.add(ops.Scatter(None, False), g.full([size + 1], 0, INT64), g.iota(size), places)
-    return g.slice(spread, 0, 0, count)
+    return _compacted(g, mask, count, 0)
+
+
+def _coordinates(g: Builder, flat: Node, shape: Shape) -> list[Node]:
+    columns = []
+    for axis, extent in enumerate(shape):
+        step = product(shape[axis + 1 :])
+        column = flat if step == 1 else g.apply("quotient", flat, maximum(step, 1))
+        columns.append(g.apply("remainder", column, maximum(extent, 1)) if axis else column)
+    return columns
 
 
 def merged_first(g: Builder, x: Node, axis: int, mask: Node) -> Node:
@@ -48,7 +64,7 @@ def merged_first(g: Builder, x: Node, axis: int, mask: Node) -> Node:
 
 
 def index_by_mask(g: Builder, x: Node, axis: int, mask: Node) -> Node:
-    g.bind(count_of(g, mask), mask.type.size)
+    g.bind(count_of(g, mask), mask.type.size, axis)
     rows = g.take(merged_first(g, x, axis, mask), [picked(g, mask, g.shape[axis])])
     return g.move_axis(rows, 0, axis)
 
@@ -59,12 +75,15 @@ def _nonzero(g: Builder, x: Node) -> Node:
     count = g.shape[0]
     if 0 in g.shape:
         return g.full(g.shape, 0, INT64)
-    flat, columns = g.reshape(picked(g, x, count), (count, 1)), []
-    for axis, extent in enumerate(x.shape):
-        step = product(x.shape[axis + 1 :])
-        column = flat if step == 1 else g.apply("quotient", flat, step)
-        columns.append(g.apply("remainder", column, extent) if axis else column)
-    return g.concat(columns, 1)
+    return g.concat(_coordinates(g, g.reshape(picked(g, x, count), (count, 1)), x.shape), 1)
+
+
+@imports("nonzero_static")
+def _nonzero_static(g: Builder, x: Node, length: Size, fill: int) -> Node:
+    if 0 in g.shape or x.type.size == 0:
+        return g.full(g.shape, fill, INT64)
+    flat = g.reshape(_compacted(g, x, length, -1), (length, 1))
+    return g.apply("select", g.apply("less", flat, 0), fill, g.concat(_coordinates(g, flat, x.shape), 1))
 
 
 @imports("masked_select")

@@ -15,10 +15,15 @@ from tensmith.frontends.torch.aten.table import Builder, Operand, imports
 from tensmith.graph.formulas import power
 from tensmith.graph.ir import Node
 
-_ALSO_TAKE_THEM = ("full", "full_like", "scalar_tensor", "_assert_scalar", "sym_constrain_range")
+_ALSO_TAKE_THEM = (
+    *("full", "full_like", "scalar_tensor", "_assert_scalar", "sym_constrain_range", "arange"),
+    *("select", "select_scatter", "slice", "slice_scatter", "split_with_sizes"),
+    "sym_constrain_range_for_size",
+)
 
 
 def takes_varying_numbers(target: Any) -> bool:
+    """Whether its rule takes a node for a number. Any other gets a size."""
     name = str(target).split(".")[1]
     return torch.Tag.pointwise in target.tags or name in _ALSO_TAKE_THEM
 
@@ -45,6 +50,7 @@ _FORMULAS: dict[Any, tuple[Callable[..., Any], DType]] = {
     **{f: (_plain(f), BOOL) for f in (operator.and_, operator.or_)},
     operator.eq: (lambda g, a, b: a.equals(b), BOOL),
     operator.ne: (lambda g, a, b: a.differs(b), BOOL),
+    operator.abs: (_plain(operator.abs), INT64),
     operator.truediv: (_plain(operator.truediv), FLOAT64),
     operator.floordiv: (floor_divide, INT64),
     operator.mod: (modulo, INT64),
@@ -52,6 +58,7 @@ _FORMULAS: dict[Any, tuple[Callable[..., Any], DType]] = {
     math.floor: (lambda g, x: x.call("floor").to(INT64), FLOAT64),
     math.ceil: (lambda g, x: -(-x).call("floor").to(INT64), FLOAT64),
     math.trunc: (lambda g, x: x.to(INT64), FLOAT64),
+    torch.sym_ite: (lambda g, test, a, b: test.differs(0).pick(a, b), BOOL),
     torch.sym_float: (lambda g, x: x, FLOAT64),
     torch.sym_not: (_plain(operator.invert), BOOL),
     torch.sym_max: (lambda g, a, b: a.call("maximum", b), INT64),

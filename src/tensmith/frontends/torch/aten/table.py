@@ -59,9 +59,7 @@ class Builder(GraphBuilder):
     def __init__(self) -> None:
         super().__init__()
         self.result_types: Callable[[], Sequence[TensorType | None]] = tuple
-        # A rule whose results have an extent that the data decides calls this before it asks for
-        # their types, with that extent's value, an int64, and an upper bound.
-        self.bind: Callable[[Node, Size], None]
+        self.bind_extent: Callable[[int, int, Node, Size | None], None]
         self.narrow: DType | None = None  # that of the first, if it is computed in a wider one
         self.examples: Any = ()  # its arguments as they were traced
         self.wanted: Collection[Any] = ()  # the numbers of the results that are used
@@ -80,6 +78,10 @@ class Builder(GraphBuilder):
     def shape(self) -> Shape:
         assert self.expected[0] is not None
         return self.expected[0].shape
+
+    def bind(self, count: Node, limit: Size | None, axis: int = 0, result: int = 0) -> None:
+        """Gives a result an extent that the data decides. It must precede any use of its type."""
+        self.bind_extent(result, axis, count, limit)
 
     def add(self, op: Op, *operands: Node) -> Node:
         if isinstance(op, ops.Elementwise):

@@ -1,0 +1,107 @@
+"""Operators that count values, or repeat them by counts."""
+
+from typing import Any
+
+from tensmith.core.dtypes import BOOL, INT64, UINT8
+from tensmith.core.symbolic import Size, product
+from tensmith.frontends.torch.aten import masks
+from tensmith.frontends.torch.aten.indexing import scatter
+from tensmith.frontends.torch.aten.table import Builder, Operand, axis_of, imports
+from tensmith.graph import ops
+from tensmith.graph.ir import Graph, Node
+
+
+def _histogram(g: Builder, values: Node, length: Size, weights: Node) -> Node:
+    return scatter(g, "add", g.full([length], 0, weights.dtype), weights, [values])
+
+
+def _total(g: Builder, function: str, x: Node) -> Node:
+    return g.reshape(g.reduce(function, x, [0]), ())
+
+
+def _without_negatives(g: Builder, x: Node, what: str) -> Node:
+    x = g.cast(x, INT64)
+    return g.checked(x, g.apply("less_equal", 0, x), f"{what} cannot be negative")
+
+
+@imports("bincount")
+def _bincount(g: Builder, x: Node, weights: Node | None, least: Operand) -> Node:
+    x = _without_negatives(g, x, "a value")
+    largest = g.term(_total(g, "maximum", x)).call("minimum", 2**62)
+    g.bind((largest + 1).call("maximum", g.t(least, INT64)).value, None)
+    return _histogram(g, x, g.shape[0], g.operand(1 if weights is None else weights))
+
+
+@imports("repeat_interleave.Tensor")
+def _repeat_interleave(g: Builder, counts: Node, *_: Any) -> Node:
+    """Each position, as often as its count says: the number of runs that have ended by then."""
+    # Clamped, so that their sum cannot wrap around to a size that would be taken.
+    counts = g.apply("minimum", _without_negatives(g, counts, "a count"), 2**31)
+    g.bind(_total(g, "add", counts), None)
+    length = g.shape[0]
+    ends = _histogram(g, g.add(ops.Scan("add", 0), counts), length + 1, g.literal(1, INT64))
+    return g.operand(g.add(ops.Scan("add", 0), g.slice(ends, 0, 0, length)))
+
+
+def _order_of_rows(g: Builder, rows: Node) -> Node:
+    """A lexicographic order, by a stable sort for each column from the last."""
+    count, width = rows.shape
+    rows = g.cast(rows, UINT8) if rows.dtype == BOOL else rows
+    if width == 1:
+        return g.add(ops.Order(False, count), g.flat(rows))
+
+    def body() -> Graph:
+        b = Builder()
+        b.origins = g.origins
+        turn = b.input("turn", INT64, ())
+        order, table = b.input("order", INT64, (count,)), b.input("rows", rows.dtype, rows.shape)
+        keys = b.take(table, [order, b.apply("subtract", width - 1, turn)])
+        return b.finish([b.literal(True, BOOL), b.take(order, [b.add(ops.Order(False, count), keys)])])
+
+    return g.results(ops.Loop((body(),), 1, width), g.literal(True, BOOL), g.iota(count), rows)[0]
+
+
+def _unique(g: Builder, x: Node, dim: int | None, sorts: bool) -> list[Node]:
+    """The distinct elements or slices, the place of each among those, and how many are at each."""
+    axis = 0 if dim is None else axis_of(x, dim)
+    items = g.flat(x) if dim is None else g.move_axis(g.with_an_axis(x), axis, 0)
+    count = items.shape[0]
+    if items.type.size == 0:
+        g.bind(g.literal(0, INT64), 0, axis)
+        return [g.full(kind.shape, 0, kind.dtype) for kind in g.expected if kind]
+    rows = g.reshape(items, (count, product(items.shape[1:])))
+    order = _order_of_rows(g, rows) if sorts else g.iota(count)
+    ordered, position = g.take(rows, [order]), g.term(g.iota(count))
+    before = g.take(ordered, [(position - 1).call("maximum", 0).value])
+    differs = g.reduce("maximum", g.apply("not_equal", ordered, before), [1])
+    is_first = (g.term(g.flat(differs)) | position.equals(0)).value
+    g.bind(masks.count_of(g, is_first), count, axis)
+    distinct = g.shape[axis]
+    values = g.take(items, [g.take(order, [masks.picked(g, is_first, distinct)])])
+    groups = g.apply("subtract", g.add(ops.Scan("add", 0), g.cast(is_first, INT64)), 1)
+    inverse = scatter(g, None, g.full([count], 0, INT64), groups, [order])
+    others = inverse, _histogram(g, groups, distinct, g.literal(1, INT64))
+    # What was not asked for is empty, or else unused.
+    return [
+        g.move_axis(values, 0, axis),
+        *(
+            g.reshape(y, kind.shape) if y.type.size == kind.size else g.full(kind.shape, 0, INT64)
+            for y, kind in zip(others, g.expected[1:], strict=False)
+            if kind
+        ),
+    ]
+
+
+@imports("_unique", "_unique2")
+def _unique_elements(g: Builder, x: Node, *_: Any) -> list[Node]:
+    return _unique(g, x, None, sorts=True)
+
+
+@imports("unique_dim")
+def _unique_slices(g: Builder, x: Node, dim: int, *_: Any) -> list[Node]:
+    return _unique(g, x, dim, sorts=True)
+
+
+@imports("unique_consecutive")
+def _unique_runs(g: Builder, x: Node, inverse: bool, counts: bool, dim: int | None) -> list[Node]:
+    return _unique(g, x, dim, sorts=False)
