@@ -1,6 +1,7 @@
 """A rule for each ATen operator that we import. PyTorch decomposes the others into these."""
 
 from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills the table)
+    assignments,
     control,
     convolution,
     creation,

@@ -48,14 +48,14 @@ def _from_start(position: Size, extent: Size) -> Size:
     raise Unsupported(f"the position {position} may count from either end")
 
 
-def _slice_start(start: Size | None, extent: Size) -> Size:
+def slice_start(start: Size | None, extent: Size) -> Size:
     return minimum(maximum(_from_start(0 if start is None else start, extent), 0), extent)
 
 
 @imports("slice.Tensor")
 def _slice(g: Builder, x: Node, dim: int, start: Size | None, end: Any, step: int) -> Node:
     axis = axis_of(x, dim)
-    return g.slice(x, axis, _slice_start(start, x.shape[axis]), g.shape[axis], step)
+    return g.slice(x, axis, slice_start(start, x.shape[axis]), g.shape[axis], step)
 
 
 @imports("narrow_copy")
@@ -123,27 +123,6 @@ def _pad(g: Builder, x: Node, amounts: Sequence[Size], fill: Number) -> Node:
     for axis, (low, _) in enumerate(pairs, x.rank - len(pairs)):
         x = g.slice(x, axis, maximum(-low, 0), g.shape[axis])
     return x
-
-
-@imports("slice_scatter")
-def _write_slice(
-    g: Builder, x: Node, new: Node, dim: int, start: Size | None, end: Any, step: int
-) -> Node:
-    axis = axis_of(x, dim)
-    extent, length = x.shape[axis], new.shape[axis]
-    first, new = _slice_start(start, extent), g.operand(new)
-    if step != 1 and length not in (0, 1):
-        places = g.t(g.iota(length), INT64) * step + first
-        table, updates = (g.move_axis(y, axis, 0) for y in (x, new))
-        return g.move_axis(scatter(g, None, table, updates, [places.value]), 0, axis)
-    after = g.slice(x, axis, first + length, extent - first - length)
-    return g.concat([g.slice(x, axis, 0, first), new, after], axis)
-
-
-@imports("select_scatter")
-def _write_element(g: Builder, x: Node, new: Node, dim: int, position: Size) -> Node:
-    axis = axis_of(x, dim)
-    return _write_slice(g, x, g.reshape(new, replaced(x.shape, axis, 1)), axis, position, None, 1)
 
 
 def _strided(g: Builder, x: Node, strides: Sequence[Size], start: Size = 0) -> Node:
