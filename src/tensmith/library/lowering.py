@@ -26,6 +26,7 @@ from tensmith.library.sorting import emit_sort
 from tensmith.library.winograd import emit_winograd
 from tensmith.library.write_rows import RowWrite
 from tensmith.schedule.chains import ROW_AXIS, Chain
+from tensmith.schedule.computed_sizes import fits_in, rooms_of
 from tensmith.schedule.layout import Layout
 from tensmith.schedule.overwriting import find_successors, in_place_chain, updated_inputs
 from tensmith.schedule.row_groups import RowGroup
@@ -48,7 +49,7 @@ def lower(plan: Schedule, machine: Machine, updates: Sequence[int] = ()) -> ir.P
         tuple(place.buffer for place in inputs),
         tuple(places[node].buffer for node in graph.outputs[:first_update]),
         lowering.constants,
-        graph.dimensions,
+        (*graph.dimensions, *lowering.rooms),
         tuple(x for x in graph.conditions if not is_computed(x.slack)),
         commit=tuple(kernel for kernel in copies if kernel.body),
         rollback=tuple(reversed(lowering.undo_log)),
@@ -74,6 +75,7 @@ class _Lowering:
         """A graph inside a loop or a branch is `given` the places of its outputs too."""
         self.log_length, self.undo_log = ir.Buffer(INT64, 1), list[ir.Kernel]()
         self.bound: set[Symbol] = set(plan.graph.dimensions)
+        self.rooms = rooms_of(plan.graph)
         self.plan, self.machine, self.constants = plan, machine, constants
         chains = [chain for step in plan.steps for chain in step]
         self.rings = {node: rows for chain in chains for node, rows in chain.rings.items()}
@@ -167,9 +169,9 @@ class _Lowering:
             size = node.op.size
             self.bound.add(size)
             conditions = (x for x in self.plan.graph.conditions if size in symbols(x.slack))
-            yield ir.Bind(
-                size, first, tuple(x for x in conditions if symbols(x.slack) <= self.bound)
-            )
+            checks = [fits_in(room, size) for room in self.rooms if room.expr == size.limit]
+            checks += (x for x in conditions if symbols(x.slack) <= self.bound)
+            yield ir.Bind(size, first, tuple(checks))
             return
         assert isinstance(node.op, ops.WriteRows)
         rows, offsets = others

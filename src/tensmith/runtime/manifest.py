@@ -32,6 +32,13 @@ class SizeRange:
 
 
 @dataclass(frozen=True)
+class RoomRange(SizeRange):
+    """What the caller allows a size that the data decides, and that has no bound of its own."""
+
+    failure: int  # the error code of a call that needs more
+
+
+@dataclass(frozen=True)
 class Step:
     """One entry of a plan: work that is launched as a unit."""
 
@@ -81,6 +88,7 @@ class Signature:
     computed: tuple[tuple[int, ...], ...] = ()
     may_not_end: bool = False  # The data decides how long it takes: by a loop, or a long branch.
     assumptions: tuple[Assumption, ...] = ()
+    rooms: tuple[RoomRange, ...] = ()  # Native code takes these after the sizes.
 
     @property
     def defaults(self) -> dict[int, object]:

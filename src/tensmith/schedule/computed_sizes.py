@@ -6,8 +6,17 @@ A node may use such a size without reading what computes it, as `zeros(count)` d
 from collections.abc import Iterator
 
 from tensmith.core.dtypes import INT64
-from tensmith.core.origin import Origin
-from tensmith.core.symbolic import Size, Symbol, is_computed
+from tensmith.core.origin import Origin, Problem, refusal
+from tensmith.core.symbolic import (
+    ComputedSize,
+    Condition,
+    Room,
+    Size,
+    Symbol,
+    capacity,
+    is_computed,
+    symbols,
+)
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node
@@ -23,6 +32,32 @@ def computed_axes(graph: Graph, results: int) -> list[tuple[int, int]]:
         for axis, extent in enumerate(node.shape)
         if is_computed(extent)
     ]
+
+
+def rooms_of(graph: Graph) -> list[Room]:
+    """Those that some tensor's memory depends on. They follow the graph's own dimensions."""
+    extents = {n for node in with_inner_nodes(graph.nodes) for n in node.shape if is_computed(n)}
+    return sorted({x for n in extents for x in symbols(capacity(n)) if isinstance(x, Room)})
+
+
+def refuse_unbounded(graph: Graph, target: str) -> None:
+    limits = [room.expr for room in rooms_of(graph)]
+    reason = "give its size a bound, as with torch._check(y.shape[0] <= 1000)"
+    bindings = (
+        x for x in graph.nodes if isinstance(x.op, ops.BindSize) and x.op.size.limit in limits
+    )
+    if problems := [Problem(node.origins[0], reason) for node in bindings]:
+        raise refusal(
+            f"{{count}} may need any amount of memory, but {target} has no heap", problems
+        )
+
+
+def fits_in(room: Room, size: ComputedSize) -> Condition:
+    return Condition(room.expr - size.expr, outgrown(room))
+
+
+def outgrown(room: Room) -> str:
+    return f"the data needs more than {room.name}: call again with more"
 
 
 def with_extents_output(graph: Graph, results: int) -> Graph:

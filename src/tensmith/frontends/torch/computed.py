@@ -5,6 +5,7 @@ after `zeros(n.item()) + x`, the symbol is simply the length of `x`. Nothing in 
 at the data, so each such integer is compared here with the size that stands for it.
 """
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,7 +13,7 @@ import sympy
 import torch
 
 from tensmith.core.dtypes import INT64
-from tensmith.core.symbolic import ComputedSize, Room, Size, bounds, minimum
+from tensmith.core.symbolic import ComputedSize, Expr, Room, Size, bounds, minimum
 from tensmith.frontends.torch import internals
 from tensmith.frontends.torch.problems import Unsupported
 from tensmith.frontends.torch.sizes import Sizes
@@ -58,7 +59,7 @@ class ComputedSizes:
             assert isinstance(extent, torch.SymInt)
             self._bind_items(unknowns[:-1])
             rest = self._sizes.translate(expression - factor * unknowns[-1])
-            size = self._size_of(count, limit, internals.bounds_of(extent)[1])
+            size = self.size_of(count, limit, internals.bounds_of(extent)[1])
             multiple = size - rest if factor > 0 else rest - size
             self._sizes.define(unknowns[-1], multiple // abs(int(factor)))
         else:
@@ -71,8 +72,8 @@ class ComputedSizes:
             low, high = internals.bounds_of(example)
             item = self._g.term(value)
             # No size is negative, so an integer that may be is the difference of two.
-            above = self._size_of(item.call("maximum", 0).value, self._ceiling(example), high)
-            below = self._size_of((-item).call("maximum", 0).value, None, -low)
+            above = self.size_of(item.call("maximum", 0).value, self._ceiling(example), high)
+            below = self.size_of((-item).call("maximum", 0).value, None, -low)
             self._sizes.define(symbol, above - below)
             self._check(symbol, value)
 
@@ -81,10 +82,14 @@ class ComputedSizes:
         known = (x for x in internals.upper_bounds_of(example) if not self._sizes.unknowns(x))
         return next(map(self._sizes.translate, known), None)
 
-    def _size_of(self, count: Node, limit: Size | None, promised: Any) -> Size:
+    def size_of(self, count: Node, limit: Size | None, promised: Any = math.inf) -> Size:
         """`promised` is PyTorch's upper bound, which may be infinite."""
-        if promised <= 0 or (constant := self._constant(count)) is not None:
-            return 0 if promised <= 0 else constant or 0
+        if promised <= 0 or (limit is not None and bounds(limit)[1] <= 0):
+            return 0
+        if isinstance(count.op, ops.Literal) and isinstance(count.op.value, Expr):
+            return count.op.value
+        if (constant := self._constant(count)) is not None:
+            return constant
         if not self._binds:
             raise Unsupported("the result's shape depends on the data")
         g, name = self._g, f"count{self._count}"
@@ -96,9 +101,6 @@ class ComputedSizes:
         value = g.term(count)
         count = g.checked(count, (value >= 0).value, "the data gives it a negative size")
         count = g.checked(count, (value <= most).value, reason)
-        if limit is not None and bounds(limit)[1] <= 0:
-            g.keep(count)
-            return 0
         size = ComputedSize(name, Room(f"room_for_{name}").expr if limit is None else limit)
         g.add(ops.BindSize(size), count)
         return size.expr

@@ -38,7 +38,9 @@ class ConstantNodes:
         """Each tensor among a node's results goes through `take`, with its traced twin."""
         needed = _ancestors(node)
         sources = [self._boundary.weights[x] for x in needed if x in self._boundary.weights]
-        weights = frozenset(self._weights.weight_of(*x) for x in sources if isinstance(x[1], Tensor))
+        weights = frozenset(
+            self._weights.weight_of(*x) for x in sources if isinstance(x[1], Tensor)
+        )
         try:
             results = self._run(needed)
         except Exception as error:
@@ -64,7 +66,11 @@ class ConstantNodes:
         if not isinstance(result, Tensor) or result.layout is not torch.strided:
             return None
         dtype, shape = dtype_of(result.dtype), tuple(result.shape)
-        if isinstance(example, Tensor) and all(isinstance(n, int) for n in example.shape) and weights:
+        if (
+            isinstance(example, Tensor)
+            and all(isinstance(n, int) for n in example.shape)
+            and weights
+        ):
 
             def load() -> Array:
                 return to_array(again())

@@ -280,7 +280,7 @@ class Importer:
         def bind(result: int, axis: int, count: Node, limit: Size | None) -> None:
             self.computed.bind(examples[result].shape[axis], count, limit)
 
-        g.result_types, g.bind_extent = types, bind
+        g.result_types, g.bind_extent, g.size_of = types, bind, self.computed.size_of
         g.examples = fx.node.map_arg(given, lambda x: x.meta.get("val"))
         g.wanted = _wanted(node)
         first = [dtype_of(x.dtype) for x in examples[:1] if isinstance(x, Tensor)]

@@ -22,6 +22,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.export import ExportedProgram
 from torch.export.dynamic_shapes import _DimHint
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
@@ -144,6 +145,11 @@ def with_own_graph(program: ExportedProgram) -> ExportedProgram:
 def expression_of(number: Any) -> Any:
     """The sympy expression behind a symbolic number."""
     return number.node.expr
+
+
+def depends_on_data(*numbers: object) -> bool:
+    """Whether any is a traced integer with an unbacked symbol."""
+    return any(isinstance(x, torch.SymInt) and free_unbacked_symbols(x) for x in numbers)
 
 
 def hint_of(size: Any) -> int:

@@ -15,6 +15,7 @@ from tensmith.frontends.torch import internals
 from tensmith.frontends.torch.changes.reach import unrecorded
 from tensmith.frontends.torch.problems import COLUMN_NOTE, SOURCE_NOTE, user_frame
 from tensmith.frontends.torch.recurrent import KINDS, OPAQUE
+from tensmith.frontends.torch.respellings import RESPELLINGS
 
 _READERS = frozenset(
     (
@@ -70,6 +71,8 @@ class TraceObserver(TorchFunctionMode):
         # The overload for packed sequences has a list as its fourth argument.
         if name in KINDS and any(isinstance(x, bool) for x in args[3:4]):
             func = OPAQUE.get(func, func)
+        if "out" not in kwargs:
+            func = RESPELLINGS.get(func, func)
         if self.rebound:
             args, kwargs = internals.tree_map_only(Tensor, self.current, (args, kwargs))
         # Dynamo's graphs come with their notes.

@@ -36,7 +36,6 @@ class NamedWeights:
         self.tensors.setdefault(weight, []).append(tensor)
         return self._data[key]
 
-
     def weight_of(self, name: str, tensor: Tensor) -> Weight:
         """For a tensor that only PyTorch reads, and that may have any type."""
         weight = self.by_name.setdefault(name, Weight(name))

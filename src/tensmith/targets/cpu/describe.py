@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from tensmith.core.symbolic import Size, bounds, capacity
 from tensmith.graph.ir import Graph, Node
 from tensmith.graph.program import Entry
-from tensmith.runtime.manifest import Plan, Signature, SizeRange, Step, TensorSpec
-from tensmith.schedule.computed_sizes import computed_axes
+from tensmith.runtime.manifest import Plan, RoomRange, Signature, SizeRange, Step, TensorSpec
+from tensmith.schedule.computed_sizes import computed_axes, outgrown, rooms_of
 from tensmith.schedule.steps import CostFormula, Schedule, origins
 from tensmith.targets.cpu.storage import Storage
 
@@ -23,6 +23,10 @@ def signature_of(
         arguments=entry.arguments,
         results=entry.results,
         sizes=tuple(SizeRange(d.name, d.low, d.high) for d in graph.dimensions),
+        rooms=tuple(
+            RoomRange(x.name, x.FIRST, x.LARGEST, 1 + failures.index(outgrown(x)))
+            for x in rooms_of(graph)
+        ),
         failures=tuple(failures),
         state=inputs[given:],
         updates=tuple(entry.updates),

@@ -34,7 +34,7 @@ from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.manifest import Signature, Step, TensorSpec
 from tensmith.runtime.threads import resolve_threads
-from tensmith.schedule.computed_sizes import with_extents_output
+from tensmith.schedule.computed_sizes import refuse_unbounded, with_extents_output
 from tensmith.schedule.steps import CostFormula, schedule
 from tensmith.targets.c.export import export_c
 from tensmith.targets.cpu.compilers import compiler_for, find_compiler
@@ -108,6 +108,8 @@ class CpuTarget(Target):
             graph = quantise(entry, recipe, machine, inputs=int8_inputs)  # but not inside loops
             graph = dump.graph("quantise", with_int8_io(graph, scales, takes_int8))
             graph = dump.run((*[check_ranges] * recipe.range_check, *last_passes(machine)), graph)
+            if platform.part:
+                refuse_unbounded(graph, platform.name)
             graph = with_extents_output(graph, len(entry.output_names))
             graph = dump.graph("update_in_place", update_in_place(graph, entry.updates))
 

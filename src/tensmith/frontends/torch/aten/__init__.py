@@ -17,6 +17,7 @@ from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills 
     reductions,
     resizing,
     scalars,
+    slicing,
     transcendental,
     views,
 )

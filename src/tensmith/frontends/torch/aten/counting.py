@@ -56,7 +56,9 @@ def _order_of_rows(g: Builder, rows: Node) -> Node:
         turn = b.input("turn", INT64, ())
         order, table = b.input("order", INT64, (count,)), b.input("rows", rows.dtype, rows.shape)
         keys = b.take(table, [order, b.apply("subtract", width - 1, turn)])
-        return b.finish([b.literal(True, BOOL), b.take(order, [b.add(ops.Order(False, count), keys)])])
+        return b.finish(
+            [b.literal(True, BOOL), b.take(order, [b.add(ops.Order(False, count), keys)])]
+        )
 
     return g.results(ops.Loop((body(),), 1, width), g.literal(True, BOOL), g.iota(count), rows)[0]
 

@@ -59,6 +59,22 @@ def _lead_with(x: Node, indices: Sequence[Node | None]) -> tuple[list[int], list
     return order, list(given.values()), min(given) if max(given) - min(given) < len(given) else 0
 
 
+def _without_masks(g: Builder, indices: Sequence[Node | None]) -> Sequence[Node | None]:
+    """Beside other indices, a mask stands for the coordinates of what it picks."""
+    if not any(map(masks.is_mask, indices)):
+        return indices
+    others = [x for x in indices if x is not None and not masks.is_mask(x)]
+    count = next((x.shape[-1] for x in others if x.rank and x.shape[-1] != 1), None)
+    result: list[Node | None] = []
+    for index in indices:
+        if index is None or not masks.is_mask(index):
+            result.append(index)
+            continue
+        count = g.size_of(masks.count_of(g, index), index.type.size) if count is None else count
+        result += masks.coordinates(g, masks.picked(g, index, count), index.shape)
+    return result
+
+
 def _moving(rank: int, count: int, to: int) -> list[int]:
     """The permutation that moves the first `count` axes to start at `to`."""
     return [*range(count, count + to), *range(count), *range(count + to, rank)]
@@ -68,9 +84,12 @@ def _moving(rank: int, count: int, to: int) -> list[int]:
 def _index(g: Builder, x: Node, indices: Sequence[Node | None]) -> Node:
     if masked := masks.lone_mask(indices):
         return masks.index_by_mask(g, x, *masked)
-    order, given, place = _lead_with(x, indices)
+    order, given, place = _lead_with(x, _without_masks(g, indices))
     taken = g.take(g.permute(x, order), given, wraps=True)
-    return g.permute(taken, _moving(taken.rank, taken.rank - x.rank + len(given), place))
+    count = taken.rank - x.rank + len(given)
+    if any(map(masks.is_mask, indices)):
+        g.bind(g.literal(taken.shape[count - 1], INT64), taken.shape[count - 1], place + count - 1)
+    return g.permute(taken, _moving(taken.rank, count, place))
 
 
 def scatter(
@@ -95,7 +114,7 @@ def _index_put(
 ) -> Node:
     if masked := masks.lone_mask(indices):
         return _put_where(g, x, *masked, values, accumulate)
-    order, chosen, place = _lead_with(x, indices)
+    order, chosen, place = _lead_with(x, _without_masks(g, indices))
     table = g.permute(x, order)
     shape = g.take(table, chosen, wraps=True).shape
     moved = _moving(len(shape), len(shape) - x.rank + len(chosen), place)

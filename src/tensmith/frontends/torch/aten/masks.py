@@ -48,7 +48,7 @@ def picked(g: Builder, mask: Node, count: Size) -> Node:
     return _compacted(g, mask, count, 0)
 
 
-def _coordinates(g: Builder, flat: Node, shape: Shape) -> list[Node]:
+def coordinates(g: Builder, flat: Node, shape: Shape) -> list[Node]:
     columns = []
     for axis, extent in enumerate(shape):
         step = product(shape[axis + 1 :])
@@ -75,7 +75,7 @@ def _nonzero(g: Builder, x: Node) -> Node:
     count = g.shape[0]
     if 0 in g.shape:
         return g.full(g.shape, 0, INT64)
-    return g.concat(_coordinates(g, g.reshape(picked(g, x, count), (count, 1)), x.shape), 1)
+    return g.concat(coordinates(g, g.reshape(picked(g, x, count), (count, 1)), x.shape), 1)
 
 
 @imports("nonzero_static")
@@ -83,7 +83,9 @@ def _nonzero_static(g: Builder, x: Node, length: Size, fill: int) -> Node:
     if 0 in g.shape or x.type.size == 0:
         return g.full(g.shape, fill, INT64)
     flat = g.reshape(_compacted(g, x, length, -1), (length, 1))
-    return g.apply("select", g.apply("less", flat, 0), fill, g.concat(_coordinates(g, flat, x.shape), 1))
+    return g.apply(
+        "select", g.apply("less", flat, 0), fill, g.concat(coordinates(g, flat, x.shape), 1)
+    )
 
 
 @imports("masked_select")

@@ -59,6 +59,7 @@ class Builder(GraphBuilder):
     def __init__(self) -> None:
         super().__init__()
         self.result_types: Callable[[], Sequence[TensorType | None]] = tuple
+        self.size_of: Callable[[Node, Size | None], Size]  # an int64, which has that upper bound
         self.bind_extent: Callable[[int, int, Node, Size | None], None]
         self.narrow: DType | None = None  # that of the first, if it is computed in a wider one
         self.examples: Any = ()  # its arguments as they were traced

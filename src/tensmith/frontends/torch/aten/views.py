@@ -1,4 +1,4 @@
-"""Operators that rearrange, cut, join or pad."""
+"""Operators that rearrange, join or pad."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,7 +6,7 @@ from typing import Any
 
 from tensmith.core.dtypes import INT64, Number
 from tensmith.core.shapes import dense_strides, inverse, replaced
-from tensmith.core.symbolic import Size, at_most, is_computed, maximum, minimum, product
+from tensmith.core.symbolic import Size, is_computed, maximum, product
 from tensmith.frontends.torch.aten.indexing import scatter
 from tensmith.frontends.torch.aten.table import Builder, axis_of, imports
 from tensmith.frontends.torch.problems import Unsupported
@@ -39,30 +39,6 @@ def _permute(g: Builder, x: Node, dims: Sequence[int]) -> Node:
     return g.permute(x, [axis_of(x, dim) for dim in dims])
 
 
-def _from_start(position: Size, extent: Size) -> Size:
-    """A position that counts from the end if it is negative."""
-    if at_most(0, position):
-        return position
-    if at_most(position, -1):
-        return position + extent
-    raise Unsupported(f"the position {position} may count from either end")
-
-
-def slice_start(start: Size | None, extent: Size) -> Size:
-    return minimum(maximum(_from_start(0 if start is None else start, extent), 0), extent)
-
-
-@imports("slice.Tensor")
-def _slice(g: Builder, x: Node, dim: int, start: Size | None, end: Any, step: int) -> Node:
-    axis = axis_of(x, dim)
-    return g.slice(x, axis, slice_start(start, x.shape[axis]), g.shape[axis], step)
-
-
-@imports("narrow_copy")
-def _narrow(g: Builder, x: Node, dim: int, start: Size, length: Size) -> Node:
-    return _slice(g, x, dim, start, None, 1)
-
-
 @imports("resize", "resize_as")
 def _resize(g: Builder, x: Node, *_: Any) -> Node:
     """The first elements stay. Any new ones, which PyTorch leaves unset, are zero."""
@@ -71,27 +47,6 @@ def _resize(g: Builder, x: Node, *_: Any) -> Node:
     count, wanted = x.type.size, product(g.shape)
     grown = g.pad(g.reshape(x, [count]), [(0, maximum(wanted - count, 0))])
     return g.reshape(g.slice(grown, 0, 0, wanted), g.shape)
-
-
-@imports("unbind_copy.int")
-def _unbind(g: Builder, x: Node, dim: int) -> list[Node]:
-    return [_select(g, x, dim, position) for position in range(len(g.expected))]
-
-
-@imports("select.int")
-def _select(g: Builder, x: Node, dim: int, position: Size) -> Node:
-    axis = axis_of(x, dim)
-    return g.reshape(g.slice(x, axis, _from_start(position, x.shape[axis]), 1), g.shape)
-
-
-@imports("split_with_sizes")
-def _split(g: Builder, x: Node, lengths: Sequence[Size], dim: int) -> list[Node]:
-    parts = []
-    start: Size = 0
-    for length in lengths:
-        parts.append(g.slice(x, axis_of(x, dim), start, length))
-        start = start + length
-    return parts
 
 
 @imports("flip")

@@ -1,0 +1,70 @@
+"""Other spellings of calls whose sizes come from data, which torch.export traces badly or not."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensmith.frontends.torch import internals
+
+
+def _number(x: Any) -> Any:
+    return x.item() if isinstance(x, Tensor) else x
+
+
+def _with_plain_bounds(index: Any) -> Any:
+    if type(index) is tuple:
+        return tuple(map(_with_plain_bounds, index))
+    is_slice = isinstance(index, slice)
+    return slice(*map(_number, (index.start, index.stop, index.step))) if is_slice else index
+
+
+def _assign(x: Tensor, index: Any, value: Any) -> None:
+    """The index's parser would ask for the value of a slice's bound."""
+    index = _with_plain_bounds(index)
+    slices = (s for s in _parts(index) if isinstance(s, slice))
+    is_view = not any(isinstance(n, list) or getattr(n, "ndim", 0) for n in _parts(index))
+    if is_view and any(internals.depends_on_data(s.start, s.stop) for s in slices):
+        x[index].copy_(value) if isinstance(value, Tensor) else x[index].fill_(value)
+    else:
+        x[index] = value
+
+
+def _parts(index: Any) -> tuple[Any, ...]:
+    return index if type(index) is tuple else (index,)
+
+
+def _narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+    start, length = _number(start), _number(length)
+    if not internals.depends_on_data(start):
+        return input.narrow(dim, start, length)
+    extent = input.shape[dim]
+    first = torch.sym_ite(start < 0, start + extent, start)  # type: ignore[no-untyped-call]
+    internals.assume(first >= 0)
+    part: Tensor = torch.ops.aten.slice(input, dim, first, first + length)
+    internals.assume(first + length <= extent)
+    internals.assume(part.shape[dim] == length)
+    return part
+
+
+def _one_hot(input: Tensor, num_classes: Any = -1) -> Tensor:
+    count = _number(num_classes)
+    if isinstance(count, int) and count != -1:
+        return torch.nn.functional.one_hot(input, count)
+    count = input.max().item() + 1 if isinstance(count, int) else count
+    zeros = input.new_zeros((*input.shape, count))
+    return zeros.scatter(-1, input[..., None], 1)
+
+
+def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """Export bounds the count by the size of the operand before it is broadcast."""
+    return torch.masked_select(*torch.broadcast_tensors(input, mask))  # type: ignore[no-untyped-call]
+
+
+RESPELLINGS: dict[Any, Callable[..., Any]] = {
+    Tensor.__setitem__: _assign,
+    **dict.fromkeys((torch.narrow, Tensor.narrow), _narrow),
+    **dict.fromkeys((torch.masked_select, Tensor.masked_select), _masked_select),
+    torch.nn.functional.one_hot: _one_hot,
+}
