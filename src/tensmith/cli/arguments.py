@@ -66,6 +66,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command.add_argument(
         "-o", "--output", type=Path, required=True, help="FILE.npz, or FILE.npy for one output"
     )
+    command.add_argument(
+        "--seed", type=int, metavar="N", help="for the model's random numbers (default: a new one)"
+    )
     _add_file_options(command)
 
     command = add("bench", bench.main, "time a compiled model, or compile one and time eager too")

@@ -56,6 +56,8 @@ def build_checked(
             options["calibration"] = read_batches(selection, subject, is_dynamic)
         compiled = tensmith.compile(model, args, **example | options)
         seconds = time.perf_counter() - start
+        draws = compiled._current("plan").draws  # Then only `verify` can compare it with eager.
+        verify = verify or draws
         verdict = verify and tensmith.verify(model, args, threads=arguments.threads, **example)
     for remark in (*subject.remarks, *dict.fromkeys(str(warning.message) for warning in warned)):
         say(remark)
@@ -64,14 +66,16 @@ def build_checked(
     exact = is_exact(arguments)
     results = _results(compiled, subject.inputs) if exact else []
     compiled.reset_state()
-    how = disagreement(results, references) if exact else None
+    how = disagreement(results, references) if exact and not draws else None
     if how or (verify and not verdict):
         detail = str(verdict) if verify else f"{how}\nTo find the module, add --verify."
         raise TensmithError(f"the compiled model disagrees with eager, and is discarded: {detail}")
-    if exact:
+    if draws:
+        say("It draws random numbers, so it is compared with eager on PyTorch's.")
+    if exact and not draws:
         error = max(map(peak_error, results, references), default=0)
         say(f"Peak relative error against eager: {error:.1e}")
-    else:
+    elif not exact:
         _show_accuracy(subject, compiled, arguments.report)
     if verify:
         say(f"Verified{'' if exact else ' in float32'}: {verdict}.")
@@ -87,6 +91,9 @@ def _show_accuracy(subject: Subject, compiled: Any, is_ranked: bool) -> None:
     batches = [build.call.arguments.build(map(to_tensor, sample.arrays)) for sample in held_out]
     calls = [Inputs(tuple(args), kwargs) for args, kwargs in map(build.call.unpack, batches)]
     for inputs in calls or [subject.inputs]:
+        if build.draws:
+            say("The error against eager is not measured: --report gives that against float32.")
+            break
         both = []
         try:
             for model in (compiled, subject.eager):

@@ -12,6 +12,7 @@ from tensmith.core.dtypes import EXOTIC, FLOATS, NARROW_FLOATS, unsigned
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.runtime.executable import Executable
+from tensmith.runtime.keys import Keys
 from tensmith.runtime.manifest import Signature, TensorSpec
 from tensmith.runtime.signature import dtype_of, fill_defaults
 from tensmith.runtime.state import Runner, State, runner
@@ -20,11 +21,13 @@ from tensmith.runtime.tsm import read_artifact
 _TIMED_SIZE = 64  # of a dynamic size, or as near as its range allows
 
 
-def load_entry(path: str, arguments: argparse.Namespace) -> tuple[Executable, Runner]:
+def load_entry(
+    path: str, arguments: argparse.Namespace, seed: int | None = None
+) -> tuple[Executable, Runner]:
     """The entry of a file that `--entry` names, and what runs it on a fresh state."""
     artifact = read_artifact(path)
     executable = Executable(artifact, arguments.threads, arguments.entry)
-    return executable, runner(executable, State(artifact))
+    return executable, runner(executable, State(artifact), Keys(seed))
 
 
 def read_inputs(texts: Sequence[str], signature: Signature) -> list[np.ndarray]:

@@ -20,6 +20,7 @@ from tensmith.core.dtypes import (
     FLOATS,
     INT8,
     INT32,
+    INT64,
     INTEGERS,
     NUMBERS,
     UINT8,
@@ -28,6 +29,7 @@ from tensmith.core.dtypes import (
     Number,
     extremes,
 )
+from tensmith.core.threefry import threefry
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,14 @@ def _with_byte(number: int) -> ScalarFunction:
         return np.asarray(word & ~(np.int32(255) << 8 * number) | byte.astype(INT32) << 8 * number)
 
     return ScalarFunction(2, (UINT8,), meaning, gives=INT32, words=1)
+
+
+def _threefry(number: int) -> ScalarFunction:
+    def meaning(key: Array, start: Array, position: Array) -> Array:
+        halves = ((x.astype(INT32), (x >> 32).astype(INT32)) for x in (key, start + position))
+        return np.asarray(threefry(*halves)[number])
+
+    return ScalarFunction(3, (INT64,), meaning, gives=INT32, cost=100)
 
 
 def _nearest(x: Array) -> Array:
@@ -143,6 +153,8 @@ FUNCTIONS = {
     # By less than the width of the type. A signed shift to the right keeps the sign.
     "shift_left": ScalarFunction(2, INTEGERS, np.left_shift),
     "shift_right": ScalarFunction(2, INTEGERS, np.right_shift),
+    # The two words of random bits for a key, and for a counter that is the sum of the others.
+    **{f"threefry_{number}": _threefry(number) for number in (0, 1)},
     # The first operand is a bool that picks the second or the third.
     "select": ScalarFunction(3, DTYPES, np.where),
 }

@@ -27,7 +27,7 @@ class Example:
 class Entry:
     """An entry point: a pure graph, and what its inputs and outputs stand for.
 
-    inputs:  *arguments, *state
+    inputs:  *arguments, *state, and a key if it draws random numbers
     outputs: *results, *new values of the inputs that `updates` lists
     """
 
@@ -45,7 +45,7 @@ class Entry:
         graph: Graph, name: str = FORWARD, state: Sequence[str] = (), updated: Sequence[str] = ()
     ) -> "Entry":
         """With an argument for each input, and a tuple of results. `updated` is of the state."""
-        count = len(graph.inputs) - len(state)
+        count = len(_input_names(graph)) - len(state)
         outputs = [f"output.{number}" for number in range(len(graph.outputs) - len(updated))]
         arguments = Tree.of_names(_input_names(graph)[:count])
         results = Tree("tuple", (Tree("tensor"),) * len(outputs))
@@ -64,7 +64,11 @@ class Entry:
     @property
     def input_names(self) -> list[str]:
         """Of the arguments' tensors."""
-        return _input_names(self.graph)[: len(self.graph.inputs) - len(self.state)]
+        return _input_names(self.graph)[: -len(self.state) or None]
+
+    @property
+    def draws(self) -> bool:
+        return any(isinstance(node.op, ops.Key) for node in self.graph.inputs)
 
 
 @dataclass(frozen=True)
@@ -85,4 +89,4 @@ class Program:
 
 
 def _input_names(graph: Graph) -> list[str]:
-    return [node.op.name for node in graph.inputs if isinstance(node.op, ops.Input)]
+    return [node.op.name for node in graph.inputs if type(node.op) is ops.Input]

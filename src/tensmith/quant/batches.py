@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensmith.core.dtypes import FLOAT64, NARROW_FLOATS, Array, DType
+from tensmith.core.dtypes import FLOAT64, INT64, NARROW_FLOATS, Array, DType
 from tensmith.core.symbolic import typical
 from tensmith.core.trees import KeyPath, Tree
 from tensmith.errors import TensmithError
@@ -27,10 +27,11 @@ class Sample:
     entry: str
     arrays: Sequence[Array]  # of the arguments. They are copies, for a loader may reuse its own.
     state: Sequence[Array] = ()  # that the entry finds when it gets them
+    key: Sequence[Array] = ()  # if it draws. Every precision then meets the same numbers.
 
     @property
     def inputs(self) -> list[Array]:
-        return [*self.arrays, *self.state]
+        return [*self.arrays, *self.state, *self.key]
 
 
 def check_data(data: object, role: str) -> None:
@@ -44,7 +45,7 @@ def check_data(data: object, role: str) -> None:
 
 def samples_of(data: Iterable[Any], program: Program, role: str) -> Iterator[Sample]:
     """A batch is cut to the example's batch size, so that memory depends on neither."""
-    is_empty = True
+    count = 0
     for number, item in enumerate(data):
         named = item if isinstance(item, Named) else Named(f"batch {number}", item)
         name = f"{role} {named.name}"
@@ -59,9 +60,9 @@ def samples_of(data: Iterable[Any], program: Program, role: str) -> Iterator[Sam
         except TensmithError as error:
             raise TensmithError(f"{name}: {error}") from None
         for part in _cut(arrays, example.shapes):
-            is_empty = False
-            yield Sample(name, entry.name, part)
-    if is_empty:
+            count += 1
+            yield Sample(name, entry.name, part, key=[np.array(count, INT64)] * entry.draws)
+    if not count:
         raise TensmithError(f"the {role} data is empty")
 
 

@@ -55,7 +55,7 @@ class Reference:
         sample = replace(sample, state=[state[name] for name in entry.state])
         with blaming(sample):
             _, inputs = self.layers_for(sample).entry.interpret(sample.inputs, in_float32)
-        return sample, state | dict(zip(entry.state, inputs[len(sample.arrays) :], strict=True))
+        return sample, state | dict(zip(entry.state, inputs[len(sample.arrays) :], strict=False))
 
     def layers_for(self, sample: Sample) -> Layers:
         """Of a graph that takes the sample."""

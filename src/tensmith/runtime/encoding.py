@@ -1,7 +1,7 @@
 """Frozen dataclasses to JSON and back. Their annotations are the schema.
 
 A field that the schema lacks is ignored, and one that the JSON lacks takes its default. So records
-can gain fields, and releases still read each other's.
+can gain fields, and releases still read each other's. One that is `sparse` is left out if unset.
 """
 
 import dataclasses
@@ -32,7 +32,9 @@ _OTHER_BYTES = bytes(set(range(256)) - set(_MARKS))
 def to_json(record: object) -> bytes:
     def fields_of(x: Any) -> dict[str, Any]:
         kind: type = type(x)
-        return {name: getattr(x, name) for name in _saved_fields(kind)}
+        sparse = [field.name for field in dataclasses.fields(x) if field.metadata.get("sparse")]
+        values = ((name, getattr(x, name)) for name in _saved_fields(kind))
+        return {name: value for name, value in values if value or name not in sparse}
 
     try:
         return json.dumps(record, default=fields_of, separators=(",", ":")).encode()

@@ -1,7 +1,7 @@
 """The records that describe a compiled model. docs/artifact.md has a table of their fields."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tensmith.core.origin import JIT, Origin
@@ -67,7 +67,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Signature:
-    """How an entry is called. Native code takes the inputs, the state and then the outputs."""
+    """How an entry is called. Native code takes the inputs, state, key and then outputs."""
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
@@ -81,6 +81,7 @@ class Signature:
     computed: tuple[tuple[int, ...], ...] = ()
     may_not_end: bool = False  # The data decides how long it takes: by a loop, or a long branch.
     assumptions: tuple[Assumption, ...] = ()
+    draws: bool = field(default=False, metadata={"sparse": True})  # random numbers, from a key
 
     @property
     def defaults(self) -> dict[int, object]:
@@ -98,7 +99,7 @@ class Signature:
 
     @property
     def native_inputs(self) -> tuple[TensorSpec, ...]:
-        return self.inputs + self.state
+        return self.inputs + self.state + (TensorSpec("key", "int64", ()),) * self.draws
 
     @property
     def native_outputs(self) -> tuple[TensorSpec, ...]:

@@ -14,6 +14,7 @@ from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.runtime.artifact import Entries, choose_entry
 from tensmith.runtime.executable import Executable
+from tensmith.runtime.keys import Keys
 from tensmith.runtime.manifest import Step
 from tensmith.runtime.memory import aligned_copy
 from tensmith.runtime.signature import as_array, fill_defaults, fixed_bytes
@@ -24,8 +25,8 @@ from tensmith.runtime.tsm import map_artifact, parse_artifact
 class LoadedEntry:
     """Call it with NumPy arrays, or DLPack objects, as the original method was called."""
 
-    def __init__(self, executable: Executable, state: State) -> None:
-        self._executable, self._run = executable, runner(executable, state)
+    def __init__(self, executable: Executable, state: State, keys: Keys) -> None:
+        self._executable, self._run = executable, runner(executable, state, keys)
         arguments = executable.signature.arguments
         self._parameters = {str(key): tree for key, tree in arguments.items()}
         self._results, self._defaults = executable.signature.results, executable.signature.defaults
@@ -75,15 +76,19 @@ class LoadedEntry:
 class LoadedModel:
     """One session of a saved model. Calling it runs `forward`, or its only entry."""
 
-    def __init__(self, file: memoryview, name: str, threads: int | None) -> None:
+    def __init__(
+        self, file: memoryview, name: str, threads: int | None, seed: int | None = None
+    ) -> None:
         self._artifact = artifact = parse_artifact(file, name)
         self._executables = {key: Executable(artifact, threads, key) for key in artifact.entries}
         self._file, self._threads = file, None if threads is None else int(threads)
-        self._start()
+        self._start(Keys(seed))
 
-    def _start(self) -> None:
-        self._state = State(self._artifact)
-        self._entries = {key: LoadedEntry(x, self._state) for key, x in self._executables.items()}
+    def _start(self, keys: Keys) -> None:
+        self._state, self._keys = State(self._artifact), keys
+        self._entries = {
+            name: LoadedEntry(x, self._state, keys) for name, x in self._executables.items()
+        }
         self._default = self._entries.get(FORWARD)
 
     @property
@@ -108,10 +113,13 @@ class LoadedModel:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return (self._default or self._entries[choose_entry(self._entries)])(*args, **kwargs)
 
-    def session(self) -> "LoadedModel":
-        """Shares the code and the weights, and starts from the state that was saved."""
+    def session(self, *, seed: int | None = None) -> "LoadedModel":
+        """Shares the code and the weights, and starts from the state that was saved.
+
+        Its random numbers are its own. Without `seed`, they follow from this model's seed.
+        """
         twin = self.__copy__()
-        twin._start()
+        twin._start(self._keys.spawn() if seed is None else Keys(seed))
         return twin
 
     def reset_state(self) -> None:
@@ -136,9 +144,14 @@ class LoadedModel:
         return f"<tensmith model {'; '.join(named)}>"
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None) -> LoadedModel:
-    """Loads a saved model. The file holds native code, so load only one that you trust."""
-    return LoadedModel(*map_artifact(path), threads)
+def load(
+    path: str | os.PathLike[str], *, threads: int | None = None, seed: int | None = None
+) -> LoadedModel:
+    """Loads a saved model. The file holds native code, so load only one that you trust.
+
+    `seed` decides the random numbers that it draws in this process. A forked one draws others.
+    """
+    return LoadedModel(*map_artifact(path), threads, seed)
 
 
 def unpickle(file: bytes | memoryview, state: Sequence[bytes], threads: int | None) -> LoadedModel:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -10,6 +11,7 @@ from tensmith.core.forking import fork_safe
 from tensmith.errors import TensmithError
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.executable import Executable
+from tensmith.runtime.keys import Keys
 from tensmith.runtime.signature import as_input, dtype_of, wrong_shape
 
 Result = TypeVar("Result")
@@ -60,9 +62,11 @@ class State(MutableMapping[str, np.ndarray]):
         first = self._first()
         self._holding(lambda arrays: arrays.update(first))
 
-    def run(self, executable: Executable, inputs: Sequence[Any]) -> list[np.ndarray]:
+    def run(self, executable: Executable, inputs: Sequence[Any], *key: Any) -> list[np.ndarray]:
         specs = executable.signature.state
-        return self._holding(lambda arrays: executable.run(inputs, [arrays[x.name] for x in specs]))
+        return self._holding(
+            lambda own: executable.run(inputs, [*(own[x.name] for x in specs), *key])
+        )
 
     def _holding(self, use: Callable[[Arrays], Result]) -> Result:
         """Two plain locks, for Ctrl-C cannot leave those held, and a fork frees them."""
@@ -109,8 +113,11 @@ def _snapshot(array: np.ndarray) -> np.ndarray:
     return copy
 
 
-def runner(executable: Executable, state: State) -> Runner:
+def runner(executable: Executable, state: State, keys: Keys) -> Runner:
     """Calls that touch no state need not wait for each other."""
-    if executable.signature.state:
-        return lambda inputs: state.run(executable, inputs)
-    return executable.run
+    has_state = bool(executable.signature.state)
+    if not executable.signature.draws:
+        return partial(state.run, executable) if has_state else executable.run
+    if has_state:
+        return lambda inputs: state.run(executable, inputs, keys.take())
+    return lambda inputs: executable.run(inputs, [keys.take()])

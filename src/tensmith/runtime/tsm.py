@@ -28,6 +28,7 @@ MAX_CODE_BYTES = 256 << 20
 
 _MANIFEST = "tensmith.json"
 _WEIGHTS = "weights.bin"
+_RANDOM = "random"  # A reader that ignored `draws` would leave out an argument of the code.
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class _Manifest:
     weights: tuple[_WeightRecord, ...] = ()
     state: tuple[str, ...] = ()  # the names of what does not start as zeros
     threads: int | None = None
-    requires: tuple[str, ...] = ()  # features that a reader must not ignore. It knows none yet.
+    requires: tuple[str, ...] = ()  # features that a reader must not ignore
 
 
 def write_artifact(artifact: Artifact, path: str | os.PathLike[str]) -> None:
@@ -158,8 +159,9 @@ def _members_of(artifact: Artifact) -> dict[str, Sequence[bytes | memoryview]]:
         k: np.ascontiguousarray(x).reshape(-1).view(np.uint8) for k, x in artifact.state.items()
     }
     state = {key: data for key, data in state.items() if data.any()}
+    requires = (_RANDOM,) * any(x.signature.draws for x in entries)
     manifest = _Manifest(
-        FORMAT_VERSION, tuple(entries), tuple(weights), tuple(state), artifact.threads
+        FORMAT_VERSION, tuple(entries), tuple(weights), tuple(state), artifact.threads, requires
     )
     small = {_MANIFEST: to_json(manifest), **code}
     _check_sizes({member: len(data) for member, data in small.items()})
@@ -227,7 +229,8 @@ def _versioned(text: bytes, name: str) -> dict[str, object]:
             f"{name} has format version {version}, newer than the {FORMAT_VERSION} that this "
             "Tensmith reads: upgrade Tensmith"
         )
-    if needed := document.get("requires"):  # first, for it may change what the rest means
+    needed = document.get("requires")  # first, for it may change what the rest means
+    if needed := [x for x in needed if x != _RANDOM] if isinstance(needed, list) else needed:
         listed = json.dumps(needed)[:200]
         raise TensmithError(f"{name} needs {listed}, which this Tensmith lacks: upgrade Tensmith")
     return document

@@ -23,7 +23,7 @@ def check_signature(signature: Signature) -> None:
         is_like_first = number > 0 and signature.inputs[number].shape == signature.inputs[0].shape
         if not is_like_first or value not in (0, 1):  # Every dtype holds those.
             raise Malformed("its manifest has an invalid optional input")
-    updated = set(signature.updates) & set(range(len(signature.native_inputs)))
+    updated = set(signature.updates) & set(range(len(signature.inputs + signature.state)))
     is_repeated = len({spec.name for spec in signature.state}) < len(signature.state)
     if (
         is_repeated

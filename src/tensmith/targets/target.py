@@ -78,6 +78,7 @@ class Target(ABC):
     first_passes: ClassVar[tuple[Pass, ...]] = ()  # before those of every target
     has_dynamic_sizes: ClassVar[bool] = True
     computes_sizes: ClassVar[bool] = False  # from the data, at run time
+    draws: bool = False  # random numbers
 
     @property
     @abstractmethod

@@ -15,7 +15,7 @@ from tensmith.runtime.files import check_writable
 def main(arguments: argparse.Namespace) -> None:
     output: Path = arguments.output
     check_writable(output, ".npy", ".npz")
-    executable, run = load_entry(arguments.artifact, arguments)
+    executable, run = load_entry(arguments.artifact, arguments, arguments.seed)
     names = [spec.name for spec in executable.signature.outputs]
     if output.suffix.lower() == ".npy" and len(names) != 1:
         raise TensmithError(

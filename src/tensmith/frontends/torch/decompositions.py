@@ -16,7 +16,7 @@ from tensmith.frontends.torch.dtypes import dtype_of
 # These have a decomposition that export's own table leaves out.
 _FURTHER = (
     *("addcdiv", "addcmul", "aminmax", "baddbmm", "dist", "elu", "grid_sampler_2d", "isin"),
-    *("linalg_vector_norm", "native_dropout", "ldexp", "std", "std_mean", "_euclidean_dist"),
+    *("linalg_vector_norm", "ldexp", "std", "std_mean", "_euclidean_dist"),
     "miopen_batch_norm",
 )
 

@@ -25,6 +25,7 @@ from tensmith.frontends.torch.aten.control import HIGHER_ORDER, Subgraph
 from tensmith.frontends.torch.aten.rounding import rounded_in_eager
 from tensmith.frontends.torch.aten.scalars import PYTHON_FUNCTIONS, takes_varying_numbers
 from tensmith.frontends.torch.capture import Capture
+from tensmith.frontends.torch.draws import check_draw
 from tensmith.frontends.torch.dtypes import dtype_of
 from tensmith.frontends.torch.examples import attribute_of
 from tensmith.frontends.torch.problems import AFTER_NOTE, Unsupported, origin_of, report
@@ -45,9 +46,10 @@ def import_graph(
     distrusted: Sequence[Mapping[Symbol, int]] = (),
     weights: NamedWeights | None = None,
     computes_sizes: bool = True,
+    draws: bool = True,
 ) -> Graph:
     """Raises one error that lists all that cannot be compiled. See `Sizes.conditions`."""
-    importer = Importer(capture, weights=weights, computes_sizes=computes_sizes)
+    importer = Importer(capture, weights=weights, computes_sizes=computes_sizes, draws=draws)
     importer.take_arguments()
     importer.import_nodes(capture.boundary.module.graph.nodes)
     if capture.problems:
@@ -70,11 +72,12 @@ class Importer:
         builder: Builder | None = None,
         weights: NamedWeights | None = None,
         computes_sizes: bool = False,
+        draws: bool = True,
     ) -> None:
         self.capture, self.boundary = capture, capture.boundary
         self.sizes = capture.sizes.own_copy()
         self.builder, self.weights = builder or Builder(), weights or NamedWeights()
-        self.computes_sizes = computes_sizes
+        self.computes_sizes, self.draws = computes_sizes, draws
         self.constants: dict[Data, Node] = {}
         self.values: dict[fx.Node, Any] = {}
         self.problems: list[Problem] = []
@@ -153,7 +156,7 @@ class Importer:
 
         def inline(builder: Builder, arguments: Sequence[Any]) -> list[Any]:
             inner, origins = Importer(self.capture, builder, self.weights), builder.origins
-            inner.sizes = self.sizes
+            inner.sizes, inner.draws = self.sizes, self.draws
             inner.values = dict(
                 zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True)
             )
@@ -205,6 +208,7 @@ class Importer:
         g, example = self.builder, node.meta.get("val")
         is_aten = isinstance(node.target, internals.Operator)
         named = internals.named_arguments(node) if is_aten else {}
+        check_draw(node, self.draws)
         given = list(named.values()) if is_aten else list(node.args)
         arguments: Any = fx.node.map_arg(given, self._value)
         examples = example if isinstance(example, tuple | list) else [example]

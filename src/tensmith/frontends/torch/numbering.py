@@ -1,6 +1,7 @@
 """Value numbering across traces: two values with one number are equal for any inputs."""
 
 import functools
+import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, fx
 
 from tensmith.frontends.torch.boundary import Boundary
 from tensmith.frontends.torch.changes.weights import digest_of
+from tensmith.frontends.torch.draws import is_draw
 from tensmith.frontends.torch.examples import attribute_of, results_of
 
 
@@ -58,6 +60,7 @@ class Numbering:
                 return self._number((value.dtype, value.shape, digest))
             return self._number(id(value) if isinstance(value, Tensor) else repr(value))
 
+        draws = itertools.count()  # Two are not equal, however alike their arguments.
         for node in graph.nodes:
             operands, arguments = node.all_input_nodes, (node.args, node.kwargs)
             if node in numbers or node in constants or node.op == "output":
@@ -71,7 +74,9 @@ class Numbering:
                 constants[node] = node.target(*args, **kwargs)
             else:
                 spelled = fx.node.map_arg(arguments, lambda x: f"%{number_of(x)}")
-                numbers[node] = self._number((node.target, repr(spelled)))
+                numbers[node] = self._number(
+                    (node.target, repr(spelled), is_draw(node) and next(draws))
+                )
         return [number_of(x) if isinstance(x, fx.Node) else self._number(repr(x)) for x in wanted]
 
     def _of_subgraph(self, graph: fx.Graph) -> Hashable:

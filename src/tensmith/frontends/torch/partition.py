@@ -29,8 +29,10 @@ class FxPartition:
     problems: Sequence[Problem]  # why the nodes among them are not compiled
 
 
-def partition(capture: Capture, distrusted: Sequence[Mapping[Symbol, int]]) -> FxPartition:
-    survey = Importer(capture)
+def partition(
+    capture: Capture, distrusted: Sequence[Mapping[Symbol, int]], draws: bool
+) -> FxPartition:
+    survey = Importer(capture, draws=draws)
     survey.take_arguments()
     if capture.problems or (survey.problems and capture.sizes.dimensions):
         raise report([*capture.problems, *survey.problems])

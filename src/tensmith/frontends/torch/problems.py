@@ -17,6 +17,7 @@ from tensmith.frontends.torch.recurrent import NAMES
 # PyTorch records only the frames of `forward` methods, so we note the user's line on each node.
 SOURCE_NOTE = "tensmith_source"
 COLUMN_NOTE = "tensmith_column"
+TRAINING_NOTE = "tensmith_training"  # whether the innermost module around it is in training mode
 AFTER_NOTE = "tensmith_after"  # in a node's `meta`: the nodes that it must follow
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')

@@ -7,13 +7,13 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch import internals
 from tensmith.frontends.torch.changes.reach import unrecorded
-from tensmith.frontends.torch.problems import COLUMN_NOTE, SOURCE_NOTE, user_frame
+from tensmith.frontends.torch.problems import COLUMN_NOTE, SOURCE_NOTE, TRAINING_NOTE, user_frame
 from tensmith.frontends.torch.recurrent import KINDS, OPAQUE
 
 _READERS = frozenset(
@@ -84,12 +84,14 @@ class TraceObserver(TorchFunctionMode):
 
     def _notes(self) -> dict[str, Any]:
         frames: dict[tuple[str, int], FrameType] = {}
-        frame = inspect.currentframe()
+        frame, module = inspect.currentframe(), None
         while frame and frame is not self._caller:
             frames.setdefault((frame.f_code.co_filename, frame.f_lineno), frame)
+            module = _module_of(frame) if module is None else module
             frame = frame.f_back
         place = user_frame(list(frames)[::-1])
-        return {SOURCE_NOTE: (*place, None), COLUMN_NOTE: _column(frames.get(place))}
+        notes = {SOURCE_NOTE: (*place, None), COLUMN_NOTE: _column(frames.get(place))}
+        return notes | {TRAINING_NOTE: module is not None and module.training}
 
 
 def writes_to_view_or_copy(graph: fx.Graph, maybe_copied: Iterable[Tensor] = ()) -> bool:
@@ -123,6 +125,12 @@ def storages_of(node: object) -> set[int]:
     examples = internals.tree_leaves(meta.get("example_value", meta.get("val")))
     dense = (x for x in examples if isinstance(x, Tensor) and x.layout is torch.strided)
     return set(map(internals.memory_of, dense))
+
+
+def _module_of(frame: FrameType) -> nn.Module | None:
+    """The module whose method a frame runs. Export's own record lacks those outside the model."""
+    owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames[:1] else None
+    return owner if issubclass(type(owner), nn.Module) else None
 
 
 def _column(frame: FrameType | None) -> int:

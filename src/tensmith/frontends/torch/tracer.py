@@ -20,6 +20,7 @@ from tensmith.frontends.torch.changes.effects import Effect
 from tensmith.frontends.torch.changes.places import Write
 from tensmith.frontends.torch.changes.reach import Reach
 from tensmith.frontends.torch.decompositions import decompositions
+from tensmith.frontends.torch.draws import after_reseeding, is_draw
 from tensmith.frontends.torch.fast_paths import as_in_eager
 from tensmith.frontends.torch.numbering import Numbering, fed_by
 from tensmith.frontends.torch.trace_observer import TraceObserver, writes_to_view_or_copy
@@ -66,7 +67,8 @@ class Trace:
 
     @functools.cached_property
     def _variables(self) -> set[fx.Node]:
-        return fed_by((node for _, node in self.boundary.inputs), self.boundary.module.graph)
+        graph = self.boundary.module.graph
+        return fed_by([*(x for _, x in self.boundary.inputs), *filter(is_draw, graph.nodes)], graph)
 
 
 class _Flat(nn.Module):
@@ -118,7 +120,8 @@ class Tracer:
             stack.enter_context(tracing(flat.parameters()))
             program = self._export(flat, calls, axes)
             stand_ins.check_classes(weights, reach)
-            problems = switch_off_training(program.graph_module, "model")
+            problems = switch_off_training(program.graph_module, "model", reach.modules)
+            problems += after_reseeding(program.graph_module, "model") if reach.reseeds else ()
             last, seen = runs[-1], runs[-1].observer
             seen.depends_on_strides |= writes_to_view_or_copy(program.graph, seen.maybe_copied)
             program = program.run_decompositions(decompositions())

@@ -1,24 +1,37 @@
-"""Finds the operators that act differently in training mode. The mode alone is harmless."""
+"""Finds the operators that act differently in training mode. The mode alone is harmless.
 
+Dropout in a module that is in training mode is most often a forgotten `.eval()`, and is refused.
+Elsewhere the code asks for it outright, and it runs.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
-from torch import fx
+from torch import fx, nn
 
 from tensmith.core.origin import Problem
 from tensmith.frontends.torch import internals
-from tensmith.frontends.torch.problems import origin_of
+from tensmith.frontends.torch.draws import all_nodes, is_draw
+from tensmith.frontends.torch.problems import TRAINING_NOTE, origin_of
 
 _SWITCHES = ("train", "training", "use_input_stats")
 
 
-def switch_off_training(root: fx.GraphModule, path: str) -> list[Problem]:
-    """Reports these operators, and turns them off so that other problems are found too."""
+def switch_off_training(
+    root: fx.GraphModule, path: str, modules: Sequence[nn.Module] | None = None
+) -> list[Problem]:
+    """Reports these operators, and turns them off so that other problems are found too.
+
+    `modules` are all that the model reaches. An exported program does not tell their modes.
+    """
     problems = []
-    graphs = [module for module in root.modules() if isinstance(module, fx.GraphModule)]
-    for node in (node for module in graphs for node in module.graph.nodes):
+    for node in all_nodes(root):
         if not isinstance(node.target, internals.Operator):
             continue
         arguments = internals.named_arguments(node)
+        may_run = is_draw(node) and "num_layers" not in arguments  # No recurrent rule has dropout.
+        if may_run and modules is not None and not _is_training(node, root, modules):
+            continue
         if found := _find_switch(arguments):
             name, off, what = found
             origin = origin_of(node, path)
@@ -30,9 +43,16 @@ def switch_off_training(root: fx.GraphModule, path: str) -> list[Problem]:
                 node.update_arg(position, off)
             else:
                 node.update_kwarg(name, off)
-    for module in graphs if problems else ():
-        module.recompile()
+    for module in root.modules() if problems else ():
+        if isinstance(module, fx.GraphModule):
+            module.recompile()
     return problems
+
+
+def _is_training(node: fx.Node, root: fx.GraphModule, modules: Sequence[nn.Module]) -> bool:
+    """Inside a loop or a branch, any module may be the one around a node."""
+    noted = node.meta.get("custom", {}).get(TRAINING_NOTE, node.graph is root.graph)
+    return noted or (node.graph is not root.graph and any(x.training for x in modules))
 
 
 def _find_switch(arguments: dict[str, Any]) -> tuple[str, Any, str] | None:

@@ -17,7 +17,7 @@ from tensmith.graph.ops.packed import (
 )
 from tensmith.graph.ops.products import Attention, MatMul
 from tensmith.graph.ops.quantised import Dequantize, Quantize, Rounding
-from tensmith.graph.ops.sources import Constant, Input, Iota, Literal, Source
+from tensmith.graph.ops.sources import Constant, Input, Iota, Key, Literal, Source
 from tensmith.graph.ops.views import Broadcast, Permute, Reshape, Slice, Strided, View
 from tensmith.graph.ops.windows import Conv, Pool, Window
 
@@ -47,6 +47,7 @@ __all__ = [
     "Gather",
     "Input",
     "Iota",
+    "Key",
     "Launch",
     "Literal",
     "Loop",

@@ -28,6 +28,14 @@ class Input(Source):
 
 
 @dataclass(frozen=True, eq=False)
+class Key(Input):
+    """The last input of a graph that draws random numbers. See `graph/random.py`."""
+
+    name: str = "key"
+    type: TensorType = field(default=TensorType(INT64, ()), repr=False)
+
+
+@dataclass(frozen=True, eq=False)
 class Constant(Source):
     """Data that is stored beside the code, so the code does not depend on it."""
 

@@ -8,9 +8,16 @@ from functools import partial
 
 from tensmith.core.dtypes import FLOAT32, INT32, NARROW_FLOATS, UINT8, DType, Number, unsigned
 from tensmith.core.terms import Term
+from tensmith.core.threefry import threefry
 from tensmith.kernel.builder import KernelBuilder
 from tensmith.kernel.ir import Register
 from tensmith.library.maths import exact, exponential, narrow, trigonometric
+
+
+def _random_word(number: int, k: KernelBuilder, key: Term, start: Term, position: Term) -> Term:
+    """Where a kernel uses both words, the C compiler finds the rounds that they share."""
+    return threefry(*((x.to(INT32), (x >> 32).to(INT32)) for x in (key, start + position)))[number]
+
 
 _EXPANSIONS: dict[str, Callable[..., Term]] = {
     "copy": lambda k, x: x,
@@ -33,6 +40,7 @@ _EXPANSIONS: dict[str, Callable[..., Term]] = {
     "sin": partial(trigonometric.sine, 0),
     "cos": partial(trigonometric.sine, 1),
     "atan": trigonometric.atan,
+    **{f"threefry_{number}": partial(_random_word, number) for number in (0, 1)},
 }
 
 

@@ -8,8 +8,10 @@ from tensmith.core.dtypes import FLOAT32, INT64, Array
 from tensmith.errors import TensmithError
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.executable import Executable
+from tensmith.runtime.keys import Keys
 from tensmith.targets.c.files import paths_for, write_c
 from tensmith.targets.c.footprint import Footprint
+from tensmith.targets.c.header import TEST_SEED
 from tensmith.targets.c.signature import CModel
 from tensmith.targets.cpu.generated import Generated
 from tensmith.targets.cpu.platform import Platform
@@ -52,6 +54,7 @@ def _vector(entry: Generated, given: Sequence[Array], state: Mapping[str, Array]
             inputs[number] = entry.scales[number].quantize(x)
     executable = Executable(Artifact({"": entry.for_here()}))
     first = [state[spec.name].copy() for spec in signature.state]
+    first += [Keys(TEST_SEED).take()] * signature.draws
     outputs = executable.run([x.copy() for x in inputs], first)
     extents = np.array([outputs[n].shape[axis] for n, axis in signature.computed], INT64)
     return [*inputs, *outputs, *[extents] * bool(signature.computed)]

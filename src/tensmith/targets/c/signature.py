@@ -75,6 +75,14 @@ class CModel:
         return _function("void", f"{self.name}_reset", f"{self.name}_state *state")
 
     @property
+    def draws(self) -> bool:
+        return any(entry.generated.signature.draws for entry in self.entries)
+
+    @property
+    def seed(self) -> str:
+        return _function("void", f"{self.name}_seed", "uint64_t seed")
+
+    @property
     def message(self) -> str:
         return _function("const char *", f"{self.name}_message", "int code")
 
@@ -83,7 +91,9 @@ class CEntry:
     def __init__(self, model: CModel, name: str, generated: Generated) -> None:
         self.name, self.generated, self._state_type = name, generated, f"{model.name}_state"
         signature, taken = generated.signature, {x.name for x in model.state.values()}
-        roles = {"in": signature.inputs, "state": signature.state, "out": signature.native_outputs}
+        held = len(signature.inputs + signature.state)
+        roles = {"in": signature.inputs, "state": signature.state}
+        roles |= {"random": signature.native_inputs[held:], "out": signature.native_outputs}
         self.tensors: list[CTensor] = []
         for position, (role, spec) in enumerate((k, x) for k, own in roles.items() for x in own):
             shared = model.state.get(spec.name) if role == "state" else None
@@ -97,7 +107,8 @@ class CEntry:
             self.tensors.append(tensor)
             model.state |= {spec.name: tensor} if role == "state" else {}
         self.inputs = self.tensors[: len(signature.inputs)]
-        self.state = self.tensors[len(signature.inputs) : len(signature.native_inputs)]
+        self.state = self.tensors[len(signature.inputs) : held]
+        self.key = self.tensors[held] if signature.draws else None
         self.outputs = self.tensors[len(signature.native_inputs) :]
         self.sizes = {_fresh("n", x.name, taken): x for x in signature.sizes}
 

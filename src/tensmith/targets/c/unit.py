@@ -56,6 +56,7 @@ def unit(model: CModel, weights: str) -> str:
         handwritten("tables.h"),
         *_tables(model),
         *system,
+        *[handwritten("keys.c")] * model.draws,
         handwritten("driver.c"),
         *(line for number, entry in entries for line in _entry_functions(number, entry)),
         *_model_functions(model),
@@ -143,6 +144,8 @@ def _entry_functions(number: int, entry: CEntry) -> Iterator[str]:
     yield f"{entry.run} {{"
     if entry.state:
         yield f"  if (!state || state->reset_mark != {_RESET_MARK}) return TENSMITH_BAD_ARGUMENT;"
+    if entry.key:
+        yield f"  const uint64_t {entry.key.name}[] = {{take_key()}};"
     yield f"{sizes}\n  void *const pointers[] = {_row(*pointers or ['0'])};"
     yield f"  return call(&entries[{number}], sizes, pointers, options);\n}}\n"
 
@@ -158,6 +161,8 @@ def _entry_functions(number: int, entry: CEntry) -> Iterator[str]:
 
 def _model_functions(model: CModel) -> Iterator[str]:
     yield f"{model.message} {{ return explain(code); }}\n"
+    if model.draws:
+        yield f"{model.seed} {{ seed_keys(seed); }}\n"
     if model.state:
         yield f"{model.reset} {{\n  state->reset_mark = {_RESET_MARK};"
         for name, x in model.state.items():

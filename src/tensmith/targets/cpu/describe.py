@@ -28,6 +28,7 @@ def signature_of(
         updates=tuple(entry.updates),
         computed=tuple(computed_axes(graph, len(entry.output_names))),
         may_not_end=may_not_end,
+        draws=entry.draws,
     )
 
 

@@ -68,6 +68,7 @@ class CpuTarget(Target):
     platform: Platform
     threads: int | None = None  # None leaves it to the machine that runs the model
     tile_rank: int = 0  # see `Machine`
+    draws: bool = True  # Without it, a fallback leaves random numbers to PyTorch.
     computes_sizes = True
 
     @property

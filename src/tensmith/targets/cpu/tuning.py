@@ -17,6 +17,7 @@ _LEAST_GAIN = 1.03  # Less is noise.
 
 def tuned(plain: CpuCompiled, entry: str, inputs: Sequence[Array]) -> CpuTarget:
     log.info("Timing tiles")
+    inputs = [*inputs, *[np.zeros((), np.int64)] * plain.program.entries[entry].draws]  # a key
     targets = [replace(plain.target, tile_rank=rank) for rank in range(RANKS)]
     builds = [x.compile(plain.program, plain.recipe, Dump(None)).load(entry) for x in targets]
     rounds = [[sum(x.time_steps(inputs)) for x in builds] for _ in range(_ROUNDS)]

@@ -96,6 +96,8 @@ def generate(graph: Graph, dump: Dump) -> GpuModule:
 def _obstacle(node: Node) -> str | None:
     if isinstance(node.op, ops.Quantize | ops.Dequantize):
         return "it is quantised; pass the float model"
+    if any(isinstance(x.op, ops.Key) for x in node.operands):
+        return "it draws random numbers, which are compiled only for a CPU"
     if node.operands and any(x.dtype in FLOAT8S for x in (node, *node.operands)):
         return "FP8 is not supported there"
     if isinstance(node.op, ops.Conv) and (node.dtype not in FLOATS or node.rank > 5):

@@ -12,6 +12,7 @@ from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills 
     pointwise,
     pooling,
     quantised,
+    random,
     reductions,
     resizing,
     scalars,

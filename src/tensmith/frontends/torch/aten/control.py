@@ -14,6 +14,7 @@ from tensmith.frontends.torch.recurrent import KINDS
 from tensmith.graph import ops
 from tensmith.graph.formulas import sigmoid
 from tensmith.graph.ir import Node
+from tensmith.graph.random import inner_keys
 
 # Adds a traced function's operators to a builder, for these arguments, and gives its results.
 Subgraph: TypeAlias = Callable[[Builder, Sequence[Any]], list[Any]]
@@ -60,11 +61,11 @@ def _tensors(values: Sequence[Any]) -> Sequence[Node]:
 def _cond(
     g: Builder, flag: Operand, then: Subgraph, otherwise: Subgraph, operands: Any
 ) -> list[Node]:
-    graphs = []
-    for branch in (then, otherwise):
-        inner = _inside(g)
-        graphs.append(inner.finish(_tensors(branch(inner, _receive(inner, operands)))))
-    return g.results(ops.Branch(tuple(graphs)), _flag(g, flag), *_passed(operands))
+    sides = {_inside(g): then, _inside(g): otherwise}
+    results = {x: _tensors(branch(x, _receive(x, operands))) for x, branch in sides.items()}
+    key = inner_keys(g.random, [inner.random for inner in sides])
+    graphs = tuple(inner.finish(outputs) for inner, outputs in results.items())
+    return g.results(ops.Branch(graphs), _flag(g, flag), *_passed(operands), *key)
 
 
 def _while_loop(
@@ -72,13 +73,14 @@ def _while_loop(
 ) -> list[Node]:
     carried = [x if isinstance(x, Node) else g.literal(x, INT64) for x in carried]
     inner = _inside(g)
-    inner.input("", INT64, ())
+    inner.random.iteration = inner.input("", INT64, ())
     state = [inner.input("", x.dtype, x.shape) for x in carried]
     others = _receive(inner, fixed)
     state = list(_tensors(body(inner, [*state, *others])))
     graph = inner.finish([_flag(inner, *goes_on(inner, [*state, *others])), *state])
     flag = _flag(g, *goes_on(g, [*carried, *fixed]))
-    return g.results(ops.Loop((graph,), len(carried), None), flag, *carried, *_passed(fixed))
+    loop, key = ops.Loop((graph,), len(carried), None), inner_keys(g.random, [inner.random])
+    return g.results(loop, flag, *carried, *_passed(fixed), *key)
 
 
 HIGHER_ORDER: dict[Any, Callable[..., Any]] = {

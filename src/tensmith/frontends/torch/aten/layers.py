@@ -6,6 +6,7 @@ from typing import Any
 
 from tensmith.core.dtypes import BOOL, FLOAT32
 from tensmith.core.symbolic import Size
+from tensmith.frontends.torch.aten.random import dropped_out
 from tensmith.frontends.torch.aten.table import Builder, imports
 from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops
@@ -144,7 +145,7 @@ def _attention(
     if shares_heads:
         keys, values = (_repeat_heads(g, x, queries.shape[-3]) for x in (keys, values))
     # Eager adds a mask, so a NaN shows through it. Only its fused kernel skips the later keys.
-    skips = is_causal and _is_fused_in_eager(g, queries, keys, values)
+    skips = is_causal and not dropout and _is_fused_in_eager(g, queries, keys, values)
     masks = [] if mask is None else [mask]
     if is_causal:
         rows, columns = (g.add(ops.Iota(x.shape[-2])) for x in (queries, keys))
@@ -161,7 +162,7 @@ def _attention(
             raise Unsupported("the width of a head must not be dynamic")
         scale = 1 / math.sqrt(max(width, 1))
     operands = (g.broadcast(x, (*g.shape[:-2], *x.shape[-2:])) for x in (queries, keys, values))
-    if g.dtype == FLOAT32:
+    if g.dtype == FLOAT32 and not dropout:
         return g.add(ops.Attention(scale, masks=skips), *operands, *bias)
     queries, keys, values = operands
     scores = g.term(_matmul(g, queries, g.move_axis(keys, -1, -2))) * scale
@@ -171,7 +172,8 @@ def _attention(
     peak = g.term(g.reduce("maximum", scores.value, last))
     weights = (scores - peak.equals(-math.inf).pick(0, peak)).call("exp")
     total = g.term(g.reduce("add", weights.value, last))
-    return _matmul(g, (weights / total.equals(0).pick(1, total)).value, values)
+    shares = (weights / total.equals(0).pick(1, total)).value
+    return _matmul(g, dropped_out(g, shares, dropout)[0] if dropout else shares, values)
 
 
 def _is_fused_in_eager(g: Builder, *operands: Node) -> bool:

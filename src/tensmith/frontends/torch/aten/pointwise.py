@@ -106,12 +106,6 @@ def _leaky_relu(x: Term, slope: Term) -> Term:
     return (x > 0).pick(x, x * slope)
 
 
-@imports("rrelu_with_noise_functional")
-def _rrelu(g: Builder, x: Node, noise: Node, low: float, high: float, *_: Any) -> list[Node]:
-    """In inference, which is all that gets here."""
-    return [_leaky_relu(g.t(x), g.t((low + high) / 2)).value, noise]
-
-
 @imports("gelu")
 def _gelu(g: Builder, x: Node, approximate: str) -> Any:
     return formulas.gelu(g.t(x), approximate == "tanh").value

@@ -19,6 +19,7 @@ from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Node, Op, TensorType
+from tensmith.graph.random import Generator
 
 Operand: TypeAlias = Node | Number | Expr
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -47,8 +48,6 @@ def why_no_rule(target: object) -> str:
         return "the result's shape depends on the data"
     if torch.Tag.data_dependent_output in target.tags:
         return "it turns a tensor's value into a Python value"
-    if torch.Tag.nondeterministic_seeded in target.tags:
-        return "it draws random numbers"
     is_custom = target.namespace not in ("aten", "prims")
     return f"no kernel for this {'custom operator' if is_custom else 'operator'}"
 
@@ -65,6 +64,7 @@ class Builder(GraphBuilder):
         self.narrow: DType | None = None  # that of the first, if it is computed in a wider one
         self.examples: Any = ()  # its arguments as they were traced
         self.wanted: Collection[Any] = ()  # the numbers of the results that are used
+        self.random = Generator(self)
 
     @property
     def expected(self) -> list[TensorType | None]:

@@ -16,7 +16,7 @@ from tensmith.frontends.torch.calling.aliases import Aliases
 from tensmith.frontends.torch.calling.builds import KEPT_BUILDS, Shared
 from tensmith.frontends.torch.calling.function import CompiledFunction
 from tensmith.frontends.torch.calls import bind
-from tensmith.frontends.torch.problems import SOURCE_NOTE, origin_of
+from tensmith.frontends.torch.problems import SOURCE_NOTE, TRAINING_NOTE, origin_of
 from tensmith.frontends.torch.user_passes import PassFailed
 from tensmith.options import KEYWORDS, read_options
 
@@ -108,10 +108,15 @@ class _Runner:
         marked = [dict.fromkeys(axes.get(n, ()), Dim.AUTO) or None for n in self.given]
         self.dynamic_shapes = (marked,) if any(marked) else None
         self.aliases = Aliases(graph)
+        # Dynamo has inlined the modules, but has a guard on each mode that the code has read.
+        is_training = any(x.training for x in internals.modules_guarded_on("training"))
         for node in graph.graph.nodes:
             origin = origin_of(node, "")
             path = internals.path_of_source(origin.module)
-            node.meta["custom"] = {SOURCE_NOTE: (origin.file, origin.line, path)}
+            node.meta["custom"] = {
+                SOURCE_NOTE: (origin.file, origin.line, path),
+                TRAINING_NOTE: is_training,
+            }
         self.models: dict[tuple[int, ...], CompiledFunction] = {}  # A graph may serve many.
         self.gave_up = False
         self.lock = fork_safe(threading.Lock())

@@ -18,9 +18,11 @@ from tensmith.frontends.torch.calling import gradients
 from tensmith.frontends.torch.calling.effects import overwrite, run_in_place
 from tensmith.frontends.torch.calling.fallback import PartitionedModel, run_on_tensors
 from tensmith.frontends.torch.calling.gpu import list_for_gpu
+from tensmith.frontends.torch.calling.keys import draw_key, watch_forks
 from tensmith.frontends.torch.calling.probing import Shapes, differing_sizes, run_in_pytorch
 from tensmith.frontends.torch.calls import Call
 from tensmith.frontends.torch.capture import Capture
+from tensmith.frontends.torch.draws import all_nodes, is_draw
 from tensmith.frontends.torch.dtypes import to_addresses, to_array, to_tensor
 from tensmith.frontends.torch.importer import CannotCompile
 from tensmith.frontends.torch.partition import partition
@@ -30,6 +32,7 @@ from tensmith.frontends.torch.weights import NamedWeights
 from tensmith.options import Options
 from tensmith.runtime.aliasing import refuse_overlap
 from tensmith.runtime.executable import Executable
+from tensmith.runtime.memory import address_of
 from tensmith.targets.cpu.pipeline import CpuCompiled
 from tensmith.targets.cpu.tuning import tuned
 from tensmith.targets.dump import Dump
@@ -44,6 +47,9 @@ class Build:
         self.traced, self.options, self.call = traced, options, call.without_data()
         self.capture = apply_passes(traced, options.passes)
         self.entry = CapturedEntry(name, model, self.call, self.capture)
+        self.draws = any(map(is_draw, all_nodes(self.capture.boundary.module)))
+        if self.draws:
+            watch_forks()
         self.compile()
         if options.tune:
             if not isinstance(self._compiled, CpuCompiled):
@@ -53,11 +59,11 @@ class Build:
             self.compile()
         if traced.sizes.dimensions and not isinstance(model, ExportedProgram):
             # Passes and precision change results on purpose, so then the trace is what is compared.
-            # So it is for a GPU, which may not be there.
+            # So it is for a GPU, which may not be there, and for random numbers, which differ.
             is_exact = not options.passes and options.calibrator.asked.is_exact
             as_traced = functools.partial(run_in_pytorch, traced.boundary)
             is_here = not isinstance(options.target, GpuTarget)
-            compute = self._compute if is_exact and is_here else as_traced
+            compute = self._compute if is_exact and is_here and not self.draws else as_traced
             if distrusted := differing_sizes(self.capture, model, call, self._serves, compute):
                 self.entry = replace(self.entry, distrusted=distrusted)
                 self.compile()
@@ -79,7 +85,8 @@ class Build:
                 raise TensmithError(
                     f"{option} needs a model that is compiled whole, but {error}"
                 ) from None
-            runner = PartitionedModel(capture, partition(capture, self.entry.distrusted), options)
+            parts = partition(capture, self.entry.distrusted, options.target.draws)
+            runner = PartitionedModel(capture, parts, options)
             self.plan, self.source, graphs = runner.plan, runner.source, runner.graphs
         else:
             compiled = pipeline.compile(program, options, dump)
@@ -162,6 +169,9 @@ class Build:
     def run_at(self, shapes: tuple[tuple[int, ...], ...], addresses: list[int]) -> Any:
         """On dense tensors of the types that it was built for, which the caller keeps alive."""
         assert isinstance(self._runner, Executable)
+        if self._runner.signature.draws:
+            key = draw_key()
+            shapes, addresses = (*shapes, ()), [*addresses, address_of(key)]
         arrays = self._runner.run_at(shapes, addresses)
         with internals.unseen_by_modes():
             return self.capture.results.build(map(to_tensor, arrays))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from tensmith.core.forking import delaying_forks
 from tensmith.frontends.torch import internals
+from tensmith.frontends.torch.calling.keys import draw_key
 from tensmith.frontends.torch.dtypes import to_array, to_tensor
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.interrupts import commit
@@ -20,7 +21,7 @@ def run_in_place(executable: Executable, tensors: Sequence[Tensor]) -> list[Tens
         # A child undoes a call that it was forked in, which it must not do to shared memory.
         is_shared = any(tensors[n].untyped_storage().is_shared() for n in updates)
         with delaying_forks() if is_shared else nullcontext():
-            results = executable.run(arrays)
+            results = executable.run(arrays, [draw_key()] if executable.signature.draws else ())
         for number in updates:
             if tensors[number].is_neg():  # Its array was a copy.
                 overwrite([tensors[number]], [to_tensor(arrays[number])])

@@ -61,7 +61,7 @@ def agree(plain: Capture, special: Capture, call: Call, with_updates: bool) -> b
     for capture, inputs in (plain, tensors), (special, laid_out):
         boundary = capture.without_replay().boundary
         try:
-            with torch.no_grad():
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
                 results = run_in_pytorch(boundary, [*inputs, *boundary.state])
         except (RuntimeError, IndexError):  # Such data is not valid, so nothing can be shown.
             return False

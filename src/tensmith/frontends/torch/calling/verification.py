@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,8 +17,9 @@ from tensmith.frontends.torch.calling.effects import undone
 from tensmith.frontends.torch.calling.function import CompiledFunction, examples
 from tensmith.frontends.torch.calls import bind, signature_of
 from tensmith.frontends.torch.trees import flatten
-from tensmith.options import read_options
+from tensmith.options import Options, read_options
 from tensmith.runtime.observing import unobserved
+from tensmith.targets.cpu.pipeline import CpuTarget
 
 _WHOLE = "(model)"
 
@@ -73,14 +74,17 @@ def verify(
     example_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Verdict:
-    """Compares with eager, module by module. The options are those of `compile`."""
+    """Compares with eager, module by module. The options are those of `compile`.
+
+    Random numbers are left to PyTorch, so that both sides compute from the same ones.
+    """
     if options.get("precision") not in (None, "fp32") or options.get("max_error") is not None:
         raise TensmithError("a lower precision differs from eager by design: use .report() for it")
     args, kwargs = examples(inputs, example_kwargs)
     dynamic_shapes = options.pop("dynamic_shapes", None)
     fast = CompiledFunction(model, Shared(read_options(**options)), dynamic_shapes)
     fast._build_example(bind(fast._signature, args, kwargs))
-    capture = fast._current("capture").capture
+    capture, draws = fast._current("capture").capture, fast._current("capture").draws
     eager = model.module() if isinstance(model, ExportedProgram) else model
     call = bind(signature_of(eager), args, kwargs)
 
@@ -90,13 +94,20 @@ def verify(
         with reach.preserved(), undone(reach.modules, capture.boundary.state), torch.no_grad():
             return function(*call.unpack(call.arguments.build(copies)))
 
+    def built(model: Any, dynamic_shapes: Any = None) -> CompiledFunction:
+        settings = read_options(**options | {"dump": None})
+        return CompiledFunction(
+            model, _without_draws(settings) if draws else Shared(settings), dynamic_shapes
+        )
+
+    fast = built(model, dynamic_shapes) if draws else fast
+
     # Keeping every module's results prevents fusion, so the model is also built as it would be.
     whole = run(lambda args, kwargs: _tensors(fast(*args, **kwargs)))
     references = run(_Tapped(eager))
     results = []
     if eager is model and len(references) > 1:
-        shared = Shared(read_options(**options | {"dump": None}))
-        results = run(CompiledFunction(_Tapped(eager), shared))
+        results = run(built(_Tapped(eager)))
     if not results:
         references = references[-1:]
     errors: dict[str, float] = {}
@@ -109,6 +120,19 @@ def verify(
         if first is None and (not is_comparable or disagreement(got, expected)):
             first = path
     return Verdict(errors, first)
+
+
+class _Quiet(Shared):
+    """The user has not asked for this fallback, and need not hear of it."""
+
+    def warn(self, message: str) -> None:
+        pass
+
+
+def _without_draws(options: Options) -> Shared:
+    if isinstance(options.target, CpuTarget):
+        options = replace(options, target=replace(options.target, draws=False), tune=False)
+    return _Quiet(replace(options, fallback=True))
 
 
 def _tensors(result: object) -> list[Tensor]:
