@@ -26,6 +26,7 @@ from tensmith.frontends.torch.aten.rounding import rounded_in_eager
 from tensmith.frontends.torch.aten.scalars import PYTHON_FUNCTIONS, takes_varying_numbers
 from tensmith.frontends.torch.capture import Capture
 from tensmith.frontends.torch.computed import ComputedSizes
+from tensmith.frontends.torch.draws import check_draw
 from tensmith.frontends.torch.dtypes import dtype_of
 from tensmith.frontends.torch.evaluation import ConstantNodes
 from tensmith.frontends.torch.examples import attribute_of
@@ -49,9 +50,10 @@ def import_graph(
     distrusted: Sequence[Mapping[Symbol, int]] = (),
     weights: NamedWeights | None = None,
     computes_sizes: bool = True,
+    draws: bool = True,
 ) -> Graph:
     """Raises one error that lists all that cannot be compiled. See `Sizes.conditions`."""
-    importer = Importer(capture, weights=weights, is_whole=True, computes_sizes=computes_sizes)
+    importer = Importer(capture, None, weights, True, computes_sizes, draws)
     importer.take_arguments()
     importer.import_nodes(capture.boundary.module.graph.nodes)
     if capture.problems:
@@ -75,6 +77,7 @@ class Importer:
         weights: NamedWeights | None = None,
         is_whole: bool = False,
         computes_sizes: bool = False,
+        draws: bool = True,
     ) -> None:
         """Unless it `is_whole`, it takes a part of a graph, or the inside of a loop or a branch."""
         self.capture, self.boundary = capture, capture.boundary
@@ -83,6 +86,7 @@ class Importer:
         self.computed = ComputedSizes(self.builder, self.sizes, is_whole, computes_sizes)
         self.constant_nodes = ConstantNodes(self.boundary, self.weights) if is_whole else None
         self.deferred: dict[fx.Node, Problem] = {}  # of constants that PyTorch may yet use up
+        self.draws = draws
         self.constants: dict[Data, Node] = {}
         self.values: dict[fx.Node, Any] = {}
         self.problems: list[Problem] = []
@@ -166,8 +170,8 @@ class Importer:
 
         def inline(builder: Builder, arguments: Sequence[Any]) -> list[Any]:
             inner, origins = Importer(self.capture, builder, self.weights), builder.origins
-            inner.sizes = self.sizes
             inner.computed = ComputedSizes(builder, self.sizes, folds=False, binds=False)
+            inner.sizes, inner.draws = self.sizes, self.draws
             inner.values = dict(
                 zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True)
             )
@@ -263,6 +267,7 @@ class Importer:
         g, example = self.builder, node.meta.get("val")
         is_aten = isinstance(node.target, internals.Operator)
         named = internals.named_arguments(node) if is_aten else {}
+        check_draw(node, self.draws)
         given = list(named.values()) if is_aten else list(node.args)
         examples: Any = example if isinstance(example, tuple | list) else [example]
         numbers = [x for x in node.all_input_nodes if not isinstance(x.meta.get("val"), Tensor)]

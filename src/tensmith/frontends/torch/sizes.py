@@ -3,7 +3,7 @@
 import copy
 import functools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +57,7 @@ class Sizes:
         """`ranges` has an entry for each input's number and axis whose traced extent varies."""
         self.dimensions: list[Dimension] = []
         self.guards: list[Guard] = []
+        self.declared: list[Size] = []  # Each is negative at sizes that the user has left out.
         self.has_computed = False  # Some sizes come from the data, or from constants.
         self._symbols: dict[Any, Size] = {}
         self._roots: dict[str | None, Size] = {}
@@ -126,8 +127,8 @@ class Sizes:
             self.guards.append(Guard(condition, is_threshold))
 
     def refuse_one(self, reason: str) -> None:
-        """No dimension may be 1."""
-        slacks = (d.expr - 2 for d in self.dimensions if d.low == 1)
+        """No dimension may be 0 or 1."""
+        slacks = (d.expr - 2 for d in self.dimensions if d.low <= 1)
         self.guards += [Guard(Condition(slack, reason), is_threshold=False) for slack in slacks]
 
     def conditions(self, distrusted: Iterable[Mapping[Symbol, int]]) -> list[Condition]:
@@ -148,20 +149,29 @@ class Sizes:
         return [c for c in dict.fromkeys(conditions) if not at_most(0, c.slack)]
 
     def lowest(self) -> list[dict[Symbol, int]]:
-        """The traced sizes, with some of the dimensions at their lower bounds instead."""
-        count = len(self.dimensions)
+        """The traced sizes, with some of the dimensions as low as they go without being 0."""
+        return self._corners(self.dimensions, lambda d: max(d.low, 1))
+
+    def emptiest(self) -> list[dict[Symbol, int]]:
+        """The traced sizes, with some of the dimensions at 0."""
+        return self._corners([d for d in self.dimensions if not d.low], lambda d: 0)
+
+    def _corners(
+        self, moved: Sequence[Dimension], low: Callable[[Dimension], int]
+    ) -> list[dict[Symbol, int]]:
+        count, usual = len(moved), dict[Symbol, int]((d, d.typical) for d in self.dimensions)
         every = 2**count - 1
         choices = range(1, every + 1) if count <= 3 else [*(2**n for n in range(count)), every]
         return [
-            {d: d.low if choice >> n & 1 else d.typical for n, d in enumerate(self.dimensions)}
+            usual | {d: low(d) for n, d in enumerate(moved) if choice >> n & 1}
             for choice in choices
         ]
 
     def _leave_out(self, values: Mapping[Symbol, int]) -> Condition:
-        lowered = [d for d in self.dimensions if values[d] == d.low]
-        where = " and ".join(f"{d.name} is {d.low}" for d in lowered)
-        slack = functools.reduce(maximum, (d.expr - d.low - 1 for d in lowered))
-        return Condition(slack, f"the model takes another path where {where}")
+        lowered = [d for d in self.dimensions if values[d] <= max(d.low, 1)]
+        where = " and ".join(f"{d.name} is {values[d]}" for d in lowered)
+        slack = functools.reduce(maximum, (d.expr - values[d] - 1 for d in lowered))
+        return Condition(slack, f"the model fails, or takes another path, where {where}")
 
     def _bind(self, place: tuple[int, int], expression: Any, bounds: Range, hint: int) -> None:
         """Makes an extent a dimension, if it brings in a new symbol: `s`, or `a*s + b`."""
@@ -183,6 +193,7 @@ class Sizes:
         self._extents[place] = dimension.expr
         self._roots[bounds.root] = (dimension.expr - bounds.offset) // bounds.factor
         self._symbols[new[0]] = (dimension.expr - int(offset)) // int(factor)
+        self.declared.append(-((dimension.expr - bounds.offset) % bounds.factor))
         if factor != 1:
             message = f"{name} must be {offset} more than a multiple of {factor}"
             slack = -((dimension.expr - int(offset)) % int(factor))

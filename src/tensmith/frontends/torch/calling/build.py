@@ -1,7 +1,7 @@
 """One build of an entry point: its capture, its code, and how a call on tensors runs that."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,17 +10,27 @@ from torch.export import ExportedProgram
 
 from tensmith import pipeline
 from tensmith.core.origin import refusal
-from tensmith.core.shapes import sizes_for
-from tensmith.core.symbolic import Symbol
+from tensmith.core.symbolic import Size, evaluate, is_computed, total, typical
+from tensmith.core.trees import entry_of
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch import internals
 from tensmith.frontends.torch.calling import gradients
+from tensmith.frontends.torch.calling.coverage import Domain
 from tensmith.frontends.torch.calling.effects import overwrite, run_in_place
 from tensmith.frontends.torch.calling.fallback import PartitionedModel, run_on_tensors
 from tensmith.frontends.torch.calling.gpu import list_for_gpu
-from tensmith.frontends.torch.calling.probing import Shapes, differing_sizes, run_in_pytorch
+from tensmith.frontends.torch.calling.keys import draw_key, watch_forks
+from tensmith.frontends.torch.calling.probing import (
+    Compute,
+    Shapes,
+    differing_sizes,
+    differs,
+    failing_sizes,
+    run_in_pytorch,
+)
 from tensmith.frontends.torch.calls import Call
 from tensmith.frontends.torch.capture import Capture
+from tensmith.frontends.torch.draws import all_nodes, is_draw
 from tensmith.frontends.torch.dtypes import to_addresses, to_array, to_tensor
 from tensmith.frontends.torch.importer import CannotCompile
 from tensmith.frontends.torch.partition import partition
@@ -30,11 +40,22 @@ from tensmith.frontends.torch.weights import NamedWeights
 from tensmith.options import Options
 from tensmith.runtime.aliasing import refuse_overlap
 from tensmith.runtime.executable import Executable
+from tensmith.runtime.memory import address_of
 from tensmith.targets.cpu.pipeline import CpuCompiled
 from tensmith.targets.cpu.tuning import tuned
 from tensmith.targets.dump import Dump
 from tensmith.targets.gpu.pipeline import HAS_NO_FILE, GpuTarget
 from tensmith.targets.target import Compiled
+
+_OUTGROWN = 16  # times the work that a build was tuned for
+_WORTH_TUNING = 50_000_000  # flops
+
+
+def _suits(domain: Domain, flops: Size, shapes: Shapes) -> bool:
+    """Whether the tiles and tasks that were chosen for the traced sizes will do for these."""
+    if is_computed(flops) or (sizes := domain.sizes_for(shapes)) is None:
+        return True
+    return evaluate(flops, sizes) < max(_WORTH_TUNING, _OUTGROWN * typical(flops))
 
 
 class Build:
@@ -44,6 +65,12 @@ class Build:
         self.traced, self.options, self.call = traced, options, call.without_data()
         self.capture = apply_passes(traced, options.passes)
         self.entry = CapturedEntry(name, model, self.call, self.capture)
+        self.draws = any(map(is_draw, all_nodes(self.capture.boundary.module)))
+        if self.draws:
+            watch_forks()
+        is_probed = bool(traced.sizes.dimensions) and not isinstance(model, ExportedProgram)
+        if is_probed:  # Many models refuse an empty axis, and this spares them a second build.
+            self.entry = replace(self.entry, distrusted=failing_sizes(self.capture, model, call))
         self.compile()
         if options.tune:
             if not isinstance(self._compiled, CpuCompiled):
@@ -51,16 +78,34 @@ class Build:
             arrays = [to_array(x).copy() for x in (*call.tensors, *traced.boundary.state)]
             self.options = replace(options, target=tuned(self._compiled, name, arrays))
             self.compile()
-        if traced.sizes.dimensions and not isinstance(model, ExportedProgram):
+        if is_probed:
             # Passes and precision change results on purpose, so then the trace is what is compared.
-            # So it is for a GPU, which may not be there.
+            # So it is for a GPU, which may not be there, and for random numbers, which differ.
             is_exact = not options.passes and options.calibrator.asked.is_exact
             as_traced = functools.partial(run_in_pytorch, traced.boundary)
             is_here = not isinstance(options.target, GpuTarget)
-            compute = self._compute if is_exact and is_here else as_traced
+            compute = self._compute if is_exact and is_here and not self.draws else as_traced
             if distrusted := differing_sizes(self.capture, model, call, self._serves, compute):
-                self.entry = replace(self.entry, distrusted=distrusted)
+                self.entry = replace(self.entry, distrusted=[*self.entry.distrusted, *distrusted])
                 self.compile()
+            if name != entry_of(name):
+                self._check_own_sizes(call, compute)
+
+    def _check_own_sizes(self, call: Call, compute: Compute) -> None:
+        """Python can tell a symbolic size from an int, and then a static build must take over."""
+        assert callable(self.entry.model)
+        is_wrong = not self._serves(tuple(x.shape for x in call.tensors)) or (
+            not any(x.is_meta for x in call.tensors)
+            and differs(
+                self.capture,
+                self.entry.model,
+                call,
+                compute,
+                [x.detach().clone() for x in call.tensors],
+            )
+        )
+        if is_wrong:
+            raise TensmithError("the model takes another path when its sizes are dynamic")
 
     def compile(self) -> None:
         """From the captured graph and the weights of now, to code that is ready to run."""
@@ -79,7 +124,8 @@ class Build:
                 raise TensmithError(
                     f"{option} needs a model that is compiled whole, but {error}"
                 ) from None
-            runner = PartitionedModel(capture, partition(capture, self.entry.distrusted), options)
+            parts = partition(capture, self.entry.distrusted, options.target.draws)
+            runner = PartitionedModel(capture, parts, options)
             self.plan, self.source, graphs = runner.plan, runner.source, runner.graphs
         else:
             compiled = pipeline.compile(program, options, dump)
@@ -91,8 +137,12 @@ class Build:
         self._runner, self._compiled = runner, compiled if isinstance(runner, Executable) else None
         self.left_to_pytorch = runner.problems if compiled is None else ()
         needed = capture.sizes.conditions(self.entry.distrusted)
-        self.conditions = list(dict.fromkeys([*needed, *(c for g in graphs for c in g.conditions)]))
-        self.sizes_for = functools.lru_cache(1024)(self._sizes_for)
+        conditions = dict.fromkeys([*needed, *(c for g in graphs for c in g.conditions)])
+        shapes = capture.sizes.input_shapes[: len(self.call.tensors)]
+        self.domain = Domain(shapes, capture.sizes.dimensions, list(conditions))
+        self.sizes_for = functools.lru_cache(1024)(self.domain.sizes_for)
+        flops = total(node.flops for g in graphs if g.dimensions for node in g.nodes)
+        self.suits = functools.lru_cache(1024)(functools.partial(_suits, self.domain, flops))
         self.calibration = options.calibrator.calibration
         capture.watch.weights.accept(digests)
 
@@ -110,16 +160,28 @@ class Build:
         self._runner, self._compiled = repacked.load(self.entry.name), repacked
         guard.accept(digests)
 
-    def whole(self) -> Compiled:
-        """For a file or a report, which have no use for what the model stores in Python."""
+    @property
+    def can_be_saved(self) -> bool:
+        return isinstance(self._compiled, CpuCompiled)
+
+    def whole(self, state: Mapping[str, Tensor] | None = None) -> Compiled:
+        """For a file or a report, which have no use for what the model stores in Python.
+
+        `state` is what any trace of the model updates.
+        """
         if isinstance(self.options.target, GpuTarget):
             raise TensmithError(HAS_NO_FILE)
         if self._compiled is None:
             headline = "the model cannot be saved or reported on, as it leaves {count} to PyTorch"
             raise refusal(headline, self.left_to_pytorch)
-        if not self.capture.replay.effects:
+        capture = self.capture
+        if state and state.keys() != capture.boundary.named_state.keys():
+            capture = capture.with_state(state)
+        if not capture.replay.effects and len(capture.boundary.state) == len(
+            self.capture.boundary.state
+        ):
             return self._compiled
-        bare = replace(self.entry, capture=self.capture.without_replay())
+        bare = replace(self.entry, capture=capture.without_replay())
         return pipeline.compile(import_program([bare], self.options), self.options)
 
     def check_memory(self, tensors: Sequence[Tensor]) -> None:
@@ -162,6 +224,9 @@ class Build:
     def run_at(self, shapes: tuple[tuple[int, ...], ...], addresses: list[int]) -> Any:
         """On dense tensors of the types that it was built for, which the caller keeps alive."""
         assert isinstance(self._runner, Executable)
+        if self._runner.signature.draws:
+            key = draw_key()
+            shapes, addresses = (*shapes, ()), [*addresses, address_of(key)]
         arrays = self._runner.run_at(shapes, addresses)
         with internals.unseen_by_modes():
             return self.capture.results.build(map(to_tensor, arrays))
@@ -190,11 +255,6 @@ class Build:
 
     def _serves(self, shapes: Shapes) -> bool:
         return self.sizes_for(shapes) is not None
-
-    def _sizes_for(self, shapes: Shapes) -> dict[Symbol, int] | None:
-        """The value of each dimension, if this build serves arguments of these shapes."""
-        sizes = self.capture.sizes
-        return sizes_for(sizes.input_shapes, shapes, sizes.dimensions, self.conditions)
 
     def _refuse_strides(self, tensors: Sequence[Tensor]) -> None:
         for (name, _), tensor in zip(self.capture.boundary.inputs, tensors, strict=False):

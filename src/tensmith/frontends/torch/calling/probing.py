@@ -1,12 +1,15 @@
 """Compares a dynamic build with eager at the lowest sizes, which torch.export never traces."""
 
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tensmith.core.symbolic import Symbol, evaluate
+from tensmith.core.shapes import Shape
+from tensmith.core.symbolic import Symbol, evaluate, product, typical
 from tensmith.frontends.torch.boundary import Boundary
 from tensmith.frontends.torch.calling.comparison import disagreement
 from tensmith.frontends.torch.calling.effects import undone
@@ -15,6 +18,7 @@ from tensmith.frontends.torch.capture import Capture
 from tensmith.frontends.torch.trees import flatten
 
 Shapes = tuple[torch.Size, ...]
+Compute = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
 def differing_sizes(
@@ -22,18 +26,74 @@ def differing_sizes(
     model: Callable[..., Any],
     call: Call,
     serves: Callable[[Shapes], bool],
-    compute: Callable[[Sequence[Tensor]], list[Tensor]],
+    compute: Compute,
 ) -> list[Mapping[Symbol, int]]:
     """Those that the build `serves`, where eager gives other results than `compute`, or none."""
-    expected, found = capture.sizes.input_shapes[: len(call.tensors)], list[Mapping[Symbol, int]]()
-    for sizes in capture.sizes.lowest():
+    corners = (*capture.sizes.lowest(), *capture.sizes.emptiest())
+    return [
+        sizes
+        for sizes, shapes in _shapes_at(capture, call, corners)
+        if serves(shapes) and differs(capture, model, call, compute, _probes(call, shapes))
+    ]
+
+
+def failing_sizes(capture: Capture, model: Any, call: Call) -> list[Mapping[Symbol, int]]:
+    """Those with an empty axis at which eager raises."""
+    return [
+        sizes
+        for sizes, shapes in _shapes_at(capture, call, capture.sizes.emptiest())
+        if not _runs(capture, model, call, _probes(call, shapes))
+    ]
+
+
+def _shapes_at(
+    capture: Capture, call: Call, corners: Iterable[Mapping[Symbol, int]]
+) -> Iterator[tuple[Mapping[Symbol, int], Shapes]]:
+    expected = capture.sizes.input_shapes[: len(call.tensors)]
+    for sizes in corners:
         shapes = tuple(torch.Size(evaluate(n, sizes) for n in shape) for shape in expected)
-        if any(n < 0 for shape in shapes for n in shape) or not serves(shapes):
-            continue
-        tensors = [x.to(call.device) for x in map(probe, call.tensors, shapes)]
-        if _differs(capture, model, call, compute, tensors):
-            found.append(sizes)
-    return found
+        if all(n >= 0 for shape in shapes for n in shape):
+            yield sizes, shapes
+
+
+def _probes(call: Call, shapes: Iterable[torch.Size]) -> list[Tensor]:
+    return [x.to(call.device) for x in map(probe, call.tensors, shapes)]
+
+
+def eager_takes(capture: Capture, model: Callable[..., Any], call: Call) -> bool | None:
+    """Whether the model runs on made-up arguments of these shapes. None if they are too large."""
+    sizes = sum(x.numel() for x in call.tensors), sum(map(_elements, capture.sizes.input_shapes))
+    if sizes[0] > 4 * sizes[1] + 1024:
+        return None
+    return _runs(capture, model, call, _probes(call, [x.shape for x in call.tensors]))
+
+
+def _runs(capture: Capture, model: Callable[..., Any], call: Call, tensors: list[Tensor]) -> bool:
+    with _without_effects(capture, call):
+        try:
+            args, kwargs = call.unpack(call.arguments.build(iter(tensors)))
+            model(*args, **kwargs)
+        except Exception:
+            return False
+    return True
+
+
+def _elements(shape: Shape) -> int:
+    return typical(product(shape))
+
+
+@contextmanager
+def _without_effects(capture: Capture, call: Call) -> Iterator[Callable[[], Sequence[Tensor]]]:
+    """For running the model itself. It gives a function that reads the state meanwhile."""
+    with (
+        capture.watch.reach.preserved(),
+        undone(capture.watch.reach.modules, capture.boundary.state) as state,
+        torch.no_grad(),
+        torch.autocast(call.device.type, enabled=False),
+        torch.random.fork_rng(devices=[]),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        yield state
 
 
 def run_in_pytorch(boundary: Boundary, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -45,20 +105,15 @@ def run_in_pytorch(boundary: Boundary, tensors: Sequence[Tensor]) -> list[Tensor
     return [results[place].clone() for place in boundary.output_places]
 
 
-def _differs(
+def differs(
     capture: Capture,
     model: Callable[..., Any],
     call: Call,
-    compute: Callable[[Sequence[Tensor]], list[Tensor]],
+    compute: Compute,
     tensors: Sequence[Tensor],
 ) -> bool:
     boundary, references = capture.boundary, list[Tensor]()
-    with (
-        capture.watch.reach.preserved(),
-        undone(capture.watch.reach.modules, boundary.state) as state,
-        torch.no_grad(),
-        torch.autocast(call.device.type, enabled=False),
-    ):
+    with _without_effects(capture, call) as state:
         random_state = torch.get_rng_state()
         try:
             results = compute([*tensors, *boundary.state])
