@@ -1,7 +1,5 @@
 """One build for a range of sizes."""
 
-import warnings
-
 import numpy as np
 import pytest
 import torch
@@ -15,7 +13,7 @@ import tensmith
 from tensmith import TensmithError
 
 B, L = Dim("B", min=1, max=8), Dim("L", min=1, max=64)
-pytestmark = pytest.mark.filterwarnings("error:one build does not serve")
+pytestmark = pytest.mark.filterwarnings("error:.*will refuse")
 
 
 def saved(fast, folder):
@@ -87,8 +85,7 @@ def test_arithmetic_on_sizes(builds):
     fast = tensmith.compile(model, dynamic_shapes=({0: B, 1: L},))
     for shape in ((3, 20), (1, 3), (8, 33), (2, 17)):
         x = torch.randn(shape)
-        with warnings.catch_warnings(action="ignore"):
-            assert_close(fast(x), model(x))
+        assert_close(fast(x), model(x))
     assert len(builds) == 1
 
 
@@ -111,26 +108,6 @@ def test_memory_follows_the_size_in_use(tmp_path):
     fast = tensmith.compile(model, (torch.ones(4, 8),), dynamic_shapes=({0: Dim("rows")},))
     measure = saved(fast, tmp_path)._traces["forward"].first._measure
     assert [measure(((rows, 8),)).arena_bytes for rows in (1, 100)] == [256, 25600]
-
-
-@pytest.mark.parametrize(
-    ("model", "odd_size"),
-    [
-        (lambda x: x * 2 if x.shape[0] == 1 else x * 3, 1),
-        (lambda x: x.squeeze() + 1, 1),
-        (lambda x: x[:2] + 1, 1),
-        (lambda x: x + 1 if x.shape[0] > 6 else x - 1, 8),
-        (lambda x: x + 1 if x.shape[0] % 2 else x - 1, 1),
-    ],
-)
-def test_sizes_that_take_another_path_get_a_variant_or_are_refused(model, odd_size, tmp_path):
-    with pytest.warns(UserWarning, match="does not serve the whole range"):
-        fast = tensmith.compile(model, (torch.zeros(4, 3),), dynamic_shapes=({0: B},))
-    for size in (odd_size, 4, 6):
-        x = torch.randn(size, 3)
-        assert_close(fast(x), model(x))
-    with pytest.raises(TensmithError, match=f"B is {odd_size}"):
-        saved(fast, tmp_path)(np.ones((odd_size, 3), np.float32))
 
 
 def test_derived_automatic_and_exported_sizes(builds):

@@ -93,7 +93,7 @@ def capture_model(
         boundary = trace.boundary.keeping([*range(trace.result_count), *stored])
         boundary = replace(boundary, reads_strides=boundary.reads_strides or seen.reads_offsets)
         tensors = _tensors_of(tracer.reach, trace)
-        read = list(seen.tensors.values()) if seen.reads_values else []
+        read = [*seen.read, *(seen.tensors.values() if seen.reads_values else ())]
         watch = Watch(tracer.reach, settled.ignored, tensors, boundary.state, read)
     return Capture(
         *(boundary, call.arguments, trace.results, sizes, trace.problems, watch, call.device),

@@ -39,7 +39,7 @@ class ConstantNodes:
         needed = _ancestors(node)
         sources = [self._boundary.weights[x] for x in needed if x in self._boundary.weights]
         weights = frozenset(
-            self._weights.weight_of(*x) for x in sources if isinstance(x[1], Tensor)
+            self._weights.weight_of(name, x) for name, x in sources if isinstance(x, Tensor)
         )
         try:
             results = self._run(needed)
@@ -81,7 +81,7 @@ class ConstantNodes:
         return take(example, Data.of(to_array(result)))
 
     def _run(self, nodes: list[fx.Node]) -> Any:
-        values = {node: value for node, (_, value) in self._boundary.weights.items()}
+        values: dict[fx.Node, Any] = {node: x for node, (_, x) in self._boundary.weights.items()}
         with torch.no_grad(), torch.autocast("cpu", enabled=False), internals.unseen_by_modes():
             for node in nodes:
                 if callable(node.target):

@@ -225,7 +225,7 @@ class Importer:
             return _LOST
         value = self._apply(rule, node)
         is_integer = is_item and value.dtype == INT64
-        return self.computed.note_item(example, value) if is_integer else value
+        return self.computed.note_item(node.meta["val"], value) if is_integer else value
 
     def _by_pytorch(self, node: fx.Node, problem: Problem | None) -> Any:
         """A result that we cannot hold is no problem, as long as only constants come of it."""

@@ -22,14 +22,20 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.export import ExportedProgram
 from torch.export.dynamic_shapes import _DimHint
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _pytree
-from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 
 Operator: TypeAlias = OpOverload
 
 ExportRefusal = UserError
+NeedsData = GuardOnDataDependentSymNode
+DispatchMode: TypeAlias = TorchDispatchMode
 symbolic_root = torch._sym_sqrt  # type: ignore[attr-defined]
 assume: Callable[[Any], None] = torch._check  # tells the tracer a fact about sizes
 unseen_by_modes = torch._C._DisableTorchDispatch
@@ -288,6 +294,13 @@ def in_forward_mode() -> bool:
 
 def mutates(target: object) -> bool:
     return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+def written_by(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    formals = operator._schema.arguments
+    given = dict(zip((x.name for x in formals), args, strict=False)) | kwargs
+    names = (x.name for x in formals if x.alias_info and x.alias_info.is_write)
+    return [x for x in tree_leaves([given.get(name) for name in names]) if isinstance(x, Tensor)]
 
 
 def fake_mode_of(examples: Iterable[Any]) -> FakeTensorMode:

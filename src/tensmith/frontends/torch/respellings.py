@@ -52,7 +52,7 @@ def _one_hot(input: Tensor, num_classes: Any = -1) -> Tensor:
     count = _number(num_classes)
     if isinstance(count, int) and count != -1:
         return torch.nn.functional.one_hot(input, count)
-    count = input.max().item() + 1 if isinstance(count, int) else count
+    count = _number(input.max() + 1) if isinstance(count, int) else count
     zeros = input.new_zeros((*input.shape, count))
     return zeros.scatter(-1, input[..., None], 1)
 

@@ -36,6 +36,7 @@ class TraceObserver(TorchFunctionMode):
         self.tensors: dict[int, Tensor] = {}
         self.rebound: dict[int, tuple[Tensor, Tensor]] = {}  # by `tensor.data = other`
         self.reads_values = False  # of real tensors, into Python
+        self.read: list[Tensor] = []  # weights whose values have reached Python through fake ones
         self.reads_offsets = False
         self.maybe_copied: list[Tensor] = []  # by `contiguous`, which leaves no node if it need not
         self.depends_on_strides = False

@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ from tensmith.frontends.torch.changes.reach import Reach
 from tensmith.frontends.torch.decompositions import decompositions
 from tensmith.frontends.torch.draws import after_reseeding, is_draw
 from tensmith.frontends.torch.fast_paths import as_in_eager
+from tensmith.frontends.torch.known_values import KnownValues
 from tensmith.frontends.torch.numbering import Numbering, fed_by
 from tensmith.frontends.torch.trace_observer import TraceObserver, writes_to_view_or_copy
 from tensmith.frontends.torch.tracing import ModelFailed, tracing
@@ -86,6 +87,7 @@ class _Flat(nn.Module):
 class Tracer:
     def __init__(self, model: Callable[..., Any]) -> None:
         self._model, self.reach = model, Reach(model)
+        self._knows_constants = False  # That takes real arithmetic, so it is only for a second try.
 
     def trace(
         self,
@@ -94,7 +96,22 @@ class Tracer:
         between: Callable[[], None] = lambda: None,
     ) -> Trace:
         """Traces the calls. `axes` are for a single one. `between` may change Python state."""
-        reach, axes, runs = self.reach, axes or {}, list[_Run]()
+        try:
+            return self._trace(calls, axes or {}, between)
+        except TensmithError as error:
+            if self._knows_constants or not isinstance(error.__cause__, internals.NeedsData):
+                raise
+            self._knows_constants = True
+            trace = self._trace(calls, axes or {}, between)
+            state = set(map(internals.memory_of, trace.boundary.state))
+            if any(internals.memory_of(x) in state for x in trace.observer.read):
+                raise  # It has asked about a buffer that changes.
+            return trace
+
+    def _trace(
+        self, calls: Sequence[Call], axes: dynamic.Axes, between: Callable[[], None]
+    ) -> Trace:
+        reach, runs = self.reach, list[_Run]()
 
         def run_all(tensors: list[Tensor]) -> list[Tensor]:
             dynamic.declare(axes, tensors)
@@ -103,11 +120,12 @@ class Tracer:
                 reach.reread()  # Weights are now fake, and some methods patched.
                 try:
                     with stand_ins.with_attributes(weights, flat):
+                        known = _known_values(weights, flat) if self._knows_constants else None
                         for call in calls:
                             if runs:
                                 between()
                             inputs = [next(remaining) for _ in call.tensors]
-                            runs.append(self._run(model, call, inputs))
+                            runs.append(self._run(model, call, inputs, known))
                 finally:
                     reach.restore()
                     effects.clear_faked_caches(reach)
@@ -147,17 +165,20 @@ class Tracer:
             for own, before in attributes:  # Export leaves copies of a module's lists and dicts.
                 own.update(before)
 
-    def _run(self, model: Callable[..., Any], call: Call, inputs: list[Tensor]) -> _Run:
+    def _run(
+        self, model: Callable[..., Any], call: Call, inputs: list[Tensor], known: KnownValues | None
+    ) -> _Run:
         reach, observer = self.reach, TraceObserver(inputs, inspect.currentframe())
         tensors = [inputs[call.aliases.get(number, number)] for number in range(len(inputs))]
         named = call.arguments.build(iter(tensors))
         args, kwargs = call.unpack(named)
         before = reach.read()
         try:
-            with observer, reach.recording():
+            with observer, known or nullcontext(), reach.recording():
                 result = model(*args, **kwargs)
         except Exception as error:
             raise ModelFailed from error
+        observer.read += known.read if known else ()
         after: list[Tensor] = []
         is_intact = flatten(named, after, "argument") == call.arguments
         if not is_intact or any(a is not b for a, b in zip(after, tensors, strict=True)):
@@ -173,6 +194,11 @@ class Tracer:
         for old, new in updates:
             old.copy_(new)
         return _Run(results, described, outputs, observer)
+
+
+def _known_values(real: Mapping[str, Tensor], flat: _Flat) -> KnownValues:
+    fakes = stand_ins.weights_of(flat).items()
+    return KnownValues((x, real[path]) for path, x in fakes if internals.has_memory(real[path]))
 
 
 def _examples(call: Call, axes: dynamic.Axes) -> list[Tensor]:

@@ -97,7 +97,7 @@ def _functions(entry: CEntry) -> Iterator[str]:
         yield f"/* A call puts the extent of axis {axis} of {output} in {extents}[{position}]. */"
     for name, room in entry.sizes.items():
         if isinstance(room, RoomRange):
-            yield f"/* {name} bounds a size that the data decides. A call may fail for want of more. */"
+            yield f"/* {name} bounds a size that the data decides. Raise it if a call asks. */"
     yield f"{entry.run};\n"
     yield "/* The arena that a call needs, and the shape of each output at its largest. */"
     yield "typedef struct {\n  size_t arena_bytes;"

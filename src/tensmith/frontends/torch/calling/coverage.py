@@ -109,7 +109,7 @@ class Grid:
             functools.reduce(np.multiply, map(of_atom, monomial), float(coefficient))
             for monomial, coefficient in terms(size)
         )
-        return sum(products, np.zeros(self._count))
+        return np.broadcast_to(sum(products), self._count)
 
 
 def _points(domain: Domain) -> dict[Symbol, Array]:
