@@ -12,6 +12,7 @@ from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 import tensmith
+from opinfo import distributions
 
 ENTRIES = {entry.full_name: entry for entry in common_methods_invocations.op_db}
 HALVES = (torch.float16, torch.bfloat16)
@@ -87,11 +88,17 @@ def _attempt(name, samples, dynamic):
     arguments = [sample.fresh_tensors() for sample in samples]
     axes = [[[torch.export.Dim.AUTO] * x.ndim for x in tensors] for tensors in arguments]
     try:
-        results = tensmith.compile(model, dynamic_shapes=(axes,) if dynamic else None)(arguments)
+        fast = tensmith.compile(model, dynamic_shapes=(axes,) if dynamic else None)
+        results = fast(arguments)
     except tensmith.TensmithError as error:
         assert "C compiler" not in str(error), error
         return _gist(str(error))
+    drawing = [x for x in samples if distributions.draws(lambda x=x: x.run(x.fresh_tensors()))]
+    if drawing:
+        _compare_draws(fast, model, samples, drawing)
     for sample, result, tensors in zip(samples, results, arguments, strict=True):
+        if sample in drawing:
+            continue
         ours, theirs = tree_leaves((result, tensors)), tree_leaves(sample.expected)
         for number, (got, expected) in enumerate(zip(ours, theirs, strict=True)):
             try:
@@ -102,6 +109,22 @@ def _attempt(name, samples, dynamic):
                 # Some of eager's kernels round, or overflow, in 16 bits on the way.
                 _compare(got, sample.in_float32()[number].to(got.dtype), False, sample)
     return None
+
+
+def _compare_draws(fast, model, samples, drawing):
+    def run(function):
+        arguments = [sample.fresh_tensors() for sample in samples]
+        triples = zip(samples, function(arguments), arguments, strict=True)
+        return tree_leaves([leaves for sample, *leaves in triples if sample in drawing])
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        ours, theirs = ([run(x) for _ in range(distributions.RUNS)] for x in (fast, model))
+    for got, expected in zip(zip(*ours, strict=True), zip(*theirs, strict=True), strict=True):
+        if expected[0] is None:
+            assert got == expected
+        else:
+            distributions.compare(got, expected, *TOLERANCES.get(expected[0].dtype, ()))
 
 
 def _compare(got, expected, is_uninitialised, sample):

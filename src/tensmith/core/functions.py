@@ -24,6 +24,7 @@ from tensmith.core.dtypes import (
     INTEGERS,
     NUMBERS,
     UINT8,
+    UINT32,
     Array,
     DType,
     Number,
@@ -69,10 +70,15 @@ def _with_byte(number: int) -> ScalarFunction:
     return ScalarFunction(2, (UINT8,), meaning, gives=INT32, words=1)
 
 
+def _rotate_left(x: Array, bits: Array | int) -> Array:
+    word, count = x.astype(UINT32), np.asarray(bits, UINT32)
+    return np.asarray(word << count | word >> 32 - count).astype(INT32)
+
+
 def _threefry(number: int) -> ScalarFunction:
     def meaning(key: Array, start: Array, position: Array) -> Array:
         halves = ((x.astype(INT32), (x >> 32).astype(INT32)) for x in (key, start + position))
-        return np.asarray(threefry(*halves)[number])
+        return np.asarray(threefry(_rotate_left, *halves)[number])
 
     return ScalarFunction(3, (INT64,), meaning, gives=INT32, cost=100)
 
@@ -153,6 +159,7 @@ FUNCTIONS = {
     # By less than the width of the type. A signed shift to the right keeps the sign.
     "shift_left": ScalarFunction(2, INTEGERS, np.left_shift),
     "shift_right": ScalarFunction(2, INTEGERS, np.right_shift),
+    "rotate_left": ScalarFunction(2, (INT32,), _rotate_left),  # by a constant, from 1 to 31
     # The two words of random bits for a key, and for a counter that is the sum of the others.
     **{f"threefry_{number}": _threefry(number) for number in (0, 1)},
     # The first operand is a bool that picks the second or the third.

@@ -16,7 +16,8 @@ from tensmith.library.maths import exact, exponential, narrow, trigonometric
 
 def _random_word(number: int, k: KernelBuilder, key: Term, start: Term, position: Term) -> Term:
     """Where a kernel uses both words, the C compiler finds the rounds that they share."""
-    return threefry(*((x.to(INT32), (x >> 32).to(INT32)) for x in (key, start + position)))[number]
+    halves = ((x.to(INT32), (x >> 32).to(INT32)) for x in (key, start + position))
+    return threefry(lambda x, bits: x.call("rotate_left", bits), *halves)[number]
 
 
 _EXPANSIONS: dict[str, Callable[..., Term]] = {

@@ -145,6 +145,11 @@ class _Writer:
             self._define(result, f"({self.indices.spell_value(index)})")
         elif index == lane.expr and lane.count == self.kernel.lanes:
             self._define(result, self.speller.cast("LANES", INT32, INT64, True))
+        elif lane.count == self.kernel.lanes and (step := _lane_stride(index, lane)) is not None:
+            # Lane by lane would go through memory, and stall the load that follows.
+            sizes = index - step * lane.expr, step
+            first, gap = (self.speller.splat(self.indices.spell_value(x), INT64) for x in sizes)
+            self._define(result, f"({first} + {gap} * CONVERT(LANES, i64v))")
         else:
             self.names[result] = self._lane_by_lane("i64v", index, self.indices.spell_value(index))
 

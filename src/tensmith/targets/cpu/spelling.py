@@ -65,6 +65,7 @@ _SCALAR_HELPERS = {
     "at_least": "INLINE $T $N($T x, $T bound) { return x < bound ? bound : x; }",
     "at_most": "INLINE $T $N($T x, $T bound) { return x > bound ? bound : x; }",
     "fma": "#define $N(a, b, c) ((a) * (b) + (c))",
+    "rotate_left": "INLINE $T $N($U x, $U n) { return x << n | x >> (32 - n); }",
     "sqrt": "#define $N $SQRT",
 }
 _VECTOR_HELPERS = {
@@ -72,6 +73,10 @@ _VECTOR_HELPERS = {
     "at_least": "INLINE ${T}v $N(${T}v x, ${T}v y) { return BLEND(${T}v, $M, x < y, y, x); }",
     "at_most": "INLINE ${T}v $N(${T}v x, ${T}v y) { return BLEND(${T}v, $M, x > y, y, x); }",
     "fma": "#define $N(a, b, c) ((a) * (b) + (c))",
+    "rotate_left": (
+        "INLINE i32v $N(i32v x, i32v n) {\n"
+        "  return (i32v)((u32v)x << n[0] | (u32v)x >> (32 - n[0]));\n}"
+    ),
     "sqrt": (
         "INLINE ${T}v $N(${T}v x) {\n"
         "  FOR_LANES($LANES) x[lane] = sqrt_$T(x[lane]);\n  return x;\n}"

@@ -4,6 +4,7 @@ from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills 
     control,
     convolution,
     creation,
+    fractional_pooling,
     indexing,
     launches,
     layers,
