@@ -1,5 +1,6 @@
 """The keys that the calls of a loaded model draw their random numbers from."""
 
+import hashlib
 import itertools
 import os
 from numbers import Integral
@@ -30,12 +31,12 @@ class Keys:
     def spawn(self) -> "Keys":
         """Others, which the seed decides too."""
         self._notice_fork()
-        return Keys(next(self._seeds) % _COUNT)
+        name = f"{self._first} {next(self._children)}".encode()
+        return Keys(int.from_bytes(hashlib.blake2b(name, digest_size=8).digest()))
 
     def _start(self, seed: int | None) -> None:
-        first = (int.from_bytes(os.urandom(8)) if seed is None else int(seed)) * _SPREAD
-        # Not linear in the seed, or a child's second child would be the second child's first.
-        self._keys, self._seeds = itertools.count(first), itertools.count((first + 1) ** 3 >> 40)
+        self._first = (int.from_bytes(os.urandom(8)) if seed is None else int(seed)) * _SPREAD
+        self._keys, self._children = itertools.count(self._first), itertools.count()
         self._process = os.getpid()
 
     def _notice_fork(self) -> None:

@@ -180,6 +180,7 @@ class Importer:
                 return self.sizes.size(example)
             if self._is_assumption(node):
                 return None
+            check_draw(node, self.draws)
             is_complete = all(self._value(x) is not _LOST for x in node.all_input_nodes)
             rule = RULES.get(node.target) or HIGHER_ORDER.get(node.target)
             rule = rule or PYTHON_FUNCTIONS.get(node.target)
@@ -208,7 +209,6 @@ class Importer:
         g, example = self.builder, node.meta.get("val")
         is_aten = isinstance(node.target, internals.Operator)
         named = internals.named_arguments(node) if is_aten else {}
-        check_draw(node, self.draws)
         given = list(named.values()) if is_aten else list(node.args)
         arguments: Any = fx.node.map_arg(given, self._value)
         examples = example if isinstance(example, tuple | list) else [example]

@@ -70,6 +70,8 @@ class TraceObserver(TorchFunctionMode):
         # The overload for packed sequences has a list as its fourth argument.
         if name in KINDS and any(isinstance(x, bool) for x in args[3:4]):
             func = OPAQUE.get(func, func)
+        if func is Tensor.random_ and len(args) == 3 and args[2] is not None and not kwargs:
+            func = _fill_with_integers
         if self.rebound:
             args, kwargs = internals.tree_map_only(Tensor, self.current, (args, kwargs))
         # Dynamo's graphs come with their notes.
@@ -125,6 +127,11 @@ def storages_of(node: object) -> set[int]:
     examples = internals.tree_leaves(meta.get("example_value", meta.get("val")))
     dense = (x for x in examples if isinstance(x, Tensor) and x.layout is torch.strided)
     return set(map(internals.memory_of, dense))
+
+
+def _fill_with_integers(x: Tensor, low: int, high: int) -> Tensor:
+    """FX cannot write a call of the overload `random_.from`, whose name is a keyword."""
+    return x.copy_(torch.randint_like(x, low, high))
 
 
 def _module_of(frame: FrameType) -> nn.Module | None:

@@ -71,7 +71,7 @@ def write_c(
     if vector is not None:
         (entry,) = model.entries
         shapes = [x.shape for x in vector[: len(entry.inputs)]]
-        shapes += [tuple(map(int, x.spec.shape)) for x in entry.state]
+        shapes += [tuple(map(int, x.spec.shape)) for x in (*entry.state, entry.key) if x]
         sizes = bind_sizes(entry.generated.signature, shapes)
         contents.append(vector_header(entry, sizes, vector).encode())
     write_together(dict(zip(paths, contents, strict=True)))

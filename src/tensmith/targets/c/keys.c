@@ -5,7 +5,10 @@
 static uint64_t first_key;
 static uint32_t keys_taken;
 
-static void seed_keys(uint64_t seed) { first_key = seed * SPREAD, keys_taken = 0; }
+static void seed_keys(uint64_t seed) {
+  first_key = seed * SPREAD;
+  keys_taken = 0;
+}
 
 static uint64_t take_key(void) {
   return first_key + __atomic_fetch_add(&keys_taken, 1, __ATOMIC_RELAXED);
@@ -17,7 +20,10 @@ static uint64_t take_key(void) {
 static _Atomic uint64_t next_key;
 static _Atomic pid_t seeded_in; /* A forked child would otherwise repeat its parent's numbers. */
 
-static void seed_keys(uint64_t seed) { next_key = seed * SPREAD, seeded_in = getpid(); }
+static void seed_keys(uint64_t seed) {
+  next_key = seed * SPREAD;
+  seeded_in = getpid();
+}
 
 /* The clock and the process's number serve where the device is missing. */
 static uint64_t entropy(void) {
@@ -29,7 +35,8 @@ static uint64_t entropy(void) {
     if (read(device, &bits, sizeof bits) < 0) bits = 0;
     close(device);
   }
-  return bits + ((uint64_t)now.tv_sec * 1000000000 + now.tv_nsec) * SPREAD + ((uint64_t)getpid() << 40);
+  bits += ((uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec) * SPREAD;
+  return bits + ((uint64_t)getpid() << 40);
 }
 
 static uint64_t take_key(void) {

@@ -1,4 +1,4 @@
-"""Fractional max pooling (Graham, 2014): a uniform number for each axis shifts a plane's windows."""
+"""Fractional max pooling (Graham, 2014): a uniform number per axis shifts a plane's windows."""
 
 from collections.abc import Sequence
 

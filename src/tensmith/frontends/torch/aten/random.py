@@ -69,10 +69,9 @@ def _integers(g: Builder, low: Any, high: Any) -> Node:
     if isinstance(low, int) and isinstance(high, int):
         _require(least <= low < high <= most + 1, rule)
         span = high - low
-        if span in (2**63, 2**64):
-            bits = g.random.bits(g.shape)
-            return g.operand((bits if span == 2**64 else (bits & span - 1) + low).value)
-        _require(span < 2**63, "a range of over 2**63 integers must be all of int64")
+        if span == 2**63:
+            return g.operand(((g.random.bits(g.shape) & span - 1) + low).value)
+        _require(span < 2**63, "a range of over 2**63 integers is not supported")
     else:
         first, end = g.t(low, INT64), g.t(high, INT64)
         g.insist(((first >= least) & (first < end) & (end - 1 <= most)).value, rule)
@@ -81,9 +80,9 @@ def _integers(g: Builder, low: Any, high: Any) -> Node:
     return g.operand((g.random.below(g.shape, span) + g.t(low, INT64)).value)
 
 
-@imports("random", "random.from")
-def _random(g: Builder, x: Node, low: Any = 0, high: Any = None, *_: Any) -> Node:
-    return _integers(g, low or 0, _exact_integers(_stored(g))[1] + 1 if high is None else high)
+@imports("random")
+def _random(g: Builder, *_: Any) -> Node:
+    return _integers(g, 0, _exact_integers(_stored(g))[1] + 1)
 
 
 @imports("randint", "randint.generator")
