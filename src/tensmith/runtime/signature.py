@@ -61,7 +61,7 @@ def bind_sizes(signature: Signature, shapes: Sequence[Shape]) -> list[int]:
     ranges = {size.name: size for size in signature.sizes}
     values: dict[str, int] = {}
     sources: dict[str, str] = {}
-    for spec, shape in zip(signature.native_inputs, shapes, strict=True):
+    for spec, shape in zip(signature.native_inputs, shapes, strict=False):
         if not fits(spec, shape):
             raise wrong_shape(spec, shape)
         for axis, (name, extent) in enumerate(zip(spec.shape, shape, strict=True)):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensmith.core.trees import entry_of
 from tensmith.errors import TensmithError
 from tensmith.runtime import migration
 from tensmith.runtime.artifact import ABI_VERSION, Artifact, Code, EntryPoint, PackedWeight
@@ -28,7 +29,8 @@ MAX_CODE_BYTES = 256 << 20
 
 _MANIFEST = "tensmith.json"
 _WEIGHTS = "weights.bin"
-_RANDOM = "random"  # A reader that ignored `draws` would leave out an argument of the code.
+# A reader that ignored one of these fields of a signature would leave out an argument of the code.
+_FEATURES = {"random": "draws", "rooms": "rooms"}
 
 
 @dataclass(frozen=True)
@@ -159,7 +161,11 @@ def _members_of(artifact: Artifact) -> dict[str, Sequence[bytes | memoryview]]:
         k: np.ascontiguousarray(x).reshape(-1).view(np.uint8) for k, x in artifact.state.items()
     }
     state = {key: data for key, data in state.items() if data.any()}
-    requires = (_RANDOM,) * any(x.signature.draws for x in entries)
+    requires = tuple(
+        feature
+        for feature, field in _FEATURES.items()
+        if any(getattr(x.signature, field) for x in entries)
+    )
     manifest = _Manifest(
         FORMAT_VERSION, tuple(entries), tuple(weights), tuple(state), artifact.threads, requires
     )
@@ -230,7 +236,9 @@ def _versioned(text: bytes, name: str) -> dict[str, object]:
             "Tensmith reads: upgrade Tensmith"
         )
     needed = document.get("requires")  # first, for it may change what the rest means
-    if needed := [x for x in needed if x != _RANDOM] if isinstance(needed, list) else needed:
+    if isinstance(needed, list):
+        needed = [x for x in needed if x not in tuple(_FEATURES)]
+    if needed:
         listed = json.dumps(needed)[:200]
         raise TensmithError(f"{name} needs {listed}, which this Tensmith lacks: upgrade Tensmith")
     return document
@@ -241,7 +249,8 @@ def _checked(document: object) -> _Manifest:
     names, specs = [entry.name for entry in manifest.entries], dict[str, TensorSpec]()
     folders = [code.folder for entry in manifest.entries for code in entry.variants]
     is_repeated = len(set(names)) < len(names) or len(set(folders)) < len(folders)
-    if not names or is_repeated or not all(map(str.isprintable, folders)):  # Errors quote them.
+    is_whole = names and set(map(entry_of, names)) <= set(names)  # A further trace needs a first.
+    if not is_whole or is_repeated or not all(map(str.isprintable, folders)):  # Errors quote them.
         raise Malformed("its manifest has invalid entries")
     for entry in manifest.entries:
         check_signature(entry.signature)

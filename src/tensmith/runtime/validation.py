@@ -32,7 +32,7 @@ def check_signature(signature: Signature) -> None:
     ):
         raise Malformed("its manifest has invalid state")
     if not all(map(_is_possible, signature.native_inputs + signature.outputs)) or any(
-        not 0 <= size.low <= size.high for size in signature.sizes
+        not 0 <= size.low <= size.high for size in signature.sizes + signature.rooms
     ):
         raise Malformed(_IMPOSSIBLE_SIZE)
     axes = {

@@ -9,6 +9,7 @@ import numpy as np
 
 from tensmith.core.dtypes import BOOL, FLOAT32, FLOATS, INT64, INTEGERS, Array, unsigned
 from tensmith.core.symbolic import round_up
+from tensmith.runtime.manifest import RoomRange
 from tensmith.runtime.memory import ALIGNMENT
 from tensmith.targets.c.signature import CEntry, CModel, CTensor
 from tensmith.targets.cpu.source import inert
@@ -22,7 +23,7 @@ def handwritten(name: str) -> str:
 
 def memory_bytes(model: CModel) -> int:
     """What `lay_out` in driver.c finds for one thread, at the most."""
-    plans = (variant.plan for entry in model.entries for variant in entry.generated.variants)
+    plans = (variant.plan for entry in model.traces for variant in entry.generated.variants)
     needs = (
         round_up(x.arena_bytes, ALIGNMENT) + round_up(x.scratch_bytes, ALIGNMENT) for x in plans
     )
@@ -77,7 +78,7 @@ def _declarations(model: CModel) -> Iterator[str]:
 def _constants(entry: CEntry) -> Iterator[str]:
     macro = entry.macro
     for size, limits in entry.sizes.items():
-        yield f"#define {macro(size, 'MIN')} {limits.low}"
+        yield f"#define {macro(size, 'MIN')} {0 if isinstance(limits, RoomRange) else limits.low}"
         yield f"#define {macro(size, 'MAX')} {limits.high}\n"
     for x in (*entry.inputs, *entry.outputs):
         yield _comment(x)
@@ -94,6 +95,9 @@ def _functions(entry: CEntry) -> Iterator[str]:
     for position, (number, axis) in enumerate(entry.generated.signature.computed):
         extents, output = entry.outputs[-1].name, entry.outputs[number].name
         yield f"/* A call puts the extent of axis {axis} of {output} in {extents}[{position}]. */"
+    for name, room in entry.sizes.items():
+        if isinstance(room, RoomRange):
+            yield f"/* {name} bounds a size that the data decides. A call may fail for want of more. */"
     yield f"{entry.run};\n"
     yield "/* The arena that a call needs, and the shape of each output at its largest. */"
     yield "typedef struct {\n  size_t arena_bytes;"

@@ -1,8 +1,10 @@
 """A rule for each ATen operator that we import. PyTorch decomposes the others into these."""
 
 from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills the table)
+    assignments,
     control,
     convolution,
+    counting,
     creation,
     fractional_pooling,
     indexing,
@@ -17,6 +19,7 @@ from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills 
     reductions,
     resizing,
     scalars,
+    slicing,
     transcendental,
     views,
 )
