@@ -67,6 +67,7 @@ def are_distinct(results):
     ],
     ids=["whole", "parts", "backend"],
 )
+@pytest.mark.sample(1)
 def test_manual_seed_governs_calls_whether_or_not_they_build(build):
     fast, runs = build(), []
     for seed in (1, 1, 2):
@@ -155,6 +156,7 @@ def test_forked_workers_differ_until_they_are_seeded(saved):
     assert len({*unseeded, five}) == 7 and as_parent == unseeded[-1] and five == again
 
 
+@pytest.mark.long
 def test_state_entries_and_calibration(tmp_path):
     class Walk(Prenet):
         def __init__(self):
@@ -217,6 +219,7 @@ def test_a_forgotten_eval_is_refused(model):
         tensmith.compile(model, (X,))
 
 
+@pytest.mark.long
 def test_an_exported_program_may_draw_but_cannot_show_that_dropout_is_meant():
     with pytest.raises(TensmithError, match="applies dropout"):
         tensmith.compile(export(PRENET, (X,)), (X,))
@@ -224,6 +227,7 @@ def test_an_exported_program_may_draw_but_cannot_show_that_dropout_is_meant():
     assert 0.8 < tensmith.compile(program)(X).std() < 1.2
 
 
+@pytest.mark.long
 def test_the_backend_tells_the_two_apart():
     def run(model):
         with torch.no_grad():
@@ -242,6 +246,8 @@ def test_a_generator_is_refused_or_left_to_pytorch():
 
     with pytest.raises(TensmithError, match=r"aten.rand.generator: .*torch.Generator"):
         tensmith.compile(model, (X,))
+    with pytest.raises(TensmithError, match=r"aten.normal.*: .*torch.Generator"):
+        tensmith.compile(lambda x: (x * 1).normal_(generator=generator), (X,))
     with pytest.warns(UserWarning, match="will run in PyTorch"):
         fast = tensmith.compile(model, (X,), fallback=True)
     generator.manual_seed(3)
@@ -250,15 +256,17 @@ def test_a_generator_is_refused_or_left_to_pytorch():
     assert fast(X).equal(expected)
 
 
-def test_a_model_that_seeds_itself_is_refused():
+@pytest.mark.parametrize("own", [None, torch.Generator()])
+def test_a_model_that_seeds_itself_is_refused(own):
     def model(x):
-        torch.manual_seed(1)
-        return noisy(x)
+        (own or torch).manual_seed(1)
+        return x + torch.randn(64, generator=own)
 
     with pytest.raises(TensmithError, match="seeds PyTorch's generator"):
         tensmith.compile(model, (X,), fallback=True)
 
 
+@pytest.mark.long
 def test_noise_that_the_model_keeps():
     class Kept(nn.Module):
         noise = None
@@ -316,6 +324,7 @@ def test_c_draws_what_a_loaded_model_does(suffix, saved, tmp_path):
 
 
 @pytest.mark.needs("qemu-system-arm")
+@pytest.mark.long
 def test_a_board_draws_the_test_vector(tmp_path):
     fast = tensmith.compile(lambda x: noisy(x) + torch.randint(9, (64,)), (X,), target="cortex-m33")
     fast.export(tmp_path / "model.c", test_vector=(X,))

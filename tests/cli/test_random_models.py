@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 NOISY = """
 class Noisy(torch.nn.Linear):
@@ -10,6 +11,7 @@ def build():
 """
 
 
+@pytest.mark.long
 def test_a_model_that_draws_is_checked_seeded_and_profiled(cli, write):
     write("net.py", NOISY)
     outcome = cli("compile", "net.py:build", "--input-shape", "2x4")

@@ -78,8 +78,9 @@ def test_the_code_draws_what_the_graph_means(tmp_path):
         np.testing.assert_array_equal(got, expected)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.long)]
+)
 def test_continuous_distributions(dtype):
     cases = [
         (torch.rand_like, D.Uniform(0.0, 1.0).cdf),
@@ -176,6 +177,7 @@ def test_rounding_never_reaches_the_upper_bound():
         assert high.min() >= 1000 and high.max() < 1008
 
 
+@pytest.mark.long
 def test_dynamic_sizes_and_sizes_from_the_data(tmp_path):
     def model(x):
         count = x.shape[1]
@@ -199,6 +201,7 @@ def test_dynamic_sizes_and_sizes_from_the_data(tmp_path):
         assert noise.shape == shape and some.shape == ((x > 0.5).sum(),)
 
 
+@pytest.mark.long
 def test_empty_tensors():
     def model(x):
         draws = torch.rand_like, torch.randn_like, torch.bernoulli, torch.poisson, F.dropout

@@ -54,7 +54,7 @@ def build_checked(
         if selection := read_selection(arguments):
             is_dynamic = bool(example["dynamic_shapes"] or subject.exported)
             options["calibration"] = read_batches(selection, subject, is_dynamic)
-        compiled = tensmith.compile(model, args, **example | options)
+        compiled: Any = tensmith.compile(model, args, **example | options)
         seconds = time.perf_counter() - start
         draws = compiled._current("plan").draws  # Then only `verify` can compare it with eager.
         verify = verify or draws

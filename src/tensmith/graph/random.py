@@ -40,7 +40,8 @@ class Generator:
 
     def split(self) -> Node:
         """The key for an inner graph."""
-        return _joined(*self.words(())).value
+        key: Node = self.bits(()).value
+        return key
 
     def words(self, shape: Shape) -> tuple[Term, Term]:
         """Two int32s of random bits for each element, from a new stream."""

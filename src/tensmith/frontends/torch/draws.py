@@ -1,15 +1,17 @@
 """Finds the nodes of an FX graph that draw random numbers."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import fx
 
 from tensmith.core.origin import Problem
 from tensmith.frontends.torch import internals
-from tensmith.frontends.torch.problems import Unsupported, origin_of
+from tensmith.frontends.torch.problems import Unsupported, origin_of, report
 
 _SWITCHES = ("dropout", "dropout_p", "train", "training")
+_OWN_GENERATOR = "it draws from a torch.Generator: leave that out, and use torch.manual_seed"
 
 
 def is_draw(node: fx.Node) -> bool:
@@ -25,8 +27,23 @@ def check_draw(node: fx.Node, target_draws: bool) -> None:
         return
     if not target_draws:
         raise Unsupported("it draws random numbers, which are compiled only for a CPU")
-    if internals.named_arguments(node).get("generator") is not None:
-        raise Unsupported("it draws from a torch.Generator: use torch.manual_seed instead")
+    if _has_generator(node):
+        raise Unsupported(_OWN_GENERATOR)
+
+
+@contextmanager
+def blaming_generators(root: fx.GraphModule, path: str) -> Iterator[None]:
+    """Decomposing fails on some graphs that hold one, with a message that does not say so."""
+    try:
+        yield
+    except AssertionError as error:
+        if nodes := [x for x in all_nodes(root) if is_draw(x) and _has_generator(x)]:
+            raise report([Problem(origin_of(x, path), _OWN_GENERATOR) for x in nodes]) from error
+        raise
+
+
+def _has_generator(node: fx.Node) -> bool:
+    return internals.named_arguments(node).get("generator") is not None
 
 
 def after_reseeding(root: fx.GraphModule, path: str) -> list[Problem]:

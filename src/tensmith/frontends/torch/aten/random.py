@@ -15,6 +15,7 @@ from tensmith.graph import distributions
 from tensmith.graph.ir import Node
 
 _LARGEST_RATE = 2.0**62  # Eager counts in an int64.
+_limits_of: Any = ml_dtypes.finfo  # NumPy's lacks bfloat16 and FP8.
 
 
 def _require(holds: bool, rule: str) -> None:
@@ -39,7 +40,7 @@ def _real(g: Builder) -> DType:
 
 
 @imports("rand", "rand_like", "rand.generator", "rand_like.generator")
-def _rand(g: Builder, *_: Any) -> Node:
+def _rand(g: Builder, *_: Any) -> Any:
     return _uniform(g, None, 0, 1)
 
 
@@ -47,7 +48,7 @@ def _rand(g: Builder, *_: Any) -> Node:
 def _uniform(g: Builder, x: Node | None, low: float, high: float, *_: Any) -> Any:
     """Rounding, to a narrow type above all, must not reach `high`."""
     dtype, kind = _real(g), _stored(g)
-    most = float(ml_dtypes.finfo(kind).max)
+    most = float(_limits_of(kind).max)
     _require(-most <= low <= high <= most and high - low <= most, f"bad bounds for {kind}")
     highest = float(np.nextafter(kind.type(high), kind.type(low)))
     return (g.random.uniform(g.shape, dtype) * (high - low) + low).call("at_most", highest).value
@@ -57,7 +58,7 @@ def _exact_integers(dtype: DType) -> tuple[int, int]:
     """The ends of the range in which a type holds every integer."""
     if dtype.kind in "iu":
         return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
-    most = 1 if dtype == BOOL else 2 ** (ml_dtypes.finfo(dtype).nmant + 1)
+    most = 1 if dtype == BOOL else 2 ** (_limits_of(dtype).nmant + 1)
     return 0 if dtype == BOOL else -most, most
 
 
@@ -157,7 +158,7 @@ def _cauchy(g: Builder, x: Node, median: float, scale: float, *_: Any) -> Any:
 
 def _positive(g: Builder, x: Term) -> Term:
     """As in eager, a result does not underflow to 0, so that its logarithm is finite."""
-    return x.call("at_least", float(ml_dtypes.finfo(_stored(g)).tiny))
+    return x.call("at_least", float(_limits_of(_stored(g)).tiny))
 
 
 @imports("_standard_gamma")
@@ -170,7 +171,7 @@ def _dirichlet(g: Builder, alpha: Node, *_: Any) -> Node:
     parts = distributions.gamma(g.random, g.t(alpha, FLOAT64))
     parts = parts.call("at_least", float(np.finfo(FLOAT64).tiny))
     shares = _positive(g, parts / g.term(g.reduce("add", parts.value, [alpha.rank - 1])))
-    highest = 1 - float(ml_dtypes.finfo(_stored(g)).epsneg)
+    highest = 1 - float(_limits_of(_stored(g)).epsneg)
     return g.operand(shares.call("at_most", highest).value)
 
 

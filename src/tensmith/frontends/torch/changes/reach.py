@@ -27,7 +27,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, default_generator, nn
+from torch import Generator, Tensor, nn
 
 from tensmith.frontends.torch import internals
 from tensmith.frontends.torch.changes import places
@@ -116,7 +116,7 @@ class Reach:
         self.objects: dict[int, object] = {}  # all that were met, by id
         self.names = set(internals.REGISTRIES)
         self.entered: set[CodeType] = set()
-        self.reseeds = False  # PyTorch's generator, which a trace does not record
+        self.reseeds = False  # one of PyTorch's generators, which a trace does not record
         self._waiting = defaultdict[str, list[tuple[object, str]]](list)  # until a name is used
         self._idle = defaultdict[CodeType, list[FunctionType]](list)  # until the code starts
         self._queue: list[tuple[object, str]] = []
@@ -191,7 +191,7 @@ class Reach:
             self._see_call(frame)
         elif event == "c_call" and callee is print:
             self._silenced_by = frame, ("c_return", "c_exception")
-        elif event == "c_call" and getattr(callee, "__self__", None) is default_generator:
+        elif event == "c_call" and type(getattr(callee, "__self__", None)) is Generator:
             self.reseeds |= getattr(callee, "__name__", "") in ("manual_seed", "seed", "set_state")
 
     def _see_call(self, frame: FrameType) -> None:
