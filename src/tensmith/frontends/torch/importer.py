@@ -216,6 +216,7 @@ class Importer:
             return self.sizes.size(example)
         if _only_checks_layout(node) or self._is_assumption(node):
             return None
+        check_draw(node, self.draws)
         is_complete = all(self._value(x) is not _LOST for x in node.all_input_nodes)
         rule = RULES.get(node.target) or HIGHER_ORDER.get(node.target)
         rule = rule or PYTHON_FUNCTIONS.get(node.target)
@@ -267,7 +268,6 @@ class Importer:
         g, example = self.builder, node.meta.get("val")
         is_aten = isinstance(node.target, internals.Operator)
         named = internals.named_arguments(node) if is_aten else {}
-        check_draw(node, self.draws)
         given = list(named.values()) if is_aten else list(node.args)
         examples: Any = example if isinstance(example, tuple | list) else [example]
         numbers = [x for x in node.all_input_nodes if not isinstance(x.meta.get("val"), Tensor)]

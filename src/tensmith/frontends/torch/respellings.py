@@ -1,4 +1,4 @@
-"""Other spellings of calls whose sizes come from data, which torch.export traces badly or not."""
+"""Other spellings of calls that torch.export traces badly or not, most for sizes from data."""
 
 from collections.abc import Callable
 from typing import Any
@@ -62,8 +62,16 @@ def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
     return torch.masked_select(*torch.broadcast_tensors(input, mask))  # type: ignore[no-untyped-call]
 
 
+def _random_(x: Tensor, *bounds: Any, **settings: Any) -> Tensor:
+    """FX cannot write a call of the overload `random_.from`, whose name is a keyword."""
+    if len(bounds) < 2 or bounds[1] is None:
+        return x.random_(*bounds, **settings)
+    return x.copy_(torch.randint_like(x, *bounds, **settings))
+
+
 RESPELLINGS: dict[Any, Callable[..., Any]] = {
     Tensor.__setitem__: _assign,
+    Tensor.random_: _random_,
     **dict.fromkeys((torch.narrow, Tensor.narrow), _narrow),
     **dict.fromkeys((torch.masked_select, Tensor.masked_select), _masked_select),
     torch.nn.functional.one_hot: _one_hot,
