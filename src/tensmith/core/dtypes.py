@@ -25,6 +25,8 @@ FLOAT16: DType = np.dtype("float16")
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
+COMPLEX64: DType = np.dtype("complex64")
+COMPLEX128: DType = np.dtype("complex128")
 
 BYTES = (UINT8, INT8)
 INTEGERS = (UINT8, INT8, INT16, INT32, INT64)
@@ -35,6 +37,9 @@ FLOAT8S = (FLOAT8_E4M3FN, FLOAT8_E5M2, FLOAT8_E4M3FNUZ, FLOAT8_E5M2FNUZ)
 NARROW_FLOATS = (*FLOAT8S, FLOAT16, BFLOAT16)
 WIDE_UNSIGNED = (UINT16, UINT32)
 DTYPES = (BOOL, *NUMBERS, *NARROW_FLOATS, *WIDE_UNSIGNED)
+# A complex type is only at the edges of a graph, and no kernel sees one. These name its parts.
+COMPLEX = {FLOAT32: COMPLEX64, FLOAT64: COMPLEX128}
+PART = {whole: part for part, whole in COMPLEX.items()}
 
 # The types that NumPy lacks. PyTorch's bridge to it, and `.npy` files, carry them as their bits.
 EXOTIC = {dtype.name: dtype for dtype in (BFLOAT16, *FLOAT8S)}

@@ -22,6 +22,7 @@ from tensmith.core.dtypes import (
     INT32,
     INTEGERS,
     NUMBERS,
+    PART,
     UINT8,
     Array,
     DType,
@@ -79,7 +80,7 @@ def _flushed(x: Array) -> Array:
 _BITS = (BOOL, *INTEGERS)
 
 FUNCTIONS = {
-    "copy": ScalarFunction(1, DTYPES, np.array, cost=0),
+    "copy": ScalarFunction(1, (*DTYPES, *PART), np.array, cost=0),
     "negate": ScalarFunction(1, NUMBERS, np.negative),
     "abs": ScalarFunction(1, NUMBERS, np.abs),
     "add": ScalarFunction(2, NUMBERS, np.add),

@@ -15,7 +15,7 @@ from tensmith.graph.ir import Graph, Node
 Rule: TypeAlias = Callable[[GraphBuilder, Node, tuple[Node, ...]], Node | None]
 
 
-def rewrite(graph: Graph, rule: Rule) -> Graph:
+def rewrite(graph: Graph, rule: Rule, keeps_types: bool = True) -> Graph:
     """Applies `rule` once to each node, operands first, and drops the nodes that die.
 
     What a rule builds inherits the origins and the ordering edges of the node that it replaces.
@@ -31,7 +31,7 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
             builder.follow(passed.get(earlier, ()))
         operands = tuple(new[operand] for operand in node.operands)
         result = new[node] = rule(builder, node, operands) or builder.add(node.op, *operands)
-        if result.type != node.type:
+        if keeps_types and result.type != node.type:
             raise CompilerBug(f"a rule replaced {node} with {result}")
         if not set(builder.after) <= set(result.after):
             passed[node] = builder.after

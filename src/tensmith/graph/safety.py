@@ -52,6 +52,8 @@ def _slacks(node: Node) -> Iterator[Size]:
             yield from (maximum(extent - 1, -picked.type.size) for extent in x.shape[:indexed])
         case ops.Order(_, count):
             yield x.shape[-1] - count
+        case ops.Fourier(_, length):
+            yield length - 1
         case ops.Launch():
             yield from (*op.grid, _INT32_LIMIT - 1 - product(op.grid))
             for number in (n for n in op.numbers if not isinstance(n, int)):

@@ -17,6 +17,7 @@ from tensmith.library.control import copy_kernel
 from tensmith.library.convolution import emit_convolution
 from tensmith.library.depthwise import emit_depthwise
 from tensmith.library.elementwise import emit_border, emit_box, emit_map
+from tensmith.library.fourier import emit_fourier
 from tensmith.library.fused_stage import FusedStage, Placement, Row
 from tensmith.library.jit.lowering import lower_tiles
 from tensmith.library.matmul import emit_matmul
@@ -257,6 +258,8 @@ class _Lowering:
                 emit_scatter(fused)
             case ops.Order():
                 emit_sort(fused)
+            case ops.ShortFourier():
+                emit_fourier(fused)
             case ops.Pad():
                 emit_border(fused, row)
                 for part, corner in self._copied_parts(node) if row else ():

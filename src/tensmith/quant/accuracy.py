@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tensmith.core.dtypes import FLOAT64, Array
+from tensmith.core.dtypes import FLOAT64, PART, Array
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.graph.interpreter import interpret
@@ -73,7 +73,10 @@ class RmsError:
                 self._integers.add(output)
                 self._sums[output] += np.sum(result != reference), reference.size
                 continue
-            got, expected = result.astype(FLOAT64), reference.astype(FLOAT64)
+            got, expected = (
+                x.ravel().view(PART.get(x.dtype, x.dtype)).astype(FLOAT64)
+                for x in (result, reference)
+            )
             differs = (got != expected) & ~(np.isnan(got) & np.isnan(expected))
             wrong = np.nan_to_num(
                 np.square(got[differs] - expected[differs]).sum(), nan=math.inf, posinf=math.inf

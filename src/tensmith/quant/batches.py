@@ -120,7 +120,7 @@ def _pick(value: Any, path: KeyPath) -> Any:
 
 
 def _is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype in NARROW_FLOATS
+    return dtype.kind in "fc" or dtype in NARROW_FLOATS
 
 
 def _like(value: Any, dtype: DType, shape: tuple[int, ...], name: str) -> Array:
@@ -128,7 +128,8 @@ def _like(value: Any, dtype: DType, shape: tuple[int, ...], name: str) -> Array:
         raise TensmithError(
             f"input {name!r} must be a tensor on the CPU, got {type(value).__name__}"
         )
-    if not (_is_float(value.dtype) if _is_float(dtype) else value.dtype.kind in "biu"):
+    is_like = _is_float(value.dtype) if _is_float(dtype) else value.dtype.kind in "biu"
+    if not is_like or (value.dtype.kind == "c") != (dtype.kind == "c"):
         raise TensmithError(f"input {name!r} must be {dtype}, got {value.dtype}")
     if value.ndim not in (len(shape), len(shape) - 1):
         raise TensmithError(

@@ -20,7 +20,15 @@ from tensmith.schedule.ordering import Precedence, data_keeps_order
 ANCHORS = (ops.PackedMatMul, ops.PackedConv, ops.DepthwiseConv, ops.Pool, ops.Attention)
 
 # These write their result piece by piece, so they are always a root.
-_ASSEMBLERS = (ops.Concat, ops.Pad, ops.Scan, ops.Scatter, ops.Order, *READ_FROM_MEMORY)
+_ASSEMBLERS = (
+    ops.Concat,
+    ops.Pad,
+    ops.Scan,
+    ops.Scatter,
+    ops.Order,
+    ops.Fourier,
+    *READ_FROM_MEMORY,
+)
 # Bounds the recursion of kernel building, and the C compiler's time for one function.
 _DEPTH_LIMIT = 64
 

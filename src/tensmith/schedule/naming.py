@@ -21,6 +21,7 @@ _KERNELS: dict[type, str] = {
     ops.WriteRows: "scatter",
     ops.BindSize: "size",
     ops.Order: "sort",
+    ops.ShortFourier: "fft",
     ops.Loop: "loop",
     ops.Branch: "branch",
 }

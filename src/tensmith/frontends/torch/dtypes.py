@@ -10,6 +10,7 @@ from torch import Tensor
 from tensmith.core.dtypes import (
     DTYPES,
     EXOTIC,
+    PART,
     WIDE_UNSIGNED,
     Array,
     DType,
@@ -26,7 +27,7 @@ def _cast_of_infinity(dtype: torch.dtype) -> float:
 
 
 _DTYPES: dict[torch.dtype, DType] = {
-    getattr(torch, dtype.name): dtype for dtype in DTYPES if dtype not in WIDE_UNSIGNED
+    getattr(torch, dtype.name): dtype for dtype in (*DTYPES, *PART) if dtype not in WIDE_UNSIGNED
 }
 _EXOTIC = {getattr(torch, name): dtype for name, dtype in EXOTIC.items()}
 _TORCH_EXOTIC = {ours: theirs for theirs, ours in _EXOTIC.items()}
@@ -45,6 +46,11 @@ def dtype_of(dtype: torch.dtype) -> DType:
     return _DTYPES[dtype]
 
 
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether its values are the negatives or the conjugates of those in its memory."""
+    return tensor.is_neg() or tensor.is_conj()
+
+
 def to_array(tensor: Tensor) -> Array:
     if tensor.dtype in _EXOTIC:
         return to_memory(tensor.detach().resolve_neg().cpu()).view(_EXOTIC[tensor.dtype])
@@ -59,6 +65,7 @@ def to_tensor(array: Array) -> Tensor:
 
 def to_memory(tensor: Tensor) -> Array:
     """An array over the very memory of a tensor, whatever its elements mean."""
+    tensor = tensor.conj() if tensor.is_conj() else tensor
     plain = getattr(torch, f"int{8 * min(8, tensor.element_size())}")
     return (
         to_array(tensor)

@@ -21,6 +21,7 @@ from tensmith.core.symbolic import Condition, NotStatic, Size, Symbol
 from tensmith.errors import CompilerBug, TensmithError
 from tensmith.frontends.torch import internals
 from tensmith.frontends.torch.aten import RULES, Builder, why_no_rule
+from tensmith.frontends.torch.aten.complex import complex_rule
 from tensmith.frontends.torch.aten.control import HIGHER_ORDER, Subgraph
 from tensmith.frontends.torch.aten.rounding import rounded_in_eager
 from tensmith.frontends.torch.aten.scalars import PYTHON_FUNCTIONS, takes_varying_numbers
@@ -178,7 +179,7 @@ class Importer:
             if self._is_assumption(node):
                 return None
             is_complete = all(self._value(x) is not _LOST for x in node.all_input_nodes)
-            rule = RULES.get(node.target) or HIGHER_ORDER.get(node.target)
+            rule = complex_rule(node) or RULES.get(node.target) or HIGHER_ORDER.get(node.target)
             rule = rule or PYTHON_FUNCTIONS.get(node.target)
             if rule and is_complete:
                 return self._apply(rule, node)

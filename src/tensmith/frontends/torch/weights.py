@@ -22,7 +22,7 @@ class NamedWeights:
     def data_of(self, name: str, tensor: Tensor) -> Data:
         """An expanded tensor is stored once. No array is kept, as one would clear its barrier."""
         place = internals.memory_of(tensor), tensor.storage_offset(), tensor.stride()
-        key = *place, tensor.shape, tensor.dtype, tensor.is_neg()
+        key = *place, tensor.shape, tensor.dtype, tensor.is_neg(), tensor.is_conj()
         if key not in self._data:
             name = f"{name}.{len(self.by_name)}" if name in self.by_name else name
             weight = self.by_name[name] = Weight(name)

@@ -3,6 +3,7 @@
 from tensmith.graph.ops.arithmetic import Bitcast, Cast, Checked, Elementwise, Order, Reduce, Scan
 from tensmith.graph.ops.control import COUNT, FLAG, Branch, Control, Loop, Result
 from tensmith.graph.ops.effects import BindSize, WriteRows
+from tensmith.graph.ops.fourier import AsComplex, AsReal, Fourier, ShortFourier
 from tensmith.graph.ops.launch import Launch
 from tensmith.graph.ops.movement import Concat, Gather, Pad, Scatter
 from tensmith.graph.ops.packed import (
@@ -30,6 +31,8 @@ __all__ = [
     "PACKED",
     "PANEL",
     "POINTWISE",
+    "AsComplex",
+    "AsReal",
     "Attention",
     "BindSize",
     "Bitcast",
@@ -44,6 +47,7 @@ __all__ = [
     "DepthwiseConv",
     "Dequantize",
     "Elementwise",
+    "Fourier",
     "Gather",
     "Input",
     "Iota",
@@ -65,6 +69,7 @@ __all__ = [
     "Rounding",
     "Scan",
     "Scatter",
+    "ShortFourier",
     "Slice",
     "Source",
     "Strided",

@@ -102,3 +102,13 @@ def transpose(k: KernelBuilder, rows: Sequence[Register]) -> list[Register]:
             result[top + side] = k.shuffle(*pair, (lane + side for lane in upper))
         side *= 2
     return result
+
+
+def interleaved(k: KernelBuilder, parts: Sequence[Register]) -> Sequence[Register]:
+    """One or two vectors, whose lanes then take turns."""
+    lanes = k.machine.lanes
+    if len(parts) == 1 or lanes == 1:
+        return parts
+    a, b = (x if x.vector else k.variable(x, vector=True) for x in parts)
+    picks = [n // 2 + n % 2 * lanes for n in range(2 * lanes)]
+    return k.shuffle(a, b, picks[:lanes]), k.shuffle(a, b, picks[lanes:])

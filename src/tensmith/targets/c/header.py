@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tensmith.core.dtypes import BOOL, FLOAT32, FLOATS, INT64, INTEGERS, Array, unsigned
+from tensmith.core.dtypes import BOOL, FLOAT32, FLOATS, INT64, INTEGERS, PART, Array, unsigned
 from tensmith.core.symbolic import round_up
 from tensmith.runtime.memory import ALIGNMENT
 from tensmith.targets.c.signature import CEntry, CModel, CTensor
@@ -106,8 +106,9 @@ def vector_header(entry: CEntry, sizes: Sequence[int], arrays: Sequence[Array]) 
     for name, size in zip(entry.sizes, sizes, strict=True):
         lines.append(f"#define {entry.macro('TEST', name)} {size}")
     for x, array in zip((*entry.inputs, *entry.outputs), arrays, strict=True):
-        declared = f"static const {x.element} {entry.name}_test_{x.name}[{array.size or 1}]"
-        values = textwrap.indent(_rows(_literals(array.reshape(-1)) or ["0"]), "  ")
+        words = _literals(array.ravel().view(PART.get(array.dtype, array.dtype))) or ["0"]
+        declared = f"static const {x.element} {entry.name}_test_{x.name}[{len(words)}]"
+        values = textwrap.indent(_rows(words), "  ")
         lines += [_comment(x), f"{declared} = {{\n{values}\n}};\n"]
     return "\n".join([*lines, "#endif\n"])
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from tensmith.core.dtypes import BOOL, FLOAT32, FLOAT64, INTEGERS, Array, DType
+from tensmith.core.dtypes import BOOL, FLOAT32, FLOAT64, INTEGERS, PART, Array, DType
 from tensmith.core.trees import FORWARD
 from tensmith.passes.quantised_values import Scale
 from tensmith.runtime.artifact import WeightBlock
@@ -31,16 +31,18 @@ class CTensor:
 
     @property
     def element(self) -> str:
-        """A type that C lacks is carried as its bits."""
+        """A type that C lacks is carried as its bits, and a complex number as its two parts."""
         if self.dtype in INTEGERS:
             return f"{self.dtype.name}_t"
         named = {FLOAT32: "float", FLOAT64: "double", BOOL: "bool"}
-        return named.get(self.dtype, f"uint{8 * self.dtype.itemsize}_t")
+        return named.get(PART.get(self.dtype, self.dtype), f"uint{8 * self.dtype.itemsize}_t")
 
     @property
     def count(self) -> int | None:
+        """Of its C elements."""
         extents = [extent for extent in self.spec.shape if isinstance(extent, int)]
-        return math.prod(extents) if len(extents) == len(self.spec.shape) else None
+        parts = 2 if self.dtype in PART else 1
+        return parts * math.prod(extents) if len(extents) == len(self.spec.shape) else None
 
 
 class CModel:

@@ -14,7 +14,7 @@ from tensmith.targets.cpu.storage import Storage
 def signature_of(
     entry: Entry, graph: Graph, failures: Sequence[str], may_not_end: bool
 ) -> Signature:
-    """`graph` is the entry's after the last passes, which may have made its floats int8."""
+    """`graph` is the entry's after quantising, which may have made its floats int8."""
     inputs = tuple(map(_spec, [*entry.input_names, *entry.state], graph.inputs))
     given = len(entry.input_names)
     return Signature(

@@ -154,6 +154,8 @@ class _Writer:
             dtype, value = result.dtype, f"WORD_AT({self._address(buffer, offset)})"
         elif lane is None:
             value = self._element_at(buffer, offset)
+        elif _lane_stride(offset, lane) in (2, -1) and lane.count == self.kernel.lanes and not mask:
+            value = self._load_shuffled(buffer, offset, lane)
         elif _lane_stride(offset, lane) != 1:
             value = self._lane_by_lane(
                 c_type(dtype, True), offset, self._element_at(buffer, offset), mask
@@ -161,6 +163,18 @@ class _Writer:
         else:
             value = self._move("load", buffer, offset, lane, mask)
         self._define(result, self.speller.cast(value, dtype, result.dtype, result.vector))
+
+    def _load_shuffled(self, buffer: ir.Buffer, offset: Size, lane: ir.Lane) -> str:
+        """Every other element, or a run backwards: from the vectors at the two ends of the span."""
+        lanes, step = self.kernel.lanes, int(_lane_stride(offset, lane) or 0)
+        reach = abs(step) * (lanes - 1) + 1
+        low = offset - step * lane.expr + min(0, step * (lanes - 1))
+        ends = (
+            self._move("load", buffer, low + n + lane.expr, lane, None) for n in (0, reach - lanes)
+        )
+        places = (step * n - min(0, step * (lanes - 1)) for n in range(lanes))
+        picks = (str(n if n < lanes else n + 2 * lanes - reach) for n in places)
+        return f"SHUFFLE({', '.join([f'i{8 * buffer.dtype.itemsize}v', *ends, *picks])})"
 
     def _store(self, buffer: ir.Buffer, offset: Size, value: ir.Register, mask: str | None) -> None:
         dtype, lane = in_memory(buffer.dtype), ir.lane_of(offset)

@@ -17,12 +17,14 @@ from tensmith.kernel.ir import Procedure
 from tensmith.library.counting import count_bytes, find_sites
 from tensmith.library.jit.lowering import lower_alone
 from tensmith.library.lowering import lower
+from tensmith.passes.as_pairs import as_pairs
 from tensmith.passes.choose_winograd import choose_winograd
 from tensmith.passes.fold_constants import fold_packing
 from tensmith.passes.keep_narrow_weights import keep_narrow_weights
 from tensmith.passes.lower_to_integers import lower_to_integers
 from tensmith.passes.pack_weights import pack_weights
 from tensmith.passes.simplify import simplify
+from tensmith.passes.split_fourier import split_fourier
 from tensmith.passes.update_in_place import update_in_place
 from tensmith.quant.io import choose_scales, with_int8_io
 from tensmith.quant.quantise import quantise
@@ -55,6 +57,8 @@ from tensmith.targets.target import Compiled, Export, Target
 def last_passes(machine: Machine) -> tuple[Pass, ...]:
     return (
         partial(lower_to_integers, activations=machine.activations),
+        as_pairs,
+        partial(split_fourier, machine=machine),
         keep_narrow_weights,
         partial(choose_winograd, machine=machine),
         partial(pack_weights, machine=machine),
@@ -107,8 +111,8 @@ class CpuTarget(Target):
             log.info("Packing weights")
             graph = quantise(entry, recipe, machine, inputs=int8_inputs)  # but not inside loops
             graph = dump.graph("quantise", with_int8_io(graph, scales, takes_int8))
+            graph = seen = with_extents_output(graph, len(entry.output_names))
             graph = dump.run((*[check_ranges] * recipe.range_check, *last_passes(machine)), graph)
-            graph = with_extents_output(graph, len(entry.output_names))
             graph = dump.graph("update_in_place", update_in_place(graph, entry.updates))
 
             log.info("Generating kernels")
@@ -116,7 +120,7 @@ class CpuTarget(Target):
             code = dump.procedure(lower(plan, machine, entry.updates))
             isa = isas[0].least_for(code)
             isas = [other for other in isas[1:] if not set(other.features) >= set(isa.features)]
-            tensors = (*graph.inputs, *graph.outputs[: len(code.outputs)])
+            tensors = (*seen.inputs, *seen.outputs[: len(code.outputs)])
             extents, costs = [n for node in tensors for n in node.shape], costs_of(plan, code)
             variant = build_variant(code, isa, steps_of(plan, costs), extents, costs, failures)
             dump.plan(variant.plan.steps)
@@ -125,7 +129,7 @@ class CpuTarget(Target):
             failures = variant.code.failures
             may_not_end |= code.may_not_end or has_long_branch(code)
 
-        signature = signature_of(entry, graph, failures, may_not_end)
+        signature = signature_of(entry, seen, failures, may_not_end)
         sizes = tuple(largest(x.bytes) for x in (*code.inputs, *code.outputs))
         return Generated(platform, signature, tuple(variants), sizes, scales if takes_int8 else {})
 

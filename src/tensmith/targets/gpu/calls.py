@@ -79,4 +79,4 @@ def causal_bias(queries: int, keys: int) -> Array:
 
 
 # Each is a stage of its own, and reads tensors that are in memory.
-CALLS = (Product, PaddedConv, FusedAttention, ops.Scan, ops.Order, ops.Scatter)
+CALLS = (Product, PaddedConv, FusedAttention, ops.Scan, ops.Order, ops.Scatter, ops.Fourier)

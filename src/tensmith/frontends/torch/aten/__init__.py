@@ -1,9 +1,11 @@
 """A rule for each ATen operator that we import. PyTorch decomposes the others into these."""
 
 from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills the table)
+    complex,
     control,
     convolution,
     creation,
+    fourier,
     indexing,
     launches,
     layers,
@@ -13,6 +15,7 @@ from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills 
     pooling,
     quantised,
     reductions,
+    reinterpreting,
     resizing,
     scalars,
     transcendental,

@@ -2,13 +2,9 @@
 
 from typing import Any
 
-import torch
-
-from tensmith.core.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT8
+from tensmith.core.dtypes import FLOAT64, FLOATS, INT64
 from tensmith.core.symbolic import Size, maximum
 from tensmith.frontends.torch.aten.table import Builder, Operand, imports
-from tensmith.frontends.torch.dtypes import dtype_of
-from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
 
@@ -58,12 +54,3 @@ def _overwrite(g: Builder, old: Node, new: Operand, *_: Any) -> Node:
     source = g.operand(new)
     kept = source.shape[max(0, source.rank - old.rank) :]
     return g.broadcast(g.reshape(source, kept), g.shape)
-
-
-@imports("view.dtype")
-def _reinterpret(g: Builder, x: Node, dtype: torch.dtype) -> Node:
-    source, target = dtype_of(g.examples[0].dtype), dtype_of(dtype)
-    if source.itemsize != target.itemsize or target == BOOL != source:
-        raise Unsupported(f"{source} cannot be viewed as {target}")
-    bits = g.cast(x, UINT8 if source == BOOL else source)
-    return g.operand(x if source == target else g.add(ops.Bitcast(target), bits))

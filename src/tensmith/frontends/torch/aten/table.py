@@ -30,14 +30,16 @@ def imports(*names: str) -> Callable[[Rule], Rule]:
     """Makes a function the rule for these operators: "add.Tensor", or "relu" for its default."""
 
     def register(rule: Rule) -> Rule:
-        for name in names:
-            namespace, _, rest = name.rpartition("::")
-            packet, _, overload = rest.partition(".")
-            family = getattr(torch.ops, namespace or "aten")
-            RULES[getattr(getattr(family, packet), overload or "default")] = rule
+        RULES.update(dict.fromkeys(map(operator_named, names), rule))
         return rule
 
     return register
+
+
+def operator_named(name: str) -> Any:
+    namespace, _, rest = name.rpartition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace or "aten"), packet), overload or "default")
 
 
 def why_no_rule(target: object) -> str:
@@ -107,8 +109,6 @@ class Builder(GraphBuilder):
     def operand(self, x: Operand, dtype: DType | None = None) -> Node:
         """A tensor or a number as a node of `dtype`, which is the result's unless given."""
         dtype = self.dtype if dtype is None else dtype
-        if isinstance(x, complex):
-            raise Unsupported("complex numbers are not supported")
         return self.cast(x, dtype) if isinstance(x, Node) else self.literal(x, dtype)
 
     def t(self, x: Operand, dtype: DType | None = None) -> Term:
@@ -138,9 +138,13 @@ class Builder(GraphBuilder):
 
         return Term(self.operand(x), compute, self.cast)
 
+    def promoted_type(self) -> DType:
+        """The type that PyTorch compares the operator's first two arguments in."""
+        return dtype_of(torch.result_type(*map(_specimen, self.examples[:2])))
+
     def promoted(self, a: Operand, b: Operand) -> tuple[Node, Node]:
-        """The operator's first two arguments, in the type that PyTorch compares them in."""
-        dtype = dtype_of(torch.result_type(*map(_specimen, self.examples[:2])))
+        """Those arguments, in that type."""
+        dtype = self.promoted_type()
         left, right = (self.rounded(self.operand(x, working(dtype)), dtype) for x in (a, b))
         return left, right
 

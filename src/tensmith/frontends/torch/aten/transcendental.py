@@ -9,13 +9,13 @@ _HUGE = 1e9  # beside which 1 is lost in a square
 
 
 @formula("expm1")
-def _expm1(x: Term) -> Term:
+def expm1(x: Term) -> Term:
     t = (x * 0.5).call("tanh")
     return (abs(x) < 0.5).pick((t + t) / (1 - t), x.call("exp") - 1)
 
 
 @formula("log1p")
-def _log1p(x: Term) -> Term:
+def log1p(x: Term) -> Term:
     """The quotient makes up for what the addition rounded away."""
     whole = x + 1
     kept = whole - 1
@@ -41,11 +41,11 @@ formula("log10")(lambda x: _logarithm(10, x))
 formula("tan")(lambda x: x.call("sin") / x.call("cos"))
 formula("asin")(lambda x: (x / ((1 - x) * (1 + x)).call("sqrt")).call("atan"))
 formula("acos")(lambda x: 2 * ((1 - x) / (1 + x)).call("sqrt").call("atan"))
-formula("atanh")(lambda x: with_sign_of(0.5 * _log1p(2 * abs(x) / (1 - abs(x))), x))
+formula("atanh")(lambda x: with_sign_of(0.5 * log1p(2 * abs(x) / (1 - abs(x))), x))
 
 
 @formula("atan2")
-def _atan2(y: Term, x: Term) -> Term:
+def atan2(y: Term, x: Term) -> Term:
     up, across = abs(y), abs(x)
     slope = (up.equals(0) & across.equals(0)).pick(0, up.equals(across).pick(1, up / across))
     angle = slope.call("atan")
@@ -59,14 +59,14 @@ def _half_exp(x: Term) -> Term:
 
 
 @formula("sinh")
-def _sinh(x: Term) -> Term:
-    grown, half = _expm1(abs(x)), _half_exp(abs(x))
+def sinh(x: Term) -> Term:
+    grown, half = expm1(abs(x)), _half_exp(abs(x))
     small = 0.5 * (grown + grown / (grown + 1))
     return with_sign_of((abs(x) < 1).pick(small, half - 0.25 / half), x)
 
 
 @formula("cosh")
-def _cosh(x: Term) -> Term:
+def cosh(x: Term) -> Term:
     half = _half_exp(abs(x))
     return half + 0.25 / half
 
@@ -74,18 +74,18 @@ def _cosh(x: Term) -> Term:
 @formula("asinh")
 def _asinh(x: Term) -> Term:
     size = abs(x)
-    small = _log1p(size + size * size / (1 + (1 + size * size).call("sqrt")))
+    small = log1p(size + size * size / (1 + (1 + size * size).call("sqrt")))
     return with_sign_of((size < _HUGE).pick(small, size.call("log") + math.log(2)), x)
 
 
 @formula("acosh")
 def _acosh(x: Term) -> Term:
-    small = _log1p(x - 1 + (x - 1).call("sqrt") * (x + 1).call("sqrt"))
+    small = log1p(x - 1 + (x - 1).call("sqrt") * (x + 1).call("sqrt"))
     return (x < _HUGE).pick(small, x.call("log") + math.log(2))
 
 
 @formula("hypot")
-def _hypot(a: Term, b: Term) -> Term:
+def hypot(a: Term, b: Term) -> Term:
     large, small = abs(a).call("maximum", abs(b)), abs(a).call("minimum", abs(b))
     ratio = large.equals(0).pick(0, small / large)
     is_infinite = abs(a).equals(math.inf) | abs(b).equals(math.inf)

@@ -38,7 +38,11 @@ def call_key(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Hashable, lis
             if type(x) in _FLAGS:
                 key.append(x)
                 continue
-            if not (type(x) is Tensor and x.is_cpu and x.is_contiguous()) or x.is_neg():
+            if (
+                not (type(x) is Tensor and x.is_cpu and x.is_contiguous())
+                or x.is_neg()
+                or x.is_conj()
+            ):
                 return None, []
             if x.__dict__ or (x.requires_grad and torch.is_grad_enabled()):
                 return None, []

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tensmith.core.forking import delaying_forks
 from tensmith.frontends.torch import internals
-from tensmith.frontends.torch.dtypes import to_array, to_tensor
+from tensmith.frontends.torch.dtypes import is_lazy, to_array, to_tensor
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.interrupts import commit
 
@@ -22,7 +22,7 @@ def run_in_place(executable: Executable, tensors: Sequence[Tensor]) -> list[Tens
         with delaying_forks() if is_shared else nullcontext():
             results = executable.run(arrays)
         for number in updates:
-            if tensors[number].is_neg():  # Its array was a copy.
+            if is_lazy(tensors[number]):  # Its array was a copy.
                 overwrite([tensors[number]], [to_tensor(arrays[number])])
             torch.autograd.graph.increment_version(tensors[number])
         return list(map(to_tensor, results))

@@ -132,4 +132,13 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 def _layout_of(x: Tensor) -> tuple[object, ...]:
     """A tensor's layout. It holds the storage, so that no other can reuse its address."""
     storage = x.untyped_storage()
-    return storage, storage.nbytes(), x.storage_offset(), x.dtype, x.shape, x.stride(), x.is_neg()
+    return (
+        storage,
+        storage.nbytes(),
+        x.storage_offset(),
+        x.dtype,
+        x.shape,
+        x.stride(),
+        x.is_neg(),
+        x.is_conj(),
+    )
