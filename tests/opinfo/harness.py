@@ -19,6 +19,8 @@ HALVES = (torch.float16, torch.bfloat16)
 TOLERANCES = {
     torch.float64: (1e-11, 1e-12),
     torch.float32: (2e-5, 1e-5),
+    torch.complex128: (1e-11, 1e-12),
+    torch.complex64: (2e-5, 1e-5),
     torch.float16: (4e-3, 4e-3),
     torch.bfloat16: (3e-2, 3e-2),
 }
@@ -111,7 +113,7 @@ def _compare(got, expected, is_uninitialised, sample):
     if is_uninitialised:
         got, expected = got.zero_(), expected.clone().zero_()
     relative, absolute = TOLERANCES.get(expected.dtype, (0, 0))
-    finite = expected[expected.isfinite()].double().abs()
+    finite = expected[expected.isfinite()].cdouble().abs()
     scale = max(float(finite.max()) if finite.numel() else 0, 0.1)
     described = [tuple(x.shape) if isinstance(x, torch.Tensor) else x for x in sample.leaves]
     torch.testing.assert_close(

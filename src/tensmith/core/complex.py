@@ -48,3 +48,18 @@ class Complex:
     def __mul__(self, other: Complex) -> Complex:
         a, b, c, d = *self.parts, *other.parts
         return Complex(a * c - b * d, a * d + b * c)
+
+
+def untangled(
+    low: Complex, high: Complex, root: Complex, is_inverse: bool
+) -> tuple[Complex, Complex]:
+    """Bins k and n/2 - k of a real signal, from those of its samples taken as n/2 complex ones.
+
+    `root` is exp(-2 pi i k / n). The inverse gives twice what it undoes.
+    """
+    even, odd, root = low + high.conjugate(), low - high.conjugate(), root.over_i()
+    if is_inverse:
+        odd = odd.rotated(root.conjugate())
+    else:
+        even, odd = even.scaled(0.5), odd.rotated(root.scaled(0.5))
+    return even + odd, (even - odd).conjugate()

@@ -8,18 +8,29 @@ from tensmith.graph.ir import Node
 
 def paired(g: GraphBuilder, z: Complex) -> Node:
     """The parts broadcast against each other."""
+    columns = _columns(g, z)
+    return g.concat(columns, columns[0].rank - 1)
+
+
+def interleave(g: GraphBuilder, z: Complex) -> Node:
+    """The same, but sure to be stored."""
+    return g.add(ops.Interleave(), *_columns(g, z))
+
+
+def _columns(g: GraphBuilder, z: Complex) -> list[Node]:
     shape = (z.real + z.imag).value.shape
-    return g.concat(
-        [g.reshape(g.broadcast(x.value, shape), (*shape, 1)) for x in z.parts], len(shape)
-    )
+    return [g.reshape(g.broadcast(x.value, shape), (*shape, 1)) for x in z.parts]
+
+
+def is_paired(node: Node) -> bool:
+    return node.op == ops.Concat(node.rank - 1) and [x.shape[-1] for x in node.operands] == [1, 1]
 
 
 def unpaired(g: GraphBuilder, pairs: Node) -> Complex:
     """It takes what `paired` was given, so that a chain of complex functions still fuses."""
-    last = pairs.rank - 1
     parts = pairs.operands
-    if pairs.op != ops.Concat(last) or pairs.after or [x.shape[last] for x in parts] != [1, 1]:
-        parts = tuple(g.slice(pairs, last, number, 1) for number in range(2))
+    if not is_paired(pairs) or pairs.after:
+        parts = tuple(g.slice(pairs, pairs.rank - 1, number, 1) for number in range(2))
     return Complex(*(g.term(_without_last_axis(g, x)) for x in parts))
 
 

@@ -7,7 +7,13 @@ from tensmith.core.symbolic import Size, minimum
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.library.fused_stage import FusedStage, Row
-from tensmith.library.loops import merge_axes, should_vectorise, split_into_tasks, sweep
+from tensmith.library.loops import (
+    interleaved,
+    merge_axes,
+    should_vectorise,
+    split_into_tasks,
+    sweep,
+)
 from tensmith.schedule.chains import ROW_AXIS
 
 
@@ -60,3 +66,24 @@ def emit_box(
     for _ in k.when(inside):
         for index in sweep(k, runs, start, vector, spans):
             fused.write(shift(index), fused.read(source, index if source.rank else ()))
+
+
+def emit_interleave(fused: FusedStage) -> None:
+    k, root = fused.k, fused.stage.root
+    placement, shape = fused.placements[root], root.operands[0].shape
+    runs = merge_axes(
+        shape, placement.order, lambda at: [placement.offset(at), *fused.probe(root.operands, at)]
+    )
+    vector, start = should_vectorise(k, runs), (0,) * root.rank
+    spans = split_into_tasks(k, runs, fused.cost, vector)
+    if not vector:
+        for index in sweep(k, runs, start, vector, spans):
+            for number, value in enumerate([fused.read(x, index) for x in root.operands]):
+                fused.write((*index[:-1], number), value)
+        return
+    for outer in sweep(k, runs[:-1], start, False, spans[:-1]):
+        for first, count in k.strips(spans[-1], k.machine.lanes):
+            index = runs[-1].place(outer, first + k.lane(count))
+            parts = [fused.read(x, index) for x in root.operands]
+            for step, number, value in interleaved(k, parts, count):
+                fused.write((*runs[-1].place(outer, first + step)[:-1], number), value)

@@ -5,7 +5,7 @@ scratch, and writes the rows out. Rows that lie along memory are transposed on t
 A real signal is transformed as a complex one of half the length, its odd samples imaginary.
 """
 
-from tensmith.core.complex import Complex
+from tensmith.core.complex import Complex, untangled
 from tensmith.core.dtypes import INT64
 from tensmith.core.shapes import Index, replaced
 from tensmith.core.symbolic import (
@@ -24,7 +24,7 @@ from tensmith.kernel.ir import Register
 from tensmith.library import maths
 from tensmith.library.butterflies import butterfly, radices
 from tensmith.library.fused_stage import FusedStage
-from tensmith.library.loops import Run, merge_axes, should_vectorise
+from tensmith.library.loops import Run, interleaved, merge_axes, should_vectorise
 
 _TASK_POINTS = 256  # in each lane, which take a few microseconds
 
@@ -60,7 +60,7 @@ class _Transform:
         )
         self.points = self.op.length // (1 + self.op.is_real)
         self.gives_pairs = root.rank > self.parts[0].rank
-        # A transposed row has a vector to spare, so that rows fall into different sets of the cache.
+        # A row has a vector to spare, so that rows fall into different sets of the cache.
         self.pitch = 2 * round_up(self.points + 1, self.lanes) + self.lanes
         self.scratch = self.k.scratch(root.dtype, 2 * self.pitch * self.lanes)
         self._choose_lanes()
@@ -113,12 +113,12 @@ class _Transform:
             row = minimum(strip * lanes + number, run.extent - 1)
             for start, used in k.strips(Span.whole(extent), lanes):
                 for part, value in enumerate(values(row, start + k.lane(used))):
-                    k.store(self.scratch, self._in_row(1, number, part * padded + start), value)
+                    self._store_row(1, number, part * padded + start, value)
         for block in k.loop(0, padded // lanes):
             for part in range(count):
                 start = part * padded + block * lanes
-                rows = [k.load(self.scratch, self._in_row(1, n, start)) for n in range(lanes)]
-                for number, column in enumerate(maths.transpose(k, rows)):
+                square = self._transposed(self._in_row(1, 0, start), self.pitch, lanes)
+                for number, column in enumerate(square):
                     self._store(0, count * (block * lanes + number) + part, column)
 
     def write(self, index: Index, strip: Size, half: Size) -> None:
@@ -133,22 +133,19 @@ class _Transform:
             for start, used in k.strips(Span.part(run.extent, lanes, strip), lanes):
                 for position in k.loop(0, extent):
                     parts = [self._load(half, count * position + n) for n in range(count)]
-                    for number, value in enumerate(maths.interleaved(k, parts)):
-                        left = count * used - number * lanes
-                        for _ in k.when(left):
-                            at = number * lanes + k.lane(minimum(left, lanes))
-                            put(start + at // count, position, at % count, value)
+                    for step, part, value in interleaved(k, parts, used):
+                        put(start + step, position, part, value)
             return
         slots = count * extent
         for start, used in k.strips(Span.whole(slots), lanes):
-            columns = [self._load(half, start + minimum(n, used - 1)) for n in range(lanes)]
-            for number, value in enumerate(maths.transpose(k, columns)):
-                k.store(self.scratch, self._in_row(1 - half, number, start), value)
+            square = self._transposed(self._in_row(half, 0, start * lanes), lanes, used)
+            for number, value in enumerate(square):
+                self._store_row(1 - half, number, start, value)
         for number in k.loop(0, minimum(lanes, run.extent - strip * lanes)):
             for start, used in k.strips(Span.whole(slots), lanes):
                 at, value = (
                     start + k.lane(used),
-                    k.load(self.scratch, self._in_row(1 - half, number, start)),
+                    self._load_row(1 - half, number, start),
                 )
                 put(strip * lanes + number, at // count, at % count, value)
 
@@ -211,19 +208,25 @@ class _Transform:
             self._put(half, 0, Complex(a + b, zero))
             self._put(half, points, Complex(a - b, zero))
         for place in k.loop(1, points // 2 + 1):
-            low, high = self._get(half, place), self._get(half, points - place).conjugate()
-            low, high = (low, high) if is_inverse else (low.scaled(0.5), high.scaled(0.5))
-            root = self._root(place).over_i()
-            even, odd = low + high, (low - high).rotated(root.conjugate() if is_inverse else root)
-            self._put(half, place, even + odd)
-            self._put(half, points - place, (even - odd).conjugate())
+            bins = self._get(half, place), self._get(half, points - place)
+            low, high = untangled(*bins, self._root(place), is_inverse)
+            self._put(half, place, low)
+            self._put(half, points - place, high)
 
     def _root(self, power: Size) -> Complex:
         return Complex(
-            *(maths.term(self.k, self.fused.read(self.roots, (n, power))) for n in (0, 1))
+            *(maths.term(self.k, self.fused.read(self.roots, (power, n))) for n in (0, 1))
         )
 
     # Scratch
+
+    def _transposed(self, first: Size, pitch: Size, count: Size) -> list[Register]:
+        """The columns of `count` vectors."""
+        k, lanes = self.k, range(self.lanes)
+        if self.scratch.dtype.itemsize > 4:  # Such a vector is two registers, which shuffle badly.
+            return [k.load(self.scratch, first + n + k.lane(count) * pitch) for n in lanes]
+        rows = [first + minimum(n, count - 1) * pitch for n in lanes]
+        return maths.transpose(k, [k.load(self.scratch, row + k.lane()) for row in rows])
 
     def _get(self, half: Size, point: Size, swaps: bool = False) -> Complex:
         return Complex(*(maths.term(self.k, self._load(half, n)) for n in _slots(point, swaps)))
@@ -233,13 +236,19 @@ class _Transform:
             self._store(half, slot, part.value)
 
     def _load(self, half: Size, slot: Size) -> Register:
-        return self.k.load(self.scratch, self._in_row(half, 0, slot * self.lanes))
+        return self._load_row(half, 0, slot * self.lanes)
 
     def _store(self, half: Size, slot: Size, value: Register) -> None:
-        self.k.store(self.scratch, self._in_row(half, 0, slot * self.lanes), value)
+        self._store_row(half, 0, slot * self.lanes, value)
+
+    def _load_row(self, half: Size, row: Size, start: Size) -> Register:
+        return self.k.load(self.scratch, self._in_row(half, row, start) + self.k.lane())
+
+    def _store_row(self, half: Size, row: Size, start: Size, value: Register) -> None:
+        self.k.store(self.scratch, self._in_row(half, row, start) + self.k.lane(), value)
 
     def _in_row(self, half: Size, row: Size, start: Size) -> Size:
-        return (half * self.lanes + row) * self.pitch + start + self.k.lane()
+        return (half * self.lanes + row) * self.pitch + start
 
 
 def _slots(point: Size, swaps: bool) -> tuple[Size, Size]:

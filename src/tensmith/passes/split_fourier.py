@@ -2,24 +2,24 @@
 
 a long one, or too few     ->   Cooley and Tukey's: columns, twiddle factors, rows
 a large prime, or dynamic  ->   Bluestein's: a convolution with a chirp, at a handier length
-a real one of those kinds  ->   a complex one
+a real one of those kinds  ->   a complex one, of half the length if that is whole
 """
 
 import functools
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from tensmith.core.complex import Complex
+from tensmith.core.complex import Complex, untangled
 from tensmith.core.dtypes import FLOAT32, FLOAT64, DType
 from tensmith.core.machine import Machine
 from tensmith.core.shapes import replaced
-from tensmith.core.symbolic import Size, bounds, maximum, minimum, product, typical
+from tensmith.core.symbolic import Size, at_most, bounds, maximum, minimum, product, typical
 from tensmith.core.terms import Term
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node
-from tensmith.graph.pairs import paired, unpaired
+from tensmith.graph.pairs import interleave, paired, unpaired
 from tensmith.graph.rewrite import rewrite
 
 _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31)  # The code for a radix grows as its square.
@@ -36,16 +36,17 @@ def split_fourier(graph: Graph, machine: Machine) -> Graph:
     return rewrite(graph, rule)
 
 
-@dataclass(frozen=True)
 class _Splitter:
-    g: GraphBuilder
-    machine: Machine
-    dtype: DType
+    def __init__(self, g: GraphBuilder, machine: Machine, dtype: DType) -> None:
+        self.g, self.machine, self.dtype = g, machine, dtype
+        self._powers, self._twiddles = map(functools.cache, (self._new_powers, self._new_twiddles))
 
     def transform(self, op: ops.Fourier, *parts: Node) -> Node:
         g, length = self.g, op.length
         if self._is_short(op, parts[0]):
             return self._short(op, *parts)
+        if op.is_real and length % 2 == 0 and at_most(4, length):
+            return (self._to_halves if op.is_inverse else self._from_halves)(op, *parts)
         if op.is_real:
             return (self._to_real if op.is_inverse else self._from_real)(op, *parts)
         z = Complex(*map(g.term, parts))
@@ -64,9 +65,7 @@ class _Splitter:
 
     def _short(self, op: ops.Fourier, *parts: Node) -> Node:
         g = self.g
-        roots = self._roots(self._count(op.length, 0), op.length, False)
-        table = g.concat([g.reshape(x.value, (1, op.length)) for x in roots.parts], 0)
-        return g.add(ops.ShortFourier(**vars(op)), *parts, table)
+        return g.add(ops.ShortFourier(**vars(op)), *parts, self._powers(op.length, op.length, 0))
 
     def _in_two_steps(self, op: ops.Fourier, z: Complex, rows: Size, columns: Size) -> Node:
         """Dynamic factors are powers of two."""
@@ -74,8 +73,9 @@ class _Splitter:
         step = self.transform if isinstance(op.length, int) else self._short
         trailing, matrix = len(shape) - axis - 1, (*shape[:axis], rows, columns, *shape[axis + 1 :])
         first = step(replace(op, length=rows), *(g.reshape(x.value, matrix) for x in z.parts))
-        turns = self._count(rows, trailing + 1) * self._count(columns, trailing)
-        z = unpaired(g, first).rotated(self._roots(turns, op.length, op.is_inverse))
+        is_shared = product(shape) != op.length or not isinstance(op.length, int)
+        twiddles = self._twiddles(rows, columns, trailing, is_shared)
+        z = unpaired(g, first).rotated(twiddles.conjugate() if op.is_inverse else twiddles)
         second = step(replace(op, axis=axis + 1, length=columns), *(x.value for x in z.parts))
         return g.reshape(g.move_axis(second, axis, axis + 1), (*shape, 2))
 
@@ -96,8 +96,8 @@ class _Splitter:
             return unpaired(g, self.transform(whole, x.real.value, x.imag.value))
 
         def chirp(j: Term) -> Complex:
-            turns = (j * j).call("remainder", 2 * n).to(FLOAT64)
-            return self._roots(turns, 2 * n, op.is_inverse)
+            roots = self._roots((j * j).call("remainder", 2 * n).to(FLOAT64), 2 * n)
+            return unpaired(g, interleave(g, roots.conjugate() if op.is_inverse else roots))
 
         short, place = chirp(g.term(g.iota(n, trailing))), g.term(g.iota(room, trailing))
         taps = spectrum(chirp(place.call("minimum", room - place)).conjugate(), 0)
@@ -105,13 +105,32 @@ class _Splitter:
         margins = [(0, room - n), *[(0, 0)] * trailing]
         z = Complex(*(g.term(g.pad(x.value, margins)) for x in z.rotated(short).parts))
         z = spectrum(spectrum(z, axis).rotated(taps), axis, True)
-        z = Complex(*(g.term(g.slice(x.value, axis, 0, n)) for x in z.parts))
-        return paired(g, z.rotated(short))
+        return paired(g, self._slice(z, axis, 0, n).rotated(short))
+
+    def _from_halves(self, op: ops.Fourier, x: Node) -> Node:
+        g, axis, half = self.g, op.axis, op.length // 2
+        samples = (g.slice(x, axis, start, half, 2) for start in range(2))
+        z = unpaired(g, self.transform(ops.Fourier(axis, half), *samples))
+        a, b = self._slice(z, axis, 0, 1).parts
+        zero = g.term(g.literal(0, self.dtype))
+        roots = self._slice(self._half_turn(op, x.rank), 0, 1, half - 1)
+        low, high = self._slice(z, axis, 1, half - 1), self._slice(z, axis, half - 1, half - 1, -1)
+        bins = Complex(a + b, zero), untangled(low, high, roots, False)[0], Complex(a - b, zero)
+        return g.concat([paired(g, y) for y in bins], axis)
+
+    def _to_halves(self, op: ops.Fourier, *parts: Node) -> Node:
+        g, axis, half, shape = self.g, op.axis, op.length // 2, parts[0].shape
+        z, is_first = Complex(*map(g.term, parts)), self._count(half, len(shape) - axis - 1) < 1
+        ends = self._slice(z, axis, 0, half), self._slice(z, axis, half, half, -1)
+        low, high = (Complex(y.real, is_first.pick(0, y.imag)) for y in ends)
+        z = untangled(low, high, self._half_turn(op, len(shape)), True)[0]
+        pairs = self.transform(ops.Fourier(axis, half, True), z.real.value, z.imag.value)
+        return g.reshape(g.move_axis(pairs, -1, axis + 1), replaced(shape, axis, op.length))
 
     def _from_real(self, op: ops.Fourier, x: Node) -> Node:
         g, zero = self.g, self.g.full(x.shape, 0, self.dtype)
         whole = self.transform(replace(op, is_real=False), x, zero)
-        z = unpaired(g, g.slice(whole, op.axis, 0, op.bins))
+        z = self._slice(unpaired(g, whole), op.axis, 0, op.bins)
         return paired(g, Complex(z.real, self._is_real_bin(op, x.rank).pick(0, z.imag)))
 
     def _to_real(self, op: ops.Fourier, real: Node, imag: Node) -> Node:
@@ -132,13 +151,28 @@ class _Splitter:
     def _count(self, extent: Size, trailing: int) -> Term:
         return self.g.term(self.g.iota(extent, trailing)).to(FLOAT64)
 
-    def _roots(self, turns: Term, whole: Size, is_inverse: bool) -> Complex:
-        """exp(-2 pi i turns / whole), for `turns` from 0 to `whole`, or its inverse.
+    def _slice(self, z: Complex, axis: int, start: Size, length: Size, step: int = 1) -> Complex:
+        return Complex(*(x.like(self.g.slice(x.value, axis, start, length, step)) for x in z.parts))
+
+    def _half_turn(self, op: ops.Fourier, rank: int) -> Complex:
+        return unpaired(self.g, self._powers(op.length // 2, op.length, rank - op.axis - 1))
+
+    def _new_powers(self, count: Size, whole: Size, trailing: int) -> Node:
+        return interleave(self.g, self._roots(self._count(count, trailing), whole))
+
+    def _new_twiddles(self, rows: Size, columns: Size, trailing: int, is_shared: bool) -> Complex:
+        """Those that serve one transform are better computed as it reads them than stored."""
+        turns = self._count(rows, trailing + 1) * self._count(columns, trailing)
+        roots = self._roots(turns, rows * columns)
+        return unpaired(self.g, interleave(self.g, roots)) if is_shared else roots
+
+    def _roots(self, turns: Term, whole: Size) -> Complex:
+        """exp(-2 pi i turns / whole), for `turns` from 0 to `whole`.
 
         With no range to reduce, a Taylor series in half the angle costs a tenth of `sin` and `cos`.
         That matters where a table would be too large to fold.
         """
-        step = (math.pi if is_inverse else -math.pi) / turns.like(self.g.literal(whole, FLOAT64))
+        step = -math.pi / turns.like(self.g.literal(whole, FLOAT64))
         half = (turns + turns > whole).pick(turns - whole, turns) * step
         square, orders = half * half, range(_TAYLOR_TERMS[self.dtype])
         sin = half * square.polynomial([(-1) ** n / math.factorial(2 * n + 1) for n in orders])

@@ -22,6 +22,7 @@ ANCHORS = (ops.PackedMatMul, ops.PackedConv, ops.DepthwiseConv, ops.Pool, ops.At
 # These write their result piece by piece, so they are always a root.
 _ASSEMBLERS = (
     ops.Concat,
+    ops.Interleave,
     ops.Pad,
     ops.Scan,
     ops.Scatter,

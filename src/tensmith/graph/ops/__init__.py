@@ -5,7 +5,7 @@ from tensmith.graph.ops.control import COUNT, FLAG, Branch, Control, Loop, Resul
 from tensmith.graph.ops.effects import BindSize, WriteRows
 from tensmith.graph.ops.fourier import AsComplex, AsReal, Fourier, ShortFourier
 from tensmith.graph.ops.launch import Launch
-from tensmith.graph.ops.movement import Concat, Gather, Pad, Scatter
+from tensmith.graph.ops.movement import Concat, Gather, Interleave, Pad, Scatter
 from tensmith.graph.ops.packed import (
     PACKED,
     PANEL,
@@ -50,6 +50,7 @@ __all__ = [
     "Fourier",
     "Gather",
     "Input",
+    "Interleave",
     "Iota",
     "Launch",
     "Literal",

@@ -93,7 +93,7 @@ class ShortFourier(Fourier):
 
     def infer(self, *operands: TensorType) -> TensorType:
         *parts, roots = operands
-        require(roots == TensorType(parts[0].dtype, (2, self.length)), "it takes its roots")
+        require(roots == TensorType(parts[0].dtype, (self.length, 2)), "it takes its roots")
         return super().infer(*parts)
 
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:

@@ -154,7 +154,11 @@ class _Writer:
             dtype, value = result.dtype, f"WORD_AT({self._address(buffer, offset)})"
         elif lane is None:
             value = self._element_at(buffer, offset)
-        elif _lane_stride(offset, lane) in (2, -1) and lane.count == self.kernel.lanes and not mask:
+        elif (
+            _lane_stride(offset, lane) in (2, -1, -2)
+            and lane.count == self.kernel.lanes
+            and not mask
+        ):
             value = self._load_shuffled(buffer, offset, lane)
         elif _lane_stride(offset, lane) != 1:
             value = self._lane_by_lane(
@@ -165,7 +169,7 @@ class _Writer:
         self._define(result, self.speller.cast(value, dtype, result.dtype, result.vector))
 
     def _load_shuffled(self, buffer: ir.Buffer, offset: Size, lane: ir.Lane) -> str:
-        """Every other element, or a run backwards: from the vectors at the two ends of the span."""
+        """Every other element, or backwards: from the vectors at the two ends of their span."""
         lanes, step = self.kernel.lanes, int(_lane_stride(offset, lane) or 0)
         reach = abs(step) * (lanes - 1) + 1
         low = offset - step * lane.expr + min(0, step * (lanes - 1))

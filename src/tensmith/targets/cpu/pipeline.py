@@ -20,6 +20,7 @@ from tensmith.library.lowering import lower
 from tensmith.passes.as_pairs import as_pairs
 from tensmith.passes.choose_winograd import choose_winograd
 from tensmith.passes.fold_constants import fold_packing
+from tensmith.passes.interleave import interleave_pairs
 from tensmith.passes.keep_narrow_weights import keep_narrow_weights
 from tensmith.passes.lower_to_integers import lower_to_integers
 from tensmith.passes.pack_weights import pack_weights
@@ -36,7 +37,7 @@ from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.manifest import Signature, Step, TensorSpec
 from tensmith.runtime.threads import resolve_threads
-from tensmith.schedule.computed_sizes import with_extents_output
+from tensmith.schedule.computed_sizes import refuse_unbounded, with_extents_output
 from tensmith.schedule.steps import CostFormula, schedule
 from tensmith.targets.c.export import export_c
 from tensmith.targets.cpu.compilers import compiler_for, find_compiler
@@ -64,6 +65,7 @@ def last_passes(machine: Machine) -> tuple[Pass, ...]:
         partial(pack_weights, machine=machine),
         fold_packing,
         simplify,
+        interleave_pairs,
     )
 
 
@@ -113,6 +115,8 @@ class CpuTarget(Target):
             graph = dump.graph("quantise", with_int8_io(graph, scales, takes_int8))
             graph = seen = with_extents_output(graph, len(entry.output_names))
             graph = dump.run((*[check_ranges] * recipe.range_check, *last_passes(machine)), graph)
+            if platform.part:
+                refuse_unbounded(graph, platform.name)
             graph = dump.graph("update_in_place", update_in_place(graph, entry.updates))
 
             log.info("Generating kernels")

@@ -58,7 +58,16 @@ class Host:
                 return f"{order}[..., : {self.size(count)}].contiguous()"
             case ops.Scatter(function):
                 return _scatter(function, *operands) + ".contiguous()"
+            case ops.Fourier() as op:
+                return self._fourier(op, operands) + ".contiguous()"
         raise CompilerBug(f"{node} is not a call of PyTorch")
+
+    def _fourier(self, op: ops.Fourier, parts: Sequence[str]) -> str:
+        x = f"torch.complex({', '.join(parts)})" if parts[1:] else parts[0]
+        name = f"{'i' * op.is_inverse}{'r' * op.is_real}fft"
+        unscaled = "forward" if op.is_inverse else "backward"
+        call = f"torch.fft.{name}({x}, {self.size(op.length)}, {op.axis}, {unscaled!r})"
+        return call if op.is_inverse and op.is_real else f"torch.view_as_real({call})"
 
     def _atom(self, atom: Atom) -> str:
         if not isinstance(atom, Opaque):

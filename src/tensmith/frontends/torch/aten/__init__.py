@@ -1,9 +1,11 @@
 """A rule for each ATen operator that we import. PyTorch decomposes the others into these."""
 
 from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills the table)
+    assignments,
     complex,
     control,
     convolution,
+    counting,
     creation,
     fourier,
     indexing,
@@ -18,6 +20,7 @@ from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills 
     reinterpreting,
     resizing,
     scalars,
+    slicing,
     transcendental,
     views,
 )

@@ -29,7 +29,7 @@ from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops
 from tensmith.graph.formulas import per_channel
 from tensmith.graph.ir import Node, TensorType
-from tensmith.graph.pairs import paired, unpaired
+from tensmith.graph.pairs import is_paired, paired, unpaired
 
 _RULES: dict[Any, Callable[..., Any]] = {}
 
@@ -54,7 +54,7 @@ def imports_complex(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def part_type(g: Builder) -> DType:
+def _part_type(g: Builder) -> DType:
     return PART.get(g.dtype, g.dtype)
 
 
@@ -66,7 +66,7 @@ def pairs_of(g: Builder, z: Node) -> Node:
 
 def split(g: Builder, x: Any, dtype: DType | None = None) -> Complex:
     """Any tensor or number, with parts of `dtype`, which is that of the result's unless given."""
-    dtype = part_type(g) if dtype is None else dtype
+    dtype = _part_type(g) if dtype is None else dtype
     if isinstance(x, Node) and x.dtype in PART:
         return Complex(*(part.to(dtype) for part in unpaired(g, pairs_of(g, x)).parts))
     real, imag = (x.real, x.imag) if isinstance(x, complex) else (x, 0)
@@ -97,7 +97,8 @@ def _real(name: str, g: Builder, *arguments: Any) -> Any:
 def _part_by_part(name: str, data: Sequence[int], g: Builder, *arguments: Any) -> Any:
     """`data` has the positions of the arguments that hold values. The others are settings."""
     # The result's type cannot be asked for yet, if the rule is to bind its size.
-    dtype = PART[arguments[0].dtype] if name in _PICKERS else part_type(g)
+    is_same = isinstance(arguments[0], Node) and name not in _SUMS
+    dtype = (PART.get(arguments[0].dtype) if is_same else None) or _part_type(g)
 
     def part(number: int, x: Any) -> Any:
         if isinstance(x, list):
@@ -110,12 +111,14 @@ def _part_by_part(name: str, data: Sequence[int], g: Builder, *arguments: Any) -
         _real(name, g, *(part(number, x) if n in data else x for n, x in enumerate(arguments)))
         for number in range(2)
     )
+    if g.expected and g.dtype not in PART:
+        raise Unsupported("it would drop the imaginary parts")
     if isinstance(real, list):
         return [joined(g, Complex(g.term(a), g.term(b))) for a, b in zip(real, imag, strict=True)]
     return joined(g, Complex(g.term(real), g.term(imag)))
 
 
-_PICKERS = ("index.Tensor", "_unsafe_index.Tensor", "masked_select")
+_SUMS = ("sum.dim_IntList", "mean", "mean.dim", "cumsum")  # which may be given a type
 # The operators that only move or add up values, by the positions of the arguments that hold those.
 _LINEAR = {
     (0,): (
@@ -124,8 +127,8 @@ _LINEAR = {
         *("unbind_copy.int", "split_with_sizes", "flip", "repeat", "cat", "diagonal", "unfold"),
         *("as_strided", "as_strided_copy", "resize", "resize_as", "neg"),
         *(f"{edge}_pad{n}d" for edge in ("reflection", "replication") for n in (1, 2, 3)),
-        *("embedding", "index_select", "gather", "take", *_PICKERS),
-        *("sum.dim_IntList", "mean", "mean.dim", "cumsum", "scalar_tensor", "prims::scalar_tensor"),
+        *("embedding", "index_select", "gather", "take", "index.Tensor", "_unsafe_index.Tensor"),
+        *(*_SUMS, "masked_select", "scalar_tensor", "prims::scalar_tensor"),
     ),
     (0, 1): ("slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter"),
     (0, 2): ("constant_pad_nd", "index_put", "_unsafe_index_put", "put", "masked_scatter"),
@@ -143,7 +146,7 @@ for _data, _names in _LINEAR.items():
 def _permute(g: Builder, z: Node, dims: Sequence[int]) -> Any:
     """Pairs that are in memory stay pairs, which a transform can then write in the new order."""
     pairs = pairs_of(g, z)
-    if isinstance(pairs.op, ops.Concat):
+    if is_paired(pairs):
         return _part_by_part("permute", (0,), g, z, dims)
     return g.add(ops.AsComplex(), g.permute(pairs, [*(axis_of(z, dim) for dim in dims), z.rank]))
 
@@ -186,6 +189,7 @@ def _on_truth(name: str, g: Builder, *arguments: Any) -> Any:
 
 
 for _name in (
+    "_assert_tensor_metadata",
     *("any", "any.dim", "any.dims", "nonzero"),
     *("logical_not", "logical_and", "logical_or", "logical_xor"),
 ):

@@ -7,7 +7,9 @@ from tensmith.core.complex import Complex
 from tensmith.core.dtypes import FLOAT64, PART
 from tensmith.core.shapes import dense_strides
 from tensmith.core.symbolic import Size, ceil_divide, maximum, minimum, product
-from tensmith.frontends.torch.aten.complex import imports_complex, joined, part_type, split
+from tensmith.core.terms import Term
+from tensmith.frontends.torch.aten.complex import imports_complex, joined, split
+from tensmith.frontends.torch.aten.complex_maths import divide, modulus
 from tensmith.frontends.torch.aten.table import Builder, imports
 from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops
@@ -16,6 +18,7 @@ from tensmith.graph.pairs import paired, unpaired
 
 _BY_ROOT, _BY_LENGTH = 1, 2  # ATen's numbers for the ways to normalise
 _LEAST_ENVELOPE = 1e-11  # as in eager
+_GAP = "the squares of the overlapping windows add up to zero somewhere"
 
 
 def _normalised(g: Builder, parts: Sequence[Node], how: int, points: Size) -> list[Node]:
@@ -70,38 +73,37 @@ def _to_real(g: Builder, z: Node, axes: Sequence[int], how: int, length: Size) -
 
 @imports("istft")  # so that it stays whole
 @imports_complex("istft")
-def _istft(g: Builder, z: Node, size: int, hop: int | None, width: int | None, *more: Any) -> Node:
+def _istft(g: Builder, z: Node, size: int, hop: int | None, width: int | None, *more: Any) -> Any:
     """PyTorch's decomposition has a scatter for each sample of a frame, and checks no envelope."""
     given, is_centred, is_normalised, _, _, gives_complex = more
     hop, width, dtype = hop or size // 4, width or size, PART[z.dtype]
-    window = g.full([width], 1, dtype) if given is None else given
-    if window.dtype in PART:
-        raise Unsupported("a complex window is not supported")
-    window = g.pad(window, [((size - width) // 2, (size - width + 1) // 2)])
+    margins = [((size - width) // 2, (size - width + 1) // 2)]
+    bare = split(g, g.full([width], 1, dtype) if given is None else given)
+    window = Complex(*(g.term(g.pad(x, margins)) for x in _parts(bare)))
     op = ops.Fourier(z.rank - 1, size, is_inverse=True, is_real=not gives_complex)
-    parts = [
-        g.move_axis(g.slice(x, x.rank - 2, 0, op.bins), -2, -1) for x in _parts(split(g, z, dtype))
-    ]
-    frames = g.add(op, *_normalised(g, parts, _BY_ROOT if is_normalised else _BY_LENGTH, size))
+    bins = (g.slice(x, x.rank - 2, 0, op.bins) for x in _parts(split(g, z, dtype)))
+    rows = [g.move_axis(x, -2, -1) for x in bins]
+    frames = g.add(op, *_normalised(g, rows, _BY_ROOT if is_normalised else _BY_LENGTH, size))
     count, start = z.shape[-1], size // 2 * is_centred
     kept = minimum(g.shape[-1], size + hop * (count - 1) - start)
 
-    def summed(x: Node) -> Node:
-        whole = _overlap_add(g, x, hop)
-        return g.slice(whole, whole.rank - 1, start, kept)
+    def summed(x: Term) -> Term:
+        whole = _overlap_add(g, g.broadcast(x.value, (*x.value.shape[:-2], count, size)), hop)
+        return g.term(g.slice(whole, whole.rank - 1, start, kept))
 
-    envelope = g.t(
-        summed(g.broadcast(g.apply("multiply", window, window), (count, size))), part_type(g)
-    )
-    g.insist(
-        (~(abs(envelope) < _LEAST_ENVELOPE)).value, "the windows leave a gap when they overlap"
-    )
-    signal = []
-    for x in _parts(unpaired(g, frames)) if gives_complex else [frames]:
-        windowed = g.t(x, envelope.dtype) * g.t(window, envelope.dtype)
-        samples = g.term(summed(windowed.value)) / envelope
-        signal.append(g.pad(samples.value, [(0, maximum(g.shape[-1] - kept, 0))]))
-    return joined(g, Complex(*map(g.term, signal))) if gives_complex else signal[0]
+    def padded(x: Term) -> Term:
+        return g.term(g.pad(x.value, [(0, maximum(g.shape[-1] - kept, 0))]))
+
+    if not gives_complex:
+        if given is not None and given.dtype in PART:
+            raise Unsupported("a complex window needs return_complex=True")
+        envelope = summed(window.real * window.real)
+        g.insist((~(abs(envelope) < _LEAST_ENVELOPE)).value, _GAP)
+        return padded(summed(g.t(frames) * window.real) / envelope).value
+    envelopes = Complex(*map(summed, (window * window).parts))
+    g.insist((~(modulus(envelopes) < _LEAST_ENVELOPE)).value, _GAP)
+    signal = Complex(*map(summed, (split(g, g.add(ops.AsComplex(), frames)) * window).parts))
+    return joined(g, Complex(*map(padded, divide(signal, envelopes).parts)))
 
 
 def _overlap_add(g: Builder, frames: Node, hop: int) -> Node:
