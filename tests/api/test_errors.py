@@ -112,7 +112,7 @@ def test_a_missing_compiler_says_what_to_install(monkeypatch):
         (lambda: tensmith.compile(nn.ReLU())(np.ones(2)), "torch.from_numpy"),
         (lambda: tensmith.compile(nn.ReLU())(X.to_sparse()), "input must be a dense tensor"),
         (lambda: tensmith.compile(nn.ReLU())(X.to("meta")), "on the CPU"),
-        (lambda: tensmith.compile(nn.ReLU())(X.cfloat()), "complex64"),
+        (lambda: tensmith.compile(nn.ReLU())(X.cfloat()), "relu.*not supported for complex"),
         (lambda: tensmith.compile(nn.Linear(3, 3))(X), "reduction dim"),
     ],
 )

@@ -252,3 +252,16 @@ def test_names_of_gpus():
     for name in ("cuda", "cuda:sm90", "hip:90", "metal:1"):
         with pytest.raises(tensmith.TensmithError, match="as in cuda:90"):
             parse_target(name)
+
+
+def test_complex_numbers_are_pairs_and_a_transform_is_a_call(device):
+    def model(z, x):
+        spectrum = torch.fft.rfft(x) * z.conj()
+        sound = spectrum.T.istft(8, 2, window=x[0] ** 2 + 1)
+        return spectrum.abs(), torch.fft.ifft(spectrum, dim=0).real, sound, x.view(torch.int16)
+
+    z, x = torch.randn(6, 5, dtype=torch.complex64), torch.randn(6, 8)
+    assert "torch.fft.rfft(" in check(model, z, x, device=device).source
+    z = z.to(device)
+    fast = tensmith.compile(lambda z: (z, z[1:] * 1j), target="cuda")
+    torch.testing.assert_close(fast(z.conj()), (z.conj(), z.conj()[1:] * 1j))
