@@ -124,3 +124,7 @@ def test_a_dynamic_size_beside_16_bits_is_rounded_too():
     x = torch.randn(257).bfloat16()
     fast = tensmith.compile(model, (x,), dynamic_shapes=({0: torch.export.Dim("n", max=999)},))
     assert fast(x).equal(model(x))
+
+
+def test_widened_floats_are_compared():
+    check(lambda a, b: a.double().maximum(b.double()), *torch.randn(2, 39))

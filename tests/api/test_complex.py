@@ -81,7 +81,7 @@ class Rotary(nn.Module):
 
     def forward(self, x):
         pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
-        return torch.view_as_real(pairs * self.turns[: len(x)]).flatten(1).type_as(x)
+        return torch.view_as_real(pairs * self.turns[: x.shape[0]]).flatten(1).type_as(x)
 
 
 def test_a_rotary_table_is_a_weight_and_its_product_one_step():
@@ -143,7 +143,7 @@ def test_c_takes_and_gives_the_parts_in_turn(target, tmp_path):
         (lambda z: z.chalf(), "complex32 is not supported"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.filterwarnings("ignore:ComplexHalf", "ignore:.*will run in PyTorch")
 @pytest.mark.sample(2)
 def test_the_rest_is_refused_by_name_or_left_to_pytorch(model, message):
     def around(z):

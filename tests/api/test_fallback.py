@@ -38,7 +38,7 @@ def test_fallback_shows_in_the_plan_warns_once_and_cannot_be_saved(axes, tmp_pat
     assert any(
         step.name == "pytorch" and step.ops == ("aten.lgamma.default",) for step in fast.plan
     )
-    with pytest.raises(TensmithError, match=r"(?s)cannot be saved.*_fft_r2c.*lgamma"):
+    with pytest.raises(TensmithError, match=r"(?s)cannot be saved.*lgamma"):
         fast.save(tmp_path / "m.tsm")
     assert not list(tmp_path.iterdir())
 

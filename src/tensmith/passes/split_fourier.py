@@ -24,6 +24,7 @@ from tensmith.graph.rewrite import rewrite
 
 _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31)  # The code for a radix grows as its square.
 _NEVER_SPLIT = 128  # points
+_ROUNDING = 1.5 * 2**52  # A float64 of this size has no bits after the point.
 _TAYLOR_TERMS = {FLOAT32: 7, FLOAT64: 12}
 
 
@@ -172,8 +173,9 @@ class _Splitter:
         With no range to reduce, a Taylor series in half the angle costs a tenth of `sin` and `cos`.
         That matters where a table would be too large to fold.
         """
-        step = -math.pi / turns.like(self.g.literal(whole, FLOAT64))
-        half = (turns + turns > whole).pick(turns - whole, turns) * step
+        step = 1 / turns.like(self.g.literal(whole, FLOAT64))
+        nearest = turns * step + _ROUNDING - _ROUNDING
+        half = (turns - nearest * whole) * (step * -math.pi)
         square, orders = half * half, range(_TAYLOR_TERMS[self.dtype])
         sin = half * square.polynomial([(-1) ** n / math.factorial(2 * n + 1) for n in orders])
         cos = square.polynomial([(-1) ** n / math.factorial(2 * n) for n in orders])

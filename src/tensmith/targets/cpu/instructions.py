@@ -106,6 +106,8 @@ _X86_BYTES = {
     ),
     **_for_gcc("to_i32_u8v", '__asm__("vpmovzxbd %1, %0" : "=v"(y) : "vm"(x))'),
     **_for_gcc("to_i32_i8v", '__asm__("vpmovsxbd %1, %0" : "=v"(y) : "vm"(x))'),
+    # gcc 12 crashes if it can merge this with a load before it and a comparison after it.
+    **_for_gcc("to_f64_f32v", '__asm__("" : "+v"(x)); y = CONVERT(x, f64v)'),
 }
 
 

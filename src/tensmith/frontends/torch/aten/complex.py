@@ -125,7 +125,7 @@ _LINEAR = {
         *("view", "view_copy", "_unsafe_view", "unsqueeze", "squeeze.dim", "squeeze.dims"),
         *("expand", "slice.Tensor", "narrow_copy", "select.int"),
         *("unbind_copy.int", "split_with_sizes", "flip", "repeat", "cat", "diagonal", "unfold"),
-        *("as_strided", "as_strided_copy", "resize", "resize_as", "neg"),
+        *("as_strided", "as_strided_copy", "resize", "resize_as", "neg", "im2col"),
         *(f"{edge}_pad{n}d" for edge in ("reflection", "replication") for n in (1, 2, 3)),
         *("embedding", "index_select", "gather", "take", "index.Tensor", "_unsafe_index.Tensor"),
         *(*_SUMS, "masked_select", "scalar_tensor", "prims::scalar_tensor"),
@@ -190,7 +190,7 @@ def _on_truth(name: str, g: Builder, *arguments: Any) -> Any:
 
 for _name in (
     "_assert_tensor_metadata",
-    *("any", "any.dim", "any.dims", "nonzero"),
+    *("any", "any.dim", "any.dims", "nonzero", "nonzero_static"),
     *("logical_not", "logical_and", "logical_or", "logical_xor"),
 ):
     imports_complex(_name)(partial(_on_truth, _name))

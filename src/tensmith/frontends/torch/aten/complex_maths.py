@@ -58,9 +58,9 @@ def _expm1(z: Complex) -> Complex:
 
 def _log(z: Complex) -> Complex:
     """Near the unit circle, the modulus has lost the digits that its logarithm consists of."""
-    a, b = (abs(x).to(FLOAT64) for x in z.parts)
+    a, b = map(abs, z.parts)
     large, small, size = a.call("maximum", b), a.call("minimum", b), modulus(z)
-    near = 0.5 * real.log1p(((large - 1) * (large + 1) + small * small).to(size.dtype))
+    near = 0.5 * real.log1p((large - 1) * (large + 1) + small * small)
     return Complex((abs(size - 1) < 0.25).pick(near, size.call("log")), real.atan2(z.imag, z.real))
 
 
