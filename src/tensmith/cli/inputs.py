@@ -1,7 +1,9 @@
 """Arrays for a compiled model's inputs, read from files or generated."""
 
 import argparse
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +13,40 @@ from tensmith.cli.arrays import read_arrays
 from tensmith.core.dtypes import EXOTIC, FLOATS, NARROW_FLOATS, unsigned
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
+from tensmith.runtime.artifact import choose_entry
 from tensmith.runtime.executable import Executable
+from tensmith.runtime.keys import Keys
 from tensmith.runtime.manifest import Signature, TensorSpec
 from tensmith.runtime.signature import dtype_of, fill_defaults
-from tensmith.runtime.state import Runner, State, runner
+from tensmith.runtime.state import State, runner
+from tensmith.runtime.traces import Traces
 from tensmith.runtime.tsm import read_artifact
 
 _TIMED_SIZE = 64  # of a dynamic size, or as near as its range allows
 
 
-def load_entry(path: str, arguments: argparse.Namespace) -> tuple[Executable, Runner]:
-    """The entry of a file that `--entry` names, and what runs it on a fresh state."""
+@dataclass(frozen=True)
+class FileCall:
+    """A call of the entry that `--entry` names, on a state of its own."""
+
+    executable: Executable  # of the trace that serves the inputs
+    run: Callable[[], list[np.ndarray]]
+    where: str  # a suffix for a message, with any dynamic sizes that were made up
+
+
+def load_call(
+    path: str, arguments: argparse.Namespace, files: Sequence[str] | None, seed: int | None = None
+) -> FileCall:
+    """Without `files`, the inputs are made up."""
     artifact = read_artifact(path)
-    executable = Executable(artifact, arguments.threads, arguments.entry)
-    return executable, runner(executable, State(artifact))
+    traces = Traces(artifact, arguments.threads, choose_entry(artifact.entries, arguments.entry))
+    signature = traces.first.signature
+    inputs, where = (
+        synthetic_inputs(signature) if files is None else (read_inputs(files, signature), "")
+    )
+    executable = traces.executables[traces.choose(inputs)]
+    run = runner(executable, State(artifact), Keys(seed))
+    return FileCall(executable, partial(run, inputs), where)
 
 
 def read_inputs(texts: Sequence[str], signature: Signature) -> list[np.ndarray]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensmith.core.trees import entry_of
 from tensmith.errors import TensmithError
 from tensmith.runtime import migration
 from tensmith.runtime.artifact import ABI_VERSION, Artifact, Code, EntryPoint, PackedWeight
@@ -28,6 +29,8 @@ MAX_CODE_BYTES = 256 << 20
 
 _MANIFEST = "tensmith.json"
 _WEIGHTS = "weights.bin"
+# A reader that ignored one of these fields of a signature would leave out an argument of the code.
+_FEATURES = {"random": "draws", "rooms": "rooms"}
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class _Manifest:
     weights: tuple[_WeightRecord, ...] = ()
     state: tuple[str, ...] = ()  # the names of what does not start as zeros
     threads: int | None = None
-    requires: tuple[str, ...] = ()  # features that a reader must not ignore. It knows none yet.
+    requires: tuple[str, ...] = ()  # features that a reader must not ignore
 
 
 def write_artifact(artifact: Artifact, path: str | os.PathLike[str]) -> None:
@@ -158,8 +161,13 @@ def _members_of(artifact: Artifact) -> dict[str, Sequence[bytes | memoryview]]:
         k: np.ascontiguousarray(x).reshape(-1).view(np.uint8) for k, x in artifact.state.items()
     }
     state = {key: data for key, data in state.items() if data.any()}
+    requires = tuple(
+        feature
+        for feature, field in _FEATURES.items()
+        if any(getattr(x.signature, field) for x in entries)
+    )
     manifest = _Manifest(
-        FORMAT_VERSION, tuple(entries), tuple(weights), tuple(state), artifact.threads
+        FORMAT_VERSION, tuple(entries), tuple(weights), tuple(state), artifact.threads, requires
     )
     small = {_MANIFEST: to_json(manifest), **code}
     _check_sizes({member: len(data) for member, data in small.items()})
@@ -227,7 +235,10 @@ def _versioned(text: bytes, name: str) -> dict[str, object]:
             f"{name} has format version {version}, newer than the {FORMAT_VERSION} that this "
             "Tensmith reads: upgrade Tensmith"
         )
-    if needed := document.get("requires"):  # first, for it may change what the rest means
+    needed = document.get("requires")  # first, for it may change what the rest means
+    if isinstance(needed, list):
+        needed = [x for x in needed if x not in tuple(_FEATURES)]
+    if needed:
         listed = json.dumps(needed)[:200]
         raise TensmithError(f"{name} needs {listed}, which this Tensmith lacks: upgrade Tensmith")
     return document
@@ -238,7 +249,8 @@ def _checked(document: object) -> _Manifest:
     names, specs = [entry.name for entry in manifest.entries], dict[str, TensorSpec]()
     folders = [code.folder for entry in manifest.entries for code in entry.variants]
     is_repeated = len(set(names)) < len(names) or len(set(folders)) < len(folders)
-    if not names or is_repeated or not all(map(str.isprintable, folders)):  # Errors quote them.
+    is_whole = names and set(map(entry_of, names)) <= set(names)  # A further trace needs a first.
+    if not is_whole or is_repeated or not all(map(str.isprintable, folders)):  # Errors quote them.
         raise Malformed("its manifest has invalid entries")
     for entry in manifest.entries:
         check_signature(entry.signature)

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 from torch import Tensor
 from torch.export import ExportedProgram
@@ -12,7 +13,6 @@ from tensmith.core import hooks
 from tensmith.core.forking import fork_safe
 from tensmith.core.origin import tabulate
 from tensmith.core.progress import log
-from tensmith.core.symbolic import evaluate, is_computed
 from tensmith.core.warnings import warn_caller
 from tensmith.frontends.torch import dynamic
 from tensmith.frontends.torch.calling.build import Build
@@ -82,6 +82,9 @@ class Builds:
         self.traced_ahead: Capture | None = None  # for the first build
         self._signatures = self._changes = 0  # that have each caused a build
 
+    def __contains__(self, key: Hashable) -> bool:
+        return (key, self._shared.generation) in self._current
+
     def __len__(self) -> int:
         return len(self._current)
 
@@ -95,15 +98,19 @@ class Builds:
         axes: dynamic.Axes,
         like: Build | None = None,
         before_call: bool = False,
+        name: str | None = None,
     ) -> Build:
-        """`like` is a build to take instead of a new one, if the trace turns out the same."""
+        """`like` is a build to take instead of a new one, if the trace turns out the same.
+
+        `name` is that of a further trace.
+        """
         build = self._current.get(key := (key, self._shared.generation))
         if build is None or build.capture.watch.change(before_call):
             with (
                 tracing_lock(),
                 unobserved(),
             ):  # Another thread may have just done the same.
-                build = self._refreshed(key) or self._add(key, call, axes, like)
+                build = self._refreshed(key) or self._add(key, call, axes, like, name)
                 if before_call:  # The barriers go up now, and not in the call after this.
                     build.capture.watch.change()
         if build.capture.watch.weights.hashed_bytes > _SLOW_TO_HASH:
@@ -143,7 +150,9 @@ class Builds:
             self._on_switch(build)
         return build
 
-    def _add(self, key: Hashable, call: Call, axes: dynamic.Axes, like: Build | None) -> Build:
+    def _add(
+        self, key: Hashable, call: Call, axes: dynamic.Axes, like: Build | None, name: str | None
+    ) -> Build:
         dynamic.check_extents(axes, [tensor.shape for tensor in call.tensors])
         with self._shared.lock, self._shared.as_built():
             traced = self._capture(call, axes) if like else None
@@ -155,13 +164,15 @@ class Builds:
                 options.target.check_tools()
                 self._shared.calibrate()
                 traced = traced or self._capture(call, axes)
-                build = Build(self._name, self._model, traced, call, options)
-                self._signatures += 1
+                if name and axes and not any(x.left_to_pytorch for x in self):
+                    options = replace(options, fallback=False)  # A static build may need none.
+                build = Build(name or self._name, self._model, traced, call, options)
+                self._signatures += not (name and call.tensors[0].is_meta)  # as when saving
                 self._current[key] = build
                 self._on_switch(build)
         if len(self._current) > KEPT_BUILDS:
             del self._current[next(iter(self._current))]
-        self._remark_on(build, axes)
+        self._remark_on(build)
         return build
 
     def trace(self, call: Call, axes: dynamic.Axes) -> Capture:
@@ -187,32 +198,18 @@ class Builds:
                 "tensor or, if it does not matter, pass freeze=True to tensmith.compile."
             )
 
-    def _remark_on(self, build: Build, axes: dynamic.Axes) -> None:
+    def _remark_on(self, build: Build) -> None:
         if self._signatures == MANY_BUILDS:
             self._shared.warn(
                 f"the model has been built {MANY_BUILDS} times, for different input shapes or "
-                "Python arguments. To serve many shapes with one build, pass dynamic_shapes= to "
-                "tensmith.compile."
+                "Python arguments. Pass a number that often changes as a tensor, and use a size as "
+                "x.shape[n], not through len(), int() or range(), which fix it."
             )
         if build.left_to_pytorch:
             count, lines = tabulate(build.left_to_pytorch)
             self._shared.warn(
                 "\n".join([f"{count} cannot be compiled, and will run in PyTorch", *lines])
             )
-        sizes = build.capture.sizes
-        if not any(axis.is_optional for axis in axes.values()) and axes:
-            ends = sizes.lowest()
-            ends.append({d: min(d.high, 1 << 20) for d in sizes.dimensions})
-            broken = [
-                c.message
-                for c in build.conditions
-                if not is_computed(c.slack) and any(evaluate(c.slack, x) < 0 for x in ends)
-            ]
-            if broken:
-                self._shared.warn(
-                    f"one build does not serve the whole range of sizes: {'; '.join(broken[:3])}. "
-                    "Other sizes get a build each, and a saved file refuses them."
-                )
 
 
 def _are_alike(one: Capture, other: Capture, call: Call) -> bool:
