@@ -23,6 +23,7 @@ from tensmith.core.dtypes import (
     INT64,
     INTEGERS,
     NUMBERS,
+    PART,
     UINT8,
     UINT32,
     Array,
@@ -95,7 +96,7 @@ def _flushed(x: Array) -> Array:
 _BITS = (BOOL, *INTEGERS)
 
 FUNCTIONS = {
-    "copy": ScalarFunction(1, DTYPES, np.array, cost=0),
+    "copy": ScalarFunction(1, (*DTYPES, *PART), np.array, cost=0),
     "negate": ScalarFunction(1, NUMBERS, np.negative),
     "abs": ScalarFunction(1, NUMBERS, np.abs),
     "add": ScalarFunction(2, NUMBERS, np.add),

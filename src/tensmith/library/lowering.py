@@ -16,7 +16,8 @@ from tensmith.library.attention import emit_attention
 from tensmith.library.control import copy_kernel
 from tensmith.library.convolution import emit_convolution
 from tensmith.library.depthwise import emit_depthwise
-from tensmith.library.elementwise import emit_border, emit_box, emit_map
+from tensmith.library.elementwise import emit_border, emit_box, emit_interleave, emit_map
+from tensmith.library.fourier import emit_fourier
 from tensmith.library.fused_stage import FusedStage, Placement, Row
 from tensmith.library.jit.lowering import lower_tiles
 from tensmith.library.matmul import emit_matmul
@@ -259,6 +260,10 @@ class _Lowering:
                 emit_scatter(fused)
             case ops.Order():
                 emit_sort(fused)
+            case ops.ShortFourier():
+                emit_fourier(fused)
+            case ops.Interleave():
+                emit_interleave(fused)
             case ops.Pad():
                 emit_border(fused, row)
                 for part, corner in self._copied_parts(node) if row else ():

@@ -3,8 +3,9 @@
 from tensmith.graph.ops.arithmetic import Bitcast, Cast, Checked, Elementwise, Order, Reduce, Scan
 from tensmith.graph.ops.control import COUNT, FLAG, Branch, Control, Loop, Result
 from tensmith.graph.ops.effects import BindSize, WriteRows
+from tensmith.graph.ops.fourier import AsComplex, AsReal, Fourier, ShortFourier
 from tensmith.graph.ops.launch import Launch
-from tensmith.graph.ops.movement import Concat, Gather, Pad, Scatter
+from tensmith.graph.ops.movement import Concat, Gather, Interleave, Pad, Scatter
 from tensmith.graph.ops.packed import (
     PACKED,
     PANEL,
@@ -30,6 +31,8 @@ __all__ = [
     "PACKED",
     "PANEL",
     "POINTWISE",
+    "AsComplex",
+    "AsReal",
     "Attention",
     "BindSize",
     "Bitcast",
@@ -44,8 +47,10 @@ __all__ = [
     "DepthwiseConv",
     "Dequantize",
     "Elementwise",
+    "Fourier",
     "Gather",
     "Input",
+    "Interleave",
     "Iota",
     "Key",
     "Launch",
@@ -66,6 +71,7 @@ __all__ = [
     "Rounding",
     "Scan",
     "Scatter",
+    "ShortFourier",
     "Slice",
     "Source",
     "Strided",

@@ -14,6 +14,8 @@ from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
 from tensmith.graph.ops.control import with_inner_nodes
 from tensmith.graph.program import Entry, Program
+from tensmith.graph.rewrite import everywhere
+from tensmith.passes.as_pairs import as_pairs
 from tensmith.passes.fold_constants import fold_constants
 from tensmith.passes.share import share_subexpressions
 from tensmith.passes.simplify import simplify
@@ -85,9 +87,10 @@ class GpuCompiled(Compiled):
 
 
 def generate(graph: Graph, dump: Dump) -> GpuModule:
-    graph = dump.run(_LAST_PASSES, dump.graph("choose_calls", choose_calls(graph)))
+    real = everywhere(as_pairs, graph)
+    real = dump.run(_LAST_PASSES, dump.graph("choose_calls", choose_calls(real)))
     log.info("Generating kernels")
-    module = emit(plan_stages(graph))
+    module = emit(plan_stages(real), graph)
     dump.plan(module.steps)
     dump.write("model.py", partial(str, module.source))
     return module

@@ -2,10 +2,12 @@
 
 from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills the table)
     assignments,
+    complex,
     control,
     convolution,
     counting,
     creation,
+    fourier,
     fractional_pooling,
     indexing,
     launches,
@@ -17,6 +19,7 @@ from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills 
     quantised,
     random,
     reductions,
+    reinterpreting,
     resizing,
     scalars,
     slicing,
