@@ -12,6 +12,7 @@ from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 import tensmith
+from opinfo import spectra
 
 ENTRIES = {entry.full_name: entry for entry in common_methods_invocations.op_db}
 HALVES = (torch.float16, torch.bfloat16)
@@ -61,7 +62,11 @@ class _Sample:
 
     def in_float32(self):
         tensors = [x.float() if x.dtype in HALVES else x for x in self.fresh_tensors()]
-        return tree_leaves((self.run(tensors), tensors))
+        return self.run(tensors), tensors
+
+    def in_float64(self):
+        tensors = [x.double() if x.is_floating_point() else x for x in self.fresh_tensors()]
+        return self.run(tensors), tensors
 
     @functools.cached_property
     def expected(self):
@@ -92,16 +97,22 @@ def _attempt(name, samples, dynamic):
         assert "C compiler" not in str(error), error
         return _gist(str(error))
     for sample, result, tensors in zip(samples, results, arguments, strict=True):
-        ours, theirs = tree_leaves((result, tensors)), tree_leaves(sample.expected)
+        ours, theirs = (_judged(name, *pair) for pair in ((result, tensors), sample.expected))
         for number, (got, expected) in enumerate(zip(ours, theirs, strict=True)):
             try:
                 _compare(got, expected, "empty" in name, sample)
             except AssertionError:
-                if got.dtype not in HALVES or got.dtype != expected.dtype:
+                is_conditioned = got.dtype == torch.float32 and spectra.is_judged_in_float64(name)
+                if not (got.dtype in HALVES or is_conditioned) or got.dtype != expected.dtype:
                     raise
                 # Some of eager's kernels round, or overflow, in 16 bits on the way.
-                _compare(got, sample.in_float32()[number].to(got.dtype), False, sample)
+                wider = sample.in_float64() if is_conditioned else sample.in_float32()
+                _compare(got, _judged(name, *wider)[number].to(got.dtype), False, sample)
     return None
+
+
+def _judged(name, result, tensors):
+    return tree_leaves((spectra.invariants(name, result), tensors))
 
 
 def _compare(got, expected, is_uninitialised, sample):

@@ -20,6 +20,7 @@ from tensmith.library.elementwise import emit_border, emit_box, emit_map
 from tensmith.library.fused_stage import FusedStage, Placement, Row
 from tensmith.library.jit.lowering import lower_tiles
 from tensmith.library.matmul import emit_matmul
+from tensmith.library.matrices import emit_matrix_op
 from tensmith.library.reduction import emit_reduction, emit_row_group, emit_scan
 from tensmith.library.scatter import emit_scatter
 from tensmith.library.sorting import emit_sort
@@ -257,6 +258,8 @@ class _Lowering:
                 emit_scatter(fused)
             case ops.Order():
                 emit_sort(fused)
+            case ops.MatrixOp() | ops.Permutation():
+                emit_matrix_op(fused)
             case ops.Pad():
                 emit_border(fused, row)
                 for part, corner in self._copied_parts(node) if row else ():

@@ -20,7 +20,15 @@ from tensmith.schedule.ordering import Precedence, data_keeps_order
 ANCHORS = (ops.PackedMatMul, ops.PackedConv, ops.DepthwiseConv, ops.Pool, ops.Attention)
 
 # These write their result piece by piece, so they are always a root.
-_ASSEMBLERS = (ops.Concat, ops.Pad, ops.Scan, ops.Scatter, ops.Order, *READ_FROM_MEMORY)
+_ASSEMBLERS = (
+    ops.Concat,
+    ops.Pad,
+    ops.Scan,
+    ops.Scatter,
+    ops.Order,
+    *ops.LINEAR_ALGEBRA,
+    *READ_FROM_MEMORY,
+)
 # Bounds the recursion of kernel building, and the C compiler's time for one function.
 _DEPTH_LIMIT = 64
 
@@ -94,6 +102,7 @@ class _Use:
             return replace(use, framed=False)
         is_gather = isinstance(op, ops.Gather)
         spreads = grows and (is_gather or isinstance(op, ops.Broadcast))
+        spreads |= isinstance(op, ops.MatrixOp) and position > 0  # for each strip of columns
         return replace(
             use,
             route=(*use.route, node),

@@ -162,6 +162,8 @@ def _natural_order(node: Node, layouts: Layouts) -> Order:
             return _gathered_order(node, layouts.of[node.operands[0]].order)
         case ops.Scatter() | ops.Strided() | ops.PackedMatMul() | ops.Attention():
             return _row_major(node)
+        case ops.MatrixOp():
+            return _row_major(node)
     broadcasts = isinstance(node.op, ops.Elementwise | ops.Broadcast)
     for operand in node.operands:
         is_full = operand.shape == node.shape if broadcasts else operand.rank == node.rank

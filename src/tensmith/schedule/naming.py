@@ -21,6 +21,13 @@ _KERNELS: dict[type, str] = {
     ops.WriteRows: "scatter",
     ops.BindSize: "size",
     ops.Order: "sort",
+    ops.LU: "lu",
+    ops.Permutation: "permutation",
+    ops.Cholesky: "cholesky",
+    ops.TriangularSolve: "solve",
+    ops.Householder: "qr",
+    ops.Reflect: "reflect",
+    ops.Jacobi: "jacobi",
     ops.Loop: "loop",
     ops.Branch: "branch",
 }

@@ -25,7 +25,14 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     """The decomposition table. An operator that has an import rule stays whole."""
     table = torch.export.default_decompositions().materialize()
     table = internals.further_decompositions(*_FURTHER) | table
+    table[internals.check_linalg_errors] = _check_info
     return {op: _after_rounding(op, split) for op, split in table.items() if op not in RULES}
+
+
+def _check_info(info: Tensor, name: str, *, is_matrix: bool) -> None:
+    """On the CPU, for an assertion that fails on a GPU leaves the device unusable."""
+    fault = "not positive-definite" if "cholesky" in name else "singular"
+    torch.ops.aten._assert_async.msg((info == 0).all().cpu(), f"{name}: the matrix is {fault}")
 
 
 def _after_rounding(operator: Any, split: Callable[..., Any]) -> Callable[..., Any]:

@@ -16,6 +16,7 @@ from torch import Tensor, UntypedStorage, fx, nn
 from torch._decomp import get_decompositions
 from torch._dynamo.exc import UserError
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._higher_order_ops import effects
 from torch._inductor.fx_passes import control_dependencies as control_dependencies
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -34,6 +35,7 @@ assume: Callable[[Any], None] = torch._check  # tells the tracer a fact about si
 unseen_by_modes = torch._C._DisableTorchDispatch
 unseen_by_overrides = torch._C.DisableTorchFunction
 fused_encoder_layer = torch._transformer_encoder_layer_fwd
+check_linalg_errors = torch.ops.aten._linalg_check_errors.default
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 
@@ -166,6 +168,17 @@ def guards_beside(size: Any) -> list[Any]:
 def kind_of_hint(dim: object) -> str | None:
     """AUTO, DYNAMIC or STATIC, for `Dim.AUTO` and its like."""
     return dim.type.name if isinstance(dim, _DimHint) else None
+
+
+@contextmanager
+def without_effect_token(operator: Operator) -> Iterator[None]:
+    """Leaves an operator to its decomposition. Export would wrap it whole, and fail in a branch."""
+    effect = effects._get_effect(operator)
+    effects._register_effectful_op(operator, None)
+    try:
+        yield
+    finally:
+        effects._register_effectful_op(operator, effect)
 
 
 @contextmanager

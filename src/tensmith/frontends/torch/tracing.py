@@ -40,6 +40,7 @@ def tracing(weights: Iterable[Tensor]) -> Iterator[None]:
         tracing_lock(),
         warnings.catch_warnings(),
         internals.quiet_tracer(),
+        internals.without_effect_token(internals.check_linalg_errors),
         internals.global_hooks_skipping_wrappers(),
         torch.inference_mode(any(weight.is_inference() for weight in weights)),
         torch.no_grad(),

@@ -4,6 +4,16 @@ from tensmith.graph.ops.arithmetic import Bitcast, Cast, Checked, Elementwise, O
 from tensmith.graph.ops.control import COUNT, FLAG, Branch, Control, Loop, Result
 from tensmith.graph.ops.effects import BindSize, WriteRows
 from tensmith.graph.ops.launch import Launch
+from tensmith.graph.ops.matrices import (
+    LU,
+    Cholesky,
+    Householder,
+    Jacobi,
+    MatrixOp,
+    Permutation,
+    Reflect,
+    TriangularSolve,
+)
 from tensmith.graph.ops.movement import Concat, Gather, Pad, Scatter
 from tensmith.graph.ops.packed import (
     PACKED,
@@ -23,10 +33,13 @@ from tensmith.graph.ops.windows import Conv, Pool, Window
 
 # Each element of the result depends only on the operands' elements at its own place.
 POINTWISE = (Elementwise, Cast, Bitcast, Checked, Quantize, Dequantize)
+LINEAR_ALGEBRA = (MatrixOp, Permutation)
 
 __all__ = [
     "COUNT",
     "FLAG",
+    "LINEAR_ALGEBRA",
+    "LU",
     "PACKED",
     "PANEL",
     "POINTWISE",
@@ -37,6 +50,7 @@ __all__ = [
     "Broadcast",
     "Cast",
     "Checked",
+    "Cholesky",
     "Concat",
     "Constant",
     "Control",
@@ -45,21 +59,26 @@ __all__ = [
     "Dequantize",
     "Elementwise",
     "Gather",
+    "Householder",
     "Input",
     "Iota",
+    "Jacobi",
     "Launch",
     "Literal",
     "Loop",
     "MatMul",
+    "MatrixOp",
     "Narrow",
     "Order",
     "PackedConv",
     "PackedMatMul",
     "Pad",
+    "Permutation",
     "Permute",
     "Pool",
     "Quantize",
     "Reduce",
+    "Reflect",
     "Reshape",
     "Result",
     "Rounding",
@@ -68,6 +87,7 @@ __all__ = [
     "Slice",
     "Source",
     "Strided",
+    "TriangularSolve",
     "View",
     "Window",
     "WinogradConv",

@@ -100,4 +100,6 @@ def _obstacle(node: Node) -> str | None:
         return "FP8 is not supported there"
     if isinstance(node.op, ops.Conv) and (node.dtype not in FLOATS or node.rank > 5):
         return "cuDNN convolves only floats, along one to three axes"
+    if isinstance(node.op, ops.LINEAR_ALGEBRA):
+        return "matrices are factorised and solved only on a CPU"
     return None

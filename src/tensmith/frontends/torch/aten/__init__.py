@@ -7,6 +7,7 @@ from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills 
     indexing,
     launches,
     layers,
+    linalg,
     masks,
     ordering,
     pointwise,
