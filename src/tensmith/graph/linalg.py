@@ -210,19 +210,12 @@ class HouseholderQR:
         return upper_triangle(self.g, corner(self.g, self.factors, rows, self.factors.shape[-1]))
 
 
-# Rotations
-
-
-def _scale(g: GraphBuilder, x: Node, axes: Sequence[int]) -> Term:
-    """The power of two at or below the largest magnitude. It is infinite if an element is not."""
-    bits = g.term(g.add(ops.Bitcast(INT64), x)) & _EXPONENT_BITS
-    peak = g.reduce("maximum", bits.value, axes)
-    return g.term(g.add(ops.Bitcast(FLOAT64), peak)).call("at_least", sys.float_info.min)
+# Eigenvalues and singular values
 
 
 @dataclass(frozen=True)
 class _Scaled:
-    """Matrices as Jacobi takes them. One that is not finite becomes zero, and gives NaN."""
+    """Matrices as `Diagonalise` takes them. One that is not finite becomes zero, and gives NaN."""
 
     g: GraphBuilder
     matrix: Node
@@ -231,8 +224,11 @@ class _Scaled:
 
     @staticmethod
     def of(g: GraphBuilder, x: Node) -> "_Scaled":
+        """The scale is a power of two, and so rounds nothing."""
         wide = g.cast(x, FLOAT64)
-        scale = _scale(g, wide, [x.rank - 2, x.rank - 1])
+        exponents = g.apply("and", g.add(ops.Bitcast(INT64), wide), _EXPONENT_BITS)
+        peak = g.add(ops.Bitcast(FLOAT64), g.reduce("maximum", exponents, [x.rank - 2, x.rank - 1]))
+        scale = g.term(peak).call("at_least", sys.float_info.min)
         return _Scaled(g, (scale < math.inf).pick(g.term(wide) / scale, 0).value, scale, x.dtype)
 
     def vectors(self, x: Term) -> Node:
@@ -242,14 +238,14 @@ class _Scaled:
         return self.g.reshape(self.vectors(self.g.term(as_row(self.g, x)) * self.scale), x.shape)
 
 
-def _sorted(g: GraphBuilder, values: Node, rows: Node, descending: bool) -> tuple[Node, Node]:
-    order = g.add(ops.Order(descending, values.shape[-1]), values)
-    values, rows = (_take_rows(g, x, values.shape[:-1], order) for x in (values, rows))
-    return values, rows
-
-
-def _halves(g: GraphBuilder, x: Node, cut: Size) -> tuple[Node, Node]:
-    return g.slice(x, x.rank - 1, 0, cut), g.slice(x, x.rank - 1, cut, x.shape[-1] - cut)
+def _diagonalise(g: GraphBuilder, x: Node, op: ops.Diagonalise) -> tuple[Node, list[Node]]:
+    """The values, and each basis as columns. Eigenvalues rise, and singular values fall."""
+    rows, size, axis = g.add(op, x), x.shape[-1], x.rank - 1
+    values = g.reshape(g.slice(rows, axis, 0, 1), x.shape[:-1])
+    keys = values if op.symmetric else g.apply("abs", values)
+    rows = _take_rows(g, rows, x.shape[:-2], g.add(ops.Order(not op.symmetric, size), keys))
+    bases = [transposed(g, g.slice(rows, axis, 1 + n * size, size)) for n in range(op.bases)]
+    return g.reshape(g.slice(rows, axis, 0, 1), values.shape), bases
 
 
 def _signs(g: GraphBuilder, columns: Node) -> Term:
@@ -262,58 +258,50 @@ def _signs(g: GraphBuilder, columns: Node) -> Term:
     return 1 - 2 * (total < 0).to(FLOAT64)
 
 
-def eigh(g: GraphBuilder, x: Node) -> tuple[Node, Node]:
-    """The rising eigenvalues, and the eigenvectors. Only the lower triangle counts."""
-    size = x.shape[-1]
-    scaled = _Scaled.of(
-        g, g.apply("select", (_height(g, size, size) > 0).value, transposed(g, x), x)
-    )
-    images, rotation = _halves(g, g.add(ops.Jacobi(True, True), scaled.matrix), size)
-    values = _reduced(g, "add", g.term(images) * g.term(rotation)).value
-    values, rotation = _sorted(g, values, rotation, descending=False)
-    vectors = transposed(g, rotation)
-    return scaled.values(values), scaled.vectors(g.term(vectors) * _signs(g, vectors))
+def eigh(g: GraphBuilder, x: Node, with_vectors: bool = True) -> list[Node]:
+    """The rising eigenvalues, and any eigenvectors. Only the lower triangle counts."""
+    is_above = _height(g, *x.shape[-2:]) > 0
+    scaled = _Scaled.of(g, g.apply("select", is_above.value, transposed(g, x), x))
+    values, bases = _diagonalise(g, scaled.matrix, ops.Diagonalise(True, with_vectors))
+    return [scaled.values(values), *(scaled.vectors(g.term(y) * _signs(g, y)) for y in bases)]
 
 
-def _rotate_triangle(
-    g: GraphBuilder, x: Node, with_rotation: bool
-) -> tuple[HouseholderQR, Node, Node]:
-    """QR leaves Jacobi no tall matrix, and saves it sweeps. Gives its rows and their norms too."""
-    qr = HouseholderQR.of(g, x)
-    rows = g.add(ops.Jacobi(False, with_rotation), qr.r(minimum(*x.shape[-2:])))
-    images = g.slice(rows, x.rank - 1, 0, x.shape[-1])
-    scale = _scale(g, images, [x.rank - 1])
-    part = g.term(images) / scale
-    norms = g.term(g.reduce("add", (part * part).value, [x.rank - 1])).call("sqrt") * scale
-    return qr, *_sorted(g, g.reshape(norms.value, rows.shape[:-1]), rows, descending=True)
+def _signed_svd(
+    g: GraphBuilder, x: Node, count: Size, with_vectors: bool, full: bool
+) -> tuple[Node, list[Node]]:
+    """QR takes a matrix down to a square of `count` rows, along each axis that may be longer."""
+    rows, columns = x.shape[-2:]
+    if rows == count == columns:
+        return _diagonalise(g, x, ops.Diagonalise(False, with_vectors))
+    if rows == count:
+        values, bases = _signed_svd(g, transposed(g, x), count, with_vectors, full)
+        return values, bases[::-1]
+    qr, width = HouseholderQR.of(g, x), rows if full else count
+    values, bases = _signed_svd(g, qr.r(count), count, with_vectors, full)
+    if with_vectors:
+        padded = g.term(g.pad(bases[0], [(0, rows - count), (0, width - count)]))
+        further = identity(g, rows, width, FLOAT64)
+        bases[0] = qr.q_times((g.term(g.iota(width)) < count).pick(padded, further).value)
+    return values, bases
 
 
 def singular_values(g: GraphBuilder, x: Node) -> Node:
     scaled = _Scaled.of(g, x)
-    return scaled.values(_rotate_triangle(g, scaled.matrix, False)[1])
+    values, _ = _signed_svd(g, scaled.matrix, minimum(*x.shape[-2:]), False, False)
+    return scaled.values(g.apply("abs", values))
 
 
 def svd(g: GraphBuilder, x: Node, full: bool) -> tuple[Node, Node, Node]:
-    """U, the falling singular values, and the transpose of V."""
-    scaled, (rows, columns) = _Scaled.of(g, x), x.shape[-2:]
-    count = minimum(rows, columns)
-    left_count, right_count = (rows, columns) if full else (count, count)
-    qr, values, both = _rotate_triangle(g, scaled.matrix, True)
-    images, rotation = (transposed(g, y) for y in _halves(g, both, columns))
-    # The images are orthogonal. QR normalises them, and finds a basis for what they do not span.
-    basis = HouseholderQR.of(g, images)
-    is_flipped = g.term(as_row(g, diagonal(g, basis.factors))) < 0
-    rotation = g.apply("select", is_flipped.value, g.apply("negate", rotation), rotation)
-    padded = g.pad(rotation, [(0, rows - count), (0, left_count - count)])
-    is_further = g.term(g.iota(left_count)) >= count
-    further = identity(g, rows, left_count, FLOAT64)
-    u, v = qr.q_times(g.apply("select", is_further.value, further, padded)), basis.q(right_count)
-    signs = _signs(g, corner(g, v, columns, count)).value
+    """U, the falling singular values, and V."""
+    scaled, count = _Scaled.of(g, x), minimum(*x.shape[-2:])
+    values, (u, v) = _signed_svd(g, scaled.matrix, count, True, full)
+    right = _signs(g, corner(g, v, x.shape[-1], count))
+    left = (g.term(as_row(g, values)) < 0).pick(-right, right)
     u, v = (
-        scaled.vectors(g.term(y) * g.term(g.pad(signs, [(0, y.shape[-1] - count)], 1)))
-        for y in (u, v)
+        scaled.vectors(g.term(y) * g.pad(signs.value, [(0, y.shape[-1] - count)], 1))
+        for y, signs in ((u, left), (v, right))
     )
-    return u, scaled.values(values), transposed(g, v)
+    return u, scaled.values(g.apply("abs", values)), v
 
 
 def pseudoinverse(
@@ -325,7 +313,6 @@ def pseudoinverse(
         v = u
     else:
         u, values, v = svd(g, x, full=False)
-        v = transposed(g, v)
     sizes = abs(g.term(values)).to(FLOAT64)
     peak = _reduced(g, "maximum", sizes)
     limit = (peak * g.term(g.cast(relative, FLOAT64))).call("maximum", g.cast(absolute, FLOAT64))

@@ -27,7 +27,7 @@ _KERNELS: dict[type, str] = {
     ops.TriangularSolve: "solve",
     ops.Householder: "qr",
     ops.Reflect: "reflect",
-    ops.Jacobi: "jacobi",
+    ops.Diagonalise: "diagonalise",
     ops.Loop: "loop",
     ops.Branch: "branch",
 }

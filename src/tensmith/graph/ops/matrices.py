@@ -142,26 +142,35 @@ class Reflect(MatrixOp):
 
 
 @dataclass(frozen=True)
-class Jacobi(MatrixOp):
-    """`J @ x`, for an orthogonal J that makes its rows orthogonal, in any order and of any signs.
+class Diagonalise(MatrixOp):
+    """The eigenvalues of a symmetric matrix, or the singular values of any other square one.
 
-    For a `symmetric` x, J is also one whose rows are eigenvectors. The matrix is finite and not
-    tall, and its largest element is near 1.
+    Each row has a value, and then its eigenvector, or its left and right singular vectors. The
+    order of the rows, and the signs of the vectors and of singular values, are left open. The
+    matrix is float64 and finite, with a largest element near 1.
     """
 
     symmetric: bool
-    with_rotation: bool  # whether J follows, as further columns
+    with_vectors: bool
+
+    @property
+    def bases(self) -> int:
+        return (1 if self.symmetric else 2) * self.with_vectors
 
     def extents(self, rows: Size, columns: Size) -> tuple[Size, Size]:
-        return rows, columns + rows * self.with_rotation
+        return rows, 1 + self.bases * rows
 
     def evaluate_one(self, x: Array, /, *others: Array) -> Array:
         if self.symmetric:
             values, left = np.linalg.eigh(x)
             right = left.T
         else:
-            left, values, right = np.linalg.svd(x, full_matrices=False)
-        return np.hstack([values[:, None] * right, *[left.T] * self.with_rotation])
+            left, values, right = np.linalg.svd(x)
+        return np.hstack([values[:, None], *(left.T, right)[: self.bases]])
+
+    def flops(self, result: TensorType, *operands: TensorType) -> Size:
+        """A usual figure, as the number of sweeps depends on the data."""
+        return (8 + 24 * self.bases) * _elimination(operands[0])
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,16 @@ from collections.abc import Callable
 
 from tensmith.graph import ops
 from tensmith.library.fused_stage import FusedStage
-from tensmith.library.matrices import elimination, orthogonal
+from tensmith.library.matrices import elimination, reflections, spectra
 
 _EMITTERS: dict[type, Callable[..., None]] = {
     ops.LU: elimination.emit_lu,
     ops.Permutation: elimination.emit_permutation,
     ops.Cholesky: elimination.emit_cholesky,
     ops.TriangularSolve: elimination.emit_triangular_solve,
-    ops.Householder: orthogonal.emit_householder,
-    ops.Reflect: orthogonal.emit_reflect,
-    ops.Jacobi: orthogonal.emit_jacobi,
+    ops.Householder: reflections.emit_householder,
+    ops.Reflect: reflections.emit_reflect,
+    ops.Diagonalise: spectra.emit_diagonalise,
 }
 
 

@@ -61,7 +61,8 @@ def _pivot_row(a: Scratch, j: Size) -> Term:
 
 def _eliminate_in_panel(a: Scratch, panel: Size, j: Size) -> None:
     lanes, pivot = a.lanes(panel), a[j, j]
-    is_right, pivot_row = a.distance(panel, j) > 0, -a[j, lanes]
+    lane, column = (number(a.k, n).to(INT32) for n in (a.lanes(0), j - panel * a.width))
+    is_right, pivot_row = lane > column, -a[j, lanes]
     divisor = pivot.equals(0).pick(1, pivot)  # If it is 0, so is all below it.
     for i in a.k.loop(j + 1, a.rows):
         # With a reciprocal, a row that repeats another would not cancel exactly.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from tensmith.core.dtypes import INT32, DType, Number
+from tensmith.core.dtypes import DType, Number
 from tensmith.core.shapes import Index
 from tensmith.core.symbolic import Size, ceil_divide, minimum, typical
 from tensmith.core.terms import Term
@@ -27,8 +27,22 @@ def number(k: KernelBuilder, size: Size) -> Term:
     return maths.term(k, k.from_index(size))
 
 
-def variable(k: KernelBuilder, initial: Term) -> Term:
-    return initial.like(k.variable(initial.value, initial.value.vector))
+def variable(k: KernelBuilder, initial: Term, vector: bool = False) -> Term:
+    return initial.like(k.variable(initial.value, vector))
+
+
+def total(
+    k: KernelBuilder, start: Size, stop: Size, term: Callable[[Size], Term], initial: Term
+) -> Term:
+    """A sum over a range. Terms join it four at a time, as each addition waits for the last."""
+    fours = (stop - start) // 4 if typical(stop) > 8 else 0
+    result = variable(k, initial, initial.value.vector)
+    for four in k.loop(0, fours):
+        a, b, c, d = (term(start + 4 * four + n) for n in range(4))
+        k.assign(result.value, (result + ((a + b) + (c + d))).value)
+    for i in k.loop(start + 4 * fours, stop):
+        k.assign(result.value, (result + term(i)).value)
+    return result
 
 
 def vector_width(k: KernelBuilder, rows: Size, columns: Size) -> int:
@@ -50,7 +64,7 @@ class Scratch:
     def __init__(
         self, k: KernelBuilder, dtype: DType, rows: Size, columns: Size, width: int | None = None
     ) -> None:
-        self.k, self.rows, self.columns = k, rows, columns
+        self.k, self.dtype, self.rows, self.columns = k, dtype, rows, columns
         self.width = width or vector_width(k, rows, columns)
         self.vectors = ceil_divide(columns, self.width)  # in a row
         self.tile_height = _TILE_HEIGHT if typical(rows) > _TILE_HEIGHT else 1
@@ -65,11 +79,7 @@ class Scratch:
         self.k.store(self._buffer, place[0] * self._pitch + place[1], value.value)
 
     def constant(self, value: Number) -> Term:
-        return maths.term(self.k, self.k.immediate(value, self._buffer.dtype))
-
-    def zeros(self) -> Term:
-        """A variable that can hold a vector."""
-        return maths.term(self.k, self.k.variable(self.constant(0).value, self.width > 1))
+        return maths.term(self.k, self.k.immediate(value, self.dtype))
 
     def lanes(self, vector: Size) -> Size:
         """The columns of one of a row's vectors."""
@@ -78,11 +88,6 @@ class Scratch:
     def along_row(self, first: Size = 0) -> Iterator[Size]:
         """The columns of each vector, from this one on."""
         return map(self.lanes, self.k.loop(first, self.vectors))
-
-    def distance(self, vector: Size, column: Size) -> Term:
-        """How far to the right of a column each lane of a vector is."""
-        lanes, start = (number(self.k, n) for n in (self.lanes(0), vector * self.width - column))
-        return lanes.to(INT32) + start.to(INT32)
 
     def exact(self, span: Span) -> Iterator[Size]:
         """Columns that cover a span of a tensor's row, and no padding."""
@@ -112,7 +117,7 @@ class Scratch:
         A tile that overhangs the matrix repeats the last row.
         """
         rows = [minimum(top + n, self.rows - 1) for n in range(height)]
-        sums = [variable(self.k, -self[i, columns]) for i in rows]
+        sums = [variable(self.k, -self[i, columns], self.width > 1) for i in rows]
         for p in self.k.loop(start, stop):
             known = self[p, columns]
             for i, total in zip(rows, sums, strict=True):

@@ -1,5 +1,6 @@
 """Linear algebra: PyTorch's conventions and errors, around the formulas of `graph/linalg.py`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from tensmith.core.dtypes import FLOAT64, INT32, INT64
 from tensmith.core.symbolic import maximum, minimum
 from tensmith.core.terms import Term
-from tensmith.frontends.torch.aten.table import Builder, imports
+from tensmith.frontends.torch.aten.table import Builder, Rule, imports
 from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import linalg
 from tensmith.graph.ir import Node
@@ -15,6 +16,21 @@ from tensmith.graph.linalg import HouseholderQR, PivotedLU
 
 _SINGULAR = "the matrix is singular"
 _INDEFINITE = "the matrix is not positive-definite"
+
+
+def _imports_on_cpu(name: str) -> Callable[[Rule], Rule]:
+    """A GPU has no kernels for these. Refused here, one can be left to PyTorch by itself."""
+
+    def register(rule: Rule) -> Rule:
+        @imports(name)
+        def checked(g: Builder, *arguments: Any) -> Any:
+            if not g.examples[0].is_cpu:
+                raise Unsupported("matrices are factorised and solved only on a CPU")
+            return rule(g, *arguments)
+
+        return rule
+
+    return register
 
 
 def _transposed_if(g: Builder, flag: bool, x: Node) -> Node:
@@ -34,13 +50,13 @@ def _info(g: Builder, info: Term, checks: bool, reason: str) -> Node:
 # Triangles
 
 
-@imports("linalg_solve_triangular")
+@_imports_on_cpu("linalg_solve_triangular")
 def _solve_triangular(g: Builder, t: Node, x: Node, upper: bool, left: bool, unit: bool) -> Node:
     t, x = (_transposed_if(g, not left, y) for y in (_square(g, t), x))
     return _transposed_if(g, not left, linalg.solve_triangular(g, t, x, upper == left, unit))
 
 
-@imports("triangular_solve")
+@_imports_on_cpu("triangular_solve")
 def _triangular_solve(
     g: Builder, x: Node, t: Node, upper: bool, transposes: bool, unit: bool
 ) -> list[Node]:
@@ -50,23 +66,23 @@ def _triangular_solve(
     return [result, g.broadcast(t, (*result.shape[:-2], *t.shape[-2:]))]
 
 
-@imports("linalg_cholesky_ex")
+@_imports_on_cpu("linalg_cholesky_ex")
 def _cholesky_ex(g: Builder, x: Node, upper: bool, checks: bool) -> list[Node]:
     factor, info = linalg.cholesky(g, _transposed_if(g, upper, _square(g, x)))
     return [_transposed_if(g, upper, factor), _info(g, info, checks, _INDEFINITE)]
 
 
-@imports("cholesky")
+@_imports_on_cpu("cholesky")
 def _cholesky(g: Builder, x: Node, upper: bool) -> Node:
     return _cholesky_ex(g, x, upper, True)[0]
 
 
-@imports("cholesky_solve")
+@_imports_on_cpu("cholesky_solve")
 def _cholesky_solve(g: Builder, x: Node, factor: Node, upper: bool) -> Node:
     return linalg.cholesky_solve(g, _transposed_if(g, upper, _square(g, factor)), x)
 
 
-@imports("cholesky_inverse")
+@_imports_on_cpu("cholesky_inverse")
 def _cholesky_inverse(g: Builder, factor: Node, upper: bool) -> Node:
     g.insist(g.apply("not_equal", linalg.diagonal(g, factor), 0), _SINGULAR)
     size = factor.shape[-2]
@@ -88,7 +104,13 @@ def _packed(g: Builder, lu: PivotedLU, checks: bool) -> list[Node]:
 
 
 def _given(g: Builder, factors: Node, pivots: Node) -> PivotedLU:
-    swaps = g.t(pivots, INT64) - 1
+    shape = (*factors.shape[:-2], minimum(*factors.shape[-2:]))
+    if pivots.rank != len(shape):
+        raise Unsupported("each matrix needs a row of pivots")
+    for given, wanted in zip(pivots.shape, shape, strict=True):
+        if given != wanted:
+            g.insist(g.t(given, INT64).equals(wanted).value, "each step needs a pivot")
+    swaps = g.t(g.fitted(pivots, shape), INT64) - 1
     is_row = (swaps >= 0) & (swaps < factors.shape[-2])
     g.insist(is_row.value, "a pivot is not between 1 and the number of rows")
     return PivotedLU(g, factors, swaps.value)
@@ -100,18 +122,18 @@ def _triangles(g: Builder, x: Node) -> list[Node]:
     return [linalg.unit_lower_triangle(g, lower), linalg.upper_triangle(g, upper)]
 
 
-@imports("linalg_lu_factor_ex")
+@_imports_on_cpu("linalg_lu_factor_ex")
 def _lu_factor(g: Builder, x: Node, pivots: bool, checks: bool) -> list[Node]:
     return _packed(g, _factorise(g, x, pivots), checks)
 
 
-@imports("linalg_lu")
+@_imports_on_cpu("linalg_lu")
 def _lu(g: Builder, x: Node, pivots: bool) -> list[Node]:
     lu = _factorise(g, x, pivots)
     return [lu.permutation(), *_triangles(g, lu.factors)]
 
 
-@imports("lu_unpack")
+@_imports_on_cpu("lu_unpack")
 def _lu_unpack(g: Builder, x: Node, pivots: Node, with_data: bool, with_pivots: bool) -> list[Node]:
     nothing = g.full((0,), 0, g.dtype)
     permutation = _given(g, x, pivots).permutation() if with_pivots else nothing
@@ -123,30 +145,30 @@ def _solved(g: Builder, lu: PivotedLU, x: Node, left: bool, adjoint: bool) -> No
     return _transposed_if(g, not left, solve(_transposed_if(g, not left, x)))
 
 
-@imports("linalg_lu_solve")
+@_imports_on_cpu("linalg_lu_solve")
 def _lu_solve(g: Builder, factors: Node, pivots: Node, x: Node, left: bool, adjoint: bool) -> Node:
     return _solved(g, _given(g, _square(g, factors), pivots), x, left, adjoint)
 
 
-@imports("_linalg_solve_ex")
+@_imports_on_cpu("_linalg_solve_ex")
 def _solve(g: Builder, a: Node, x: Node, left: bool, checks: bool) -> list[Node]:
     lu, is_vector = PivotedLU.of(g, _square(g, a)), len(g.shape) < a.rank
     result = _solved(g, lu, linalg.as_column(g, x) if is_vector else x, left, False)
     return [g.reshape(result, result.shape[:-1]) if is_vector else result, *_packed(g, lu, checks)]
 
 
-@imports("linalg_inv_ex")
+@_imports_on_cpu("linalg_inv_ex")
 def _inverse(g: Builder, x: Node, checks: bool) -> list[Node]:
     lu = PivotedLU.of(g, _square(g, x))
     return [lu.inverse(), _info(g, lu.first_zero_pivot(), checks, _SINGULAR)]
 
 
-@imports("_linalg_det")
+@_imports_on_cpu("_linalg_det")
 def _determinant(g: Builder, x: Node) -> list[Node]:
     return [PivotedLU.of(g, x).determinant()]
 
 
-@imports("_linalg_slogdet")
+@_imports_on_cpu("_linalg_slogdet")
 def _log_determinant(g: Builder, x: Node) -> list[Node]:
     return list(PivotedLU.of(g, x).log_determinant())
 
@@ -154,13 +176,13 @@ def _log_determinant(g: Builder, x: Node) -> list[Node]:
 # QR
 
 
-@imports("geqrf")
+@_imports_on_cpu("geqrf")
 def _geqrf(g: Builder, x: Node) -> list[Node]:
     qr = HouseholderQR.of(g, x)
     return [g.operand(qr.factors), g.operand(qr.taus)]
 
 
-@imports("linalg_qr")
+@_imports_on_cpu("linalg_qr")
 def _qr(g: Builder, x: Node, mode: str) -> list[Node]:
     qr, count = (
         HouseholderQR.of(g, x),
@@ -172,12 +194,12 @@ def _qr(g: Builder, x: Node, mode: str) -> list[Node]:
     ]
 
 
-@imports("linalg_householder_product")
+@_imports_on_cpu("linalg_householder_product")
 def _householder_product(g: Builder, reflectors: Node, taus: Node) -> Node:
     return g.operand(HouseholderQR(g, reflectors, taus).q(reflectors.shape[-1]))
 
 
-@imports("ormqr")
+@_imports_on_cpu("ormqr")
 def _ormqr(g: Builder, reflectors: Node, taus: Node, x: Node, left: bool, transposes: bool) -> Node:
     qr = HouseholderQR(g, reflectors, taus)
     product = qr.q_times(_transposed_if(g, not left, x), transposes == left)
@@ -191,22 +213,23 @@ def _refuse_nan(g: Builder, x: Node) -> None:
     g.insist(g.apply("equal", x, x), "the matrix holds a NaN")
 
 
-@imports("_linalg_eigh")
+@_imports_on_cpu("_linalg_eigh")
 def _eigh(g: Builder, x: Node, triangle: str, with_vectors: bool) -> list[Node]:
-    values, vectors = linalg.eigh(g, _transposed_if(g, triangle.upper() == "U", _square(g, x)))
-    return [values, vectors] if with_vectors else [values]
+    x = _transposed_if(g, triangle.upper() == "U", _square(g, x))
+    return linalg.eigh(g, x, with_vectors and 1 in g.wanted)
 
 
-@imports("_linalg_svd")
+@_imports_on_cpu("_linalg_svd")
 def _svd(g: Builder, x: Node, full: bool, with_vectors: bool, *_: Any) -> list[Node | None]:
     _refuse_nan(g, x)
     if with_vectors and {0, 2} & set(g.wanted):
-        return list(linalg.svd(g, x, full))
+        u, values, v = linalg.svd(g, x, full)
+        return [u, values, linalg.transposed(g, v)]
     nothing = None if with_vectors else g.full((0,), 0, g.dtype)
     return [nothing, linalg.singular_values(g, x), nothing]
 
 
-@imports("linalg_pinv.atol_rtol_tensor")
+@_imports_on_cpu("linalg_pinv.atol_rtol_tensor")
 def _pinv(
     g: Builder, x: Node, absolute: Node | None, relative: Node | None, hermitian: bool
 ) -> Node:
