@@ -55,7 +55,7 @@ def test_each_worker_picks_its_threads_unless_they_were_asked_for(
     monkeypatch.setenv("TENSMITH_THREADS", "3")
     pickled = pickle.dumps(tensmith.load(saved(offset_model()), threads=asked))
     monkeypatch.setenv("TENSMITH_THREADS", "5")
-    assert pickle.loads(pickled)._executables["forward"].threads == expected
+    assert pickle.loads(pickled)._traces["forward"].first.threads == expected
 
 
 def test_each_worker_picks_its_variant(saved, monkeypatch):

@@ -9,6 +9,15 @@ FORWARD = "forward"  # the entry point that calling a model itself runs
 KeyPath: TypeAlias = tuple[str | int, ...]
 
 
+def trace_name(entry: str, number: int) -> str:
+    """An entry's further traces, for sizes that its first does not serve, are entries too."""
+    return f"{entry}#{number}"
+
+
+def entry_of(name: str) -> str:
+    return name.partition("#")[0]
+
+
 @dataclass(frozen=True)
 class Tree:
     """Its tensors are numbered from left to right."""

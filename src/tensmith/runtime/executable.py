@@ -33,6 +33,10 @@ MAX_CACHED_SHAPES = 1024
 Record = Callable[[Timing], None]
 
 
+class _Outgrown(TensmithError):
+    """The call has changed nothing, and the next will have more room."""
+
+
 class Executable:
     """Any number of threads may call one at once. Dropping it unloads the code."""
 
@@ -54,6 +58,7 @@ class Executable:
         # Each use of these two is one atomic operation, so there is no lock for a fork to catch.
         self._sizes: dict[tuple[Shape, ...], CallSizes] = {}
         self._idle: list[Workspace] = []
+        self.rooms = [room.low for room in self.signature.rooms]  # They only grow, with the data.
         self._last_kernel: tuple[tuple[int, ...], CallSizes] | None = None
 
     def run(
@@ -80,13 +85,54 @@ class Executable:
             tensors.append(array)
             shapes.append(array.shape)
         if signature.updates:
-            return self._run_updating(tuple(shapes), given, tensors, record)
+            return self._with_room(self._run_updating, tuple(shapes), given, tensors, record)
         return self.run_at(tuple(shapes), [*map(address_of, tensors)], record)
 
     def run_at(
         self, shapes: tuple[Shape, ...], addresses: Sequence[int], record: Record | None = None
     ) -> list[np.ndarray]:
         """The same with no update, on inputs that are dense, aligned and of the right types."""
+        if self.rooms:
+            return self._with_room(self._run_at, shapes, addresses, record)
+        return self._run_at(shapes, addresses, record)
+
+    def serves(self, shapes: tuple[Shape, ...]) -> bool:
+        """Whether its code is for arguments of these shapes."""
+        own = (tuple(map(int, x.shape)) for x in self.signature.native_inputs[len(shapes) :])
+        try:
+            self._measure((*shapes, *own))
+        except TensmithError:
+            return False
+        return True
+
+    def _with_room(self, run: Callable[..., list[np.ndarray]], *given: Any) -> list[np.ndarray]:
+        first = [room.low for room in self.signature.rooms]
+        is_inherited = self.rooms != first
+        while True:
+            try:
+                return run(*given)
+            except _Outgrown:
+                pass
+            except MemoryError:  # What earlier calls have needed may be too much for this one.
+                self.rooms = first
+                self._sizes.clear()
+                if not is_inherited:
+                    raise
+                is_inherited = False
+
+    def _grow(self, status: int, sizes: CallSizes) -> None:
+        """Doubles the room that the call lacked, if that is why it failed."""
+        rooms, had = self.signature.rooms, sizes.values[len(self.signature.sizes) :].tolist()
+        for number, room in enumerate(rooms):
+            if status == room.failure and 0 < had[number] < room.high:
+                had[number] = min(2 * had[number], room.high)
+                self.rooms = list(map(max, self.rooms, had))
+                self._sizes.clear()
+                raise _Outgrown
+
+    def _run_at(
+        self, shapes: tuple[Shape, ...], addresses: Sequence[int], record: Record | None
+    ) -> list[np.ndarray]:
         sizes = self._sizes.get(shapes) or self._measure(shapes)
         outputs = [np.empty(shape, dtype) for shape, dtype in sizes.outputs]
         workspace = self._take_workspace(sizes, (*addresses, *map(address_of, outputs)))
@@ -196,6 +242,8 @@ class Executable:
         else:
             status = self._call_timed(workspace, detail, record)
         if status:
+            assert workspace.sizes is not None
+            self._grow(status, workspace.sizes)
             raise TensmithError(self._explain(status))
 
     def _call_timed(self, workspace: Workspace, detail: Detail, record: Record) -> int:
@@ -261,10 +309,10 @@ class Executable:
 
     def _measure(self, shapes: tuple[Shape, ...]) -> CallSizes:
         inputs, outputs = self.signature.native_inputs, self._outputs
-        sizes = np.array(bind_sizes(self.signature, shapes), np.int64)
+        sizes = np.array(bind_sizes(self.signature, shapes) + self.rooms, np.int64)
         answers = np.zeros(2 + sum(len(spec.shape) for spec in inputs + outputs), np.int64)
         if status := self._library.measure(address_of(sizes), address_of(answers)):
-            pairs = zip(self.signature.sizes, sizes, strict=True)
+            pairs = zip(self.signature.sizes, sizes, strict=False)
             values = ", ".join(f"{size.name} is {value}" for size, value in pairs)
             raise TensmithError(f"{self._explain(status)}, but here {values}")
         numbers = iter(answers.tolist())
@@ -283,7 +331,7 @@ class Executable:
         for shape, dtype in results:
             if not is_addressable(shape, dtype):
                 raise MemoryError(f"cannot allocate a {dtype} output of shape {shape}")
-        if self.signature.sizes:  # The plan's figures are for the largest.
+        if len(sizes):  # The plan's figures are for the largest.
             seconds = interrupts.guess_from_costs(*self._costs(sizes)[:, :2].sum(0, float).tolist())
         else:
             seconds = sum(interrupts.guess_from_costs(x.flops, x.bytes) for x in self.plan.steps)

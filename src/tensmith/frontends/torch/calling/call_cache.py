@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tensmith.frontends.torch import internals
 from tensmith.frontends.torch.calling.build import Build
+from tensmith.frontends.torch.calls import Call
 
 _MOST_CALLS = 1024
 _FLAGS = (bool, type(None))
@@ -22,6 +23,7 @@ _FLAGS = (bool, type(None))
 @dataclass(frozen=True, slots=True)
 class CachedCall:
     build: Build
+    call: Call  # without its data
     order: tuple[int, ...]  # of the tensors that the build takes, as the caller wrote them
     shapes: tuple[tuple[int, ...], ...]
 
@@ -56,12 +58,11 @@ def call_key(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Hashable, lis
 class CallCache(dict[Hashable, CachedCall]):
     """By `call_key`."""
 
-    def add(
-        self, key: Hashable, build: Build, written: Sequence[Any], taken: Sequence[Tensor]
-    ) -> None:
+    def add(self, key: Hashable, build: Build, written: Sequence[Any], call: Call) -> None:
         places = {id(x): n for n, x in enumerate(x for x in written if type(x) is Tensor)}
         if key is not None and build.reads_in_place:
             if len(self) >= _MOST_CALLS:
                 self.clear()
-            order = tuple(places[id(x)] for x in taken)
-            self[key] = CachedCall(build, order, tuple(tuple(x.shape) for x in taken))
+            order = tuple(places[id(x)] for x in call.tensors)
+            shapes = tuple(tuple(x.shape) for x in call.tensors)
+            self[key] = CachedCall(build, call.without_data(), order, shapes)
