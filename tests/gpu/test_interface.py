@@ -18,6 +18,7 @@ from tensmith.frontends.torch.calls import bind, signature_of
 from tensmith.frontends.torch.capture import capture_model
 from tensmith.frontends.torch.dtypes import to_addresses
 from tensmith.frontends.torch.importer import import_graph
+from tensmith.frontends.torch.partition import partition
 from tensmith.graph.interpreter import interpret
 from tensmith.options import read_options
 from tensmith.runtime.aliasing import refuse_overlap
@@ -117,6 +118,7 @@ def test_with_no_gpu_it_builds_but_does_not_run(monkeypatch, tmp_path):
         (torch.tanh, {"delegate": True}, "needs a target with an NPU"),
         (lambda x: x.to(torch.float8_e5m2), {}, r"test_interface.py:\d+.*FP8 is not supported"),
         (lambda x: F.conv1d(x.long(), x.long()), {}, "convolves only floats"),
+        (lambda x: torch.linalg.qr(x), {}, "linalg_qr.*only on a CPU"),
     ],
 )
 def test_refusals(model, options, message):
@@ -162,6 +164,15 @@ def test_a_trace_on_a_gpu_means_the_same(pretend):
     assert options_on(call.device, read_options()).target.name == "cuda"
     with pytest.raises(TensmithError, match="on cuda:0, but the target is cortex-m33"):
         options_on(call.device, read_options(target="cortex-m33"))
+
+
+def test_a_factorisation_can_be_left_to_pytorch(pretend):
+    def model(x):
+        return torch.linalg.inv(x * 2) + 1
+
+    capture = capture_model(model, bind(signature_of(model), [pretend(torch.eye(3))], {}))
+    (problem,) = partition(capture, ()).problems
+    assert "linalg_inv_ex" in str(problem.origin) and "only on a CPU" in problem.reason
 
 
 def test_mixed_devices(pretend):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tensmith.frontends.torch import internals
+from tensmith.frontends.torch.least_squares import least_squares
 
 
 def _number(x: Any) -> Any:
@@ -67,4 +68,5 @@ RESPELLINGS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.narrow, Tensor.narrow), _narrow),
     **dict.fromkeys((torch.masked_select, Tensor.masked_select), _masked_select),
     torch.nn.functional.one_hot: _one_hot,
+    torch.linalg.lstsq: least_squares,
 }

@@ -112,9 +112,11 @@ class Householder(MatrixOp):
         taus = np.zeros_like(x[0])
         for j in range(min(x.shape)):
             if x[j + 1 :, j].any():
-                alpha, beta = x[j, j], -np.copysign(np.hypot.reduce(x[j:, j]), x[j, j])
-                x[j + 1 :, j] /= alpha - beta
-                x[j, j], taus[j] = beta, (beta - alpha) / beta
+                scale = np.abs(x[j:, j]).max()
+                column = x[j:, j] / scale
+                alpha, beta = column[0], -np.copysign(np.linalg.norm(column), column[0])
+                x[j:, j] = column / (alpha - beta)
+                x[j, j], taus[j] = beta * scale, (beta - alpha) / beta
                 _reflect(x[j:, j + 1 :], x[j + 1 :, j], taus[j])
         return np.vstack([x, taus])
 

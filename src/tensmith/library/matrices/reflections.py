@@ -28,19 +28,19 @@ class Reflector:
         for i in k.loop(start + 1, v.columns):
             v[0, i] = element = line(i)
             k.assign(peak.value, peak.call("maximum", abs(element)).value)
-        scale = peak.call("maximum", abs(alpha))  # so that no square overflows or underflows
-
-        def square(x: Term) -> Term:
-            part = x / scale
-            return part * part
-
         for _ in k.provided(peak.differs(0).value):
-            squares = total(k, start + 1, v.columns, lambda i: square(v[0, i]), square(alpha))
-            norm = scale * squares.call("sqrt")
-            k.assign(beta.value, alpha.call("sign_bit").pick(norm, -norm).value)
-            k.assign(tau.value, ((beta - alpha) / beta).value)
+            # In these units no square overflows, and subnormal numbers keep their ratios.
+            scale = peak.call("maximum", abs(alpha))
             for i in k.loop(start + 1, v.columns):
-                v[0, i] = v[0, i] / (alpha - beta)
+                v[0, i] = v[0, i] / scale
+            head = alpha / scale
+            squares = total(k, start + 1, v.columns, lambda i: v[0, i] * v[0, i], head * head)
+            norm = squares.call("sqrt")
+            image = alpha.call("sign_bit").pick(norm, -norm)
+            k.assign(beta.value, (image * scale).value)
+            k.assign(tau.value, ((image - head) / image).value)
+            for i in k.loop(start + 1, v.columns):
+                v[0, i] = v[0, i] / (head - image)
         return Reflector(start, lambda i: v[0, i], tau), beta
 
     def apply_to_columns(self, a: Scratch, first: Size = 0) -> None:
