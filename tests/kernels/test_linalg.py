@@ -1,6 +1,7 @@
 """Factorisations, solvers and spectra. OpInfo has their options, and these the hard cases."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -12,9 +13,8 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import tensmith
-from tensmith import TensmithError
-
-FREE = Dim.AUTO
+from profiles import read
+from tensmith import TensmithError, profiler
 
 
 def dominant(*shape):
@@ -77,6 +77,7 @@ def test_one_build_serves_every_size(example):
         assert_close(fast(*given), model(*given), rtol=1e-8, atol=1e-8)
 
 
+@pytest.mark.long
 def test_the_code_does_not_grow_with_the_matrix():
     def length(size):
         x = torch.ones(size, size)
@@ -95,7 +96,7 @@ def test_no_vectors_are_computed_for_values_alone():
 def test_singular_and_indefinite_matrices_raise_even_if_unused():
     def model(x, s):
         linalg.cholesky(s)
-        return torch.cond(s.sum() > 0, lambda x: linalg.inv(x) + 1, lambda x: x.mT + 1, (x,))
+        return torch.cond(s.sum() > 0, lambda x: linalg.inv(x) @ x, lambda x: x + 1, (x,))
 
     x, s = dominant(3, 20, 20), positive(3, 20, 20)
     fast, repeating, indefinite = tensmith.compile(model), x.clone(), s.clone()
@@ -104,7 +105,7 @@ def test_singular_and_indefinite_matrices_raise_even_if_unused():
         fast(repeating, s)
     with pytest.raises(TensmithError, match="is not positive-definite"):
         fast(x, indefinite)
-    assert_close(fast(x, s), linalg.inv(x) + 1)
+    assert_close(fast(x, s), torch.eye(20).expand(3, 20, 20))
 
 
 def test_info_and_pivots_are_lapacks():
@@ -166,13 +167,15 @@ def test_factors_are_orthonormal_whatever_the_rank_and_the_scale(rows, columns):
         assert (error <= 1e-13 * scale).all()
 
 
+@pytest.mark.long
 def test_small_blocks_keep_their_accuracy_and_large_ones_do_not_overflow():
     def model(x):
         return linalg.eigvalsh(x), linalg.svdvals(x), linalg.det(x), linalg.inv(x), linalg.qr(x).R
 
     block = torch.tensor([[2.0, 1], [1, 2]])
     x = torch.stack([torch.block_diag(block * a, block / a) for a in (1e18, 1e-18)])
-    assert_close(tensmith.compile(model)(x), model(x), rtol=1e-5, atol=0)
+    references = [y.float() for y in model(x.double())]
+    assert_close(tensmith.compile(model)(x), references, rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
@@ -186,8 +189,8 @@ def test_a_matrix_that_is_not_finite_gives_nan_and_spares_the_others(bad):
     if math.isnan(bad):
         with pytest.raises(TensmithError, match="holds a NaN"):
             fast(good, x)
-    results = fast(x, good if math.isnan(bad) else x)
-    for result, clean in list(zip(results, fast(good, good)))[: 3 if math.isnan(bad) else None]:
+    results, spoilt = (fast(x, good), 3) if math.isnan(bad) else (fast(x, x), None)
+    for result, clean in list(zip(results, fast(good, good), strict=True))[:spoilt]:
         assert result[0].isnan().all() and torch.equal(result[1], clean[1])
 
 
@@ -201,6 +204,20 @@ def test_nan_goes_through_elimination_as_in_eager():
         assert_close(fast(x), model(x), equal_nan=True)
 
 
+def test_a_constant_matrix_is_factorised_at_build_time():
+    layer = nn.Linear(5, 5).double()
+
+    def model(x):
+        u, _, vh = linalg.svd(layer.weight)
+        return x @ (linalg.inv(layer.weight) + linalg.qr(layer.weight).Q + u @ vh)
+
+    fast, x = tensmith.compile(model), torch.randn(2, 5).double()
+    for _ in range(2):
+        assert_close(fast(x), model(x))
+        assert not {"lu", "solve", "qr", "diagonalise"} & {step.name for step in fast.plan}
+        nn.init.normal_(layer.weight)
+
+
 def test_bad_pivots_are_refused():
     fast = tensmith.compile(lambda x, pivots: torch.lu_unpack(x, pivots))
     for pivots, message in (([1, 4, 3], "not between 1"), ([0, 2, 3], "not between 1")):
@@ -208,6 +225,7 @@ def test_bad_pivots_are_refused():
             fast(torch.eye(3), torch.tensor(pivots, dtype=torch.int32))
 
 
+@pytest.mark.long
 def test_least_squares_without_full_rank():
     def model(x, y):
         return linalg.lstsq(x, y), linalg.lstsq(x, y, driver="gelsd")
@@ -245,18 +263,24 @@ class Rectifier(nn.Module):
 
 
 @pytest.mark.long
-def test_calibration_and_the_profiler():
+def test_calibration_and_the_profiler(tmp_path):
     model, x = Rectifier(), torch.randn(8, 16)
     exact = tensmith.compile(model)(x)
     fast = tensmith.compile(model, (x,), precision="int8", calibration=[x])
     assert 0 < (fast(x) - exact).norm() < 0.05 * exact.norm()
-    assert {"lu", "cholesky", "qr", "diagonalise"} <= {step.name for step in fast.profile(x).steps}
+    profiler.start(str(tmp_path / "profile"))
+    fast(x)
+    profiler.finalize()
+    names = " ".join(step.name for step in read(tmp_path / "profile").steps)
+    assert {"lu", "cholesky", "qr", "diagonalise"} <= set(re.findall("[a-z]+", names))
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("target", ["native", "cortex-m33"])
-def test_the_c_export(target, tmp_path):
+@pytest.mark.parametrize(
+    ("target", "libraries"), [("native", ()), ("cortex-m33", ("-Wl,--no-as-needed", "-lm"))]
+)
+def test_the_c_export(target, libraries, tmp_path):
     model, x = Rectifier(), torch.randn(8, 16)
     tensmith.compile(model, (x,), target=target).export(tmp_path / "model.c", test_vector=(x,))
-    result, _ = run_vector(tmp_path / "model.c", compiler=("cc", *STRICT))
+    result, _ = run_vector(tmp_path / "model.c", compiler=("cc", *STRICT, *libraries))
     assert_close(torch.tensor(result).view(8, 16), tensmith.compile(model)(x))

@@ -227,6 +227,12 @@ def test_a_max_pool_on_the_cpu_keeps_a_nan(tmp_path):
     torch.testing.assert_close(run_program(path, x)[0], model(x), equal_nan=True)
 
 
+def test_a_factorisation_is_refused_by_name(tmp_path):
+    fast = delegated(lambda x: torch.linalg.det(x), lambda: (torch.randn(3, 4, 4),))
+    with pytest.raises(TensmithError, match=r"_linalg_det.*no portable kernel"):
+        fast.save(tmp_path / "m.pte")
+
+
 def test_what_has_no_portable_kernel_is_listed(tmp_path):
     fast = delegated(lambda x: (x.sort().values, x.cumprod(1)), lambda: (torch.randn(3, 4),))
     with pytest.raises(

@@ -114,7 +114,7 @@ class Householder(MatrixOp):
             if x[j + 1 :, j].any():
                 scale = np.abs(x[j:, j]).max()
                 column = x[j:, j] / scale
-                alpha, beta = column[0], -np.copysign(np.linalg.norm(column), column[0])
+                alpha, beta = column[0], np.linalg.norm(column) * (1 if column[0] < 0 else -1)
                 x[j:, j] = column / (alpha - beta)
                 x[j, j], taus[j] = beta * scale, (beta - alpha) / beta
                 _reflect(x[j:, j + 1 :], x[j + 1 :, j], taus[j])

@@ -100,7 +100,7 @@ def emit_cholesky(fused: FusedStage, op: ops.Cholesky, x: Node) -> None:
         for lanes in u.along_row(top // u.width):
             u.subtract_products(top, u.tile_height, lanes, 0, top, factors)
         for i in u.rows_of_tile(top):
-            for lanes in u.along_row(i // u.width) if u.tile_height > 1 else ():
+            for lanes in u.along_row(i // u.width):
                 u.subtract_products(i, 1, lanes, top, i, factors)
             square = u[i, i]
             root = square.call("sqrt")
@@ -114,7 +114,7 @@ def emit_cholesky(fused: FusedStage, op: ops.Cholesky, x: Node) -> None:
 def emit_triangular_solve(fused: FusedStage, op: ops.TriangularSolve, x: Node, t: Node) -> None:
     """Forward substitution. An upper triangle is a lower one, with both axes reversed."""
     batch, span, y = strip_task(fused.k, x)
-    source, square, lanes = elements_of(fused, x, batch), elements_of(fused, t, batch), y.lanes(0)
+    source, square = (elements_of(fused, node, batch) for node in (x, t))
 
     def actual(i: Size) -> Size:
         return y.rows - 1 - i if op.upper else i
@@ -124,10 +124,11 @@ def emit_triangular_solve(fused: FusedStage, op: ops.TriangularSolve, x: Node, t
 
     y.fill(lambda i, j: source(actual(i), j), span)
     for top in y.tiles():
-        y.subtract_products(top, y.tile_height, lanes, 0, top, triangle)
-        for i in y.rows_of_tile(top):
-            y.subtract_products(i, 1, lanes, top, i, triangle)
-            if not op.unit:
-                y[i, lanes] = y[i, lanes] / triangle(i, i)
+        for lanes in y.along_row():
+            y.subtract_products(top, y.tile_height, lanes, 0, top, triangle)
+            for i in y.rows_of_tile(top):
+                y.subtract_products(i, 1, lanes, top, i, triangle)
+                if not op.unit:
+                    y[i, lanes] = y[i, lanes] / triangle(i, i)
     for i, j in y.places(span):
         fused.write((*batch, actual(i), j), y[i, j - span.start].value)

@@ -36,7 +36,7 @@ class Reflector:
             head = alpha / scale
             squares = total(k, start + 1, v.columns, lambda i: v[0, i] * v[0, i], head * head)
             norm = squares.call("sqrt")
-            image = alpha.call("sign_bit").pick(norm, -norm)
+            image = (alpha < 0).pick(norm, -norm)
             k.assign(beta.value, (image * scale).value)
             k.assign(tau.value, ((image - head) / image).value)
             for i in k.loop(start + 1, v.columns):

@@ -51,9 +51,11 @@ def vector_width(k: KernelBuilder, rows: Size, columns: Size) -> int:
 
 
 def strip_task(k: KernelBuilder, x: Node) -> tuple[Index, Span, "Scratch"]:
-    """For columns that do not depend on each other: a task has one vector of them."""
+    """For columns that do not depend on each other: a task has a vector of them, or a few."""
     rows, columns = x.shape[-2:]
     width = vector_width(k, rows, columns)
+    if width == 1 and not k.machine.is_scalar:
+        return k.tasks(*x.shape[:-2]), Span.whole(columns), Scratch(k, x.dtype, rows, columns)
     *batch, strip = k.tasks(*x.shape[:-2], ceil_divide(columns, width))
     return tuple(batch), Span.part(columns, width, strip), Scratch(k, x.dtype, rows, width, width)
 
@@ -116,6 +118,8 @@ class Scratch:
 
         A tile that overhangs the matrix repeats the last row.
         """
+        if start == stop:
+            return
         rows = [minimum(top + n, self.rows - 1) for n in range(height)]
         sums = [variable(self.k, -self[i, columns], self.width > 1) for i in rows]
         for p in self.k.loop(start, stop):
