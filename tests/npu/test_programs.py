@@ -236,6 +236,12 @@ def test_a_transform_and_a_complex_result_are_refused_by_name(tmp_path):
         fast.save(tmp_path / "m.pte")
 
 
+def test_a_factorisation_is_refused_by_name(tmp_path):
+    fast = delegated(lambda x: torch.linalg.det(x), lambda: (torch.randn(3, 4, 4),))
+    with pytest.raises(TensmithError, match=r"_linalg_det.*no portable kernel"):
+        fast.save(tmp_path / "m.pte")
+
+
 def test_what_has_no_portable_kernel_is_listed(tmp_path):
     fast = delegated(lambda x: (x.sort().values, x.cumprod(1)), lambda: (torch.randn(3, 4),))
     with pytest.raises(

@@ -28,6 +28,7 @@ _ASSEMBLERS = (
     ops.Scatter,
     ops.Order,
     ops.Fourier,
+    *ops.LINEAR_ALGEBRA,
     *READ_FROM_MEMORY,
 )
 # Bounds the recursion of kernel building, and the C compiler's time for one function.
@@ -103,6 +104,7 @@ class _Use:
             return replace(use, framed=False)
         is_gather = isinstance(op, ops.Gather)
         spreads = grows and (is_gather or isinstance(op, ops.Broadcast))
+        spreads |= isinstance(op, ops.MatrixOp) and position > 0  # for each strip of columns
         return replace(
             use,
             route=(*use.route, node),

@@ -24,6 +24,13 @@ _KERNELS: dict[type, str] = {
     ops.Order: "sort",
     ops.Fourier: "fft",
     ops.ShortFourier: "fft",
+    ops.LU: "lu",
+    ops.Permutation: "permutation",
+    ops.Cholesky: "cholesky",
+    ops.TriangularSolve: "solve",
+    ops.Householder: "qr",
+    ops.Reflect: "reflect",
+    ops.Diagonalise: "diagonalise",
     ops.Loop: "loop",
     ops.Branch: "branch",
 }

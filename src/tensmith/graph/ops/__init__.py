@@ -5,6 +5,16 @@ from tensmith.graph.ops.control import COUNT, FLAG, Branch, Control, Loop, Resul
 from tensmith.graph.ops.effects import BindSize, WriteRows
 from tensmith.graph.ops.fourier import AsComplex, AsReal, Fourier, ShortFourier
 from tensmith.graph.ops.launch import Launch
+from tensmith.graph.ops.matrices import (
+    LU,
+    Cholesky,
+    Diagonalise,
+    Householder,
+    MatrixOp,
+    Permutation,
+    Reflect,
+    TriangularSolve,
+)
 from tensmith.graph.ops.movement import Concat, Gather, Interleave, Pad, Scatter
 from tensmith.graph.ops.packed import (
     PACKED,
@@ -24,10 +34,13 @@ from tensmith.graph.ops.windows import Conv, Pool, Window
 
 # Each element of the result depends only on the operands' elements at its own place.
 POINTWISE = (Elementwise, Cast, Bitcast, Checked, Quantize, Dequantize)
+LINEAR_ALGEBRA = (MatrixOp, Permutation)
 
 __all__ = [
     "COUNT",
     "FLAG",
+    "LINEAR_ALGEBRA",
+    "LU",
     "PACKED",
     "PANEL",
     "POINTWISE",
@@ -40,15 +53,18 @@ __all__ = [
     "Broadcast",
     "Cast",
     "Checked",
+    "Cholesky",
     "Concat",
     "Constant",
     "Control",
     "Conv",
     "DepthwiseConv",
     "Dequantize",
+    "Diagonalise",
     "Elementwise",
     "Fourier",
     "Gather",
+    "Householder",
     "Input",
     "Interleave",
     "Iota",
@@ -57,15 +73,18 @@ __all__ = [
     "Literal",
     "Loop",
     "MatMul",
+    "MatrixOp",
     "Narrow",
     "Order",
     "PackedConv",
     "PackedMatMul",
     "Pad",
+    "Permutation",
     "Permute",
     "Pool",
     "Quantize",
     "Reduce",
+    "Reflect",
     "Reshape",
     "Result",
     "Rounding",
@@ -75,6 +94,7 @@ __all__ = [
     "Slice",
     "Source",
     "Strided",
+    "TriangularSolve",
     "View",
     "Window",
     "WinogradConv",
