@@ -56,5 +56,7 @@ def _slacks(node: Node) -> Iterator[Size]:
             yield from (*op.grid, _INT32_LIMIT - 1 - product(op.grid))
             for number in (n for n in op.numbers if not isinstance(n, int)):
                 yield from (_INT32_LIMIT + number, _INT32_LIMIT - 1 - number)
+        case ops.RoiAlign():
+            yield from (maximum(extent - 1, -node.type.size) for extent in x.shape[:3])
         case ops.Attention():
             yield node.operands[1].shape[-2] - 1

@@ -13,6 +13,7 @@ from tensmith.graph.ir import Graph, Node, TensorType
 from tensmith.kernel import ir
 from tensmith.kernel.builder import KernelBuilder
 from tensmith.library.attention import emit_attention
+from tensmith.library.boxes import emit_roi_align, emit_suppression
 from tensmith.library.control import copy_kernel
 from tensmith.library.convolution import emit_convolution
 from tensmith.library.depthwise import emit_depthwise
@@ -257,6 +258,10 @@ class _Lowering:
                 emit_scatter(fused)
             case ops.Order():
                 emit_sort(fused)
+            case ops.Suppress():
+                emit_suppression(fused)
+            case ops.RoiAlign():
+                emit_roi_align(fused)
             case ops.Pad():
                 emit_border(fused, row)
                 for part, corner in self._copied_parts(node) if row else ():

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from tensmith.core.machine import Machine
 from tensmith.core.shapes import Shape, dense_strides, dot, replaced
-from tensmith.core.symbolic import Size, Symbol, stride, typical
+from tensmith.core.symbolic import Size, Symbol, product, stride, typical
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node
@@ -17,7 +17,8 @@ from tensmith.graph.rewrite import rewrite
 
 Order: TypeAlias = tuple[int, ...]  # the axes, outermost first
 
-READ_FROM_MEMORY = (ops.Control, ops.WriteRows, ops.BindSize)  # They fuse with no operand.
+# They fuse with no operand.
+READ_FROM_MEMORY = (ops.Control, ops.WriteRows, ops.BindSize, *ops.ON_BOXES)
 _WINDOWED = (ops.PackedConv, ops.DepthwiseConv, ops.Pool)
 # With fewer channels, as in an image, copying into channels-last costs more than it saves.
 _FEW_CHANNELS = 8
@@ -63,6 +64,9 @@ def choose_layouts(graph: Graph) -> Layouts:
     plain = row_major_nodes(graph)
     layouts = Layouts(stored=set(plain))
     for node in graph.nodes:
+        for operand, order in _awkward_views(node, layouts):
+            layouts.stored.add(operand)
+            layouts.of[operand] = Layout(order)
         if node in plain or isinstance(node.op, ops.Source | ops.Control | ops.Result):
             layouts.of[node] = Layout(_row_major(node))
         else:
@@ -72,9 +76,6 @@ def choose_layouts(graph: Graph) -> Layouts:
             layouts.stored.update(node.operands)
         if node in outputs and isinstance(node.op, ops.Dequantize) and _ends_integers(node):
             layouts.stored.add(node.operands[0])
-        for operand, order in _awkward_views(node, layouts):
-            layouts.stored.add(operand)
-            layouts.of[operand] = Layout(order)
     return layouts
 
 
@@ -188,8 +189,24 @@ def _order_with(strides: list[Size | None]) -> Order | None:
     return tuple(next(moving) if axis in steps else axis for axis in range(len(strides)))
 
 
+def _reads_rows_often(node: Node) -> bool:
+    """Whether it takes overlapping windows of whole rows, which repays transposing its table."""
+    if not isinstance(node.op, ops.Gather | ops.RoiAlign):
+        return False
+    table, *indices = node.operands
+    if isinstance(node.op, ops.RoiAlign):
+        return True
+    width = typical(product(table.shape[len(indices) :]))
+    is_windowed = indices[-1].rank > 1 and typical(node.type.size) >= 2 * typical(table.type.size)
+    return is_windowed and width >= _FEW_CHANNELS and table.shape[-1] != 1
+
+
 def _awkward_views(node: Node, layouts: Layouts) -> list[tuple[Node, Order]]:
-    """The operands that a product's inner loop could not step through, and the order they need."""
+    """The operands that an inner loop could not step through, and the order they need."""
+    if _reads_rows_often(node):
+        table = node.operands[0]
+        is_awkward = isinstance(table.op, ops.View) and table not in layouts.stored
+        return [(table, _row_major(table))] * (is_awkward and layouts.strides(table)[-1] != 1)
     if not isinstance(node.op, ops.PACKED):
         return []
     x, weights = node.operands

@@ -21,6 +21,8 @@ _KERNELS: dict[type, str] = {
     ops.WriteRows: "scatter",
     ops.BindSize: "size",
     ops.Order: "sort",
+    ops.Suppress: "nms",
+    ops.RoiAlign: "roi_align",
     ops.Loop: "loop",
     ops.Branch: "branch",
 }

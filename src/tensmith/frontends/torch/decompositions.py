@@ -15,7 +15,7 @@ from tensmith.frontends.torch.dtypes import dtype_of
 
 # These have a decomposition that export's own table leaves out.
 _FURTHER = (
-    *("addcdiv", "addcmul", "aminmax", "baddbmm", "dist", "elu", "grid_sampler_2d", "isin"),
+    *("addcdiv", "addcmul", "aminmax", "baddbmm", "dist", "elu", "isin"),
     *("linalg_vector_norm", "native_dropout", "ldexp", "std", "std_mean", "_euclidean_dist"),
     "miopen_batch_norm",
 )

@@ -24,6 +24,7 @@ from tensmith.frontends.torch.aten import RULES, Builder, why_no_rule
 from tensmith.frontends.torch.aten.control import HIGHER_ORDER, Subgraph
 from tensmith.frontends.torch.aten.rounding import rounded_in_eager
 from tensmith.frontends.torch.aten.scalars import PYTHON_FUNCTIONS, takes_varying_numbers
+from tensmith.frontends.torch.aten.vision import RULES_BY_NAME
 from tensmith.frontends.torch.capture import Capture
 from tensmith.frontends.torch.dtypes import dtype_of
 from tensmith.frontends.torch.examples import attribute_of
@@ -179,7 +180,7 @@ class Importer:
                 return None
             is_complete = all(self._value(x) is not _LOST for x in node.all_input_nodes)
             rule = RULES.get(node.target) or HIGHER_ORDER.get(node.target)
-            rule = rule or PYTHON_FUNCTIONS.get(node.target)
+            rule = rule or PYTHON_FUNCTIONS.get(node.target) or RULES_BY_NAME.get(str(node.target))
             if rule and is_complete:
                 return self._apply(rule, node)
             if not rule and (is_complete or isinstance(example, Tensor)):

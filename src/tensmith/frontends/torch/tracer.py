@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 from tensmith.core.origin import Problem
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch import dynamic, internals, stand_ins
+from tensmith.frontends.torch.batched_nms import opaque_batched_nms
 from tensmith.frontends.torch.boundary import Boundary, find_boundary
 from tensmith.frontends.torch.calls import Call
 from tensmith.frontends.torch.changes import effects
@@ -97,7 +98,7 @@ class Tracer:
         def run_all(tensors: list[Tensor]) -> list[Tensor]:
             dynamic.declare(axes, tensors)
             remaining = iter(tensors)
-            with as_in_eager(self._model) as model:
+            with as_in_eager(self._model) as model, opaque_batched_nms():
                 reach.reread()  # Weights are now fake, and some methods patched.
                 try:
                     with stand_ins.with_attributes(weights, flat):

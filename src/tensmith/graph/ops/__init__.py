@@ -1,6 +1,7 @@
 """The primitive operators. Each is one class, with its type rule and its meaning."""
 
 from tensmith.graph.ops.arithmetic import Bitcast, Cast, Checked, Elementwise, Order, Reduce, Scan
+from tensmith.graph.ops.boxes import RoiAlign, Suppress
 from tensmith.graph.ops.control import COUNT, FLAG, Branch, Control, Loop, Result
 from tensmith.graph.ops.effects import BindSize, WriteRows
 from tensmith.graph.ops.launch import Launch
@@ -23,10 +24,12 @@ from tensmith.graph.ops.windows import Conv, Pool, Window
 
 # Each element of the result depends only on the operands' elements at its own place.
 POINTWISE = (Elementwise, Cast, Bitcast, Checked, Quantize, Dequantize)
+ON_BOXES = (Suppress, RoiAlign)
 
 __all__ = [
     "COUNT",
     "FLAG",
+    "ON_BOXES",
     "PACKED",
     "PANEL",
     "POINTWISE",
@@ -62,12 +65,14 @@ __all__ = [
     "Reduce",
     "Reshape",
     "Result",
+    "RoiAlign",
     "Rounding",
     "Scan",
     "Scatter",
     "Slice",
     "Source",
     "Strided",
+    "Suppress",
     "View",
     "Window",
     "WinogradConv",

@@ -98,6 +98,8 @@ def _obstacle(node: Node) -> str | None:
         return "it is quantised; pass the float model"
     if node.operands and any(x.dtype in FLOAT8S for x in (node, *node.operands)):
         return "FP8 is not supported there"
+    if isinstance(node.op, ops.ON_BOXES):
+        return "it has a kernel only for CPUs"
     if isinstance(node.op, ops.Conv) and (node.dtype not in FLOATS or node.rank > 5):
         return "cuDNN convolves only floats, along one to three axes"
     return None

@@ -14,9 +14,11 @@ from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills 
     quantised,
     reductions,
     resizing,
+    sampling,
     scalars,
     transcendental,
     views,
+    vision,
 )
 from tensmith.frontends.torch.aten.table import RULES, Builder, why_no_rule
 

@@ -1,0 +1,78 @@
+"""Reading images between their pixels, at places that a tensor gives."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from operator import and_, mul
+
+from tensmith.core.dtypes import INT64
+from tensmith.core.symbolic import Size, product
+from tensmith.core.terms import Term
+from tensmith.frontends.torch.aten.resizing import cubic_weight
+from tensmith.frontends.torch.aten.table import Builder, imports
+from tensmith.graph.ir import Node
+
+LINEAR, NEAREST, CUBIC = range(3)  # as ATen numbers them
+_ZEROS, _BORDER, _REFLECTION = range(3)
+
+
+def sample(
+    g: Builder,
+    images: Node,
+    chosen: Sequence[Node],
+    places: Sequence[Term],
+    mode: int = LINEAR,
+    move: Callable[[Term, Size], Term] = lambda pixel, extent: pixel,
+    gain: Term | None = None,
+) -> Node:
+    """`images[*chosen, *places]`, for places that need not be whole. Channels come last.
+
+    A pixel that is still outside its image after `move` counts as zero.
+    """
+    rank, count = places[0].value.rank, len(places)
+    extents, taps = images.shape[len(chosen) : -1], (2, 1, 4)[mode]
+    offset, tests, weights = g.t(0, INT64), [], [] if gain is None else [gain]
+    for axis, (place, extent) in enumerate(zip(places, extents, strict=True)):
+        first = place.call("round" if mode == NEAREST else "floor")
+        steps = g.t(g.iota(taps, rank + count - 1 - axis), place.dtype) - int(mode == CUBIC)
+        pixel, t = move(first + steps, extent), place - first
+        tests.append((pixel >= 0) & (pixel < g.t(extent, place.dtype)))
+        offset = offset * extent + tests[-1].pick(pixel, 0).to(INT64)
+        if mode != NEAREST:
+            linear = steps.equals(0).pick(1 - t, t)
+            weights.append(cubic_weight(-0.75, abs(t - steps)) if mode == CUBIC else linear)
+
+    def for_channels(x: Term) -> Term:
+        return g.term(g.reshape(x.value, (*x.value.shape, 1)))
+
+    table = g.reshape(images, (*images.shape[: len(chosen)], product(extents), images.shape[-1]))
+    values = g.term(g.take(table, [*chosen, offset.value]))
+    values = values * for_channels(reduce(mul, weights)) if weights else values
+    total = g.reduce("add", for_channels(reduce(and_, tests)).pick(values, 0).value, range(count))
+    return g.reshape(total, total.shape[count:])
+
+
+def _inside(g: Builder, padding: int, aligns_corners: bool, place: Term, extent: Size) -> Term:
+    if padding == _ZEROS:
+        return place
+    last = g.t(extent - 1, place.dtype)
+    if padding == _REFLECTION:
+        margin = 0 if aligns_corners else 0.5
+        period, distance = 2 * (last + 2 * margin), abs(place + margin)
+        rest = distance - (distance / period).call("floor") * period
+        place = rest.call("at_most", period - rest) - margin
+    # A NaN, which a period of 0 gives too, becomes 0.
+    return (place > 0).pick(place.call("at_most", last), 0)
+
+
+@imports("grid_sampler_2d", "grid_sampler_3d")
+def _grid_sample(
+    g: Builder, x: Node, grid: Node, mode: int, padding: int, aligns_corners: bool
+) -> Node:
+    move, places, last = partial(_inside, g, padding, aligns_corners), [], grid.rank - 1
+    for number, extent in enumerate(reversed(x.shape[2:])):
+        share = g.t(g.reshape(g.slice(grid, last, number, 1), grid.shape[:-1])) + 1
+        half = g.t(extent - aligns_corners) / 2
+        place = share * half if aligns_corners else share.call("fma", half, -0.5)
+        places.insert(0, place if mode == CUBIC else move(place, extent))
+    arguments = g, g.move_axis(x, 1, -1), [g.iota(x.shape[0], last - 1)], places, mode
+    return g.move_axis(sample(*arguments, move) if mode == CUBIC else sample(*arguments), -1, 1)
