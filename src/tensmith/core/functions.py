@@ -126,6 +126,7 @@ FUNCTIONS = {
     "log": ScalarFunction(1, FLOATS, np.log, cost=30),
     "exp2": ScalarFunction(1, FLOATS, np.exp2, cost=16),
     "log2": ScalarFunction(1, FLOATS, np.log2, cost=30),
+    "logaddexp": ScalarFunction(2, FLOATS, np.logaddexp, cost=55),  # only for scans
     "tanh": ScalarFunction(1, FLOATS, np.tanh, cost=20),
     "erf": ScalarFunction(1, FLOATS, np.vectorize(math.erf, otypes=[np.float64]), cost=20),
     "sin": ScalarFunction(1, FLOATS, np.sin, cost=200),
@@ -173,4 +174,5 @@ def identity(name: str, dtype: DType) -> Number:
     if name in ("fmax", "fmin"):
         return math.nan
     lowest, highest = extremes(dtype)
-    return {"add": 0, "multiply": 1, "maximum": lowest, "minimum": highest}[name]
+    starts = {"add": 0, "multiply": 1, "maximum": lowest, "minimum": highest, "logaddexp": lowest}
+    return starts[name]

@@ -47,6 +47,7 @@ def tracing(weights: Iterable[Tensor]) -> Iterator[None]:
         torch.autocast("cuda", enabled=False),
     ):
         warnings.filterwarnings("ignore", category=FutureWarning, module="copyreg")
+        warnings.filterwarnings("ignore", category=FutureWarning, module="torchvision._meta")
         # PyTorch's own recurrent layers refresh this list when they see fake tensors.
         warnings.filterwarnings("ignore", message=".*_flat_weights")
         try:

@@ -28,6 +28,7 @@ _EXPANSIONS: dict[str, Callable[..., Term]] = {
     "log": exponential.log,
     "exp2": exponential.exp2,
     "log2": exponential.log2,
+    "logaddexp": exponential.logaddexp,
     "tanh": exponential.tanh,
     "erf": exponential.erf,
     "sin": partial(trigonometric.sine, 0),

@@ -122,6 +122,12 @@ def _with_special_cases(x: Term, result: Term) -> Term:
     return (x < 0).pick(math.nan, x.equals(0).pick(-math.inf, (x < math.inf).pick(result, x)))
 
 
+def logaddexp(k: KernelBuilder, a: Term, b: Term) -> Term:
+    """`log(1 + small)` is corrected by what the addition rounded away."""
+    small = exp(k, a.equals(b).pick(0, -abs(a - b)))
+    return (a < b).pick(b, a) + (log(k, 1 + small) + (small - (1 + small - 1)) / (1 + small))
+
+
 def tanh(k: KernelBuilder, x: Term) -> Term:
     if x.dtype == FLOAT32:
         return _saturating(x, *_TANH)

@@ -12,6 +12,7 @@ from tensmith.targets.gpu.spelling import number
 _SCANS = {
     "add": "{0}.cumsum({1}, dtype={0}.dtype)",
     "multiply": "{0}.cumprod({1}, dtype={0}.dtype)",
+    "logaddexp": "{0}.logcumsumexp({1})",
     "maximum": "{0}.cummax({1}).values",
     "minimum": "{0}.cummin({1}).values",
 }

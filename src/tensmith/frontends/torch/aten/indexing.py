@@ -6,7 +6,7 @@ from typing import Any
 
 from tensmith.core import functions
 from tensmith.core.dtypes import BOOL, FLOATS, INT64
-from tensmith.core.shapes import inverse, replaced
+from tensmith.core.shapes import inverse
 from tensmith.frontends.torch.aten import masks
 from tensmith.frontends.torch.aten.pointwise import floor_divide
 from tensmith.frontends.torch.aten.table import Builder, Operand, axis_of, imports
@@ -198,24 +198,6 @@ def _masked_scatter(g: Builder, x: Node, mask: Node, source: Node) -> Node:
     counts = g.term(g.add(ops.Scan("add", 0), g.cast(picks, INT64)))
     taken = g.take(g.flat(source), [g.term(picks).pick(counts - 1, 0).value])
     return g.apply("select", mask, g.reshape(taken, g.shape), x)
-
-
-@imports("_embedding_bag", "_embedding_bag_forward_only")
-def _embedding_bag(
-    g: Builder, table: Node, index: Node, starts: Node, *settings: Any
-) -> list[Node]:
-    _, mode, _, weights, _, padding = settings
-    bags, count = g.shape[0], index.shape[0]
-    # Row 0 takes what is in no bag: what lies before the first or after the last, and padding.
-    marks = scatter(g, "add", g.full([count + 1], 0, INT64), g.literal(1, INT64), [starts])
-    bag = g.term(g.slice(g.add(ops.Scan("add", 0), marks), 0, 0, count))
-    bag = ((bag > bags) | g.t(index, INT64).equals(padding)).pick(0, bag)
-    rows = g.take(table, [index])
-    if weights is not None:
-        rows = g.apply("multiply", rows, g.reshape(weights, (count, 1)))
-    start = g.full(replaced(g.shape, 0, bags + 1), 0, g.dtype)
-    result = _combine(g, ("sum", "mean", "amax")[mode], start, rows, [bag.value], keeps_old=False)
-    return [g.slice(result, 0, 1, bags)]
 
 
 @imports("searchsorted.Tensor", "searchsorted.Scalar")

@@ -1,8 +1,9 @@
-"""The operators of a graph that PyTorch's PT2E has quantised."""
+"""The operators of a graph that PyTorch's PT2E has quantised, and fake quantisation."""
 
 from typing import Any
 
-from tensmith.core.dtypes import FLOAT32, FLOAT64, INT32, INTEGERS
+from tensmith.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INTEGERS, DType
+from tensmith.core.terms import Term
 from tensmith.frontends.torch.aten.table import Builder, Operand, axis_of, imports
 from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops
@@ -11,13 +12,13 @@ from tensmith.graph.ir import Node
 _PREFIX = "quantized_decomposed::"
 
 
-def _settings(g: Builder, x: Node, dim: int | None, *settings: Operand | None) -> list[Node]:
-    """A scale or its inverse, and a zero point, shaped to broadcast."""
-    scale, zero = (
-        g.operand(y or 0, dtype) for y, dtype in zip(settings, (FLOAT32, INT32), strict=True)
-    )
+def _settings(
+    g: Builder, x: Node, dim: int | None, scale: Operand, zero: Operand | None, kind: DType = INT32
+) -> list[Node]:
+    """A scale or its inverse, and a zero point of that kind, shaped to broadcast."""
     shape = () if dim is None else (x.shape[dim], *(1,) * (x.rank - 1 - axis_of(x, dim)))
-    return [g.reshape(y, shape) if y.rank else y for y in (scale, zero)]
+    both = g.operand(scale, FLOAT32), g.operand(zero or 0, kind)
+    return [g.reshape(y, shape) if y.rank else y for y in both]
 
 
 def _quantize(
@@ -70,3 +71,56 @@ def _choose_settings(
         for y, kind in zip((scale, zero), g.expected, strict=True)
         if kind
     ]
+
+
+def _fake(
+    g: Builder, x: Node, scale: Operand, zero: Operand, dim: int | None, low: int, high: int
+) -> list[Term]:
+    """Quantises and dequantises. The second result tells which elements were in range."""
+    is_shifted = dim is not None and isinstance(zero, Node) and zero.dtype in FLOATS
+    kind = FLOAT32 if is_shifted else INT32
+    step, offset = (g.t(y) for y in _settings(g, x, dim, scale, zero, kind))
+    scaled = g.term(x) * (1 / step.to(FLOAT32)).to(x.dtype)
+    code = (scaled + offset).call("round") if is_shifted else scaled.call("round") + offset
+    result = ((code > low).pick(code.call("at_most", high), low) - offset) * step
+    result = result.to(FLOAT32).to(x.dtype) if dim is None else result
+    return [result, (code >= low) & (code <= high)]
+
+
+@imports("fake_quantize_per_tensor_affine_cachemask")
+def _fake_tensor(g: Builder, x: Node, scale: float, zero: int, low: int, high: int) -> list[Node]:
+    if not low <= zero <= high:
+        raise Unsupported("the zero point must lie between quant_min and quant_max")
+    return [y.value for y in _fake(g, x, scale, zero, None, low, high)]
+
+
+@imports("_fake_quantize_per_tensor_affine_cachemask_tensor_qparams")
+def _fake_tensor_if(
+    g: Builder, x: Node, scale: Node, zero: Node, is_on: Node, low: int, high: int
+) -> list[Node]:
+    result, fits = _fake(g, x, scale, zero, None, low, high)
+    is_off = g.term(g.reshape(is_on, ())).equals(0)
+    return [is_off.pick(g.term(x), result).value, (is_off | fits).value]
+
+
+@imports("fake_quantize_per_channel_affine_cachemask")
+def _fake_channels(
+    g: Builder, x: Node, scale: Node, zero: Node, dim: int, low: int, high: int
+) -> list[Node]:
+    if zero.dtype not in FLOATS:
+        fits = (g.term(zero) >= low) & (g.term(zero) <= high)
+        zero = g.checked(zero, fits.value, "a zero point must lie between quant_min and quant_max")
+    return [y.value for y in _fake(g, x, scale, zero, dim, low, high)]
+
+
+@imports("_fake_quantize_learnable_per_channel_affine")
+def _fake_learnt(
+    g: Builder, x: Node, scale: Node, zero: Node, dim: int | None, low: int, high: int, *_: Any
+) -> Any:
+    whole = g.term(zero).call("round").call("at_least", low).call("at_most", high).to(INT32)
+    return _fake(g, x, scale, whole.value, dim, low, high)[0].value
+
+
+@imports("_fake_quantize_learnable_per_tensor_affine")
+def _fake_learnt_tensor(g: Builder, x: Node, scale: Node, zero: Node, *ends: Any) -> Any:
+    return _fake_learnt(g, x, scale, zero, None, *ends)

@@ -198,7 +198,7 @@ def _resize(method: Callable[..., Node], g: Builder, x: Node, size: Any, *settin
     is_small = count == 2 and typical(sum(g.shape[2:])) <= _SMALL_OUTPUT
     # Bytes are rounded after each axis, so they keep eager's order. A wide filter is cheaper down
     # the columns, and so takes those while the image is large.
-    is_filtered = isinstance(method, partial) and x.dtype != UINT8
+    is_filtered = getattr(method, "func", None) is _filtered and x.dtype != UINT8
     for number in range(2, x.rank)[:: 1 if is_filtered else -1]:
         axis = _Axis(
             g, number, x.shape[number], g.shape[number], factors[number - 2], aligns_corners

@@ -1,5 +1,6 @@
 """Reading images between their pixels, at places that a tensor gives."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from operator import and_, mul
@@ -46,8 +47,9 @@ def sample(
 
     table = g.reshape(images, (*images.shape[: len(chosen)], product(extents), images.shape[-1]))
     values = g.term(g.take(table, [*chosen, offset.value]))
+    values = for_channels(reduce(and_, tests)).pick(values, 0)
     values = values * for_channels(reduce(mul, weights)) if weights else values
-    total = g.reduce("add", for_channels(reduce(and_, tests)).pick(values, 0).value, range(count))
+    total = g.reduce("add", values.value, range(count))
     return g.reshape(total, total.shape[count:])
 
 
@@ -60,8 +62,9 @@ def _inside(g: Builder, padding: int, aligns_corners: bool, place: Term, extent:
         period, distance = 2 * (last + 2 * margin), abs(place + margin)
         rest = distance - (distance / period).call("floor") * period
         place = rest.call("at_most", period - rest) - margin
-    # A NaN, which a period of 0 gives too, becomes 0.
-    return (place > 0).pick(place.call("at_most", last), 0)
+    # A NaN, which a period of 0 gives too, goes to the first pixel, but in a volume to the last.
+    place = place.call("at_least", 0).call("at_most", last)
+    return place.equals(place).pick(place, last if len(g.shape) == 5 else 0)
 
 
 @imports("grid_sampler_2d", "grid_sampler_3d")
@@ -73,6 +76,7 @@ def _grid_sample(
         share = g.t(g.reshape(g.slice(grid, last, number, 1), grid.shape[:-1])) + 1
         half = g.t(extent - aligns_corners) / 2
         place = share * half if aligns_corners else share.call("fma", half, -0.5)
+        place = (abs(place) < math.inf).pick(place, -2) if (last, padding) == (4, _ZEROS) else place
         places.insert(0, place if mode == CUBIC else move(place, extent))
     arguments = g, g.move_axis(x, 1, -1), [g.iota(x.shape[0], last - 1)], places, mode
     return g.move_axis(sample(*arguments, move) if mode == CUBIC else sample(*arguments), -1, 1)

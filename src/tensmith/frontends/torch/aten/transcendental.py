@@ -4,6 +4,7 @@ import math
 
 from tensmith.core.terms import Term
 from tensmith.frontends.torch.aten.pointwise import formula, with_sign_of
+from tensmith.graph.special import log1p
 
 _HUGE = 1e9  # beside which 1 is lost in a square
 
@@ -12,14 +13,6 @@ _HUGE = 1e9  # beside which 1 is lost in a square
 def _expm1(x: Term) -> Term:
     t = (x * 0.5).call("tanh")
     return (abs(x) < 0.5).pick((t + t) / (1 - t), x.call("exp") - 1)
-
-
-@formula("log1p")
-def _log1p(x: Term) -> Term:
-    """The quotient makes up for what the addition rounded away."""
-    whole = x + 1
-    kept = whole - 1
-    return whole.equals(1).pick(x, whole.call("log") * kept.equals(x).pick(1, x / kept))
 
 
 def _logarithm(base: int, x: Term) -> Term:
@@ -36,12 +29,13 @@ def _logarithm(base: int, x: Term) -> Term:
     return (whole < 0).pick(1 / exact, exact).equals(x).pick(whole, result)
 
 
+formula("log1p")(log1p)
 formula("log2")(lambda x: _logarithm(2, x))
 formula("log10")(lambda x: _logarithm(10, x))
 formula("tan")(lambda x: x.call("sin") / x.call("cos"))
 formula("asin")(lambda x: (x / ((1 - x) * (1 + x)).call("sqrt")).call("atan"))
 formula("acos")(lambda x: 2 * ((1 - x) / (1 + x)).call("sqrt").call("atan"))
-formula("atanh")(lambda x: with_sign_of(0.5 * _log1p(2 * abs(x) / (1 - abs(x))), x))
+formula("atanh")(lambda x: with_sign_of(0.5 * log1p(2 * abs(x) / (1 - abs(x))), x))
 
 
 @formula("atan2")
@@ -74,13 +68,13 @@ def _cosh(x: Term) -> Term:
 @formula("asinh")
 def _asinh(x: Term) -> Term:
     size = abs(x)
-    small = _log1p(size + size * size / (1 + (1 + size * size).call("sqrt")))
+    small = log1p(size + size * size / (1 + (1 + size * size).call("sqrt")))
     return with_sign_of((size < _HUGE).pick(small, size.call("log") + math.log(2)), x)
 
 
 @formula("acosh")
 def _acosh(x: Term) -> Term:
-    small = _log1p(x - 1 + (x - 1).call("sqrt") * (x + 1).call("sqrt"))
+    small = log1p(x - 1 + (x - 1).call("sqrt") * (x + 1).call("sqrt"))
     return (x < _HUGE).pick(small, x.call("log") + math.log(2))
 
 

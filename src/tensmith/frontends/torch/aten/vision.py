@@ -85,7 +85,8 @@ def _deform_conv(
     for axis in range(2):
         pixel, tap = g.term(g.iota(pixels[axis], 4 - axis)), g.term(g.iota(size[axis], 2 - axis))
         plain = pixel * stride[axis] - padding[axis] + tap * dilation[axis]
-        places.append(plain.to(g.dtype) + by_tap(offsets, 2, axis))
+        place = plain.to(g.dtype) + by_tap(offsets, 2, axis)
+        places.append(place.call("at_least", -2).call("at_most", g.t(sides[axis])))  # or infinite
     if has_mask:
         _insist_on_shape(g, mask, "mask", batch, offset_groups * taps, *expected)
     split = g.reshape(x, (batch, offset_groups, channels // offset_groups, *sides))
