@@ -33,7 +33,8 @@ def test_bags(mode):
 
 def test_bags_of_dynamic_sizes_check_their_offsets():
     bag = nn.EmbeddingBag(7, 5)
-    fast = tensmith.compile(bag, (INDEX, OFFSETS), dynamic_shapes=({0: Dim("n")}, {0: Dim("bags")}))
+    axes = {0: Dim("n", min=2)}, {0: Dim("bags")}
+    fast = tensmith.compile(bag, (INDEX, OFFSETS), dynamic_shapes=axes)
     for index, offsets in ((INDEX[:5], OFFSETS[:3]), (INDEX.repeat(9), OFFSETS * 7)):
         torch.testing.assert_close(fast(index, offsets), bag(index, offsets))
     for offsets in ([1, 2], [0, 9], [0, 5, 2], [0, -1]):

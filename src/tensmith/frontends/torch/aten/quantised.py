@@ -82,9 +82,11 @@ def _fake(
     step, offset = (g.t(y) for y in _settings(g, x, dim, scale, zero, kind))
     scaled = g.term(x) * (1 / step.to(FLOAT32)).to(x.dtype)
     code = (scaled + offset).call("round") if is_shifted else scaled.call("round") + offset
-    result = ((code > low).pick(code.call("at_most", high), low) - offset) * step
-    result = result.to(FLOAT32).to(x.dtype) if dim is None else result
-    return [result, (code >= low) & (code <= high)]
+    clamped = (code > low).pick(code.call("at_most", high), low)
+    exact = FLOAT64 if is_shifted else x.dtype
+    result = (clamped.to(exact) - offset.to(exact)) * step.to(exact)
+    result = result.to(FLOAT32) if dim is None else result
+    return [result.to(x.dtype), (code >= low) & (code <= high)]
 
 
 @imports("fake_quantize_per_tensor_affine_cachemask")

@@ -27,7 +27,8 @@ def _segments(g: Builder, starts: Node, count: Size) -> Term:
     last, starts = starts.rank - 1, g.cast(starts, INT64)
     rises = g.term(starts).equals(g.term(g.add(ops.Scan("maximum", last), starts)))
     fits = rises & (g.term(starts) >= 0) & (g.term(starts) <= count)
-    starts = g.checked(starts, fits.value, "offsets must not fall, nor lie outside the input")
+    safe = fits.pick(g.term(starts), 0).value
+    starts = g.checked(safe, fits.value, "offsets must not fall, nor lie outside the input")
     blank = g.full((*starts.shape[:-1], count + 1), 0, INT64)
     marks = scatter(g, "add", blank, g.literal(1, INT64), [*_leading(g, starts), starts])
     return g.term(g.slice(g.add(ops.Scan("add", last), marks), last, 0, count))
