@@ -35,8 +35,8 @@ def parse_input_shape(text: str) -> InputShape:
     for axis, extent in enumerate(extents):
         if extent["size"]:
             size = SizeRange(extent["size"], int(extent["low"] or 0), int(extent["high"] or 0))
-            if extent["low"] and not 1 <= size.low <= size.high:
-                raise TensmithError(f"{extent[0]!r} must run from 1 or more up to no less")
+            if extent["low"] and not (size.low <= size.high and size.high):
+                raise TensmithError(f"{extent[0]!r} must run upwards, to 1 or more")
             dynamic.append((axis, size))
     shape = tuple(1 if extent["size"] else int(extent[0]) for extent in extents)
     return checked(InputShape(match["name"], shape, match["dtype"], tuple(dynamic)))

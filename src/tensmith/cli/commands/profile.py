@@ -14,7 +14,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from tensmith.cli.inputs import load_entry, read_inputs, synthetic_inputs
+from tensmith.cli.inputs import load_call
 from tensmith.cli.scripts import check_script, run_script
 from tensmith.cli.terminal import note, say
 from tensmith.cli.timing import burst
@@ -111,20 +111,15 @@ def _write_and_die(number: int, frame: FrameType | None) -> None:
 
 def _profile_artifact(path: str, files: Sequence[str], arguments: argparse.Namespace) -> None:
     recording = Recording(arguments.name, arguments.context, arguments.data)
-    executable, run = load_entry(path, arguments)
-    inputs, where = (
-        (read_inputs(files, executable.signature), "")
-        if files
-        else synthetic_inputs(executable.signature)
-    )
-    burst(partial(run, inputs))  # until the caches are warm and the threads have cores
+    call = load_call(path, arguments, files or None)
+    burst(call.run)  # until the caches are warm and the threads have cores
     calls, each = arguments.calls or _CALLS, scope(Path(path).stem)
     RECORDER.begin(recording)
     try:
         for _ in range(calls):
             with each:
-                run(inputs)
+                call.run()
     finally:
         RECORDER.end([recording])
-    threads = counted(executable.threads, "thread")
-    say(f"Wrote {recording.path.name}, of {counted(calls, 'call')} on {threads}{where}.")
+    threads = counted(call.executable.threads, "thread")
+    say(f"Wrote {recording.path.name}, of {counted(calls, 'call')} on {threads}{call.where}.")

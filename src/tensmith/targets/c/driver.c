@@ -4,6 +4,7 @@ enum { ALIGNMENT = 64, NO_VARIANT = -1 };
 
 /* All that follows from a call's sizes. Memory holds the arena and the scratch. */
 typedef struct {
+  const entry_point *trace;
   const variant *code;
   tsm_int sizes[MOST_SIZES + 1], measured[2 + MOST_EXTENTS], threads;
   size_t bytes[MOST_TENSORS + 1], memory_bytes;
@@ -26,7 +27,7 @@ static int best_variant(const entry_point *entry) {
 static int lay_out(const entry_point *entry, const int64_t *sizes, int threads, layout *to) {
   const int best = best_variant(entry);
   if (best == NO_VARIANT) return TENSMITH_WRONG_CPU;
-  to->code = &entry->variants[best];
+  to->trace = entry, to->code = &entry->variants[best];
   to->threads = count_threads(threads);
   if (to->threads < 1) return TENSMITH_BAD_ARGUMENT;
   for (int n = 0; n < entry->size_count; n++) {
@@ -50,6 +51,25 @@ static int lay_out(const entry_point *entry, const int64_t *sizes, int threads, 
   overflows |= __builtin_add_overflow(total, aligned((size_t)to->measured[0]) + ALIGNMENT, &total);
   to->memory_bytes = total;
   return overflows ? TENSMITH_NO_MEMORY : TENSMITH_OK;
+}
+
+/* Lays out the first of an entry's traces whose conditions hold. */
+static int choose(const entry_point *entry, const int64_t *sizes, int threads, layout *to) {
+  const int status = lay_out(entry, sizes, threads, to);
+  for (int number = 1; status > 0 && number <= entry->other_traces; number++) {
+    const entry_point *const other = entry + number;
+    const tsm_int *const extents = to->measured + 2;
+    int64_t own[MOST_SIZES + 1];
+    layout tried;
+    for (int n = 0; n < other->size_count; n++) {
+      const int source = other->ranges[n].source;
+      own[n] = source < 0 ? sizes[entry->size_count + source] : extents[source];
+    }
+    int serves = !lay_out(other, own, threads, &tried);
+    for (int n = 0; serves && n < entry->input_extents; n++) serves = tried.measured[2 + n] == extents[n];
+    if (serves) return lay_out(other, own, threads, to);
+  }
+  return status;
 }
 
 static int overlap(const void *a, size_t a_bytes, const void *b, size_t b_bytes) {
@@ -93,13 +113,13 @@ static int call(const entry_point *entry, const int64_t *sizes, void *const *poi
                 const tensmith_options *options) {
   layout sized;
   char *const given = options ? (char *)options->arena : 0;
-  int status = lay_out(entry, sizes, options ? options->threads : 0, &sized);
+  int status = choose(entry, sizes, options ? options->threads : 0, &sized);
   if (!status && given && options->arena_bytes < sized.memory_bytes) status = TENSMITH_SMALL_ARENA;
   if (!status) status = check_pointers(entry, pointers, &sized, given);
   if (status) return status;
   char *const memory = given ? given : take_memory(sized.memory_bytes);
   if (!memory) return TENSMITH_NO_MEMORY;
-  status = code_of(entry, run_within(memory, pointers, &sized));
+  status = code_of(sized.trace, run_within(memory, pointers, &sized));
   if (!given) return_memory(memory);
   return status;
 }

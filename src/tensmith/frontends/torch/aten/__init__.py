@@ -1,8 +1,10 @@
 """A rule for each ATen operator that we import. PyTorch decomposes the others into these."""
 
 from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills the table)
+    assignments,
     control,
     convolution,
+    counting,
     creation,
     histograms,
     indexing,
@@ -13,11 +15,13 @@ from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills 
     pointwise,
     pooling,
     quantised,
+    random,
     reductions,
     resizing,
     sampling,
     scalars,
     segments,
+    slicing,
     special,
     transcendental,
     views,
