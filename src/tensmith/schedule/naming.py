@@ -31,6 +31,8 @@ _KERNELS: dict[type, str] = {
     ops.Householder: "qr",
     ops.Reflect: "reflect",
     ops.Diagonalise: "diagonalise",
+    ops.Suppress: "nms",
+    ops.RoiAlign: "roi_align",
     ops.Loop: "loop",
     ops.Branch: "branch",
 }

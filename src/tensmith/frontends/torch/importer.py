@@ -25,6 +25,7 @@ from tensmith.frontends.torch.aten.complex import complex_rule
 from tensmith.frontends.torch.aten.control import HIGHER_ORDER, Subgraph
 from tensmith.frontends.torch.aten.rounding import rounded_in_eager
 from tensmith.frontends.torch.aten.scalars import PYTHON_FUNCTIONS, takes_varying_numbers
+from tensmith.frontends.torch.aten.vision import RULES_BY_NAME
 from tensmith.frontends.torch.capture import Capture
 from tensmith.frontends.torch.computed import ComputedSizes
 from tensmith.frontends.torch.draws import check_draw
@@ -220,7 +221,7 @@ class Importer:
         check_draw(node, self.draws)
         is_complete = all(self._value(x) is not _LOST for x in node.all_input_nodes)
         rule = complex_rule(node) or RULES.get(node.target) or HIGHER_ORDER.get(node.target)
-        rule = rule or PYTHON_FUNCTIONS.get(node.target)
+        rule = rule or PYTHON_FUNCTIONS.get(node.target) or RULES_BY_NAME.get(str(node.target))
         if not rule and (is_complete or isinstance(example, Tensor)):
             raise Unsupported(why_no_rule(node.target))
         if not rule or not is_complete:

@@ -1,6 +1,7 @@
 """The primitive operators. Each is one class, with its type rule and its meaning."""
 
 from tensmith.graph.ops.arithmetic import Bitcast, Cast, Checked, Elementwise, Order, Reduce, Scan
+from tensmith.graph.ops.boxes import RoiAlign, Suppress
 from tensmith.graph.ops.control import COUNT, FLAG, Branch, Control, Loop, Result
 from tensmith.graph.ops.effects import BindSize, WriteRows
 from tensmith.graph.ops.fourier import AsComplex, AsReal, Fourier, ShortFourier
@@ -35,12 +36,14 @@ from tensmith.graph.ops.windows import Conv, Pool, Window
 # Each element of the result depends only on the operands' elements at its own place.
 POINTWISE = (Elementwise, Cast, Bitcast, Checked, Quantize, Dequantize)
 LINEAR_ALGEBRA = (MatrixOp, Permutation)
+ON_BOXES = (Suppress, RoiAlign)
 
 __all__ = [
     "COUNT",
     "FLAG",
     "LINEAR_ALGEBRA",
     "LU",
+    "ON_BOXES",
     "PACKED",
     "PANEL",
     "POINTWISE",
@@ -87,6 +90,7 @@ __all__ = [
     "Reflect",
     "Reshape",
     "Result",
+    "RoiAlign",
     "Rounding",
     "Scan",
     "Scatter",
@@ -94,6 +98,7 @@ __all__ = [
     "Slice",
     "Source",
     "Strided",
+    "Suppress",
     "TriangularSolve",
     "View",
     "Window",

@@ -9,6 +9,7 @@ from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills 
     creation,
     fourier,
     fractional_pooling,
+    histograms,
     indexing,
     launches,
     layers,
@@ -22,10 +23,14 @@ from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills 
     reductions,
     reinterpreting,
     resizing,
+    sampling,
     scalars,
+    segments,
     slicing,
+    special,
     transcendental,
     views,
+    vision,
 )
 from tensmith.frontends.torch.aten.table import RULES, Builder, why_no_rule
 
