@@ -144,23 +144,28 @@ class Scan(Op):
 class Order(Op):
     """The positions along the last axis of the first `count` elements in a stable sort.
 
-    NaN is greater than every number.
+    NaN is greater than every number. A second operand, of the result's type, has a rank for each
+    row: then `count` is 1, and the position is that of the element with this rank.
     """
 
     descending: bool
     count: Size
 
     def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = operands
+        x, *ranks = operands
         require(x.dtype in NUMBERS and bool(x.shape), "only rows of numbers can be sorted")
-        return TensorType(INT64, (*x.shape[:-1], self.count))
+        result = TensorType(INT64, (*x.shape[:-1], self.count))
+        require(not ranks or (ranks == [result] and self.count == 1), "each row has one rank")
+        return result
 
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
-        (x,) = operands
+        x, *ranks = operands
         if self.descending:
             order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
         else:
             order = np.argsort(x, kind="stable")
+        if ranks:
+            return np.take_along_axis(order, ranks[0], -1)
         return np.asarray(order[..., : resolve(self.count)])
 
 

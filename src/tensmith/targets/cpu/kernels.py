@@ -143,8 +143,11 @@ class _Writer:
         lane = ir.lane_of(index)
         if lane is None:
             self._define(result, f"({self.indices.spell_value(index)})")
-        elif index == lane.expr and lane.count == self.kernel.lanes:
-            self._define(result, self.speller.cast("LANES", INT32, INT64, True))
+        elif isinstance(step := _lane_stride(index, lane), int):
+            start = f"({self.indices.spell_value(index - step * lane.expr)})"
+            ramp = self.speller.cast("LANES", INT32, INT64, True) + f" * {step}" * (step != 1)
+            is_lane = index == lane.expr
+            self._define(result, ramp if is_lane else f"({self.speller.splat(start, INT64)} + {ramp})")
         else:
             self.names[result] = self._lane_by_lane("i64v", index, self.indices.spell_value(index))
 

@@ -201,8 +201,8 @@ def _scan(at: _Emitter, op: ops.Scan, x: PteTensor) -> PteTensor:
     return at.call("cumsum.out", x, op.axis, SCALAR_TYPES[x.dtype.name])
 
 
-def _order(at: _Emitter, op: ops.Order, x: PteTensor) -> PteTensor:
-    if not any("topk" in origin.op for origin in at.node.origins):
+def _order(at: _Emitter, op: ops.Order, x: PteTensor, *ranks: PteTensor) -> PteTensor:
+    if ranks or not any("topk" in origin.op for origin in at.node.origins):
         raise NotPortable("the portable kernels have no stable sort")
     arguments, places = (x, op.count, len(x.shape) - 1, op.descending, True), at.new()
     at.plan.call("aten::topk.values", arguments, at.new(dtype=x.dtype), places)

@@ -55,6 +55,8 @@ class Host:
                 return _SCANS[function].format(x, axis) + ".contiguous()"
             case ops.Order(descending, count):
                 order = f"{x}.argsort(dim=-1, descending={bool(descending)}, stable=True)"
+                if len(operands) > 1:
+                    return f"{order}.gather(-1, {operands[1]}).contiguous()"
                 return f"{order}[..., : {self.size(count)}].contiguous()"
             case ops.Scatter(function):
                 return _scatter(function, *operands) + ".contiguous()"

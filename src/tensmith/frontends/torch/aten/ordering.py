@@ -4,7 +4,8 @@ from functools import partial
 from typing import Any
 
 from tensmith.core.dtypes import BOOL, INT64, UINT8
-from tensmith.core.symbolic import Size
+from tensmith.core.shapes import replaced
+from tensmith.core.symbolic import Size, at_most
 from tensmith.frontends.torch.aten.indexing import gather
 from tensmith.frontends.torch.aten.table import Builder, axis_of, imports
 from tensmith.frontends.torch.problems import Unsupported
@@ -12,9 +13,10 @@ from tensmith.graph import ops
 from tensmith.graph.ir import Node
 
 
-def _order(g: Builder, x: Node, axis: int, descending: bool, count: Size) -> Node:
-    rows = g.move_axis(g.cast(x, UINT8) if x.dtype == BOOL else x, axis, -1)
-    return g.move_axis(g.add(ops.Order(descending, count), rows), -1, axis)
+def _order(g: Builder, x: Node, axis: int, descending: bool, count: Size, *rank: Node) -> Node:
+    operands = (g.cast(x, UINT8) if x.dtype == BOOL else x, *rank)
+    rows = (g.move_axis(y, axis, -1) for y in operands)
+    return g.move_axis(g.add(ops.Order(descending, count), *rows), -1, axis)
 
 
 def _rows(g: Builder, x: Node, dim: int) -> tuple[Node, int]:
@@ -45,7 +47,12 @@ def _top(g: Builder, x: Node, count: Size, dim: int, largest: bool, *_: Any) -> 
 @imports("kthvalue")
 def _kth(g: Builder, x: Node, count: Size, dim: int, *_: Any) -> list[Node]:
     x, axis = _rows(g, x, dim)
-    return _found(g, x, axis, g.slice(_order(g, x, axis, False, count), axis, count - 1, 1))
+    k = g.t(count, INT64)
+    if not (at_most(1, count) and at_most(count, x.shape[axis])):
+        g.insist(((k > 0) & (k <= x.shape[axis])).value, "k is out of range")
+        k = k.call("minimum", x.shape[axis]).call("maximum", 1)
+    rank = g.broadcast((k - 1).value, replaced(x.shape, axis, 1))
+    return _found(g, x, axis, _order(g, x, axis, False, 1, rank))
 
 
 def _median(skips_nan: bool, g: Builder, x: Node, dim: int, *_: Any) -> list[Node]:
@@ -57,7 +64,7 @@ def _median(skips_nan: bool, g: Builder, x: Node, dim: int, *_: Any) -> list[Nod
     numbers = g.term(g.reduce("add", g.cast(g.apply("equal", x, x), INT64), [axis]))
     rank = (numbers - 1).call("maximum", 0) >> 1
     rank = rank if skips_nan else (numbers < length).pick(numbers, rank)
-    return _found(g, x, axis, gather(g, _order(g, x, axis, False, length), axis, rank.value))
+    return _found(g, x, axis, _order(g, x, axis, False, 1, rank.value))
 
 
 def _median_of_all(skips_nan: bool, g: Builder, x: Node) -> Node:
