@@ -1,13 +1,14 @@
 """Each family of operators beside eager PyTorch, at its usual size and at ten times that.
 
 To add a case, give it a row in `FAMILIES`. One that is over twice as slow as eager, or that grows
-faster than both its job and eager do, is marked.
+faster than both its job and eager do, is marked. What an empty call takes on each side is
+subtracted from the ratios: that is a few microseconds for a whole model, not for each operator.
 """
 
 import argparse
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from tensmith.frontends.torch.internals import tree_leaves
 SCALE = 10
 TURNS = 3
 BURST_SECONDS = 0.02
+FLOOR = 2e-6  # seconds, below which a difference of two times is noise
 SLOW = 2  # our time over eager's
 STEEP = 2  # our growth over the job's: a tensor that outgrows a cache accounts for that much
 
@@ -167,7 +169,7 @@ FAMILIES: dict[str, dict[str, Case]] = {
         "local response": Case(nn.LocalResponseNorm(5), image(64, 32)),
     },
     "sorting": {
-        "sort, one row": Case(torch.sort, logits),
+        "sort, one row": Case(lambda x: x.sort().values, logits),
         "sort, rows": Case(torch.sort, lambda n: randn(32 * n, 768)),
         "sort, short rows": Case(torch.sort, lambda n: randn(2000 * n, 8)),
         "sort, integers": Case(partial(torch.sort, stable=True), picks(1000, 50_000)),
@@ -350,11 +352,19 @@ def measure(case: Case, scale: int, threads: int) -> list[float]:
     error = max(map(peak_error, *(tree_leaves(call()) for call in calls)))
     assert error < 1e-3, f"the result is off by {error:.0e}"
     # On one thread, CPU time leaves out what else the machine is running.
-    return best_seconds(calls, time.thread_time if threads == 1 else time.perf_counter)
+    return best_seconds(calls, time.process_time if threads == 1 else time.perf_counter)
+
+
+@cache
+def overheads(threads: int) -> list[float]:
+    return measure(Case(torch.neg, fixed(1)), 1, threads)
 
 
 def show(label: str, case: Case, threads: int) -> None:
-    (ours, eager), (more, more_eager) = (measure(case, n, threads) for n in (1, SCALE))
+    (ours, eager), (more, more_eager) = (
+        [max(a - b, FLOOR) for a, b in zip(measure(case, n, threads), overheads(threads), strict=True)]
+        for n in (1, SCALE)
+    )
     is_slow = max(ours / eager, more / more_eager) > SLOW
     is_steep = more / ours > max(STEEP * case.job, more_eager / eager)
     print(

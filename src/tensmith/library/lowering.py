@@ -176,9 +176,11 @@ class _Lowering:
         write = RowWrite(
             self.machine, node.origins[0], first, rows, offsets, node.operands[1].shape[1]
         )
-        kernels, undo = write.kernels(node.op.function, self.log_length, len(self.undo_log))
-        self.undo_log.append(undo)
-        yield from kernels
+        if node.op.is_logged:
+            kernels, undo = write.log(self.log_length, len(self.undo_log))
+            self.undo_log.append(undo)
+            yield from kernels
+        yield write.kernel(node.op.function)
 
     def _lower_launch(self, node: Node) -> Iterator[ir.Kernel]:
         op, places = node.op, [self.placements[operand] for operand in node.operands]

@@ -1,4 +1,4 @@
-"""Writes rows in place, behind an undo log.
+"""Writes rows in place; in an input, behind an undo log.
 
 The old rows are saved, the log's length is raised, and only then are the new ones written. So
 wherever a call stops, restoring the logged writes from last to first gives the old tensor.
@@ -25,24 +25,26 @@ class RowWrite:
     offsets: ir.Buffer
     width: Size
 
-    def kernels(
-        self, function: str | None, log_length: ir.Buffer, number: int
-    ) -> tuple[list[ir.Kernel], ir.Kernel]:
-        """Those that make it write `number` of the log, and the one that undoes it."""
+    def kernel(self, function: str | None) -> ir.Kernel:
+        k = self._kernel("scatter")
+        for element, place in self._elements(k):
+            value = k.load(self.rows, element)
+            if function:
+                value = maths.apply(k, function, k.load(self.table, place), value)
+            k.store(self.table, place, value)
+        return k.finish()
+
+    def log(self, log_length: ir.Buffer, number: int) -> tuple[list[ir.Kernel], ir.Kernel]:
+        """The kernels that make it write `number` of the log, and the one that undoes it."""
         saved = ir.Buffer(self.rows.dtype, self.rows.size)
-        save, mark, write, undo = (self._kernel(x) for x in ("save", "log", "scatter", "undo"))
+        save, mark, undo = (self._kernel(x) for x in ("save", "log", "undo"))
         for element, place in self._elements(save):
             save.store(saved, element, save.load(self.table, place))
         mark.store(log_length, 0, mark.from_index(number + 1))
-        for element, place in self._elements(write):
-            value = write.load(self.rows, element)
-            if function:
-                value = maths.apply(write, function, write.load(self.table, place), value)
-            write.store(self.table, place, value)
         for _ in undo.provided(undo.apply("less", number, undo.load(log_length, 0))):
             for element, place in self._elements(undo):
                 undo.store(self.table, place, undo.load(saved, element))
-        return [save.finish(), mark.finish(), write.finish()], undo.finish()
+        return [save.finish(), mark.finish()], undo.finish()
 
     def _kernel(self, name: str) -> KernelBuilder:
         k = KernelBuilder(name, self.machine)

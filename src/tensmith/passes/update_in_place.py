@@ -1,4 +1,4 @@
-"""Turns the functional update of a part of an input or of state into writes in place.
+"""Turns the functional update of a part of a tensor into writes in place.
 
     new = concat(old[:3], x, old[4:])         ->   new = write_rows(old, x, offsets)
     new = permute(scatter(permute(old), ...))  ->   new = write_rows(old, ..., offsets)
@@ -6,10 +6,13 @@
 Each write makes a new version of the tensor. A node that is a view of some version is rebuilt as
 that view, and each write waits for the readers of the version before it. This must be the last
 pass, for no other knows of that rule. An update that it leaves alone is copied in after the call.
+
+The tensor is an input, state, or the first result in a chain of updates, as `y[i] = h` in an
+unrolled loop gives. Such a chain would otherwise copy all of `y` at each step.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tensmith.core.dtypes import FLOAT32, NARROW_FLOATS
@@ -25,7 +28,7 @@ _ROW_COST = 8  # in elements: that of its offset, and of scalar code if it is sh
 
 @dataclass(frozen=True)
 class _Views:
-    """Some views of an input."""
+    """Some views of a tensor that is written in place."""
 
     input: Node
     views: tuple[tuple[ops.View, Shape], ...] = ()  # each with the shape that it gives
@@ -88,6 +91,11 @@ class _Update:
         split = self.values.rank - self.row_axes
         return product(self.values.shape[:split]), product(self.values.shape[split:])
 
+    @property
+    def cost(self) -> int:
+        rows, width = self.matrix
+        return typical(rows * (width + _ROW_COST))
+
 
 @dataclass(frozen=True)
 class _Version:
@@ -99,26 +107,77 @@ class _Version:
     is_exact: bool = True  # Not so for a narrow float, between a write and its rounding.
 
 
+_Versions = dict[Node, _Version]
+_Writes = dict[Node, tuple[_Update, ...]]  # into each tensor, in order
+
+
 def update_in_place(graph: Graph, updates: Sequence[int]) -> Graph:
     """`updates` has the number of the input that each of the last outputs is the new value of."""
     targets = [graph.inputs[number] for number in updates]
-    versions, writes = _find_versions(graph, targets), dict[Node, tuple[_Update, ...]]()
+    versions, writes = _find_versions(graph, targets), _Writes()
     first_update = len(graph.outputs) - len(updates)
     for target, output in zip(targets, graph.outputs[first_update:], strict=True):
         last = versions.get(output)
         if last and last.window == _Views(target) and last.is_exact and _pays(last.writes, target):
             writes[target] = last.writes
+    real = _along(versions, writes)
+    in_place = {first_update + n for n, target in enumerate(targets) if target in writes}
+    for chain_versions, chains in _find_chains(graph, set(real)):
+        real, writes = real | chain_versions, writes | chains
     if not writes:
         return graph
-    real = {
+    exact = {node: x for node, x in real.items() if x.is_exact}
+    rebuilder = _Rebuilder(graph, exact, [x for own in writes.values() for x in own])
+    return _after_readers(rebuilder.finish(in_place))
+
+
+def _along(versions: _Versions, writes: _Writes) -> _Versions:
+    """The versions that these writes pass through."""
+    return {
         node: x
         for node, x in versions.items()
-        if x.is_exact and x.window.input in writes
-        if x.writes == writes[x.window.input][: len(x.writes)]
+        if x.window.input in writes and x.writes == writes[x.window.input][: len(x.writes)]
     }
-    rebuilder = _Rebuilder(graph, real, [x for own in writes.values() for x in own])
-    in_place = {first_update + n for n, target in enumerate(targets) if target in writes}
-    return _after_readers(rebuilder.finish(in_place))
+
+
+def _find_chains(graph: Graph, taken: set[Node]) -> Iterator[tuple[_Versions, _Writes]]:
+    """The longest chain from each first update, if it pays; then those that fork from them."""
+    users = graph.users()
+
+    def result(node: Node) -> Node:
+        """An update as it is stored: a narrow float is rounded after it."""
+        last = node
+        while len(users[last]) == 1 and isinstance(users[last][0].op, ops.Permute | ops.Cast):
+            (last,) = users[last]
+            if isinstance(last.op, ops.Cast):
+                return last if last.dtype in NARROW_FLOATS else node
+        return node
+
+    def copies(node: Node) -> bool:
+        table = node.operands[0]
+        is_shared = len(users[table]) > 1 or isinstance(table.op, ops.View | ops.Cast)
+        return is_shared or isinstance(node.op, ops.Concat)
+
+    starts = {result(node): node for node in graph.nodes if _is_update(node)}
+    while len(starts := {x: y for x, y in starts.items() if taken.isdisjoint((x, y))}) > 1:
+        versions, longest = _find_versions(graph, starts, taken), _Writes()
+        for x in versions.values():
+            if x.is_exact and len(x.writes) >= len(longest.get(x.window.input, ())):
+                longest[x.window.input] = x.writes
+        taken |= {*_along(versions, longest), *(starts[root] for root in longest)}
+        chains = {
+            root: writes
+            for root, writes in longest.items()
+            if sum(typical(x.type.size) for x in {y.node for y in writes} if copies(x))
+            > 2 * sum(x.cost for x in writes)  # The values are stored first.
+        }
+        yield _along(versions, chains), chains
+
+
+def _is_update(node: Node) -> bool:
+    if not isinstance(node.op, ops.Concat):
+        return isinstance(node.op, ops.Scatter)
+    return any(x.op == cut and x.operands[0].shape == node.shape for x, cut in _parts(node))
 
 
 def _any_index(shape: Shape) -> tuple[list[Symbol], Index]:
@@ -128,20 +187,20 @@ def _any_index(shape: Shape) -> tuple[list[Symbol], Index]:
 
 def _pays(writes: Sequence[_Update], target: Node) -> bool:
     """Each element is saved before it is written, so writing all of them would gain nothing."""
-    costs = (rows * (width + _ROW_COST) for rows, width in (x.matrix for x in writes))
-    return bool(writes) and sum(map(typical, costs)) <= typical(target.type.size)
+    return bool(writes) and sum(x.cost for x in writes) <= typical(target.type.size)
 
 
-def _find_versions(graph: Graph, targets: Sequence[Node]) -> dict[Node, _Version]:
-    versions = {target: _Version(_Views(target)) for target in targets}
-    for node in graph.nodes:
+def _find_versions(graph: Graph, roots: Collection[Node], taken: Collection[Node] = ()) -> _Versions:
+    """Of each of `roots` that is not itself a version of an earlier one."""
+    versions = _Versions()
+    for node in (x for x in graph.nodes if x not in taken):
         if isinstance(node.op, ops.Concat):
             version = _concatenated(node, versions)
         else:
             source = versions.get(node.operands[0]) if node.operands else None
             version = source and _following(node, source)
-        if version:
-            versions[node] = version
+        if version or node in roots:
+            versions[node] = version or _Version(_Views(node))
     return versions
 
 
@@ -200,7 +259,7 @@ class _Rebuilder:
     ) -> None:
         self.graph, self.versions, self.g = graph, versions, GraphBuilder()
         self.new: dict[Node, Node] = {}
-        self.tables: dict[Node, list[Node]] = {}  # each input's versions so far
+        self.tables: dict[Node, list[Node]] = {}  # each tensor's versions so far
         self.edges: dict[Node, list[Node]] = {}  # that a node which is not rebuilt hands on
         self.writes_at = defaultdict(list)
         for write in writes:
@@ -221,7 +280,9 @@ class _Rebuilder:
             g.follow([*earlier, *map(self._value, node.after)])
             for write in self.writes_at[node]:
                 self._write(write)
-            if node in self.versions:
+            if node in self.versions and self.versions[node].window.input is node:
+                self.tables[node] = [g.apply("copy", g.add(node.op, *map(self._value, node.operands)))]
+            elif node in self.versions:
                 self.edges[node] = list(g.after)
             else:
                 self.new[node] = g.add(node.op, *map(self._value, node.operands))
@@ -229,7 +290,8 @@ class _Rebuilder:
         for number, node in enumerate(graph.outputs):
             g.origins, g.after = node.origins or g.origins, tuple(self.edges.get(node, ()))
             value = self._value(node)
-            if number not in in_place and node in self.versions:  # It needs memory of its own.
+            is_borrowed = node in self.versions and self.versions[node].window.input in graph.inputs
+            if is_borrowed and number not in in_place:  # It needs memory of its own.
                 value = g.apply("copy", g.add(ops.Reshape(value.shape), value))
             outputs.append(g.in_order(value))
         return remove_dead_code(g.finish(outputs, graph.dimensions, graph.conditions))
@@ -258,7 +320,8 @@ class _Rebuilder:
             places = g.take(places, list(map(self._value, write.indices)), op.wraps)
         rows = g.reshape(g.cast(self._value(write.values), window.input.dtype), (count, width))
         function = op.function if isinstance(op, ops.Scatter) else None
-        tables.append(g.add(ops.WriteRows(function), tables[-1], rows, g.reshape(places, [count])))
+        op = ops.WriteRows(function, is_logged=isinstance(window.input.op, ops.Input))
+        tables.append(g.add(op, tables[-1], rows, g.reshape(places, [count])))
 
 
 def _after_readers(graph: Graph) -> Graph:

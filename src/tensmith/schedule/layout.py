@@ -102,8 +102,9 @@ def spread_inputs(graph: Graph, machine: Machine) -> Graph:
 
 def row_major_nodes(graph: Graph) -> set[Node]:
     """Those that are read by the caller, by a user's kernel or by a write in place."""
-    flat = (node for node in graph.nodes if isinstance(node.op, ops.Launch | ops.WriteRows))
-    return {*graph.outputs, *(x for node in flat for x in node.operands)}
+    flat = [node for node in graph.nodes if isinstance(node.op, ops.Launch | ops.WriteRows)]
+    writes = (node for node in flat if isinstance(node.op, ops.WriteRows))
+    return {*graph.outputs, *writes, *(x for node in flat for x in node.operands)}
 
 
 def _ends_integers(node: Node) -> bool:

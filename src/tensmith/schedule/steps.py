@@ -24,6 +24,7 @@ from tensmith.schedule.layout import (
     row_major_nodes,
     spread_inputs,
 )
+from tensmith.schedule.overwriting import overwritten_nodes
 from tensmith.schedule.row_groups import group_rows
 
 
@@ -107,7 +108,7 @@ def _separate_outputs(graph: Graph) -> Graph:
 
 
 def _nest(graph: Graph, chains: Sequence[Chain]) -> dict[Node, Nesting]:
-    plain = row_major_nodes(graph)
+    plain, overwritten = row_major_nodes(graph), overwritten_nodes(graph)
     # The chain whose ring holds each stored node, or None if the node exists whole.
     rings = {
         stage.root: chain if stage.root in chain.rings else None
@@ -120,7 +121,8 @@ def _nest(graph: Graph, chains: Sequence[Chain]) -> dict[Node, Nesting]:
         if isinstance(node.op, ops.Pad | ops.Concat) and not is_computed(node.type.size):
             for part, corner in zip(node.operands, corners(node), strict=False):
                 is_free = part in rings and part not in plain and part not in nestings
-                if is_free and rings[part] is ring:
+                is_safe = node not in overwritten or part in overwritten
+                if is_free and is_safe and rings[part] is ring:
                     nestings[part] = Nesting(node, corner)
     return nestings
 

@@ -29,11 +29,12 @@ class BindSize(Op):
 class WriteRows(Op):
     """A scatter in place: `table.flat[offsets[n] :][: width] = rows[n]`, for each `n` in order.
 
-    The operands are the table, the rows and the offsets, which are inside it. The table is an input
-    or another such write, and all that reads it must come first. `function` is as for `Scatter`.
+    The operands are the table, the rows and the offsets, which are inside it. The table is an input,
+    a copy or another such write, and all that reads it must come first.
     """
 
-    function: str | None
+    function: str | None  # as for `Scatter`
+    is_logged: bool  # for undoing, as a write into an input must be
 
     def infer(self, *operands: TensorType) -> TensorType:
         table, rows, offsets = operands
