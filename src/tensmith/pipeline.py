@@ -12,6 +12,7 @@ from tensmith.passes.fold_constants import fold_all_but_narrow_weights
 from tensmith.passes.fold_scales import fold_scales
 from tensmith.passes.share import share_subexpressions
 from tensmith.passes.simplify import simplify
+from tensmith.passes.trim_windows import trim_windows
 from tensmith.quant.accuracy import Report
 from tensmith.quant.recipe import Recipe
 from tensmith.quant.reference import Reference
@@ -21,6 +22,7 @@ from tensmith.targets.target import Compiled, Target
 # For every target. They leave a graph as the quantiser wants to see it.
 FIRST_PASSES = (
     simplify,
+    trim_windows,
     fold_all_but_narrow_weights,
     simplify,  # again, with the masks and flags that folding has turned into literals
     share_subexpressions,

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from tensmith.core.dtypes import BOOL, FLOATS, INT64, extremes
-from tensmith.core.symbolic import Size, maximum, product
+from tensmith.core.functions import identity
+from tensmith.core.symbolic import Expr, Size, bounds, ceil_divide, maximum, minimum, product, typical
 from tensmith.core.terms import Term
 from tensmith.frontends.torch.aten.convolution import Ints, batched, each, padded, window_of
 from tensmith.frontends.torch.aten.table import Builder, imports
@@ -16,9 +17,21 @@ from tensmith.graph.formulas import mean
 from tensmith.graph.ir import Node
 
 
-def _pool(g: Builder, function: str, x: Node, window: ops.Window, fill: Any) -> Node:
+_WIDE = 32  # elements along an axis, from which a window is not walked where it overhangs
+
+
+def _pool(g: Builder, function: str, x: Node, window: ops.Window, padding: Ints) -> Node:
     """With `ceil_mode` the last window may overhang, so it gets a margin."""
-    sides = g.shape[-len(window.size) :]
+    fill, sides = identity(function, x.dtype), g.shape[-len(window.size) :]
+    extents = zip(x.shape[2:], window.reach, strict=True)
+    if any(isinstance(n, Expr) and _overhangs(n, reach) for n, reach in extents):
+        # `trim_windows` needs to know the sizes. This goes axis by axis, at any size.
+        for axis, places in enumerate(_places(g, x, window, padding), 2):
+            under, inside, _ = _windows(g, g.move_axis(x, axis, -1), [places])
+            x = g.reduce(function, inside.pick(g.term(under), fill).value, [x.rank])
+            x = g.move_axis(g.reshape(x, x.shape[:-1]), -1, axis)
+        return x
+    x = padded(g, x, padding, fill)
     axes = zip(sides, window.stride, window.reach, x.shape[2:], strict=True)
     margins = [(0, maximum((n - 1) * step + reach - extent, 0)) for n, step, reach, extent in axes]
     result = g.add(ops.Pool(function, window), g.pad(x, margins, fill))
@@ -27,18 +40,38 @@ def _pool(g: Builder, function: str, x: Node, window: ops.Window, fill: Any) -> 
     return result
 
 
+def _overhangs(extent: Size, reach: int) -> bool:
+    """Whether most of a window may lie outside an axis, and that matters."""
+    return 2 * (bounds(extent)[0] if reach >= _WIDE else typical(extent)) < reach
+
+
+def _starts(g: Builder, window: ops.Window, padding: Ints) -> list[Term]:
+    """For each axis, where the window starts at each position: `[positions, 1]`."""
+    count = len(window.size)
+    axes = zip(g.shape[-count:], window.stride, each(padding, count), strict=True)
+    return [g.t(g.iota(side, 1), INT64) * step - margin for side, step, margin in axes]
+
+
+def _places(g: Builder, x: Node, window: ops.Window, padding: Ints) -> list[Term]:
+    """For each axis `[positions, taps]`, with no more taps than can lie inside `x`."""
+    places = []
+    for n, start in enumerate(_starts(g, window, padding)):
+        extent, taps, gap = x.shape[2 + n], window.size[n], window.dilation[n]
+        if not _overhangs(extent, window.reach[n]):
+            places.append(start + g.t(g.iota(taps), INT64) * gap)
+            continue
+        skipped = (gap - 1 - start).call("maximum", 0).call("quotient", gap)
+        tap = skipped + g.t(g.iota(minimum(taps, ceil_divide(extent, gap))), INT64)
+        places.append((tap < taps).pick(start + tap * gap, -1))
+    return places
+
+
 def _max_pool(count: int, g: Builder, x: Node, size: Ints, *settings: Any) -> list[Node]:
     stride, padding, dilation, _ = settings
     window, x = window_of(count, size, stride, dilation), batched(g, x, count + 2)
     if 1 in g.wanted:
-        axes = zip(g.shape[-count:], window.size, window.stride, window.dilation, strict=True)
-        places = [
-            g.t(g.iota(side, 1), INT64) * step + g.t(g.iota(taps), INT64) * gap - margin
-            for (side, taps, step, gap), margin in zip(axes, each(padding, count), strict=True)
-        ]
-        return _peaks(g, x, places)
-    lowest = extremes(x.dtype)[0]
-    return [g.reshape(_pool(g, "maximum", padded(g, x, padding, lowest), window, lowest), g.shape)]
+        return _peaks(g, x, _places(g, x, window, padding))
+    return [g.reshape(_pool(g, "maximum", x, window, padding), g.shape)]
 
 
 def _windows(g: Builder, x: Node, places: Sequence[Term]) -> tuple[Node, Term, Term]:
@@ -78,11 +111,16 @@ def _peaks(g: Builder, x: Node, places: Sequence[Term]) -> list[Node]:
 def _average_pool(count: int, g: Builder, x: Node, size: Ints, *settings: Any) -> Node:
     stride, padding, ceil_mode, counts_padding, divisor = settings
     window, x = window_of(count, size, stride, 1), batched(g, x, count + 2)
-    sums = _pool(g, "add", padded(g, x, padding), window, 0)
+    sums = _pool(g, "add", x, window, padding)
     taps: Node | int = divisor or window.taps
     if divisor is None and (ceil_mode or (any(padding) and not counts_padding)):
-        ones = g.full((1, 1, *x.shape[2:]), 1, x.dtype)
-        taps = _pool(g, "add", padded(g, ones, padding, int(counts_padding)), window, 0)
+        counted = g.t(1, INT64)
+        for n, start in enumerate(_starts(g, window, padding)):
+            margin = each(padding, count)[n] * counts_padding
+            stop = (start + window.size[n]).call("minimum", x.shape[2 + n] + margin)
+            along = (stop - start.call("maximum", -margin)).value
+            counted *= g.term(g.reshape(along, (along.shape[0], *(1,) * (count - 1 - n))))
+        taps = counted.to(x.dtype).value
     return g.reshape(g.apply("divide" if x.dtype in FLOATS else "quotient", sums, taps), g.shape)
 
 
