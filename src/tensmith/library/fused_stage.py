@@ -249,7 +249,8 @@ class FusedStage:
     def _check(self, fault: ir.Register, index: Index, message: str) -> None:
         lane = ir.lane_of(*index)
         if fault.vector:
-            fault = self.k.in_use(lane, fault, False) if lane else self.k.first(fault)
+            k = self.k
+            fault = maths.across(k, "or", k.in_use(lane, fault, False)) if lane else k.first(fault)
         self.k.check(fault, message)
 
     def _pool(self, node: Node, index: Index) -> ir.Register:

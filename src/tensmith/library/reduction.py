@@ -218,7 +218,8 @@ def emit_scan(fused: FusedStage) -> None:
         lambda index: [placement.offset(index), *fused.probe(root.operands, index)],
     )
     vector = placement.order[-1] != axis and should_vectorise(k, rows)
-    dtype = FLOAT64 if root.dtype == FLOAT32 else root.dtype  # as PyTorch accumulates
+    rounds = root.dtype == FLOAT32 and function in ("add", "multiply")
+    dtype = FLOAT64 if rounds else root.dtype  # as PyTorch accumulates
     spans = split_into_tasks(k, rows, max(1, typical(root.shape[axis])) * fused.cost, vector)
     for start in sweep(k, rows, (0,) * root.rank, vector, spans):
         running = k.variable(k.immediate(functions.identity(function, dtype), dtype), vector)

@@ -68,9 +68,12 @@ _SCALAR_HELPERS = {
     "sqrt": "#define $N $SQRT",
 }
 _VECTOR_HELPERS = {
-    "abs": "INLINE ${T}v $N(${T}v x) { return BLEND(${T}v, $M, x <= 0, 0 - x, x); }",
-    "at_least": "INLINE ${T}v $N(${T}v x, ${T}v y) { return BLEND(${T}v, $M, x < y, y, x); }",
-    "at_most": "INLINE ${T}v $N(${T}v x, ${T}v y) { return BLEND(${T}v, $M, x > y, y, x); }",
+    "abs": (
+        "INLINE ${T}v $N(${T}v x) {\n"
+        "  return BLEND(${T}v, $M, $IS(x, <=, (${T}v){0}), 0 - x, x);\n}"
+    ),
+    "at_least": "INLINE ${T}v $N(${T}v x, ${T}v y) { return BLEND(${T}v, $M, $IS(x, <, y), y, x); }",
+    "at_most": "INLINE ${T}v $N(${T}v x, ${T}v y) { return BLEND(${T}v, $M, $IS(x, >, y), y, x); }",
     "fma": "#define $N(a, b, c) ((a) * (b) + (c))",
     "sqrt": (
         "INLINE ${T}v $N(${T}v x) {\n"
@@ -122,6 +125,17 @@ _BASICS = """\
 #define FOR_LANES(n) for (ix lane = 0; lane < (n); lane++)
 #define CONVERT __builtin_convertvector
 #define BLEND(T, M, mask, a, b) ((T)(((M)(mask) & (M)(a)) | (~(M)(mask) & (M)(b))))
+#define IS(a, relation, b) ((a) relation (b))
+#ifdef __clang__
+#define IS_WIDE IS
+#else /* gcc compares lane by lane if a vector takes two registers, so it gets them one by one */
+#define IS_WIDE(a, relation, b) __extension__({ \\
+  typedef __typeof__((a)[0]) half __attribute__((vector_size(sizeof(i32v)))); \\
+  typedef i64 mask __attribute__((vector_size(sizeof(i32v)))); \\
+  const union { __typeof__(a) all; half of[2]; } left = {a}, right = {b}; \\
+  (union { mask of[2]; i64v all; }){ \\
+    {left.of[0] relation right.of[0], left.of[1] relation right.of[1]}}.all; })
+#endif
 #if __has_builtin(__builtin_shufflevector)
 #define SHUFFLE(M, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
@@ -237,10 +251,21 @@ class Speller:
             T=c_type(dtype),
             U=c_type(dtype).replace("i", "u"),
             M=f"i{8 * dtype.itemsize}v",
+            IS=self._comparing(dtype),
             LANES=self.isa.lanes,
             SQRT="__builtin_sqrt" + "f" * (dtype == FLOAT32),
         )
         return f"#if {guard}\n{own}\n#else\n{portable}\n#endif" if own else portable
+
+    def _comparing(self, dtype: DType) -> str:
+        return "IS_WIDE" if dtype.itemsize == 8 and self.isa.lanes > 1 else "IS"
+
+    def _compare(self, a: str, relation: str, b: str, dtype: DType, vector: bool) -> str:
+        if not vector or dtype == BOOL or dtype.itemsize == 4:
+            return f"({a} {relation} {b})"
+        # To clang, a mask of bytes is made of `char`, which has no sign on Arm.
+        signed = "(i8v)" * (dtype.itemsize == 1)
+        return f"CONVERT({signed}{self._comparing(dtype)}({a}, {relation}, {b}), i32v)"
 
     def splat(self, scalar: str, dtype: DType) -> str:
         if dtype == BOOL:
@@ -255,7 +280,7 @@ class Speller:
         if function == "bitcast":
             return _bitcast(args[0], dtype, result)
         if function in _COMPARISONS:
-            return _compare(f"({args[0]} {_COMPARISONS[function]} {args[1]})", dtype, vector)
+            return self._compare(args[0], _COMPARISONS[function], args[1], dtype, vector)
         if function == "select" and vector:
             return self.call(function, INT32 if dtype == BOOL else dtype, True, *args)
         if function == "select":
@@ -280,7 +305,8 @@ class Speller:
         if source == target:
             return value
         if target == BOOL:
-            return _compare(f"({value} != 0)", source, vector)
+            zero = self.splat("0", source) if vector and source.itemsize == 8 else "0"
+            return self._compare(value, "!=", zero, source, vector)
         if source in FLOATS and target.itemsize < 4:  # so that it wraps, as in PyTorch
             return self.cast(self.cast(value, source, INT32, vector), INT32, target, vector)
         if not vector:
@@ -301,13 +327,6 @@ class Speller:
             f"typedef {_builtin(dtype)} {name}v __attribute__(({size})),\n"
             f"  {name}u __attribute__(({size}, aligned(1))) ALIASING;\n"
         )
-
-
-def _compare(comparison: str, dtype: DType, vector: bool) -> str:
-    if not vector or dtype == BOOL or dtype.itemsize == 4:
-        return comparison
-    # To clang, a mask of bytes is made of `char`, which has no sign on Arm.
-    return f"CONVERT({'(i8v)' * (dtype.itemsize == 1)}{comparison}, i32v)"
 
 
 def _bitcast(value: str, source: DType, result: Register) -> str:
