@@ -157,7 +157,7 @@ def capture_program(program: ExportedProgram, given: Call) -> Capture:
     tensors = (x for table in tables for x in table.values() if isinstance(x, Tensor))
     watch = Watch(Reach(tables), {}, tensors, boundary.state)
     sizes = _find_sizes(boundary, range_of)
-    if any(d.low == 1 for d in sizes.dimensions) and (doubt := doubt_about(program)):
+    if any(d.low <= 1 for d in sizes.dimensions) and (doubt := doubt_about(program)):
         sizes.refuse_one(
             f"torch.export leaves out what a model does at a size of 1, and this program may lack "
             f"something, as {doubt}. Compile the model itself with dynamic_shapes, or export it at "

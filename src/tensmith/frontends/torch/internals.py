@@ -22,6 +22,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.export import ExportedProgram
 from torch.export.dynamic_shapes import _DimHint
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
@@ -146,6 +147,11 @@ def expression_of(number: Any) -> Any:
     return number.node.expr
 
 
+def depends_on_data(*numbers: object) -> bool:
+    """Whether any is a traced integer with an unbacked symbol."""
+    return any(isinstance(x, torch.SymInt) and free_unbacked_symbols(x) for x in numbers)
+
+
 def hint_of(size: Any) -> int:
     """The value that a symbolic size had in the example."""
     return int(size.node.hint or max(2, bounds_of(size)[0]))
@@ -154,6 +160,13 @@ def hint_of(size: Any) -> int:
 def bounds_of(size: Any) -> tuple[Any, Any]:
     known = size.node.shape_env.bound_sympy(size.node.expr)
     return known.lower, known.upper
+
+
+def upper_bounds_of(size: Any) -> list[Any]:
+    """The expressions that the model has asserted an unbacked symbol not to exceed."""
+    environment, symbol = size.node.shape_env, size.node.expr
+    facts = (x.expr for group in environment.deferred_runtime_asserts.values() for x in group)
+    return [environment.replace(x.gts) for x in facts if getattr(x, "lts", None) == symbol]
 
 
 def guards_beside(size: Any) -> list[Any]:

@@ -8,13 +8,14 @@ from tensmith.core.dtypes import Array
 from tensmith.core.units import spell_bytes
 from tensmith.errors import TensmithError
 from tensmith.runtime.files import check_writable, write_together
-from tensmith.runtime.signature import bind_sizes
 from tensmith.targets.c.footprint import Footprint, fit
 from tensmith.targets.c.header import header, vector_header
 from tensmith.targets.c.signature import CModel
 from tensmith.targets.c.unit import WEIGHTS_FROM_FILE, unit, weights_as_text
 from tensmith.targets.cpu.platform import Platform
 from tensmith.targets.cpu.toolchain import build_standalone
+
+TestVector = tuple[Sequence[int], Sequence[Array]]  # the sizes; the inputs and then the outputs
 
 # A compiler takes several times the memory of its source, and code reaches only 2 GiB around it.
 _MOST_WEIGHTS = {".c": 256 << 20, ".so": 1900 << 20}
@@ -52,9 +53,8 @@ def write_c(
     path: Path,
     ram: int | None = None,
     flash: int | None = None,
-    vector: Sequence[Array] | None = None,
+    vector: TestVector | None = None,
 ) -> Footprint | None:
-    """`vector` has inputs and then their outputs."""
     paths, part = paths_for(path, model.platform, vector is not None), model.platform.part
     footprint = fit(model, part.memory.limited(ram, flash)) if part else None
     if model.weights.size > (most := _MOST_WEIGHTS[path.suffix.lower()]):
@@ -69,11 +69,7 @@ def write_c(
         code = build_standalone(text, path.name, model.weights.pieces, model.platform)
     contents = [code, header(model).encode()]
     if vector is not None:
-        (entry,) = model.entries
-        shapes = [x.shape for x in vector[: len(entry.inputs)]]
-        shapes += [tuple(map(int, x.spec.shape)) for x in entry.state]
-        sizes = bind_sizes(entry.generated.signature, shapes)
-        contents.append(vector_header(entry, sizes, vector).encode())
+        contents.append(vector_header(model.entries[0], *vector).encode())
     write_together(dict(zip(paths, contents, strict=True)))
     if vector is None and _start_of(_vector_path(path), _MARKS[2]) == _MARKS[2]:
         _vector_path(path).unlink()  # It is that of the model which has just been replaced.

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from tensmith.core.dtypes import BOOL, FLOAT32, FLOAT64, INTEGERS, Array, DType
-from tensmith.core.trees import FORWARD
+from tensmith.core.trees import FORWARD, entry_of
 from tensmith.passes.quantised_values import Scale
 from tensmith.runtime.artifact import WeightBlock
 from tensmith.runtime.manifest import TensorSpec
@@ -60,10 +60,12 @@ class CModel:
         self.platform, self.first_state, self.threads = platform, first_state, threads
         self.state: dict[str, CTensor] = {}
         taken = {self.name}
-        self.entries = [
-            CEntry(self, self.name if key == FORWARD else _fresh(self.name, key, taken), generated)
-            for key, generated in entries.items()
-        ]
+        self.entries: list[CEntry] = []  # Each is followed in `traces` by its further ones.
+        self.traces: list[CEntry] = []
+        for key, generated in entries.items():
+            name = self.name if key == FORWARD else _fresh(self.name, key, taken)
+            self.traces.append(trace := CEntry(self, name, generated))
+            (self.entries if key == entry_of(key) else self.entries[-1].others).append(trace)
         variants = (variant for x in entries.values() for variant in x.variants)
         self.weights = WeightBlock(x for variant in variants for x in variant.weights.packed)
 
@@ -75,6 +77,14 @@ class CModel:
         return _function("void", f"{self.name}_reset", f"{self.name}_state *state")
 
     @property
+    def draws(self) -> bool:
+        return any(entry.generated.signature.draws for entry in self.entries)
+
+    @property
+    def seed(self) -> str:
+        return _function("void", f"{self.name}_seed", "uint64_t seed")
+
+    @property
     def message(self) -> str:
         return _function("const char *", f"{self.name}_message", "int code")
 
@@ -83,8 +93,11 @@ class CEntry:
     def __init__(self, model: CModel, name: str, generated: Generated) -> None:
         self.name, self.generated, self._state_type = name, generated, f"{model.name}_state"
         signature, taken = generated.signature, {x.name for x in model.state.values()}
-        roles = {"in": signature.inputs, "state": signature.state, "out": signature.native_outputs}
+        held = len(signature.inputs + signature.state)
+        roles = {"in": signature.inputs, "state": signature.state}
+        roles |= {"random": signature.native_inputs[held:], "out": signature.native_outputs}
         self.tensors: list[CTensor] = []
+        self.others: list[CEntry] = []  # its traces for other sizes
         for position, (role, spec) in enumerate((k, x) for k, own in roles.items() for x in own):
             shared = model.state.get(spec.name) if role == "state" else None
             tensor = CTensor(
@@ -97,9 +110,10 @@ class CEntry:
             self.tensors.append(tensor)
             model.state |= {spec.name: tensor} if role == "state" else {}
         self.inputs = self.tensors[: len(signature.inputs)]
-        self.state = self.tensors[len(signature.inputs) : len(signature.native_inputs)]
+        self.state = self.tensors[len(signature.inputs) : held]
+        self.key = self.tensors[held] if signature.draws else None
         self.outputs = self.tensors[len(signature.native_inputs) :]
-        self.sizes = {_fresh("n", x.name, taken): x for x in signature.sizes}
+        self.sizes = {_fresh("n", x.name, taken): x for x in signature.sizes + signature.rooms}
 
     def macro(self, *words: str) -> str:
         return "_".join((self.name, *words)).upper()

@@ -8,6 +8,7 @@ typedef struct {
 
 typedef struct {
   int64_t low, high;
+  int source; /* its place among the inputs' extents or, for a room, from the end of the sizes */
 } size_range;
 
 typedef struct {
@@ -19,4 +20,5 @@ typedef struct {
   const size_range *ranges;
   const tensor_kind *tensors;
   int variant_count, size_count, tensor_count, earlier_failures;
+  int other_traces, input_extents; /* Those traces follow it, and serve other sizes. */
 } entry_point;

@@ -19,6 +19,7 @@ from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Node, Op, TensorType
+from tensmith.graph.random import Generator
 
 Operand: TypeAlias = Node | Number | Expr
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -47,8 +48,6 @@ def why_no_rule(target: object) -> str:
         return "the result's shape depends on the data"
     if torch.Tag.data_dependent_output in target.tags:
         return "it turns a tensor's value into a Python value"
-    if torch.Tag.nondeterministic_seeded in target.tags:
-        return "it draws random numbers"
     is_custom = target.namespace not in ("aten", "prims")
     return f"no kernel for this {'custom operator' if is_custom else 'operator'}"
 
@@ -59,12 +58,12 @@ class Builder(GraphBuilder):
     def __init__(self) -> None:
         super().__init__()
         self.result_types: Callable[[], Sequence[TensorType | None]] = tuple
-        # A rule whose results have an extent that the data decides calls this before it asks for
-        # their types, with that extent's value, an int64, and an upper bound.
-        self.bind: Callable[[Node, Size], None]
+        self.size_of: Callable[[Node, Size | None], Size]  # an int64, which has that upper bound
+        self.bind_extent: Callable[[int, int, Node, Size | None], None]
         self.narrow: DType | None = None  # that of the first, if it is computed in a wider one
         self.examples: Any = ()  # its arguments as they were traced
         self.wanted: Collection[Any] = ()  # the numbers of the results that are used
+        self.random = Generator(self)
 
     @property
     def expected(self) -> list[TensorType | None]:
@@ -80,6 +79,10 @@ class Builder(GraphBuilder):
     def shape(self) -> Shape:
         assert self.expected[0] is not None
         return self.expected[0].shape
+
+    def bind(self, count: Node, limit: Size | None, axis: int = 0, result: int = 0) -> None:
+        """Gives a result an extent that the data decides. It must precede any use of its type."""
+        self.bind_extent(result, axis, count, limit)
 
     def add(self, op: Op, *operands: Node) -> Node:
         if isinstance(op, ops.Elementwise):

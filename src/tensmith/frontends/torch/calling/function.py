@@ -14,7 +14,9 @@ from tensmith.frontends.torch.calling import gradients, layouts, overrides
 from tensmith.frontends.torch.calling.build import Build
 from tensmith.frontends.torch.calling.builds import Builds, Shared
 from tensmith.frontends.torch.calling.call_cache import CallCache, call_key
+from tensmith.frontends.torch.calling.further import FurtherBuilds, SeenShapes
 from tensmith.frontends.torch.calling.model import CompiledModel
+from tensmith.frontends.torch.calling.ranges import cover_ranges
 from tensmith.frontends.torch.calls import Call, bind, signature_of
 from tensmith.frontends.torch.capture import Capture, capture_model, signature_of_program
 from tensmith.frontends.torch.internals import is_traced
@@ -32,6 +34,10 @@ def examples(args: object, kwargs: object) -> tuple[Sequence[Any], Mapping[str, 
     if not isinstance(kwargs, Mapping | None):
         raise TensmithError(f"example_kwargs must be a dict, got {type(kwargs).__name__}")
     return (args,) if isinstance(args, Tensor) else args or (), kwargs or {}
+
+
+def _kind_of(call: Call) -> Hashable:
+    return call.arguments, *[(x.dtype, x.ndim) for x in call.tensors]
 
 
 class CompiledFunction(CompiledModel):
@@ -56,7 +62,10 @@ class CompiledFunction(CompiledModel):
         self._axes: dict[Hashable, dynamic.Axes] = {}
         self._calls = CallCache()
         self._latest: Build | None = None  # for separate, contiguous tensors
+        self._latest_call: Call | None = None  # the one that it was found for, without its data
         self._latest_layout: Call | None = None  # if the last call's were not
+        self._further: dict[Hashable, FurtherBuilds] = {}
+        self._seen: dict[Hashable, SeenShapes] = {}
 
     @property
     def entries(self) -> Mapping[str, "CompiledFunction"]:
@@ -65,7 +74,7 @@ class CompiledFunction(CompiledModel):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         key, addresses = call_key(args, kwargs)
         if (cached := self._calls.get(key)) and not cached.build.capture.watch.change():
-            self._latest, self._latest_layout = cached.build, None
+            self._latest, self._latest_call, self._latest_layout = cached.build, cached.call, None
             return cached.run(addresses)
         call = bind(self._signature, args, kwargs)
         if call.tensors and is_traced(call.tensors[0]) and callable(self.__wrapped__):
@@ -78,11 +87,12 @@ class CompiledFunction(CompiledModel):
         overrides.check_arguments(call, build.capture.watch.reach.uses)
         result = self._run(build, call, sources)  # first, for it may refuse the arguments
         if build is self._latest:
-            self._calls.add(key, build, (*args, *kwargs.values()), call.tensors)
+            self._calls.add(key, build, (*args, *kwargs.values()), call)
         return result
 
     def _build_example(self, call: Call) -> None:
         overrides.check_dispatch(call)
+        self._varying(call)
         overrides.check_arguments(call, self._build_for(call).capture.watch.reach.uses)
 
     def _trace(self, call: Call) -> Capture:
@@ -109,18 +119,22 @@ class CompiledFunction(CompiledModel):
             )
         return self._latest
 
-    def _refreshed(self, for_file: bool) -> Build:
-        """The latest build, for the model as it is now."""
-        special = self._latest_layout
-        build = self._build_for(self._current("file" if for_file else "report").call)
+    def _refreshed(self, for_file: bool) -> list[Build]:
+        """The builds for the latest call and the sizes declared, for the model as it is now."""
+        latest = self._current("file" if for_file else "report")
+        special, call = self._latest_layout, self._latest_call or latest.call
+        build = self._build_for(call)
         self._latest_layout = special
         if for_file and special and not self._agrees(build, special, with_updates=False):
             raise layouts.unlike_file(special)
-        return build
+        axes = self._axes_of(call) if for_file and build.can_be_saved else {}
+        if not (axes and build.domain.dimensions):
+            return [build]
+        further = self._further_for(self._key(call, axes))
+        return [build, *cover_ranges(build, lambda x: further.serving(x, axes), self._shared.warn)]
 
-    def _assumptions(self) -> Iterator[Assumption]:
+    def _assumptions(self, build: Build) -> Iterator[Assumption]:
         """A file cannot trace again, so it refuses the arguments that would need that."""
-        build = self._current("file")
         capture, call = build.capture, build.call
         if capture.depends_on_strides and (
             isinstance(self.__wrapped__, ExportedProgram)
@@ -144,10 +158,15 @@ class CompiledFunction(CompiledModel):
         """Sizes and layouts that the usual build was not traced for get builds of their own."""
         find = functools.partial(self._builds.find, before_call=True)
         axes, shapes = self._axes_of(call), tuple([tensor.shape for tensor in call.tensors])
-        build = self._build_for(call, before_call=True)
+        if (varying := self._varying(call)) and self._key(call, {}) not in self._builds:
+            build = self._further_for(_kind_of(call)).serving(call, varying, before_call=True)
+            self._note(build, call)
+        else:
+            build = self._build_for(call, before_call=True)
         if axes and build.sizes_for(shapes) is None:
             dynamic.check_extents(axes, shapes)
-            build, axes = find(self._key(call, {}), call, {}), {}
+            further = self._further_for(self._key(call, axes))
+            build, axes = further.serving(call, axes, before_call=True), {}
         build.check_memory(call.tensors)
         if special := self._layout_of(call, build):
             dynamic.check_extents(axes, shapes)
@@ -161,8 +180,32 @@ class CompiledFunction(CompiledModel):
     def _build_for(self, call: Call, before_call: bool = False) -> Build:
         axes = self._axes_of(call)
         build = self._builds.find(self._key(call, axes), call, axes, before_call=before_call)
-        self._latest, self._latest_layout = build, self._layout_of(call, build)
+        self._note(build, call)
         return build
+
+    def _note(self, build: Build, call: Call) -> None:
+        is_own = build.entry.name == self._name  # Such a one is found again by its own call.
+        self._latest, self._latest_layout = build, self._layout_of(call, build)
+        self._latest_call = None if is_own else call.without_data()
+
+    def _further_for(self, key: Hashable) -> FurtherBuilds:
+        retunes = self._dynamic_shapes is None
+        if key not in self._further:
+            self._further[key] = FurtherBuilds(self._name, key, self._builds, retunes)
+        return self._further[key]
+
+    def _varying(self, call: Call) -> dynamic.Axes:
+        """With no sizes declared, those that have changed from call to call become dynamic."""
+        options = self._shared.options
+        is_specific = options.passes or options.tune or call.device.type != "cpu"
+        is_declared = self._dynamic_shapes is not None or isinstance(
+            self.__wrapped__, ExportedProgram
+        )
+        if is_specific or is_declared or options.target.name != "native":
+            return {}
+        if (kind := _kind_of(call)) not in self._seen:
+            self._seen[kind] = SeenShapes(call)
+        return self._seen[kind].varying(call)
 
     def _layout_of(self, call: Call, build: Build) -> Call | None:
         is_exported = isinstance(self.__wrapped__, ExportedProgram)

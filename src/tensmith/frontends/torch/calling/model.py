@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tensmith import pipeline
 from tensmith.core.origin import Problem
+from tensmith.core.trees import entry_of
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch.calling.build import Build
 from tensmith.frontends.torch.calling.builds import Shared
@@ -32,8 +33,8 @@ from tensmith.targets.target import Compiled, Export
 class Method(Protocol):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
     def _current(self, wanted: str) -> Build: ...
-    def _refreshed(self, for_file: bool) -> Build: ...
-    def _assumptions(self) -> Iterator[Assumption]: ...
+    def _refreshed(self, for_file: bool) -> list[Build]: ...
+    def _assumptions(self, build: Build) -> Iterator[Assumption]: ...
 
 
 class CompiledModel:
@@ -118,9 +119,11 @@ class CompiledModel:
             return compiled.export(request)
 
     def _artifact(self) -> Artifact:
-        with self._whole(for_file=True) as compiled:
-            assumed = {name: tuple(x._assumptions()) for name, x in self.entries.items()}
-            artifact = compiled.artifact()
+        with self._builds_of_now(for_file=True) as builds:
+            artifact, entries = _joined(builds).artifact(), self.entries
+            assumed = {
+                name: tuple(entries[entry_of(name)]._assumptions(x)) for name, x in builds.items()
+            }
             # No call may change the state while it is being written.
             state = {name: array.copy() for name, array in artifact.state.items()}
         artifact = replace(artifact, state=state)
@@ -128,10 +131,22 @@ class CompiledModel:
 
     @contextmanager
     def _whole(self, for_file: bool = False) -> Iterator[Compiled]:
+        with self._builds_of_now(for_file) as builds:
+            yield _joined(builds)
+
+    @contextmanager
+    def _builds_of_now(self, for_file: bool) -> Iterator[dict[str, Build]]:
         """The model as it is now. Meanwhile no call changes its state."""
         with tracing_lock(), self._shared.lock, unobserved():
             generation = None
             while generation != self._shared.generation:
                 generation = self._shared.generation
-                builds = [entry._refreshed(for_file) for entry in self.entries.values()]
-            yield functools.reduce(lambda a, b: a.joined(b), (build.whole() for build in builds))
+                builds = [x for entry in self.entries.values() for x in entry._refreshed(for_file)]
+            yield {build.entry.name: build for build in builds}
+
+
+def _joined(builds: Mapping[str, Build]) -> Compiled:
+    state = {
+        k: x for build in builds.values() for k, x in build.capture.boundary.named_state.items()
+    }
+    return functools.reduce(lambda a, b: a.joined(b), (x.whole(state) for x in builds.values()))
