@@ -362,7 +362,10 @@ def overheads(threads: int) -> list[float]:
 
 def show(label: str, case: Case, threads: int) -> None:
     (ours, eager), (more, more_eager) = (
-        [max(a - b, FLOOR) for a, b in zip(measure(case, n, threads), overheads(threads), strict=True)]
+        [
+            max(a - b, FLOOR)
+            for a, b in zip(measure(case, n, threads), overheads(threads), strict=True)
+        ]
         for n in (1, SCALE)
     )
     is_slow = max(ours / eager, more / more_eager) > SLOW

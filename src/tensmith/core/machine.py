@@ -8,7 +8,7 @@ from tensmith.core.dtypes import BFLOAT16, INT8, UINT8, DType
 DOTS = {UINT8: "dot_u8", INT8: "dot_s8", BFLOAT16: "dot_bf16"}
 # Functions that kernels can do without.
 EXTRAS = (
-    *("maximum", "minimum", "scale", "nearest", "to_bf16"),  # of float32
+    *("maximum", "minimum", "scale", "nearest", "to_bf16", "to_half"),  # of float32
     *("saturate", "with_byte_1", "with_byte_2", "with_byte_3", "low_half"),
 )
 

@@ -1,6 +1,7 @@
 """Elementwise kernels: fused functions, pooling, padding and concatenation."""
 
 from collections.abc import Collection
+from functools import partial
 
 from tensmith.core.shapes import Index, Shape, replaced
 from tensmith.core.symbolic import Size, minimum
@@ -8,7 +9,10 @@ from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.library.fused_stage import FusedStage, Row
 from tensmith.library.loops import merge_axes, should_vectorise, split_into_tasks, sweep
+from tensmith.library.transposing import emit_transposing, run_that_is_read
 from tensmith.schedule.chains import ROW_AXIS
+
+_LONGEST_UNROLLED = 40  # instructions for an element, which a transposing kernel repeats per lane
 
 
 def emit_map(fused: FusedStage, row: Row | None) -> None:
@@ -53,8 +57,16 @@ def emit_box(
         [axis for axis in placement.order if axis not in pinned],
         lambda index: [placement.offset(shift(index)), *fused.probe([source], index)],
     )
-    vector = should_vectorise(k, runs)
-    anchor = fused.stage.anchor
+    vector, anchor = should_vectorise(k, runs), fused.stage.anchor
+    may_transpose = parallel and not anchor and source.dtype.itemsize == 4
+    if (
+        may_transpose
+        and fused.cost <= _LONGEST_UNROLLED
+        and (run := run_that_is_read(k, runs, len(shape), partial(fused.probe, [source])))
+    ):
+        read, cost = partial(fused.read, source), fused.cost
+        emit_transposing(k, runs, run, start, cost, read, lambda i, x: fused.write(shift(i), x))
+        return
     taps = anchor.op.window.taps if anchor and isinstance(anchor.op, ops.Pool) else 0
     spans = split_into_tasks(k, runs, fused.cost + taps, vector) if parallel else None
     for _ in k.when(inside):

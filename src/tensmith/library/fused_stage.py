@@ -150,7 +150,7 @@ class FusedStage:
         position = []
         for chooser, extent in zip(indices, shape, strict=False):
             at = broadcast_index(place, chooser.shape)
-            if counted := _counting_axis(chooser, at, extent):
+            if counted := counted_position(chooser, at, extent):
                 position.append(counted[0])
                 continue
             value, limit = (
@@ -303,7 +303,7 @@ def _cost_of(op: Op) -> int:
     return {ops.Quantize: 6, ops.Dequantize: 2}.get(type(op), 0)
 
 
-def _counting_axis(node: Node, index: Index, extent: Size) -> Index | None:
+def counted_position(node: Node, index: Index, extent: Size) -> Index | None:
     """The value of an index tensor that only counts along an axis, and stays below `extent`."""
     while isinstance(node.op, ops.View):
         index, node = node.op.locate(index, node.operands[0].shape), node.operands[0]

@@ -52,8 +52,13 @@ def should_vectorise(k: KernelBuilder, runs: Sequence[Run]) -> bool:
     return bool(runs) and 2 * typical(runs[-1].extent) >= k.machine.lanes
 
 
-def split_into_tasks(k: KernelBuilder, runs: Sequence[Run], cost: int, vector: bool) -> list[Span]:
-    """Cuts the runs into the kernel's tasks, given the cost of an element. Returns one task."""
+def split_into_tasks(
+    k: KernelBuilder, runs: Sequence[Run], cost: int, vector: bool, block: int = 1
+) -> list[Span]:
+    """Cuts the runs into the kernel's tasks, given the cost of an element. Returns one task.
+
+    The innermost run is cut only between blocks of so many vectors or scalars.
+    """
     if not runs:
         return []
     extents = [run.extent for run in runs]
@@ -61,9 +66,8 @@ def split_into_tasks(k: KernelBuilder, runs: Sequence[Run], cost: int, vector: b
     while cut and cost * typical(extents[cut]) <= _TASK_SIZE:
         cost *= max(1, typical(extents[cut]))
         cut -= 1
-    size = round_up(
-        max(1, _TASK_SIZE // cost), k.machine.lanes if vector and cut == len(runs) - 1 else 1
-    )
+    grain = block * (k.machine.lanes if vector else 1)
+    size = round_up(max(1, _TASK_SIZE // cost), grain if cut == len(runs) - 1 else 1)
     assert isinstance(size, int)
     *outer, part = k.tasks(*extents[:cut], ceil_divide(extents[cut], size))
     return [

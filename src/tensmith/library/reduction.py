@@ -4,8 +4,8 @@ Layer norm and softmax have no kernel of their own. They are stages with two pas
 reduce it, and a last pass that writes it. Reductions that do not need each other share a pass.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 
 from tensmith.core import functions
 from tensmith.core.dtypes import FLOAT32, FLOAT64
@@ -25,6 +25,7 @@ _ACCUMULATORS = 4  # independent ones, to hide the latency of an addition
 _LAST = -1  # They are numbered from the end, so that this one ends any iteration of a loop.
 _LONGEST_FLOAT32_SUM = 256  # terms in one accumulator; a longer sum is kept in float64
 _COSTLY = 10  # instructions, from which a value is better kept than computed in two passes
+_TALL = 64  # elements of a column, from which several are reduced side by side
 _LONGEST_KEPT_ROW = 1 << 18
 _GROUP_ELEMENTS = 1 << 11  # in the rows of a task, which stay in the L1 cache
 
@@ -46,9 +47,35 @@ def emit_reduction(fused: FusedStage, order: Order) -> None:
     along_row = innermost in frame.axes and should_vectorise(k, row)
     across_rows = not along_row and should_vectorise(k, rows)
     length = max(1, typical(product(run.extent for run in row)))
-    spans = split_into_tasks(k, rows, length * (fused.cost + len(reduced)), across_rows)
-    for start in sweep(k, rows, (0,) * root.rank, across_rows, spans):
-        _emit_row(fused, row, start, along_row)
+    is_tall = innermost not in frame.axes and length >= _TALL and fused.cost <= _COSTLY
+    block = _columns_at_once(k, rows, across_rows) if is_tall else 1
+    spans = split_into_tasks(k, rows, length * (fused.cost + len(reduced)), across_rows, block)
+    if block == 1:
+        for start in sweep(k, rows, (0,) * root.rank, across_rows, spans):
+            _emit_rows({start: fused}, row, along_row)
+        return
+    width = k.machine.lanes if across_rows else 1
+    for outer in sweep(k, rows[:-1], (0,) * root.rank, False, spans[:-1]):
+        for first, count in k.strips(spans[-1], block * width):
+            if isinstance(count, int):
+                lane = {n: k.lane(n) if across_rows else 0 for n in (width, count % width) if n}
+                firsts = (first + n + lane[min(width, count - n)] for n in range(0, count, width))
+                starts = (rows[-1].place(outer, position) for position in firsts)
+                _emit_rows({x: FusedStage(k, stage, fused.placements) for x in starts}, row, False)
+                continue
+            rest = Span(first, first + count, spans[-1].extent)
+            for start in sweep(k, rows[-1:], outer, across_rows, [rest]):
+                _emit_rows({start: fused}, row, False)
+
+
+def _columns_at_once(k: KernelBuilder, rows: Sequence[Run], vector: bool) -> int:
+    """A walk down one column waits for each addition, and uses little of each page."""
+    if not rows or k.machine.is_scalar:
+        return 1
+    columns = -(-typical(rows[-1].extent) // (k.machine.lanes if vector else 1))
+    others = typical(product(run.extent for run in rows[:-1]))
+    for_each_thread = columns * others // k.machine.threads if vector else columns
+    return max(1, min(k.machine.registers // 4, columns, for_each_thread))
 
 
 def emit_row_group(members: Sequence[FusedStage]) -> None:
@@ -60,26 +87,35 @@ def emit_row_group(members: Sequence[FusedStage]) -> None:
     for fused, length in zip(members, lengths, strict=True):
         row = [Run((len(rows),), (length,))] * (length != 1)
         for number in k.loop(span.start, span.stop):
-            _emit_row(fused, row, (*unflatten(number, rows), 0), along_row=bool(row))
+            _emit_rows({(*unflatten(number, rows), 0): fused}, row, along_row=bool(row))
 
 
-def _emit_row(fused: FusedStage, row: Sequence[Run], start: Index, along_row: bool) -> None:
-    stage = fused.stage
-    fused.kept.clear()
+def _emit_rows(rows: Mapping[Index, FusedStage], row: Sequence[Run], along_row: bool) -> None:
+    """The rows that start at these places, side by side. Each keeps its values in its own stage."""
+    (start, first), *_ = rows.items()
+    k, stage = first.k, first.stage
+    first.kept.clear()
     for nodes in _by_pass(stage):
         if reductions := [node for node in nodes if isinstance(node.op, ops.Reduce)]:
-            _reduce(fused, reductions, row, start, along_row)
-        for node in nodes:
-            fused.read(node, start)  # once, outside the passes that use it
-    for x in _same_along(fused, row):
-        fused.read(x, broadcast_index(start, x.shape))  # or each store would force a new load
+            _reduce(rows, reductions, row, along_row)
+        for node, (own, fused) in itertools.product(nodes, rows.items()):
+            fused.read(node, own)  # once, outside the passes that use it
+    for x, (own, fused) in itertools.product(_same_along(first, row), rows.items()):
+        fused.read(x, broadcast_index(own, x.shape))  # or each store would force a new load
     is_full = stage.frame is None or stage.root.shape == stage.frame.shape
     if is_full and along_row and isinstance(stage.root.op, ops.Quantize):
-        for index, _ in _unrolled(fused.k, row, start):  # Several vectors share their narrowing.
-            fused.write(index)
+        for index, _ in _unrolled(k, row, start):  # Several vectors share their narrowing.
+            first.write(index)
     else:
-        for index in sweep(fused.k, row if is_full else [], start, along_row):
-            fused.write(index)
+        for index in sweep(k, row if is_full else [], start, along_row):
+            for own, fused in rows.items():
+                fused.write(_beside(index, own, row))
+
+
+def _beside(index: Index, start: Index, row: Sequence[Run]) -> Index:
+    """The same place in the row from `start`."""
+    axes = {axis for run in row for axis in run.axes}
+    return tuple(i if axis in axes else start[axis] for axis, i in enumerate(index))
 
 
 def _by_pass(stage: Stage) -> list[list[Node]]:
@@ -89,7 +125,7 @@ def _by_pass(stage: Stage) -> list[list[Node]]:
         earlier = max((passes.get(x, 0) for x in node.operands), default=0)
         passes[node] = earlier + isinstance(node.op, ops.Reduce)
     ordered = sorted(stage.per_row, key=passes.__getitem__)
-    return [list(group) for _, group in groupby(ordered, passes.__getitem__)]
+    return [list(group) for _, group in itertools.groupby(ordered, passes.__getitem__)]
 
 
 def _same_along(fused: FusedStage, row: Sequence[Run]) -> Iterator[Node]:
@@ -102,24 +138,30 @@ def _same_along(fused: FusedStage, row: Sequence[Run]) -> Iterator[Node]:
 
 
 def _reduce(
-    fused: FusedStage, nodes: Sequence[Node], row: Sequence[Run], start: Index, along_row: bool
+    rows: Mapping[Index, FusedStage], nodes: Sequence[Node], row: Sequence[Run], along_row: bool
 ) -> None:
-    """One pass over a row, which leaves the results of these reductions in `fused.given`."""
-    k, length = fused.k, product(run.extent for run in row)
+    """One pass over the rows, which leaves the results of these reductions in each `given`."""
+    (start, first), *_ = rows.items()
+    k, length = first.k, product(run.extent for run in row)
     vector = along_row or ir.lane_of(*start) is not None
-    accumulators = [_Accumulator(fused, node, length, along_row, vector) for node in nodes]
+    accumulators = {
+        (own, node): _Accumulator(fused, node, length, along_row, vector)
+        for own, fused in rows.items()
+        for node in nodes
+    }
     operands = dict.fromkeys(node.operands[0] for node in nodes) if along_row else ()
-    kept = {x: place for x in operands if (place := _row_in_scratch(fused, x, row))}
+    kept = {x: place for x in operands if (place := _row_in_scratch(first, x, row))}
+    widens = first.cost <= _COSTLY and any(x.is_long for x in accumulators.values())
 
-    for index, number in _unrolled(k, row, start) if along_row else _plain(k, row, start):
+    for index, number in _unrolled(k, row, start) if along_row else _plain(k, row, start, widens):
         for x, place in kept.items():
-            k.store(place.buffer, place.offset(index), fused.read(x, index))
-        for accumulator in accumulators:
-            accumulator.add(number, index)
+            k.store(place.buffer, place.offset(index), first.read(x, index))
+        for (own, _), accumulator in accumulators.items():
+            accumulator.add(number, _beside(index, own, row))
 
-    fused.kept |= kept
-    for node, accumulator in zip(nodes, accumulators, strict=True):
-        fused.given[node] = k.cast(accumulator.result(), node.dtype)
+    first.kept |= kept
+    for (own, node), accumulator in accumulators.items():
+        rows[own].given[node] = k.cast(accumulator.result(), node.dtype)
 
 
 class _Accumulator:
@@ -149,7 +191,8 @@ class _Accumulator:
         if self.along_row:
             value = k.in_use(ir.lane_of(*index), value, self.identity)
         if not self.is_long:
-            k.assign(self.parts[number], self._joined(self.parts[number], value))
+            part = self.parts[number % len(self.parts)]
+            k.assign(part, self._joined(part, value))
             return
         self.pending = self._joined(self.pending, value)
         if number == _LAST:
@@ -172,8 +215,21 @@ class _Accumulator:
         return maths.apply(k, self.function, earlier, value)
 
 
-def _plain(k: KernelBuilder, row: Sequence[Run], start: Index) -> Iterator[tuple[Index, int]]:
-    return ((index, _LAST) for index in sweep(k, row, start, vector=False))
+def _plain(
+    k: KernelBuilder, row: Sequence[Run], start: Index, in_groups: bool
+) -> Iterator[tuple[Index, int]]:
+    """Each element of a row. Those of a group share one widening of their sum."""
+    if not in_groups:
+        yield from ((index, _LAST) for index in sweep(k, row, start, vector=False))
+        return
+    *outer, run = row
+    groups = run.extent // _ACCUMULATORS
+    for index in sweep(k, outer, start, vector=False):
+        for group in k.loop(0, groups):
+            for number in range(_ACCUMULATORS):
+                yield run.place(index, group * _ACCUMULATORS + number), number - _ACCUMULATORS
+        for position in k.loop(groups * _ACCUMULATORS, run.extent):
+            yield run.place(index, position), _LAST
 
 
 def _unrolled(k: KernelBuilder, row: Sequence[Run], start: Index) -> Iterator[tuple[Index, int]]:

@@ -115,7 +115,9 @@ class _List:
             k.store(self.keys, place, self.key(place).value)
         for turn in k.loop(1, ceil_divide(length, groups)):
             for place in k.vectors(Span.whole(minimum(groups, length - turn * groups))):
-                least = self._load(self.keys, place).call("at_most", self.key(turn * groups + place))
+                least = self._load(self.keys, place).call(
+                    "at_most", self.key(turn * groups + place)
+                )
                 k.store(self.keys, place, least.value)
         threshold = self._bisect(groups, self.number(count - 1))[0]
         below = threshold.call("at_least", extremes(threshold.dtype)[0] + 1) - 1

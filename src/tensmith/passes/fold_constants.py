@@ -106,7 +106,9 @@ def _succeeds(op: Op, *operands: Array) -> bool:
 
 def _only_counts(node: Node) -> bool:
     """Kernels know the value of such an index, and need neither load it nor check it."""
-    return isinstance(node.op, ops.Reshape) and isinstance(node.operands[0].op, ops.Iota)
+    return isinstance(node.op, ops.Reshape | ops.Strided) and isinstance(
+        node.operands[0].op, ops.Iota
+    )
 
 
 def _core(value: Data) -> Data:

@@ -43,6 +43,9 @@ def pack_weights(graph: Graph, machine: Machine) -> Graph:
         if not isinstance(node.op, ops.MatMul):
             return _pack_convolution(machine, builder, node, operands)
         (a, b), narrow = operands, None
+        if a.shape[-2] == 1 and node.op.sums is None and _is_read_once(node):
+            terms = builder.apply("multiply", builder.move_axis(a, -1, -2), b)
+            return builder.reshape(builder.reduce("add", terms, [terms.rank - 2]), node.shape)
         if node.op.sums is not None:
             narrow = _narrow(a, b, b.rank - 2)
             a = _fill_words(builder, a, a.rank - 1, 1, narrow)
@@ -50,6 +53,12 @@ def pack_weights(graph: Graph, machine: Machine) -> Graph:
         return builder.add(op, a, pack_matrix(builder, b, narrow is not None))
 
     return rewrite(graph, rule)
+
+
+def _is_read_once(node: Node) -> bool:
+    """Packing a right operand that is not constant would then cost more than the product."""
+    b = node.operands[1]
+    return not isinstance(b.op, ops.Constant) and b.shape[:-2] == node.shape[:-2]
 
 
 def _matrix(node: Node) -> Data | None:

@@ -190,7 +190,9 @@ def _pays(writes: Sequence[_Update], target: Node) -> bool:
     return bool(writes) and sum(x.cost for x in writes) <= typical(target.type.size)
 
 
-def _find_versions(graph: Graph, roots: Collection[Node], taken: Collection[Node] = ()) -> _Versions:
+def _find_versions(
+    graph: Graph, roots: Collection[Node], taken: Collection[Node] = ()
+) -> _Versions:
     """Of each of `roots` that is not itself a version of an earlier one."""
     versions = _Versions()
     for node in (x for x in graph.nodes if x not in taken):
@@ -281,7 +283,9 @@ class _Rebuilder:
             for write in self.writes_at[node]:
                 self._write(write)
             if node in self.versions and self.versions[node].window.input is node:
-                self.tables[node] = [g.apply("copy", g.add(node.op, *map(self._value, node.operands)))]
+                self.tables[node] = [
+                    g.apply("copy", g.add(node.op, *map(self._value, node.operands)))
+                ]
             elif node in self.versions:
                 self.edges[node] = list(g.after)
             else:

@@ -161,7 +161,9 @@ def _natural_order(node: Node, layouts: Layouts) -> Order:
             return _order_with(layouts.strides(node)) or _row_major(node)
         case ops.Gather():
             return _gathered_order(node, layouts.of[node.operands[0]].order)
-        case ops.Scatter() | ops.Strided() | ops.PackedMatMul() | ops.Attention():
+        case ops.Scatter():
+            return layouts.of[node.operands[0]].order
+        case ops.Strided() | ops.PackedMatMul() | ops.Attention():
             return _row_major(node)
     broadcasts = isinstance(node.op, ops.Elementwise | ops.Broadcast)
     for operand in node.operands:

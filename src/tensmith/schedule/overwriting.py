@@ -60,7 +60,11 @@ def _is_write(node: Node, is_logged: bool) -> bool:
 
 
 def _updated(node: Node, branches: Mapping[Node, Sequence[tuple[int | None, ...]]]) -> Node | None:
-    if isinstance(node.op, ops.Scatter) or node.op == ops.Elementwise("copy") or _is_write(node, False):
+    if (
+        isinstance(node.op, ops.Scatter)
+        or node.op == ops.Elementwise("copy")
+        or _is_write(node, False)
+    ):
         return node.operands[0]
     if not isinstance(node.op, ops.Result):
         return None

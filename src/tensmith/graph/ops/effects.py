@@ -29,8 +29,8 @@ class BindSize(Op):
 class WriteRows(Op):
     """A scatter in place: `table.flat[offsets[n] :][: width] = rows[n]`, for each `n` in order.
 
-    The operands are the table, the rows and the offsets, which are inside it. The table is an input,
-    a copy or another such write, and all that reads it must come first.
+    The operands are the table, the rows and the offsets, which are inside it. The table is an
+    input, a copy or another such write, and all that reads it must come first.
     """
 
     function: str | None  # as for `Scatter`

@@ -66,6 +66,8 @@ def widen(k: KernelBuilder, x: Term) -> Term:
 
 def narrow(k: KernelBuilder, x: Term, dtype: DType) -> Term:
     """Rounds a float32 to a narrow format: to the nearest, with ties to even."""
+    if dtype == FLOAT16 and x.value.vector and "to_half" in k.machine.extras:
+        return x.like(k.apply("to_half", x.value))
     form, bits = _format_of(dtype), bits_of(k, x)
     if dtype == BFLOAT16:
         result = x.differs(x).pick(form.nan, _shift_rounding(bits, 16))

@@ -25,6 +25,14 @@ def _low_half(text: str, register: str, *operands: str) -> dict[str, str]:
     }
 
 
+_TO_HALF = {
+    "to_half_f32v": (
+        "INLINE i16v to_half_f32v(f32v x) {\n"
+        '  i16v y;\n  __asm__("vcvtps2ph $0, %1, %0" : "=x"(y) : "x"(x));\n  return y;\n}'
+    )
+}
+
+
 def _roots(register: str, **texts: str) -> dict[str, str]:
     """By type. The compilers' own would call the maths library, unless a flag forbade it."""
     return {
@@ -160,6 +168,7 @@ AVX512 = {
     **_x86("__builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4)"),
     **_X86_BYTES,
     **_low_half(r"vpmovdw %1, %t0\nvcvtph2ps %t0, %0", "v"),
+    **_TO_HALF,
     **_extreme("maximum", "vmaxps"),
     **_extreme("minimum", "vminps"),
     **_saturating(16, '__asm__("vextracti32x4 $" #n ", %1, %0" : "=m"(*(u8u *)(p)) : "v"(x))'),
@@ -221,6 +230,7 @@ AVX2 = {
         "x",
         "(i32v){0x05040100, 0x0D0C0908, 0, 0, 0x05040100, 0x0D0C0908}",
     ),
+    **_TO_HALF,
     **_saturating(8, "(*(u8u *)(p) = (u8v)((i64 __attribute__((vector_size(32))))(x))[n])"),
     "saturate_i32v": (
         "INLINE u8v saturate_i32v(i32v x) {\n"

@@ -147,7 +147,9 @@ class _Writer:
             start = f"({self.indices.spell_value(index - step * lane.expr)})"
             ramp = self.speller.cast("LANES", INT32, INT64, True) + f" * {step}" * (step != 1)
             is_lane = index == lane.expr
-            self._define(result, ramp if is_lane else f"({self.speller.splat(start, INT64)} + {ramp})")
+            self._define(
+                result, ramp if is_lane else f"({self.speller.splat(start, INT64)} + {ramp})"
+            )
         else:
             self.names[result] = self._lane_by_lane("i64v", index, self.indices.spell_value(index))
 

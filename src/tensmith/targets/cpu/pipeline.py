@@ -23,6 +23,7 @@ from tensmith.passes.keep_narrow_weights import keep_narrow_weights
 from tensmith.passes.lower_to_integers import lower_to_integers
 from tensmith.passes.pack_weights import pack_weights
 from tensmith.passes.simplify import simplify
+from tensmith.passes.split_reductions import split_reductions
 from tensmith.passes.update_in_place import update_in_place
 from tensmith.quant.io import choose_scales, with_int8_io
 from tensmith.quant.quantise import quantise
@@ -56,6 +57,7 @@ def last_passes(machine: Machine) -> tuple[Pass, ...]:
     return (
         partial(lower_to_integers, activations=machine.activations),
         keep_narrow_weights,
+        *[split_reductions] * (not machine.is_scalar),
         partial(choose_winograd, machine=machine),
         partial(pack_weights, machine=machine),
         fold_packing,

@@ -72,8 +72,12 @@ _VECTOR_HELPERS = {
         "INLINE ${T}v $N(${T}v x) {\n"
         "  return BLEND(${T}v, $M, $IS(x, <=, (${T}v){0}), 0 - x, x);\n}"
     ),
-    "at_least": "INLINE ${T}v $N(${T}v x, ${T}v y) { return BLEND(${T}v, $M, $IS(x, <, y), y, x); }",
-    "at_most": "INLINE ${T}v $N(${T}v x, ${T}v y) { return BLEND(${T}v, $M, $IS(x, >, y), y, x); }",
+    "at_least": (
+        "INLINE ${T}v $N(${T}v x, ${T}v y) { return BLEND(${T}v, $M, $IS(x, <, y), y, x); }"
+    ),
+    "at_most": (
+        "INLINE ${T}v $N(${T}v x, ${T}v y) { return BLEND(${T}v, $M, $IS(x, >, y), y, x); }"
+    ),
     "fma": "#define $N(a, b, c) ((a) * (b) + (c))",
     "sqrt": (
         "INLINE ${T}v $N(${T}v x) {\n"

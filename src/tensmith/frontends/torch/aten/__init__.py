@@ -6,6 +6,7 @@ from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills 
     convolution,
     counting,
     creation,
+    edges,
     indexing,
     launches,
     layers,

@@ -101,6 +101,11 @@ def _fold(
     window, shape = window_of(2, size, stride, dilation), (1, *g.shape)[-4:]
     whole = [n + 2 * margin for n, margin in zip(shape[2:], each(padding, 2), strict=True)]
     parts = g.reshape(x, (*shape[:2], *window.size, *window.positions((*shape[:2], *whole))))
-    return g.reshape(
-        _add_patches(g, g.permute(parts, (4, 5, 2, 3, 0, 1)), window, padding, shape), g.shape
-    )
+    places = [g.positions(parts, axis) for axis in range(2)]
+    for axis, extent in enumerate(whole):  # Patches lie channel by channel, and so do the sums.
+        steps = [n * (a == axis) for x in (window.dilation, window.stride) for a, n in enumerate(x)]
+        places.append(g.add(ops.Strided(parts.shape[2:], tuple(steps)), g.iota(extent)))
+    sums = scatter(g, "add", g.full((*shape[:2], *whole), 0, x.dtype), parts, places)
+    for axis, margin in enumerate(each(padding, 2), 2):
+        sums = g.slice(sums, axis, margin, shape[axis])
+    return g.reshape(sums, g.shape)

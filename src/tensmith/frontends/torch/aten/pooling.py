@@ -7,7 +7,16 @@ from typing import Any
 
 from tensmith.core.dtypes import BOOL, FLOATS, INT64, extremes
 from tensmith.core.functions import identity
-from tensmith.core.symbolic import Expr, Size, bounds, ceil_divide, maximum, minimum, product, typical
+from tensmith.core.symbolic import (
+    Expr,
+    Size,
+    bounds,
+    ceil_divide,
+    maximum,
+    minimum,
+    product,
+    typical,
+)
 from tensmith.core.terms import Term
 from tensmith.frontends.torch.aten.convolution import Ints, batched, each, padded, window_of
 from tensmith.frontends.torch.aten.table import Builder, imports
@@ -15,7 +24,6 @@ from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops
 from tensmith.graph.formulas import mean
 from tensmith.graph.ir import Node
-
 
 _WIDE = 32  # elements along an axis, from which a window is not walked where it overhangs
 

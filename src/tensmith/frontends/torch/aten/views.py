@@ -1,7 +1,6 @@
 """Operators that rearrange, join or pad."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from tensmith.core.dtypes import INT64, Number
@@ -138,16 +137,3 @@ def _write_strided(g: Builder, x: Node, new: Node, shape: Any, strides: Any, off
     places = g.add(ops.Strided(tuple(shape), tuple(strides), start), g.iota(x.type.size))
     result = scatter(g, None, g.flat(memory), new, [places])
     return g.permute(g.reshape(result, memory.shape), inverse(order))
-
-
-def _pad_with_edges(reflects: bool, g: Builder, x: Node, amounts: Sequence[Size]) -> Node:
-    for axis, low in zip(range(x.rank - 1, -1, -1), amounts[::2], strict=False):
-        last, place = x.shape[axis] - 1, g.t(g.iota(g.shape[axis]), INT64) - low
-        place = last - abs(last - abs(place)) if reflects else place
-        x = g.take_along(x, axis, place.call("maximum", 0).call("minimum", last).value)
-    return x
-
-
-for _count in (1, 2, 3):
-    imports(f"reflection_pad{_count}d")(partial(_pad_with_edges, True))
-    imports(f"replication_pad{_count}d")(partial(_pad_with_edges, False))
