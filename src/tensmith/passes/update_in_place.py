@@ -23,6 +23,7 @@ from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node
 from tensmith.graph.rewrite import remove_dead_code, rewrite
 
+_RENAMINGS = (ops.Reshape, ops.Permute, ops.Cast)
 _ROW_COST = 8  # in elements: that of its offset, and of scalar code if it is short
 
 
@@ -158,7 +159,13 @@ def _find_chains(graph: Graph, taken: set[Node]) -> Iterator[tuple[_Versions, _W
         is_shared = len(users[table]) > 1 or isinstance(table.op, ops.View | ops.Cast)
         return is_shared or isinstance(node.op, ops.Concat)
 
-    starts = {result(node): node for node in graph.nodes if _is_update(node)}
+    def is_written_back(node: Node) -> bool:
+        """As `y[i, j] = h` updates a row of `y`, and then `y`."""
+        while len(users[node]) == 1 and isinstance(users[node][0].op, _RENAMINGS):
+            (node,) = users[node]
+        return any(isinstance(x.op, ops.Concat) and _is_update(x) for x in users[node])
+
+    starts = {result(x): x for x in graph.nodes if _is_update(x) and not is_written_back(x)}
     while len(starts := {x: y for x, y in starts.items() if taken.isdisjoint((x, y))}) > 1:
         versions, longest = _find_versions(graph, starts, taken), _Writes()
         for x in versions.values():
