@@ -11,7 +11,7 @@ The tensor is an input, state, or the first result in a chain of updates, as `y[
 unrolled loop gives. Such a chain would otherwise copy all of `y` at each step.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -171,12 +171,15 @@ def _find_chains(graph: Graph, taken: set[Node]) -> Iterator[tuple[_Versions, _W
         for x in versions.values():
             if x.is_exact and len(x.writes) >= len(longest.get(x.window.input, ())):
                 longest[x.window.input] = x.writes
-        taken |= {*_along(versions, longest), *(starts[root] for root in longest)}
-        chains = {
-            root: writes
-            for root, writes in longest.items()
-            if sum(typical(x.type.size) for x in {y.node for y in writes} if copies(x))
-            > 2 * sum(x.cost for x in writes)  # The values are stored first.
+        real, copied = _along(versions, longest), Counter[Node]()
+        taken |= {*real, *(starts[root] for root in longest)}
+        for node, x in real.items():
+            if node is not x.window.input and _is_update(node) and copies(node):
+                copied[x.window.input] += typical(node.type.size)
+        chains = {  # In place, the values are stored first.
+            root: own
+            for root, own in longest.items()
+            if 0 < 2 * sum(x.cost for x in own) < copied[root]
         }
         yield _along(versions, chains), chains
 
