@@ -7,6 +7,7 @@ from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills 
     convolution,
     counting,
     creation,
+    edges,
     fourier,
     fractional_pooling,
     histograms,

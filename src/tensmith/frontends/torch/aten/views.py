@@ -1,12 +1,11 @@
 """Operators that rearrange, join or pad."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from tensmith.core.dtypes import INT64, Number
 from tensmith.core.shapes import dense_strides, inverse, replaced
-from tensmith.core.symbolic import Size, at_most, is_computed, maximum, product
+from tensmith.core.symbolic import Size, is_computed, maximum, product
 from tensmith.frontends.torch.aten.indexing import scatter
 from tensmith.frontends.torch.aten.table import Builder, axis_of, imports
 from tensmith.frontends.torch.problems import Unsupported
@@ -138,20 +137,3 @@ def _write_strided(g: Builder, x: Node, new: Node, shape: Any, strides: Any, off
     places = g.add(ops.Strided(tuple(shape), tuple(strides), start), g.iota(x.type.size))
     result = scatter(g, None, g.flat(memory), new, [places])
     return g.permute(g.reshape(result, memory.shape), inverse(order))
-
-
-def _pad_with_edges(reflects: bool, g: Builder, x: Node, amounts: Sequence[Size]) -> Node:
-    if reflects and len(amounts) == 2 and all(at_most(0, n) for n in amounts):
-        axis = x.rank - 1  # A signal is long, and a copy of it is quicker than a gather.
-        before = g.slice(x, axis, amounts[0], amounts[0], -1)
-        return g.concat([before, x, g.slice(x, axis, x.shape[axis] - 2, amounts[1], -1)], axis)
-    for axis, low in zip(range(x.rank - 1, -1, -1), amounts[::2], strict=False):
-        last, place = x.shape[axis] - 1, g.t(g.iota(g.shape[axis]), INT64) - low
-        place = last - abs(last - abs(place)) if reflects else place
-        x = g.take_along(x, axis, place.call("maximum", 0).call("minimum", last).value)
-    return x
-
-
-for _count in (1, 2, 3):
-    imports(f"reflection_pad{_count}d")(partial(_pad_with_edges, True))
-    imports(f"replication_pad{_count}d")(partial(_pad_with_edges, False))
