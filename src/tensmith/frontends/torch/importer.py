@@ -20,12 +20,11 @@ from tensmith.core.shapes import Shape
 from tensmith.core.symbolic import Condition, NotStatic, Size, Symbol
 from tensmith.errors import CompilerBug, TensmithError
 from tensmith.frontends.torch import internals
-from tensmith.frontends.torch.aten import RULES, Builder, why_no_rule
+from tensmith.frontends.torch.aten import RULES, RULES_BY_NAME, Builder, why_no_rule
 from tensmith.frontends.torch.aten.complex import complex_rule
 from tensmith.frontends.torch.aten.control import HIGHER_ORDER, Subgraph
 from tensmith.frontends.torch.aten.rounding import rounded_in_eager
 from tensmith.frontends.torch.aten.scalars import PYTHON_FUNCTIONS, takes_varying_numbers
-from tensmith.frontends.torch.aten.vision import RULES_BY_NAME
 from tensmith.frontends.torch.capture import Capture
 from tensmith.frontends.torch.computed import ComputedSizes
 from tensmith.frontends.torch.draws import check_draw

@@ -8,6 +8,7 @@ from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills 
     counting,
     creation,
     edges,
+    experts,
     fourier,
     fractional_pooling,
     histograms,
@@ -33,6 +34,6 @@ from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills 
     views,
     vision,
 )
-from tensmith.frontends.torch.aten.table import RULES, Builder, why_no_rule
+from tensmith.frontends.torch.aten.table import RULES, RULES_BY_NAME, Builder, why_no_rule
 
-__all__ = ["RULES", "Builder", "why_no_rule"]
+__all__ = ["RULES", "RULES_BY_NAME", "Builder", "why_no_rule"]

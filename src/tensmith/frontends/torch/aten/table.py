@@ -25,6 +25,7 @@ Operand: TypeAlias = Node | Number | Expr
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[Any, Callable[..., Any]] = {}
+RULES_BY_NAME: dict[str, Callable[..., Any]] = {}  # for operators of packages that we never import
 
 
 def imports(*names: str) -> Callable[[Rule], Rule]:

@@ -1,6 +1,5 @@
 """torchvision's operators. They are known by name, for only a user imports that package."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from tensmith.core.symbolic import Size
 from tensmith.core.terms import Term
 from tensmith.frontends.torch.aten.masks import index_by_mask
 from tensmith.frontends.torch.aten.sampling import sample
-from tensmith.frontends.torch.aten.table import Builder, imports
+from tensmith.frontends.torch.aten.table import RULES_BY_NAME, Builder, imports
 from tensmith.frontends.torch.batched_nms import MOST_SHIFTED
 from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops
@@ -123,7 +122,7 @@ def _insist_on_shape(g: Builder, x: Node, name: str, *shape: Size) -> None:
         g.insist(g.t(gap, INT64).equals(0).value, reason)
 
 
-RULES_BY_NAME: dict[str, Callable[..., Any]] = {
+RULES_BY_NAME |= {
     "torchvision.nms.default": _nms,
     "torchvision.roi_align.default": _roi_align,
     "torchvision.deform_conv2d.default": _deform_conv,

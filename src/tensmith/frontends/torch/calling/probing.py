@@ -10,11 +10,13 @@ from torch import Tensor
 
 from tensmith.core.shapes import Shape
 from tensmith.core.symbolic import Symbol, evaluate, product, typical
+from tensmith.frontends.torch import internals
 from tensmith.frontends.torch.boundary import Boundary
 from tensmith.frontends.torch.calling.comparison import disagreement
-from tensmith.frontends.torch.calling.effects import undone
+from tensmith.frontends.torch.calling.effects import overwrite, undone
 from tensmith.frontends.torch.calls import Call
 from tensmith.frontends.torch.capture import Capture
+from tensmith.frontends.torch.changes.weights import digest_of
 from tensmith.frontends.torch.trees import flatten
 
 Shapes = tuple[torch.Size, ...]
@@ -33,7 +35,10 @@ def differing_sizes(
     return [
         sizes
         for sizes, shapes in _shapes_at(capture, call, corners)
-        if serves(shapes) and differs(capture, model, call, compute, _probes(call, shapes))
+        if serves(shapes)
+        and any(
+            differs(capture, model, call, compute, x) for x in _both_signs(_probes(call, shapes))
+        )
     ]
 
 
@@ -56,6 +61,13 @@ def _shapes_at(
             yield sizes, shapes
 
 
+def _both_signs(tensors: list[Tensor]) -> list[list[Tensor]]:
+    """A path that only these sizes take may branch on the data."""
+    signed = [x.numel() and x.is_floating_point() and x.itemsize > 1 for x in tensors]
+    negated = [-x if is_signed else x.clone() for x, is_signed in zip(tensors, signed, strict=True)]
+    return [tensors, *[negated] * any(signed)]
+
+
 def _probes(call: Call, shapes: Iterable[torch.Size]) -> list[Tensor]:
     return [x.to(call.device) for x in map(probe, call.tensors, shapes)]
 
@@ -69,7 +81,7 @@ def eager_takes(capture: Capture, model: Callable[..., Any], call: Call) -> bool
 
 
 def _runs(capture: Capture, model: Callable[..., Any], call: Call, tensors: list[Tensor]) -> bool:
-    with _without_effects(capture, call):
+    with _without_effects(capture, call), _other_buffers_kept(capture):
         try:
             args, kwargs = call.unpack(call.arguments.build(iter(tensors)))
             model(*args, **kwargs)
@@ -96,6 +108,25 @@ def _without_effects(capture: Capture, call: Call) -> Iterator[Callable[[], Sequ
         yield state
 
 
+@contextmanager
+def _other_buffers_kept(capture: Capture) -> Iterator[Callable[[], bool]]:
+    """At other sizes a model may write a buffer that its trace only reads. This tells if it has."""
+    state = set(map(internals.memory_of, capture.boundary.state))
+    held = [
+        (module, name, x, x.detach().clone(), digest_of(x))
+        for module in capture.watch.reach.modules
+        for name, x in module.named_buffers(recurse=False)
+        if x.is_cpu and internals.has_memory(x) and internals.memory_of(x) not in state
+    ]
+    try:
+        yield lambda: any(
+            getattr(m, name) is not x or digest_of(x) != d for m, name, x, _, d in held
+        )
+    finally:
+        written = [(x, old) for _, _, x, old, digest in held if digest_of(x) != digest]
+        overwrite([x for x, _ in written], [old for _, old in written])
+
+
 def run_in_pytorch(boundary: Boundary, tensors: Sequence[Tensor]) -> list[Tensor]:
     """What a captured graph gives: the results, and then the updates."""
     given: dict[Any, Any] = {node: value for node, (_, value) in boundary.weights.items()}
@@ -113,7 +144,7 @@ def differs(
     tensors: Sequence[Tensor],
 ) -> bool:
     boundary, references = capture.boundary, list[Tensor]()
-    with _without_effects(capture, call) as state:
+    with _without_effects(capture, call) as state, _other_buffers_kept(capture) as have_changed:
         random_state = torch.get_rng_state()
         try:
             results = compute([*tensors, *boundary.state])
@@ -124,7 +155,8 @@ def differs(
             return True
         del results[len(references) : len(results) - len(boundary.updates)]  # those to be stored
         references += [[*tensors, *state()][number] for number in boundary.updates]
-        return structure != capture.results or bool(disagreement(results, references))
+        is_alike = structure == capture.results and not disagreement(results, references)
+        return not is_alike or (have_changed() and not capture.withholds)
 
 
 def probe(example: Tensor, shape: torch.Size, seed: int = 0) -> Tensor:
