@@ -52,10 +52,12 @@ def test_detr_from_bytes_of_any_size_to_boxes(side, tmp_path):
     config = transformers.DetrConfig(
         backbone_config=backbone, d_model=32, num_queries=12, num_labels=5, init_std=0.3
     )
-    config.update({"encoder_layers": 1, "decoder_layers": 1})
+    config.update({"encoder_layers": 1, "decoder_layers": 2})
     model = Detector(transformers.DetrForObjectDetection(config), side).eval().requires_grad_(False)
-    for weight in model.parameters():
-        weight += torch.randn_like(weight) * 0.05
+    for name, weight in model.named_parameters():
+        if "backbone" not in name:
+            weight.normal_(float("norm.weight" in name), weight.shape[-1] ** -0.5)
+    model.detr.model.query_position_embeddings.weight.normal_(0, 5)
 
     def picture(*sides):
         return torch.randint(256, (*sides, 3), dtype=torch.uint8)
@@ -65,6 +67,7 @@ def test_detr_from_bytes_of_any_size_to_boxes(side, tmp_path):
     for image in (picture(120, 160), picture(333, 77), picture(20, 31), picture(1, 50)):
         scores = model(image, torch.tensor(0.0))["scores"].sort().values
         gap = scores.diff().argmax()
+        assert scores.diff().max() > 0.005
         for threshold in (scores[gap : gap + 2].mean(), torch.tensor(1.0)):
             assert_close(loaded(image, threshold), model(image, threshold), rtol=1e-3, atol=1e-3)
 

@@ -26,8 +26,7 @@ def _pad_with_edges(reflects: bool, g: Builder, x: Node, amounts: Sequence[Size]
         range(x.rank - 1, -1, -1), amounts[::2], amounts[1::2], strict=False
     ):
         last = x.shape[axis] - 1
-        most = last if reflects else maximum(low, high)
-        if not (at_most(0, last) and all(at_most(0, n) and at_most(n, most) for n in (low, high))):
+        if not (at_most(0, low) and at_most(0, high)) or at_most(last, -1):  # It crops.
             place = g.t(g.iota(g.shape[axis]), INT64) - low
             place = last - abs(last - abs(place)) if reflects else place
             x = g.take_along(x, axis, place.call("maximum", 0).call("minimum", last).value)

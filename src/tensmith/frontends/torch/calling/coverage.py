@@ -86,7 +86,7 @@ class Grid:
         return [tuple(int(n[point]) for n in shape) for shape in self._extents]
 
     def spelled(self, point: int) -> str:
-        return ", ".join(f"{d.name} is {values[point]}" for d, values in self._values.items())
+        return ", ".join(f"{d.name} is {values[point]:.0f}" for d, values in self._values.items())
 
     def kind_of(self, point: int) -> bytes:
         return bytes(bool(trait[point]) for trait in self._traits)
