@@ -64,11 +64,14 @@ def test_detr_from_bytes_of_any_size_to_boxes(side, tmp_path):
 
     axes = {0: Dim("height", min=1, max=2000), 1: Dim("width", min=1, max=2000)}, None
     loaded = saved(model, (picture(120, 160), torch.tensor(0.5)), axes, tmp_path)
-    for image in (picture(120, 160), picture(333, 77), picture(20, 31), picture(1, 50)):
-        scores = model(image, torch.tensor(0.0))["scores"].sort().values
-        gap = scores.diff().argmax()
-        assert scores.diff().max() > 0.005
-        for threshold in (scores[gap : gap + 2].mean(), torch.tensor(1.0)):
+    for sides in ((120, 160), (333, 77), (20, 31), (1, 50)):
+        image, thresholds = picture(*sides), [torch.tensor(0.0), torch.tensor(1.0)]
+        if min(sides) > 64:  # With one feature to look at, all queries find the same.
+            scores = model(image, thresholds[0])["scores"].sort().values
+            gap = scores.diff().argmax()
+            thresholds.append(scores[gap : gap + 2].mean())
+            assert scores.diff().max() > 0.005
+        for threshold in thresholds:
             assert_close(loaded(image, threshold), model(image, threshold), rtol=1e-3, atol=1e-3)
 
 
