@@ -54,13 +54,17 @@ def import_graph(
     draws: bool = True,
 ) -> Graph:
     """Raises one error that lists all that cannot be compiled. See `Sizes.conditions`."""
-    importer = Importer(capture, None, weights, True, computes_sizes, draws)
+    importer = Importer(
+        capture, weights=weights, is_whole=True, computes_sizes=computes_sizes, draws=draws
+    )
     importer.take_arguments()
     importer.import_nodes(capture.boundary.module.graph.nodes)
     if capture.problems:
         raise report([*capture.problems, *importer.problems])
     for node in capture.boundary.outputs:
         result = node.meta.get("val")
+        if node in importer.deferred:
+            importer.problems.append(importer.deferred[node])
         if isinstance(result, Tensor) and result.is_cpu and capture.device.type != "cpu":
             reason = f"it gives a result on the CPU, and the arguments are on {capture.device}"
             importer.problems.append(Problem(origin_of(node, capture.boundary.root), reason))
@@ -131,8 +135,6 @@ class Importer:
         for node in outputs:
             g.origins = (origin_of(node, self.boundary.root),)
             try:
-                if node in self.deferred:
-                    raise Unsupported(self.deferred[node].reason)
                 results.append(g.cast(self._value(node), self._type_of(node.meta["val"]).dtype))
             except Unsupported as reason:
                 raise report([Problem(Origin("return"), str(reason))]) from None
@@ -250,7 +252,7 @@ class Importer:
         except Unsupported as reason:
             earlier = (self.deferred[x] for x in node.all_input_nodes if x in self.deferred)
             problem = next(earlier, problem) or Problem(g.origins[0], str(reason))
-        if not node.users:  # It is a check, and has failed.
+        if not node.users and node.target is not operator.getitem:  # It is a check, and has failed.
             self.problems.append(problem)
         self.deferred[node] = problem
         return _LOST
