@@ -83,7 +83,9 @@ class Generator:
         return _joined(*self.words(shape))
 
     def permutation(self, count: Size) -> Node:
-        return self.g.add(ops.Order(False, count), self.bits((count,)).value)
+        choices = self.g.term(self.g.iota(count)).to(FLOAT64) + 1
+        picks = (self.uniform((count,), FLOAT64) * choices).to(INT64)
+        return self.g.add(ops.Shuffle(), picks.value)
 
     def by_rejection(self, propose: Callable[..., tuple[Term, Term]], *parameters: Term) -> Term:
         """For each element, the first accepted value of `propose(generator, *parameters)`."""

@@ -22,6 +22,7 @@ from tensmith.library.jit.lowering import lower_tiles
 from tensmith.library.matmul import emit_matmul
 from tensmith.library.reduction import emit_reduction, emit_row_group, emit_scan
 from tensmith.library.scatter import emit_scatter
+from tensmith.library.shuffle import emit_shuffle
 from tensmith.library.sorting import emit_sort
 from tensmith.library.winograd import emit_winograd
 from tensmith.library.write_rows import RowWrite
@@ -255,6 +256,8 @@ class _Lowering:
                 emit_attention(fused)
             case ops.Scan():
                 emit_scan(fused)
+            case ops.Shuffle():
+                emit_shuffle(fused)
             case ops.Scatter():
                 emit_scatter(fused)
             case ops.Order():

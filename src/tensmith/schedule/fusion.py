@@ -20,7 +20,15 @@ from tensmith.schedule.ordering import Precedence, data_keeps_order
 ANCHORS = (ops.PackedMatMul, ops.PackedConv, ops.DepthwiseConv, ops.Pool, ops.Attention)
 
 # These write their result piece by piece, so they are always a root.
-_ASSEMBLERS = (ops.Concat, ops.Pad, ops.Scan, ops.Scatter, ops.Order, *READ_FROM_MEMORY)
+_ASSEMBLERS = (
+    ops.Concat,
+    ops.Pad,
+    ops.Scan,
+    ops.Scatter,
+    ops.Order,
+    ops.Shuffle,
+    *READ_FROM_MEMORY,
+)
 # Bounds the recursion of kernel building, and the C compiler's time for one function.
 _DEPTH_LIMIT = 64
 
@@ -100,7 +108,9 @@ class _Use:
             aligned=False,
             framed=False,
             repeated=use.repeated or spreads or isinstance(op, ops.Strided),
-            in_memory=use.in_memory or isinstance(op, ANCHORS) or (is_gather and position == 0),
+            in_memory=use.in_memory
+            or isinstance(op, (*ANCHORS, ops.Shuffle))
+            or (is_gather and position == 0),
         )
 
 

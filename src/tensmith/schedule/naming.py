@@ -17,6 +17,7 @@ _KERNELS: dict[type, str] = {
     ops.Concat: "concat",
     ops.Pad: "pad",
     ops.Scan: "scan",
+    ops.Shuffle: "shuffle",
     ops.Scatter: "scatter",
     ops.WriteRows: "scatter",
     ops.BindSize: "size",

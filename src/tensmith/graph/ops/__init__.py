@@ -4,7 +4,7 @@ from tensmith.graph.ops.arithmetic import Bitcast, Cast, Checked, Elementwise, O
 from tensmith.graph.ops.control import COUNT, FLAG, Branch, Control, Loop, Result
 from tensmith.graph.ops.effects import BindSize, WriteRows
 from tensmith.graph.ops.launch import Launch
-from tensmith.graph.ops.movement import Concat, Gather, Pad, Scatter
+from tensmith.graph.ops.movement import Concat, Gather, Pad, Scatter, Shuffle
 from tensmith.graph.ops.packed import (
     PACKED,
     PANEL,
@@ -66,6 +66,7 @@ __all__ = [
     "Rounding",
     "Scan",
     "Scatter",
+    "Shuffle",
     "Slice",
     "Source",
     "Strided",

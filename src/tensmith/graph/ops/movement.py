@@ -98,3 +98,19 @@ class Scatter(Op):
         else:
             result[tuple(indices)] = updates
         return result
+
+
+@dataclass(frozen=True)
+class Shuffle(Op):
+    """0, 1, 2 and so on, after each place `n` in turn is swapped with place `picks[n] <= n`."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (picks,) = operands
+        require(picks.dtype == INT64 and len(picks.shape) == 1, "the picks must be a row of int64")
+        return picks
+
+    def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
+        order = np.arange(len(operands[0]), dtype=INT64)
+        for place, pick in enumerate(operands[0].tolist()):
+            order[place], order[pick] = order[pick], place
+        return order
