@@ -13,13 +13,16 @@ from tensmith.graph.ir import Graph, Node, TensorType
 from tensmith.kernel import ir
 from tensmith.kernel.builder import KernelBuilder
 from tensmith.library.attention import emit_attention
+from tensmith.library.boxes import emit_roi_align, emit_suppression
 from tensmith.library.control import copy_kernel
 from tensmith.library.convolution import emit_convolution
 from tensmith.library.depthwise import emit_depthwise
-from tensmith.library.elementwise import emit_border, emit_box, emit_map
+from tensmith.library.elementwise import emit_border, emit_box, emit_interleave, emit_map
+from tensmith.library.fourier import emit_fourier
 from tensmith.library.fused_stage import FusedStage, Placement, Row
 from tensmith.library.jit.lowering import lower_tiles
 from tensmith.library.matmul import emit_matmul
+from tensmith.library.matrices import emit_matrix_op
 from tensmith.library.reduction import emit_reduction, emit_row_group, emit_scan
 from tensmith.library.scatter import emit_scatter
 from tensmith.library.shuffle import emit_shuffle
@@ -179,9 +182,11 @@ class _Lowering:
         write = RowWrite(
             self.machine, node.origins[0], first, rows, offsets, node.operands[1].shape[1]
         )
-        kernels, undo = write.kernels(node.op.function, self.log_length, len(self.undo_log))
-        self.undo_log.append(undo)
-        yield from kernels
+        if node.op.is_logged:
+            kernels, undo = write.log(self.log_length, len(self.undo_log))
+            self.undo_log.append(undo)
+            yield from kernels
+        yield write.kernel(node.op.function)
 
     def _lower_launch(self, node: Node) -> Iterator[ir.Kernel]:
         op, places = node.op, [self.placements[operand] for operand in node.operands]
@@ -262,6 +267,16 @@ class _Lowering:
                 emit_scatter(fused)
             case ops.Order():
                 emit_sort(fused)
+            case ops.ShortFourier():
+                emit_fourier(fused)
+            case ops.Interleave():
+                emit_interleave(fused)
+            case ops.MatrixOp() | ops.Permutation():
+                emit_matrix_op(fused)
+            case ops.Suppress():
+                emit_suppression(fused)
+            case ops.RoiAlign():
+                emit_roi_align(fused)
             case ops.Pad():
                 emit_border(fused, row)
                 for part, corner in self._copied_parts(node) if row else ():

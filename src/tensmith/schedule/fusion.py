@@ -22,11 +22,14 @@ ANCHORS = (ops.PackedMatMul, ops.PackedConv, ops.DepthwiseConv, ops.Pool, ops.At
 # These write their result piece by piece, so they are always a root.
 _ASSEMBLERS = (
     ops.Concat,
+    ops.Interleave,
     ops.Pad,
     ops.Scan,
     ops.Scatter,
     ops.Order,
     ops.Shuffle,
+    ops.Fourier,
+    *ops.LINEAR_ALGEBRA,
     *READ_FROM_MEMORY,
 )
 # Bounds the recursion of kernel building, and the C compiler's time for one function.
@@ -102,6 +105,7 @@ class _Use:
             return replace(use, framed=False)
         is_gather = isinstance(op, ops.Gather)
         spreads = grows and (is_gather or isinstance(op, ops.Broadcast))
+        spreads |= isinstance(op, ops.MatrixOp) and position > 0  # for each strip of columns
         return replace(
             use,
             route=(*use.route, node),

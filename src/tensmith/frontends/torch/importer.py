@@ -20,7 +20,8 @@ from tensmith.core.shapes import Shape
 from tensmith.core.symbolic import Condition, NotStatic, Size, Symbol
 from tensmith.errors import CompilerBug, TensmithError
 from tensmith.frontends.torch import internals
-from tensmith.frontends.torch.aten import RULES, Builder, why_no_rule
+from tensmith.frontends.torch.aten import RULES, RULES_BY_NAME, Builder, why_no_rule
+from tensmith.frontends.torch.aten.complex import complex_rule
 from tensmith.frontends.torch.aten.control import HIGHER_ORDER, Subgraph
 from tensmith.frontends.torch.aten.rounding import rounded_in_eager
 from tensmith.frontends.torch.aten.scalars import PYTHON_FUNCTIONS, takes_varying_numbers
@@ -218,8 +219,8 @@ class Importer:
             return None
         check_draw(node, self.draws)
         is_complete = all(self._value(x) is not _LOST for x in node.all_input_nodes)
-        rule = RULES.get(node.target) or HIGHER_ORDER.get(node.target)
-        rule = rule or PYTHON_FUNCTIONS.get(node.target)
+        rule = complex_rule(node) or RULES.get(node.target) or HIGHER_ORDER.get(node.target)
+        rule = rule or PYTHON_FUNCTIONS.get(node.target) or RULES_BY_NAME.get(str(node.target))
         if not rule and (is_complete or isinstance(example, Tensor)):
             raise Unsupported(why_no_rule(node.target))
         if not rule or not is_complete:

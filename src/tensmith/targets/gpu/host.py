@@ -12,6 +12,7 @@ from tensmith.targets.gpu.spelling import number
 _SCANS = {
     "add": "{0}.cumsum({1}, dtype={0}.dtype)",
     "multiply": "{0}.cumprod({1}, dtype={0}.dtype)",
+    "logaddexp": "{0}.logcumsumexp({1})",
     "maximum": "{0}.cummax({1}).values",
     "minimum": "{0}.cummin({1}).values",
 }
@@ -55,10 +56,21 @@ class Host:
                 return _SCANS[function].format(x, axis) + ".contiguous()"
             case ops.Order(descending, count):
                 order = f"{x}.argsort(dim=-1, descending={bool(descending)}, stable=True)"
+                if len(operands) > 1:
+                    return f"{order}.gather(-1, {operands[1]}).contiguous()"
                 return f"{order}[..., : {self.size(count)}].contiguous()"
             case ops.Scatter(function):
                 return _scatter(function, *operands) + ".contiguous()"
+            case ops.Fourier() as op:
+                return self._fourier(op, operands) + ".contiguous()"
         raise CompilerBug(f"{node} is not a call of PyTorch")
+
+    def _fourier(self, op: ops.Fourier, parts: Sequence[str]) -> str:
+        x = f"torch.complex({', '.join(parts)})" if parts[1:] else parts[0]
+        name = f"{'i' * op.is_inverse}{'r' * op.is_real}fft"
+        unscaled = "forward" if op.is_inverse else "backward"
+        call = f"torch.fft.{name}({x}, {self.size(op.length)}, {op.axis}, {unscaled!r})"
+        return call if op.is_inverse and op.is_real else f"torch.view_as_real({call})"
 
     def _atom(self, atom: Atom) -> str:
         if not isinstance(atom, Opaque):

@@ -2,14 +2,20 @@
 
 from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills the table)
     assignments,
+    complex,
     control,
     convolution,
     counting,
     creation,
+    edges,
+    experts,
+    fourier,
     fractional_pooling,
+    histograms,
     indexing,
     launches,
     layers,
+    linalg,
     masks,
     ordering,
     pointwise,
@@ -17,12 +23,17 @@ from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills 
     quantised,
     random,
     reductions,
+    reinterpreting,
     resizing,
+    sampling,
     scalars,
+    segments,
     slicing,
+    special,
     transcendental,
     views,
+    vision,
 )
-from tensmith.frontends.torch.aten.table import RULES, Builder, why_no_rule
+from tensmith.frontends.torch.aten.table import RULES, RULES_BY_NAME, Builder, why_no_rule
 
-__all__ = ["RULES", "Builder", "why_no_rule"]
+__all__ = ["RULES", "RULES_BY_NAME", "Builder", "why_no_rule"]
