@@ -101,7 +101,7 @@ def _attempt(name, samples, dynamic):
         return _gist(str(error))
     drawing = [x for x in samples if distributions.draws(lambda x=x: x.run(x.fresh_tensors()))]
     if drawing:
-        _compare_draws(fast, model, samples, drawing)
+        _compare_draws(name, fast, model, samples, drawing)
     for sample, result, tensors in zip(samples, results, arguments, strict=True):
         if sample in drawing:
             continue
@@ -119,11 +119,11 @@ def _attempt(name, samples, dynamic):
     return None
 
 
-def _compare_draws(fast, model, samples, drawing):
+def _compare_draws(name, fast, model, samples, drawing):
     def run(function):
         arguments = [sample.fresh_tensors() for sample in samples]
         triples = zip(samples, function(arguments), arguments, strict=True)
-        return tree_leaves([leaves for sample, *leaves in triples if sample in drawing])
+        return tree_leaves([_judged(name, *pair) for sample, *pair in triples if sample in drawing])
 
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)

@@ -17,7 +17,7 @@ def invariants(name, results):
     So they give way to all that does define them: their products with themselves, and the matrix
     that they make with the values. Eager's are then the identity and the argument.
     """
-    if name not in ("linalg.eigh", "linalg.svd", "svd"):
+    if name not in ("linalg.eigh", "linalg.svd", "svd", "svd_lowrank", "pca_lowrank"):
         return results
     if name == "linalg.eigh":
         values, left = results
