@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tensmith.core.constants import Data, Weight
+from tensmith.core.constants import Data
 from tensmith.core.dtypes import Array
 from tensmith.frontends.torch import internals
 from tensmith.frontends.torch.boundary import Boundary
@@ -45,40 +45,31 @@ class ConstantNodes:
             results = self._run(needed)
         except Exception as error:
             raise Unsupported(f"PyTorch fails on these constants: {error}") from None
-        example = node.meta.get("val")
-        if not isinstance(results, tuple | list):
-            return self._taken(take, example, results, weights, lambda: self._run(needed))
-        return [
-            self._taken(take, example[n], x, weights, lambda n=n: self._run(needed)[n])  # type: ignore[index, misc]
-            for n, x in enumerate(results)
-        ]
 
-    def _taken(
-        self,
-        take: Callable[[Any, Data], Any],
-        example: Any,
-        result: Any,
-        weights: frozenset[Weight],
-        again: Callable[[], Tensor],
-    ) -> Any:
-        if isinstance(result, int | float):
-            result = torch.tensor(result, dtype=torch.float64 if type(result) is float else None)
-        if not isinstance(result, Tensor) or result.layout is not torch.strided:
-            return None
-        dtype, shape = dtype_of(result.dtype), tuple(result.shape)
-        if (
-            isinstance(example, Tensor)
-            and all(isinstance(n, int) for n in example.shape)
-            and weights
-        ):
-
+        def taken(example: Any, result: Any, number: int | None = None) -> Any:
             def load() -> Array:
-                return to_array(again())
+                return to_array(self._run(needed) if number is None else self._run(needed)[number])
 
-            return take(example, Data(dtype, shape, load, (), weights))
-        for weight in weights:  # New values may give another shape.
-            weight.is_pinned = True
-        return take(example, Data.of(to_array(result)))
+            if isinstance(result, int | float):
+                result = torch.tensor(
+                    result, dtype=torch.float64 if type(result) is float else None
+                )
+            if not isinstance(result, Tensor) or result.layout is not torch.strided:
+                return None
+            dtype, shape = dtype_of(result.dtype), tuple(result.shape)
+            if (
+                weights
+                and isinstance(example, Tensor)
+                and not internals.depends_on_data(*example.shape)
+            ):
+                return take(example, Data(dtype, shape, load, (), weights))
+            for weight in weights:  # New values may give another shape.
+                weight.is_pinned = True
+            return take(example, Data.of(to_array(result)))
+
+        if isinstance(results, tuple | list):
+            return list(map(taken, node.meta["val"], results, range(len(results))))
+        return taken(node.meta.get("val"), results)
 
     def _run(self, nodes: list[fx.Node]) -> Any:
         values: dict[fx.Node, Any] = {node: x for node, (_, x) in self._boundary.weights.items()}

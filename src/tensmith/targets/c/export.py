@@ -56,8 +56,8 @@ def _callable(entries: Mapping[str, Generated]) -> dict[str, Generated]:
     kept = {k: x for k, x in entries.items() if outline(x) == outline(entries[entry_of(k)])}
     if len(kept) < len(entries):
         warn_caller(
-            "at some sizes the model has other results, as when squeeze() drops another axis. "
-            "A C function cannot, and returns an error there."
+            "at some sizes the model has other results, state or random draws, as when squeeze() "
+            "drops another axis. One C function cannot, and returns an error there."
         )
     return dict(sorted(kept.items(), key=lambda pair: list(entries).index(entry_of(pair[0]))))
 
