@@ -24,7 +24,7 @@ warp.register_fake(torch.empty_like)
 class Head(nn.Module):
     def forward(self, x):
         y = warp(x).relu()
-        return y.unique() + 1, torch.rand(2)
+        return y.unique() + 1, torch.binomial(y, y)
 
 
 def test_all_that_cannot_be_compiled_is_reported_at_once():
@@ -36,7 +36,7 @@ def test_all_that_cannot_be_compiled_is_reported_at_once():
     assert [row[:3] for row in rows[:3]] == [
         [f"test_errors.py:{line + 1}", "1", "errors_test.warp.default:"],
         [f"test_errors.py:{line + 2}", "1", "aten._unique2.default:"],
-        [f"test_errors.py:{line + 2}", "1", "aten.rand.default:"],
+        [f"test_errors.py:{line + 2}", "1", "aten.binomial.default:"],
     ]
 
 
@@ -112,7 +112,7 @@ def test_a_missing_compiler_says_what_to_install(monkeypatch):
         (lambda: tensmith.compile(nn.ReLU())(np.ones(2)), "torch.from_numpy"),
         (lambda: tensmith.compile(nn.ReLU())(X.to_sparse()), "input must be a dense tensor"),
         (lambda: tensmith.compile(nn.ReLU())(X.to("meta")), "on the CPU"),
-        (lambda: tensmith.compile(nn.ReLU())(X.cfloat()), "complex64"),
+        (lambda: tensmith.compile(nn.ReLU())(X.cfloat()), "relu.*not supported for complex"),
         (lambda: tensmith.compile(nn.Linear(3, 3))(X), "reduction dim"),
     ],
 )

@@ -12,6 +12,7 @@ from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 import tensmith
+from opinfo import distributions, spectra
 
 ENTRIES = {entry.full_name: entry for entry in common_methods_invocations.op_db}
 HALVES = (torch.float16, torch.bfloat16)
@@ -19,6 +20,8 @@ HALVES = (torch.float16, torch.bfloat16)
 TOLERANCES = {
     torch.float64: (1e-11, 1e-12),
     torch.float32: (2e-5, 1e-5),
+    torch.complex128: (1e-11, 1e-12),
+    torch.complex64: (2e-5, 1e-5),
     torch.float16: (4e-3, 4e-3),
     torch.bfloat16: (3e-2, 3e-2),
 }
@@ -61,7 +64,11 @@ class _Sample:
 
     def in_float32(self):
         tensors = [x.float() if x.dtype in HALVES else x for x in self.fresh_tensors()]
-        return tree_leaves((self.run(tensors), tensors))
+        return self.run(tensors), tensors
+
+    def in_float64(self):
+        tensors = [x.double() if x.is_floating_point() else x for x in self.fresh_tensors()]
+        return self.run(tensors), tensors
 
     @functools.cached_property
     def expected(self):
@@ -87,21 +94,49 @@ def _attempt(name, samples, dynamic):
     arguments = [sample.fresh_tensors() for sample in samples]
     axes = [[[torch.export.Dim.AUTO] * x.ndim for x in tensors] for tensors in arguments]
     try:
-        results = tensmith.compile(model, dynamic_shapes=(axes,) if dynamic else None)(arguments)
+        fast = tensmith.compile(model, dynamic_shapes=(axes,) if dynamic else None)
+        results = fast(arguments)
     except tensmith.TensmithError as error:
         assert "C compiler" not in str(error), error
         return _gist(str(error))
+    drawing = [x for x in samples if distributions.draws(lambda x=x: x.run(x.fresh_tensors()))]
+    if drawing:
+        _compare_draws(name, fast, model, samples, drawing)
     for sample, result, tensors in zip(samples, results, arguments, strict=True):
-        ours, theirs = tree_leaves((result, tensors)), tree_leaves(sample.expected)
+        if sample in drawing:
+            continue
+        ours, theirs = (_judged(name, *pair) for pair in ((result, tensors), sample.expected))
         for number, (got, expected) in enumerate(zip(ours, theirs, strict=True)):
             try:
                 _compare(got, expected, "empty" in name, sample)
             except AssertionError:
-                if got.dtype not in HALVES or got.dtype != expected.dtype:
+                is_conditioned = got.dtype == torch.float32 and spectra.is_judged_in_float64(name)
+                if not (got.dtype in HALVES or is_conditioned) or got.dtype != expected.dtype:
                     raise
                 # Some of eager's kernels round, or overflow, in 16 bits on the way.
-                _compare(got, sample.in_float32()[number].to(got.dtype), False, sample)
+                wider = sample.in_float64() if is_conditioned else sample.in_float32()
+                _compare(got, _judged(name, *wider)[number].to(got.dtype), False, sample)
     return None
+
+
+def _compare_draws(name, fast, model, samples, drawing):
+    def run(function):
+        arguments = [sample.fresh_tensors() for sample in samples]
+        triples = zip(samples, function(arguments), arguments, strict=True)
+        return tree_leaves([_judged(name, *pair) for sample, *pair in triples if sample in drawing])
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        ours, theirs = ([run(x) for _ in range(distributions.RUNS)] for x in (fast, model))
+    for got, expected in zip(zip(*ours, strict=True), zip(*theirs, strict=True), strict=True):
+        if expected[0] is None:
+            assert got == expected
+        else:
+            distributions.compare(got, expected, *TOLERANCES.get(expected[0].dtype, ()))
+
+
+def _judged(name, result, tensors):
+    return tree_leaves((spectra.invariants(name, result), tensors))
 
 
 def _compare(got, expected, is_uninitialised, sample):
@@ -111,7 +146,7 @@ def _compare(got, expected, is_uninitialised, sample):
     if is_uninitialised:
         got, expected = got.zero_(), expected.clone().zero_()
     relative, absolute = TOLERANCES.get(expected.dtype, (0, 0))
-    finite = expected[expected.isfinite()].double().abs()
+    finite = expected[expected.isfinite()].cdouble().abs()
     scale = max(float(finite.max()) if finite.numel() else 0, 0.1)
     described = [tuple(x.shape) if isinstance(x, torch.Tensor) else x for x in sample.leaves]
     torch.testing.assert_close(

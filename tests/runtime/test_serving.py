@@ -169,7 +169,7 @@ def test_forked_workers_share_the_weights(saved):
     script = """
         model = tensmith.load(sys.argv[1])
         if os.fork() == 0:
-            (weight,) = model._executables["forward"]._code.weights
+            (weight,) = model._traces["forward"].first._code.weights
             assert model(OPEN) == 101 and weight.data.min() == 1
             mapping = Path("/proc/self/smaps").read_text().partition(sys.argv[1])[2]
             for kind in ("Shared", "Private"):

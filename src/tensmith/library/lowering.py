@@ -13,19 +13,24 @@ from tensmith.graph.ir import Graph, Node, TensorType
 from tensmith.kernel import ir
 from tensmith.kernel.builder import KernelBuilder
 from tensmith.library.attention import emit_attention
+from tensmith.library.boxes import emit_roi_align, emit_suppression
 from tensmith.library.control import copy_kernel
 from tensmith.library.convolution import emit_convolution
 from tensmith.library.depthwise import emit_depthwise
-from tensmith.library.elementwise import emit_border, emit_box, emit_map
+from tensmith.library.elementwise import emit_border, emit_box, emit_interleave, emit_map
+from tensmith.library.fourier import emit_fourier
 from tensmith.library.fused_stage import FusedStage, Placement, Row
 from tensmith.library.jit.lowering import lower_tiles
 from tensmith.library.matmul import emit_matmul
+from tensmith.library.matrices import emit_matrix_op
 from tensmith.library.reduction import emit_reduction, emit_row_group, emit_scan
 from tensmith.library.scatter import emit_scatter
+from tensmith.library.shuffle import emit_shuffle
 from tensmith.library.sorting import emit_sort
 from tensmith.library.winograd import emit_winograd
 from tensmith.library.write_rows import RowWrite
 from tensmith.schedule.chains import ROW_AXIS, Chain
+from tensmith.schedule.computed_sizes import fits_in, rooms_of
 from tensmith.schedule.layout import Layout
 from tensmith.schedule.overwriting import find_successors, in_place_chain, updated_inputs
 from tensmith.schedule.row_groups import RowGroup
@@ -48,7 +53,7 @@ def lower(plan: Schedule, machine: Machine, updates: Sequence[int] = ()) -> ir.P
         tuple(place.buffer for place in inputs),
         tuple(places[node].buffer for node in graph.outputs[:first_update]),
         lowering.constants,
-        graph.dimensions,
+        (*graph.dimensions, *lowering.rooms),
         tuple(x for x in graph.conditions if not is_computed(x.slack)),
         commit=tuple(kernel for kernel in copies if kernel.body),
         rollback=tuple(reversed(lowering.undo_log)),
@@ -74,6 +79,7 @@ class _Lowering:
         """A graph inside a loop or a branch is `given` the places of its outputs too."""
         self.log_length, self.undo_log = ir.Buffer(INT64, 1), list[ir.Kernel]()
         self.bound: set[Symbol] = set(plan.graph.dimensions)
+        self.rooms = rooms_of(plan.graph)
         self.plan, self.machine, self.constants = plan, machine, constants
         chains = [chain for step in plan.steps for chain in step]
         self.rings = {node: rows for chain in chains for node, rows in chain.rings.items()}
@@ -167,18 +173,20 @@ class _Lowering:
             size = node.op.size
             self.bound.add(size)
             conditions = (x for x in self.plan.graph.conditions if size in symbols(x.slack))
-            yield ir.Bind(
-                size, first, tuple(x for x in conditions if symbols(x.slack) <= self.bound)
-            )
+            checks = [fits_in(room, size) for room in self.rooms if room.expr == size.limit]
+            checks += (x for x in conditions if symbols(x.slack) <= self.bound)
+            yield ir.Bind(size, first, tuple(checks))
             return
         assert isinstance(node.op, ops.WriteRows)
         rows, offsets = others
         write = RowWrite(
             self.machine, node.origins[0], first, rows, offsets, node.operands[1].shape[1]
         )
-        kernels, undo = write.kernels(node.op.function, self.log_length, len(self.undo_log))
-        self.undo_log.append(undo)
-        yield from kernels
+        if node.op.is_logged:
+            kernels, undo = write.log(self.log_length, len(self.undo_log))
+            self.undo_log.append(undo)
+            yield from kernels
+        yield write.kernel(node.op.function)
 
     def _lower_launch(self, node: Node) -> Iterator[ir.Kernel]:
         op, places = node.op, [self.placements[operand] for operand in node.operands]
@@ -253,10 +261,22 @@ class _Lowering:
                 emit_attention(fused)
             case ops.Scan():
                 emit_scan(fused)
+            case ops.Shuffle():
+                emit_shuffle(fused)
             case ops.Scatter():
                 emit_scatter(fused)
             case ops.Order():
                 emit_sort(fused)
+            case ops.ShortFourier():
+                emit_fourier(fused)
+            case ops.Interleave():
+                emit_interleave(fused)
+            case ops.MatrixOp() | ops.Permutation():
+                emit_matrix_op(fused)
+            case ops.Suppress():
+                emit_suppression(fused)
+            case ops.RoiAlign():
+                emit_roi_align(fused)
             case ops.Pad():
                 emit_border(fused, row)
                 for part, corner in self._copied_parts(node) if row else ():

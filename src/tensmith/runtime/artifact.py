@@ -6,7 +6,7 @@ from typing import NoReturn, TypeVar
 
 import numpy as np
 
-from tensmith.core.trees import FORWARD
+from tensmith.core.trees import FORWARD, entry_of
 from tensmith.errors import CompilerBug, TensmithError
 from tensmith.runtime.manifest import Plan, Signature, TensorSpec
 from tensmith.runtime.mapping import WatchedFile
@@ -106,6 +106,7 @@ class Entries(dict[str, Value]):
 
 def choose_entry(entries: Mapping[str, object], name: str | None = None) -> str:
     """By default, the one that calling the model itself runs."""
-    if name is None and len(entries) == 1:
-        return next(iter(entries))
-    return Entries({key: key for key in entries})[FORWARD if name is None else name]
+    own = Entries({key: key for key in map(entry_of, entries)})
+    if name is None and len(own) == 1:
+        return next(iter(own))
+    return name if name is not None and name in entries else own[FORWARD if name is None else name]

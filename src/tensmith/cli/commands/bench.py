@@ -2,7 +2,7 @@
 
 import argparse
 
-from tensmith.cli.inputs import load_entry, synthetic_inputs
+from tensmith.cli.inputs import load_call
 from tensmith.cli.precision import compile_options, sets_precision
 from tensmith.cli.terminal import note, say, show_table, spell_seconds
 from tensmith.cli.timing import median_seconds
@@ -23,11 +23,10 @@ def _time_artifact(arguments: argparse.Namespace) -> None:
         raise TensmithError("a compiled model carries its prompt: leave out --prompt")
     if sets_precision(arguments):
         raise TensmithError("a compiled model carries its precision: leave out --precision")
-    executable, run = load_entry(arguments.model, arguments)
-    inputs, where = synthetic_inputs(executable.signature)
-    (seconds,) = median_seconds([lambda: run(inputs)])
-    threads = counted(executable.threads, "thread")
-    say(f"{spell_seconds(seconds)} a call (median) on {threads}{where}")
+    call = load_call(arguments.model, arguments, None)
+    (seconds,) = median_seconds([call.run])
+    threads = counted(call.executable.threads, "thread")
+    say(f"{spell_seconds(seconds)} a call (median) on {threads}{call.where}")
 
 
 def _time_beside_eager(arguments: argparse.Namespace) -> None:

@@ -1,8 +1,9 @@
 """Reads `dynamic_shapes`, which is spelled as for torch.export."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import Parameter, Signature
 from typing import Any, TypeAlias
 
@@ -60,13 +61,24 @@ def check_extents(axes: Axes, shapes: Sequence[Sequence[int]]) -> None:
             raise TensmithError(f"{where}: expected {expected} to fit {source.label}, got {extent}")
 
 
+def loosened(axes: Axes, tensors: Sequence[Tensor]) -> Axes:
+    """For a trace at sizes that the usual one does not serve. What it cannot vary is static."""
+    return {
+        (number, position): replace(axis, is_optional=True)
+        for (number, position), axis in axes.items()
+        if tensors[number].shape[position] > 1
+    }
+
+
 def traced_shapes(axes: Axes, tensors: Sequence[Tensor]) -> list[list[int]]:
-    """The examples' shapes, widened so that no dynamic extent is 1, which export would fix."""
+    """The examples' shapes, widened so that no dynamic extent is 0 or 1, which export would fix."""
     shapes = [list(tensor.shape) for tensor in tensors]
-    narrow = {axis.range.root or axis.label for (n, a), axis in axes.items() if shapes[n][a] == 1}
+    steps = Counter[str]()  # by which each root must grow
     for (number, position), axis in axes.items():
-        if (axis.range.root or axis.label) in narrow:
-            shapes[number][position] += axis.range.factor
+        root = axis.range.root or axis.label
+        steps[root] = max(steps[root], -((shapes[number][position] - 2) // axis.range.factor))
+    for (number, position), axis in axes.items():
+        shapes[number][position] += axis.range.factor * steps[axis.range.root or axis.label]
     return shapes
 
 
@@ -185,7 +197,7 @@ def _read_dim(dim: Any, name: str, label: str, extent: int) -> Axis | None:
         return None
     if not kind and not isinstance(dim, Dim):
         raise TensmithError(f"{label}: expected a torch.export.Dim or None, got {dim!r}")
-    low, high = max(1, int(dim.min or 1)), bounded(dim.max or LARGEST_EXTENT)
+    low, high = int(dim.min or kind == "AUTO"), bounded(dim.max or LARGEST_EXTENT)
     if low == high == extent:
         return None
     if kind:

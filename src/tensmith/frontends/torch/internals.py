@@ -16,24 +16,33 @@ from torch import Tensor, UntypedStorage, fx, nn
 from torch._decomp import get_decompositions
 from torch._dynamo.exc import UserError
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._higher_order_ops import effects
 from torch._inductor.fx_passes import control_dependencies as control_dependencies
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.export import ExportedProgram
 from torch.export.dynamic_shapes import _DimHint
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _pytree
-from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 
 Operator: TypeAlias = OpOverload
 
 ExportRefusal = UserError
+NeedsData = GuardOnDataDependentSymNode
+DispatchMode: TypeAlias = TorchDispatchMode
 symbolic_root = torch._sym_sqrt  # type: ignore[attr-defined]
 assume: Callable[[Any], None] = torch._check  # tells the tracer a fact about sizes
 unseen_by_modes = torch._C._DisableTorchDispatch
 unseen_by_overrides = torch._C.DisableTorchFunction
 fused_encoder_layer = torch._transformer_encoder_layer_fwd
+check_linalg_errors = torch.ops.aten._linalg_check_errors.default
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 
@@ -146,6 +155,11 @@ def expression_of(number: Any) -> Any:
     return number.node.expr
 
 
+def depends_on_data(*numbers: object) -> bool:
+    """Whether any is a traced integer with an unbacked symbol."""
+    return any(isinstance(x, torch.SymInt) and free_unbacked_symbols(x) for x in numbers)
+
+
 def hint_of(size: Any) -> int:
     """The value that a symbolic size had in the example."""
     return int(size.node.hint or max(2, bounds_of(size)[0]))
@@ -154,6 +168,13 @@ def hint_of(size: Any) -> int:
 def bounds_of(size: Any) -> tuple[Any, Any]:
     known = size.node.shape_env.bound_sympy(size.node.expr)
     return known.lower, known.upper
+
+
+def upper_bounds_of(size: Any) -> list[Any]:
+    """The expressions that the model has asserted an unbacked symbol not to exceed."""
+    environment, symbol = size.node.shape_env, size.node.expr
+    facts = (x.expr for group in environment.deferred_runtime_asserts.values() for x in group)
+    return [environment.replace(x.gts) for x in facts if getattr(x, "lts", None) == symbol]
 
 
 def guards_beside(size: Any) -> list[Any]:
@@ -166,6 +187,17 @@ def guards_beside(size: Any) -> list[Any]:
 def kind_of_hint(dim: object) -> str | None:
     """AUTO, DYNAMIC or STATIC, for `Dim.AUTO` and its like."""
     return dim.type.name if isinstance(dim, _DimHint) else None
+
+
+@contextmanager
+def without_effect_token(operator: Operator) -> Iterator[None]:
+    """Leaves an operator to its decomposition. Export would wrap it whole, and fail in a branch."""
+    effect = effects._get_effect(operator)
+    effects._register_effectful_op(operator, None)
+    try:
+        yield
+    finally:
+        effects._register_effectful_op(operator, effect)
 
 
 @contextmanager
@@ -275,6 +307,13 @@ def in_forward_mode() -> bool:
 
 def mutates(target: object) -> bool:
     return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+def written_by(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    formals = operator._schema.arguments
+    given = dict(zip((x.name for x in formals), args, strict=False)) | kwargs
+    names = (x.name for x in formals if x.alias_info and x.alias_info.is_write)
+    return [x for x in tree_leaves([given.get(name) for name in names]) if isinstance(x, Tensor)]
 
 
 def fake_mode_of(examples: Iterable[Any]) -> FakeTensorMode:

@@ -22,7 +22,7 @@ class NamedWeights:
     def data_of(self, name: str, tensor: Tensor) -> Data:
         """An expanded tensor is stored once. No array is kept, as one would clear its barrier."""
         place = internals.memory_of(tensor), tensor.storage_offset(), tensor.stride()
-        key = *place, tensor.shape, tensor.dtype, tensor.is_neg()
+        key = *place, tensor.shape, tensor.dtype, tensor.is_neg(), tensor.is_conj()
         if key not in self._data:
             name = f"{name}.{len(self.by_name)}" if name in self.by_name else name
             weight = self.by_name[name] = Weight(name)
@@ -35,6 +35,12 @@ class NamedWeights:
         (weight,) = self._data[key].weights
         self.tensors.setdefault(weight, []).append(tensor)
         return self._data[key]
+
+    def weight_of(self, name: str, tensor: Tensor) -> Weight:
+        """For a tensor that only PyTorch reads, and that may have any type."""
+        weight = self.by_name.setdefault(name, Weight(name))
+        self.tensors.setdefault(weight, []).append(tensor)
+        return weight
 
 
 def _core_of(tensor: Tensor, shape: Sequence[int]) -> Array:

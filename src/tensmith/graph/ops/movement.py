@@ -27,6 +27,19 @@ class Concat(Op):
 
 
 @dataclass(frozen=True)
+class Interleave(Op):
+    """A `Concat` of two columns along the last axis, whose kernel computes both at once."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        a, b = operands
+        require(a == b and a.shape[-1:] == (1,), "it takes two like columns")
+        return Concat(len(a.shape) - 1).infer(a, b)
+
+    def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
+        return np.concatenate(operands, -1)
+
+
+@dataclass(frozen=True)
 class Pad(Op):
     """Surrounds the first operand with the second, a scalar."""
 
@@ -98,3 +111,19 @@ class Scatter(Op):
         else:
             result[tuple(indices)] = updates
         return result
+
+
+@dataclass(frozen=True)
+class Shuffle(Op):
+    """0, 1, 2 and so on, after each place `n` in turn is swapped with place `picks[n] <= n`."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (picks,) = operands
+        require(picks.dtype == INT64 and len(picks.shape) == 1, "the picks must be a row of int64")
+        return picks
+
+    def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
+        order = np.arange(len(operands[0]), dtype=INT64)
+        for place, pick in enumerate(operands[0].tolist()):
+            order[place], order[pick] = order[pick], place
+        return order

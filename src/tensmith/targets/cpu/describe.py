@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from tensmith.core.symbolic import Size, bounds, capacity
 from tensmith.graph.ir import Graph, Node
 from tensmith.graph.program import Entry
-from tensmith.runtime.manifest import Plan, Signature, SizeRange, Step, TensorSpec
-from tensmith.schedule.computed_sizes import computed_axes
+from tensmith.runtime.manifest import Plan, RoomRange, Signature, SizeRange, Step, TensorSpec
+from tensmith.schedule.computed_sizes import computed_axes, outgrown, rooms_of
 from tensmith.schedule.steps import CostFormula, Schedule, origins
 from tensmith.targets.cpu.storage import Storage
 
@@ -14,7 +14,7 @@ from tensmith.targets.cpu.storage import Storage
 def signature_of(
     entry: Entry, graph: Graph, failures: Sequence[str], may_not_end: bool
 ) -> Signature:
-    """`graph` is the entry's after the last passes, which may have made its floats int8."""
+    """`graph` is the entry's after quantising, which may have made its floats int8."""
     inputs = tuple(map(_spec, [*entry.input_names, *entry.state], graph.inputs))
     given = len(entry.input_names)
     return Signature(
@@ -23,11 +23,16 @@ def signature_of(
         arguments=entry.arguments,
         results=entry.results,
         sizes=tuple(SizeRange(d.name, d.low, d.high) for d in graph.dimensions),
+        rooms=tuple(
+            RoomRange(x.name, x.FIRST, x.LARGEST, 1 + failures.index(outgrown(x)))
+            for x in rooms_of(graph)
+        ),
         failures=tuple(failures),
         state=inputs[given:],
         updates=tuple(entry.updates),
         computed=tuple(computed_axes(graph, len(entry.output_names))),
         may_not_end=may_not_end,
+        draws=entry.draws,
     )
 
 

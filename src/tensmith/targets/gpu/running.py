@@ -117,7 +117,8 @@ class GpuExecutable:
     def _dense(self, tensor: Tensor) -> Tensor:
         """A tensor at offset 0, as the module's `as_strided` counts from the start of storage."""
         tensor = tensor.detach().to(self.device)
-        is_dense = tensor.is_contiguous() and not tensor.storage_offset() and not tensor.is_neg()
+        is_lazy = tensor.is_neg() or tensor.is_conj()
+        is_dense = tensor.is_contiguous() and not tensor.storage_offset() and not is_lazy
         return tensor if is_dense else tensor.clone(memory_format=torch.contiguous_format)
 
     def _add_workload(self, sizes: tuple[int, ...]) -> Workload:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensmith.core import functions
 from tensmith.core.dtypes import BOOL, FLOATS, INT64
-from tensmith.core.shapes import inverse, replaced
+from tensmith.core.shapes import inverse
 from tensmith.frontends.torch.aten import masks
 from tensmith.frontends.torch.aten.pointwise import floor_divide
 from tensmith.frontends.torch.aten.table import Builder, Operand, axis_of, imports
@@ -59,6 +59,22 @@ def _lead_with(x: Node, indices: Sequence[Node | None]) -> tuple[list[int], list
     return order, list(given.values()), min(given) if max(given) - min(given) < len(given) else 0
 
 
+def _without_masks(g: Builder, indices: Sequence[Node | None]) -> Sequence[Node | None]:
+    """Beside other indices, a mask stands for the coordinates of what it picks."""
+    if not any(map(masks.is_mask, indices)):
+        return indices
+    others = [x for x in indices if x is not None and not masks.is_mask(x)]
+    count = next((x.shape[-1] for x in others if x.rank and x.shape[-1] != 1), None)
+    result: list[Node | None] = []
+    for index in indices:
+        if index is None or not masks.is_mask(index):
+            result.append(index)
+            continue
+        count = g.size_of(masks.count_of(g, index), index.type.size) if count is None else count
+        result += masks.coordinates(g, masks.picked(g, index, count), index.shape)
+    return result
+
+
 def _moving(rank: int, count: int, to: int) -> list[int]:
     """The permutation that moves the first `count` axes to start at `to`."""
     return [*range(count, count + to), *range(count), *range(count + to, rank)]
@@ -68,9 +84,12 @@ def _moving(rank: int, count: int, to: int) -> list[int]:
 def _index(g: Builder, x: Node, indices: Sequence[Node | None]) -> Node:
     if masked := masks.lone_mask(indices):
         return masks.index_by_mask(g, x, *masked)
-    order, given, place = _lead_with(x, indices)
+    order, given, place = _lead_with(x, _without_masks(g, indices))
     taken = g.take(g.permute(x, order), given, wraps=True)
-    return g.permute(taken, _moving(taken.rank, taken.rank - x.rank + len(given), place))
+    count = taken.rank - x.rank + len(given)
+    if any(map(masks.is_mask, indices)):
+        g.bind(g.literal(taken.shape[count - 1], INT64), taken.shape[count - 1], place + count - 1)
+    return g.permute(taken, _moving(taken.rank, count, place))
 
 
 def scatter(
@@ -95,7 +114,7 @@ def _index_put(
 ) -> Node:
     if masked := masks.lone_mask(indices):
         return _put_where(g, x, *masked, values, accumulate)
-    order, chosen, place = _lead_with(x, indices)
+    order, chosen, place = _lead_with(x, _without_masks(g, indices))
     table = g.permute(x, order)
     shape = g.take(table, chosen, wraps=True).shape
     moved = _moving(len(shape), len(shape) - x.rank + len(chosen), place)
@@ -198,24 +217,6 @@ def _masked_scatter(g: Builder, x: Node, mask: Node, source: Node) -> Node:
     counts = g.term(g.add(ops.Scan("add", 0), g.cast(picks, INT64)))
     taken = g.take(g.flat(source), [g.term(picks).pick(counts - 1, 0).value])
     return g.apply("select", mask, g.reshape(taken, g.shape), x)
-
-
-@imports("_embedding_bag", "_embedding_bag_forward_only")
-def _embedding_bag(
-    g: Builder, table: Node, index: Node, starts: Node, *settings: Any
-) -> list[Node]:
-    _, mode, _, weights, _, padding = settings
-    bags, count = g.shape[0], index.shape[0]
-    # Row 0 takes what is in no bag: what lies before the first or after the last, and padding.
-    marks = scatter(g, "add", g.full([count + 1], 0, INT64), g.literal(1, INT64), [starts])
-    bag = g.term(g.slice(g.add(ops.Scan("add", 0), marks), 0, 0, count))
-    bag = ((bag > bags) | g.t(index, INT64).equals(padding)).pick(0, bag)
-    rows = g.take(table, [index])
-    if weights is not None:
-        rows = g.apply("multiply", rows, g.reshape(weights, (count, 1)))
-    start = g.full(replaced(g.shape, 0, bags + 1), 0, g.dtype)
-    result = _combine(g, ("sum", "mean", "amax")[mode], start, rows, [bag.value], keeps_old=False)
-    return [g.slice(result, 0, 1, bags)]
 
 
 @imports("searchsorted.Tensor", "searchsorted.Scalar")

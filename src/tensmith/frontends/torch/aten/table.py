@@ -19,25 +19,29 @@ from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Node, Op, TensorType
+from tensmith.graph.random import Generator
 
 Operand: TypeAlias = Node | Number | Expr
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[Any, Callable[..., Any]] = {}
+RULES_BY_NAME: dict[str, Callable[..., Any]] = {}  # for operators of packages that we never import
 
 
 def imports(*names: str) -> Callable[[Rule], Rule]:
     """Makes a function the rule for these operators: "add.Tensor", or "relu" for its default."""
 
     def register(rule: Rule) -> Rule:
-        for name in names:
-            namespace, _, rest = name.rpartition("::")
-            packet, _, overload = rest.partition(".")
-            family = getattr(torch.ops, namespace or "aten")
-            RULES[getattr(getattr(family, packet), overload or "default")] = rule
+        RULES.update(dict.fromkeys(map(operator_named, names), rule))
         return rule
 
     return register
+
+
+def operator_named(name: str) -> Any:
+    namespace, _, rest = name.rpartition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace or "aten"), packet), overload or "default")
 
 
 def why_no_rule(target: object) -> str:
@@ -47,8 +51,6 @@ def why_no_rule(target: object) -> str:
         return "the result's shape depends on the data"
     if torch.Tag.data_dependent_output in target.tags:
         return "it turns a tensor's value into a Python value"
-    if torch.Tag.nondeterministic_seeded in target.tags:
-        return "it draws random numbers"
     is_custom = target.namespace not in ("aten", "prims")
     return f"no kernel for this {'custom operator' if is_custom else 'operator'}"
 
@@ -58,10 +60,18 @@ class Builder(GraphBuilder):
 
     def __init__(self) -> None:
         super().__init__()
-        self.expected: Sequence[TensorType | None] = ()  # the types of its results
+        self.result_types: Callable[[], Sequence[TensorType | None]] = tuple
+        self.size_of: Callable[[Node, Size | None], Size]  # an int64, which has that upper bound
+        self.bind_extent: Callable[[int, int, Node, Size | None], None]
         self.narrow: DType | None = None  # that of the first, if it is computed in a wider one
         self.examples: Any = ()  # its arguments as they were traced
         self.wanted: Collection[Any] = ()  # the numbers of the results that are used
+        self.random = Generator(self)
+
+    @property
+    def expected(self) -> list[TensorType | None]:
+        """The types of its results, as they are computed."""
+        return [x and TensorType(working(x.dtype), x.shape) for x in self.result_types()]
 
     @property
     def dtype(self) -> DType:
@@ -72,6 +82,10 @@ class Builder(GraphBuilder):
     def shape(self) -> Shape:
         assert self.expected[0] is not None
         return self.expected[0].shape
+
+    def bind(self, count: Node, limit: Size | None, axis: int = 0, result: int = 0) -> None:
+        """Gives a result an extent that the data decides. It must precede any use of its type."""
+        self.bind_extent(result, axis, count, limit)
 
     def add(self, op: Op, *operands: Node) -> Node:
         if isinstance(op, ops.Elementwise):
@@ -99,8 +113,6 @@ class Builder(GraphBuilder):
     def operand(self, x: Operand, dtype: DType | None = None) -> Node:
         """A tensor or a number as a node of `dtype`, which is the result's unless given."""
         dtype = self.dtype if dtype is None else dtype
-        if isinstance(x, complex):
-            raise Unsupported("complex numbers are not supported")
         return self.cast(x, dtype) if isinstance(x, Node) else self.literal(x, dtype)
 
     def t(self, x: Operand, dtype: DType | None = None) -> Term:
@@ -130,9 +142,13 @@ class Builder(GraphBuilder):
 
         return Term(self.operand(x), compute, self.cast)
 
+    def promoted_type(self) -> DType:
+        """The type that PyTorch compares the operator's first two arguments in."""
+        return dtype_of(torch.result_type(*map(_specimen, self.examples[:2])))
+
     def promoted(self, a: Operand, b: Operand) -> tuple[Node, Node]:
-        """The operator's first two arguments, in the type that PyTorch compares them in."""
-        dtype = dtype_of(torch.result_type(*map(_specimen, self.examples[:2])))
+        """Those arguments, in that type."""
+        dtype = self.promoted_type()
         left, right = (self.rounded(self.operand(x, working(dtype)), dtype) for x in (a, b))
         return left, right
 
