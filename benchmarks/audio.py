@@ -1,4 +1,4 @@
-"""Whisper's log-mel front end, a vocoder's last step and FFTs of each kind, beside eager PyTorch."""
+"""Whisper's log-mel front end, a vocoder's last step and FFTs of each kind, beside eager."""
 
 from collections.abc import Callable
 from functools import partial

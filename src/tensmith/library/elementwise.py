@@ -85,5 +85,5 @@ def emit_interleave(fused: FusedStage) -> None:
         for first, count in k.strips(spans[-1], k.machine.lanes):
             index = runs[-1].place(outer, first + k.lane(count))
             parts = [fused.read(x, index) for x in root.operands]
-            for step, number, value in interleaved(k, parts, count):
-                fused.write((*runs[-1].place(outer, first + step)[:-1], number), value)
+            for step, part, value in interleaved(k, parts, count):
+                fused.write((*runs[-1].place(outer, first + step)[:-1], part), value)

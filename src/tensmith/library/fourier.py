@@ -109,11 +109,11 @@ class _Transform:
                         self._store(0, count * position + part, value)
             return
         padded = round_up(extent, lanes)
-        for number in k.loop(0, lanes):
-            row = minimum(strip * lanes + number, run.extent - 1)
+        for lane in k.loop(0, lanes):
+            row = minimum(strip * lanes + lane, run.extent - 1)  # Spare lanes repeat the last row.
             for start, used in k.strips(Span.whole(extent), lanes):
                 for part, value in enumerate(values(row, start + k.lane(used))):
-                    self._store_row(1, number, part * padded + start, value)
+                    self._store_row(1, lane, part * padded + start, value)
         for block in k.loop(0, padded // lanes):
             for part in range(count):
                 start = part * padded + block * lanes
@@ -141,13 +141,10 @@ class _Transform:
             square = self._transposed(self._in_row(half, 0, start * lanes), lanes, used)
             for number, value in enumerate(square):
                 self._store_row(1 - half, number, start, value)
-        for number in k.loop(0, minimum(lanes, run.extent - strip * lanes)):
+        for row in k.loop(0, minimum(lanes, run.extent - strip * lanes)):
             for start, used in k.strips(Span.whole(slots), lanes):
-                at, value = (
-                    start + k.lane(used),
-                    self._load_row(1 - half, number, start),
-                )
-                put(strip * lanes + number, at // count, at % count, value)
+                at, value = start + k.lane(used), self._load_row(1 - half, row, start)
+                put(strip * lanes + row, at // count, at % count, value)
 
     # The transform
 

@@ -40,7 +40,9 @@ def split_fourier(graph: Graph, machine: Machine) -> Graph:
 class _Splitter:
     def __init__(self, g: GraphBuilder, machine: Machine, dtype: DType) -> None:
         self.g, self.machine, self.dtype = g, machine, dtype
-        self._powers, self._twiddles = map(functools.cache, (self._new_powers, self._new_twiddles))
+        # Bluestein's three transforms share their tables.
+        self._powers = functools.cache(self._new_powers)
+        self._twiddles = functools.cache(self._new_twiddles)
 
     def transform(self, op: ops.Fourier, *parts: Node) -> Node:
         g, length = self.g, op.length
@@ -84,6 +86,7 @@ class _Splitter:
         """As 2jk = j^2 + k^2 - (k - j)^2, the sum over j is a convolution."""
         g, axis, n = self.g, op.axis, op.length
         trailing = z.real.value.rank - axis - 1
+        room: Size
         if isinstance(n, int):
             factors, room = None, next(m for m in itertools.count(2 * n - 1) if _is_handy(m))
         else:
@@ -183,7 +186,7 @@ class _Splitter:
 
 
 def _is_smooth(n: int, primes: tuple[int, ...]) -> bool:
-    return math.prod(primes) ** n.bit_length() % n == 0
+    return pow(math.prod(primes), n.bit_length(), n) == 0
 
 
 def _is_handy(n: int) -> bool:
@@ -196,6 +199,6 @@ def _powers_of_two(least: Size) -> tuple[Size, Size]:
     def power(start: int) -> Size:
         bits = range(start, bounds(least)[1].bit_length(), 2)
         steps = (minimum((least - 1) // 2**bit, 1) * 2 ** (bit // 2 + 1) for bit in bits)
-        return functools.reduce(maximum, steps, 1)
+        return functools.reduce(maximum, [1, *steps])
 
     return power(0), power(1)

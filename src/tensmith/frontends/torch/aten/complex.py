@@ -59,9 +59,8 @@ def _part_type(g: Builder) -> DType:
 
 
 def pairs_of(g: Builder, z: Node) -> Node:
-    return (
-        z.operands[0] if isinstance(z.op, ops.AsComplex) and not z.after else g.add(ops.AsReal(), z)
-    )
+    is_joined = isinstance(z.op, ops.AsComplex) and not z.after
+    return z.operands[0] if is_joined else g.add(ops.AsReal(), z)
 
 
 def split(g: Builder, x: Any, dtype: DType | None = None) -> Complex:
@@ -247,14 +246,15 @@ def _formula(function: Callable[..., Complex], g: Builder, *arguments: Any) -> N
     return joined(g, function(*(split(g, x) for x in arguments)))
 
 
-for _name, _function in {
+_FORMULAS: dict[str, Callable[..., Complex]] = {
     **dict.fromkeys(("_conj", "_conj_physical"), Complex.conjugate),
     **dict.fromkeys(("mul.Tensor", "mul.Scalar"), Complex.__mul__),
     **dict.fromkeys(("div.Tensor", "div.Scalar"), complex_maths.divide),
     **dict.fromkeys(("pow.Tensor_Tensor", "pow.Scalar"), complex_maths.power),
     "_neg_view": Complex.__neg__,
     **complex_maths.FUNCTIONS,
-}.items():
+}
+for _name, _function in _FORMULAS.items():
     imports_complex(_name)(partial(_formula, _function))
 
 
