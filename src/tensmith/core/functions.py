@@ -16,6 +16,7 @@ from tensmith.core.dtypes import (
     BFLOAT16,
     BOOL,
     DTYPES,
+    FLOAT16,
     FLOAT32,
     FLOATS,
     INT8,
@@ -25,6 +26,7 @@ from tensmith.core.dtypes import (
     NUMBERS,
     PART,
     UINT8,
+    UINT32,
     Array,
     DType,
     Number,
@@ -70,10 +72,15 @@ def _with_byte(number: int) -> ScalarFunction:
     return ScalarFunction(2, (UINT8,), meaning, gives=INT32, words=1)
 
 
+def _rotate_left(x: Array, bits: Array | int) -> Array:
+    word, count = x.astype(UINT32), np.asarray(bits, UINT32)
+    return np.asarray(word << count | word >> 32 - count).astype(INT32)
+
+
 def _threefry(number: int) -> ScalarFunction:
     def meaning(key: Array, start: Array, position: Array) -> Array:
         halves = ((x.astype(INT32), (x >> 32).astype(INT32)) for x in (key, start + position))
-        return np.asarray(threefry(*halves)[number])
+        return np.asarray(threefry(_rotate_left, *halves)[number])
 
     return ScalarFunction(3, (INT64,), meaning, gives=INT32, cost=100)
 
@@ -120,7 +127,7 @@ FUNCTIONS = {
     "dot_s8_pairs": _dot(INT8, INT8, INT32, paired=True),
     # Rounds an operand for "dot_bf16", to which a subnormal number is zero anyway.
     "to_bf16": ScalarFunction(1, (FLOAT32,), _flushed, gives=BFLOAT16, cost=2),
-    # The next seven are only for vectors, on a machine that has instructions for them.
+    # The next eight are only for vectors, on a machine that has instructions for them.
     "nearest": ScalarFunction(1, (FLOAT32,), _nearest, gives=INT32),
     "saturate": ScalarFunction(1, (INT32,), lambda x: x.clip(0, 255), gives=UINT8),
     **{f"with_byte_{number}": _with_byte(number) for number in (1, 2, 3)},
@@ -128,6 +135,7 @@ FUNCTIONS = {
     "low_half": ScalarFunction(
         1, (INT32,), lambda x: x.astype(np.int16).view(np.float16), gives=FLOAT32
     ),
+    "to_half": ScalarFunction(1, (FLOAT32,), np.array, gives=FLOAT16),
     # x * 2**n, for a whole n.
     "scale": ScalarFunction(2, (FLOAT32,), lambda x, n: x * np.exp2(n.astype(np.float64))),
     "sqrt": ScalarFunction(1, FLOATS, np.sqrt, cost=5),
@@ -137,6 +145,7 @@ FUNCTIONS = {
     "log": ScalarFunction(1, FLOATS, np.log, cost=30),
     "exp2": ScalarFunction(1, FLOATS, np.exp2, cost=16),
     "log2": ScalarFunction(1, FLOATS, np.log2, cost=30),
+    "logaddexp": ScalarFunction(2, FLOATS, np.logaddexp, cost=55),  # only for scans
     "tanh": ScalarFunction(1, FLOATS, np.tanh, cost=20),
     "erf": ScalarFunction(1, FLOATS, np.vectorize(math.erf, otypes=[np.float64]), cost=20),
     "sin": ScalarFunction(1, FLOATS, np.sin, cost=200),
@@ -154,6 +163,7 @@ FUNCTIONS = {
     # By less than the width of the type. A signed shift to the right keeps the sign.
     "shift_left": ScalarFunction(2, INTEGERS, np.left_shift),
     "shift_right": ScalarFunction(2, INTEGERS, np.right_shift),
+    "rotate_left": ScalarFunction(2, (INT32,), _rotate_left),  # by a constant, from 1 to 31
     # The two words of random bits for a key, and for a counter that is the sum of the others.
     **{f"threefry_{number}": _threefry(number) for number in (0, 1)},
     # The first operand is a bool that picks the second or the third.
@@ -186,4 +196,5 @@ def identity(name: str, dtype: DType) -> Number:
     if name in ("fmax", "fmin"):
         return math.nan
     lowest, highest = extremes(dtype)
-    return {"add": 0, "multiply": 1, "maximum": lowest, "minimum": highest}[name]
+    starts = {"add": 0, "multiply": 1, "maximum": lowest, "minimum": highest, "logaddexp": lowest}
+    return starts[name]

@@ -20,7 +20,7 @@ from tensmith.core.shapes import Shape
 from tensmith.core.symbolic import Condition, NotStatic, Size, Symbol
 from tensmith.errors import CompilerBug, TensmithError
 from tensmith.frontends.torch import internals
-from tensmith.frontends.torch.aten import RULES, Builder, why_no_rule
+from tensmith.frontends.torch.aten import RULES, RULES_BY_NAME, Builder, why_no_rule
 from tensmith.frontends.torch.aten.complex import complex_rule
 from tensmith.frontends.torch.aten.control import HIGHER_ORDER, Subgraph
 from tensmith.frontends.torch.aten.rounding import rounded_in_eager
@@ -217,16 +217,17 @@ class Importer:
             return self.sizes.size(example)
         if _only_checks_layout(node) or self._is_assumption(node):
             return None
+        check_draw(node, self.draws)
         is_complete = all(self._value(x) is not _LOST for x in node.all_input_nodes)
         rule = complex_rule(node) or RULES.get(node.target) or HIGHER_ORDER.get(node.target)
-        rule = rule or PYTHON_FUNCTIONS.get(node.target)
+        rule = rule or PYTHON_FUNCTIONS.get(node.target) or RULES_BY_NAME.get(str(node.target))
         if not rule and (is_complete or isinstance(example, Tensor)):
             raise Unsupported(why_no_rule(node.target))
         if not rule or not is_complete:
             return _LOST
         value = self._apply(rule, node)
         is_integer = is_item and value.dtype == INT64
-        return self.computed.note_item(example, value) if is_integer else value
+        return self.computed.note_item(node.meta["val"], value) if is_integer else value
 
     def _by_pytorch(self, node: fx.Node, problem: Problem | None) -> Any:
         """A result that we cannot hold is no problem, as long as only constants come of it."""
@@ -268,7 +269,6 @@ class Importer:
         g, example = self.builder, node.meta.get("val")
         is_aten = isinstance(node.target, internals.Operator)
         named = internals.named_arguments(node) if is_aten else {}
-        check_draw(node, self.draws)
         given = list(named.values()) if is_aten else list(node.args)
         examples: Any = example if isinstance(example, tuple | list) else [example]
         numbers = [x for x in node.all_input_nodes if not isinstance(x.meta.get("val"), Tensor)]

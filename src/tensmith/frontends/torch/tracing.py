@@ -40,6 +40,7 @@ def tracing(weights: Iterable[Tensor]) -> Iterator[None]:
         tracing_lock(),
         warnings.catch_warnings(),
         internals.quiet_tracer(),
+        internals.without_effect_token(internals.check_linalg_errors),
         internals.global_hooks_skipping_wrappers(),
         torch.inference_mode(any(weight.is_inference() for weight in weights)),
         torch.no_grad(),
@@ -47,6 +48,7 @@ def tracing(weights: Iterable[Tensor]) -> Iterator[None]:
         torch.autocast("cuda", enabled=False),
     ):
         warnings.filterwarnings("ignore", category=FutureWarning, module="copyreg")
+        warnings.filterwarnings("ignore", category=FutureWarning, module="torchvision._meta")
         # PyTorch's own recurrent layers refresh this list when they see fake tensors.
         warnings.filterwarnings("ignore", message=".*_flat_weights")
         try:

@@ -26,6 +26,7 @@ from tensmith.passes.lower_to_integers import lower_to_integers
 from tensmith.passes.pack_weights import pack_weights
 from tensmith.passes.simplify import simplify
 from tensmith.passes.split_fourier import split_fourier
+from tensmith.passes.split_reductions import split_reductions
 from tensmith.passes.update_in_place import update_in_place
 from tensmith.quant.io import choose_scales, with_int8_io
 from tensmith.quant.quantise import quantise
@@ -61,6 +62,7 @@ def last_passes(machine: Machine) -> tuple[Pass, ...]:
         as_pairs,
         partial(split_fourier, machine=machine),
         keep_narrow_weights,
+        *[split_reductions] * (not machine.is_scalar),
         partial(choose_winograd, machine=machine),
         partial(pack_weights, machine=machine),
         fold_packing,
@@ -150,7 +152,7 @@ class CpuCompiled(Compiled):
         return best.plan.steps, best.code.source.text
 
     def load(self, entry: str) -> Executable:
-        return Executable(Artifact({entry: self.here[entry].for_here()}), self.target.threads)
+        return Executable(Artifact({FORWARD: self.here[entry].for_here()}), self.target.threads)
 
     def repacked(self, changed: Collection[Weight]) -> "CpuCompiled | None":
         if not all(weight.keeps_code() for weight in changed):

@@ -12,6 +12,7 @@ from tensmith.targets.gpu.spelling import number
 _SCANS = {
     "add": "{0}.cumsum({1}, dtype={0}.dtype)",
     "multiply": "{0}.cumprod({1}, dtype={0}.dtype)",
+    "logaddexp": "{0}.logcumsumexp({1})",
     "maximum": "{0}.cummax({1}).values",
     "minimum": "{0}.cummin({1}).values",
 }
@@ -55,6 +56,8 @@ class Host:
                 return _SCANS[function].format(x, axis) + ".contiguous()"
             case ops.Order(descending, count):
                 order = f"{x}.argsort(dim=-1, descending={bool(descending)}, stable=True)"
+                if len(operands) > 1:
+                    return f"{order}.gather(-1, {operands[1]}).contiguous()"
                 return f"{order}[..., : {self.size(count)}].contiguous()"
             case ops.Scatter(function):
                 return _scatter(function, *operands) + ".contiguous()"

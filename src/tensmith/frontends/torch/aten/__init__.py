@@ -7,10 +7,15 @@ from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills 
     convolution,
     counting,
     creation,
+    edges,
+    experts,
     fourier,
+    fractional_pooling,
+    histograms,
     indexing,
     launches,
     layers,
+    linalg,
     masks,
     ordering,
     pointwise,
@@ -20,11 +25,15 @@ from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills 
     reductions,
     reinterpreting,
     resizing,
+    sampling,
     scalars,
+    segments,
     slicing,
+    special,
     transcendental,
     views,
+    vision,
 )
-from tensmith.frontends.torch.aten.table import RULES, Builder, why_no_rule
+from tensmith.frontends.torch.aten.table import RULES, RULES_BY_NAME, Builder, why_no_rule
 
-__all__ = ["RULES", "Builder", "why_no_rule"]
+__all__ = ["RULES", "RULES_BY_NAME", "Builder", "why_no_rule"]

@@ -4,6 +4,7 @@ import math
 
 from tensmith.core.terms import Term
 from tensmith.frontends.torch.aten.pointwise import formula, with_sign_of
+from tensmith.graph.special import log1p
 
 _HUGE = 1e9  # beside which 1 is lost in a square
 
@@ -12,14 +13,6 @@ _HUGE = 1e9  # beside which 1 is lost in a square
 def expm1(x: Term) -> Term:
     t = (x * 0.5).call("tanh")
     return (abs(x) < 0.5).pick((t + t) / (1 - t), x.call("exp") - 1)
-
-
-@formula("log1p")
-def log1p(x: Term) -> Term:
-    """The quotient makes up for what the addition rounded away."""
-    whole = x + 1
-    kept = whole - 1
-    return whole.equals(1).pick(x, whole.call("log") * kept.equals(x).pick(1, x / kept))
 
 
 def _logarithm(base: int, x: Term) -> Term:
@@ -36,6 +29,7 @@ def _logarithm(base: int, x: Term) -> Term:
     return (whole < 0).pick(1 / exact, exact).equals(x).pick(whole, result)
 
 
+formula("log1p")(log1p)
 formula("log2")(lambda x: _logarithm(2, x))
 formula("log10")(lambda x: _logarithm(10, x))
 formula("tan")(lambda x: x.call("sin") / x.call("cos"))
