@@ -134,7 +134,6 @@ _LINEAR = {
     (0, 3): ("scatter.src", "scatter.value", "scatter_add", "index_copy"),
     (1,): ("full",),
     (1, 2): ("where.self",),
-    (): ("empty.memory_format", "empty_strided", "empty_permuted", "new_empty_strided"),
 }
 for _data, _names in _LINEAR.items():
     for _name in _names:
@@ -174,6 +173,11 @@ def _overwrite(g: Builder, old: Node, new: Any, *_: Any) -> Any:
     if g.dtype in PART:
         return _part_by_part("copy", (1,), g, old, new)
     return _real("copy", g, old, _convert(g, new))
+
+
+@imports_complex("empty.memory_format", "empty_strided", "empty_permuted", "new_empty_strided")
+def _empty(g: Builder, *_: Any) -> Node:
+    return g.broadcast(_convert(g, 0), g.shape)
 
 
 def _truth(g: Builder, x: Any) -> Any:
