@@ -265,3 +265,14 @@ def test_complex_numbers_are_pairs_and_a_transform_is_a_call(device):
     z = z.to(device)
     fast = tensmith.compile(lambda z: (z, z[1:] * 1j), target="cuda")
     torch.testing.assert_close(fast(z.conj()), (z.conj(), z.conj()[1:] * 1j))
+
+
+def test_selection_trimmed_windows_and_edges(device):
+    def model(x):
+        return (
+            *(x.kthvalue(3, 2)[0], x.median(-1)[0], x.cummax(-1)[1], x.roll((1, -2), (2, 3))),
+            *(F.avg_pool2d(x, 64, ceil_mode=True), F.pad(x, (2, 1, 0, 3), "reflect")),
+            F.fold(x.flatten(2)[:, :, :20], (5, 6), 2),
+        )
+
+    check(model, torch.randn(1, 4, 7, 6), device=device)

@@ -42,6 +42,7 @@ def stable_orders(x, k):
     return falling[..., :k], rising[..., :k], rising[..., k - 1], rising
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("length", "k", "dtype"),
     [

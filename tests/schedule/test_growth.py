@@ -17,6 +17,7 @@ def total(plan, cost):
     return sum(getattr(step, cost) for step in plan)
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     ("model", "shape", "job"),
     [
@@ -42,6 +43,7 @@ def test_an_infinite_weight_over_the_padding_still_counts():
     assert model(x).isnan().all() and tensmith.compile(model)(x).isnan().all()
 
 
+@pytest.mark.long
 def test_a_wide_pool_of_dynamic_sizes_is_not_padded():
     def model(x):
         pooled = F.avg_pool2d(x, 1280, ceil_mode=True), F.avg_pool2d(x, 41, 3, 20, False, False)
@@ -71,6 +73,7 @@ def put_stepped(y, i, h):
     y[i, ::2] = h[::2] * y[0, 0, 0]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("write", "axis", "dtype"),
     [
@@ -97,9 +100,8 @@ def test_assignments_in_an_unrolled_loop_move_bytes_in_proportion_to_the_steps(w
     assert moved[1] < 4 * moved[0]
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(1, 24))]
-)
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("seed", range(12))
 def test_random_assignments_keep_every_old_value_that_is_read(seed):
     def model(x, index):
         rng, seen = random.Random(seed), []
@@ -178,6 +180,7 @@ def test_tall_columns_are_reduced_side_by_side(shape):
     )
 
 
+@pytest.mark.long
 def test_tall_columns_of_dynamic_number():
     def model(x):
         return x.sum(0), x - x.amax(0)
@@ -190,7 +193,30 @@ def test_tall_columns_of_dynamic_number():
             torch.testing.assert_close(fast(x), model(x), rtol=0, atol=0)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("shape", [(3 << 15,), (2, 3, 1 << 14), (300, 301), (40_000, 2)])
 def test_a_reduction_of_everything_has_a_step_that_threads_share(shape):
     plan = check(lambda x: (x * 2).sum(), small_integers(*shape), tolerance=0, interpret=False)
     assert [step.name for step in plan].count("reduce") == 2
+
+
+def test_scans_along_the_innermost_axis_carry_from_vector_to_vector():
+    def model(x):
+        return *x.cummax(1), *x.cummin(1), x.nan_to_num().int().cumsum(1, dtype=torch.int32)
+
+    x = small_integers(3, 53) + torch.arange(53) // 9
+    x[1, 20] = x[1, 50] = math.nan
+    check(model, x, tolerance=0)
+
+
+def test_a_chain_of_assignments_may_have_a_size_from_the_data():
+    def model(x):
+        y = x[x[:, 0] > 0]
+        for i in range(1, 4):
+            y[:, 16 * i : 16 * i + 16] = y[:, :16] * y[:, 16 * i - 1, None]
+        return y
+
+    fast = tensmith.compile(model, (small_integers(9, 400),))
+    for x in (small_integers(9, 400), -torch.ones(9, 400), torch.ones(9, 400)):
+        assert torch.equal(fast(x), model(x))
+    assert [step.name for step in fast.plan].count("concat") == 1

@@ -23,7 +23,8 @@ from tensmith.library.fused_stage import FusedStage, Placement, Row
 from tensmith.library.jit.lowering import lower_tiles
 from tensmith.library.matmul import emit_matmul
 from tensmith.library.matrices import emit_matrix_op
-from tensmith.library.reduction import emit_reduction, emit_row_group, emit_scan
+from tensmith.library.reduction import emit_reduction, emit_row_group
+from tensmith.library.scan import emit_scan
 from tensmith.library.scatter import emit_scatter
 from tensmith.library.sorting import emit_sort
 from tensmith.library.winograd import emit_winograd

@@ -1,4 +1,4 @@
-"""Kernels that run along rows: reductions, what is fused around them, and scans.
+"""Kernels that run along rows: reductions, and what is fused around them.
 
 Layer norm and softmax have no kernel of their own. They are stages with two passes over a row that
 reduce it, and a last pass that writes it. Reductions that do not need each other share a pass.
@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tensmith.core import functions
 from tensmith.core.dtypes import FLOAT32, FLOAT64
-from tensmith.core.shapes import Index, broadcast_index, dense_strides, replaced, unflatten
+from tensmith.core.shapes import Index, broadcast_index, dense_strides, unflatten
 from tensmith.core.symbolic import Size, bounds, ceil_divide, product, typical
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
@@ -262,25 +262,3 @@ def _row_in_scratch(fused: FusedStage, node: Node, row: Sequence[Run]) -> Placem
         return None
     buffer = fused.k.scratch(node.dtype, length)
     return Placement(buffer, tuple(axes), dense_strides(node.shape, axes), (0,) * node.rank)
-
-
-def emit_scan(fused: FusedStage) -> None:
-    k, root = fused.k, fused.stage.root
-    assert isinstance(root.op, ops.Scan)
-    axis, function, placement = root.op.axis, root.op.function, fused.placements[root]
-    rows = merge_axes(
-        root.shape,
-        [other for other in placement.order if other != axis],
-        lambda index: [placement.offset(index), *fused.probe(root.operands, index)],
-    )
-    vector = placement.order[-1] != axis and should_vectorise(k, rows)
-    rounds = root.dtype == FLOAT32 and function in ("add", "multiply")
-    dtype = FLOAT64 if rounds else root.dtype  # as PyTorch accumulates
-    spans = split_into_tasks(k, rows, max(1, typical(root.shape[axis])) * fused.cost, vector)
-    for start in sweep(k, rows, (0,) * root.rank, vector, spans):
-        running = k.variable(k.immediate(functions.identity(function, dtype), dtype), vector)
-        for position in k.loop(0, root.shape[axis]):
-            index = replaced(start, axis, position)
-            value = k.cast(fused.read(root.operands[0], index), dtype)
-            k.assign(running, maths.apply(k, function, running, value))
-            fused.write(index, k.cast(running, root.dtype))

@@ -6,6 +6,7 @@ along which an index only counts.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from tensmith.core.shapes import Index, broadcast_index
 from tensmith.core.symbolic import Size, Symbol, product, symbols, typical
@@ -46,13 +47,14 @@ def emit_scatter(fused: FusedStage) -> None:
     vector = is_free_inside and should_vectorise(k, runs)
     count = max(1, typical(product(run.extent for run in places)))
     spans = split_into_tasks(k, runs, fused.cost * count, vector)
+    along_free = partial(sweep, k, runs, vector=vector, spans=spans)
+    along_places = partial(sweep, k, places, vector=False)
     # The innermost loop stays in one stretch of the table.
-    loops = [(runs, vector, spans), (places, False, None)]
-    (outer, *outer_shape), (inner, *inner_shape) = loops[::-1] if is_free_inside else loops
-    for start in sweep(k, outer, (0,) * updates.rank, *outer_shape):
-        is_fixed = is_free_inside and all(axis >= split for axis in axes)
+    outer, inner = (along_places, along_free) if is_free_inside else (along_free, along_places)
+    is_fixed = is_free_inside and all(axis >= split for axis in axes)
+    for start in outer((0,) * updates.rank):
         position = fused.locate(root, indices, root.shape, start[:split]) if is_fixed else ()
-        for index in sweep(k, inner, start, *inner_shape):
+        for index in inner(start):
             write(index, position or fused.locate(root, indices, root.shape, index[:split]))
 
 

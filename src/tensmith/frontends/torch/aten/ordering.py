@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from tensmith.core.dtypes import BOOL, INT64, UINT8
+from tensmith.core.dtypes import BOOL, INT32, INT64, UINT8
 from tensmith.core.shapes import replaced
 from tensmith.core.symbolic import Size, at_most
 from tensmith.frontends.torch.aten.indexing import gather
@@ -81,7 +81,9 @@ def _running_extreme(function: str, g: Builder, x: Node, dim: int) -> list[Node]
     x, axis = _rows(g, x, dim)
     best = g.add(ops.Scan(function, axis), x)
     leads = g.term(x).equals(g.term(best)) | g.term(x).differs(g.term(x))
-    places = g.add(ops.Scan("maximum", axis), leads.pick(g.term(g.positions(x, axis)), 0).value)
+    counter = INT32 if at_most(x.shape[axis], 2**31) else INT64  # which a scan takes in vectors
+    places = leads.pick(g.t(g.positions(x, axis), counter), 0).value
+    places = g.cast(g.add(ops.Scan("maximum", axis), places), INT64)
     return [g.reshape(y, g.shape) for y in (best, places)]
 
 
