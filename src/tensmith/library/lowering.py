@@ -26,6 +26,7 @@ from tensmith.library.matrices import emit_matrix_op
 from tensmith.library.reduction import emit_reduction, emit_row_group
 from tensmith.library.scan import emit_scan
 from tensmith.library.scatter import emit_scatter
+from tensmith.library.shuffle import emit_shuffle
 from tensmith.library.sorting import emit_sort
 from tensmith.library.winograd import emit_winograd
 from tensmith.library.write_rows import RowWrite
@@ -261,6 +262,8 @@ class _Lowering:
                 emit_attention(fused)
             case ops.Scan():
                 emit_scan(fused)
+            case ops.Shuffle():
+                emit_shuffle(fused)
             case ops.Scatter():
                 emit_scatter(fused)
             case ops.Order():

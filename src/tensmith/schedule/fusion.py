@@ -27,6 +27,7 @@ _ASSEMBLERS = (
     ops.Scan,
     ops.Scatter,
     ops.Order,
+    ops.Shuffle,
     ops.Fourier,
     *ops.LINEAR_ALGEBRA,
     *READ_FROM_MEMORY,
@@ -111,7 +112,9 @@ class _Use:
             aligned=False,
             framed=False,
             repeated=use.repeated or spreads or isinstance(op, ops.Strided),
-            in_memory=use.in_memory or isinstance(op, ANCHORS) or (is_gather and position == 0),
+            in_memory=use.in_memory
+            or isinstance(op, (*ANCHORS, ops.Shuffle))
+            or (is_gather and position == 0),
         )
 
 

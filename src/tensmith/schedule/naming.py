@@ -18,6 +18,7 @@ _KERNELS: dict[type, str] = {
     ops.Interleave: "concat",
     ops.Pad: "pad",
     ops.Scan: "scan",
+    ops.Shuffle: "shuffle",
     ops.Scatter: "scatter",
     ops.WriteRows: "scatter",
     ops.BindSize: "size",
