@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 from tensmith.core.dtypes import FLOAT64, INT32, INT64
 from tensmith.core.symbolic import maximum, minimum
@@ -72,9 +73,8 @@ def _cholesky_ex(g: Builder, x: Node, upper: bool, checks: bool) -> list[Node]:
     return [_transposed_if(g, upper, factor), _info(g, info, checks, _INDEFINITE)]
 
 
-@_imports_on_cpu("cholesky")
-def _cholesky(g: Builder, x: Node, upper: bool) -> Node:
-    return _cholesky_ex(g, x, upper, True)[0]
+if hasattr(torch.ops.aten, "cholesky"):  # PyTorch 2.14 has removed it.
+    _imports_on_cpu("cholesky")(lambda g, x, upper: _cholesky_ex(g, x, upper, True)[0])
 
 
 @_imports_on_cpu("cholesky_solve")
