@@ -7,13 +7,13 @@ import pytest
 import torch
 from opinfo import harness, spectra
 from oracle import RUNNABLE, check, graph_of, optimised
+from profiles import read
 from shipping.machines import STRICT, run_vector
 from torch import linalg, nn
 from torch.export import Dim
 from torch.testing import assert_close
 
 import tensmith
-from profiles import read
 from tensmith import TensmithError, profiler
 
 

@@ -20,7 +20,8 @@ from tensmith.core.shapes import Shape
 from tensmith.core.symbolic import Condition, NotStatic, Size, Symbol
 from tensmith.errors import CompilerBug, TensmithError
 from tensmith.frontends.torch import internals
-from tensmith.frontends.torch.aten import RULES, Builder, why_no_rule
+from tensmith.frontends.torch.aten import RULES, RULES_BY_NAME, Builder, why_no_rule
+from tensmith.frontends.torch.aten.complex import complex_rule
 from tensmith.frontends.torch.aten.control import HIGHER_ORDER, Subgraph
 from tensmith.frontends.torch.aten.rounding import rounded_in_eager
 from tensmith.frontends.torch.aten.scalars import PYTHON_FUNCTIONS, takes_varying_numbers
@@ -216,9 +217,10 @@ class Importer:
             return self.sizes.size(example)
         if _only_checks_layout(node) or self._is_assumption(node):
             return None
+        check_draw(node, self.draws)
         is_complete = all(self._value(x) is not _LOST for x in node.all_input_nodes)
-        rule = RULES.get(node.target) or HIGHER_ORDER.get(node.target)
-        rule = rule or PYTHON_FUNCTIONS.get(node.target)
+        rule = complex_rule(node) or RULES.get(node.target) or HIGHER_ORDER.get(node.target)
+        rule = rule or PYTHON_FUNCTIONS.get(node.target) or RULES_BY_NAME.get(str(node.target))
         if not rule and (is_complete or isinstance(example, Tensor)):
             raise Unsupported(why_no_rule(node.target))
         if not rule or not is_complete:
@@ -267,7 +269,6 @@ class Importer:
         g, example = self.builder, node.meta.get("val")
         is_aten = isinstance(node.target, internals.Operator)
         named = internals.named_arguments(node) if is_aten else {}
-        check_draw(node, self.draws)
         given = list(named.values()) if is_aten else list(node.args)
         examples: Any = example if isinstance(example, tuple | list) else [example]
         numbers = [x for x in node.all_input_nodes if not isinstance(x.meta.get("val"), Tensor)]

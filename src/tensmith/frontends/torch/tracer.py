@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 from tensmith.core.origin import Problem
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch import dynamic, internals, stand_ins
+from tensmith.frontends.torch.batched_nms import opaque_batched_nms
 from tensmith.frontends.torch.boundary import Boundary, find_boundary
 from tensmith.frontends.torch.calls import Call
 from tensmith.frontends.torch.changes import effects
@@ -20,7 +21,7 @@ from tensmith.frontends.torch.changes.effects import Effect
 from tensmith.frontends.torch.changes.places import Write
 from tensmith.frontends.torch.changes.reach import Reach
 from tensmith.frontends.torch.decompositions import decompositions
-from tensmith.frontends.torch.draws import after_reseeding, is_draw
+from tensmith.frontends.torch.draws import after_reseeding, blaming_generators, is_draw
 from tensmith.frontends.torch.fast_paths import as_in_eager
 from tensmith.frontends.torch.known_values import KnownValues
 from tensmith.frontends.torch.numbering import Numbering, fed_by
@@ -116,7 +117,7 @@ class Tracer:
         def run_all(tensors: list[Tensor]) -> list[Tensor]:
             dynamic.declare(axes, tensors)
             remaining = iter(tensors)
-            with as_in_eager(self._model) as model:
+            with as_in_eager(self._model) as model, opaque_batched_nms():
                 reach.reread()  # Weights are now fake, and some methods patched.
                 try:
                     with stand_ins.with_attributes(weights, flat):
@@ -142,7 +143,8 @@ class Tracer:
             problems += after_reseeding(program.graph_module, "model") if reach.reseeds else ()
             last, seen = runs[-1], runs[-1].observer
             seen.depends_on_strides |= writes_to_view_or_copy(program.graph, seen.maybe_copied)
-            program = program.run_decompositions(decompositions())
+            with blaming_generators(program.graph_module, "model"):
+                program = program.run_decompositions(decompositions())
         names = [name for call in calls for name in call.arguments.tensor_names]
         boundary = find_boundary(
             program, "model", names, range(len(names)), range(len(last.outputs))

@@ -1,8 +1,10 @@
 """The primitive operators. Each is one class, with its type rule and its meaning."""
 
 from tensmith.graph.ops.arithmetic import Bitcast, Cast, Checked, Elementwise, Order, Reduce, Scan
+from tensmith.graph.ops.boxes import RoiAlign, Suppress
 from tensmith.graph.ops.control import COUNT, FLAG, Branch, Control, Loop, Result
 from tensmith.graph.ops.effects import BindSize, WriteRows
+from tensmith.graph.ops.fourier import AsComplex, AsReal, Fourier, ShortFourier
 from tensmith.graph.ops.launch import Launch
 from tensmith.graph.ops.matrices import (
     LU,
@@ -14,7 +16,7 @@ from tensmith.graph.ops.matrices import (
     Reflect,
     TriangularSolve,
 )
-from tensmith.graph.ops.movement import Concat, Gather, Pad, Scatter
+from tensmith.graph.ops.movement import Concat, Gather, Interleave, Pad, Scatter
 from tensmith.graph.ops.packed import (
     PACKED,
     PANEL,
@@ -34,15 +36,19 @@ from tensmith.graph.ops.windows import Conv, Pool, Window
 # Each element of the result depends only on the operands' elements at its own place.
 POINTWISE = (Elementwise, Cast, Bitcast, Checked, Quantize, Dequantize)
 LINEAR_ALGEBRA = (MatrixOp, Permutation)
+ON_BOXES = (Suppress, RoiAlign)
 
 __all__ = [
     "COUNT",
     "FLAG",
     "LINEAR_ALGEBRA",
     "LU",
+    "ON_BOXES",
     "PACKED",
     "PANEL",
     "POINTWISE",
+    "AsComplex",
+    "AsReal",
     "Attention",
     "BindSize",
     "Bitcast",
@@ -59,9 +65,11 @@ __all__ = [
     "Dequantize",
     "Diagonalise",
     "Elementwise",
+    "Fourier",
     "Gather",
     "Householder",
     "Input",
+    "Interleave",
     "Iota",
     "Key",
     "Launch",
@@ -82,12 +90,15 @@ __all__ = [
     "Reflect",
     "Reshape",
     "Result",
+    "RoiAlign",
     "Rounding",
     "Scan",
     "Scatter",
+    "ShortFourier",
     "Slice",
     "Source",
     "Strided",
+    "Suppress",
     "TriangularSolve",
     "View",
     "Window",

@@ -27,6 +27,19 @@ class Concat(Op):
 
 
 @dataclass(frozen=True)
+class Interleave(Op):
+    """A `Concat` of two columns along the last axis, whose kernel computes both at once."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        a, b = operands
+        require(a == b and a.shape[-1:] == (1,), "it takes two like columns")
+        return Concat(len(a.shape) - 1).infer(a, b)
+
+    def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
+        return np.concatenate(operands, -1)
+
+
+@dataclass(frozen=True)
 class Pad(Op):
     """Surrounds the first operand with the second, a scalar."""
 

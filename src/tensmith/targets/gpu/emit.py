@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tensmith.core.dtypes import INT32
+from tensmith.core.dtypes import INT32, PART
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node, TensorType
 from tensmith.schedule.fusion import Stage
@@ -30,11 +30,13 @@ from triton.language.extra import libdevice
 no_flush = {{}} if torch.version.hip else {CUDA_OPTIONS}'''
 
 
-def emit(plan: StagePlan) -> GpuModule:
-    graph, writer = plan.graph, _ModuleWriter(plan.graph)
+def emit(plan: StagePlan, graph: Graph) -> GpuModule:
+    """`graph` has the types that the caller sees: where those are complex, the plan has pairs."""
+    writer = _ModuleWriter(plan.graph)
     work = tuple(map(work_of, plan.stages))
     inputs = [f"x{number}" for number in range(len(graph.inputs))]
-    outputs = writer.graph(plan, inputs, is_outer=True)
+    views = writer.graph(plan, _viewed("real", inputs, graph.inputs), is_outer=True)
+    outputs = _viewed("complex", views, graph.outputs)
     return GpuModule(
         writer.source(inputs, outputs),
         tuple((x.op.name, x.type) for x in graph.inputs if isinstance(x.op, ops.Input)),
@@ -47,6 +49,11 @@ def emit(plan: StagePlan) -> GpuModule:
         work,
         not graph.dimensions and not writer.reads_flags,
     )
+
+
+def _viewed(how: str, tensors: Sequence[str], nodes: Sequence[Node]) -> list[str]:
+    pairs = zip(tensors, nodes, strict=True)
+    return [f"torch.view_as_{how}({x})" if node.dtype in PART else x for x, node in pairs]
 
 
 class _ModuleWriter:

@@ -14,6 +14,8 @@ from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
 from tensmith.graph.ops.control import with_inner_nodes
 from tensmith.graph.program import Entry, Program
+from tensmith.graph.rewrite import everywhere
+from tensmith.passes.as_pairs import as_pairs
 from tensmith.passes.fold_constants import fold_constants
 from tensmith.passes.share import share_subexpressions
 from tensmith.passes.simplify import simplify
@@ -85,9 +87,10 @@ class GpuCompiled(Compiled):
 
 
 def generate(graph: Graph, dump: Dump) -> GpuModule:
-    graph = dump.run(_LAST_PASSES, dump.graph("choose_calls", choose_calls(graph)))
+    real = everywhere(as_pairs, graph)
+    real = dump.run(_LAST_PASSES, dump.graph("choose_calls", choose_calls(real)))
     log.info("Generating kernels")
-    module = emit(plan_stages(graph))
+    module = emit(plan_stages(real), graph)
     dump.plan(module.steps)
     dump.write("model.py", partial(str, module.source))
     return module
@@ -100,6 +103,8 @@ def _obstacle(node: Node) -> str | None:
         return "it draws random numbers, which are compiled only for a CPU"
     if node.operands and any(x.dtype in FLOAT8S for x in (node, *node.operands)):
         return "FP8 is not supported there"
+    if isinstance(node.op, ops.ON_BOXES):
+        return "it has a kernel only for CPUs"
     if isinstance(node.op, ops.Conv) and (node.dtype not in FLOATS or node.rank > 5):
         return "cuDNN convolves only floats, along one to three axes"
     if isinstance(node.op, ops.LINEAR_ALGEBRA):

@@ -15,6 +15,7 @@ from tensmith.graph import distributions
 from tensmith.graph.ir import Node
 
 _LARGEST_RATE = 2.0**62  # Eager counts in an int64.
+_limits_of: Any = ml_dtypes.finfo  # NumPy's lacks bfloat16 and FP8.
 
 
 def _require(holds: bool, rule: str) -> None:
@@ -39,7 +40,7 @@ def _real(g: Builder) -> DType:
 
 
 @imports("rand", "rand_like", "rand.generator", "rand_like.generator")
-def _rand(g: Builder, *_: Any) -> Node:
+def _rand(g: Builder, *_: Any) -> Any:
     return _uniform(g, None, 0, 1)
 
 
@@ -47,7 +48,7 @@ def _rand(g: Builder, *_: Any) -> Node:
 def _uniform(g: Builder, x: Node | None, low: float, high: float, *_: Any) -> Any:
     """Rounding, to a narrow type above all, must not reach `high`."""
     dtype, kind = _real(g), _stored(g)
-    most = float(ml_dtypes.finfo(kind).max)
+    most = float(_limits_of(kind).max)
     _require(-most <= low <= high <= most and high - low <= most, f"bad bounds for {kind}")
     highest = float(np.nextafter(kind.type(high), kind.type(low)))
     return (g.random.uniform(g.shape, dtype) * (high - low) + low).call("at_most", highest).value
@@ -57,7 +58,7 @@ def _exact_integers(dtype: DType) -> tuple[int, int]:
     """The ends of the range in which a type holds every integer."""
     if dtype.kind in "iu":
         return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
-    most = 1 if dtype == BOOL else 2 ** (ml_dtypes.finfo(dtype).nmant + 1)
+    most = 1 if dtype == BOOL else 2 ** (_limits_of(dtype).nmant + 1)
     return 0 if dtype == BOOL else -most, most
 
 
@@ -69,10 +70,9 @@ def _integers(g: Builder, low: Any, high: Any) -> Node:
     if isinstance(low, int) and isinstance(high, int):
         _require(least <= low < high <= most + 1, rule)
         span = high - low
-        if span in (2**63, 2**64):
-            bits = g.random.bits(g.shape)
-            return g.operand((bits if span == 2**64 else (bits & span - 1) + low).value)
-        _require(span < 2**63, "a range of over 2**63 integers must be all of int64")
+        if span == 2**63:
+            return g.operand(((g.random.bits(g.shape) & span - 1) + low).value)
+        _require(span < 2**63, "a range of over 2**63 integers is not supported")
     else:
         first, end = g.t(low, INT64), g.t(high, INT64)
         g.insist(((first >= least) & (first < end) & (end - 1 <= most)).value, rule)
@@ -81,9 +81,9 @@ def _integers(g: Builder, low: Any, high: Any) -> Node:
     return g.operand((g.random.below(g.shape, span) + g.t(low, INT64)).value)
 
 
-@imports("random", "random.from")
-def _random(g: Builder, x: Node, low: Any = 0, high: Any = None, *_: Any) -> Node:
-    return _integers(g, low or 0, _exact_integers(_stored(g))[1] + 1 if high is None else high)
+@imports("random")
+def _random(g: Builder, *_: Any) -> Node:
+    return _integers(g, 0, _exact_integers(_stored(g))[1] + 1)
 
 
 @imports("randint", "randint.generator")
@@ -158,7 +158,7 @@ def _cauchy(g: Builder, x: Node, median: float, scale: float, *_: Any) -> Any:
 
 def _positive(g: Builder, x: Term) -> Term:
     """As in eager, a result does not underflow to 0, so that its logarithm is finite."""
-    return x.call("at_least", float(ml_dtypes.finfo(_stored(g)).tiny))
+    return x.call("at_least", float(_limits_of(_stored(g)).tiny))
 
 
 @imports("_standard_gamma")
@@ -171,7 +171,7 @@ def _dirichlet(g: Builder, alpha: Node, *_: Any) -> Node:
     parts = distributions.gamma(g.random, g.t(alpha, FLOAT64))
     parts = parts.call("at_least", float(np.finfo(FLOAT64).tiny))
     shares = _positive(g, parts / g.term(g.reduce("add", parts.value, [alpha.rank - 1])))
-    highest = 1 - float(ml_dtypes.finfo(_stored(g)).epsneg)
+    highest = 1 - float(_limits_of(_stored(g)).epsneg)
     return g.operand(shares.call("at_most", highest).value)
 
 
