@@ -265,3 +265,8 @@ def test_complex_numbers_are_pairs_and_a_transform_is_a_call(device):
     z = z.to(device)
     fast = tensmith.compile(lambda z: (z, z[1:] * 1j), target="cuda")
     torch.testing.assert_close(fast(z.conj()), (z.conj(), z.conj()[1:] * 1j))
+
+
+@pytest.mark.long
+def test_the_matrix_exponential_needs_no_factorisation(interpreter):
+    check(lambda x: torch.linalg.matrix_exp(x), torch.randn(2, 3, 3))

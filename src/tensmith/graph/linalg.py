@@ -15,7 +15,7 @@ from tensmith.core.symbolic import Size, minimum
 from tensmith.core.terms import Term
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
-from tensmith.graph.formulas import ceil, sign
+from tensmith.graph.formulas import sign
 from tensmith.graph.ir import IllTyped, Node
 
 _EXPONENT_BITS = 0x7FF << 52  # of a float64
@@ -98,7 +98,7 @@ def _reduced(g: GraphBuilder, function: str, x: Term) -> Term:
 
 def first_true(g: GraphBuilder, flags: Term) -> Term:
     """Its place along the last axis, counted from 1, or else 0: the form of LAPACK's `info`."""
-    count = flags.value.shape[-1]
+    count: Size = flags.value.shape[-1]
     first = _reduced(g, "minimum", flags.pick(g.term(g.iota(count)), count))
     return (first < count).pick(first + 1, 0)
 
@@ -280,7 +280,7 @@ def _signed_svd(
     values, bases = _signed_svd(g, qr.r(count), count, with_vectors, full)
     if with_vectors:
         padded = g.term(g.pad(bases[0], [(0, rows - count), (0, width - count)]))
-        further = identity(g, rows, width, FLOAT64)
+        further = g.term(identity(g, rows, width, FLOAT64))
         bases[0] = qr.q_times((g.term(g.iota(width)) < count).pick(padded, further).value)
     return values, bases
 
@@ -298,7 +298,7 @@ def svd(g: GraphBuilder, x: Node, full: bool) -> tuple[Node, Node, Node]:
     right = _signs(g, corner(g, v, x.shape[-1], count))
     left = (g.term(as_row(g, values)) < 0).pick(-right, right)
     u, v = (
-        scaled.vectors(g.term(y) * g.pad(signs.value, [(0, y.shape[-1] - count)], 1))
+        scaled.vectors(g.term(y) * g.term(g.pad(signs.value, [(0, y.shape[-1] - count)], 1)))
         for y, signs in ((u, left), (v, right))
     )
     return u, scaled.values(g.apply("abs", values)), v
@@ -315,7 +315,8 @@ def pseudoinverse(
         u, values, v = svd(g, x, full=False)
     sizes = abs(g.term(values)).to(FLOAT64)
     peak = _reduced(g, "maximum", sizes)
-    limit = (peak * g.term(g.cast(relative, FLOAT64))).call("maximum", g.cast(absolute, FLOAT64))
+    floor, share = (g.term(g.cast(y, FLOAT64)) for y in (absolute, relative))
+    limit = (peak * share).call("maximum", floor)
     weights = (sizes <= g.term(as_column(g, limit.value))).pick(0, 1 / g.term(values))
     return g.add(ops.MatMul(), g.apply("multiply", v, as_row(g, weights.value)), transposed(g, u))
 
@@ -328,18 +329,20 @@ def exponential(g: GraphBuilder, x: Node) -> Node:
     wide = g.term(g.cast(x, FLOAT64))
     sums = g.reduce("add", abs(wide).value, [x.rank - 2])
     norm = g.term(g.reduce("maximum", sums, [x.rank - 1]))
-    halvings = (norm < math.inf).pick(ceil(norm.call("at_least", 1).call("log2")), 0)
-    small = (norm < math.inf).pick(wide * (-halvings).call("exp2"), math.nan)
-    series = _taylor(g, small.value, 16 if x.dtype == FLOAT32 else 20)
-    counts = halvings.to(INT64).value
+    exponent = (g.term(g.add(ops.Bitcast(INT64), norm.value)) >> 52) - 1022
+    halvings = (norm < math.inf).pick(exponent.call("at_least", 0).call("at_most", 1022), 0)
+    factor = g.term(g.add(ops.Bitcast(FLOAT64), ((1023 - halvings) << 52).value))
+    small = (norm < math.inf).pick(wide * factor, math.nan)
+    series, counts = _taylor(g, small.value, 16 if x.dtype == FLOAT32 else 20), halvings.value
     most = g.reshape(g.reduce("maximum", counts, range(x.rank)), ())
 
     body = GraphBuilder()
     body.origins = g.origins
     done = body.term(body.input("", INT64, ()))
     power, own, limit = (body.input("", y.dtype, y.shape) for y in (series, counts, most))
-    power = body.apply("select", (done < own).value, body.add(ops.MatMul(), power, power), power)
-    loop = ops.Loop((body.finish([(done + 1 < limit).value, power]),), 1, None)
+    is_due, goes_on = done < body.term(own), done + 1 < body.term(limit)
+    power = body.apply("select", is_due.value, body.add(ops.MatMul(), power, power), power)
+    loop = ops.Loop((body.finish([goes_on.value, power]),), 1, None)
     return g.cast(g.results(loop, g.apply("less", 0, most), series, counts, most)[0], x.dtype)
 
 

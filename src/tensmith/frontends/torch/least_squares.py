@@ -19,13 +19,15 @@ def least_squares(
         return linalg.lstsq(input, b, rcond, driver=driver)
     rows, columns = input.shape[-2:]
     x, y = input.double(), (b[..., None] if is_vector else b).double()
-    x = x.expand(*torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]), rows, columns)
+    batch = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2])  # type: ignore[no-untyped-call]
+    x = x.expand(*batch, rows, columns)
     residuals = values = x.new_empty(0)
     if driver == "gels":
         solution, rank = _with_full_rank(x, y), x.new_empty(0, dtype=torch.int64)
     else:
         epsilon = torch.finfo(b.dtype).eps
-        rcond = epsilon * torch.sym_max(rows, columns) if rcond is None else rcond
+        longer = torch.sym_max(rows, columns)  # type: ignore[no-untyped-call]
+        rcond = epsilon * longer if rcond is None else rcond
         u, s, vh = linalg.svd(x, full_matrices=False)
         counts = s > s[..., :1] * (epsilon if rcond < 0 else rcond)
         solution = vh.mT @ (torch.where(counts, 1 / s, 0)[..., None] * (u.mT @ y))

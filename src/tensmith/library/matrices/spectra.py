@@ -108,8 +108,8 @@ class _Band:
         for i in k.loop(first, last):
             k.assign(least.value, least.call("at_most", abs(d[i, 0])).value)
             k.assign(most.value, most.call("at_least", abs(d[i, 0])).value)
-        squares = (d[i, 0] * d[i, 0] + e[i, 0] * e[i, 0] for i in (last - 1, last))
-        shift, head = _wilkinson(*squares, d[last - 1, 0] * e[last, 0]), d[first, 0]
+        p, q = (d[i, 0] * d[i, 0] + e[i, 0] * e[i, 0] for i in (last - 1, last))
+        shift, head = _wilkinson(p, q, d[last - 1, 0] * e[last, 0]), d[first, 0]
         # A shift cannot pass a zero on the diagonal. Without one, the zero sinks to the end.
         shifted = (least > most * _EPSILON + _NEGLIGIBLE).pick(head - shift / head, head)
         x, bulge = variable(k, shifted), variable(k, e[first + 1, 0])
