@@ -276,3 +276,8 @@ def test_selection_trimmed_windows_and_edges(device):
         )
 
     check(model, torch.randn(1, 4, 7, 6), device=device)
+
+
+@pytest.mark.long
+def test_the_matrix_exponential_needs_no_factorisation(interpreter):
+    check(lambda x: torch.linalg.matrix_exp(x), torch.randn(2, 3, 3))
