@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # There is a worker for each core, so PyTorch's idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist loadfile
+VISION_PACKAGES := torch==2.14.1 torchvision==0.29.1 expecttest hypothesis pytest pytest-xdist
 
-.PHONY: demo test test-all operators lint bench bench-gpu
+.PHONY: demo test test-all test-vision operators lint bench bench-gpu
 
 demo: .venv/dev
 	$(BIN)/tensmith bench example:mobilenetv2
@@ -13,6 +14,13 @@ test: .venv/dev
 
 test-all: .venv/dev
 	ALL_OPERATORS=1 ALL_ISAS=1 RANDOM_GRAPHS=64 $(PYTEST)
+	$(MAKE) test-vision
+
+# torchvision imports only beside the PyTorch that it was built for, so the two have an environment
+# of their own. The front end's tests run there too, as a trial of that later PyTorch.
+test-vision: .venv-vision/ready
+	.venv-vision/bin/pytest -q tests/vision
+	OMP_WAIT_POLICY=passive .venv-vision/bin/pytest -q -n auto --dist loadfile -m "not long" tests/api tests/opinfo
 
 operators: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m opinfo.record
@@ -42,6 +50,12 @@ bench-gpu: .venv/bench
 # Each of these files records that an extra is installed.
 .venv/dev .venv/bench: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install $(PIP_OPTIONS) -c constraints.txt -e ".[$(@F)]"
+	touch $@
+
+.venv-vision/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	grep -Ev '^(torch|triton)==' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/pip install $(PIP_OPTIONS) -c $(@D)/constraints.txt -e ".[hf]" $(VISION_PACKAGES)
 	touch $@
 
 $(BIN)/python:

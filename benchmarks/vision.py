@@ -2,8 +2,8 @@
 
     python -m benchmarks.vision [WORD ...]
 
-It measures CPU time, with one thread. torchvision's operators need `make .venv-vision/ready`, and the
-Python of that environment.
+It measures CPU time, with one thread. torchvision's operators need `make .venv-vision/ready`, and
+the Python of that environment.
 """
 
 import importlib.util
@@ -37,7 +37,11 @@ def torchvision_cases():
         yield f"roi_align, ratio {samples}", align, inputs
     weights = torch.randn(64, 64, 3, 3)
     inputs = torch.randn(1, 64, 56, 56), torch.randn(1, 18, 56, 56), torch.rand(1, 9, 56, 56)
-    yield "deform_conv2d", lambda x, d, m: ops.deform_conv2d(x, d, weights, None, 1, 1, 1, m), inputs
+    yield (
+        "deform_conv2d",
+        lambda x, d, m: ops.deform_conv2d(x, d, weights, None, 1, 1, 1, m),
+        inputs,
+    )
 
 
 def resize_cases():
@@ -62,12 +66,17 @@ def cases():
     table, index = torch.randn(100_000, 64), torch.randint(100_000, (40_960,))
     for mode in ("sum", "mean", "max"):
         bag = partial(F.embedding_bag, weight=table, mode=mode)
-        yield f"embedding_bag {mode}", lambda i, at, f=bag: f(i, offsets=at), (index, torch.arange(2048) * 20)
+        yield (
+            f"embedding_bag {mode}",
+            lambda i, at, f=bag: f(i, offsets=at),
+            (index, torch.arange(2048) * 20),
+        )
     x = torch.rand(1 << 18)
     for name in ("erfc", "erfcx", "erfinv", "ndtri", "log_ndtr", "gammaln", "digamma", "i0", "i1e"):
         yield name, getattr(special, name), (x,)
     yield "polygamma", partial(special.polygamma, 1), (x,)
     yield "zeta", special.zeta, (x + 1, x)
+    yield "igamma", torch.igamma, (x * 20, x.flip(0) * 20)
     yield "logcumsumexp", partial(torch.logcumsumexp, dim=1), (x.view(512, 512),)
     yield "histc", torch.histc, (x,)
     yield "histogram", torch.histogram, (x,)

@@ -69,7 +69,9 @@ def test_fake_quantisation_is_exact(dtype):
             torch.fake_quantize_per_tensor_affine(wild, scales[1], zeros[1], 0, 15),
             torch.fake_quantize_per_channel_affine(x, scales, zeros, 1, 0, 255),
             torch.fake_quantize_per_channel_affine(x, scales, zeros + 0.3, 1, 0, 255),
-            torch._fake_quantize_learnable_per_tensor_affine(x, scales[:1], scales[2:] * 99, 0, 255),
+            torch._fake_quantize_learnable_per_tensor_affine(
+                x, scales[:1], scales[2:] * 99, 0, 255
+            ),
             torch._fake_quantize_learnable_per_channel_affine(x, scales, scales * 99, 1, 0, 255),
         )
 

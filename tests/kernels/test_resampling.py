@@ -59,7 +59,9 @@ def test_an_infinity_spreads_only_over_its_window():
 def test_grid_sample(sides, padding):
     def model(x, grid):
         modes = ("bilinear", "nearest", "bicubic")[: 5 - len(sides)]
-        return [F.grid_sample(x, grid, m, padding, corners) for m in modes for corners in (False, True)]
+        return [
+            F.grid_sample(x, grid, m, padding, corners) for m in modes for corners in (False, True)
+        ]
 
     x, grid = torch.randn(2, 9, *sides), torch.randn(2, *(4, 3, 9)[-len(sides) :], len(sides)) * 2
     if min(sides) > 1:

@@ -25,7 +25,9 @@ def _erfcx(x):
 
 
 def _log_ndtr(x):
-    return mp.log1p(-mp.ncdf(-min(x, 99))) if x > 0 else mp.log(_erfcx(-x / mp.sqrt(2)) / 2) - x**2 / 2
+    return (
+        mp.log1p(-mp.ncdf(-min(x, 99))) if x > 0 else mp.log(_erfcx(-x / mp.sqrt(2)) / 2) - x**2 / 2
+    )
 
 
 def _polygamma(n, x):
@@ -68,7 +70,9 @@ LIMITS = {np.float32: 2e-6, np.float64: 2e-14}
 def arguments(dtype):
     draw, form = np.random.default_rng(0), np.finfo(dtype)
     sizes = np.exp(draw.uniform(math.log(form.smallest_subnormal), math.log(form.max) - 1, 40))
-    near = [n + sign * 10 ** draw.uniform(-6, 0, 8) for n in (-3, -1, 0.5, 1, 2) for sign in (-1, 1)]
+    near = [
+        n + sign * 10 ** draw.uniform(-6, 0, 8) for n in (-3, -1, 0.5, 1, 2) for sign in (-1, 1)
+    ]
     spread = [draw.uniform(-limit, limit, 50) for limit in (1, 10, 30, 750)]
     x = np.concatenate([sizes, -sizes, *near, *spread]).astype(dtype)
     return x[(x > 0) | (x != np.round(x))]
@@ -90,14 +94,18 @@ def test_errors_over_the_whole_range(name, dtype):
     assert errors.max() < LIMITS[dtype], x[finite][errors.argmax()]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.long)]
+)
 def test_poles_and_infinities_are_eagers(dtype):
     def model(x):
         # Eager's polygamma is finite at the poles of order 1, and NaN at infinity for the others.
         results = [f(x) for name, (f, *_) in FUNCTIONS.items() if "polygamma" not in name]
         return *results, torch.polygamma(1, x.abs()), torch.polygamma(2, x.clamp(max=9))
 
-    x = torch.tensor([0.0, -0.0, 0.5, 1, -1, 2, -2, -1e30, math.inf, -math.inf, math.nan], dtype=dtype)
+    x = torch.tensor(
+        [0.0, -0.0, 0.5, 1, -1, 2, -2, -1e30, math.inf, -math.inf, math.nan], dtype=dtype
+    )
     torch.testing.assert_close(tensmith.compile(model)(x), model(x), equal_nan=True)
 
 
@@ -108,6 +116,31 @@ def test_zeta():
     torch.testing.assert_close(result, special.zeta(s, q), rtol=1e-12, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.long)])
+def test_incomplete_gamma(dtype):
+    def model(a, x):
+        return torch.stack([a.igamma(x), a.igammac(x)])
+
+    draw = np.random.default_rng(0)
+    a = 10 ** draw.uniform(-2, 4, 200)
+    x = np.concatenate(
+        [10 ** draw.uniform(-3, 3, 100), a[100:] + draw.normal(0, 4, 100) * a[100:] ** 0.5]
+    )
+    odd = np.array([-1, 0, 2, 30, 1e30, math.inf, math.nan])
+    a, x = (
+        torch.from_numpy(np.concatenate([abs(y), z.ravel()]).astype(dtype))
+        for y, z in zip((a, x), np.meshgrid(odd, odd), strict=True)
+    )
+    result = tensmith.compile(model)(a, x)
+    with mp.workdps(30):
+        pairs = list(zip(a[:200].tolist(), x[:200].tolist(), strict=True))
+        lower = [float(mp.gammainc(p, 0, q, regularized=True)) for p, q in pairs]
+        upper = [float(mp.gammainc(p, q, regularized=True)) for p, q in pairs]
+    limit = 2e-6 if dtype is np.float32 else 2e-11
+    np.testing.assert_allclose(result[:, :200], [lower, upper], limit, np.finfo(dtype).tiny)
+    torch.testing.assert_close(result[:, 200:], model(a[200:], x[200:]), equal_nan=True)
+
+
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_bits(dtype):
@@ -115,7 +148,17 @@ def test_bits(dtype):
         return x[:, None].nextafter(x), *x.frexp()
 
     form = torch.finfo(dtype)
-    sizes = [0, form.tiny * form.eps, form.tiny / 3, form.tiny, 0.3, 1, form.max, math.inf, math.nan]
+    sizes = [
+        0,
+        form.tiny * form.eps,
+        form.tiny / 3,
+        form.tiny,
+        0.3,
+        1,
+        form.max,
+        math.inf,
+        math.nan,
+    ]
     x = torch.tensor([*sizes, *(-y for y in sizes)], dtype=dtype)
     torch.testing.assert_close(tensmith.compile(model)(x), model(x), rtol=0, atol=0, equal_nan=True)
 

@@ -158,7 +158,9 @@ def test_a_detector_in_int8():
 def test_under_torch_compile():
     model, inputs = Detector().eval(), detector_inputs()
     with torch.no_grad():
-        torch.testing.assert_close(torch.compile(model, backend="tensmith")(*inputs), model(*inputs))
+        torch.testing.assert_close(
+            torch.compile(model, backend="tensmith")(*inputs), model(*inputs)
+        )
 
 
 def test_other_devices_refuse_by_name():

@@ -13,10 +13,13 @@ from operator import mul
 from statistics import NormalDist
 from typing import TypeVar
 
-from numpy.polynomial import Polynomial
+from numpy.polynomial import Polynomial, legendre
 
-from tensmith.core.dtypes import FLOAT32
+from tensmith.core.dtypes import FLOAT32, FLOAT64
 from tensmith.core.terms import Term
+from tensmith.graph import ops
+from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.formulas import power
 
 Real = TypeVar("Real", Term, float)
 
@@ -25,6 +28,11 @@ _EULER = 0.5772156649015329
 
 def _by_type(x: Term, single: int, double: int) -> int:
     return single if x.dtype == FLOAT32 else double
+
+
+def expm1(x: Term) -> Term:
+    t = (x * 0.5).call("tanh")
+    return (abs(x) < 0.5).pick((t + t) / (1 - t), x.call("exp") - 1)
 
 
 def log1p(x: Term) -> Term:
@@ -37,7 +45,7 @@ def log1p(x: Term) -> Term:
 def _interpolant(
     function: Callable[[float], float], low: float, high: float, count: int, x: Term
 ) -> Term:
-    """The polynomial that equals `function` at `count` Chebyshev nodes, by Clenshaw's recurrence."""
+    """The polynomial through `function` at `count` Chebyshev nodes, by Clenshaw's recurrence."""
 
     def cosine(degree: int, node: int) -> float:
         return math.cos(math.pi * (degree * (2 * node + 1) % (4 * count)) / (2 * count))
@@ -138,7 +146,7 @@ def _zeta_corrections(s: Real, count: int) -> list[Real]:
     ]
 
 
-def zeta_tail(s: Real, q: Real, count: int) -> Real:
+def _zeta_tail(s: Real, q: Real, count: int) -> Real:
     """`zeta(s, q) q**s`, for a large `q`."""
     *others, total = _zeta_corrections(s, count)
     for coefficient in reversed(others):
@@ -157,7 +165,7 @@ def _cot_pi(x: Term) -> Term:
     return _sin_pi(0.5 - abs(rest)) / _sin_pi(rest)
 
 
-def stirling(x: Term) -> Term:
+def _stirling(x: Term) -> Term:
     """`lgamma(x) - (x - 1/2) log(x) + x`, from 8 up."""
     even, inverse = range(2, _by_type(x, 7, 21), 2), 1 / x
     series = (inverse * inverse).polynomial([float(_bernoulli(n) / (n * n - n)) for n in even])
@@ -170,7 +178,7 @@ def lgamma(x: Term) -> Term:
     whole = size.call("round")
     z = size - whole
     zetas = {
-        k: math.fsum(n**-k for n in range(2, 16)) + zeta_tail(float(k), 16.0, 8) * 16.0**-k
+        k: math.fsum(n**-k for n in range(2, 16)) + _zeta_tail(float(k), 16.0, 8) * 16.0**-k
         for k in range(2, _by_type(x, 13, 28))
     }
     series = z * z.polynomial([1 - _EULER, *((-1) ** k * y / k for k, y in zetas.items())])
@@ -178,7 +186,7 @@ def lgamma(x: Term) -> Term:
     for k in range(2, 8):
         factor = (whole > k).pick(factor * (z + k), factor)
     log = (size < 8).pick(factor, size).call("log")
-    large = (size - 0.5).call("fma", log - 1, stirling(size) - 0.5)
+    large = (size - 0.5).call("fma", log - 1, _stirling(size) - 0.5)
     result = (size < 8).pick((whole < 2).pick(series - log, series + log), large)
     reflected = -abs(size * _sin_pi(z) / math.pi).call("log") - result
     is_pole = (x <= 0) & x.equals(x.call("round"))
@@ -222,11 +230,71 @@ def polygamma(n: int, x: Term) -> Term:
     return result if n % 2 else -result
 
 
+# Sums with a term for each place along a new first axis, in float64
+
+
+def _total(g: GraphBuilder, terms: Term, axes: int = 1) -> Term:
+    total = g.reduce("add", terms.value, range(axes))
+    return g.term(g.reshape(total, total.shape[axes:]))
+
+
+def zeta(g: GraphBuilder, s: Term, q: Term) -> Term:
+    """Hurwitz's. The terms of a negative `q` are the difference of two more such sums."""
+    dtype, rank, count = s.dtype, max(s.value.rank, q.value.rank), _by_type(s, 5, 11)
+    s, q = s.to(FLOAT64), q.to(FLOAT64)
+    fraction, part = q - q.call("floor"), g.term(g.iota(3, rank + 1))
+    starts = part.equals(0).pick((q < 0).pick(fraction, q), 1 - part.equals(1).pick(fraction, q))
+    step = g.term(g.iota(count + 1, rank)).to(FLOAT64)
+    terms, tails = power(starts + step, -s), _zeta_tail(s, starts + count, count)
+    terms = ((step < count) | terms.equals(0)).pick(terms, terms * tails)
+    is_flipped = part.equals(2).differs((s * 0.5).call("floor").differs(s * 0.5))
+    terms = part.equals(0).pick(terms, (q < 0).pick(is_flipped.pick(-terms, terms), 0))
+    total = ((q < 0) & s.call("floor").differs(s)).pick(math.nan, _total(g, terms, 2))
+    total = ((q <= 0) & q.call("floor").equals(q)).pick(math.inf, total)
+    return (s < 1).pick(math.nan, s.equals(1).pick(math.inf, total)).to(dtype)
+
+
+def incomplete_gamma(g: GraphBuilder, is_upper: bool, a: Term, x: Term) -> Term:
+    """Regularised. Below 4 it is a power series, and from there the smaller tail is integrated.
+
+    With `t = x exp(u)` the integrand falls from 1 at `u = 0`, so that one Gauss-Legendre rule, up
+    to where it is negligible, serves every `a`.
+    """
+    dtype, rank, count = a.dtype, max(a.value.rank, x.value.rank), _by_type(a, 22, 34)
+    a, x, depth = a.to(FLOAT64), x.to(FLOAT64), _by_type(a, 20, 37)
+
+    def fall(u: Term) -> Term:
+        return (x - a) * u + x * (expm1(u) - u)
+
+    gap = abs(x - a)
+    end = 2 * depth / (gap + (gap * gap + 2 * depth * x).call("sqrt"))
+    end = (x < a).pick(-end, end)
+    for _ in range(2):  # Newton's method
+        end = end - (fall(end) - depth) / (x - a + x * expm1(end))
+    nodes, weights = (
+        g.term(g.constant(y.reshape(-1, *(1,) * rank))) for y in legendre.leggauss(count)
+    )
+    integral = _total(g, (-fall(end * ((nodes + 1) * 0.5))).call("exp") * weights) * abs(end) * 0.5
+    ratios = x / (a + (g.term(g.iota(count, rank)) + 1).to(FLOAT64))
+    series = (1 + _total(g, g.term(g.add(ops.Scan("multiply", 0), ratios.value)))) / a
+    # The logarithm of `x**a exp(-x) / gamma(a)`, whose terms cancel for a large `a`.
+    excess = (x - a) / a
+    log_ratio = (abs(excess) < 0.5).pick(log1p(excess), (x / a).call("log"))
+    large = a * (log_ratio - excess) + 0.5 * a.call("log") - _stirling(a)
+    scale = (a < 8).pick(a * x.call("log") - x - lgamma(a), large).call("exp")
+    tail = (scale * (x < 4).pick(series, integral)).call("at_most", 1)
+    is_far = scale.equals(0) | (a + x).equals(math.inf)
+    is_lower = (x < a) | ((x < 4) & (a > 0))
+    tail = (is_far & (a >= 0) & (x >= 0) & a.differs(x)).pick(0, tail)
+    tail = ((a < 0) | (x < 0)).pick(math.nan, tail)
+    return is_lower.equals(is_upper).pick(1 - tail, tail).to(dtype)
+
+
 # Modified Bessel functions
 
 
 def bessel_i(order: int, is_scaled: bool, x: Term) -> Term:
-    """Of order 0 or 1, and perhaps times `exp(-|x|)`: by the power series, or the asymptotic one."""
+    """Of order 0 or 1, perhaps times `exp(-|x|)`: by the power series, or the asymptotic one."""
     size, limit = abs(x), _by_type(x, 9, 19)
     # In these variables no coefficient overflows or underflows.
     near = ((limit / 2) ** 2 / (k * (k + order)) for k in range(1, _by_type(x, 18, 38)))

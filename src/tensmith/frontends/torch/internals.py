@@ -25,13 +25,19 @@ from torch.export.dynamic_shapes import _DimHint
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _pytree
-from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 
 Operator: TypeAlias = OpOverload
+DispatchMode: TypeAlias = TorchDispatchMode
 
 ExportRefusal = UserError
 symbolic_root = torch._sym_sqrt  # type: ignore[attr-defined]
 assume: Callable[[Any], None] = torch._check  # tells the tracer a fact about sizes
+insist: Callable[[Tensor, str], None] = torch._assert_async  # which a call checks as it runs
 unseen_by_modes = torch._C._DisableTorchDispatch
 unseen_by_overrides = torch._C.DisableTorchFunction
 fused_encoder_layer = torch._transformer_encoder_layer_fwd
@@ -59,6 +65,11 @@ version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 def is_traced(tensor: Tensor) -> bool:
     """Whether it is a fake or functional tensor, as while a model is being exported."""
     return isinstance(tensor, FakeTensor | FunctionalTensor)
+
+
+def recurrent_weights(layer: nn.RNNBase) -> list[Any]:
+    layer._update_flat_weights()
+    return list(layer._flat_weights)
 
 
 def own_tensors(module: nn.Module) -> list[Tensor]:

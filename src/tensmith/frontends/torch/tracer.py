@@ -13,7 +13,6 @@ from torch import Tensor, fx, nn
 from tensmith.core.origin import Problem
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch import dynamic, internals, stand_ins
-from tensmith.frontends.torch.batched_nms import opaque_batched_nms
 from tensmith.frontends.torch.boundary import Boundary, find_boundary
 from tensmith.frontends.torch.calls import Call
 from tensmith.frontends.torch.changes import effects
@@ -28,6 +27,7 @@ from tensmith.frontends.torch.trace_observer import TraceObserver, writes_to_vie
 from tensmith.frontends.torch.tracing import ModelFailed, tracing
 from tensmith.frontends.torch.training import switch_off_training
 from tensmith.frontends.torch.trees import Structure, flatten
+from tensmith.frontends.torch.untraceable import traceable_libraries
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Tracer:
         def run_all(tensors: list[Tensor]) -> list[Tensor]:
             dynamic.declare(axes, tensors)
             remaining = iter(tensors)
-            with as_in_eager(self._model) as model, opaque_batched_nms():
+            with as_in_eager(self._model) as model, traceable_libraries():
                 reach.reread()  # Weights are now fake, and some methods patched.
                 try:
                     with stand_ins.with_attributes(weights, flat):

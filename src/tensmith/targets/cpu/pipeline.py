@@ -144,7 +144,9 @@ class CpuCompiled(Compiled):
         return best.plan.steps, best.code.source.text
 
     def load(self, entry: str) -> Executable:
-        return Executable(Artifact({entry: self.here[entry].for_here()}), self.target.threads)
+        return Executable(
+            Artifact({entry: self.here[entry].for_here()}), self.target.threads, entry
+        )
 
     def repacked(self, changed: Collection[Weight]) -> "CpuCompiled | None":
         if not all(weight.keeps_code() for weight in changed):

@@ -125,20 +125,29 @@ for _kind in ("lstm", "gru"):
 
 
 def _run_layer(
-    g: Builder, kind: str, x: Node, state: Sequence[Node], weights: Sequence[Node], has_biases: bool
+    g: Builder,
+    kind: str,
+    x: Node,
+    state: Sequence[Node],
+    weights: Sequence[Node],
+    has_biases: bool,
+    mask: Node | None,
 ) -> list[Node]:
     """The last state, and then the outputs. The inputs' product is made for all steps at once."""
     from_input, from_output, *rest = weights
     input_bias, output_bias, *projection = rest if has_biases else (None, None, *rest)
-    fixed = [_linear(g, x, from_input, input_bias), from_output, output_bias, *projection]
+    fixed = [_linear(g, x, from_input, input_bias), mask, from_output, output_bias, *projection]
     inner = _inside(g)
     step = inner.input("", INT64, ())
     old = [inner.input("", y.dtype, y.shape) for y in state]
-    seen, from_output, output_bias, *narrowing = _receive(inner, fixed)
+    seen, is_live, from_output, output_bias, *narrowing = _receive(inner, fixed)
     recalled = _linear(inner, old[0], from_output, output_bias)
     terms = _cell(inner, kind, inner.take(seen, [step]), recalled, list(map(inner.term, old)))
     new = [term.value for term in terms]
     new[0] = _linear(inner, new[0], *narrowing) if narrowing else new[0]
+    if is_live is not None:
+        flags = inner.reshape(inner.take(is_live, [step]), (x.shape[1], 1))
+        new = [inner.apply("select", flags, *pair) for pair in zip(new, old, strict=True)]
     graph = inner.finish([inner.literal(True, BOOL), *new, new[0]])
     loop = ops.Loop((graph,), len(state), x.shape[0])
     return g.results(loop, g.literal(True, BOOL), *state, *_passed(fixed))
@@ -147,7 +156,7 @@ def _run_layer(
 def _recur(
     kind: str, g: Builder, x: Node, hidden: Any, weights: Sequence[Node], *settings: Any
 ) -> list[Node]:
-    has_biases, layers, _, _, bidirectional, batch_first = settings
+    has_biases, layers, _, _, bidirectional, batch_first, mask = (*settings, None)[:7]
     states = [hidden] if isinstance(hidden, Node) else hidden
     directions = 1 + bidirectional
     each = len(weights) // (layers * directions)
@@ -163,7 +172,8 @@ def _recur(
             n = layer * directions + direction
             first = [g.reshape(g.slice(y, 0, n, 1), y.shape[1:]) for y in states]
             own = weights[n * each : (n + 1) * each]
-            *last, output = _run_layer(g, kind, ordered(x, direction), first, own, has_biases)
+            live = mask and ordered(mask, direction)
+            *last, output = _run_layer(g, kind, ordered(x, direction), first, own, has_biases, live)
             finals.append([g.reshape(y, (1, *y.shape)) for y in last])
             outputs.append(ordered(output, direction))
         x = g.concat(outputs, 2)

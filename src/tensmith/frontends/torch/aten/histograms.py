@@ -97,7 +97,9 @@ def _histogram(
     sums = _count(g, flat, is_inside, weights)
     if not is_density:
         return sums
-    return g.operand((g.term(sums) / g.term(g.reduce("add", sums, range(sums.rank))) / volumes).value)
+    return g.operand(
+        (g.term(sums) / g.term(g.reduce("add", sums, range(sums.rank))) / volumes).value
+    )
 
 
 @imports("_histogramdd_from_bin_cts")

@@ -7,17 +7,15 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tensmith.core.dtypes import FLOAT64, INT32, DType
+from tensmith.core.dtypes import INT32, DType
 from tensmith.core.terms import Term
 from tensmith.frontends.torch.aten.pointwise import formula, with_sign_of
 from tensmith.frontends.torch.aten.table import Builder, Operand, axis_of, imports
 from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops, special
-from tensmith.graph.formulas import power
 from tensmith.graph.ir import Node
 
 _HIGHEST_POLYGAMMA = 24
-_ZETA_TERMS = 12
 
 formula("erfc")(special.erfc)
 formula("erfinv")(special.erfinv)
@@ -40,21 +38,16 @@ def _polygamma(g: Builder, n: int, x: Node) -> Any:
 
 
 @imports("special_zeta", "special_zeta.self_scalar", "special_zeta.other_scalar")
-def _zeta(g: Builder, exponent: Operand, start: Operand) -> Any:
-    """Hurwitz's. The terms of a negative `q` are the difference of two more such sums."""
-    s, q, rank = g.t(exponent).to(FLOAT64), g.t(start).to(FLOAT64), len(g.shape)
-    fraction, part = q - q.call("floor"), g.term(g.iota(3, rank + 1))
-    starts = part.equals(0).pick((q < 0).pick(fraction, q), 1 - part.equals(1).pick(fraction, q))
-    step = g.t(g.iota(_ZETA_TERMS + 1, rank), FLOAT64)
-    terms = power(starts + step, -s)
-    tails = special.zeta_tail(s, starts + _ZETA_TERMS, 10)
-    terms = ((step < _ZETA_TERMS) | terms.equals(0)).pick(terms, terms * tails)
-    is_flipped = part.equals(2).differs((s * 0.5).call("floor").differs(s * 0.5))
-    terms = part.equals(0).pick(terms, (q < 0).pick(is_flipped.pick(-terms, terms), 0))
-    total = g.term(g.reshape(g.reduce("add", terms.value, [0, 1]), g.shape))
-    total = ((q < 0) & s.call("floor").differs(s)).pick(math.nan, total)
-    total = ((q <= 0) & q.call("floor").equals(q)).pick(math.inf, total)
-    return (s < 1).pick(math.nan, s.equals(1).pick(math.inf, total)).to(g.dtype).value
+def _zeta(g: Builder, s: Operand, q: Operand) -> Any:
+    return special.zeta(g, g.t(s), g.t(q)).value
+
+
+def _incomplete_gamma(is_upper: bool, g: Builder, a: Node, x: Node) -> Any:
+    return special.incomplete_gamma(g, is_upper, g.t(a), g.t(x)).value
+
+
+imports("igamma")(partial(_incomplete_gamma, False))
+imports("igammac")(partial(_incomplete_gamma, True))
 
 
 @imports("logcumsumexp", "_logcumsumexp")

@@ -4,15 +4,9 @@ import math
 
 from tensmith.core.terms import Term
 from tensmith.frontends.torch.aten.pointwise import formula, with_sign_of
-from tensmith.graph.special import log1p
+from tensmith.graph.special import expm1, log1p
 
 _HUGE = 1e9  # beside which 1 is lost in a square
-
-
-@formula("expm1")
-def _expm1(x: Term) -> Term:
-    t = (x * 0.5).call("tanh")
-    return (abs(x) < 0.5).pick((t + t) / (1 - t), x.call("exp") - 1)
 
 
 def _logarithm(base: int, x: Term) -> Term:
@@ -29,6 +23,7 @@ def _logarithm(base: int, x: Term) -> Term:
     return (whole < 0).pick(1 / exact, exact).equals(x).pick(whole, result)
 
 
+formula("expm1")(expm1)
 formula("log1p")(log1p)
 formula("log2")(lambda x: _logarithm(2, x))
 formula("log10")(lambda x: _logarithm(10, x))
@@ -54,7 +49,7 @@ def _half_exp(x: Term) -> Term:
 
 @formula("sinh")
 def _sinh(x: Term) -> Term:
-    grown, half = _expm1(abs(x)), _half_exp(abs(x))
+    grown, half = expm1(abs(x)), _half_exp(abs(x))
     small = 0.5 * (grown + grown / (grown + 1))
     return with_sign_of((abs(x) < 1).pick(small, half - 0.25 / half), x)
 

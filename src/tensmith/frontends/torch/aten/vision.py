@@ -11,8 +11,8 @@ from tensmith.core.terms import Term
 from tensmith.frontends.torch.aten.masks import index_by_mask
 from tensmith.frontends.torch.aten.sampling import sample
 from tensmith.frontends.torch.aten.table import Builder, imports
-from tensmith.frontends.torch.batched_nms import MOST_SHIFTED
 from tensmith.frontends.torch.problems import Unsupported
+from tensmith.frontends.torch.untraceable import MOST_SHIFTED
 from tensmith.graph import ops
 from tensmith.graph.formulas import per_channel
 from tensmith.graph.ir import Node
@@ -26,7 +26,9 @@ def _nms(g: Builder, boxes: Node, scores: Node, limit: float, classes: Node | No
     classes = g.full([count], 0, INT64) if classes is None else g.take(classes, [order])
     # Eager compares in float64. To round the threshold down gives the same answers.
     near = boxes.dtype.type(limit)
-    threshold = float(np.nextafter(near, -np.inf, dtype=boxes.dtype) if float(near) > limit else near)
+    threshold = float(
+        np.nextafter(near, -np.inf, dtype=boxes.dtype) if float(near) > limit else near
+    )
     return index_by_mask(
         g, order, 0, g.add(ops.Suppress(threshold), g.take(boxes, [order]), classes)
     )
@@ -69,7 +71,9 @@ def _deform_conv(
     (batch, channels, *sides), (outputs, inputs, *size) = x.shape, weights.shape
     taps, pixels = size[0] * size[1], g.shape[2:]
     reach = zip(sides, padding, dilation, size, stride, strict=True)
-    expected = [(n + 2 * margin - gap * (k - 1) - 1) // step + 1 for n, margin, gap, k, step in reach]
+    expected = [
+        (n + 2 * margin - gap * (k - 1) - 1) // step + 1 for n, margin, gap, k, step in reach
+    ]
     _insist_on_shape(g, offsets, "offsets", batch, offset_groups * taps * 2, *expected)
     _insist_on_shape(g, bias, "bias", outputs)
     if channels != inputs * groups or channels % offset_groups or outputs % groups:
@@ -96,7 +100,9 @@ def _deform_conv(
 
     count = batch * pixels[0] * pixels[1]
     rows = g.permute(g.reshape(columns, (count, taps, groups, inputs)), (2, 0, 1, 3))
-    matrices = g.permute(g.reshape(weights, (groups, outputs // groups, inputs, taps)), (0, 3, 2, 1))
+    matrices = g.permute(
+        g.reshape(weights, (groups, outputs // groups, inputs, taps)), (0, 3, 2, 1)
+    )
     products = g.add(
         ops.MatMul(),
         g.reshape(rows, (groups, count, taps * inputs)),

@@ -13,6 +13,7 @@ from tensmith.core.symbolic import Symbol, evaluate, product, typical
 from tensmith.frontends.torch.boundary import Boundary
 from tensmith.frontends.torch.calling.comparison import disagreement
 from tensmith.frontends.torch.calling.effects import undone
+from tensmith.frontends.torch.calling.unchecked import checked_indices
 from tensmith.frontends.torch.calls import Call
 from tensmith.frontends.torch.capture import Capture
 from tensmith.frontends.torch.trees import flatten
@@ -92,6 +93,7 @@ def _without_effects(capture: Capture, call: Call) -> Iterator[Callable[[], Sequ
         torch.autocast(call.device.type, enabled=False),
         torch.random.fork_rng(devices=[]),
         warnings.catch_warnings(action="ignore"),
+        checked_indices(capture.boundary.module),
     ):
         yield state
 
