@@ -283,11 +283,18 @@ def incomplete_gamma(g: GraphBuilder, is_upper: bool, a: Term, x: Term) -> Term:
     large = a * (log_ratio - excess) + 0.5 * a.call("log") - _stirling(a)
     scale = (a < 8).pick(a * x.call("log") - x - lgamma(a), large).call("exp")
     tail = (scale * (x < 4).pick(series, integral)).call("at_most", 1)
-    is_far = scale.equals(0) | (a + x).equals(math.inf)
-    is_lower = (x < a) | ((x < 4) & (a > 0))
-    tail = (is_far & (a >= 0) & (x >= 0) & a.differs(x)).pick(0, tail)
-    tail = ((a < 0) | (x < 0)).pick(math.nan, tail)
-    return is_lower.equals(is_upper).pick(1 - tail, tail).to(dtype)
+    tail = scale.equals(0).pick(0, tail)
+    result = ((x < a) | (x < 4)).equals(is_upper).pick(1 - tail, tail)
+    for holds, lower in (  # The later of these win.
+        (x.equals(math.inf), 1),
+        (a.equals(math.inf), 0),
+        (x.equals(0), 0),
+        (a.equals(0), 1),
+        ((a.equals(0) & ~(x > 0)) | (a.equals(math.inf) & a.equals(x)), math.nan),
+        ((a < 0) | (x < 0), math.nan),
+    ):
+        result = holds.pick(1 - lower if is_upper else lower, result)
+    return result.to(dtype)
 
 
 # Modified Bessel functions
