@@ -1,14 +1,24 @@
 """Elementwise kernels: fused functions, pooling, padding and concatenation."""
 
 from collections.abc import Collection
+from functools import partial
 
 from tensmith.core.shapes import Index, Shape, replaced
 from tensmith.core.symbolic import Size, minimum
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.library.fused_stage import FusedStage, Row
-from tensmith.library.loops import merge_axes, should_vectorise, split_into_tasks, sweep
+from tensmith.library.loops import (
+    interleaved,
+    merge_axes,
+    should_vectorise,
+    split_into_tasks,
+    sweep,
+)
+from tensmith.library.transposing import emit_transposing, run_that_is_read
 from tensmith.schedule.chains import ROW_AXIS
+
+_LONGEST_UNROLLED = 40  # instructions for an element, which a transposing kernel repeats per lane
 
 
 def emit_map(fused: FusedStage, row: Row | None) -> None:
@@ -53,10 +63,39 @@ def emit_box(
         [axis for axis in placement.order if axis not in pinned],
         lambda index: [placement.offset(shift(index)), *fused.probe([source], index)],
     )
-    vector = should_vectorise(k, runs)
-    anchor = fused.stage.anchor
+    vector, anchor = should_vectorise(k, runs), fused.stage.anchor
+    may_transpose = parallel and not anchor and source.dtype.itemsize == 4
+    if (
+        may_transpose
+        and fused.cost <= _LONGEST_UNROLLED
+        and (run := run_that_is_read(k, runs, len(shape), partial(fused.probe, [source])))
+    ):
+        read, cost = partial(fused.read, source), fused.cost
+        emit_transposing(k, runs, run, start, cost, read, lambda i, x: fused.write(shift(i), x))
+        return
     taps = anchor.op.window.taps if anchor and isinstance(anchor.op, ops.Pool) else 0
     spans = split_into_tasks(k, runs, fused.cost + taps, vector) if parallel else None
     for _ in k.when(inside):
         for index in sweep(k, runs, start, vector, spans):
             fused.write(shift(index), fused.read(source, index if source.rank else ()))
+
+
+def emit_interleave(fused: FusedStage) -> None:
+    k, root = fused.k, fused.stage.root
+    placement, shape = fused.placements[root], root.operands[0].shape
+    runs = merge_axes(
+        shape, placement.order, lambda at: [placement.offset(at), *fused.probe(root.operands, at)]
+    )
+    vector, start = should_vectorise(k, runs), (0,) * root.rank
+    spans = split_into_tasks(k, runs, fused.cost, vector)
+    if not vector:
+        for index in sweep(k, runs, start, vector, spans):
+            for number, value in enumerate([fused.read(x, index) for x in root.operands]):
+                fused.write((*index[:-1], number), value)
+        return
+    for outer in sweep(k, runs[:-1], start, False, spans[:-1]):
+        for first, count in k.strips(spans[-1], k.machine.lanes):
+            index = runs[-1].place(outer, first + k.lane(count))
+            parts = [fused.read(x, index) for x in root.operands]
+            for step, number, value in interleaved(k, parts, count):
+                fused.write((*runs[-1].place(outer, first + step)[:-1], number), value)

@@ -4,8 +4,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tensmith.core.shapes import Index, Shape, unflatten
-from tensmith.core.symbolic import Size, Symbol, ceil_divide, product, round_up, stride, typical
+from tensmith.core.symbolic import (
+    Size,
+    Symbol,
+    ceil_divide,
+    minimum,
+    product,
+    round_up,
+    stride,
+    typical,
+)
 from tensmith.kernel.builder import KernelBuilder, Span
+from tensmith.kernel.ir import Register
 
 # Element-instructions in a task: a few microseconds, against a fraction of one to hand it out.
 _TASK_SIZE = 1 << 15
@@ -52,8 +62,13 @@ def should_vectorise(k: KernelBuilder, runs: Sequence[Run]) -> bool:
     return bool(runs) and 2 * typical(runs[-1].extent) >= k.machine.lanes
 
 
-def split_into_tasks(k: KernelBuilder, runs: Sequence[Run], cost: int, vector: bool) -> list[Span]:
-    """Cuts the runs into the kernel's tasks, given the cost of an element. Returns one task."""
+def split_into_tasks(
+    k: KernelBuilder, runs: Sequence[Run], cost: int, vector: bool, block: int = 1
+) -> list[Span]:
+    """Cuts the runs into the kernel's tasks, given the cost of an element. Returns one task.
+
+    The innermost run is cut only between blocks of so many vectors or scalars.
+    """
     if not runs:
         return []
     extents = [run.extent for run in runs]
@@ -61,9 +76,8 @@ def split_into_tasks(k: KernelBuilder, runs: Sequence[Run], cost: int, vector: b
     while cut and cost * typical(extents[cut]) <= _TASK_SIZE:
         cost *= max(1, typical(extents[cut]))
         cut -= 1
-    size = round_up(
-        max(1, _TASK_SIZE // cost), k.machine.lanes if vector and cut == len(runs) - 1 else 1
-    )
+    grain = block * (k.machine.lanes if vector else 1)
+    size = round_up(max(1, _TASK_SIZE // cost), grain if cut == len(runs) - 1 else 1)
     assert isinstance(size, int)
     *outer, part = k.tasks(*extents[:cut], ceil_divide(extents[cut], size))
     return [
@@ -87,3 +101,21 @@ def sweep(
     span, *inner = spans or [Span.whole(run.extent) for run in runs]
     for position in k.vectors(span) if vector and not inner else k.loop(span.start, span.stop):
         yield from sweep(k, runs[1:], runs[0].place(index, position), vector, inner)
+
+
+def interleaved(
+    k: KernelBuilder, parts: Sequence[Register], count: Size
+) -> Iterator[tuple[Size, Size, Register]]:
+    """The first `count` lanes of one vector or two, taking turns, as they are to be stored.
+
+    With each vector, it gives the lane and the part that its lanes came from.
+    """
+    lanes, width = k.machine.lanes, len(parts)
+    if width > 1 and lanes > 1:
+        a, b = (x if x.vector else k.variable(x, vector=True) for x in parts)
+        picks = [n // 2 + n % 2 * lanes for n in range(2 * lanes)]
+        parts = k.shuffle(a, b, picks[:lanes]), k.shuffle(a, b, picks[lanes:])
+    for number, value in enumerate(parts):
+        for _ in k.when(left := width * count - number * lanes):
+            place = number * lanes + k.lane(minimum(left, lanes))
+            yield place // width, place % width, value

@@ -103,8 +103,9 @@ def spread_inputs(graph: Graph, machine: Machine) -> Graph:
 
 def row_major_nodes(graph: Graph) -> set[Node]:
     """Those that are read by the caller, by a user's kernel or by a write in place."""
-    flat = (node for node in graph.nodes if isinstance(node.op, ops.Launch | ops.WriteRows))
-    return {*graph.outputs, *(x for node in flat for x in node.operands)}
+    flat = [node for node in graph.nodes if isinstance(node.op, ops.Launch | ops.WriteRows)]
+    writes = (node for node in flat if isinstance(node.op, ops.WriteRows))
+    return {*graph.outputs, *writes, *(x for node in flat for x in node.operands)}
 
 
 def _ends_integers(node: Node) -> bool:
@@ -161,7 +162,11 @@ def _natural_order(node: Node, layouts: Layouts) -> Order:
             return _order_with(layouts.strides(node)) or _row_major(node)
         case ops.Gather():
             return _gathered_order(node, layouts.of[node.operands[0]].order)
-        case ops.Scatter() | ops.Strided() | ops.PackedMatMul() | ops.Attention():
+        case ops.Fourier() | ops.MatrixOp():
+            return _row_major(node)
+        case ops.Scatter():
+            return layouts.of[node.operands[0]].order
+        case ops.Strided() | ops.PackedMatMul() | ops.Attention():
             return _row_major(node)
     broadcasts = isinstance(node.op, ops.Elementwise | ops.Broadcast)
     for operand in node.operands:

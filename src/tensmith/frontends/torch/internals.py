@@ -16,13 +16,14 @@ from torch import Tensor, UntypedStorage, fx, nn
 from torch._decomp import get_decompositions
 from torch._dynamo.exc import UserError
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._higher_order_ops import effects
 from torch._inductor.fx_passes import control_dependencies as control_dependencies
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.export import ExportedProgram
 from torch.export.dynamic_shapes import _DimHint
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _pytree
 from torch.utils._python_dispatch import (
@@ -35,12 +36,15 @@ Operator: TypeAlias = OpOverload
 DispatchMode: TypeAlias = TorchDispatchMode
 
 ExportRefusal = UserError
+NeedsData = GuardOnDataDependentSymNode
+DispatchMode: TypeAlias = TorchDispatchMode
 symbolic_root = torch._sym_sqrt  # type: ignore[attr-defined]
 assume: Callable[[Any], None] = torch._check  # tells the tracer a fact about sizes
 insist: Callable[[Tensor, str], None] = torch._assert_async  # which a call checks as it runs
 unseen_by_modes = torch._C._DisableTorchDispatch
 unseen_by_overrides = torch._C.DisableTorchFunction
 fused_encoder_layer = torch._transformer_encoder_layer_fwd
+check_linalg_errors = torch.ops.aten._linalg_check_errors.default
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 
@@ -193,6 +197,17 @@ def kind_of_hint(dim: object) -> str | None:
 
 
 @contextmanager
+def without_effect_token(operator: Operator) -> Iterator[None]:
+    """Leaves an operator to its decomposition. Export would wrap it whole, and fail in a branch."""
+    effect = effects._get_effect(operator)
+    effects._register_effectful_op(operator, None)
+    try:
+        yield
+    finally:
+        effects._register_effectful_op(operator, effect)
+
+
+@contextmanager
 def quiet_tracer() -> Iterator[None]:
     """Silences the errors that PyTorch logs, with a traceback, before it raises them."""
     names = ("torch._subclasses.fake_tensor", "torch.fx.experimental.recording")
@@ -299,6 +314,13 @@ def in_forward_mode() -> bool:
 
 def mutates(target: object) -> bool:
     return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+def written_by(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    formals = operator._schema.arguments
+    given = dict(zip((x.name for x in formals), args, strict=False)) | kwargs
+    names = (x.name for x in formals if x.alias_info and x.alias_info.is_write)
+    return [x for x in tree_leaves([given.get(name) for name in names]) if isinstance(x, Tensor)]
 
 
 def fake_mode_of(examples: Iterable[Any]) -> FakeTensorMode:

@@ -4,8 +4,19 @@ from tensmith.graph.ops.arithmetic import Bitcast, Cast, Checked, Elementwise, O
 from tensmith.graph.ops.boxes import RoiAlign, Suppress
 from tensmith.graph.ops.control import COUNT, FLAG, Branch, Control, Loop, Result
 from tensmith.graph.ops.effects import BindSize, WriteRows
+from tensmith.graph.ops.fourier import AsComplex, AsReal, Fourier, ShortFourier
 from tensmith.graph.ops.launch import Launch
-from tensmith.graph.ops.movement import Concat, Gather, Pad, Scatter
+from tensmith.graph.ops.matrices import (
+    LU,
+    Cholesky,
+    Diagonalise,
+    Householder,
+    MatrixOp,
+    Permutation,
+    Reflect,
+    TriangularSolve,
+)
+from tensmith.graph.ops.movement import Concat, Gather, Interleave, Pad, Scatter
 from tensmith.graph.ops.packed import (
     PACKED,
     PANEL,
@@ -24,15 +35,20 @@ from tensmith.graph.ops.windows import Conv, Pool, Window
 
 # Each element of the result depends only on the operands' elements at its own place.
 POINTWISE = (Elementwise, Cast, Bitcast, Checked, Quantize, Dequantize)
+LINEAR_ALGEBRA = (MatrixOp, Permutation)
 ON_BOXES = (Suppress, RoiAlign)
 
 __all__ = [
     "COUNT",
     "FLAG",
+    "LINEAR_ALGEBRA",
+    "LU",
     "ON_BOXES",
     "PACKED",
     "PANEL",
     "POINTWISE",
+    "AsComplex",
+    "AsReal",
     "Attention",
     "BindSize",
     "Bitcast",
@@ -40,40 +56,50 @@ __all__ = [
     "Broadcast",
     "Cast",
     "Checked",
+    "Cholesky",
     "Concat",
     "Constant",
     "Control",
     "Conv",
     "DepthwiseConv",
     "Dequantize",
+    "Diagonalise",
     "Elementwise",
+    "Fourier",
     "Gather",
+    "Householder",
     "Input",
+    "Interleave",
     "Iota",
     "Key",
     "Launch",
     "Literal",
     "Loop",
     "MatMul",
+    "MatrixOp",
     "Narrow",
     "Order",
     "PackedConv",
     "PackedMatMul",
     "Pad",
+    "Permutation",
     "Permute",
     "Pool",
     "Quantize",
     "Reduce",
+    "Reflect",
     "Reshape",
     "Result",
     "RoiAlign",
     "Rounding",
     "Scan",
     "Scatter",
+    "ShortFourier",
     "Slice",
     "Source",
     "Strided",
     "Suppress",
+    "TriangularSolve",
     "View",
     "Window",
     "WinogradConv",

@@ -34,7 +34,7 @@ formula("atanh")(lambda x: with_sign_of(0.5 * log1p(2 * abs(x) / (1 - abs(x))), 
 
 
 @formula("atan2")
-def _atan2(y: Term, x: Term) -> Term:
+def atan2(y: Term, x: Term) -> Term:
     up, across = abs(y), abs(x)
     slope = (up.equals(0) & across.equals(0)).pick(0, up.equals(across).pick(1, up / across))
     angle = slope.call("atan")
@@ -48,14 +48,14 @@ def _half_exp(x: Term) -> Term:
 
 
 @formula("sinh")
-def _sinh(x: Term) -> Term:
+def sinh(x: Term) -> Term:
     grown, half = expm1(abs(x)), _half_exp(abs(x))
     small = 0.5 * (grown + grown / (grown + 1))
     return with_sign_of((abs(x) < 1).pick(small, half - 0.25 / half), x)
 
 
 @formula("cosh")
-def _cosh(x: Term) -> Term:
+def cosh(x: Term) -> Term:
     half = _half_exp(abs(x))
     return half + 0.25 / half
 
@@ -74,7 +74,7 @@ def _acosh(x: Term) -> Term:
 
 
 @formula("hypot")
-def _hypot(a: Term, b: Term) -> Term:
+def hypot(a: Term, b: Term) -> Term:
     large, small = abs(a).call("maximum", abs(b)), abs(a).call("minimum", abs(b))
     ratio = large.equals(0).pick(0, small / large)
     is_infinite = abs(a).equals(math.inf) | abs(b).equals(math.inf)

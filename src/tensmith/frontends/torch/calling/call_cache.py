@@ -15,6 +15,7 @@ from torch import Tensor
 from tensmith.frontends.torch import internals
 from tensmith.frontends.torch.calling.build import Build
 from tensmith.frontends.torch.calls import Call
+from tensmith.frontends.torch.dtypes import is_lazy
 
 _MOST_CALLS = 1024
 _FLAGS = (bool, type(None))
@@ -40,7 +41,7 @@ def call_key(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Hashable, lis
             if type(x) in _FLAGS:
                 key.append(x)
                 continue
-            if not (type(x) is Tensor and x.is_cpu and x.is_contiguous()) or x.is_neg():
+            if not (type(x) is Tensor and x.is_cpu and x.is_contiguous()) or is_lazy(x):
                 return None, []
             if x.__dict__ or (x.requires_grad and torch.is_grad_enabled()):
                 return None, []
