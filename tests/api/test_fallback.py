@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.special import bessel_j0
 from torch.testing import assert_close
 
 import tensmith
@@ -22,7 +23,7 @@ class Mixed(nn.Module):
     def forward(self, x):
         y = self.first(x).relu()
         spectrum = torch.fft.rfft(y).abs()
-        return self.last(spectrum) + y[y > 0.1].sum(), y.nonzero(), y.T.lgamma().T.reshape(-1), x
+        return self.last(spectrum) + y[y > 0.1].sum(), y.nonzero(), bessel_j0(y.T).T.reshape(-1), x
 
 
 @pytest.mark.parametrize("axes", [None, ({0: Dim("B")},)])
@@ -36,9 +37,10 @@ def test_fallback_shows_in_the_plan_warns_once_and_cannot_be_saved(axes, tmp_pat
     assert len(caught) == 1 and "aten.nonzero" in str(caught[0].message)
     assert [step.name for step in fast.plan].count("matmul") == 2
     assert any(
-        step.name == "pytorch" and step.ops == ("aten.lgamma.default",) for step in fast.plan
+        step.name == "pytorch" and step.ops == ("aten.special_bessel_j0.default",)
+        for step in fast.plan
     )
-    with pytest.raises(TensmithError, match=r"(?s)cannot be saved.*lgamma"):
+    with pytest.raises(TensmithError, match=r"(?s)cannot be saved.*bessel_j0"):
         fast.save(tmp_path / "m.tsm")
     assert not list(tmp_path.iterdir())
 
@@ -119,5 +121,5 @@ def test_a_graph_that_cannot_be_built_runs_in_pytorch_unless_told_not_to(dynamo)
     with pytest.warns(UserWarning, match=r"(?s)runs in PyTorch.*\.eval\(\)"):
         assert_close(dynamo(model)(x).mean(0), torch.zeros(3))
     assert model.num_batches_tracked == 1
-    with pytest.raises(TensmithError, match="lgamma"):
-        dynamo(lambda x: x.lgamma(), options={"fallback": False})(x)
+    with pytest.raises(TensmithError, match="bessel_j0"):
+        dynamo(lambda x: bessel_j0(x), options={"fallback": False})(x)

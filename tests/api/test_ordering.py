@@ -181,12 +181,12 @@ def test_ordered_layers_are_folded_packed_and_chained_as_ever():
 
 def test_edges_hold_around_what_is_left_to_pytorch():
     def mixed(x):
-        return x.neg(), x.erfinv(), x.abs()
+        return x.neg(), torch.special.bessel_j0(x), x.abs()
 
     x = torch.rand(3)
-    with pytest.warns(UserWarning, match="erfinv"):
+    with pytest.warns(UserWarning, match="bessel_j0"):
         fast = tensmith.compile(mixed, (x,), fallback=True, passes=[ordering({0: [1], 1: [2]})])
-    assert steps(fast) == ["abs", "erfinv", "neg"]
+    assert steps(fast) == ["abs", "special_bessel_j0", "neg"]
     assert all(map(torch.equal, fast(x), mixed(x)))
 
 

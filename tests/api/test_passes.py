@@ -131,9 +131,9 @@ def test_a_pass_may_add_a_batch_norm_and_return_a_pass_result(inputs):
 
 def test_a_pass_can_replace_what_cannot_be_compiled(inputs):
     def replace(graph):
-        first(graph, aten.erfinv.default).target = aten.tanh.default
+        first(graph, aten.special_bessel_j0.default).target = aten.tanh.default
 
-    fast = tensmith.compile(torch.erfinv, passes=[replace])
+    fast = tensmith.compile(torch.special.bessel_j0, passes=[replace])
     torch.testing.assert_close(fast(inputs[0]), inputs[0].tanh())
 
 

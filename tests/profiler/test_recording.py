@@ -195,14 +195,18 @@ def test_torch_compile_fallback_and_the_builder_are_seen():
     with scope("dynamo"):
         torch.compile(model, backend="tensmith")(x)
     with scope("mixed"), pytest.warns(UserWarning):
-        tensmith.compile(lambda x: torch.erfinv(x.tanh()), fallback=True)(x)
+        tensmith.compile(lambda x: torch.special.bessel_j0(x.tanh()), fallback=True)(x)
     with scope("by hand"):
         builder.Session(ir).run()
     profiler.finalize()
     root = read("p")
     assert set(root["dynamo"].children) == {"block", "head"}
     assert all(step.metrics["source"].startswith("profiles.py:") for step in root["dynamo"].steps)
-    assert root["mixed"]["aten.erfinv.default"].metrics["count"] == len(root["mixed"].steps) == 1
+    assert (
+        root["mixed"]["aten.special_bessel_j0.default"].metrics["count"]
+        == len(root["mixed"].steps)
+        == 1
+    )
     assert root["by hand"].steps
 
 

@@ -30,11 +30,6 @@ def _by_type(x: Term, single: int, double: int) -> int:
     return single if x.dtype == FLOAT32 else double
 
 
-def expm1(x: Term) -> Term:
-    t = (x * 0.5).call("tanh")
-    return (abs(x) < 0.5).pick((t + t) / (1 - t), x.call("exp") - 1)
-
-
 def log1p(x: Term) -> Term:
     """The quotient makes up for what the addition rounded away."""
     whole = x + 1
@@ -263,14 +258,19 @@ def incomplete_gamma(g: GraphBuilder, is_upper: bool, a: Term, x: Term) -> Term:
     dtype, rank, count = a.dtype, max(a.value.rank, x.value.rank), _by_type(a, 22, 34)
     a, x, depth = a.to(FLOAT64), x.to(FLOAT64), _by_type(a, 20, 37)
 
+    def bend(u: Term) -> Term:
+        """`exp(u) - 1 - u`."""
+        series = u * u * u.polynomial([1 / math.factorial(n) for n in range(2, 16)])
+        return (abs(u) < 0.5).pick(series, u.call("exp") - 1 - u)
+
     def fall(u: Term) -> Term:
-        return (x - a) * u + x * (expm1(u) - u)
+        return (x - a) * u + x * bend(u)
 
     gap = abs(x - a)
     end = 2 * depth / (gap + (gap * gap + 2 * depth * x).call("sqrt"))
     end = (x < a).pick(-end, end)
     for _ in range(2):  # Newton's method
-        end = end - (fall(end) - depth) / (x - a + x * expm1(end))
+        end = end - (fall(end) - depth) / (x - a + x * (bend(end) + end))
     nodes, weights = (
         g.term(g.constant(y.reshape(-1, *(1,) * rank))) for y in legendre.leggauss(count)
     )
@@ -280,7 +280,7 @@ def incomplete_gamma(g: GraphBuilder, is_upper: bool, a: Term, x: Term) -> Term:
     # The logarithm of `x**a exp(-x) / gamma(a)`, whose terms cancel for a large `a`.
     excess = (x - a) / a
     log_ratio = (abs(excess) < 0.5).pick(log1p(excess), (x / a).call("log"))
-    large = a * (log_ratio - excess) + 0.5 * a.call("log") - _stirling(a)
+    large = 0.5 * a.call("log") - a * bend(log_ratio) - _stirling(a)
     scale = (a < 8).pick(a * x.call("log") - x - lgamma(a), large).call("exp")
     tail = (scale * (x < 4).pick(series, integral)).call("at_most", 1)
     tail = scale.equals(0).pick(0, tail)

@@ -4,9 +4,15 @@ import math
 
 from tensmith.core.terms import Term
 from tensmith.frontends.torch.aten.pointwise import formula, with_sign_of
-from tensmith.graph.special import expm1, log1p
+from tensmith.graph.special import log1p
 
 _HUGE = 1e9  # beside which 1 is lost in a square
+
+
+@formula("expm1")
+def expm1(x: Term) -> Term:
+    t = (x * 0.5).call("tanh")
+    return (abs(x) < 0.5).pick((t + t) / (1 - t), x.call("exp") - 1)
 
 
 def _logarithm(base: int, x: Term) -> Term:
@@ -23,7 +29,6 @@ def _logarithm(base: int, x: Term) -> Term:
     return (whole < 0).pick(1 / exact, exact).equals(x).pick(whole, result)
 
 
-formula("expm1")(expm1)
 formula("log1p")(log1p)
 formula("log2")(lambda x: _logarithm(2, x))
 formula("log10")(lambda x: _logarithm(10, x))
