@@ -135,16 +135,6 @@ _BASICS = """\
 #define CONVERT __builtin_convertvector
 #define BLEND(T, M, mask, a, b) ((T)(((M)(mask) & (M)(a)) | (~(M)(mask) & (M)(b))))
 #define IS(a, relation, b) ((a) relation (b))
-#ifdef __clang__
-#define IS_WIDE IS
-#else /* gcc compares lane by lane if a vector takes two registers, so it gets them one by one */
-#define IS_WIDE(a, relation, b) __extension__({ \\
-  typedef __typeof__((a)[0]) half __attribute__((vector_size(sizeof(i32v)))); \\
-  typedef i64 mask __attribute__((vector_size(sizeof(i32v)))); \\
-  const union { __typeof__(a) all; half of[2]; } left = {a}, right = {b}; \\
-  (union { mask of[2]; i64v all; }){ \\
-    {left.of[0] relation right.of[0], left.of[1] relation right.of[1]}}.all; })
-#endif
 #if __has_builtin(__builtin_shufflevector)
 #define SHUFFLE(M, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
@@ -161,6 +151,16 @@ typedef tsm_int ix;
 
 _HALVES = """\
 typedef i16 halves __attribute__((vector_size(sizeof(i32v))));
+#ifdef __clang__
+#define IS_WIDE IS
+#else /* gcc compares lane by lane if a vector takes two registers, so it gets them one by one */
+#define IS_WIDE(a, relation, b) __extension__({ \\
+  typedef __typeof__((a)[0]) half __attribute__((vector_size(sizeof(i32v)))); \\
+  typedef i64 mask __attribute__((vector_size(sizeof(i32v)))); \\
+  const union { __typeof__(a) all; half of[2]; } left = {a}, right = {b}; \\
+  (union { mask of[2]; i64v all; }){ \\
+    {left.of[0] relation right.of[0], left.of[1] relation right.of[1]}}.all; })
+#endif
 #define EVEN_UNSIGNED(x) ((halves)(x) & 255)
 #define ODD_UNSIGNED(x) ((halves)(x) >> 8 & 255)
 #define EVEN_SIGNED(x) ((halves)(x) << 8 >> 8)
@@ -240,7 +240,7 @@ class Speller:
     def names(self) -> list[str]:
         """All that the prelude defines."""
         vectors = (f"{c_type(dtype)}{kind}" for dtype in _DECLARED for kind in "vu")
-        macros = re.findall(r"#define (\w+)", _HALVES)
+        macros = dict.fromkeys(re.findall(r"#define (\w+)", _HALVES))
         return [*vectors, "LANES", "halves", *macros, *self._definitions]
 
     def call(self, helper: str, dtype: DType, vector: bool, *arguments: str) -> str:

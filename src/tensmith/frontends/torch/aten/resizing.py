@@ -7,8 +7,6 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import torch
-
 from tensmith.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8, DType
 from tensmith.core.symbolic import Size, ceil_divide, maximum, minimum, typical
 from tensmith.core.terms import Term
@@ -216,5 +214,4 @@ for _method, _names in (
     (partial(_filtered, 2, partial(cubic_weight, -0.5)), ["_upsample_bicubic2d_aa"]),
     (partial(_filtered, 3, _lanczos_weight), ["_upsample_lanczos2d_aa"]),
 ):
-    _names = [name for name in _names if hasattr(torch.ops.aten, name)]  # Lanczos is recent.
     imports(*_names, *(f"{name}.vec" for name in _names))(partial(_resize, _method))

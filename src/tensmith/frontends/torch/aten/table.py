@@ -26,13 +26,16 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[Any, Callable[..., Any]] = {}
 RULES_BY_NAME: dict[str, Callable[..., Any]] = {}  # for operators of packages that we never import
+# Only some of the releases of PyTorch that we support have these.
+_ABSENT = [x for x in ("cholesky", "_upsample_lanczos2d_aa") if not hasattr(torch.ops.aten, x)]
 
 
 def imports(*names: str) -> Callable[[Rule], Rule]:
     """Makes a function the rule for these operators: "add.Tensor", or "relu" for its default."""
 
     def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(map(operator_named, names), rule))
+        present = (name for name in names if name.partition(".")[0] not in _ABSENT)
+        RULES.update(dict.fromkeys(map(operator_named, present), rule))
         return rule
 
     return register
