@@ -1,7 +1,7 @@
 """The resampling, segment and special operators in int8, in C and beside an NPU."""
 
+import numpy as np
 import pytest
-import torch
 from networks import relative
 from npu.oracles import delegated
 from shipping.machines import run_vector
@@ -19,7 +19,7 @@ def test_in_int8_and_as_c(tmp_path):
     assert relative(fast(*data[0]), model(*data[0])) < 0.02
     fast.export(tmp_path / "model.c", test_vector=data[0])
     result, expected = run_vector(tmp_path / "model.c")
-    torch.testing.assert_close(result, expected)
+    np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-6)
 
 
 def test_beside_an_npu(tmp_path):

@@ -6,13 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import check
+from shipping.machines import run_vector
 from torch import nn
 from torch.export import Dim
 from torchvision import ops
 from torchvision.ops import batched_nms
 
 import tensmith
-from tensmith import TensmithError
+from tensmith import TensmithError, profiler
 
 ROWS = {0: Dim("rows", min=0, max=5000)}
 
@@ -153,6 +154,24 @@ def test_a_detector_in_int8():
     (kept, result), (boxes, expected) = fast(*data[0]), model(*data[0])
     assert torch.equal(kept, boxes)
     assert (result - expected).norm() < 0.05 * expected.norm()
+
+
+def test_a_profile_names_the_kernels(tmp_path):
+    model, inputs = Detector().eval(), detector_inputs()
+    fast = tensmith.compile(model, inputs)
+    profiler.start(str(tmp_path / "detector"))
+    fast(*inputs)
+    profiler.finalize()
+    text = (tmp_path / "detector.hatchet").read_text()
+    assert "nms#" in text and "roi_align#" in text
+
+
+def test_a_detector_as_c(tmp_path):
+    model, inputs = Detector().eval(), detector_inputs()
+    fast = tensmith.compile(lambda *x: model(*x)[1].sum(0), inputs)
+    fast.export(tmp_path / "model.c", test_vector=inputs)
+    result, _ = run_vector(tmp_path / "model.c")
+    torch.testing.assert_close(torch.tensor(result), model(*inputs)[1].sum(0))
 
 
 def test_under_torch_compile():

@@ -28,7 +28,6 @@ from tensmith.frontends.torch.trace_observer import TraceObserver, writes_to_vie
 from tensmith.frontends.torch.tracing import ModelFailed, tracing
 from tensmith.frontends.torch.training import switch_off_training
 from tensmith.frontends.torch.trees import Structure, flatten
-from tensmith.frontends.torch.untraceable import traceable_libraries
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ class Tracer:
         def run_all(tensors: list[Tensor]) -> list[Tensor]:
             dynamic.declare(axes, tensors)
             remaining = iter(tensors)
-            with as_in_eager(self._model) as model, traceable_libraries():
+            with as_in_eager(self._model) as model:
                 reach.reread()  # Weights are now fake, and some methods patched.
                 try:
                     with stand_ins.with_attributes(weights, flat):

@@ -13,6 +13,7 @@ from tensmith.core.forking import delaying_forks, fork_safe
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch import internals, openmp
 from tensmith.frontends.torch.problems import raised_at
+from tensmith.frontends.torch.untraceable import traceable_libraries
 
 _ADVICE = (
     "A branch or loop on a tensor's value can be written with torch.where, torch.cond or "
@@ -40,6 +41,7 @@ def tracing(weights: Iterable[Tensor]) -> Iterator[None]:
         tracing_lock(),
         warnings.catch_warnings(),
         internals.quiet_tracer(),
+        traceable_libraries(),
         internals.without_effect_token(internals.check_linalg_errors),
         internals.global_hooks_skipping_wrappers(),
         torch.inference_mode(any(weight.is_inference() for weight in weights)),
@@ -48,7 +50,6 @@ def tracing(weights: Iterable[Tensor]) -> Iterator[None]:
         torch.autocast("cuda", enabled=False),
     ):
         warnings.filterwarnings("ignore", category=FutureWarning, module="copyreg")
-        warnings.filterwarnings("ignore", category=FutureWarning, module="torchvision._meta")
         # PyTorch's own recurrent layers refresh this list when they see fake tensors.
         warnings.filterwarnings("ignore", message=".*_flat_weights")
         try:

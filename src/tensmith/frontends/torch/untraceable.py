@@ -1,6 +1,7 @@
-"""Stand-ins for library functions that torch.export cannot trace, as they read values in Python.
+"""Stand-ins for library functions that torch.export cannot trace, or traces wrongly.
 
     torchvision's batched_nms   branches on the number of boxes, and loops over the classes
+    torchvision's nms           tells the tracer that at least two boxes stay
     packed sequences            take the batch's size and the longest length from a tensor
 
 A packed sequence is traced as `padded[mask]`, and its `batch_sizes` remember that mask.
@@ -36,6 +37,8 @@ def traceable_libraries() -> Iterator[None]:
     }
     if _BOXES in sys.modules:
         stand_ins[sys.modules[_BOXES].batched_nms] = _batched_nms
+    if fake := getattr(sys.modules.get("torchvision._meta_registrations"), "meta_nms", None):
+        stand_ins[fake] = lambda _, *arguments: _kept_like(*arguments)
     with ExitStack() as stack:
         for function, stand_in in stand_ins.items():
             stack.enter_context(_redirected(function, stand_in))
@@ -76,7 +79,10 @@ def _run_nms(boxes: Tensor, *others: Any) -> Any:
     return getattr(sys.modules[_BOXES], f"_batched_nms_{way}")(boxes, *others)
 
 
-def _kept_like(boxes: Tensor, *_: Any) -> Tensor:
+def _kept_like(boxes: Tensor, scores: Tensor, *_: Any) -> Tensor:
+    if (boxes.ndim, scores.ndim) != (2, 1) or boxes.shape[1] != 4:
+        raise ValueError(f"nms takes [N, 4] and [N], but got {boxes.shape} and {scores.shape}")
+    internals.assume(boxes.shape[0] == scores.shape[0])
     return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
 
 
