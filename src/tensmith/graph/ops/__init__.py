@@ -16,7 +16,7 @@ from tensmith.graph.ops.matrices import (
     Reflect,
     TriangularSolve,
 )
-from tensmith.graph.ops.movement import Concat, Gather, Interleave, Pad, Scatter
+from tensmith.graph.ops.movement import Concat, Gather, Interleave, Pad, Scatter, Shuffle
 from tensmith.graph.ops.packed import (
     PACKED,
     PANEL,
@@ -95,6 +95,7 @@ __all__ = [
     "Scan",
     "Scatter",
     "ShortFourier",
+    "Shuffle",
     "Slice",
     "Source",
     "Strided",
