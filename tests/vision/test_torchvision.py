@@ -55,7 +55,9 @@ def test_nms_of_any_number_of_boxes(dtype):
         return *plain, batched_nms(boxes, scores, classes, 0.3)
 
     def inputs(count):
-        return boxes(count).to(dtype), scores(count).to(dtype), torch.randint(7, (count,))
+        # Above 1000 boxes, eager ends with an unstable sort.
+        ranks = scores(count) if count <= 1000 else torch.randperm(count)
+        return boxes(count).to(dtype), ranks.to(dtype), torch.randint(7, (count,))
 
     fast = tensmith.compile(model, inputs(40), dynamic_shapes=(ROWS,) * 3)
     for count in (0, 1, 2, 16, 33, 1000, 1001, 3000):

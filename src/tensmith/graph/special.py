@@ -219,7 +219,7 @@ def polygamma(n: int, x: Term) -> Term:
     derivative = Polynomial([0, math.pi])
     for _ in range(n):
         derivative = derivative.deriv() * Polynomial([math.pi, 0, math.pi])
-    periodic = _cot_pi(x).polynomial(derivative.coef.tolist())
+    periodic = _cot_pi(x).polynomial([float(c.real) for c in derivative.coef])
     result = (x < 0).pick(periodic - result if n % 2 else periodic + result, result)
     result = ((x <= 0) & x.equals(x.call("round"))).pick(math.inf, result)
     return result if n % 2 else -result

@@ -33,7 +33,6 @@ from torch.utils._python_dispatch import (
 )
 
 Operator: TypeAlias = OpOverload
-DispatchMode: TypeAlias = TorchDispatchMode
 
 ExportRefusal = UserError
 NeedsData = GuardOnDataDependentSymNode

@@ -66,7 +66,7 @@ class RoiAlign(Op):
 
 def _taps(extent: int, number: int, corner: Array, side: Array, count: Array) -> tuple[Array, ...]:
     """The pixels that a bin's samples read along one axis, and their weights."""
-    samples = np.arange(count if 0 < count < np.inf else 0, dtype=side.dtype)
+    samples = np.arange(int(count) if 0 < count < np.inf else 0, dtype=side.dtype)
     places = corner + number * side + (samples + 0.5) * side / count
     places = places[(places >= -1) & (places <= extent)].clip(0, extent - 1)
     first = np.floor(places)
