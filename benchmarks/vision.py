@@ -2,8 +2,8 @@
 
     python -m benchmarks.vision [WORD ...]
 
-It measures CPU time, with one thread. torchvision's operators need `make .venv-vision/ready`, and the
-Python of that environment.
+It measures CPU time, with one thread. torchvision's operators need `make .venv-vision/ready`, and
+the Python of that environment.
 """
 
 import importlib.util
@@ -76,6 +76,7 @@ def cases():
         yield name, getattr(special, name), (x,)
     yield "polygamma", partial(special.polygamma, 1), (x,)
     yield "zeta", special.zeta, (x + 1, x)
+    yield "igamma", torch.igamma, (x * 20, x.flip(0) * 20)
     yield "logcumsumexp", partial(torch.logcumsumexp, dim=1), (x.view(512, 512),)
     yield "histc", torch.histc, (x,)
     yield "histogram", torch.histogram, (x,)

@@ -116,6 +116,31 @@ def test_zeta():
     torch.testing.assert_close(result, special.zeta(s, q), rtol=1e-12, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.long)])
+def test_incomplete_gamma(dtype):
+    def model(a, x):
+        return torch.stack([a.igamma(x), a.igammac(x)])
+
+    draw = np.random.default_rng(0)
+    a = 10 ** draw.uniform(-2, 4, 200)
+    x = np.concatenate(
+        [10 ** draw.uniform(-3, 3, 100), a[100:] + draw.normal(0, 4, 100) * a[100:] ** 0.5]
+    )
+    odd = np.array([-1, 0, 2, 30, 1e30, math.inf, math.nan])
+    a, x = (
+        torch.from_numpy(np.concatenate([abs(y), z.ravel()]).astype(dtype))
+        for y, z in zip((a, x), np.meshgrid(odd, odd), strict=True)
+    )
+    result = tensmith.compile(model)(a, x)
+    with mp.workdps(30):
+        pairs = list(zip(a[:200].tolist(), x[:200].tolist(), strict=True))
+        lower = [float(mp.gammainc(p, 0, q, regularized=True)) for p, q in pairs]
+        upper = [float(mp.gammainc(p, q, regularized=True)) for p, q in pairs]
+    limit = 2e-6 if dtype is np.float32 else 2e-11
+    np.testing.assert_allclose(result[:, :200], [lower, upper], limit, np.finfo(dtype).tiny)
+    torch.testing.assert_close(result[:, 200:], model(a[200:], x[200:]), equal_nan=True)
+
+
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_bits(dtype):

@@ -39,6 +39,7 @@ NeedsData = GuardOnDataDependentSymNode
 DispatchMode: TypeAlias = TorchDispatchMode
 symbolic_root = torch._sym_sqrt  # type: ignore[attr-defined]
 assume: Callable[[Any], None] = torch._check  # tells the tracer a fact about sizes
+insist: Callable[[Tensor, str], None] = torch._assert_async  # which a call checks as it runs
 unseen_by_modes = torch._C._DisableTorchDispatch
 unseen_by_overrides = torch._C.DisableTorchFunction
 fused_encoder_layer = torch._transformer_encoder_layer_fwd
@@ -67,6 +68,11 @@ version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 def is_traced(tensor: Tensor) -> bool:
     """Whether it is a fake or functional tensor, as while a model is being exported."""
     return isinstance(tensor, FakeTensor | FunctionalTensor)
+
+
+def recurrent_weights(layer: nn.RNNBase) -> list[Any]:
+    layer._update_flat_weights()
+    return list(layer._flat_weights)
 
 
 def own_tensors(module: nn.Module) -> list[Tensor]:
