@@ -36,7 +36,9 @@ bench: .venv/bench
 	$(BIN)/python -m benchmarks --precisions fp32 --models regnet dinov2 distilbert
 	$(BIN)/python -m benchmarks --precisions fp32 --threads 1
 	$(BIN)/python -m benchmarks --precisions fp32 --batch 8
+	$(BIN)/python -m benchmarks.audio
 	$(BIN)/python -m benchmarks.coverage
+	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.profiling
 	$(BIN)/python -m benchmarks.serving
