@@ -14,16 +14,14 @@ from opinfo import harness
 SAMPLES = 10
 GAPS = Path(__file__).with_name("gaps.json")
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
-REFUSED_IN_OTHER_TYPES = ("resized only to the nearest", "has no samples")
+REFUSED_IN_OTHER_TYPES = ("only images of uint8 are interpolated", "has no samples")
 
 _KINDS = {
-    "Random numbers": ("random",),
     "Training": ("as in training", "backward"),
-    "Shapes or Python values that depend on the data": ("on the data", "cannot trace", "Python"),
-    "Complex numbers and Fourier transforms": ("complex", "fft", "polar"),
-    "Sparse tensors, and views of memory outside a tensor": ("sparse", "as_strided", "in memory"),
+    "Python values that depend on the data, and others that cannot be traced": ("trac", "Python"),
+    "Sparse tensors, and views of memory outside a tensor": ("sparse", "as_strided", "memory"),
     "No samples for the CPU": ("no samples",),
-    "No kernel: decompositions of matrices, special functions and others": ("",),
+    "No kernel: Bessel functions, orthogonal polynomials and others": ("",),
 }
 
 _HEAD = """\
@@ -31,14 +29,22 @@ _HEAD = """\
 
 <!-- `make operators` writes this page from tests/opinfo/gaps.json. -->
 
-Every Core ATen operator for inference is compiled, except for random numbers and Fourier
-transforms. PyTorch's decompositions lead most other operators to those.
-`torch.cond`, `torch.while_loop`, and `nn.LSTM`, `nn.GRU` and `nn.RNN` on sequences that are not
-packed, run as native loops and branches. What is not compiled is refused by name, or left to
-PyTorch by `fallback=True`.
+Every Core ATen operator for inference is compiled, and PyTorch's decompositions lead most others
+to those. What is not compiled is refused by name, or left to PyTorch by `fallback=True`.
 
-The types are bool, uint8, int8 to int64, float16, bfloat16, float32, float64, and FP8 as e4m3fn,
-e5m2, e4m3fnuz and e5m2fnuz. Floats narrower than float32 are computed in it, so
+Among what is compiled are:
+
+- `torch.cond`, `torch.while_loop`, and `nn.LSTM`, `nn.GRU` and `nn.RNN`, packed or not, as native
+  loops and branches.
+- All of `torch.fft`, `stft` and `istft`, at any length, in O(n log n).
+- On a CPU: inverses, solutions, determinants, least squares, Cholesky, LU, QR, `eigh` and SVD.
+- The error, gamma and normal families of `torch.special`, `zeta`, `i0` and `i1`.
+- torchvision's `nms`, `batched_nms`, `roi_align` and `deform_conv2d`.
+- [Sizes from the data](api.md#sizes-from-the-data) and [random numbers](api.md#random-numbers).
+
+The types are bool, uint8, int8 to int64, float16, bfloat16, float32, float64, complex64,
+complex128, and FP8 as e4m3fn, e5m2, e4m3fnuz and e5m2fnuz. Floats narrower than float32 are
+computed in it, so
 they escape the roundings and overflows that a few of PyTorch's kernels have on the way. A scalar
 beside a 16-bit tensor is rounded first where eager rounds it: in `x + 0.1`, but not in `x * 0.1`.
 
@@ -55,14 +61,15 @@ paths, which it takes under `torch.no_grad()`. So an encoder gives zeros where e
   value makes every row NaN, which eager does only within a block of 512 keys.
 - Among equal elements, `topk`, `kthvalue`, `median` and an unstable `sort` give the first position.
 - Of two writes to one place by a scatter, the later wins.
+- Eigenvectors and singular vectors may have other signs, and another basis for a repeated value.
+- Where a lack of rank leaves the residuals of eager's `lstsq` empty, ours are NaN.
 - A NaN may have other bits, which only a view as an integer type shows.
 - `empty` gives zeros. A float that an integer type cannot hold converts as the CPU does it.
 
 ## Limits
 
-- Integers are resized only to the nearest pixel, and antialiasing needs static sizes.
+- Of integers, only images of uint8 are interpolated. Others are resized to the nearest pixel.
 - `as_strided` needs static sizes and contiguous inputs, and must stay inside its operand.
-- A shape may depend on the data only [through a mask](api.md#sizes-from-the-data).
 - The sine or cosine of a float64 over 8e28 fails the call.
 
 ## PyTorch's OpInfo table

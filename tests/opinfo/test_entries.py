@@ -66,7 +66,7 @@ def test_every_core_operator_for_inference_is_native():
         if torch.Tag.core in operator.tags and not operator._schema.is_mutable
     }
     missing = {str(x).split(".")[1] for x in core - RULES.keys() - decompositions().keys()}
-    left_out = re.compile(r".*_backward|_fft_.*|sym_.*")
+    left_out = re.compile(r".*_backward|sym_.*")
     assert len(core) > 150 and not [name for name in missing if not left_out.fullmatch(name)]
 
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tensmith.builder import dtypes
@@ -17,6 +16,7 @@ from tensmith.core.dtypes import (
     NARROW_FLOATS,
     Array,
     DType,
+    finfo,
 )
 from tensmith.graph.ir import require
 
@@ -65,7 +65,7 @@ def require_wider(kind: DType, what: str) -> None:
 
 
 def largest(kind: DType) -> float:
-    return float(ml_dtypes.finfo(kind).max)  # type: ignore[no-untyped-call]
+    return float(finfo(kind).max)
 
 
 def checked_scale(log2_scale: Any) -> int:

@@ -62,6 +62,11 @@ def convert(value: Number, dtype: DType) -> Number:
     return converted
 
 
+def finfo(dtype: DType) -> Any:
+    """As NumPy's, which lacks bfloat16 and FP8."""
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
 def extremes(dtype: DType) -> tuple[Number, Number]:
     """The lowest and the highest value."""
     if dtype == BOOL:

@@ -7,7 +7,7 @@ series, or of Chebyshev interpolants that are computed here.
 import math
 from collections.abc import Callable
 from fractions import Fraction
-from functools import cache
+from functools import cache, reduce
 from itertools import accumulate
 from operator import mul
 from statistics import NormalDist
@@ -143,9 +143,8 @@ def _zeta_corrections(s: Real, count: int) -> list[Real]:
 
 def _zeta_tail(s: Real, q: Real, count: int) -> Real:
     """`zeta(s, q) q**s`, for a large `q`."""
-    *others, total = _zeta_corrections(s, count)
-    for coefficient in reversed(others):
-        total = total / (q * q) + coefficient
+    corrections = reversed(_zeta_corrections(s, count))
+    total = reduce(lambda later, term: later / (q * q) + term, corrections)
     return q / (s - 1) + 0.5 + total / q
 
 

@@ -3,10 +3,9 @@
 import math
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
-from tensmith.core.dtypes import FLOAT8_E4M3FN, FLOAT32, FLOAT64, INT8, Array, DType
+from tensmith.core.dtypes import FLOAT8_E4M3FN, FLOAT32, FLOAT64, INT8, Array, DType, finfo
 from tensmith.quant.rounding import round_together
 from tensmith.quant.statistics import Statistics
 
@@ -130,7 +129,7 @@ def by_input(weights: Array, values: Array) -> Array:
 
 def to_fp8(weights: Array) -> tuple[Array, Array]:
     """The same in e4m3fn, which has the most mantissa."""
-    scales = _scales(_peaks(weights), float(ml_dtypes.finfo(FLOAT8_E4M3FN).max))  # type: ignore[no-untyped-call]
+    scales = _scales(_peaks(weights), float(finfo(FLOAT8_E4M3FN).max))
     return _divided(weights, scales, FLOAT8_E4M3FN), scales
 
 

@@ -27,7 +27,7 @@ class KnownValues(internals.DispatchMode):
         """From each fake weight and its real one."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.read: set[Tensor] = set()  # the sources of the answers that were given
-        self._twins: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._twins: Any = WeakIdKeyDictionary()
         for fake, real in pairs:
             self._twins[fake] = _Twin(real, frozenset([real]))
 

@@ -4,10 +4,19 @@ import functools
 import math
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
-from tensmith.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, INT32, DType, unsigned
+from tensmith.core.dtypes import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    DType,
+    finfo,
+    unsigned,
+)
 from tensmith.core.terms import Term
 from tensmith.kernel.builder import KernelBuilder
 from tensmith.library.maths.bits import bits_of, reinterpret
@@ -43,7 +52,7 @@ class _Format:
 
 @functools.cache
 def _format_of(dtype: DType) -> _Format:
-    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    info = finfo(dtype)
     overflow, nan = np.array([math.inf, math.nan]).astype(dtype).view(unsigned(dtype)).tolist()
     return _Format(INT8 if dtype.itemsize == 1 else INT16, info.nmant, info.minexp, overflow, nan)
 

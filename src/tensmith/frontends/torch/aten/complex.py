@@ -251,10 +251,14 @@ def _formula(function: Callable[..., Complex], g: Builder, *arguments: Any) -> N
 
 
 _FORMULAS: dict[str, Callable[..., Complex]] = {
-    **dict.fromkeys(("_conj", "_conj_physical"), Complex.conjugate),
-    **dict.fromkeys(("mul.Tensor", "mul.Scalar"), Complex.__mul__),
-    **dict.fromkeys(("div.Tensor", "div.Scalar"), complex_maths.divide),
-    **dict.fromkeys(("pow.Tensor_Tensor", "pow.Scalar"), complex_maths.power),
+    "_conj": Complex.conjugate,
+    "_conj_physical": Complex.conjugate,
+    "mul.Tensor": Complex.__mul__,
+    "mul.Scalar": Complex.__mul__,
+    "div.Tensor": complex_maths.divide,
+    "div.Scalar": complex_maths.divide,
+    "pow.Tensor_Tensor": complex_maths.power,
+    "pow.Scalar": complex_maths.power,
     "_neg_view": Complex.__neg__,
     **complex_maths.FUNCTIONS,
 }

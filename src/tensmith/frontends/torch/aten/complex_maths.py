@@ -8,6 +8,7 @@ from tensmith.core.dtypes import FLOAT64
 from tensmith.core.terms import Term
 from tensmith.frontends.torch.aten import transcendental as real
 from tensmith.frontends.torch.aten.pointwise import with_sign_of
+from tensmith.graph.special import log1p
 
 _SATURATED = 20  # From here on, tanh is 1 in float64.
 
@@ -60,14 +61,14 @@ def _log(z: Complex) -> Complex:
     """Near the unit circle, the modulus has lost the digits that its logarithm consists of."""
     a, b = map(abs, z.parts)
     large, small, size = a.call("maximum", b), a.call("minimum", b), modulus(z)
-    near = 0.5 * real.log1p((large - 1) * (large + 1) + small * small)
+    near = 0.5 * log1p((large - 1) * (large + 1) + small * small)
     return Complex((abs(size - 1) < 0.25).pick(near, size.call("log")), real.atan2(z.imag, z.real))
 
 
 def _log1p(z: Complex) -> Complex:
     a, b = z.parts
     far = _log(Complex(a + 1, b))
-    near = 0.5 * real.log1p(a * (a + 2) + b * b)
+    near = 0.5 * log1p(a * (a + 2) + b * b)
     return Complex((modulus(z) < 0.5).pick(near, far.real), far.imag)
 
 

@@ -156,7 +156,8 @@ def _run_layer(
 def _recur(
     kind: str, g: Builder, x: Node, hidden: Any, weights: Sequence[Node], *settings: Any
 ) -> list[Node]:
-    has_biases, layers, _, _, bidirectional, batch_first, mask = (*settings, None)[:7]
+    has_biases, layers, _, _, bidirectional, batch_first, *masks = settings
+    mask = masks[0] if masks else None
     states = [hidden] if isinstance(hidden, Node) else hidden
     directions = 1 + bidirectional
     each = len(weights) // (layers * directions)

@@ -4,9 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
-
-from tensmith.core.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT8
+from tensmith.core.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT8, finfo
 from tensmith.core.symbolic import Size, bounds, product
 from tensmith.core.terms import Term
 from tensmith.frontends.torch.aten.indexing import gather, scatter
@@ -45,7 +43,7 @@ def _histc(g: Builder, data: Node, bins: Size, least: float, most: float) -> Nod
     if g.dtype not in FLOATS:
         raise Unsupported("only floats are counted")
     low, high = _range(g, g.flat(data), None if least == most else (least, most))
-    spacing = abs(low) * float(ml_dtypes.finfo(g.narrow or g.dtype).eps)
+    spacing = abs(low) * float(finfo(g.narrow or g.dtype).eps)
     margin = low.equals(high).pick(spacing.call("at_least", 1), 0)
     ends = low - margin, high + margin
     x, (low, high) = g.term(g.flat(data)), (g.stepwise(g.narrowed(end.value)) for end in ends)

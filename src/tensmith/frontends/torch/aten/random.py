@@ -3,10 +3,9 @@
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from tensmith.core.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, DType
+from tensmith.core.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, DType, finfo
 from tensmith.core.symbolic import Size
 from tensmith.core.terms import Term
 from tensmith.frontends.torch.aten.table import Builder, Operand, imports
@@ -15,7 +14,6 @@ from tensmith.graph import distributions
 from tensmith.graph.ir import Node
 
 _LARGEST_RATE = 2.0**62  # Eager counts in an int64.
-_limits_of: Any = ml_dtypes.finfo  # NumPy's lacks bfloat16 and FP8.
 
 
 def _require(holds: bool, rule: str) -> None:
@@ -48,7 +46,7 @@ def _rand(g: Builder, *_: Any) -> Any:
 def _uniform(g: Builder, x: Node | None, low: float, high: float, *_: Any) -> Any:
     """Rounding, to a narrow type above all, must not reach `high`."""
     dtype, kind = _real(g), _stored(g)
-    most = float(_limits_of(kind).max)
+    most = float(finfo(kind).max)
     _require(-most <= low <= high <= most and high - low <= most, f"bad bounds for {kind}")
     highest = float(np.nextafter(kind.type(high), kind.type(low)))
     return (g.random.uniform(g.shape, dtype) * (high - low) + low).call("at_most", highest).value
@@ -58,7 +56,7 @@ def _exact_integers(dtype: DType) -> tuple[int, int]:
     """The ends of the range in which a type holds every integer."""
     if dtype.kind in "iu":
         return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
-    most = 1 if dtype == BOOL else 2 ** (_limits_of(dtype).nmant + 1)
+    most = 1 if dtype == BOOL else 2 ** (finfo(dtype).nmant + 1)
     return 0 if dtype == BOOL else -most, most
 
 
@@ -158,7 +156,7 @@ def _cauchy(g: Builder, x: Node, median: float, scale: float, *_: Any) -> Any:
 
 def _positive(g: Builder, x: Term) -> Term:
     """As in eager, a result does not underflow to 0, so that its logarithm is finite."""
-    return x.call("at_least", float(_limits_of(_stored(g)).tiny))
+    return x.call("at_least", float(finfo(_stored(g)).tiny))
 
 
 @imports("_standard_gamma")
@@ -171,7 +169,7 @@ def _dirichlet(g: Builder, alpha: Node, *_: Any) -> Node:
     parts = distributions.gamma(g.random, g.t(alpha, FLOAT64))
     parts = parts.call("at_least", float(np.finfo(FLOAT64).tiny))
     shares = _positive(g, parts / g.term(g.reduce("add", parts.value, [alpha.rank - 1])))
-    highest = 1 - float(_limits_of(_stored(g)).epsneg)
+    highest = 1 - float(finfo(_stored(g)).epsneg)
     return g.operand(shares.call("at_most", highest).value)
 
 

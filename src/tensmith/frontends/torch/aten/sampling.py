@@ -71,7 +71,8 @@ def _inside(g: Builder, padding: int, aligns_corners: bool, place: Term, extent:
 def _grid_sample(
     g: Builder, x: Node, grid: Node, mode: int, padding: int, aligns_corners: bool
 ) -> Node:
-    move, places, last = partial(_inside, g, padding, aligns_corners), [], grid.rank - 1
+    move, last = partial(_inside, g, padding, aligns_corners), grid.rank - 1
+    places: list[Term] = []
     for number, extent in enumerate(reversed(x.shape[2:])):
         share = g.t(g.reshape(g.slice(grid, last, number, 1), grid.shape[:-1])) + 1
         half = g.t(extent - aligns_corners) / 2

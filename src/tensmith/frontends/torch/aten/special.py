@@ -4,10 +4,9 @@ import math
 from functools import partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from tensmith.core.dtypes import INT32, DType
+from tensmith.core.dtypes import INT32, DType, finfo
 from tensmith.core.terms import Term
 from tensmith.frontends.torch.aten.pointwise import formula, with_sign_of
 from tensmith.frontends.torch.aten.table import Builder, Operand, axis_of, imports
@@ -71,7 +70,7 @@ def _next_after(g: Builder, start: Node, goal: Node) -> Any:
 
 @imports("frexp.Tensor")
 def _frexp(g: Builder, number: Node) -> list[Node]:
-    x, form = g.term(number), ml_dtypes.finfo(number.dtype)
+    x, form = g.term(number), finfo(number.dtype)
     is_subnormal = abs(x) < float(form.smallest_normal)
     bits = _bits(g, abs(is_subnormal.pick(x * 2.0**form.nmant, x)), x.dtype)
     exponent = (bits >> form.nmant) + form.minexp

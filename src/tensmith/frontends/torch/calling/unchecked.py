@@ -31,7 +31,7 @@ _CHECKS: dict[str, Callable[..., bool]] = {
 }
 
 
-class _Checking(internals.DispatchMode):
+class _Checking(internals.DispatchMode):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if str(func) in _CHECKS and not _CHECKS[str(func)](*args):
             raise IndexError(f"{func} is given an index out of range")
