@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from opinfo import harness
 from shipping.machines import run_vector
-from torch import nn
+from torch import linalg, nn
 from torch.export import Dim
 
 import tensmith
@@ -53,6 +53,38 @@ def test_programs_with_dynamic_sizes(name):
     fast = check(PROGRAMS[name], numbers(4, 21), torch.randn(4, 21), dynamic_shapes=axes)
     inputs = numbers(5, 40), torch.randn(5, 40)
     torch.testing.assert_close(fast(*inputs), PROGRAMS[name](*inputs))
+
+
+def systems(a, b):
+    definite = a @ a.mH + torch.eye(a.shape[-1])
+    junk = (1 + 2j) * torch.ones_like(a)  # where only the other triangle is read
+    return (
+        linalg.solve(definite + a, b),
+        linalg.solve(definite + a, b[..., 0]),
+        linalg.solve(definite + a, b.mT, left=False),
+        linalg.inv(definite + a),
+        linalg.cholesky(definite + junk.triu(1)),
+        linalg.cholesky(definite + junk.tril(-1), upper=True),
+        linalg.eigvalsh(definite + junk.tril(-1), "U"),
+        linalg.cholesky_ex(definite - 100 * (torch.arange(a.shape[-1]) > 1).diag()).info,
+    )
+
+
+@pytest.mark.long
+def test_linear_systems():
+    axes = ({0: Dim.AUTO, 1: Dim.AUTO, 2: Dim.AUTO},) * 2
+    a, b = (numbers(*shape, dtype=torch.complex128) for shape in ((3, 5, 5), (3, 5, 2)))
+    fast = check(systems, a, b, dynamic_shapes=axes)
+    a, b = (numbers(*shape, dtype=torch.complex128) for shape in ((2, 9, 9), (2, 9, 4)))
+    torch.testing.assert_close(fast(a, b), systems(a, b))
+
+
+def test_a_singular_matrix_fails_the_call_and_eigenvectors_are_refused():
+    fast = check(linalg.inv, numbers(2, 2) + 3 * torch.eye(2))
+    with pytest.raises(TensmithError, match="singular"):
+        fast(torch.tensor([[1, 1j], [1j, -1]]))
+    with pytest.raises(TensmithError, match="eigenvectors are not supported for complex"):
+        check(lambda z: linalg.eigh(z)[1], numbers(2, 2))
 
 
 @pytest.mark.parametrize("name", harness.names_for(torch.complex64))

@@ -38,15 +38,16 @@ Among what is compiled are:
   loops and branches.
 - All of `torch.fft`, `stft` and `istft`, at any length, in O(n log n).
 - On a CPU: inverses, solutions, determinants, least squares, Cholesky, LU, QR, `eigh` and SVD.
+  Of complex matrices: `inv`, `solve`, `cholesky` and `eigvalsh`.
 - The error, gamma and normal families of `torch.special`, `zeta`, `i0` and `i1`.
 - torchvision's `nms`, `batched_nms`, `roi_align` and `deform_conv2d`.
 - [Sizes from the data](api.md#sizes-from-the-data) and [random numbers](api.md#random-numbers).
 
 The types are bool, uint8, int8 to int64, float16, bfloat16, float32, float64, complex64,
 complex128, and FP8 as e4m3fn, e5m2, e4m3fnuz and e5m2fnuz. Floats narrower than float32 are
-computed in it, so
-they escape the roundings and overflows that a few of PyTorch's kernels have on the way. A scalar
-beside a 16-bit tensor is rounded first where eager rounds it: in `x + 0.1`, but not in `x * 0.1`.
+computed in it, so they escape the roundings and overflows that a few of PyTorch's kernels have on
+the way. A scalar beside a 16-bit tensor is rounded first where eager rounds it: in `x + 0.1`, but
+not in `x * 0.1`.
 
 `nn.TransformerEncoder`, its layers and `nn.MultiheadAttention` give the results of eager's fast
 paths, which it takes under `torch.no_grad()`. So an encoder gives zeros where eager drops padding.

@@ -3,6 +3,7 @@
 from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills the table)
     assignments,
     complex,
+    complex_linalg,
     control,
     convolution,
     counting,

@@ -4,45 +4,44 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
 from tensmith.core.dtypes import FLOAT64, INT32, INT64
 from tensmith.core.symbolic import maximum, minimum
 from tensmith.core.terms import Term
-from tensmith.frontends.torch.aten.table import Builder, Rule, imports
+from tensmith.frontends.torch.aten.table import Builder, imports
 from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import linalg
 from tensmith.graph.ir import Node
 from tensmith.graph.linalg import HouseholderQR, PivotedLU
 
-_SINGULAR = "the matrix is singular"
-_INDEFINITE = "the matrix is not positive-definite"
+SINGULAR = "the matrix is singular"
+INDEFINITE = "the matrix is not positive-definite"
 
 
-def _imports_on_cpu(name: str) -> Callable[[Rule], Rule]:
+def on_cpu(rule: Callable[..., Any]) -> Callable[..., Any]:
     """A GPU has no kernels for these. Refused here, one can be left to PyTorch by itself."""
 
-    def register(rule: Rule) -> Rule:
-        @imports(name)
-        def checked(g: Builder, *arguments: Any) -> Any:
-            if not g.examples[0].is_cpu:
-                raise Unsupported("matrices are factorised and solved only on a CPU")
-            return rule(g, *arguments)
+    def checked(g: Builder, *arguments: Any) -> Any:
+        if not g.examples[0].is_cpu:
+            raise Unsupported("matrices are factorised and solved only on a CPU")
+        return rule(g, *arguments)
 
-        return rule
+    return checked
 
-    return register
+
+def _imports_on_cpu(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return lambda rule: imports(name)(on_cpu(rule))
 
 
 def _transposed_if(g: Builder, flag: bool, x: Node) -> Node:
     return linalg.transposed(g, x) if flag else x
 
 
-def _square(g: Builder, x: Node) -> Node:
+def square(g: Builder, x: Node) -> Node:
     return g.fitted(x, (*x.shape[:-1], x.shape[-2]))
 
 
-def _info(g: Builder, info: Term, checks: bool, reason: str) -> Node:
+def info_of(g: Builder, info: Term, checks: bool, reason: str) -> Node:
     if checks:
         g.insist(info.equals(0).value, reason)
     return g.cast(info.value, INT32)
@@ -53,7 +52,7 @@ def _info(g: Builder, info: Term, checks: bool, reason: str) -> Node:
 
 @_imports_on_cpu("linalg_solve_triangular")
 def _solve_triangular(g: Builder, t: Node, x: Node, upper: bool, left: bool, unit: bool) -> Node:
-    t, x = (_transposed_if(g, not left, y) for y in (_square(g, t), x))
+    t, x = (_transposed_if(g, not left, y) for y in (square(g, t), x))
     return _transposed_if(g, not left, linalg.solve_triangular(g, t, x, upper == left, unit))
 
 
@@ -69,22 +68,21 @@ def _triangular_solve(
 
 @_imports_on_cpu("linalg_cholesky_ex")
 def _cholesky_ex(g: Builder, x: Node, upper: bool, checks: bool) -> list[Node]:
-    factor, info = linalg.cholesky(g, _transposed_if(g, upper, _square(g, x)))
-    return [_transposed_if(g, upper, factor), _info(g, info, checks, _INDEFINITE)]
+    factor, info = linalg.cholesky(g, _transposed_if(g, upper, square(g, x)))
+    return [_transposed_if(g, upper, factor), info_of(g, info, checks, INDEFINITE)]
 
 
-if hasattr(torch.ops.aten, "cholesky"):  # PyTorch 2.14 has removed it.
-    _imports_on_cpu("cholesky")(lambda g, x, upper: _cholesky_ex(g, x, upper, True)[0])
+_imports_on_cpu("cholesky")(lambda g, x, upper: _cholesky_ex(g, x, upper, True)[0])
 
 
 @_imports_on_cpu("cholesky_solve")
 def _cholesky_solve(g: Builder, x: Node, factor: Node, upper: bool) -> Node:
-    return linalg.cholesky_solve(g, _transposed_if(g, upper, _square(g, factor)), x)
+    return linalg.cholesky_solve(g, _transposed_if(g, upper, square(g, factor)), x)
 
 
 @_imports_on_cpu("cholesky_inverse")
 def _cholesky_inverse(g: Builder, factor: Node, upper: bool) -> Node:
-    g.insist(g.apply("not_equal", linalg.diagonal(g, factor), 0), _SINGULAR)
+    g.insist(g.apply("not_equal", linalg.diagonal(g, factor), 0), SINGULAR)
     size = factor.shape[-2]
     return _cholesky_solve(g, linalg.identity(g, size, size, g.dtype), factor, upper)
 
@@ -100,7 +98,7 @@ def _factorise(g: Builder, x: Node, pivots: bool) -> PivotedLU:
 
 def _packed(g: Builder, lu: PivotedLU, checks: bool) -> list[Node]:
     pivots = g.cast(g.apply("add", lu.swaps, 1), INT32)
-    return [lu.factors, pivots, _info(g, lu.first_zero_pivot(), checks, _SINGULAR)]
+    return [lu.factors, pivots, info_of(g, lu.first_zero_pivot(), checks, SINGULAR)]
 
 
 def _given(g: Builder, factors: Node, pivots: Node) -> PivotedLU:
@@ -147,20 +145,20 @@ def _solved(g: Builder, lu: PivotedLU, x: Node, left: bool, adjoint: bool) -> No
 
 @_imports_on_cpu("linalg_lu_solve")
 def _lu_solve(g: Builder, factors: Node, pivots: Node, x: Node, left: bool, adjoint: bool) -> Node:
-    return _solved(g, _given(g, _square(g, factors), pivots), x, left, adjoint)
+    return _solved(g, _given(g, square(g, factors), pivots), x, left, adjoint)
 
 
 @_imports_on_cpu("_linalg_solve_ex")
 def _solve(g: Builder, a: Node, x: Node, left: bool, checks: bool) -> list[Node]:
-    lu, is_vector = PivotedLU.of(g, _square(g, a)), len(g.shape) < a.rank
+    lu, is_vector = PivotedLU.of(g, square(g, a)), len(g.shape) < a.rank
     result = _solved(g, lu, linalg.as_column(g, x) if is_vector else x, left, False)
     return [g.reshape(result, result.shape[:-1]) if is_vector else result, *_packed(g, lu, checks)]
 
 
 @_imports_on_cpu("linalg_inv_ex")
 def _inverse(g: Builder, x: Node, checks: bool) -> list[Node]:
-    lu = PivotedLU.of(g, _square(g, x))
-    return [lu.inverse(), _info(g, lu.first_zero_pivot(), checks, _SINGULAR)]
+    lu = PivotedLU.of(g, square(g, x))
+    return [lu.inverse(), info_of(g, lu.first_zero_pivot(), checks, SINGULAR)]
 
 
 @_imports_on_cpu("_linalg_det")
@@ -215,7 +213,7 @@ def _refuse_nan(g: Builder, x: Node) -> None:
 
 @_imports_on_cpu("_linalg_eigh")
 def _eigh(g: Builder, x: Node, triangle: str, with_vectors: bool) -> list[Node]:
-    x = _transposed_if(g, triangle.upper() == "U", _square(g, x))
+    x = _transposed_if(g, triangle.upper() == "U", square(g, x))
     return linalg.eigh(g, x, with_vectors and 1 in g.wanted)
 
 
@@ -239,9 +237,9 @@ def _pinv(
         relative = (g.t(absolute, FLOAT64) > 0).pick(0, usual).value
     if not hermitian:
         _refuse_nan(g, x)
-    return linalg.pseudoinverse(g, _square(g, x) if hermitian else x, hermitian, absolute, relative)
+    return linalg.pseudoinverse(g, square(g, x) if hermitian else x, hermitian, absolute, relative)
 
 
 @imports("linalg_matrix_exp")
 def _exponential(g: Builder, x: Node) -> Node:
-    return linalg.exponential(g, _square(g, x))
+    return linalg.exponential(g, square(g, x))
