@@ -2,6 +2,7 @@ import gc
 import os
 import random
 import shutil
+import signal
 from collections import defaultdict
 
 import pytest
@@ -40,6 +41,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     given = getattr(config, "workerinput", {}).get("draw") or config.getoption("--draw")
     rotation.seed = given or rotation.seed_of_commit()
 

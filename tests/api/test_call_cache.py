@@ -72,6 +72,6 @@ def test_a_program_refuses_another_type_each_time():
 
 
 def test_the_plan_is_that_of_the_last_call():
-    fast, small, large = tensmith.compile(lambda x: x + 1), torch.ones(3), torch.ones(300)
+    fast, small, large = tensmith.compile(lambda x: x + 1), torch.ones(3), torch.ones(3, 100)
     sizes = [(fast(x), fast.plan[0].bytes)[1] for x in (small, large, small, large)]
     assert sizes == [24, 2400, 24, 2400]

@@ -48,9 +48,9 @@ def test_an_object_argument_is_compared_by_its_attributes():
 def test_many_builds_give_one_warning(monkeypatch):
     monkeypatch.setattr(building, "MANY_BUILDS", 2)
     fast = tensmith.compile(torch.neg)
-    with pytest.warns(UserWarning, match="dynamic_shapes") as caught:
-        for length in (1, 2, 3):
-            fast(torch.ones(length))
+    with pytest.warns(UserWarning, match="has been built 2 times") as caught:
+        for rank in (1, 2, 3):
+            fast(torch.ones([2] * rank))
     assert [warning.filename for warning in caught] == [__file__]
 
 

@@ -24,7 +24,7 @@ warp.register_fake(torch.empty_like)
 class Head(nn.Module):
     def forward(self, x):
         y = warp(x).relu()
-        return y.unique() + 1, torch.binomial(y, y)
+        return torch.linalg.eigvals(y.T @ y) + 1, torch.binomial(y, y)
 
 
 def test_all_that_cannot_be_compiled_is_reported_at_once():
@@ -35,7 +35,7 @@ def test_all_that_cannot_be_compiled_is_reported_at_once():
     assert head[:2] == ["4", "operations"] and dropout[1:3] == ["0", "aten.dropout.default:"]
     assert [row[:3] for row in rows[:3]] == [
         [f"test_errors.py:{line + 1}", "1", "errors_test.warp.default:"],
-        [f"test_errors.py:{line + 2}", "1", "aten._unique2.default:"],
+        [f"test_errors.py:{line + 2}", "1", "aten.linalg_eig.default:"],
         [f"test_errors.py:{line + 2}", "1", "aten.binomial.default:"],
     ]
 

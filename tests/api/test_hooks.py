@@ -28,7 +28,7 @@ def test_hooks_run_in_order_once_around_each_build_cached_or_not():
 def test_post_hooks_run_after_a_failed_build_and_after_a_failed_hook():
     events = []
     with register_post_compile_hook(lambda: events.append("build")), pytest.raises(TensmithError):
-        tensmith.compile(torch.unique, (X,))
+        tensmith.compile(torch.binomial, (X, X))
     with (
         register_post_compile_hook(lambda: 1 / 0),
         register_post_compile_hook(lambda: events.append("hook")),

@@ -102,13 +102,8 @@ def test_a_pass_that_takes_the_value_of_a_dynamic_size_is_run_for_each(through_d
         fast = torch.compile(model, backend="tensmith", dynamic=True, options=options)
     else:
         axes = {0: Dim("rows", max=9)}
-        with pytest.warns(UserWarning, match="does not serve the whole range"):
-            fast = tensmith.compile(
-                model,
-                (*torch.randn(2, 4, 5),),
-                passes=[divide_by_rows],
-                dynamic_shapes=(axes, axes),
-            )
+        example = (*torch.randn(2, 4, 5),)
+        fast = tensmith.compile(model, example, passes=[divide_by_rows], dynamic_shapes=(axes,) * 2)
     for count in (4, 7):
         a, b = torch.randn(count, 5), torch.randn(count, 5)
         torch.testing.assert_close(fast(a, b), model(a, b) / count)

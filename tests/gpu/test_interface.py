@@ -171,7 +171,7 @@ def test_a_factorisation_can_be_left_to_pytorch(pretend):
         return torch.linalg.inv(x * 2) + 1
 
     capture = capture_model(model, bind(signature_of(model), [pretend(torch.eye(3))], {}))
-    (problem,) = partition(capture, (), False).problems
+    (problem,) = partition(capture, (), read_options(target="cuda").target).problems
     assert "linalg_inv_ex" in str(problem.origin) and "only on a CPU" in problem.reason
 
 

@@ -9,6 +9,7 @@ import torch
 
 from opinfo import harness, record
 from tensmith.frontends.torch.aten import RULES
+from tensmith.frontends.torch.aten.complex import COMPLEX_RULES
 from tensmith.frontends.torch.decompositions import decompositions
 
 EVERYTHING = bool(os.environ.get("ALL_OPERATORS"))
@@ -65,7 +66,8 @@ def test_every_core_operator_for_inference_is_native():
         for operator in (getattr(packet, overload) for overload in packet.overloads())
         if torch.Tag.core in operator.tags and not operator._schema.is_mutable
     }
-    missing = {str(x).split(".")[1] for x in core - RULES.keys() - decompositions().keys()}
+    native = {*RULES, *COMPLEX_RULES, *decompositions()}
+    missing = {str(x).split(".")[1] for x in core - native}
     left_out = re.compile(r".*_backward|sym_.*")
     assert len(core) > 150 and not [name for name in missing if not left_out.fullmatch(name)]
 

@@ -95,7 +95,6 @@ def test_the_profile_is_written_when_the_script_is_interrupted(number, status):
         "script.py",
         f"""
         import os, signal, time, tensmith
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         with tensmith.profiler.scope("waiting"):
             os.kill(os.getpid(), {int(number)})
             time.sleep(100)

@@ -186,12 +186,11 @@ def test_rejected_source_shows_the_complaint(temporary, cache_folder):
 
 
 BUILD = """
-    import os, signal, sys
+    import os, sys
     from tensmith import TensmithError
     from tensmith.targets.cpu import toolchain
     from tensmith.targets.cpu.source import CSource
     toolchain.default_threads = lambda: 2
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     try:
         toolchain.build_library(CSource("", (sys.argv[1],) * int(sys.argv[2])))
     except (TensmithError, KeyboardInterrupt) as error:

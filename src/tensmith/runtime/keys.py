@@ -1,6 +1,5 @@
 """The keys that the calls of a loaded model draw their random numbers from."""
 
-import hashlib
 import itertools
 import os
 from numbers import Integral
@@ -30,6 +29,8 @@ class Keys:
 
     def spawn(self) -> "Keys":
         """Others, which the seed decides too."""
+        import hashlib  # Loading OpenSSL would slow the start of every model.
+
         self._notice_fork()
         name = f"{self._first} {next(self._children)}".encode()
         return Keys(int.from_bytes(hashlib.blake2b(name, digest_size=8).digest()))

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from tensmith.core.constants import Weight
 from tensmith.core.dtypes import Array
 from tensmith.errors import CompilerBug, TensmithError
+from tensmith.graph.ir import Op
 from tensmith.graph.program import Entry, Program
 from tensmith.quant.quantiser import Quantiser
 from tensmith.quant.recipe import Recipe
@@ -94,6 +95,10 @@ class Target(ABC):
     @abstractmethod
     def check_tools(self) -> None:
         """Raises if a compiler or a package is missing, before a front end does its slow work."""
+
+    def lacks(self, op: Op) -> str | None:
+        """Why it has no kernel for this operator. None if it has one."""
+        return None
 
     def check_entry(self, entry: Entry) -> None:  # noqa: B027
         """Refuses what it cannot compile, after the first passes."""

@@ -36,6 +36,7 @@ from tensmith.frontends.torch.weights import NamedWeights
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, IllTyped, Node, TensorType
 from tensmith.graph.safety import safety_conditions
+from tensmith.targets.target import Target
 
 _ASSERT = torch.ops.aten._assert_scalar.default
 _ITEM = torch.ops.aten._local_scalar_dense.default
@@ -50,13 +51,10 @@ def import_graph(
     capture: Capture,
     distrusted: Sequence[Mapping[Symbol, int]] = (),
     weights: NamedWeights | None = None,
-    computes_sizes: bool = True,
-    draws: bool = True,
+    target: Target | None = None,
 ) -> Graph:
     """Raises one error that lists all that cannot be compiled. See `Sizes.conditions`."""
-    importer = Importer(
-        capture, weights=weights, is_whole=True, computes_sizes=computes_sizes, draws=draws
-    )
+    importer = Importer(capture, weights=weights, is_whole=True, target=target)
     importer.take_arguments()
     importer.import_nodes(capture.boundary.module.graph.nodes)
     if capture.problems:
@@ -81,17 +79,20 @@ class Importer:
         builder: Builder | None = None,
         weights: NamedWeights | None = None,
         is_whole: bool = False,
-        computes_sizes: bool = False,
-        draws: bool = True,
+        target: Target | None = None,
     ) -> None:
-        """Unless it `is_whole`, it takes a part of a graph, or the inside of a loop or a branch."""
+        """Unless it `is_whole`, it takes a part of a graph, or the inside of a loop or a branch.
+
+        What `target` lacks is refused operator by operator, so that each can be left to PyTorch.
+        """
         self.capture, self.boundary = capture, capture.boundary
         self.sizes = capture.sizes.own_copy()
         self.builder, self.weights = builder or Builder(), weights or NamedWeights()
+        computes_sizes = is_whole and (target is None or target.computes_sizes)
         self.computed = ComputedSizes(self.builder, self.sizes, is_whole, computes_sizes)
         self.constant_nodes = ConstantNodes(self.boundary, self.weights) if is_whole else None
         self.deferred: dict[fx.Node, Problem] = {}  # of constants that PyTorch may yet use up
-        self.draws = draws
+        self.target = target
         self.constants: dict[Data, Node] = {}
         self.values: dict[fx.Node, Any] = {}
         self.problems: list[Problem] = []
@@ -174,7 +175,7 @@ class Importer:
         def inline(builder: Builder, arguments: Sequence[Any]) -> list[Any]:
             inner, origins = Importer(self.capture, builder, self.weights), builder.origins
             inner.computed = ComputedSizes(builder, self.sizes, folds=False, binds=False)
-            inner.sizes, inner.draws = self.sizes, self.draws
+            inner.sizes, inner.target = self.sizes, self.target
             inner.values = dict(
                 zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True)
             )
@@ -197,8 +198,11 @@ class Importer:
         start, problem = len(self.builder.nodes), None
         try:
             value = self._by_rule(node)
+            added = [x.op for x in self.builder.nodes[start:]]
+            if self.target and (lack := next(filter(None, map(self.target.lacks, added)), None)):
+                raise Unsupported(lack)
             # Folding does not look into loops.
-            has_loop = any(isinstance(x.op, ops.Control) for x in self.builder.nodes[start:])
+            has_loop = any(isinstance(op, ops.Control) for op in added)
             if value is not _LOST and not (is_constant and has_loop):
                 return value
         except (Unsupported, IllTyped) as reason:
@@ -219,7 +223,7 @@ class Importer:
             return self.sizes.size(example)
         if _only_checks_layout(node) or self._is_assumption(node):
             return None
-        check_draw(node, self.draws)
+        check_draw(node, self.target is None or self.target.draws)
         is_complete = all(self._value(x) is not _LOST for x in node.all_input_nodes)
         rule = complex_rule(node) or RULES.get(node.target) or HIGHER_ORDER.get(node.target)
         rule = rule or PYTHON_FUNCTIONS.get(node.target) or RULES_BY_NAME.get(str(node.target))

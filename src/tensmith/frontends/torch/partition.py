@@ -14,6 +14,7 @@ from tensmith.frontends.torch.capture import Capture
 from tensmith.frontends.torch.importer import Importer
 from tensmith.frontends.torch.problems import AFTER_NOTE, report
 from tensmith.graph.ir import Graph
+from tensmith.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,9 @@ class FxPartition:
 
 
 def partition(
-    capture: Capture, distrusted: Sequence[Mapping[Symbol, int]], draws: bool
+    capture: Capture, distrusted: Sequence[Mapping[Symbol, int]], target: Target
 ) -> FxPartition:
-    survey = Importer(capture, draws=draws)
+    survey = Importer(capture, target=target)
     survey.take_arguments()
     if capture.problems or (survey.problems and capture.sizes.dimensions):
         raise report([*capture.problems, *survey.problems])

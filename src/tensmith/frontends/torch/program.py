@@ -56,9 +56,8 @@ def _import_entry(captured: CapturedEntry, options: Options, weights: NamedWeigh
     names += [f"stored.{number}" for number in range(stored)]
     is_exported = isinstance(captured.model, ExportedProgram)
     retrace = None if is_exported else functools.partial(_retrace, captured, options)
-    target = options.target
     return Entry(
-        import_graph(capture, captured.distrusted, weights, target.computes_sizes, target.draws),
+        import_graph(capture, captured.distrusted, weights, options.target),
         call.tree(),
         capture.results.tree(),
         names,

@@ -11,7 +11,7 @@ from tensmith.core.origin import Origin, Problem, refusal
 from tensmith.core.progress import log
 from tensmith.errors import TensmithError
 from tensmith.graph import ops
-from tensmith.graph.ir import Graph, Node
+from tensmith.graph.ir import Graph, Node, Op
 from tensmith.graph.ops.control import with_inner_nodes
 from tensmith.graph.program import Entry, Program
 from tensmith.graph.rewrite import everywhere
@@ -58,11 +58,16 @@ class GpuTarget(Target):
     def check_tools(self) -> None:
         require("triton", "gpu", "compiling for a GPU")
 
+    def lacks(self, op: Op) -> str | None:
+        if isinstance(op, ops.LINEAR_ALGEBRA):
+            return "matrices are factorised and solved only on a CPU"
+        return "it has a kernel only for CPUs" if isinstance(op, ops.ON_BOXES) else None
+
     def check_entry(self, entry: Entry) -> None:
         problems = [
             Problem(node.origins[0] if node.origins else Origin("return"), reason)
             for node in with_inner_nodes(entry.graph.nodes)
-            if (reason := _obstacle(node))
+            if (reason := self.lacks(node.op) or _obstacle(node))
         ]
         if problems:
             raise refusal("{count} cannot be compiled for a GPU", problems)
@@ -103,10 +108,6 @@ def _obstacle(node: Node) -> str | None:
         return "it draws random numbers, which are compiled only for a CPU"
     if node.operands and any(x.dtype in FLOAT8S for x in (node, *node.operands)):
         return "FP8 is not supported there"
-    if isinstance(node.op, ops.ON_BOXES):
-        return "it has a kernel only for CPUs"
     if isinstance(node.op, ops.Conv) and (node.dtype not in FLOATS or node.rank > 5):
         return "cuDNN convolves only floats, along one to three axes"
-    if isinstance(node.op, ops.LINEAR_ALGEBRA):
-        return "matrices are factorised and solved only on a CPU"
     return None

@@ -31,7 +31,7 @@ from tensmith.graph.formulas import per_channel
 from tensmith.graph.ir import Node, TensorType
 from tensmith.graph.pairs import is_paired, paired, unpaired
 
-_RULES: dict[Any, Callable[..., Any]] = {}
+COMPLEX_RULES: dict[Any, Callable[..., Any]] = {}
 
 
 def complex_rule(node: fx.Node) -> Callable[..., Any] | None:
@@ -41,14 +41,14 @@ def complex_rule(node: fx.Node) -> Callable[..., Any] | None:
     if not any(isinstance(x, complex) or (torch.is_tensor(x) and x.is_complex()) for x in leaves):
         return None
     is_rule_for_reals = node.target in RULES or not isinstance(node.target, internals.Operator)
-    if is_rule_for_reals and node.target not in _RULES:
+    if is_rule_for_reals and node.target not in COMPLEX_RULES:
         raise Unsupported("it is not supported for complex numbers")
-    return _RULES.get(node.target)
+    return COMPLEX_RULES.get(node.target)
 
 
 def imports_complex(*names: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(map(operator_named, names), rule))
+        COMPLEX_RULES.update(dict.fromkeys(map(operator_named, names), rule))
         return rule
 
     return register

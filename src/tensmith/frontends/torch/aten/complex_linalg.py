@@ -11,7 +11,7 @@ from tensmith.core.complex import Complex
 from tensmith.core.dtypes import PART
 from tensmith.core.terms import Term
 from tensmith.frontends.torch.aten.complex import imports_complex, joined, split
-from tensmith.frontends.torch.aten.linalg import INDEFINITE, SINGULAR, info_of, on_cpu, square
+from tensmith.frontends.torch.aten.linalg import INDEFINITE, SINGULAR, info_of, square
 from tensmith.frontends.torch.aten.table import Builder
 from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import linalg
@@ -63,7 +63,6 @@ def _refuse_results(g: Builder, numbers: Sequence[int], what: str) -> None:
 
 
 @imports_complex("_linalg_solve_ex")
-@on_cpu
 def _solve(g: Builder, a: Node, x: Node, left: bool, checks: bool) -> list[Node | None]:
     _refuse_results(g, (1, 2), "the LU factors")
     is_vector = len(g.shape) < a.rank
@@ -76,7 +75,6 @@ def _solve(g: Builder, a: Node, x: Node, left: bool, checks: bool) -> list[Node 
 
 
 @imports_complex("linalg_inv_ex")
-@on_cpu
 def _inverse(g: Builder, x: Node, checks: bool) -> list[Node]:
     identity = linalg.identity(g, x.shape[-2], x.shape[-2], PART[x.dtype])
     inverse, info = _solved(g, split(g, square(g, x)), split(g, identity), checks)
@@ -84,7 +82,6 @@ def _inverse(g: Builder, x: Node, checks: bool) -> list[Node]:
 
 
 @imports_complex("linalg_cholesky_ex")
-@on_cpu
 def _cholesky(g: Builder, x: Node, upper: bool, checks: bool) -> list[Node]:
     blocks, info = linalg.cholesky(g, _hermitian(g, x, upper))
     factor = _from_columns(g, g.slice(blocks, x.rank - 1, 0, x.shape[-2], 2))
@@ -92,7 +89,6 @@ def _cholesky(g: Builder, x: Node, upper: bool, checks: bool) -> list[Node]:
 
 
 @imports_complex("_linalg_eigh")
-@on_cpu
 def _eigenvalues(g: Builder, x: Node, triangle: str, *_: Any) -> list[Node | None]:
     """The real form has each of them twice."""
     _refuse_results(g, (1,), "eigenvectors")

@@ -1,6 +1,5 @@
 """Linear algebra: PyTorch's conventions and errors, around the formulas of `graph/linalg.py`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,21 +15,6 @@ from tensmith.graph.linalg import HouseholderQR, PivotedLU
 
 SINGULAR = "the matrix is singular"
 INDEFINITE = "the matrix is not positive-definite"
-
-
-def on_cpu(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """A GPU has no kernels for these. Refused here, one can be left to PyTorch by itself."""
-
-    def checked(g: Builder, *arguments: Any) -> Any:
-        if not g.examples[0].is_cpu:
-            raise Unsupported("matrices are factorised and solved only on a CPU")
-        return rule(g, *arguments)
-
-    return checked
-
-
-def _imports_on_cpu(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    return lambda rule: imports(name)(on_cpu(rule))
 
 
 def _transposed_if(g: Builder, flag: bool, x: Node) -> Node:
@@ -50,13 +34,13 @@ def info_of(g: Builder, info: Term, checks: bool, reason: str) -> Node:
 # Triangles
 
 
-@_imports_on_cpu("linalg_solve_triangular")
+@imports("linalg_solve_triangular")
 def _solve_triangular(g: Builder, t: Node, x: Node, upper: bool, left: bool, unit: bool) -> Node:
     t, x = (_transposed_if(g, not left, y) for y in (square(g, t), x))
     return _transposed_if(g, not left, linalg.solve_triangular(g, t, x, upper == left, unit))
 
 
-@_imports_on_cpu("triangular_solve")
+@imports("triangular_solve")
 def _triangular_solve(
     g: Builder, x: Node, t: Node, upper: bool, transposes: bool, unit: bool
 ) -> list[Node]:
@@ -66,21 +50,21 @@ def _triangular_solve(
     return [result, g.broadcast(t, (*result.shape[:-2], *t.shape[-2:]))]
 
 
-@_imports_on_cpu("linalg_cholesky_ex")
+@imports("linalg_cholesky_ex")
 def _cholesky_ex(g: Builder, x: Node, upper: bool, checks: bool) -> list[Node]:
     factor, info = linalg.cholesky(g, _transposed_if(g, upper, square(g, x)))
     return [_transposed_if(g, upper, factor), info_of(g, info, checks, INDEFINITE)]
 
 
-_imports_on_cpu("cholesky")(lambda g, x, upper: _cholesky_ex(g, x, upper, True)[0])
+imports("cholesky")(lambda g, x, upper: _cholesky_ex(g, x, upper, True)[0])
 
 
-@_imports_on_cpu("cholesky_solve")
+@imports("cholesky_solve")
 def _cholesky_solve(g: Builder, x: Node, factor: Node, upper: bool) -> Node:
     return linalg.cholesky_solve(g, _transposed_if(g, upper, square(g, factor)), x)
 
 
-@_imports_on_cpu("cholesky_inverse")
+@imports("cholesky_inverse")
 def _cholesky_inverse(g: Builder, factor: Node, upper: bool) -> Node:
     g.insist(g.apply("not_equal", linalg.diagonal(g, factor), 0), SINGULAR)
     size = factor.shape[-2]
@@ -120,18 +104,18 @@ def _triangles(g: Builder, x: Node) -> list[Node]:
     return [linalg.unit_lower_triangle(g, lower), linalg.upper_triangle(g, upper)]
 
 
-@_imports_on_cpu("linalg_lu_factor_ex")
+@imports("linalg_lu_factor_ex")
 def _lu_factor(g: Builder, x: Node, pivots: bool, checks: bool) -> list[Node]:
     return _packed(g, _factorise(g, x, pivots), checks)
 
 
-@_imports_on_cpu("linalg_lu")
+@imports("linalg_lu")
 def _lu(g: Builder, x: Node, pivots: bool) -> list[Node]:
     lu = _factorise(g, x, pivots)
     return [lu.permutation(), *_triangles(g, lu.factors)]
 
 
-@_imports_on_cpu("lu_unpack")
+@imports("lu_unpack")
 def _lu_unpack(g: Builder, x: Node, pivots: Node, with_data: bool, with_pivots: bool) -> list[Node]:
     nothing = g.full((0,), 0, g.dtype)
     permutation = _given(g, x, pivots).permutation() if with_pivots else nothing
@@ -143,30 +127,30 @@ def _solved(g: Builder, lu: PivotedLU, x: Node, left: bool, adjoint: bool) -> No
     return _transposed_if(g, not left, solve(_transposed_if(g, not left, x)))
 
 
-@_imports_on_cpu("linalg_lu_solve")
+@imports("linalg_lu_solve")
 def _lu_solve(g: Builder, factors: Node, pivots: Node, x: Node, left: bool, adjoint: bool) -> Node:
     return _solved(g, _given(g, square(g, factors), pivots), x, left, adjoint)
 
 
-@_imports_on_cpu("_linalg_solve_ex")
+@imports("_linalg_solve_ex")
 def _solve(g: Builder, a: Node, x: Node, left: bool, checks: bool) -> list[Node]:
     lu, is_vector = PivotedLU.of(g, square(g, a)), len(g.shape) < a.rank
     result = _solved(g, lu, linalg.as_column(g, x) if is_vector else x, left, False)
     return [g.reshape(result, result.shape[:-1]) if is_vector else result, *_packed(g, lu, checks)]
 
 
-@_imports_on_cpu("linalg_inv_ex")
+@imports("linalg_inv_ex")
 def _inverse(g: Builder, x: Node, checks: bool) -> list[Node]:
     lu = PivotedLU.of(g, square(g, x))
     return [lu.inverse(), info_of(g, lu.first_zero_pivot(), checks, SINGULAR)]
 
 
-@_imports_on_cpu("_linalg_det")
+@imports("_linalg_det")
 def _determinant(g: Builder, x: Node) -> list[Node]:
     return [PivotedLU.of(g, x).determinant()]
 
 
-@_imports_on_cpu("_linalg_slogdet")
+@imports("_linalg_slogdet")
 def _log_determinant(g: Builder, x: Node) -> list[Node]:
     return list(PivotedLU.of(g, x).log_determinant())
 
@@ -174,13 +158,13 @@ def _log_determinant(g: Builder, x: Node) -> list[Node]:
 # QR
 
 
-@_imports_on_cpu("geqrf")
+@imports("geqrf")
 def _geqrf(g: Builder, x: Node) -> list[Node]:
     qr = HouseholderQR.of(g, x)
     return [g.operand(qr.factors), g.operand(qr.taus)]
 
 
-@_imports_on_cpu("linalg_qr")
+@imports("linalg_qr")
 def _qr(g: Builder, x: Node, mode: str) -> list[Node]:
     qr, count = (
         HouseholderQR.of(g, x),
@@ -192,12 +176,12 @@ def _qr(g: Builder, x: Node, mode: str) -> list[Node]:
     ]
 
 
-@_imports_on_cpu("linalg_householder_product")
+@imports("linalg_householder_product")
 def _householder_product(g: Builder, reflectors: Node, taus: Node) -> Node:
     return g.operand(HouseholderQR(g, reflectors, taus).q(reflectors.shape[-1]))
 
 
-@_imports_on_cpu("ormqr")
+@imports("ormqr")
 def _ormqr(g: Builder, reflectors: Node, taus: Node, x: Node, left: bool, transposes: bool) -> Node:
     qr = HouseholderQR(g, reflectors, taus)
     product = qr.q_times(_transposed_if(g, not left, x), transposes == left)
@@ -211,13 +195,13 @@ def _refuse_nan(g: Builder, x: Node) -> None:
     g.insist(g.apply("equal", x, x), "the matrix holds a NaN")
 
 
-@_imports_on_cpu("_linalg_eigh")
+@imports("_linalg_eigh")
 def _eigh(g: Builder, x: Node, triangle: str, with_vectors: bool) -> list[Node]:
     x = _transposed_if(g, triangle.upper() == "U", square(g, x))
     return linalg.eigh(g, x, with_vectors and 1 in g.wanted)
 
 
-@_imports_on_cpu("_linalg_svd")
+@imports("_linalg_svd")
 def _svd(g: Builder, x: Node, full: bool, with_vectors: bool, *_: Any) -> list[Node | None]:
     _refuse_nan(g, x)
     if with_vectors and {0, 2} & set(g.wanted):
@@ -227,7 +211,7 @@ def _svd(g: Builder, x: Node, full: bool, with_vectors: bool, *_: Any) -> list[N
     return [nothing, linalg.singular_values(g, x), nothing]
 
 
-@_imports_on_cpu("linalg_pinv.atol_rtol_tensor")
+@imports("linalg_pinv.atol_rtol_tensor")
 def _pinv(
     g: Builder, x: Node, absolute: Node | None, relative: Node | None, hermitian: bool
 ) -> Node:

@@ -124,7 +124,7 @@ class Build:
                 raise TensmithError(
                     f"{option} needs a model that is compiled whole, but {error}"
                 ) from None
-            parts = partition(capture, self.entry.distrusted, options.target.draws)
+            parts = partition(capture, self.entry.distrusted, options.target)
             runner = PartitionedModel(capture, parts, options)
             self.plan, self.source, graphs = runner.plan, runner.source, runner.graphs
         else:
