@@ -9,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.export import Dim
+from torch.fft import fftfreq, rfftfreq
+from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 
@@ -35,6 +37,10 @@ MODELS = {
     "largest": lambda x: x.amax(0),
     "differences": lambda x: x[1:] - x[:-1],
     "convolution": lambda x: F.conv1d(x.T, torch.ones(2, 3, 4)),
+    "repeats": lambda x: x.repeat_interleave((x[:, 0] * 2).abs().long(), dim=0),
+    "frequencies": lambda x: (fftfreq(x.shape[0] + 1, 0.3), rfftfreq(x.shape[0] + 1)),
+    "ragged": lambda x: pad_sequence([x[x[:, 0] > 0], x[2:]], padding_value=7, padding_side="left"),
+    "ragged rows": lambda x: pad_sequence([x[x[:, 0] > 0], x[x[:, 0] <= 0]], batch_first=True),
 }
 
 

@@ -44,6 +44,7 @@ unseen_by_modes = torch._C._DisableTorchDispatch
 unseen_by_overrides = torch._C.DisableTorchFunction
 fused_encoder_layer = torch._transformer_encoder_layer_fwd
 check_linalg_errors = torch.ops.aten._linalg_check_errors.default
+pad_sequence = torch._C._nn.pad_sequence  # what the public one calls
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 

@@ -1,6 +1,7 @@
 """Other spellings of calls that torch.export traces badly or not, most for sizes from data."""
 
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -70,11 +71,38 @@ def _random_(x: Tensor, *bounds: Any, **settings: Any) -> Tensor:
     return x.copy_(torch.randint_like(x, *bounds, **settings))
 
 
+def _frequencies(plain: Callable[..., Tensor], n: Any, d: float = 1.0, **settings: Any) -> Tensor:
+    """`fftfreq` and `rfftfreq` would fix a dynamic length."""
+    if not isinstance(n, torch.SymInt):
+        return plain(n, d, **settings)
+    like, is_half = plain(1, **settings), plain is torch.fft.rfftfreq
+    bins = torch.arange(n // 2 + 1 if is_half else n, device=like.device)
+    bins = bins if is_half else torch.where(2 * bins < n, bins, bins - n)
+    return bins.to(like.dtype) * (1 / (like.new_full((), n, dtype=torch.float64) * d)).to(like)
+
+
+def _pad_sequence(
+    sequences: Any, batch_first: bool = False, fill: float = 0.0, side: str = "right"
+) -> Tensor:
+    """PyTorch's own asks which one is the longest."""
+    lengths = [x.shape[0] for x in sequences]
+    if not any(isinstance(n, torch.SymInt) for n in lengths) or side not in ("left", "right"):
+        padded: Tensor = internals.pad_sequence(sequences, batch_first, fill, side)
+        return padded
+    longest, rows = reduce(torch.sym_max, lengths), []
+    for x, length in zip(sequences, lengths, strict=True):
+        margins = (0, longest - length) if side == "right" else (longest - length, 0)
+        rows.append(torch.nn.functional.pad(x, (0, 0) * (x.ndim - 1) + margins, value=fill))
+    return torch.stack([x.to(rows[0].dtype) for x in rows], int(not batch_first))
+
+
 RESPELLINGS: dict[Any, Callable[..., Any]] = {
     Tensor.__setitem__: _assign,
     Tensor.random_: _random_,
     **dict.fromkeys((torch.narrow, Tensor.narrow), _narrow),
     **dict.fromkeys((torch.masked_select, Tensor.masked_select), _masked_select),
     torch.nn.functional.one_hot: _one_hot,
+    **{f: partial(_frequencies, f) for f in (torch.fft.fftfreq, torch.fft.rfftfreq)},
+    internals.pad_sequence: _pad_sequence,
     torch.linalg.lstsq: least_squares,
 }

@@ -17,7 +17,8 @@ from tensmith.frontends.torch.untraceable import traceable_libraries
 
 _ADVICE = (
     "A branch or loop on a tensor's value can be written with torch.where, torch.cond or "
-    'torch.while_loop. torch.compile(model, backend="tensmith") leaves such lines to Python.'
+    "torch.while_loop, and int(x) as x.item(). "
+    'torch.compile(model, backend="tensmith") leaves such lines to Python.'
 )
 _LOCK = fork_safe(threading.RLock())
 openmp.end_workers_before_forks()

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 
-from tensmith.core.dtypes import FLOAT32, DType, Number, convert, working
+from tensmith.core.dtypes import FLOAT32, INT64, DType, Number, convert, working
 from tensmith.core.shapes import Shape, replaced
 from tensmith.core.symbolic import Expr, Size
 from tensmith.core.terms import Term
@@ -157,9 +157,13 @@ class Builder(GraphBuilder):
 
     def take(self, table: Node, indices: Sequence[Node], wraps: bool = False) -> Node:
         result = super().take(table, self._agreeing(indices), wraps)
-        if table.type.size == 0 and result.type.size != 0:
-            raise Unsupported("an empty tensor has no elements to pick")
-        return result
+        if table.type.size != 0 or (count := result.type.size) == 0:
+            return result
+        reason = "an empty tensor has no elements to pick"
+        if isinstance(count, int):
+            raise Unsupported(reason)
+        self.insist(self.t(count, INT64).equals(0).value, reason)
+        return self.full(result.shape, 0, result.dtype)
 
     def fitted(self, x: Node, shape: Shape) -> Node:
         """`x` with dynamic extents as `shape` spells them. PyTorch has proved them equal."""
