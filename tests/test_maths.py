@@ -5,13 +5,14 @@ import pytest
 import torch
 from oracle import RUNNABLE, graph_of, native
 
-LIMITS = {"exp": 3, "log": 2, "tanh": 8, "erf": 8}
+LIMITS = {"exp": 3, "log": 2, "tanh": 8, "erf": 8, "sin": 3, "cos": 3, "tan": 5}
 
 
 @pytest.mark.parametrize("isa", RUNNABLE, ids=lambda isa: isa.name)
 def test_errors_over_the_whole_range(isa):
     every = np.arange(0, 1 << 32, 4099, dtype=np.uint32).view(np.float32)
-    x = torch.from_numpy(np.concatenate([every, np.linspace(-12, 12, 1 << 20, dtype=np.float32)]))
+    dense, roots = np.linspace(-12, 12, 1 << 20), np.arange(5000) * np.pi / 2
+    x = torch.from_numpy(np.concatenate([every, dense, roots], dtype=np.float32))
 
     def model(x):
         return [getattr(torch, name)(x) for name in LIMITS]

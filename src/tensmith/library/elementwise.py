@@ -64,6 +64,8 @@ def emit_box(
         lambda index: [placement.offset(shift(index)), *fused.probe([source], index)],
     )
     vector, anchor = should_vectorise(k, runs), fused.stage.anchor
+    if vector and not anchor and source.rank:
+        vector = not fused.is_better_as_scalars(source, runs[-1].place(start, k.lane()))
     may_transpose = parallel and not anchor and source.dtype.itemsize == 4
     if (
         may_transpose

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensmith.core import functions
-from tensmith.core.dtypes import FLOAT32, INT32, DType, unsigned
+from tensmith.core.dtypes import FLOAT32, FLOATS, INT32, INT64, DType, unsigned
 from tensmith.core.shapes import (
     Index,
     Shape,
@@ -30,6 +30,8 @@ from tensmith.library.maths.quantising import dequantize, quantize
 from tensmith.schedule.chains import ROW_AXIS
 from tensmith.schedule.fusion import Stage
 from tensmith.schedule.layout import Order
+
+_LITTLE_WORK = 20  # instructions, of which the check of a gather's index takes half
 
 
 @dataclass(frozen=True)
@@ -173,15 +175,26 @@ class FusedStage:
 
     def probe(self, nodes: Iterable[Node], index: Index) -> list[Size]:
         """The offsets and other index expressions that reading these nodes involves."""
+        statements = self._trial(nodes, index)
+        offsets = [s.offset for s in statements if isinstance(s, ir.Load)]
+        return offsets + [s.index for s in statements if isinstance(s, ir.FromIndex)]
+
+    def is_better_as_scalars(self, node: Node, index: Index) -> bool:
+        """Whether reading at an index with a lane would do little but take vectors apart."""
+        if not any(x.dtype == INT64 for own in self.stage.nodes for x in (own, *own.operands)):
+            return False
+        statements = self._trial([node], index)
+        work = sum(isinstance(x, ir.Compute) and x.result.vector for x in statements)
+        return work <= _LITTLE_WORK and any(map(_goes_lane_by_lane, statements))
+
+    def _trial(self, nodes: Iterable[Node], index: Index) -> list[ir.Statement]:
         trial = FusedStage(KernelBuilder("probe", self.k.machine), self.stage, self.placements)
         for node in self.stage.per_row:
             if isinstance(node.op, ops.Reduce):
                 trial.given[node] = trial.k.immediate(0, node.dtype)
         for node in nodes:
             trial.read(node, broadcast_index(index, node.shape))
-        statements = list(ir.walk(trial.k.finish().body))
-        offsets = [s.offset for s in statements if isinstance(s, ir.Load)]
-        return offsets + [s.index for s in statements if isinstance(s, ir.FromIndex)]
+        return list(ir.walk(trial.k.finish().body))
 
     def _fetch(self, node: Node, index: Index) -> ir.Register:
         k = self.k
@@ -295,6 +308,16 @@ def _biased(stage: Stage) -> Node | None:
     is_matrix, bias = isinstance(anchor.op, ops.PackedMatMul), add.operands[1]
     channels = anchor.shape[-1:] if is_matrix else (anchor.shape[1], *(1,) * (anchor.rank - 2))
     return add if isinstance(bias.op, ops.Constant) and bias.shape == channels else None
+
+
+def _goes_lane_by_lane(statement: ir.Statement) -> bool:
+    """A gather, and the arithmetic on int64 that most vector units lack."""
+    match statement:
+        case ir.ToIndex(ir.Varying()):
+            return True
+        case ir.Compute(result, function, operands) if result.vector and result.dtype == INT64:
+            return function == "quotient" or (function == "cast" and operands[0].dtype in FLOATS)
+    return False
 
 
 def _cost_of(op: Op) -> int:

@@ -16,6 +16,8 @@ from tensmith.library import maths
 from tensmith.library.fused_stage import FusedStage, counted_position
 from tensmith.library.loops import Run, merge_axes, should_vectorise, split_into_tasks, sweep
 
+_VECTORS_IN_A_TASK = 16  # at least, as each task reads and checks all the indices
+
 
 def emit_scatter(fused: FusedStage) -> None:
     k, root = fused.k, fused.stage.root
@@ -46,7 +48,7 @@ def emit_scatter(fused: FusedStage) -> None:
     is_free_inside = bool(order) and order[-1] in free
     vector = is_free_inside and should_vectorise(k, runs)
     count = max(1, typical(product(run.extent for run in places)))
-    spans = split_into_tasks(k, runs, fused.cost * count, vector)
+    spans = split_into_tasks(k, runs, fused.cost * count, vector, _VECTORS_IN_A_TASK)
     along_free = partial(sweep, k, runs, vector=vector, spans=spans)
     along_places = partial(sweep, k, places, vector=False)
     # The innermost loop stays in one stretch of the table.

@@ -313,6 +313,10 @@ class Speller:
     def cast(self, value: str, source: DType, target: DType, vector: bool) -> str:
         if source == target:
             return value
+        if vector and source == BOOL and target in BYTES:  # The next step has an instruction.
+            return self.cast(f"(-{value})", INT32, target, True)
+        if vector and source in BYTES and target == BOOL:
+            return self.cast(self.cast(value, source, INT32, True), INT32, BOOL, True)
         if target == BOOL:
             zero = self.splat("0", source) if vector and source.itemsize == 8 else "0"
             return self._compare(value, "!=", zero, source, vector)

@@ -26,7 +26,8 @@ def _without_negatives(g: Builder, x: Node, what: str) -> Node:
 
 @imports("bincount")
 def _bincount(g: Builder, x: Node, weights: Node | None, least: Operand) -> Node:
-    x = _without_negatives(g, x, "a value")
+    x = g.cast(x, INT64)
+    g.insist(g.apply("less_equal", 0, _total(g, "minimum", x)), "a value cannot be negative")
     largest = g.term(_total(g, "maximum", x)).call("minimum", 2**62)
     g.bind((largest + 1).call("maximum", g.t(least, INT64)).value, None)
     return _histogram(g, x, g.shape[0], g.operand(1 if weights is None else weights))

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from tensmith.core.dtypes import BOOL, INT64, UINT8
+from tensmith.core.dtypes import BOOL, INT32, INT64, UINT8
 from tensmith.core.shapes import Shape
-from tensmith.core.symbolic import Size, maximum, product
+from tensmith.core.symbolic import Size, at_most, maximum, product
 from tensmith.frontends.torch.aten.table import Builder, imports
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
@@ -21,17 +21,19 @@ def lone_mask(indices: Sequence[Node | None]) -> tuple[int, Node] | None:
 
 
 def _ones(g: Builder, mask: Node) -> Node:
-    return g.cast(g.cast(g.flat(mask), BOOL), INT64)
+    """As int32 where their sum fits, for twice as many of those fill a vector."""
+    fits = at_most(mask.type.size, 2**31 - 1)
+    return g.cast(g.cast(g.flat(mask), BOOL), INT32 if fits else INT64)
 
 
 def count_of(g: Builder, mask: Node) -> Node:
-    return g.reshape(g.reduce("add", _ones(g, mask), [0]), ())
+    return g.cast(g.reshape(g.reduce("add", _ones(g, mask), [0]), ()), INT64)
 
 
 def _compacted(g: Builder, mask: Node, length: Size, fill: int) -> Node:
     """The flat positions of the first elements that are not zero, and after them `fill`."""
     ones = g.term(_ones(g, mask))
-    ranks = g.term(g.add(ops.Scan("add", 0), ones.value)) - 1
+    ranks = g.term(g.add(ops.Scan("add", 0), ones.value)).to(INT64) - 1
     # What is left out goes to a spare place at the end.
     places = ((ones > 0) & (ranks < length)).pick(ranks, length).value
     start = g.full([length + 1], fill, INT64)

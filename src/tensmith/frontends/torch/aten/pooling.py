@@ -33,12 +33,8 @@ def _pool(g: Builder, function: str, x: Node, window: ops.Window, padding: Ints)
     fill, sides = identity(function, x.dtype), g.shape[-len(window.size) :]
     extents = zip(x.shape[2:], window.reach, strict=True)
     if any(isinstance(n, Expr) and _overhangs(n, reach) for n, reach in extents):
-        # `trim_windows` needs to know the sizes. This goes axis by axis, at any size.
-        for axis, places in enumerate(_places(g, x, window, padding), 2):
-            under, inside, _ = _windows(g, g.move_axis(x, axis, -1), [places])
-            x = g.reduce(function, inside.pick(g.term(under), fill).value, [x.rank])
-            x = g.move_axis(g.reshape(x, x.shape[:-1]), -1, axis)
-        return x
+        # `trim_windows` needs to know the sizes. This serves any.
+        return _axis_by_axis(g, function, x, _places(g, x, window, padding))
     x = padded(g, x, padding, fill)
     axes = zip(sides, window.stride, window.reach, x.shape[2:], strict=True)
     margins = [(0, maximum((n - 1) * step + reach - extent, 0)) for n, step, reach, extent in axes]
@@ -46,6 +42,18 @@ def _pool(g: Builder, function: str, x: Node, window: ops.Window, padding: Ints)
     for axis, extent in enumerate(sides, 2):
         result = g.slice(result, axis, 0, extent)
     return result
+
+
+def _axis_by_axis(g: Builder, function: str, x: Node, places: Sequence[Term]) -> Node:
+    """Reduces the windows that `[positions, taps]` for each of the last axes describe."""
+    for axis, place in enumerate(places, x.rank - len(places)):
+        extent, trailing = x.shape[axis], (1,) * (x.rank - 1 - axis)
+        under = g.take_along(x, axis, place.call("maximum", 0).call("minimum", extent - 1).value)
+        spread = g.term(g.reshape(place.value, (*place.value.shape, *trailing)))
+        taps = ((spread >= 0) & (spread < extent)).pick(g.term(under), identity(function, x.dtype))
+        x = g.reduce(function, taps.value, [axis + 1])
+        x = g.reshape(x, (*x.shape[: axis + 1], *x.shape[axis + 2 :]))
+    return x
 
 
 def _overhangs(extent: Size, reach: int) -> bool:
@@ -148,7 +156,8 @@ def _adaptive_max(g: Builder, x: Node, size: Ints) -> list[Node]:
     count = len(size)
     if 1 not in g.wanted and product(size) == 1:
         return [g.reduce("maximum", x, range(x.rank - count, x.rank))]
-    return _peaks(g, x, [_adaptive_places(g, x.shape[a], g.shape[a]) for a in range(-count, 0)])
+    places = [_adaptive_places(g, x.shape[a], g.shape[a]) for a in range(-count, 0)]
+    return _peaks(g, x, places) if 1 in g.wanted else [_axis_by_axis(g, "maximum", x, places)]
 
 
 @imports(
@@ -166,10 +175,9 @@ def _adaptive_average(g: Builder, x: Node, size: Ints) -> Node:
     ):
         window = [operator.index(old // new) for old, new in sides]
         return _average_pool(len(size), g, x, window, window, (0,), False, True, None)
-    under, inside, _ = _windows(g, x, [_adaptive_places(g, x.shape[a], g.shape[a]) for a in axes])
-    sums = g.reduce("add", inside.pick(g.term(under), 0).value, _tap_axes(under, len(size)))
-    taps = g.reduce("add", inside.to(x.dtype).value, _tap_axes(inside.value, len(size)))
-    return g.reshape(g.apply("divide", sums, taps), g.shape)
+    places = [_adaptive_places(g, *pair) for pair in sides]
+    ones = g.full(x.shape[-len(size) :], 1, x.dtype)
+    return g.apply("divide", *(_axis_by_axis(g, "add", y, places) for y in (x, ones)))
 
 
 for _count in (2, 3):
