@@ -49,6 +49,7 @@ PROGRAMS = {
     "unique": lambda x, n, k: k.unique(return_inverse=True, return_counts=True),
     "unique rows": lambda x, n, k: (x > 0)[:, :2].unique(True, True, True, 0),
     "unique columns": lambda x, n, k: k.view(2, 3).float().unique(dim=1),
+    "runs of columns": lambda x, n, k: k[None].unique_consecutive(dim=-1, return_counts=True),
     "runs": lambda x, n, k: k.unique_consecutive(return_counts=True),
     "repeat": lambda x, n, k: x.repeat_interleave(k, 0).cumsum(0),
     "bincount": lambda x, n, k: (k.bincount(minlength=2), k.bincount(x[:, 0])),

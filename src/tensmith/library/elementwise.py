@@ -3,10 +3,12 @@
 from collections.abc import Collection
 from functools import partial
 
+from tensmith.core.dtypes import BYTES, INT32
 from tensmith.core.shapes import Index, Shape, replaced
 from tensmith.core.symbolic import Size, minimum
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
+from tensmith.kernel.ir import Register
 from tensmith.library.fused_stage import FusedStage, Row
 from tensmith.library.loops import (
     interleaved,
@@ -51,6 +53,9 @@ def emit_box(
     def shift(index: Index) -> Index:
         return tuple(i + start for i, start in zip(index, corner, strict=True))
 
+    def write(index: Index, value: Register) -> None:
+        fused.write(shift(index), k.cast(value, source.dtype))
+
     start: Index = (0,) * len(shape)
     pinned: Collection[int] = ()
     inside: Size = 1
@@ -66,20 +71,23 @@ def emit_box(
     vector, anchor = should_vectorise(k, runs), fused.stage.anchor
     if vector and not anchor and source.rank:
         vector = not fused.is_better_as_scalars(source, runs[-1].place(start, k.lane()))
-    may_transpose = parallel and not anchor and source.dtype.itemsize == 4
+    # Bytes are shuffled as int32s. A kernel that quantises has its own way to store them.
+    quantises = any(isinstance(x.op, ops.Quantize) for x in fused.stage.nodes)
+    carrier = INT32 if source.dtype in BYTES and not quantises else source.dtype
+    may_transpose = parallel and not anchor and carrier.itemsize == 4
     if (
         may_transpose
         and fused.cost <= _LONGEST_UNROLLED
         and (run := run_that_is_read(k, runs, len(shape), partial(fused.probe, [source])))
     ):
-        read, cost = partial(fused.read, source), fused.cost
-        emit_transposing(k, runs, run, start, cost, read, lambda i, x: fused.write(shift(i), x))
+        read = partial(fused.read_as, carrier, source)
+        emit_transposing(k, runs, run, start, fused.cost, read, write)
         return
     taps = anchor.op.window.taps if anchor and isinstance(anchor.op, ops.Pool) else 0
     spans = split_into_tasks(k, runs, fused.cost + taps, vector) if parallel else None
     for _ in k.when(inside):
         for index in sweep(k, runs, start, vector, spans):
-            fused.write(shift(index), fused.read(source, index if source.rank else ()))
+            write(index, fused.read(source, index if source.rank else ()))
 
 
 def emit_interleave(fused: FusedStage) -> None:

@@ -64,6 +64,12 @@ def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
     return torch.masked_select(*torch.broadcast_tensors(input, mask))  # type: ignore[no-untyped-call]
 
 
+def _unique_consecutive(input: Tensor, *flags: Any, dim: int | None = None, **named: Any) -> Any:
+    """Export gets the shape wrong for a negative `dim`."""
+    dim = dim + max(input.ndim, 1) if dim is not None and -max(input.ndim, 1) <= dim < 0 else dim
+    return torch.unique_consecutive(input, *flags, dim=dim, **named)
+
+
 def _random_(x: Tensor, *bounds: Any, **settings: Any) -> Tensor:
     """FX cannot write a call of the overload `random_.from`, whose name is a keyword."""
     if len(bounds) < 2 or bounds[1] is None:
@@ -101,6 +107,7 @@ RESPELLINGS: dict[Any, Callable[..., Any]] = {
     Tensor.random_: _random_,
     **dict.fromkeys((torch.narrow, Tensor.narrow), _narrow),
     **dict.fromkeys((torch.masked_select, Tensor.masked_select), _masked_select),
+    **dict.fromkeys((torch.unique_consecutive, Tensor.unique_consecutive), _unique_consecutive),
     torch.nn.functional.one_hot: _one_hot,
     **{f: partial(_frequencies, f) for f in (torch.fft.fftfreq, torch.fft.rfftfreq)},
     internals.pad_sequence: _pad_sequence,

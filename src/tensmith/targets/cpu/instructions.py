@@ -56,6 +56,16 @@ def _x86(fma: str) -> dict[str, str]:
             "#define fma_f32v __builtin_elementwise_fma\n"
             f"#else\n#define fma_f32v(a, b, c) {fma}\n#endif"
         ),
+        "fma_f64v": (
+            "INLINE f64v fma_f64v(f64v a, f64v b, f64v c) {\n"
+            "  f64h low = {LOW(c)}, high = {HIGH(c)};\n"
+            + "".join(
+                f'  __asm__("vfmadd231pd %1, %2, %0" : "+v"({half.lower()})\n'
+                f'          : "v"((f64h){{{half}(a)}}), "v"((f64h){{{half}(b)}}));\n'
+                for half in ("LOW", "HIGH")
+            )
+            + "  return (f64v){LOW(low), LOW(high)};\n}"
+        ),
         # With the operands in this order, a NaN in x is the result.
         "at_least_f32v": _assembly("at_least_f32v", "x bound", "vmaxps %1, %2, %0", "v"),
         "at_most_f32v": _assembly("at_most_f32v", "x bound", "vminps %1, %2, %0", "v"),

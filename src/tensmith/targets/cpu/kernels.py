@@ -42,6 +42,7 @@ class _Writer:
         self.indices = Indices({kernel.task: "task", kernel.follows: "follows", **sizes})
         self.uses = Counter(x for statement in ir.walk(kernel.body) for x in ir.operands(statement))
         self.names: dict[ir.Register | ir.Buffer, str] = {}
+        self.variables: dict[ir.Variable, str] = {}  # as they are assigned to
         self.lines: list[tuple[int, str | Binding]] = []
         self.depth = 1
         # The value that the last line defines, which its only user may take in as an expression.
@@ -106,11 +107,7 @@ class _Writer:
             case ir.Forget():
                 self._line('__asm__ volatile("" : : : "memory");')
             case ir.Assign(variable, value, declares):
-                text = self._value(value, variable.vector)
-                if declares:
-                    self.names[variable] = self.indices.fresh("r")
-                kind = f"{c_type(variable.dtype, variable.vector)} " * declares
-                self._line(f"{kind}{self.names[variable]} = {text};")
+                self._assign(variable, self._value(value, variable.vector), declares)
             case ir.Check(fault, message):
                 each = f"FOR_LANES({self.kernel.lanes}) " * fault.vector
                 code = self.surroundings.failure_code(message)
@@ -129,6 +126,16 @@ class _Writer:
                 self._nested(head, body, *polls, self.indices.bind(symbol, i))
             case ir.When(amount, body):
                 self._nested(f"if ({spell(amount)} > 0)", body)
+
+    def _assign(self, variable: ir.Variable, text: str, declares: bool) -> None:
+        dtype, kind = variable.dtype, c_type(variable.dtype, variable.vector)
+        if declares:
+            self.variables[variable] = self.indices.fresh("r")
+        self.names[variable] = name = self.variables[variable]
+        if variable.vector and self.speller.is_wide(dtype):
+            self.names[variable] = self.speller.call("join", dtype, True, name)
+            kind, text = f"{c_type(dtype)}p", self.speller.call("split", dtype, True, text)
+        self._line(f"{kind} " * declares + f"{name} = {text};")
 
     def _nested(self, head: str, body: ir.Block, *first: str | Binding) -> None:
         self._line(f"{head} {{")

@@ -3,6 +3,9 @@
 Every vector has the instruction set's number of lanes, whatever its type. A vector of bools is a
 mask of 32-bit lanes, as a comparison of floats gives it; in memory, a bool is a byte.
 A narrow float is carried as its bits.
+
+A vector of 64-bit lanes takes two registers. gcc moves one through memory, piece by piece, when it
+is stored, compared or carried around a loop, so for those it is split into a pair of halves.
 """
 
 import importlib.resources
@@ -125,6 +128,17 @@ _VECTOR_HELPERS = {
     ),
 }
 
+_PAIR_HELPERS = {
+    "split": "INLINE ${T}p $N(${T}v x) { return (${T}p){{LOW(x)}, {HIGH(x)}}; }",
+    "join": "INLINE ${T}v $N(${T}p x) { return (${T}v){LOW(x.low), LOW(x.high)}; }",
+    "splat": "INLINE ${T}v $N($T x) {\n  const ${T}h h = x - (${T}h){0};\n"
+    "  return (${T}v){LOW(h), LOW(h)};\n}",
+    "store": (
+        "INLINE void $N($T *p, ${T}v x) {\n"
+        "  ((${T}h *)p)[0] = (${T}h){LOW(x)};\n  ((${T}h *)p)[1] = (${T}h){HIGH(x)};\n}"
+    ),
+}
+
 _BASICS = """\
 #ifndef __has_builtin
 #define __has_builtin(name) 0
@@ -153,13 +167,13 @@ _HALVES = """\
 typedef i16 halves __attribute__((vector_size(sizeof(i32v))));
 #ifdef __clang__
 #define IS_WIDE IS
-#else /* gcc compares lane by lane if a vector takes two registers, so it gets them one by one */
+#else
 #define IS_WIDE(a, relation, b) __extension__({ \\
   typedef __typeof__((a)[0]) half __attribute__((vector_size(sizeof(i32v)))); \\
-  typedef i64 mask __attribute__((vector_size(sizeof(i32v)))); \\
-  const union { __typeof__(a) all; half of[2]; } left = {a}, right = {b}; \\
-  (union { mask of[2]; i64v all; }){ \\
-    {left.of[0] relation right.of[0], left.of[1] relation right.of[1]}}.all; })
+  const __typeof__(a) left = a, right = b; \\
+  const i64h low = (half){LOW(left)} relation (half){LOW(right)}, \\
+             high = (half){HIGH(left)} relation (half){HIGH(right)}; \\
+  (i64v){LOW(low), LOW(high)}; })
 #endif
 #define EVEN_UNSIGNED(x) ((halves)(x) & 255)
 #define ODD_UNSIGNED(x) ((halves)(x) >> 8 & 255)
@@ -228,10 +242,12 @@ class Speller:
 
     def prelude(self) -> str:
         """All that must follow `common_prelude`, and precede the expressions written so far."""
-        numbers = ", ".join(map(str, range(self.isa.lanes)))
+        numbers, half = ", ".join(map(str, range(self.isa.lanes))), self.isa.lanes // 2
+        low, high = (", ".join(f"x[{first + n}]" for n in range(half)) for first in (0, half))
         return "\n".join(
             [
                 "".join(map(self._declare, _DECLARED)) + f"#define LANES ((i32v){{{numbers}}})",
+                f"#define LOW(x) {low}\n#define HIGH(x) {high}",
                 _HALVES,
                 *(text for _, text in sorted(self._definitions.items())),
             ]
@@ -239,9 +255,9 @@ class Speller:
 
     def names(self) -> list[str]:
         """All that the prelude defines."""
-        vectors = (f"{c_type(dtype)}{kind}" for dtype in _DECLARED for kind in "vu")
+        vectors = (f"{c_type(dtype)}{kind}" for dtype in _DECLARED for kind in "vuhp")
         macros = dict.fromkeys(re.findall(r"#define (\w+)", _HALVES))
-        return [*vectors, "LANES", "halves", *macros, *self._definitions]
+        return [*vectors, "LANES", "LOW", "HIGH", "halves", *macros, *self._definitions]
 
     def call(self, helper: str, dtype: DType, vector: bool, *arguments: str) -> str:
         name = f"{helper}_{c_type(dtype, vector)}"
@@ -255,7 +271,9 @@ class Speller:
             return own
         if helper == "sqrt" and vector:
             self.call(helper, dtype, False)
-        portable = Template((_VECTOR_HELPERS if vector else _SCALAR_HELPERS)[helper]).substitute(
+        helpers = _VECTOR_HELPERS if vector else _SCALAR_HELPERS
+        helpers = helpers | _PAIR_HELPERS if vector and self.is_wide(dtype) else helpers
+        portable = Template(helpers[helper]).substitute(
             N=name,
             T=c_type(dtype),
             U=c_type(dtype).replace("i", "u"),
@@ -266,8 +284,12 @@ class Speller:
         )
         return f"#if {guard}\n{own}\n#else\n{portable}\n#endif" if own else portable
 
+    def is_wide(self, dtype: DType) -> bool:
+        """Whether a vector of it takes two registers."""
+        return dtype.itemsize == 8 and self.isa.lanes > 1
+
     def _comparing(self, dtype: DType) -> str:
-        return "IS_WIDE" if dtype.itemsize == 8 and self.isa.lanes > 1 else "IS"
+        return "IS_WIDE" if self.is_wide(dtype) else "IS"
 
     def _compare(self, a: str, relation: str, b: str, dtype: DType, vector: bool) -> str:
         if not vector or dtype == BOOL or dtype.itemsize == 4:
@@ -334,9 +356,14 @@ class Speller:
         return f"CONVERT({'-' * (source == BOOL)}{value}, {c_type(target, True)})"
 
     def _declare(self, dtype: DType) -> str:
-        """A vector of a type, and the same vector at any address."""
+        """A vector of a type, the same vector at any address, and any half and pair of halves."""
         name, size = c_type(dtype), f"vector_size({self.isa.lanes * dtype.itemsize})"
-        return (
+        halves = (
+            f"typedef {_builtin(dtype)} {name}h\n"
+            f"  __attribute__((vector_size({self.isa.lanes * 4}), aligned(1))) ALIASING;\n"
+            f"typedef struct {{ {name}h low, high; }} {name}p;\n"
+        )
+        return halves * self.is_wide(dtype) + (
             f"typedef {_builtin(dtype)} {name}v __attribute__(({size})),\n"
             f"  {name}u __attribute__(({size}, aligned(1))) ALIASING;\n"
         )

@@ -7,6 +7,7 @@ from tensmith.core.symbolic import Size, product
 from tensmith.frontends.torch.aten import masks
 from tensmith.frontends.torch.aten.indexing import scatter
 from tensmith.frontends.torch.aten.table import Builder, Operand, axis_of, imports
+from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
 
@@ -107,4 +108,6 @@ def _unique_slices(g: Builder, x: Node, dim: int, *_: Any) -> list[Node]:
 
 @imports("unique_consecutive")
 def _unique_runs(g: Builder, x: Node, inverse: bool, counts: bool, dim: int | None) -> list[Node]:
+    if dim is not None and dim < 0:
+        raise Unsupported("torch.export gives it the wrong shape: count `dim` from the first axis")
     return _unique(g, x, dim, sorts=False)
