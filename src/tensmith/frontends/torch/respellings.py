@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial, reduce
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -79,7 +80,7 @@ def _random_(x: Tensor, *bounds: Any, **settings: Any) -> Tensor:
 
 def _frequencies(plain: Callable[..., Tensor], n: Any, d: float = 1.0, **settings: Any) -> Tensor:
     """`fftfreq` and `rfftfreq` would fix a dynamic length."""
-    if not isinstance(n, torch.SymInt):
+    if isinstance(n, Integral):
         return plain(n, d, **settings)
     like, is_half = plain(1, **settings), plain is torch.fft.rfftfreq
     bins = torch.arange(n // 2 + 1 if is_half else n, device=like.device)
@@ -88,7 +89,7 @@ def _frequencies(plain: Callable[..., Tensor], n: Any, d: float = 1.0, **setting
 
 
 def _pad_sequence(
-    sequences: Any, batch_first: bool = False, fill: float = 0.0, side: str = "right"
+    sequences: Any, batch_first: bool = False, fill: float = 0.0, side: Any = "right"
 ) -> Tensor:
     """PyTorch's own asks which one is the longest."""
     lengths = [x.shape[0] for x in sequences]
