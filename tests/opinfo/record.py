@@ -14,7 +14,7 @@ from opinfo import harness
 SAMPLES = 10
 GAPS = Path(__file__).with_name("gaps.json")
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
-REFUSED_IN_OTHER_TYPES = ("only images of uint8 are interpolated", "has no samples")
+REFUSED_IN_OTHER_TYPES = ("only images of uint8 are interpolated", "has no samples", "complex32")
 
 _KINDS = {
     "Training": ("as in training", "backward"),

@@ -79,8 +79,14 @@ def corners(node: Node) -> list[Index]:
 def origins(chains: Sequence[Chain]) -> tuple[Origin, ...]:
     """The source operators behind some chains. Two calls on one line are still two."""
     stages = (stage for chain in chains for stage in chain.stages)
-    nodes = with_inner_nodes(node for stage in stages for node in stage.nodes)
-    return tuple({id(origin): origin for node in nodes for origin in node.origins}.values())
+    nodes = list(with_inner_nodes(node for stage in stages for node in stage.nodes))
+    work = [node for node in nodes if not _is_position(node)] or nodes
+    return tuple({id(origin): origin for node in work for origin in node.origins}.values())
+
+
+def _is_position(node: Node) -> bool:
+    """It is only a loop's index, and unrelated operators share it."""
+    return isinstance(node.op, ops.Reshape) and isinstance(node.operands[0].op, ops.Iota)
 
 
 def _store_operands(graph: Graph) -> Graph:
