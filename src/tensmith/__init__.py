@@ -48,7 +48,7 @@ else:
             "preserve_node_ordering": "frontends.torch.ordering",
             "verify": "frontends.torch.calling.verification",
         }
-        if name in ("builder", "language", "profiler"):
+        if name in ("builder", "language", "profiler", "tasks"):
             with delaying_forks():
                 return importlib.import_module(f"tensmith.{name}")
         if name not in modules:

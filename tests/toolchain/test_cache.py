@@ -27,7 +27,7 @@ def test_damaged_entries_are_misses(cache_folder):
             path.write_bytes(damaged)
             assert cache.get("key") is None
     cache.put("key", b"data")
-    cache._path("other").write_bytes(entry)
+    cache.path("other").write_bytes(entry)
     assert (cache.get("key"), cache.get("other")) == (b"data", None)
 
 
@@ -35,7 +35,7 @@ def test_least_recently_used_goes_first(cache_folder):
     cache = Cache(cache_folder, max_bytes=3500)
     for age, key in enumerate("abc"):
         cache.put(key, bytes(1000))
-        os.utime(cache._path(key), (age, age))
+        os.utime(cache.path(key), (age, age))
     cache.get("a")
     cache.put("d", bytes(1000))
     assert [key for key in "abcd" if cache.get(key)] == ["a", "c", "d"]

@@ -10,6 +10,7 @@ DOTS = {UINT8: "dot_u8", INT8: "dot_s8", BFLOAT16: "dot_bf16"}
 EXTRAS = (
     *("maximum", "minimum", "scale", "nearest", "to_bf16", "to_half"),  # of float32
     *("saturate", "with_byte_1", "with_byte_2", "with_byte_3", "low_half"),
+    *("from_half", "dot_s8_symmetric"),
 )
 
 

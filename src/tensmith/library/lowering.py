@@ -20,9 +20,11 @@ from tensmith.library.depthwise import emit_depthwise
 from tensmith.library.elementwise import emit_border, emit_box, emit_interleave, emit_map
 from tensmith.library.fourier import emit_fourier
 from tensmith.library.fused_stage import FusedStage, Placement, Row
+from tensmith.library.grouped import emit_grouped_matmul, emit_quantize_groups
 from tensmith.library.jit.lowering import lower_tiles
 from tensmith.library.matmul import emit_matmul
 from tensmith.library.matrices import emit_matrix_op
+from tensmith.library.paged_attention import emit_paged_attention
 from tensmith.library.reduction import emit_reduction, emit_row_group
 from tensmith.library.scan import emit_scan
 from tensmith.library.scatter import emit_scatter
@@ -252,6 +254,12 @@ class _Lowering:
         match node.op:
             case ops.PackedMatMul():
                 emit_matmul(fused)
+            case ops.GroupedMatMul():
+                emit_grouped_matmul(fused)
+            case ops.QuantizeGroups():
+                emit_quantize_groups(fused)
+            case ops.PagedAttention():
+                emit_paged_attention(fused)
             case ops.WinogradConv():
                 emit_winograd(fused)
             case ops.PackedConv():

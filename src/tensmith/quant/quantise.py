@@ -22,7 +22,7 @@ from tensmith.graph.program import Entry
 from tensmith.graph.rewrite import rewrite
 from tensmith.passes.pack_weights import fills_words, is_depthwise
 from tensmith.passes.quantised_values import Quantised, Scale, known
-from tensmith.quant import scales
+from tensmith.quant import groups, scales
 from tensmith.quant.io import viewed
 from tensmith.quant.layers import Activation, Layer, Layers, unpadded
 from tensmith.quant.recipe import Recipe
@@ -54,6 +54,8 @@ def quantise(
 def precision_of(layer: Layer, layers: Layers, recipe: Recipe) -> str:
     """What a layer gets, which is float32 where the recipe's choice does not apply."""
     wanted, is_conv = recipe.precision_of(layer.module), isinstance(layer.node.op, ops.Conv)
+    if recipe.is_grouped(wanted):
+        return "fp32" if is_conv else wanted
     if wanted == "int8":
         is_calibrated = layer.source and layers.names[layer.source] in recipe.statistics
         return wanted if is_calibrated or not is_conv else "fp32"
@@ -71,12 +73,15 @@ class _Rewriter:
             layer
             for layer, precision in self.chosen.values()
             if precision == "int8" and not layer.by_token and self._stats(layer.source)
+            if not recipe.int8_in_groups
         }
         between = layers.stored_between(self.fixed)
         self.stored = {node: source for node, source in between.items() if self._stats(source)}
         self.new: dict[Node, Node] = {}
         self.quantised: dict[tuple[Activation, str], Quantised] = {}  # "static" or "dynamic"
         self.halves: dict[Activation, Node] = {}
+        self.grouped: dict[Layer, tuple[int, tuple[Node, Node, Node]]] = {}  # with their bits
+        self.rows: dict[tuple[Node, int], Node] = {}  # in groups, for weights of so many bits
         self.biases: dict[Node, Array] = {}  # new ones, by the addition
         self.coarse: set[Node] = set()  # what comes from layers that round their activations
         self.qparams = functools.cache(self._qparams)
@@ -85,7 +90,9 @@ class _Rewriter:
 
     def rule(self, g: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node:
         layer, precision = self.chosen.get(node, (None, "fp32"))
-        if layer and precision != "fp32":
+        if layer and self.recipe.is_grouped(precision):
+            result = self._in_groups(g, layer, precision, *operands)
+        elif layer and precision != "fp32":
             result = self._lower(g, layer, precision, *operands)
         elif node in self.biases:
             result = g.apply("add", operands[0], g.constant(self.biases[node].astype(FLOAT32)))
@@ -134,10 +141,31 @@ class _Rewriter:
         weights = halves if isinstance(op, ops.Conv) else transposed(halves)
         return g.add(replace(op, sums=FLOAT32), x, g.constant(weights))
 
-    def _look_up(self, g: GraphBuilder, table: Layer, precision: str, index: Node) -> Node:
+    def _in_groups(
+        self, g: GraphBuilder, layer: Layer, precision: str, x: Node, index: Node
+    ) -> Node:
+        owner = layer if layer.source else self._owner(layer, precision)
+        if owner not in self.grouped:
+            stats = self._stats(owner.source)
+            weights = groups.of_layer(owner, precision, stats.rows if stats else None)
+            self.grouped[owner] = weights.bits, weights.constants(g)
+        bits, constants = self.grouped[owner]
+        if layer.source is None:
+            return groups.look_up(g, layer.node, index, *constants)
+        source = self.new[layer.source.node]
+        if (source, bits) not in self.rows:
+            with _quantising(g, False):
+                self.rows[source, bits] = groups.quantised_rows(g, source, bits)
+        g.follow(x.after)
+        return g.reshape(groups.product(g, self.rows[source, bits], *constants), layer.node.shape)
+
+    def _owner(self, table: Layer, precision: str) -> Layer:
         """A table that is tied to a product reads that one's bytes, so that they stand once."""
         products = (x for x, own in self.chosen.values() if x.source and own == precision)
-        owner = next((x for x in products if are_same(x.weights, table.weights)), table)
+        return next((x for x in products if are_same(x.weights, table.weights)), table)
+
+    def _look_up(self, g: GraphBuilder, table: Layer, precision: str, index: Node) -> Node:
+        owner = self._owner(table, precision)
         rows = g.add(table.node.op, _dequantized(g, *self.in_bytes(owner)), index)
         factors = self._factors(owner) if precision == "int8" else None
         return rows if factors is None else g.apply("multiply", rows, g.constant(1 / factors))

@@ -77,6 +77,7 @@ class Artifact:
     state: Mapping[str, np.ndarray] = field(default_factory=dict)  # at first. The rest is zeros.
     threads: int | None = None  # asked for when compiling; None leaves it to the machine
     file: WatchedFile | None = None  # if the weights and the state are views of one
+    attachments: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # as a tokenizer
 
     @property
     def state_specs(self) -> dict[str, TensorSpec]:

@@ -25,7 +25,7 @@ from tensmith.runtime.validation import check_plan, check_signature
 
 FORMAT_VERSION = 3
 MAX_VARIANTS = 64
-MAX_CODE_BYTES = 256 << 20
+MAX_CODE_BYTES = MAX_ATTACHED_BYTES = 256 << 20
 
 _MANIFEST = "tensmith.json"
 _WEIGHTS = "weights.bin"
@@ -67,6 +67,7 @@ class _Manifest:
     state: tuple[str, ...] = ()  # the names of what does not start as zeros
     threads: int | None = None
     requires: tuple[str, ...] = ()  # features that a reader must not ignore
+    attachments: tuple[str, ...] = ()  # their names
 
 
 def write_artifact(artifact: Artifact, path: str | os.PathLike[str]) -> None:
@@ -76,8 +77,9 @@ def write_artifact(artifact: Artifact, path: str | os.PathLike[str]) -> None:
         members = _members_of(artifact)
         # Each variant is mostly the others over again, and only one of them will be loaded.
         has_variants = any(len(entry.variants) > 1 for entry in artifact.entries.values())
+        folders = ("code/", "attachments/") if has_variants or artifact.attachments else ()
         with replacing(path) as file:
-            write_members(file, members, [x for x in members if has_variants and "code/" in x])
+            write_members(file, members, [x for x in members if x.startswith(folders)])
     except Malformed as error:
         raise TensmithError(f"cannot write {name}: {error}") from None
     except OSError as error:
@@ -118,13 +120,17 @@ def parse_artifact(data: memoryview, name: str) -> Artifact:
             x: _state(members.read(f"state/{n}.bin"), specs[x])
             for n, x in enumerate(manifest.state)
         }
+        attachments = {
+            x: bytes(members.read(f"attachments/{n}.data", may_be_deflated=True))
+            for n, x in enumerate(dict.fromkeys(manifest.attachments))
+        }
     except Malformed as error:
         raise TensmithError(f"{name} is damaged: {error}") from None
     file = data.obj if isinstance(data.obj, WatchedFile) else None
     if file is not None:
         file.name, file.checksums = name, members.checksums
         file.check()
-    return Artifact(entries, state, manifest.threads, file)
+    return Artifact(entries, state, manifest.threads, file, attachments)
 
 
 def _quoted(path: object) -> str:
@@ -167,9 +173,11 @@ def _members_of(artifact: Artifact) -> dict[str, Sequence[bytes | memoryview]]:
         if any(getattr(x.signature, field) for x in entries)
     )
     manifest = _Manifest(
-        FORMAT_VERSION, tuple(entries), tuple(weights), tuple(state), artifact.threads, requires
+        *(FORMAT_VERSION, tuple(entries), tuple(weights), tuple(state), artifact.threads),
+        *(requires, tuple(artifact.attachments)),
     )
-    small = {_MANIFEST: to_json(manifest), **code}
+    attached = {f"attachments/{n}.data": x for n, x in enumerate(artifact.attachments.values())}
+    small = {_MANIFEST: to_json(manifest), **code, **attached}
     _check_sizes({member: len(data) for member, data in small.items()})
     _checked(parse_json(small[_MANIFEST]))
     return {
@@ -220,6 +228,7 @@ def _check_sizes(sizes: Mapping[str, int]) -> None:
     for what, suffix, limit in (
         ("manifest", ".json", MAX_JSON_BYTES),
         ("code", ".so", MAX_CODE_BYTES),
+        ("attached data", ".data", MAX_ATTACHED_BYTES),
     ):
         if sum(size for name, size in sizes.items() if name.endswith(suffix)) > limit:
             raise Malformed(f"its {what} is over the limit of {limit >> 20} MiB")

@@ -17,7 +17,7 @@ from tensmith.schedule.naming import name_of
 from tensmith.schedule.ordering import Precedence, data_keeps_order
 
 # These have a kernel of their own, which takes the rest of the stage as its epilogue.
-ANCHORS = (ops.PackedMatMul, ops.PackedConv, ops.DepthwiseConv, ops.Pool, ops.Attention)
+ANCHORS = (*ops.PACKED, ops.GroupedMatMul, ops.Pool, ops.Attention)
 
 # These write their result piece by piece, so they are always a root.
 _ASSEMBLERS = (
@@ -29,6 +29,8 @@ _ASSEMBLERS = (
     ops.Order,
     ops.Shuffle,
     ops.Fourier,
+    ops.QuantizeGroups,
+    ops.PagedAttention,
     *ops.LINEAR_ALGEBRA,
     *READ_FROM_MEMORY,
 )
@@ -113,7 +115,7 @@ class _Use:
             framed=False,
             repeated=use.repeated or spreads or isinstance(op, ops.Strided),
             in_memory=use.in_memory
-            or isinstance(op, (*ANCHORS, ops.Shuffle))
+            or isinstance(op, (*ANCHORS, ops.Shuffle, ops.PagedAttention))
             or (is_gather and position == 0),
         )
 

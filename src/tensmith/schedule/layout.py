@@ -162,11 +162,11 @@ def _natural_order(node: Node, layouts: Layouts) -> Order:
             return _order_with(layouts.strides(node)) or _row_major(node)
         case ops.Gather():
             return _gathered_order(node, layouts.of[node.operands[0]].order)
-        case ops.Fourier() | ops.MatrixOp():
+        case ops.Fourier() | ops.MatrixOp() | ops.QuantizeGroups() | ops.PagedAttention():
             return _row_major(node)
         case ops.Scatter():
             return layouts.of[node.operands[0]].order
-        case ops.Strided() | ops.PackedMatMul() | ops.Attention():
+        case ops.Strided() | ops.PackedMatMul() | ops.GroupedMatMul() | ops.Attention():
             return _row_major(node)
     broadcasts = isinstance(node.op, ops.Elementwise | ops.Broadcast)
     for operand in node.operands:

@@ -9,6 +9,9 @@ from tensmith.graph.ir import Node
 
 _KERNELS: dict[type, str] = {
     ops.PackedMatMul: "matmul",
+    ops.GroupedMatMul: "matmul",
+    ops.QuantizeGroups: "quantize",
+    ops.PagedAttention: "attention",
     ops.PackedConv: "conv",
     ops.WinogradConv: "conv",
     ops.DepthwiseConv: "depthwise",
@@ -59,6 +62,8 @@ def name_of(anchor: Node | None, nodes: Sequence[Node], has_rows: bool) -> str:
 
 
 def _precision_of(anchor: Node) -> str:
+    if isinstance(anchor.op, ops.GroupedMatMul):
+        return f"_int{anchor.op.bits}"
     narrow = anchor.op.narrow if isinstance(anchor.op, ops.PACKED) else None
     if narrow is None:
         return "_int8" * _is_quantised(anchor.operands[0])

@@ -3,8 +3,10 @@
 from tensmith.graph.ops.arithmetic import Bitcast, Cast, Checked, Elementwise, Order, Reduce, Scan
 from tensmith.graph.ops.boxes import RoiAlign, Suppress
 from tensmith.graph.ops.control import COUNT, FLAG, Branch, Control, Loop, Result
+from tensmith.graph.ops.decoding import CausalAttention, PagedAttention
 from tensmith.graph.ops.effects import BindSize, WriteRows
 from tensmith.graph.ops.fourier import AsComplex, AsReal, Fourier, ShortFourier
+from tensmith.graph.ops.grouped import GroupedMatMul, QuantizeGroups
 from tensmith.graph.ops.launch import Launch
 from tensmith.graph.ops.matrices import (
     LU,
@@ -55,6 +57,7 @@ __all__ = [
     "Branch",
     "Broadcast",
     "Cast",
+    "CausalAttention",
     "Checked",
     "Cholesky",
     "Concat",
@@ -67,6 +70,7 @@ __all__ = [
     "Elementwise",
     "Fourier",
     "Gather",
+    "GroupedMatMul",
     "Householder",
     "Input",
     "Interleave",
@@ -82,10 +86,12 @@ __all__ = [
     "PackedConv",
     "PackedMatMul",
     "Pad",
+    "PagedAttention",
     "Permutation",
     "Permute",
     "Pool",
     "Quantize",
+    "QuantizeGroups",
     "Reduce",
     "Reflect",
     "Reshape",

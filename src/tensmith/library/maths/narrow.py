@@ -58,6 +58,8 @@ def _format_of(dtype: DType) -> _Format:
 
 
 def widen(k: KernelBuilder, x: Term) -> Term:
+    if x.dtype == FLOAT16 and x.value.vector and "from_half" in k.machine.extras:
+        return x.like(k.apply("from_half", x.value))
     form = _format_of(x.dtype)
     bits = reinterpret(k, x, form.integer).to(INT32)
     if x.dtype == BFLOAT16:

@@ -30,7 +30,7 @@ class Cache:
     max_bytes: int = MAX_BYTES
 
     def get(self, key: str) -> bytes | None:
-        path = self._path(key)
+        path = self.path(key)
         try:
             entry = path.read_bytes()
         except OSError:
@@ -44,12 +44,12 @@ class Cache:
 
     def put(self, key: str, data: bytes) -> None:
         """Stores `data` if it can. A cache that cannot be written gets one warning."""
-        path = self._path(key)
+        path = self.path(key)
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with replacing(path) as file:
                 file.write(_seal(path, data) + data)
-            self._trim()
+            self.trim()
         except OSError as error:
             if self.folder not in _warned_about:
                 _warned_about.add(self.folder)
@@ -59,11 +59,11 @@ class Cache:
                     stacklevel=1,
                 )
 
-    def _path(self, key: str) -> Path:
+    def path(self, key: str) -> Path:
         digest = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()
         return self.folder / f"{digest}.tensmith-code"
 
-    def _trim(self) -> None:
+    def trim(self) -> None:
         """Drops the least recently used entries, and never a file that is not the cache's."""
         entries = []
         for path in self.folder.iterdir():

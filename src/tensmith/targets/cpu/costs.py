@@ -42,6 +42,8 @@ def _untouched(nodes: Sequence[Node], plan: Schedule) -> dict[Node, Size]:
             is_picked = isinstance(node.op, ops.Gather | ops.Slice) and position == 0
             if isinstance(node.op, ops.WriteRows) and position == 0:
                 touched[x] = node.operands[1].type.size
+            elif isinstance(node.op, ops.PagedAttention) and position == 1:
+                touched[x] = node.flops * node.op.layout.heads // (2 * typical(node.shape[1]))
             elif x not in inside and not isinstance(x.op, ops.Literal | ops.Iota):
                 touched[x] = touched.get(x, 0) + (node if is_picked else x).type.size
         if (nesting := plan.nestings.get(node)) and nesting.container not in inside:
@@ -52,4 +54,4 @@ def _untouched(nodes: Sequence[Node], plan: Schedule) -> dict[Node, Size]:
 def _bits(node: Node) -> int:
     if isinstance(node.op, ops.PACKED) and node.op.narrow:
         return 8 * node.op.narrow.left.itemsize
-    return max(32, 8 * node.dtype.itemsize)
+    return 8 if isinstance(node.op, ops.GroupedMatMul) else max(32, 8 * node.dtype.itemsize)

@@ -25,11 +25,21 @@ def _low_half(text: str, register: str, *operands: str) -> dict[str, str]:
     }
 
 
-_TO_HALF = {
+def _from_half(text: str, result: str, operand: str) -> dict[str, str]:
+    return {
+        "from_half_i16v": (
+            "INLINE f32v from_half_i16v(i16v x) {\n  f32v y;\n"
+            f'  __asm__("{text}" : "={result}"(y) : "{operand}"(x));\n  return y;\n}}'
+        )
+    }
+
+
+_HALVES = {
+    **_from_half("vcvtph2ps %1, %0", "v", "vm"),
     "to_half_f32v": (
         "INLINE i16v to_half_f32v(f32v x) {\n"
         '  i16v y;\n  __asm__("vcvtps2ph $0, %1, %0" : "=x"(y) : "x"(x));\n  return y;\n}'
-    )
+    ),
 }
 
 
@@ -180,7 +190,7 @@ AVX512 = {
     **_x86("__builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4)"),
     **_X86_BYTES,
     **_low_half(r"vpmovdw %1, %t0\nvcvtph2ps %t0, %0", "v"),
-    **_TO_HALF,
+    **_HALVES,
     **_extreme("maximum", "vmaxps"),
     **_extreme("minimum", "vminps"),
     **_saturating(16, '__asm__("vextracti32x4 $" #n ", %1, %0" : "=m"(*(u8u *)(p)) : "v"(x))'),
@@ -214,6 +224,10 @@ AVX512 = {
         "#define load_first_i32v(p, n) "
         "(i32v)__builtin_ia32_loadups512_mask((const f32 *)(p), (f32v){0}, (1 << (n)) - 1)"
     ),
+    "store_first_i32v": (
+        "#define store_first_i32v(p, n, x) "
+        "__builtin_ia32_storeups512_mask((f32 *)(p), (f32v)(x), (1 << (n)) - 1)"
+    ),
     "load_first_u8v": (
         "typedef char bytes __attribute__((vector_size(16)));\n"
         "#define load_first_u8v(p, n) "
@@ -242,7 +256,16 @@ AVX2 = {
         "x",
         "(i32v){0x05040100, 0x0D0C0908, 0, 0, 0x05040100, 0x0D0C0908}",
     ),
-    **_TO_HALF,
+    **_HALVES,
+    # vpmaddubsw takes one operand without its sign, and so the other gets that.
+    "dot_s8_symmetric_i32v": (
+        "INLINE i32v dot_s8_symmetric_i32v(i32v a, i32v b, i32v c) {\n  i32v size, t;\n"
+        '  __asm__("vpabsb %1, %0" : "=x"(size) : "x"(a));\n'
+        '  __asm__("vpsignb %2, %3, %1\\nvpmaddubsw %1, %4, %1\\n"\n'
+        '          "vpmaddwd %5, %1, %1\\nvpaddd %1, %0, %0"\n'
+        '          : "+x"(c), "=&x"(t) : "x"(a), "x"(b), "x"(size), "x"((halves){0} + 1));\n'
+        "  return c;\n}"
+    ),
     **_saturating(8, "(*(u8u *)(p) = (u8v)((i64 __attribute__((vector_size(32))))(x))[n])"),
     "saturate_i32v": (
         "INLINE u8v saturate_i32v(i32v x) {\n"
@@ -277,6 +300,7 @@ _PRODUCTS = "smull %[t].8h, %[a].8b, %[b].8b; smull2 %[u].8h, %[a].16b, %[b].16b
 NEON = {
     **_SCALAR_FMA,
     **_low_half(r"xtn %0.4h, %1.4s\nfcvtl %0.4s, %0.4h", "w"),
+    **_from_half("fcvtl %0.4s, %1.4h", "w", "w"),
     "fma_f32v": (
         "INLINE f32v fma_f32v(f32v a, f32v b, f32v c) {\n"
         '  __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));\n'

@@ -21,6 +21,7 @@ from tensmith.passes.as_pairs import as_pairs
 from tensmith.passes.choose_winograd import choose_winograd
 from tensmith.passes.fold_constants import fold_packing
 from tensmith.passes.interleave import interleave_pairs
+from tensmith.passes.join_products import join_products
 from tensmith.passes.keep_narrow_weights import keep_narrow_weights
 from tensmith.passes.lower_to_integers import lower_to_integers
 from tensmith.passes.pack_weights import pack_weights
@@ -59,6 +60,7 @@ from tensmith.targets.target import Compiled, Export, Target
 def last_passes(machine: Machine) -> tuple[Pass, ...]:
     return (
         partial(lower_to_integers, activations=machine.activations),
+        join_products,
         as_pairs,
         partial(split_fourier, machine=machine),
         keep_narrow_weights,

@@ -8,6 +8,7 @@ from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills 
     convolution,
     counting,
     creation,
+    decoding,
     edges,
     experts,
     fourier,

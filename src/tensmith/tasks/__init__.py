@@ -1,0 +1,5 @@
+"""Whole jobs, from a model's name to text. Their saved files need neither PyTorch nor a compiler."""
+
+from tensmith.tasks.generator import Generator, Reply
+
+__all__ = ["Generator", "Reply"]

@@ -1,0 +1,85 @@
+"""Compiles a language model, and attaches what generating needs beside the code."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+
+from tensmith import pipeline
+from tensmith.core import hooks
+from tensmith.errors import TensmithError
+from tensmith.graph.kv_cache import MOST_PAGES
+from tensmith.graph.ops.decoding import PAGE
+from tensmith.models.language.decoder import decoder_program
+from tensmith.models.language.encoder_decoder import encoder_decoder_program
+from tensmith.models.language.loading import LanguageModel
+from tensmith.options import Options, read_options
+from tensmith.quant.calibrator import Calibrator
+from tensmith.runtime.artifact import Artifact
+from tensmith.tasks.description import Description
+
+
+def compile_own(network: Any, tokenizer: Any, precision: str | None, target: str) -> Artifact:
+    """A model that the user has loaded, which stays as it is."""
+    if not isinstance(network, transformers.GenerationMixin):
+        raise TensmithError(
+            "expected a model's name, a path or a transformers model that generates, got "
+            f"{type(network).__name__}"
+        )
+    own: Any = network
+    if any(x.dtype != torch.float32 or not x.is_cpu for x in own.parameters()):
+        own = copy.deepcopy(own).to("cpu", torch.float32)
+    return compile_model(LanguageModel(own, tokenizer), precision, target)
+
+
+def compile_model(model: LanguageModel, precision: str | None, target: str) -> Artifact:
+    network, config = model.network, model.network.config
+    precision = precision or ("int8" if model.is_quantised else "fp32")
+    description = _describe(model, precision)
+    options = _options(precision, target)
+    options.target.check_tools()
+    make = encoder_decoder_program if config.is_encoder_decoder else decoder_program
+    with hooks.around_build():
+        artifact = pipeline.compile(make(network, description.context, options), options).artifact()
+    return replace(artifact, attachments=description.attachments())
+
+
+def _options(precision: str, target: str) -> Options:
+    options = read_options(precision=precision, target=target)
+    recipe = replace(options.calibrator.asked, int8_in_groups=True, range_check=False)
+    return replace(options, calibrator=Calibrator(recipe))
+
+
+def _describe(model: LanguageModel, precision: str) -> Description:
+    network, tokenizer = model.network, model.tokenizer
+    settings = {k: v for k, v in network.generation_config.to_dict().items() if v is not None}
+    ends = settings.get("eos_token_id", getattr(tokenizer, "eos_token_id", None))
+    ends = [ends] if isinstance(ends, int) else ends or []
+    settings["eos_token_id"] = sorted({*ends, *model.further_ends})
+    description = Description(precision, _longest_context(network.config), PAGE, settings)
+    if tokenizer is None:
+        return description
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise TensmithError(f"a {type(tokenizer).__name__} cannot be saved as a tokenizer.json")
+    template = tokenizer.chat_template
+    return replace(
+        description,
+        tokenizer=tokenizer.backend_tokenizer.to_str(),
+        chat_template=template.get("default") if isinstance(template, dict) else template,
+        special_tokens={k: v for k, v in tokenizer.special_tokens_map.items() if type(v) is str},
+    )
+
+
+def _longest_context(config: Any) -> int:
+    """Past its original length, LongRoPE changes the positions of all earlier tokens."""
+    config = config.get_text_config(decoder=True)
+    rope = getattr(config, "rope_parameters", None) or {}
+    is_long = rope.get("rope_type") == "longrope"
+    limits = (
+        getattr(config, "max_position_embeddings", None),
+        rope.get("original_max_position_embeddings") if is_long else None,
+        MOST_PAGES * PAGE,
+    )
+    return min(int(x) for x in limits if x and x > 0)
