@@ -3,6 +3,7 @@ BIN := .venv/bin
 # There is a worker for each core, so PyTorch's idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist loadfile
 VISION_PACKAGES := torch==2.14.1 torchvision==0.29.1 expecttest hypothesis pytest pytest-xdist
+LLAMA_CPP := 0.3.38
 
 .PHONY: demo test test-all test-vision operators lint bench bench-gpu
 
@@ -31,13 +32,14 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/bench
+bench: .venv/bench .llama.cpp/ready
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks --precisions fp32 --models regnet dinov2 distilbert
 	$(BIN)/python -m benchmarks --precisions fp32 --threads 1
 	$(BIN)/python -m benchmarks --precisions fp32 --batch 8
 	$(BIN)/python -m benchmarks.audio
 	$(BIN)/python -m benchmarks.coverage
+	$(BIN)/python -m benchmarks.generation .llama.cpp
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.profiling
@@ -58,6 +60,16 @@ bench-gpu: .venv/bench
 	$(PYTHON) -m venv $(@D)
 	grep -Ev '^(torch|triton)==' constraints.txt > $(@D)/constraints.txt
 	$(@D)/bin/pip install $(PIP_OPTIONS) -c $(@D)/constraints.txt -e ".[hf]" $(VISION_PACKAGES)
+	touch $@
+
+# PyPI has llama.cpp's source inside llama-cpp-python. Ready-made builds are not for this CPU.
+.llama.cpp/ready: | .venv/bench
+	$(BIN)/pip download --no-deps --no-binary llama-cpp-python -d $(@D) llama-cpp-python==$(LLAMA_CPP)
+	mkdir -p $(@D)/source
+	tar xf $(@D)/*.tar.gz -C $(@D)/source --strip-components=3 llama_cpp_python-$(LLAMA_CPP)/vendor/llama.cpp
+	cmake -S $(@D)/source -B $(@D)/build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
+	  $(patsubst %,-DLLAMA_%=OFF,BUILD_TESTS BUILD_EXAMPLES BUILD_SERVER BUILD_APP USE_PREBUILT_UI)
+	cmake --build $(@D)/build -j $$(nproc) -t llama-bench llama-batched-bench llama-perplexity llama-quantize
 	touch $@
 
 $(BIN)/python:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from tensmith.cli.commands import bench, compile, inspect, profile, run, targets, view
+from tensmith.cli.commands import bench, compile, generate, inspect, profile, run, targets, view
 from tensmith.cli.deployment import add_deployment
 from tensmith.cli.precision import add_precision
 from tensmith.cli.profiling import add_recording, add_viewing
@@ -70,6 +70,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--seed", type=int, metavar="N", help="for the model's random numbers (default: a new one)"
     )
     _add_file_options(command)
+
+    command = add("generate", generate.main, "generate text with a language model, or chat")
+    generate.add_options(command)
+    _add_threads(command)
 
     command = add("bench", bench.main, "time a compiled model, or compile one and time eager too")
     command.add_argument("model", metavar="MODEL", help=f"FILE.tsm, {_MODELS}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TextIO
@@ -12,11 +13,18 @@ from rich.table import Column, Table
 from rich.text import Text
 
 _UNLIMITED_WIDTH = 100_000  # A pipe gets one line for each row.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def say(line: str = "") -> None:
     """Prints one line of a command's result to standard output."""
     print(_printable(line, sys.stdout))
+
+
+def write(text: str) -> None:
+    """Prints a model's text as it comes. Of control characters, only new lines and tabs pass."""
+    visible = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+    print(_encodable(visible, sys.stdout), end="", flush=True)
 
 
 def note(line: str) -> None:
@@ -97,5 +105,9 @@ def _stage_display() -> Iterator[Callable[[str], None]]:
 def _printable(text: str, stream: TextIO) -> str:
     """Spells out control characters, and those that the stream cannot encode."""
     visible = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return _encodable(visible, stream)
+
+
+def _encodable(text: str, stream: TextIO) -> str:
     encoding = stream.encoding or "utf-8"
-    return visible.encode(encoding, "backslashreplace").decode(encoding)
+    return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -27,11 +27,11 @@ _LARGEST_CACHE = 1 << 20  # pages
 
 def with_kv_cache(graph: Graph, positions: Node, dtype: DType) -> Graph:
     """With the further inputs `pages` and `cache`, and the new cache as the last output."""
-    layouts, stop = dict[Node, PageLayout](), 0
+    layouts, stop = dict[Node, tuple[PageLayout, int]](), 0
     for node in (x for x in graph.nodes if isinstance(x.op, ops.CausalAttention)):
         _, keys, values = node.operands
-        layouts[node] = PageLayout(stop, *map(typical, (*keys.shape[1:], values.shape[2])))
-        stop = layouts[node].stop
+        layout = PageLayout(*map(typical, (*keys.shape[1:], values.shape[2])))
+        layouts[node], stop = (layout, stop), stop + layout.size
     own, total = Dimension("pages", 1, MOST_PAGES, 1), Dimension("cache", 1, _LARGEST_CACHE, 16)
 
     first = GraphBuilder()
@@ -47,7 +47,7 @@ def with_kv_cache(graph: Graph, positions: Node, dtype: DType) -> Graph:
 
     def rule(g: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node:
         if isinstance(node.op, ops.CausalAttention):
-            paged = _Cache(g, layouts[node], *(new[x] for x in roots))
+            paged = _Cache(g, *layouts[node], *(new[x] for x in roots))
             new[cache] = paged.written(*operands[1:])
             return paged.attention(node.op, operands[0], new[cache])
         new[node] = new[cache] if node is last else g.add(node.op, *operands)
@@ -72,6 +72,7 @@ def _places(g: GraphBuilder, positions: Node, pages: Node, cache: Node) -> tuple
 class _Cache:
     g: GraphBuilder
     layout: PageLayout
+    offset: int  # of the layer in a page
     positions: Node
     pages: Node
     cache: Node
@@ -83,9 +84,11 @@ class _Cache:
         g, layout, start, token = self.g, self.layout, *map(self.g.term, (self.start, self.token))
         heads, padding = np.arange(layout.heads)[:, None], layout.value_pitch - layout.value_width
         in_page = (token & -PANEL) * layout.key_width + (token & PANEL - 1)
-        pattern = layout.key(heads, 0, np.arange(layout.key_width))
+        pattern = self.offset + layout.key(heads, 0, np.arange(layout.key_width))
         cache = self._scatter(self.cache, start + in_page, pattern, keys)
-        pattern = layout.value(heads, 0, np.arange(0, layout.value_pitch, PANEL)) // PANEL
+        pattern = (
+            self.offset + layout.value(heads, 0, np.arange(0, layout.value_pitch, PANEL))
+        ) // PANEL
         rows = g.reshape(g.pad(values, [(0, padding)]), (values.shape[0], *pattern.shape, PANEL))
         first = (start + token * layout.value_pitch).call("quotient", PANEL)
         return self._scatter(cache, first, pattern, rows)
@@ -100,8 +103,9 @@ class _Cache:
     def attention(self, op: ops.CausalAttention, queries: Node, cache: Node) -> Node:
         """Joins the pages' partial sums. One that is out of sight adds exact zeros."""
         g, width = self.g, self.layout.value_width
+        offset = g.constant(np.array([self.offset], INT64))
         parts = g.add(
-            ops.PagedAttention(op, self.layout), queries, cache, self.positions, self.pages
+            ops.PagedAttention(op, self.layout), queries, cache, offset, self.positions, self.pages
         )
         peaks = g.term(g.slice(parts, 3, width + 1, 1))
         shares = (peaks - g.term(g.reduce("maximum", peaks.value, [2]))).call("exp")

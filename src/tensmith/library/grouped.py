@@ -65,7 +65,8 @@ def emit_quantize_groups(fused: FusedStage) -> None:
         for first in range(0, WORDS, count):
             parts = ((q[first + WORDS * byte] & 255) << 8 * byte for byte in range(4))
             fused.write((*row, group, first + lane), functools.reduce(operator.or_, parts).value)
-        fused.write((*row, group, SCALE), bits_of(k, peak * (1 / LARGEST)).value)
+        scale = peak * (1 / LARGEST) + peak * 0  # NaN for an infinity, whose sign is lost
+        fused.write((*row, group, SCALE), bits_of(k, scale).value)
         fused.write((*row, group, CORRECTION), (-across("add", [*q.values()]) << bits - 1).value)
 
 
@@ -78,7 +79,7 @@ class _Product:
         node, machine = fused.stage.anchor, fused.k.machine
         assert node is not None and isinstance(node.op, ops.GroupedMatMul)
         self.fused, self.k, self.bits = fused, fused.k, node.op.bits
-        self.x, self.codes, self.scales = node.operands
+        self.x, self.codes, self.scales, self.factors = node.operands
         self.rows, self.columns, self.groups = node.shape[:-1], node.op.columns, self.x.shape[-2]
         if machine.activations == INT8:
             self.dot = "dot_s8" if machine.has_dot(INT8) else "dot_s8_pairs"
@@ -126,7 +127,9 @@ class _Product:
                     k.assign(totals[number], total.value)
         for row, totals in zip(rows, sums, strict=True):
             for start, result in zip(starts, totals, strict=True):
-                self.fused.finish((*row, left + start + k.lane(min(lanes, width - start))), result)
+                column = left + start + k.lane(min(lanes, width - start))
+                factor = self.fused.read(self.factors, (column,))
+                self.fused.finish((*row, column), k.apply("multiply", result, factor))
 
     def _dots(
         self, rows: Sequence[Index], columns: Sequence[Size], group: Size

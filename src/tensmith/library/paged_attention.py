@@ -37,7 +37,7 @@ class _Task:
         k, root = fused.k, fused.stage.root
         assert isinstance(root.op, ops.PagedAttention)
         self.fused, self.k, self.op, self.layout = fused, k, root.op.attention, root.op.layout
-        self.queries, self.cache, positions, pages = root.operands
+        self.queries, self.cache, first, positions, pages = root.operands
         tokens, heads, count, _ = root.shape
         self.sharers = typical(heads) // self.layout.heads
         self.head, self.number, self.token = k.tasks(self.layout.heads, count, tokens)
@@ -52,6 +52,9 @@ class _Task:
             )
 
         page = maths.term(k, fused.read(pages, (self.token, self.number)))
+        self.first = clamped(
+            maths.term(k, fused.read(first, (0,))), self.cache.shape[1] - self.layout.size
+        )
         position = maths.term(k, fused.read(positions, (self.token,)))
         stop = position + k.from_index(1 - self.number * PAGE)
         self.page, self.stop = clamped(page, self.cache.shape[0] - 1), clamped(stop, PAGE)
@@ -67,7 +70,7 @@ class _Task:
         self.fused.write((self.token, self.head * self.sharers + row, self.number, column), value)
 
     def _cached(self, place: Size) -> Register:
-        return self.fused.read_as(FLOAT32, self.cache, (self.page, place))
+        return self.fused.read_as(FLOAT32, self.cache, (self.page, self.first + place))
 
     def _covering(self, width: int) -> Span:
         """The whole strips that hold the visible keys."""
@@ -107,7 +110,7 @@ class _Task:
             (layout.value(self.head, first, 0), layout.value_pitch),
             (layout.key(self.head, first + 2 * count, 0), layout.key_width),
         ):
-            if place := self.fused.address(self.cache, (self.page, start)):
+            if place := self.fused.address(self.cache, (self.page, self.first + start)):
                 for number in k.loop(0, ceil_divide(count * width, line)):
                     k.prefetch(place[0], place[1] + number * line, near=False)
 

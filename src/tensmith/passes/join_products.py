@@ -21,7 +21,7 @@ def join_products(graph: Graph) -> Graph:
     siblings, joined = defaultdict[Node, list[Node]](list), dict[Node, Node]()
     for node in graph.nodes:
         if isinstance(node.op, ops.GroupedMatMul) and node.op.columns % ops.PANEL == 0:
-            rows, codes, _ = node.operands
+            rows, codes, *_ = node.operands
             if node not in ordered and len(users[codes]) == 1:  # Tied weights stand once.
                 siblings[rows].append(node)
 
@@ -46,5 +46,5 @@ def _joined(g: GraphBuilder, rows: Node, family: Sequence[Node]) -> Node:
     products = [x.op for x in family if isinstance(x.op, ops.GroupedMatMul)]
     op = ops.GroupedMatMul(sum(x.columns for x in products), products[0].bits)
     own, g.origins = g.origins, tuple(origin for x in family for origin in x.origins)
-    result, g.origins = g.add(op, rows, constant(1), constant(2)), own
+    result, g.origins = g.add(op, rows, *map(constant, (1, 2, 3))), own
     return result

@@ -74,8 +74,8 @@ def _observe(
     observers: dict[Hashable, RangeObserver],
     recipe: Recipe,
 ) -> None:
-    """Only the inputs of the modules that become int8 have to be finite."""
-    wanted = {layer for layer in layers.all if recipe.precision_of(layer.module) == "int8"}
+    """Only the inputs of the modules that become integers have to be finite."""
+    wanted = {x for x in layers.all if recipe.precision_of(x.module) in ("int8", "int4")}
     if not (recipe.int8_io or layers.watched or wanted):
         return
     activations = defaultdict(list)

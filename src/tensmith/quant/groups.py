@@ -1,5 +1,6 @@
 """Quantises weights in groups of 32, and builds the products and lookups that read them."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +13,10 @@ from tensmith.graph.ir import Node
 from tensmith.graph.ops import PANEL
 from tensmith.graph.ops.grouped import GROUP, WORDS, fields, pack_codes
 from tensmith.quant.layers import Layer
+from tensmith.runtime.threads import default_threads
 
 _HEAD_RATIO = 12  # of outputs to inputs
-_BLOCK = 1 << 16  # weights at a time, which stay in the cache
+_BLOCK = 1 << 17  # weights at a time, which stay in the cache
 # The codes that a group's extreme weight is tried at, counted from the lowest. Below it, that
 # weight is clipped, and the others get finer steps.
 _TRIALS = {
@@ -39,19 +41,20 @@ class GroupedWeights:
         outputs, groups = len(weights), -(-weights.shape[1] // GROUP)
         if importance is not None:
             importance = _whole_groups(importance[None], 1)
-        codes, scales, factors = [], [], []
         height = max(1, _BLOCK // (groups * GROUP * PANEL)) * PANEL
-        for top in range(0, outputs, height):
+
+        def quantised(top: int) -> tuple[Array, Array, Array]:
             block = _whole_groups(weights[top : top + height], PANEL)
             exponents = np.frexp(np.abs(block).max((1, 2), keepdims=True))[1]
             factor = np.ldexp(FLOAT32.type(1), (exponents - 14).clip(-126, None))
             q, steps = _search(block / factor, bits, importance)
-            codes.append(pack_codes((q + (1 << bits - 1)).astype(UINT8), bits))
-            scales.append(steps.astype(FLOAT16).reshape(-1, PANEL, groups).swapaxes(1, 2))
-            factors.append(factor.ravel())
-        return GroupedWeights(
-            *map(np.concatenate, (codes, scales)), np.concatenate(factors)[:outputs]
-        )
+            scales = steps.astype(FLOAT16).reshape(-1, PANEL, groups).swapaxes(1, 2)
+            return pack_codes((q + (1 << bits - 1)).astype(UINT8), bits), scales, factor.ravel()
+
+        with ThreadPoolExecutor(default_threads()) as pool:
+            blocks = list(pool.map(quantised, range(0, outputs, height)))
+        codes, scales, factors = map(np.concatenate, zip(*blocks, strict=True))
+        return GroupedWeights(codes, scales, factors[:outputs])
 
     @property
     def bits(self) -> int:
@@ -123,9 +126,7 @@ def quantised_rows(g: GraphBuilder, x: Node, bits: int) -> Node:
 def product(g: GraphBuilder, rows: Node, codes: Node, scales: Node, factors: Node) -> Node:
     columns, bits = factors.shape[0], codes.shape[2]
     assert isinstance(columns, int) and isinstance(bits, int)
-    return g.apply(
-        "multiply", g.add(ops.GroupedMatMul(columns, bits), rows, codes, scales), factors
-    )
+    return g.add(ops.GroupedMatMul(columns, bits), rows, codes, scales, factors)
 
 
 def look_up(

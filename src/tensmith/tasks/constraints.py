@@ -7,6 +7,7 @@ from typing import Any
 
 import llguidance
 import numpy as np
+import tokenizers
 
 from tensmith.errors import TensmithError
 from tensmith.tasks.settings import Settings
@@ -17,6 +18,8 @@ _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_s
 
 @lru_cache(2)
 def _vocabulary(tokenizer: str, size: int, ends: Sequence[int]) -> Any:
+    """A model may have more logits than its tokenizer has tokens, or fewer."""
+    size = max(size, tokenizers.Tokenizer.from_str(tokenizer).get_vocab_size())
     return llguidance.LLTokenizer(tokenizer, n_vocab=size, eos_token=list(ends))
 
 
@@ -32,7 +35,7 @@ class Constraint:
             if (schema := settings.json_schema) is None:
                 grammar = llguidance.LLMatcher.grammar_from_regex(settings.regex or "")
             else:
-                schema = json.loads(schema) if isinstance(schema, str) else schema
+                schema = json.loads(schema) if isinstance(schema, str | bytes) else schema
                 grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, _JSON_STYLE)
             tokens = _vocabulary(tokenizer, vocabulary, tuple(settings.eos_token_id))
         except (TypeError, ValueError) as error:

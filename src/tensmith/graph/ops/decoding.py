@@ -59,12 +59,11 @@ class CausalAttention(Op):
 
 @dataclass(frozen=True)
 class PageLayout:
-    """Where one layer lies in each page of a cache.
+    """How one layer lies in a page of the cache.
 
     A head has its keys as packed weights, `[PAGE / PANEL, width, PANEL]`, and then its values.
     """
 
-    start: int
     heads: int
     key_width: int
     value_width: int
@@ -74,11 +73,11 @@ class PageLayout:
         return self.value_width + -self.value_width % PANEL
 
     @property
-    def stop(self) -> int:
-        return self.start + self.heads * PAGE * (self.key_width + self.value_pitch)
+    def size(self) -> int:
+        return self.heads * PAGE * (self.key_width + self.value_pitch)
 
     def head(self, number: Place) -> Place:
-        return self.start + number * (PAGE * (self.key_width + self.value_pitch))
+        return number * (PAGE * (self.key_width + self.value_pitch))
 
     def key(self, head: Place, token: Place, column: Place) -> Place:
         return self.head(head) + (token // PANEL * self.key_width + column) * PANEL + token % PANEL
@@ -91,15 +90,17 @@ class PageLayout:
 class PagedAttention(Op):
     """The `partial_sums` of each token over each page of its sequence, which threads share out.
 
-    The operands are the queries, the cache of `[pages, elements]`, each token's position, and a
-    row for each token with its sequence's pages. The last two must be in range.
+    The operands are the queries, the cache of `[pages, elements]`, where the layer starts in a
+    page, each token's position, and a row for each token with its sequence's pages. The last three
+    must be in range. With the start as an operand, all layers have the same kernel.
     """
 
     attention: CausalAttention
     layout: PageLayout
 
     def infer(self, *operands: TensorType) -> TensorType:
-        queries, cache, positions, pages = operands
+        queries, cache, start, positions, pages = operands
+        require(start == TensorType(INT64, (1,)), "the layer needs a start")
         tokens, heads, _ = queries.shape
         require(queries.dtype == FLOAT32 and cache.dtype in (FLOAT16, FLOAT32), "floats are needed")
         require(positions == TensorType(INT64, (tokens,)), "each token needs a position")
@@ -107,7 +108,8 @@ class PagedAttention(Op):
         return TensorType(FLOAT32, (tokens, heads, pages.shape[1], self.layout.value_width + 2))
 
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
-        (queries, cache, positions, pages), layout = operands, self.layout
+        (queries, cache, start, positions, pages), layout = operands, self.layout
+        cache = cache[:, start.item() :]
         result = np.empty((*queries.shape[:2], pages.shape[1], layout.value_width + 2), FLOAT32)
         heads = np.arange(layout.heads)[:, None]
         for (row, number), page in np.ndenumerate(pages):

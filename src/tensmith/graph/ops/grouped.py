@@ -93,21 +93,25 @@ class QuantizeGroups(Op):
         peak = np.maximum(np.abs(x).max(-1, keepdims=True), FLOAT32.type(SMALLEST_PEAK))
         with np.errstate(invalid="ignore"):
             q = np.nan_to_num(np.rint(x * (LARGEST / peak))).astype(INT8)
+            scale = (peak * FLOAT32.type(1 / LARGEST) + peak * 0).view(INT32)
         words = q.reshape(*x.shape[:-1], 4, WORDS).swapaxes(-1, -2).copy().view(INT32)[..., 0]
-        scale = (peak * FLOAT32.type(1 / LARGEST)).view(INT32)
         correction = -q.sum(-1, INT32, keepdims=True) << self.bits - 1
         return np.concatenate([words, scale, correction], -1)
 
 
 @dataclass(frozen=True)
 class GroupedMatMul(Op):
-    """The result of `QuantizeGroups`, by packed codes with scales of `[panels, groups, PANEL]`."""
+    """The result of `QuantizeGroups`, by packed codes with scales of `[panels, groups, PANEL]`.
+
+    The last operand has a further factor for each column.
+    """
 
     columns: int
     bits: int
 
     def infer(self, *operands: TensorType) -> TensorType:
-        x, codes, scales = operands
+        x, codes, scales, factors = operands
+        require(factors == TensorType(FLOAT32, (self.columns,)), "each column needs a factor")
         panels, groups = -(-self.columns // PANEL), x.shape[-2]
         require(x.dtype == INT32 and x.shape[-1] == WORDS + 2, "activations must be in groups")
         require(codes == TensorType(INT32, (panels, groups, self.bits, PANEL)), "codes must fit")
@@ -115,11 +119,11 @@ class GroupedMatMul(Op):
         return TensorType(FLOAT32, (*x.shape[:-2], self.columns))
 
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
-        x, codes, scales = operands
+        x, codes, scales, factors = operands
         steps = scales.swapaxes(1, 2).reshape(-1, scales.shape[1], 1).astype(FLOAT64)
         weights = ((unpack_codes(codes) - 2.0 ** (self.bits - 1)) * steps)[: self.columns]
         values = _in_order(x[..., :WORDS], INT8) * x[..., [SCALE]].view(FLOAT32).astype(FLOAT64)
-        return np.tensordot(values, weights, ((-2, -1), (1, 2))).astype(FLOAT32)
+        return np.asarray(np.tensordot(values, weights, ((-2, -1), (1, 2))) * factors, FLOAT32)
 
     def flops(self, result: TensorType, *operands: TensorType) -> Size:
         return 2 * result.size * operands[0].shape[-2] * GROUP

@@ -25,6 +25,7 @@ from tensmith.passes.join_products import join_products
 from tensmith.passes.keep_narrow_weights import keep_narrow_weights
 from tensmith.passes.lower_to_integers import lower_to_integers
 from tensmith.passes.pack_weights import pack_weights
+from tensmith.passes.rotate_halves import rotate_halves
 from tensmith.passes.simplify import simplify
 from tensmith.passes.split_fourier import split_fourier
 from tensmith.passes.split_reductions import split_reductions
@@ -61,6 +62,7 @@ def last_passes(machine: Machine) -> tuple[Pass, ...]:
     return (
         partial(lower_to_integers, activations=machine.activations),
         join_products,
+        rotate_halves,
         as_pairs,
         partial(split_fourier, machine=machine),
         keep_narrow_weights,
