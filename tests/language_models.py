@@ -12,10 +12,18 @@ TEMPLATE = (
     "{% endif %}"
 )
 _SIZES = {
-    "vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 96, "head_dim": 32,
-    "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
-    "max_position_embeddings": 1200, "initializer_range": 0.1,
-    "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2,
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "head_dim": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1200,
+    "initializer_range": 0.1,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": 2,
 }
 
 
@@ -25,7 +33,9 @@ def tokenizer():
     own.train_from_iterator([text] * 2, VOCABULARY, special_tokens=["<s>", "</s>", "<pad>"])
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizers.Tokenizer.from_str(own.to_str()),
-        bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE,
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=TEMPLATE,
     )
 
 

@@ -153,7 +153,7 @@ def test_the_context(saved):
     reply = llm.generate(IDS, min_new_tokens=99)
     assert (len(reply.ids), reply.finish_reason) == (9, "length")
     assert llm.generate(IDS, max_new_tokens=0).ids == []
-    with pytest.raises(TensmithError, match="24 tokens, past the context of 20.*up to 1200"):
+    with pytest.raises(TensmithError, match=r"24 tokens, past the context of 20.*up to 1200"):
         llm.generate(IDS * 2)
     with pytest.raises(TensmithError, match="1200 tokens at most"):
         Generator(saved, context=1201)

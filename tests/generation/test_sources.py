@@ -52,18 +52,25 @@ def write_gguf(path, model, words, kind):
     vocabulary = json.loads(words.backend_tokenizer.to_str())["model"]
     tokens = sorted(vocabulary["vocab"], key=vocabulary["vocab"].get)
     for field, value in {
-        "name": "tiny", "block_count": 2, "context_length": 1200, "vocab_size": VOCABULARY,
-        "embedding_length": 64, "feed_forward_length": 96, "head_count": 2, "head_count_kv": 2,
-        "layer_norm_rms_eps": config.rms_norm_eps, "rope_dimension_count": 32,
+        "name": "tiny",
+        "block_count": 2,
+        "context_length": 1200,
+        "vocab_size": VOCABULARY,
+        "embedding_length": 64,
+        "feed_forward_length": 96,
+        "head_count": 2,
+        "head_count_kv": 2,
+        "layer_norm_rms_eps": config.rms_norm_eps,
+        "rope_dimension_count": 32,
         "token_list": tokens + [f"[PAD{n}]" for n in range(len(tokens), VOCABULARY)],
         "token_types": [3] * 3 + [1] * (VOCABULARY - 3),
         "token_merges": [" ".join(pair) for pair in vocabulary["merges"]],
-
-            "tokenizer_model": "gpt2",
-            "tokenizer_pre": "gpt-2",
-            "chat_template": words.chat_template
-        ,
-        "bos_token_id": 0, "eos_token_id": 1, "eot_token_id": 2,
+        "tokenizer_model": "gpt2",
+        "tokenizer_pre": "gpt-2",
+        "chat_template": words.chat_template,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "eot_token_id": 2,
     }.items():
         getattr(writer, f"add_{field}")(value)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)

@@ -27,7 +27,7 @@ class Products(nn.Module):
     def __init__(self):
         super().__init__()
         self.table = nn.Embedding(1003, 70)
-        self.layers = nn.ModuleList(nn.Linear(70, n) for n in (48, 16, 5, 1003))
+        self.layers = nn.ModuleList(nn.Linear(70, n) for n in (48, 32, 5, 1003))
         self.layers[3].weight = self.table.weight
 
     def forward(self, x, ids):
@@ -116,7 +116,7 @@ def test_int4_as_an_option_of_compile(tmp_path):
     model, axes = Products().eval(), ({0: Dim("rows", max=200)}, None)
     fast = tensmith.compile(model, example(), precision="int4", dynamic_shapes=axes)
     names = [step.name for step in fast.plan if step.name.startswith("matmul")]
-    assert sorted(names) == ["matmul_int4"] * 2 + ["matmul_int6"]
+    assert sorted(names) == ["matmul_int4"] + ["matmul_int6"] * 2
     x, ids = example(131)
     x[5, 69], x[9, 0] = torch.nan, torch.inf
     whole = fast(x, ids)[1]

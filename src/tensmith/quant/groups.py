@@ -1,11 +1,14 @@
 """Quantises weights in groups of 32, and builds the products and lookups that read them."""
 
+import math
+import statistics
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
-from tensmith.core.dtypes import FLOAT16, FLOAT32, INT32, INT64, UINT8, Array
+from tensmith.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, Array
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.folding import before_widening
@@ -16,6 +19,7 @@ from tensmith.quant.layers import Layer
 from tensmith.runtime.threads import default_threads
 
 _HEAD_RATIO = 12  # of outputs to inputs
+_LEAST_IMPORTANCE = 0.01  # of an input, beside the mean: other data may use it
 _BLOCK = 1 << 17  # weights at a time, which stay in the cache
 # The codes that a group's extreme weight is tried at, counted from the lowest. Below it, that
 # weight is clipped, and the others get finer steps.
@@ -64,15 +68,28 @@ class GroupedWeights:
         return g.constant(self.codes), g.constant(self.scales), g.constant(self.factors)
 
 
-def of_layer(layer: Layer, precision: str, inputs: Array | None) -> GroupedWeights:
+def choose_bits(layer: Layer, others: Sequence[Layer]) -> int:
+    """For int4, which spends more bits where they buy the most.
+
+    That is on small layers, such as those of keys and values that many heads share; and on the
+    scores of a vocabulary, whose errors no later layer averages out.
+    """
+    if layer.source is None:
+        return 4
+    outputs, inputs = layer.weights.shape
+    usual = statistics.median(math.prod(x.weights.shape) for x in others if x.source)
+    return 6 if outputs >= _HEAD_RATIO * inputs or 2 * outputs * inputs <= usual else 4
+
+
+def of_layer(layer: Layer, most_bits: int, inputs: Array | None) -> GroupedWeights:
     """`inputs` are rows that it has read in calibration."""
     weights = (before_widening(layer.weights) or layer.weights).read()
-    if (bits := _exact_bits(weights)) and (precision == "int8" or bits == 4):
+    if (bits := _exact_bits(weights)) and bits <= most_bits:
         return GroupedWeights.of(weights, bits)
-    # The errors of a vocabulary's scores reach the result with no later layer to average them.
-    is_head = layer.source and len(weights) >= _HEAD_RATIO * weights.shape[1]
-    bits = 8 if precision == "int8" else 6 if is_head else 4
-    return GroupedWeights.of(weights, bits, None if inputs is None else np.square(inputs).mean(0))
+    if inputs is None:
+        return GroupedWeights.of(weights, most_bits)
+    squares = np.square(inputs, dtype=FLOAT64).mean(0) + np.finfo(FLOAT32).tiny
+    return GroupedWeights.of(weights, most_bits, squares / squares.mean() + _LEAST_IMPORTANCE)
 
 
 def _exact_bits(weights: Array) -> int | None:
@@ -105,7 +122,7 @@ def _rounded(groups: Array, steps: Array, bits: int) -> Array:
 
 
 def _search(groups: Array, bits: int, importance: Array | None) -> tuple[Array, Array]:
-    """Tries some roundings, fits each with its best scale, and keeps the one with the least error."""
+    """Tries some roundings, fits each with its best scale, and keeps the least in error."""
     extreme, weighted = _extremes(groups), groups if importance is None else groups * importance
     steps, best = np.zeros_like(extreme), np.zeros_like(extreme)
     for trial in _TRIALS[bits]:

@@ -147,7 +147,8 @@ class _Rewriter:
         owner = layer if layer.source else self._owner(layer, precision)
         if owner not in self.grouped:
             stats = self._stats(owner.source)
-            weights = groups.of_layer(owner, precision, stats.rows if stats else None)
+            bits = 8 if precision == "int8" else groups.choose_bits(owner, self.layers.all)
+            weights = groups.of_layer(owner, bits, stats.rows if stats else None)
             self.grouped[owner] = weights.bits, weights.constants(g)
         bits, constants = self.grouped[owner]
         if layer.source is None:

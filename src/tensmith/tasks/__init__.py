@@ -1,4 +1,4 @@
-"""Whole jobs, from a model's name to text. Their saved files need neither PyTorch nor a compiler."""
+"""Whole jobs, from a model's name to text. Saved, they need neither PyTorch nor a compiler."""
 
 from tensmith.tasks.generator import Generator, Reply
 

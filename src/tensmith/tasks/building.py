@@ -1,4 +1,4 @@
-"""From a Generator's source to its artifact: a saved file, the cache of earlier builds, or a build."""
+"""From a Generator's source to its artifact: a saved file, a cached build or a new one."""
 
 import contextlib
 import importlib.metadata

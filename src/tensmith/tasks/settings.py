@@ -30,7 +30,7 @@ def _count(default: int | None, low: int = 0, high: float = math.inf) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    """Under transformers' names, and with its defaults, but that a reply has no limit of its own."""
+    """With transformers' names and defaults, except that a reply has no limit of its own."""
 
     max_new_tokens: int | None = _count(None)
     min_new_tokens: int = _count(0)
