@@ -24,7 +24,7 @@ DECODERS = {
     "gemma3_text": WINDOWS,
     "phi3": {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 600}
     | {"num_attention_heads": 2},
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True} | UNGROUPED,
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True, "eos_token_id": 50256} | UNGROUPED,
     "mixtral": {"num_local_experts": 4},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "gpt_neox": UNGROUPED,

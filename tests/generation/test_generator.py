@@ -95,6 +95,11 @@ def test_no_bit_depends_on_the_batch_the_threads_the_history_or_drafts(
         assert list(pool.map(lambda x: llm.generate(x, **options), prompts[:4])) == alone[:4]
 
 
+def test_without_a_seed_each_reply_has_its_own(llm):
+    replies = llm.generate([IDS] * 3, temperature=5, max_new_tokens=9, min_new_tokens=9)
+    assert len({tuple(x.ids) for x in replies}) == 3
+
+
 def test_a_token_takes_one_call_and_a_right_guess_none(llm, monkeypatch):
     counts, options = (
         tokens_fed(llm, monkeypatch),

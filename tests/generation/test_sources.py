@@ -1,6 +1,7 @@
 """Folders, adapters, GGUF files and pretrained models."""
 
 import json
+from pathlib import Path
 
 import hub
 import numpy as np
@@ -98,6 +99,7 @@ def test_a_gguf_file(kind, step, error, words, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path, gguf_file="m.gguf", dtype=torch.float32
     )
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 9}')  # another model's
     llm, expected = Generator(tmp_path / "m.gguf"), logits_of(model, IDS)
     assert np.linalg.norm(llm.logits(IDS) - expected) < error * np.linalg.norm(expected)
     names = {x.name for x in llm._network._step.plan.steps if x.name.startswith("matmul")}
@@ -142,3 +144,13 @@ def test_200_greedy_tokens_of_a_pretrained_model(name, loader):
     reply = Generator(name).generate(prompt, **options)
     assert reply.ids == generated_by(model, words(prompt).input_ids, **options)
     assert reply.text == words.decode(reply.ids, True, clean_up_tokenization_spaces=False)
+
+
+@pytest.mark.long
+def test_the_python_in_the_manual(tmp_path, monkeypatch, capsys):
+    with hub.skipping_without_hub():
+        transformers.AutoConfig.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    page = (Path(__file__).parents[2] / "docs" / "generation.md").read_text("utf-8")
+    monkeypatch.chdir(tmp_path)
+    exec(page.split("```")[1].removeprefix("python"), {})
+    assert "Paris" in capsys.readouterr().out

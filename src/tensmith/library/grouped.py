@@ -114,8 +114,8 @@ class _Product:
         starts = range(0, width, lanes)
         sums = [[k.variable(k.immediate(0, FLOAT32), vector=True) for _ in starts] for _ in rows]
         for group in k.loop(0, self.groups):
-            for column in range(0, width, PANEL):
-                self._prefetch(left + column, group)
+            for start in range(0, width, PANEL):
+                self._prefetch(left + start, group)
             columns = [left + start + k.lane() for start in starts]
             dots = self._dots(rows, columns, group)
             for number, column in enumerate(columns):
@@ -123,7 +123,7 @@ class _Product:
                 step = maths.term(k, self.fused.read_as(FLOAT32, self.scales, place))
                 for row, own, totals in zip(rows, dots, sums, strict=True):
                     scale = step * reinterpret(k, self._activation(row, group, SCALE), FLOAT32)
-                    total = own[number].to(FLOAT32).call("fma", scale, totals[number])
+                    total = own[number].to(FLOAT32).call("fma", scale, scale.like(totals[number]))
                     k.assign(totals[number], total.value)
         for row, totals in zip(rows, sums, strict=True):
             for start, result in zip(starts, totals, strict=True):

@@ -48,7 +48,9 @@ class _Task:
 
         def clamped(x: Term, most: Size) -> Size:
             return k.to_index(
-                x.call("at_most", k.from_index(most)).call("at_least", 0).value, most + 1, None
+                x.call("at_most", x.like(k.from_index(most))).call("at_least", 0).value,
+                most + 1,
+                None,
             )
 
         page = maths.term(k, fused.read(pages, (self.token, self.number)))
@@ -56,7 +58,7 @@ class _Task:
             maths.term(k, fused.read(first, (0,))), self.cache.shape[1] - self.layout.size
         )
         position = maths.term(k, fused.read(positions, (self.token,)))
-        stop = position + k.from_index(1 - self.number * PAGE)
+        stop = position + position.like(k.from_index(1 - self.number * PAGE))
         self.page, self.stop = clamped(page, self.cache.shape[0] - 1), clamped(stop, PAGE)
         self.start = clamped(stop - self.op.window, PAGE) if self.op.window else 0
 

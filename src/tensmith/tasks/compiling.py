@@ -57,7 +57,11 @@ def _describe(model: LanguageModel, precision: str) -> Description:
     settings = {k: v for k, v in network.generation_config.to_dict().items() if v is not None}
     ends = settings.get("eos_token_id", getattr(tokenizer, "eos_token_id", None))
     ends = [ends] if isinstance(ends, int) else ends or []
-    settings["eos_token_id"] = sorted({*ends, *model.further_ends})
+    # A config that was made with a smaller vocabulary may still name its family's end token.
+    vocabulary = range(network.config.get_text_config(decoder=True).vocab_size)
+    settings["eos_token_id"] = sorted(x for x in {*ends, *model.further_ends} if x in vocabulary)
+    if network.config.is_encoder_decoder:
+        settings.setdefault("decoder_start_token_id", settings.get("bos_token_id"))
     description = Description(precision, _longest_context(network.config), PAGE, settings)
     if tokenizer is None:
         return description

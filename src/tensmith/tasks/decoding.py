@@ -1,6 +1,7 @@
 """The loop that extends several sequences, with one native call for a token of each."""
 
 import math
+import secrets
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -41,6 +42,7 @@ class Continuation:
 
     def __post_init__(self) -> None:
         self.start = len(self.ids)
+        self.seed = secrets.randbits(64) if self.settings.seed is None else self.settings.seed
         if self.start >= self.limit:
             self.reply.finish_reason = "length"
 
@@ -61,10 +63,9 @@ class Continuation:
         if settings.repetition_penalty != 1:
             marks[ids] = _SEEN
         ends = settings.eos_token_id
-        banned = [
-            *settings.suppress_tokens,
-            *settings.begin_suppress_tokens * (length == self.start),
-        ]  # type: ignore[operator]
+        banned = list(settings.suppress_tokens)
+        if length == self.start:
+            banned += settings.begin_suppress_tokens
         if length < max(self.start + settings.min_new_tokens, settings.min_length):
             banned += ends
         if size := settings.no_repeat_ngram_size:
@@ -89,7 +90,7 @@ class Continuation:
 
     def noise(self, position: int, count: int) -> np.ndarray:
         """By the seed and the position alone, so that neither a batch nor a draft changes it."""
-        random = np.random.default_rng([position, self.settings.seed])
+        random = np.random.default_rng([position, self.seed])
         return random.gumbel(size=count).astype(np.float32)
 
     def take(self, token: int, logprob: float) -> str:
@@ -100,8 +101,8 @@ class Continuation:
                 "have outgrown float16"
             )
         reply, is_end = self.reply, token in self.settings.eos_token_id
-        for sequence, item in ((self.ids, token), (reply.ids, token)):
-            sequence.append(item)
+        self.ids.append(token)
+        reply.ids.append(token)
         reply.logprobs.append(logprob)
         if self.constraint and not is_end:
             self.constraint.take(token)
@@ -127,7 +128,8 @@ def decode(
     network: Network, sequences: Iterable[Continuation], settings: Settings
 ) -> Iterator[str]:
     """Runs them all to their ends, and gives each new piece of text."""
-    waiting, active = deque(x for x in sequences if not x.reply.finish_reason), {}
+    waiting = deque(x for x in sequences if not x.reply.finish_reason)
+    active: dict[int, Continuation] = {}  # by slot
     top_k = 1 if settings.is_greedy else min(settings.top_k or math.inf, network.vocabulary)
     temperature = 1 if settings.is_greedy else settings.temperature
     numbers = settings.repetition_penalty, temperature, settings.top_p, settings.min_p

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -43,7 +42,7 @@ class Settings:
     min_p: float = _number(0.0, numbers.Real, 0, 1)
     repetition_penalty: float = _number(1.0, numbers.Real, 1e-30, 1e30)
     no_repeat_ngram_size: int = _count(0)
-    seed: int = _count(0, 0, 2**64 - 1)
+    seed: int | None = _count(None, 0, 2**64 - 1)
     prompt_lookup_num_tokens: int = _count(0)
     max_matching_ngram_size: int = _count(2, 1)
     decoder_start_token_id: int | None = _count(None)
@@ -68,12 +67,12 @@ def read_settings(given: Mapping[str, Any], config: Mapping[str, Any], vocabular
     known = {x.name: x for x in fields(Settings)}
     if unknown := sorted(given.keys() - known.keys() - _UNSUPPORTED.keys()):
         raise TensmithError(f"{unknown[0]} is not an option. These are: {', '.join(known)}")
-    implied = {"do_sample": True} if any(given.get(x) is not None for x in _SAMPLING) else {}
+    implied: dict[str, Any] = (
+        {"do_sample": True} if any(given.get(x) is not None for x in _SAMPLING) else {}
+    )
     implied |= {"top_k": 0} if given.get("top_k", 0) is None else {}
     chosen = {k: v for k, v in {**config, **given}.items() if v is not None}
     chosen |= {k: v for k, v in implied.items() if given.get(k) is None}
-    chosen.setdefault("seed", secrets.randbits(64))
-    chosen.setdefault("decoder_start_token_id", config.get("bos_token_id"))
     for name, idle in _UNSUPPORTED.items():
         if chosen.get(name, idle) != idle:
             origin = "" if name in given else ", which the model's generation_config has,"

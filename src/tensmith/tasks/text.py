@@ -14,13 +14,13 @@ import tokenizers
 from tensmith.errors import TensmithError
 from tensmith.tasks.description import Description
 
-_LOOK_BACK = 4  # tokens of the prompt, which tell whether the next one starts with a space
+_LOOK_BACK = range(4, 8)  # tokens, of which a character takes up to four
 
 
 class Tokenizer:
     def __init__(self, description: Description) -> None:
         self._description = description
-        self._own = tokenizers.Tokenizer.from_str(description.tokenizer)
+        self._own = tokenizers.Tokenizer.from_str(description.tokenizer or "")
         self._own.no_truncation()
         self._own.no_padding()
 
@@ -78,7 +78,9 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int], stops: Sequence[str]) -> None:
         self._tokenizer, self._stops, self._held = tokenizer, stops, ""
-        self._ids = list(before[-_LOOK_BACK:])
+        # The prompt's last characters tell the tokenizer whether the next one follows a space.
+        tails = (list(before[-count:]) for count in _LOOK_BACK)
+        self._ids = next((x for x in tails if "\ufffd" not in tokenizer.decode(x)), [])
         self._done = len(self._ids)  # how many of those have become text
         self.has_stopped = False
 

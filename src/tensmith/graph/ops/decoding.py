@@ -113,7 +113,7 @@ class PagedAttention(Op):
         result = np.empty((*queries.shape[:2], pages.shape[1], layout.value_width + 2), FLOAT32)
         heads = np.arange(layout.heads)[:, None]
         for (row, number), page in np.ndenumerate(pages):
-            first, stop = self.attention.first_seen(positions[row]), positions[row] + 1
+            first, stop = self.attention.first_seen(int(positions[row])), positions[row] + 1
             tokens = np.arange(*np.clip(np.array([first, stop]) - number * PAGE, 0, PAGE))
             keys = cache[
                 page, layout.key(heads, tokens[:, None, None], np.arange(layout.key_width))

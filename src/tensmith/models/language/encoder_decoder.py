@@ -16,7 +16,7 @@ from torch.export import Dim
 from tensmith.graph.program import Entry, Program
 from tensmith.graph.sampling import with_sampling
 from tensmith.models.blame import blaming
-from tensmith.models.language.importing import agree, attending_by, program_of, refusal
+from tensmith.models.language.importing import Example, agree, attending_by, program_of, refusal
 from tensmith.options import Options
 
 
@@ -48,7 +48,7 @@ class _EncoderDecoder(nn.Module):
 
 
 def _cache_of(rows: Tensor | None) -> Any:
-    cache = transformers.DynamicCache()
+    cache: Any = transformers.DynamicCache()
     for number, layer in enumerate(() if rows is None else rows.unbind(1)):
         keys, values = (x.transpose(0, 1)[None] for x in layer.unbind(1))
         cache.update(keys[:, :, :0], values[:, :, :0], number)
@@ -58,7 +58,7 @@ def _cache_of(rows: Tensor | None) -> Any:
 
 def _rows_of(cache: Any, first: int = 0) -> Tensor:
     parts = [y[0, :, first:].transpose(0, 1) for x in cache.layers for y in (x.keys, x.values)]
-    return torch.stack(parts, 1).unflatten(1, (-1, 2))
+    return torch.unflatten(torch.stack(parts, 1), 1, (-1, 2))
 
 
 def encoder_decoder_program(network: Any, context: int, options: Options) -> Program:
@@ -68,14 +68,14 @@ def encoder_decoder_program(network: Any, context: int, options: Options) -> Pro
         with blaming(str(refusal(network, "it fails in eager"))):
             own = network(input_ids=tokens[None], decoder_input_ids=tokens[None, :3]).logits[0]
             source = model.encode(tokens)
-            past, ours = source[:0], []
+            past, ours = source[:0], list[Tensor]()
             for token in tokens[:3, None]:
                 logits, row = model.step(token, past, source)
                 past, ours = torch.cat([past, row]), [*ours, logits]
         if not agree(torch.cat(ours), own):
             raise refusal(network, "it keeps more between steps than keys and values")
         length, steps = {0: Dim("source", min=1, max=context)}, {0: Dim("past", max=context - 1)}
-        step = (tokens[:1].clone(), {}), (past, steps), (source, length)
+        step: Example = (tokens[:1].clone(), {}), (past, steps), (source, length)
         program = program_of(model, {"encode": [(tokens, length)], "step": step}, options)
     entry = Entry.of(with_sampling(program.entries["step"].graph), "step")
     return replace(program, entries={**program.entries, "step": entry})

@@ -44,7 +44,7 @@ class _NarrowestWeights(NamedWeights):
 
 
 def _holds(tensor: Tensor, dtype: torch.dtype) -> bool:
-    return all(torch.equal(x.to(dtype).float(), x) for x in tensor.flatten().split(1 << 18))
+    return all(torch.equal(x.to(dtype).float(), x) for x in torch.split(tensor.flatten(), 1 << 18))
 
 
 def program_of(module: nn.Module, examples: Mapping[str, Example], options: Options) -> Program:

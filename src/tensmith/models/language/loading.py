@@ -1,5 +1,6 @@
 """Loads a language model in float32: from a repository, a PEFT adapter's or a GGUF file."""
 
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -47,8 +48,10 @@ def from_gguf(path: Path) -> LanguageModel:
     require("gguf", "gguf", "reading a GGUF file")
     import gguf
 
-    folder, options = path.parent, {"gguf_file": path.name}
-    with blaming(f"cannot load {path}"):
+    options = {"gguf_file": path.name}
+    # Alone in a folder, or transformers would mix in the settings of any model beside it.
+    with blaming(f"cannot load {path}"), tempfile.TemporaryDirectory() as folder:
+        Path(folder, path.name).symlink_to(path)
         reader = gguf.GGUFReader(path)
         config = transformers.AutoConfig.from_pretrained(folder, **options)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
