@@ -5,6 +5,8 @@ import pytest
 import torch
 from oracle import RUNNABLE, graph_of, native
 
+import tensmith
+
 LIMITS = {"exp": 3, "log": 2, "tanh": 8, "erf": 8, "sin": 3, "cos": 3, "tan": 5}
 
 
@@ -26,3 +28,15 @@ def test_errors_over_the_whole_range(isa):
         np.testing.assert_array_equal(result[~finite], rounded[~finite], err_msg=name)
         unit = np.spacing(np.minimum(np.abs(rounded[finite]), np.float32(3e38)))
         assert np.max(np.abs(result[finite] - exact.numpy()[finite]) / unit) <= limit, name
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_power_that_is_whole_is_exact(dtype):
+    def powers(bases, exponents):
+        return bases**exponents, (bases * bases) ** (exponents / 2), (exponents * 17).exp2()
+
+    bases, exponents = torch.arange(1, 11, dtype=dtype)[:, None], torch.arange(8, dtype=dtype)
+    whole = (bases.long() ** exponents.long()).to(dtype)
+    doublings = torch.tensor([2.0 ** (17 * n) for n in range(8)], dtype=dtype)
+    results = tensmith.compile(powers)(bases, exponents)
+    torch.testing.assert_close(results, (whole, whole, doublings), rtol=0, atol=0)

@@ -239,7 +239,7 @@ def test_a_weight_that_only_training_reads_may_be_missing(cli):
 
 
 def test_an_adapter_is_not_dropped(cli, monkeypatch):
-    monkeypatch.setattr(transformers.utils, "is_peft_available", lambda: False)
+    monkeypatch.setattr(transformers.utils.import_utils, "is_peft_available", lambda: False)
     save(transformers.BertModel, vocab_size=20, **SMALL)
     write_json("adapter_config.json", {"peft_type": "LORA"})
     assert "a peft adapter" in cli.fails("compile", "tiny")

@@ -101,11 +101,11 @@ def _attempt(name, samples, dynamic):
         return _gist(str(error))
     drawing = [x for x in samples if distributions.draws(lambda x=x: x.run(x.fresh_tensors()))]
     if drawing:
-        _compare_draws(name, fast, model, samples, drawing)
+        _compare_draws(fast, model, samples, drawing)
     for sample, result, tensors in zip(samples, results, arguments, strict=True):
         if sample in drawing:
             continue
-        ours, theirs = (_judged(name, *pair) for pair in ((result, tensors), sample.expected))
+        ours, theirs = (_judged(sample, *pair) for pair in ((result, tensors), sample.expected))
         for number, (got, expected) in enumerate(zip(ours, theirs, strict=True)):
             try:
                 _compare(got, expected, "empty" in name, sample)
@@ -115,15 +115,17 @@ def _attempt(name, samples, dynamic):
                     raise
                 # Some of eager's kernels round, or overflow, in 16 bits on the way.
                 wider = sample.in_float64() if is_conditioned else sample.in_float32()
-                _compare(got, _judged(name, *wider)[number].to(got.dtype), False, sample)
+                _compare(got, _judged(sample, *wider)[number].to(got.dtype), False, sample)
     return None
 
 
-def _compare_draws(name, fast, model, samples, drawing):
+def _compare_draws(fast, model, samples, drawing):
     def run(function):
         arguments = [sample.fresh_tensors() for sample in samples]
         triples = zip(samples, function(arguments), arguments, strict=True)
-        return tree_leaves([_judged(name, *pair) for sample, *pair in triples if sample in drawing])
+        return tree_leaves(
+            [_judged(sample, *pair) for sample, *pair in triples if sample in drawing]
+        )
 
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -135,8 +137,19 @@ def _compare_draws(name, fast, model, samples, drawing):
             distributions.compare(got, expected, *TOLERANCES.get(expected[0].dtype, ()))
 
 
-def _judged(name, result, tensors):
+def _judged(sample, result, tensors):
+    name = sample.entry.full_name
+    if name in ("topk", "kthvalue") and tensors[0].ndim:
+        axis = sample.leaves[2] if len(sample.leaves) > 2 else -1
+        result = _whichever_of_equals(tensors[0], axis, *result)
     return tree_leaves((spectra.invariants(name, result), tensors))
+
+
+def _whichever_of_equals(x, axis, values, indices):
+    """Eager takes any of equal elements. So indices give way to their elements and repeats."""
+    places = indices if indices.ndim == x.ndim else indices.unsqueeze(axis)
+    repeats = places.sort(axis).values.diff(dim=axis) == 0
+    return values, torch.zeros_like(indices), x.gather(axis, places), repeats
 
 
 def _compare(got, expected, is_uninitialised, sample):

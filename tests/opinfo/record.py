@@ -14,7 +14,12 @@ from opinfo import harness
 SAMPLES = 10
 GAPS = Path(__file__).with_name("gaps.json")
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
-REFUSED_IN_OTHER_TYPES = ("only images of uint8 are interpolated", "has no samples", "complex32")
+REFUSED_IN_OTHER_TYPES = (
+    "only images of uint8 are interpolated",
+    "has no samples",
+    "complex32",
+    "aten.gcd",
+)
 
 _KINDS = {
     "Training": ("as in training", "backward"),
@@ -70,6 +75,7 @@ paths, which it takes under `torch.no_grad()`. So an encoder gives zeros where e
 ## Limits
 
 - Of integers, only images of uint8 are interpolated. Others are resized to the nearest pixel.
+- `gcd` and `lcm` have no kernel.
 - `as_strided` needs static sizes and contiguous inputs, and must stay inside its operand.
 - The sine or cosine of a float64 over 8e28 fails the call.
 

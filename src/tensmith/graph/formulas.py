@@ -59,11 +59,29 @@ def power(x: Term, y: Term) -> Term:
         return ((y < 0) & abs(x).differs(1)).pick(0, result)
     # In float64, because the error of the logarithm grows with the result's exponent.
     size = (y.to(FLOAT64) * abs(x).to(FLOAT64).call("log")).call("exp").to(x.dtype)
+    if x.dtype == FLOAT64:
+        size = _exact_where_possible(abs(x), y, size)
     size = (y.equals(0) | x.equals(1) | (x.equals(-1) & y.equals(y))).pick(1, size)
     is_whole = y.call("floor").equals(y)
     is_odd = is_whole & (y * 0.5).call("floor").differs(y * 0.5)
     result = (x.call("sign_bit") & is_odd).pick(-size, size)
     return ((x < 0) & (x > -math.inf) & ~is_whole).pick(math.nan, result)
+
+
+def _exact_where_possible(x: Term, y: Term, rough: Term) -> Term:
+    """float64 has no wider type to round from, and `(2 ** n).long()` must not be one too few.
+
+    So whole and half exponents are multiplied out, wherever that is as accurate as the logarithm.
+    """
+    left, result, squares = abs(y), x.call("at_least", 1).call("at_most", 1), [x]
+    for _ in range(9):
+        squares.append(squares[-1] * squares[-1])
+    for bit, square in reversed(list(enumerate([x.call("sqrt"), *squares], -1))):
+        has_bit = left >= 2.0**bit
+        left, result = has_bit.pick(left - 2.0**bit, left), has_bit.pick(result * square, result)
+    is_accurate = ((x >= 2) | (x <= 0.5) | (abs(y) < 16)) & (result > 2.0**-1022)
+    is_taken = left.equals(0) & is_accurate & (result < math.inf)
+    return is_taken.pick((y < 0).pick(1 / result, result), rough)
 
 
 def mean(g: GraphBuilder, x: Node, axes: Sequence[int]) -> Node:
