@@ -66,10 +66,10 @@ def best_seconds(call: Callable[[int], object], turns: int = 2) -> float:
 
 
 def bandwidth(threads: int) -> float:
-    """Bytes a second, by our own sum of a tensor that no cache holds."""
-    x = torch.ones(1 << 18, 1024)
-    total = tensmith.compile(lambda x: x.sum(1), (x,), threads=threads)
-    return x.nbytes / best_seconds(lambda _: total(x), 5)
+    """Bytes a second, by our own sum of four streams on huge pages, which no cache holds."""
+    x = torch.from_numpy(np.ones((4, 1 << 16, 1024), np.float32))
+    total = tensmith.compile(lambda x: sum(x).sum(1), (x,), threads=threads)
+    return x.nbytes / best_seconds(lambda _: total(x), 8)
 
 
 class Subject:

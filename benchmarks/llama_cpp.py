@@ -1,6 +1,7 @@
 """llama.cpp as a peer: its converter and its own benchmarks, each at its best setting."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -52,7 +53,8 @@ class LlamaCpp:
 
 
 def _output(*command: object) -> str:
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    spinning = os.environ | {"OMP_WAIT_POLICY": "active"}  # Sleeping at barriers costs it 4 times.
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=spinning)
     if result.returncode:
         raise SystemExit(f"{command[0]} failed:\n{result.stderr[-2000:]}")
     return result.stdout or result.stderr

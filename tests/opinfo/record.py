@@ -19,6 +19,7 @@ REFUSED_IN_OTHER_TYPES = (
     "has no samples",
     "complex32",
     "aten.gcd",
+    "aten.lcm",
 )
 
 _KINDS = {

@@ -5,6 +5,8 @@ cache later, so the trace itself has none. That is right only if nothing else in
 tokens, which is tried in eager before tracing.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -101,12 +103,13 @@ class _Decoder(nn.Module):
 
 def decoder_program(network: Any, context: int, options: Options) -> Program:
     model, count = _Decoder(network), _USUAL_TOKENS
-    _try_in_eager(model, context)
     tokens, rows = Dim("tokens", min=1, max=MOST_TOKENS), Dim("rows", min=1, max=MOST_TOKENS)
     ids, positions, wanted = (torch.zeros(n, dtype=torch.int64) for n in (count, count, 2))
     example = (ids, {0: tokens}), (positions, {0: tokens}), (wanted, {0: rows})
-    with attending_by(network, _CAUSAL):
-        program = program_of(model, {"step": example}, options)
+    with _short_rope(network):
+        _try_in_eager(model, context)
+        with attending_by(network, _CAUSAL):
+            program = program_of(model, {"step": example}, options)
     graph = program.entries["step"].graph
     dtype = FLOAT32 if options.calibrator.asked.is_exact else FLOAT16
     graph = with_kv_cache(graph, graph.inputs[1], dtype)
@@ -115,6 +118,21 @@ def decoder_program(network: Any, context: int, options: Options) -> Program:
     results = ("tokens", "log_probabilities", "logits")
     entry = replace(entry, results=Tree.of_names(results), output_names=results, updates=[cache])
     return replace(program, entries={"step": entry})
+
+
+@contextmanager
+def _short_rope(network: Any) -> Iterator[None]:
+    """LongRoPE rewrites its frequencies at each call. Within our context they are the original."""
+    ropes = {
+        x: x.inv_freq for x in network.modules() if getattr(x, "rope_type", None) == "longrope"
+    }
+    try:
+        for rope in ropes:
+            rope.rope_type, rope.inv_freq = "default", rope.original_inv_freq
+        yield
+    finally:
+        for rope, frequencies in ropes.items():
+            rope.rope_type, rope.inv_freq = "longrope", frequencies
 
 
 def _try_in_eager(model: _Decoder, context: int) -> None:
