@@ -124,3 +124,20 @@ def test_autograd_sees_that_a_buffer_has_changed():
     fast(*inputs())
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_many_writes_through_reshapes_store_nothing_of_the_size_of_the_cache():
+    def write(cache, x, at):
+        for n in range(40):
+            cache = cache.view(-1).index_put((at + n,), x[0, :2])
+            cache = cache.view(-1, 16).index_put((at * (n + 1),), x)
+        return cache.view(-1, 4096)
+
+    def model(cache, x, at):
+        cache.copy_(write(cache, x, at))
+
+    cache, x, at = torch.zeros(64, 4096), torch.randn(2, 16), torch.tensor([7, 1])
+    expected, fast = write(cache, x, at), tensmith.compile(model)
+    fast(cache, x, at)
+    assert torch.equal(cache, expected)
+    assert fast._latest._runner.plan.arena_bytes < cache.nbytes

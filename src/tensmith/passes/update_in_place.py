@@ -43,7 +43,11 @@ class _Views:
         return not any(isinstance(view, ops.Broadcast | ops.Strided) for view, _ in self.views)
 
     def then(self, view: ops.View, shape: Shape) -> "_Views":
-        whole, longer = _Views(self.input), _Views(self.input, (*self.views, (view, shape)))
+        """Views must not pile up along a chain of writes: too deep a one would be stored."""
+        views = self.views
+        if views and all(isinstance(x, ops.Reshape) for x in (views[-1][0], view)):
+            views = views[:-1]
+        whole, longer = _Views(self.input), _Views(self.input, (*views, (view, shape)))
         return whole if longer.equals(whole) else longer
 
     def offset(self, index: Index) -> Size:
