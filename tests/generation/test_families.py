@@ -32,7 +32,10 @@ DECODERS = {
     "phi": {},
     "cohere": {},
     "granite": {"attention_multiplier": 0.3, "logits_scaling": 2.0},
-    "olmo2": {},
+    "olmo2": {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
+    "falcon": UNGROUPED,
+    "qwen2_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    | {"shared_expert_intermediate_size": 32},
 }
 SIDES = {"d_model": 64, "encoder_ffn_dim": 96, "decoder_ffn_dim": 96, "init_std": 0.1}
 SIDES |= {"decoder_layers": 2, "decoder_attention_heads": 4} | UNGROUPED

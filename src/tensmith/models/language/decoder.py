@@ -29,6 +29,7 @@ from tensmith.options import Options
 MOST_TOKENS = 256  # in a call
 _USUAL_TOKENS = 16  # which leaves float products in tiles that suit a single token too
 _CAUSAL, _BY_ITSELF = "tensmith_causal", "tensmith_by_itself"
+_OWN_ATTENTION = "its attention does not go through transformers' AttentionInterface"
 # What models pass to any attention, and what does not change the result of transformers' own.
 _IDLE = ("position_ids", "cache_position", "sliding_window", "use_cache", "output_attentions")
 
@@ -38,6 +39,7 @@ class _Mask:
     """It is no tensor, so a model that computes with its mask fails instead of going wrong."""
 
     window: int | None
+    is_causal: bool = True  # Some models also make a mask that no layer uses.
 
 
 def _mask(*, mask_function: Any, config: Any, local_size: int | None = None, **_: Any) -> _Mask:
@@ -46,8 +48,7 @@ def _mask(*, mask_function: Any, config: Any, local_size: int | None = None, **_
         queries, keys = torch.tensor([[0], [1], [length // 2], [length - 1]]), torch.arange(length)
         causal = (keys <= queries) & (keys > queries - (local_size or length))
         zero = torch.tensor(0)
-        if not (mask_function(zero, zero, queries, keys) == causal).all():
-            raise TensmithError("its mask is neither causal nor a sliding window")
+        return _Mask(local_size, bool((mask_function(zero, zero, queries, keys) == causal).all()))
     return _Mask(local_size)
 
 
@@ -63,6 +64,8 @@ def _causal(
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, _Mask):
         raise TensmithError("it makes its own attention mask")
+    if not attention_mask.is_causal:
+        raise TensmithError("its mask is neither causal nor a sliding window")
     for name, setting in settings.items():
         if isinstance(setting, Tensor) and name not in _IDLE:
             raise TensmithError(f"its attention takes {name}")
@@ -106,7 +109,7 @@ def decoder_program(network: Any, context: int, options: Options) -> Program:
     tokens, rows = Dim("tokens", min=1, max=MOST_TOKENS), Dim("rows", min=1, max=MOST_TOKENS)
     ids, positions, wanted = (torch.zeros(n, dtype=torch.int64) for n in (count, count, 2))
     example = (ids, {0: tokens}), (positions, {0: tokens}), (wanted, {0: rows})
-    with _short_rope(network):
+    with _fixed_rope(network):
         _try_in_eager(model, context)
         with attending_by(network, _CAUSAL):
             program = program_of(model, {"step": example}, options)
@@ -121,24 +124,24 @@ def decoder_program(network: Any, context: int, options: Options) -> Program:
 
 
 @contextmanager
-def _short_rope(network: Any) -> Iterator[None]:
-    """LongRoPE rewrites its frequencies at each call. Within our context they are the original."""
+def _fixed_rope(network: Any) -> Iterator[None]:
+    """Some kinds rewrite their frequencies at each call. Within our context those never change."""
     ropes = {
-        x: x.inv_freq for x in network.modules() if getattr(x, "rope_type", None) == "longrope"
+        x: (x.rope_type, x.inv_freq)
+        for x in network.modules()
+        if getattr(x, "rope_type", None) in ("longrope", "dynamic")
     }
     try:
         for rope in ropes:
             rope.rope_type, rope.inv_freq = "default", rope.original_inv_freq
         yield
     finally:
-        for rope, frequencies in ropes.items():
-            rope.rope_type, rope.inv_freq = "longrope", frequencies
+        for rope, before in ropes.items():
+            rope.rope_type, rope.inv_freq = before
 
 
 def _try_in_eager(model: _Decoder, context: int) -> None:
     network, order = model.network, torch.arange(min(5, context))
-    if not network._supports_attention_backend:
-        raise refusal(network, "its attention does not go through transformers' AttentionInterface")
     tokens = (order + 1) * 37 % network.config.get_text_config().vocab_size
     spread = order * (context - 1) // max(len(order) - 1, 1)
     try:
@@ -146,14 +149,16 @@ def _try_in_eager(model: _Decoder, context: int) -> None:
             with attending_by(network, "eager"):
                 own = network(input_ids=tokens[None], use_cache=False).logits[0]
             with attending_by(network, _CAUSAL):
-                ours = model.step(tokens, order, order)
+                ours = model.step(tokens, order, order.flip(0)).flip(0)
             with attending_by(network, _BY_ITSELF):
                 together = model.step(tokens, spread, order)
                 parts = (order[:1], order[1:].flip(0))
                 apart = [model.step(tokens[x], spread[x], order[: len(x)]) for x in parts]
+        if not agree(ours, own):
+            raise TensmithError("its attention is not a softmax of scaled products")
+        if not agree(torch.cat(apart), together[torch.cat(parts)]):
+            raise TensmithError("its tokens depend on each other outside attention")
     except TensmithError as error:
-        raise refusal(network, str(error)) from None
-    if not agree(ours, own):
-        raise refusal(network, "its attention is not a softmax of scaled products")
-    if not agree(torch.cat(apart), together[torch.cat(parts)]):
-        raise refusal(network, "its tokens depend on each other outside attention")
+        # Some models that do not declare the interface use it all the same.
+        is_declared = network._supports_attention_backend
+        raise refusal(network, str(error) if is_declared else _OWN_ATTENTION) from None
