@@ -208,7 +208,7 @@ def test_a_file_chats_with_neither_pytorch_nor_transformers(llm, saved):
     """
     options = ["--max-new-tokens=6", "--regex=[a-zé]{200}", "--system=Be brief"]
     command = [sys.executable, "-c", script, "generate", saved, *options]
-    result = subprocess.run(command, input="fox\r\n\ndog", capture_output=True, text=True)
+    result = subprocess.run(command, input="\ufefffox\r\n\ndog", capture_output=True, text=True)
     chat = [{"role": "system", "content": "Be brief"}]
     for line in ("fox", "dog"):
         chat.append({"role": "user", "content": line})
@@ -218,5 +218,5 @@ def test_a_file_chats_with_neither_pytorch_nor_transformers(llm, saved):
 
 
 def test_a_reply_cannot_steer_the_terminal(saved, capsys):
-    assert main(["generate", str(saved), "fox", "--raw", "--regex", "\x1b\\[2J\n!"]) == 0
+    assert main(["generate", str(saved), "--raw", "fox", "--regex", "\x1b\\[2J\n!"]) == 0
     assert capsys.readouterr().out == "\\x1b[2J\n!\n"

@@ -60,9 +60,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     command = add("run", run.main, "run a compiled model on arrays in files")
     command.add_argument("artifact", metavar="FILE.tsm")
-    command.add_argument(
-        "inputs", nargs="*", metavar="INPUT", help="FILE.npy, NAME=FILE.npy or FILE.npz"
-    )
+    meaning = "FILE.npy, NAME=FILE.npy or FILE.npz"
+    inputs = command.add_argument("inputs", nargs="+", default=[], metavar="INPUT", help=meaning)
+    inputs.required = False  # With nargs="*", they could not follow an option.
     command.add_argument(
         "-o", "--output", type=Path, required=True, help="FILE.npz, or FILE.npy for one output"
     )

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,7 +32,8 @@ _OPTIONS = {
 def add_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("model", metavar="MODEL", help="ORG/NAME[@REVISION], a folder, FILE.gguf or FILE.tsm")
-    add("prompt", metavar="PROMPT", nargs="?", help="without one, each line of input is a turn")
+    prompt = add("prompt", metavar="[PROMPT]", help="without one, each line of input is a turn")
+    prompt.required = False  # With nargs="?", it could not follow an option.
     add("--precision", choices=("fp32", "bf16", "int8", "int4"), help="by default as stored")
     add("--context", type=int, metavar="N", help="in tokens; by default the model's, up to 8192")
     add("-o", "--output", type=Path, metavar="FILE.tsm", help="save the model, and start no chat")
@@ -89,7 +91,8 @@ def _chat(
     model: "Generator", history: list[dict[str, str]] | None, options: dict[str, Any]
 ) -> None:
     if not sys.stdin.isatty():
-        for line in filter(None, map(str.strip, sys.stdin)):
+        lines = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig", "surrogateescape")
+        for line in filter(None, map(str.strip, lines)):
             _answer(model, history, line, options)
         return
     note("Ctrl-C stops a reply, /clear starts again, and Ctrl-D ends the chat.")
