@@ -154,6 +154,29 @@ def test_attention(queries, keys, width):
     check(model, q, k, v, keep, interpret=keys < 30)
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(531, 531), (70, 200), (700, 131), (1100, 1031)])
+@pytest.mark.sample(1)
+def test_long_causal_attention(queries, keys):
+    operands = (torch.randn(1, 2, n, 20) for n in (queries, keys, keys))
+    check(partial(F.scaled_dot_product_attention, is_causal=True), *operands, interpret=False)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-6), ("bf16", 2e-2)])
+@pytest.mark.sample(1)
+def test_causal_attention_stores_no_mask_at_any_length(precision, tolerance):
+    def model(x):
+        return F.scaled_dot_product_attention(x[0], x[1], x[2], is_causal=True)
+
+    shapes = ({3: torch.export.Dim("length", min=1, max=4096)},)
+    example = (torch.randn(3, 1, 2, 40, 16),)
+    fast = tensmith.compile(model, example, dynamic_shapes=shapes, precision=precision)
+    assert [step.name.partition("_")[0] for step in fast.plan] == ["attention"]
+    for length in (1, 7, 65, 513, 1001):
+        x = torch.randn(3, 1, 2, length, 16)
+        x[1, 0, 1, length // 2 + 1 :] = torch.nan
+        torch.testing.assert_close(fast(x), model(x), rtol=0, atol=tolerance, equal_nan=True)
+
+
 def test_a_transformer_layer():
     model = nn.TransformerEncoderLayer(24, 3, 40, activation="gelu", batch_first=True).eval()
     check(model, torch.randn(2, 7, 24), interpret=False)

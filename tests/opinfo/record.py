@@ -65,7 +65,7 @@ paths, which it takes under `torch.no_grad()`. So an encoder gives zeros where e
 - A layer, group or instance norm of a constant row is exactly 0. `var` and `std` work in float64.
   Other sums of squares overflow where eager's do. A norm then gives zeros, and eager zeros or NaN.
 - With `is_causal`, a NaN in a hidden key spoils the rows that it spoils in eager. One in a hidden
-  value makes every row NaN, which eager does only within a block of 512 keys.
+  value may make more rows NaN than in eager, which spoils those of its block of 512 keys.
 - Among equal elements, `topk`, `kthvalue`, `median` and an unstable `sort` give the first position.
 - Of two writes to one place by a scatter, the later wins.
 - Eigenvectors and singular vectors may have other signs, and another basis for a repeated value.

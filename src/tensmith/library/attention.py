@@ -1,12 +1,13 @@
 """Fused attention, which keeps the scores of only one block of queries at a time.
 
 A thread packs one head's keys and values into its scratch, and keeps them while its tasks stay on
-that head. A task is a block of queries: scores, softmax, and the weighted sum of values.
+that head. A task is a block of queries: scores, softmax, and the weighted sum of values. If it is
+causal, it stops at the tile that holds its last query's key.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from tensmith.library.tiles import choose_tile
 _MAX_QUERIES = 32  # in a block
 _SCORES_SHARE = 1 / 8  # of the cache
 _ROWS_AT_ONCE = 4  # of a softmax, so that their latencies overlap
+_EAGER_BLOCK = 512  # keys. Eager reads whole blocks of values, so a hidden NaN in one shows.
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class _Panels:
 
     buffer: Buffer
     depth: Size
+    columns: Size
 
     def offset(self, step: Size, column: Size) -> Size:
         return (column // ops.PANEL * self.depth + step) * ops.PANEL + column % ops.PANEL
@@ -75,7 +78,7 @@ class _Attention:
 
     def _panels(self, depth: Size, columns: Size) -> _Panels:
         depth, dtype = ceil_divide(depth, self.steps), INT32 if self.op.rounds else FLOAT32
-        return _Panels(self.k.scratch(dtype, round_up(columns, ops.PANEL) * depth), depth)
+        return _Panels(self.k.scratch(dtype, round_up(columns, ops.PANEL) * depth), depth, columns)
 
     def emit(self) -> None:
         k = self.k
@@ -110,28 +113,40 @@ class _Attention:
             for column in k.vectors(Span.whole(self.width)):
                 value = fused.read(self.queries, (*query(row), column))
                 k.store(block, row * self.width + column, self._factor(value))
-        keys, values = self.packed_keys, self.packed_values
-        self._multiply(height, block, self.width, keys, self.key_count, keep_score, 1)
+        scoring = self._gemm(height, block, self.width, self.packed_keys, keep_score, 1)
+        tile, keys, weighed = scoring.tile(k.machine), Span.whole(self.key_count), self.key_count
+        if self.op.is_causal:
+            strips = round_up(first + height, tile.columns)
+            keys = Span(0, minimum(strips, self.key_count), self.key_count)
+            weighed = minimum(round_up(first + height, _EAGER_BLOCK), self.key_count)
+        gemm.multiply_block(k, scoring, tile, Span.whole(height), keys)
+        for row in k.loop(0, height) if self.op.is_causal else ():
+            self._fill(self.scores, row, query(row)[-1] + 1, keys.stop, -math.inf)
+            self._fill(self.weights, row, strips, round_up(weighed, self.steps), 0)
         for start, count in k.strips(Span.whole(height), _ROWS_AT_ONCE):
-            self._softmax([start + row for row in range(typical(count))], head, first)
-        self._multiply(
-            height, self.weights, self.pitch, values, self.value_width, finish, fused.cost
+            self._softmax([start + row for row in range(typical(count))], keys, head, first)
+        summing = self._gemm(
+            height, self.weights, self.pitch, self.packed_values, finish, fused.cost
         )
+        gemm.multiply(k, replace(summing, depth=(ceil_divide(weighed, self.steps),)))
 
-    def _multiply(
+    def _fill(self, table: Buffer, row: Size, start: Size, stop: Size, value: float) -> None:
+        for key in self.k.loop(start, stop):
+            self.k.store(table, row * self.pitch + key, self.k.immediate(value, table.dtype))
+
+    def _gemm(
         self,
         rows: int,
         left: Buffer,
         pitch: Size,
         right: _Panels,
-        columns: Size,
         finish: Callable[[Size, Size, Register], None],
         finish_cost: int,
-    ) -> None:
+    ) -> gemm.Gemm:
         k = self.k
-        p = gemm.Gemm(
+        return gemm.Gemm(
             rows=rows,
-            columns=columns,
+            columns=right.columns,
             depth=(right.depth,),
             left=lambda row, step, _: k.load(
                 left, row * pitch + step[0] * self.steps, self.op.rounds
@@ -141,7 +156,6 @@ class _Attention:
             finish_cost=finish_cost,
             arithmetic=self.arithmetic,
         )
-        gemm.multiply(k, p)
 
     def _factor(self, value: Register) -> Register:
         return maths.apply(self.k, "to_bf16", value) if self.op.rounds else value
@@ -178,9 +192,9 @@ class _Attention:
                 place = panels.offset(first // self.steps, start + k.lane())
                 k.store(panels.buffer, place, self._step(rows))
 
-    def _softmax(self, rows: Sequence[Size], head: Index, first: Size) -> None:
+    def _softmax(self, rows: Sequence[Size], keys: Span, head: Index, first: Size) -> None:
         """Turns scores into weights, and leaves the division by their sum to the epilogue."""
-        k, keys = self.k, Span.whole(self.key_count)
+        k = self.k
 
         def score(row: Size, key: Size, otherwise: float) -> Register:
             return k.in_use(lane_of(key), k.load(self.scores, row * self.pitch + key), otherwise)

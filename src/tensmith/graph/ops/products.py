@@ -73,6 +73,7 @@ class Attention(Op):
     scale: float
     rounds: bool = False  # the operands of both products to bfloat16, though no sum
     masks: bool = False  # A bias of minus infinity replaces its score, even one that is NaN.
+    is_causal: bool = False  # The keys after a query's own position are masked.
 
     def infer(self, *operands: TensorType) -> TensorType:
         queries, keys, values, *bias = operands
@@ -97,7 +98,8 @@ class Attention(Op):
 
         queries, keys, values = map(factor, operands[:3])
         scores = self.scale * queries @ keys.swapaxes(-1, -2) + sum(operands[3:])
-        for bias in operands[3:] if self.masks else ():
+        causal = [causal_bias(*scores.shape[-2:])] if self.is_causal else []
+        for bias in (*operands[3:], *causal) if self.masks else ():
             scores = np.where(bias == -np.inf, bias, scores)
         weights = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(FLOAT64).min))
         sums = weights.sum(-1, keepdims=True)
@@ -108,3 +110,7 @@ class Attention(Op):
     def flops(self, result: TensorType, *operands: TensorType) -> Size:
         queries, keys, values = (operand.shape for operand in operands[:3])
         return 2 * product(queries[:-1]) * keys[-2] * (keys[-1] + values[-1])
+
+
+def causal_bias(queries: int, keys: int) -> Array:
+    return np.triu(np.full((queries, keys), -np.inf, FLOAT32), 1)

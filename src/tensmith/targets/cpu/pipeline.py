@@ -18,6 +18,7 @@ from tensmith.library.counting import count_bytes, find_sites
 from tensmith.library.jit.lowering import lower_alone
 from tensmith.library.lowering import lower
 from tensmith.passes.as_pairs import as_pairs
+from tensmith.passes.bound_attention import bound_attention
 from tensmith.passes.choose_winograd import choose_winograd
 from tensmith.passes.fold_constants import fold_packing
 from tensmith.passes.interleave import interleave_pairs
@@ -63,6 +64,7 @@ def last_passes(machine: Machine) -> tuple[Pass, ...]:
         partial(lower_to_integers, activations=machine.activations),
         join_products,
         rotate_halves,
+        bound_attention,
         as_pairs,
         partial(split_fourier, machine=machine),
         keep_narrow_weights,

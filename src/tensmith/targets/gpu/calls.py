@@ -11,6 +11,7 @@ from tensmith.core.dtypes import FLOAT32, Array, working
 from tensmith.core.symbolic import Size
 from tensmith.graph import ops
 from tensmith.graph.ir import Op, Resolve, TensorType
+from tensmith.graph.ops.products import causal_bias
 
 
 def _widened(x: TensorType) -> TensorType:
@@ -72,10 +73,6 @@ class FusedAttention(Op):
 
     def flops(self, result: TensorType, *operands: TensorType) -> Size:
         return self.attention.flops(result, *operands)
-
-
-def causal_bias(queries: int, keys: int) -> Array:
-    return np.triu(np.full((queries, keys), -np.inf, FLOAT32), 1)
 
 
 # Each is a stage of its own, and reads tensors that are in memory.

@@ -7,8 +7,6 @@ half(x @ w + bias)    ->   product(half(x), half(w), half(bias))
 from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
-
 from tensmith.core.dtypes import BOOL, FLOAT32, FLOATS, NARROW_FLOATS, UINT8, DType
 from tensmith.core.symbolic import product
 from tensmith.graph import ops
@@ -16,7 +14,8 @@ from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node
 from tensmith.graph.ops.control import with_inner_nodes
 from tensmith.graph.rewrite import everywhere, rewrite
-from tensmith.targets.gpu.calls import FusedAttention, PaddedConv, Product, causal_bias
+from tensmith.passes.bound_attention import is_causal_bias
+from tensmith.targets.gpu.calls import FusedAttention, PaddedConv, Product
 
 
 def choose_calls(graph: Graph) -> Graph:
@@ -111,7 +110,7 @@ def _attention(g: GraphBuilder, dtype: DType, op: ops.Attention, operands: Seque
     """Attention as the fused kernels take it: four axes, and a bias column for each key."""
     queries, keys, values, *bias = operands
     *batch, heads = queries.shape[:-2] or (1,)
-    is_causal = bool(bias) and _is_causal(bias[0], queries, keys)
+    is_causal = bool(bias) and is_causal_bias(bias[0], queries, keys)
     tensors = [
         g.reshape(g.cast(x, dtype), (product(batch), heads, *x.shape[-2:]))
         for x in (queries, keys, values)
@@ -122,25 +121,6 @@ def _attention(g: GraphBuilder, dtype: DType, op: ops.Attention, operands: Seque
         spread = g.broadcast(g.cast(bias[0], dtype), (*outer, *shape[-3:-1], keys.shape[-2]))
         tensors.append(g.reshape(spread, (product(outer), *spread.shape[-3:])))
     return g.add(FusedAttention(op, is_causal), *tensors)
-
-
-def _is_causal(bias: Node, queries: Node, keys: Node) -> bool:
-    rows, columns = queries.shape[-2], keys.shape[-2]
-    if bias.shape[-2:] != (rows, columns) or bias.type.size != rows * columns:
-        return False
-    match bias:
-        case Node(ops.Constant(data)):
-            array = data.read()
-            return np.array_equal(array.reshape(array.shape[-2:]), causal_bias(*array.shape[-2:]))
-        case Node(ops.Elementwise("select"), (Node(ops.Elementwise("less_equal")) as test, *arms)):
-            key, query = test.operands
-            return (
-                [x.op for x in arms] == [ops.Literal(x, FLOAT32) for x in (0.0, -np.inf)]
-                and key.op == ops.Iota(columns)
-                and query.op == ops.Reshape((rows, 1))
-                and query.operands[0].op == ops.Iota(rows)
-            )
-    return False
 
 
 def _scatter(
