@@ -182,7 +182,7 @@ def test_torch_compile_takes_a_precision():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "int4"}, "one of fp32, bf16, fp8, int8"),
+        ({"precision": "int3"}, "one of fp32, bf16, fp8, int8, int4"),
         ({"precision": "int8"}, "convolutions in int8 need data"),
         ({"calibration": [torch.ones(1)]}, "needs a lower precision"),
         ({"max_error": 0.1}, "needs calibration data"),

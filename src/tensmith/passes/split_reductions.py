@@ -14,6 +14,7 @@ from tensmith.graph.ir import Graph, Node
 from tensmith.graph.rewrite import rewrite
 
 _LONG_ROW = 1 << 16  # elements, which are worth waking the threads for
+_HUGE_ROW = 1 << 20  # which is worth storing for that
 _FEW_ROWS = 4
 _PARTS = range(64, 7, -1)  # how many a row may be cut into, the best first
 _SHORTEST_PART = 256
@@ -21,8 +22,22 @@ _SMALL_WINDOW = 25  # taps
 
 
 def split_reductions(graph: Graph) -> Graph:
+    users = graph.users()
+
+    def is_shared(x: Node) -> bool:
+        """Whether the row's one step computes it for several readers. Two would store it."""
+        chain = [x]
+        for y in chain:
+            if isinstance(y.op, ops.Elementwise | ops.Cast):
+                if len(set(users[y])) > 1:
+                    return True
+                chain += set(y.operands)
+        return False
+
     def rule(builder: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node | None:
         if isinstance(node.op, ops.Reduce) and typical(node.type.size) <= _FEW_ROWS:
+            if typical((x := node.operands[0]).type.size) < _HUGE_ROW and is_shared(x):
+                return None
             result = _in_parts(builder, node.op, *operands)
             return result and builder.reshape(result, node.shape)
         return _axis_by_axis(builder, node.op, *operands) if isinstance(node.op, ops.Pool) else None
