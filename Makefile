@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # There is a worker for each core, so PyTorch's idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist loadfile
-VISION_PACKAGES := torch==2.14.1 torchvision==0.29.1 expecttest hypothesis pytest pytest-xdist
+VISION_PACKAGES := torch==2.14.1 torchvision==0.29.1 ai-edge-litert expecttest hypothesis pytest pytest-xdist
 LLAMA_CPP := 0.3.38
 
 .PHONY: demo test test-all test-vision operators lint bench bench-gpu
@@ -18,10 +18,12 @@ test-all: .venv/dev
 	$(MAKE) test-vision
 
 # torchvision imports only beside the PyTorch that it was built for, so the two have an environment
-# of their own. The front end's tests run there too, as a trial of that later PyTorch.
+# of their own. The front end's tests run there too, as a trial of that later PyTorch. The page
+# of operators counts the entries of the pinned one.
 test-vision: .venv-vision/ready
 	.venv-vision/bin/pytest -q tests/vision
-	OMP_WAIT_POLICY=passive .venv-vision/bin/pytest -q -n auto --dist loadfile -m "not long" tests/api tests/opinfo
+	OMP_WAIT_POLICY=passive .venv-vision/bin/pytest -q -n auto --dist loadfile -m "not long" tests/api tests/opinfo \
+	  --deselect tests/opinfo/test_entries.py::test_the_page_of_operators_is_current
 
 operators: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m opinfo.record
@@ -59,7 +61,7 @@ bench-gpu: .venv/bench
 .venv-vision/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	grep -Ev '^(torch|triton)==' constraints.txt > $(@D)/constraints.txt
-	$(@D)/bin/pip install $(PIP_OPTIONS) -c $(@D)/constraints.txt -e ".[hf]" $(VISION_PACKAGES)
+	$(@D)/bin/pip install $(PIP_OPTIONS) -c $(@D)/constraints.txt -e ".[hf,npu,toolchain]" $(VISION_PACKAGES)
 	touch $@
 
 # PyPI has llama.cpp's source inside llama-cpp-python. Ready-made builds are not for this CPU.

@@ -211,10 +211,10 @@ def without_effect_token(operator: Operator) -> Iterator[None]:
 def quiet_tracer() -> Iterator[None]:
     """Silences the errors that PyTorch logs, with a traceback, before it raises them."""
     names = ("torch._subclasses.fake_tensor", "torch.fx.experimental.recording")
-    loggers = list(map(logging.getLogger, names))
+    loggers = list(map(logging.getLogger, (*names, "torch.fx.experimental.symbolic_shapes")))
 
     def is_mild(record: logging.LogRecord) -> bool:
-        return record.levelno < logging.ERROR
+        return record.levelno < logging.ERROR and not record.funcName.startswith("_suggest_")
 
     for logger in loggers:
         logger.addFilter(is_mild)
