@@ -207,7 +207,7 @@ def test_dropout_that_is_asked_for_outright_runs(model):
         Prenet(),
         Sampler().noise,
         lambda x: DROPOUT(x),
-        lambda x: torch.cond(x.sum() > 0, lambda x: DROPOUT(x), torch.sin, (x,)),
+        lambda x: torch.cond(x.sum() > 0, lambda x: DROPOUT(x) + 1, torch.sin, (x,)),
         nn.TransformerEncoderLayer(64, 2, 8),
         nn.GRU(64, 4, 2, dropout=0.5),
     ],
