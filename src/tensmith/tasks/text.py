@@ -1,5 +1,6 @@
 """Text to tokens and back, as transformers does it, but with neither it nor PyTorch."""
 
+import ctypes
 import functools
 import json
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,8 @@ class Tokenizer:
         self._own = tokenizers.Tokenizer.from_str(description.tokenizer or "")
         self._own.no_truncation()
         self._own.no_padding()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)  # glibc would keep the tens of megabytes that parsing has freed.
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
