@@ -1,4 +1,4 @@
-"""Tensmith compiles a PyTorch model to native code that runs without PyTorch."""
+"""Tensmith compiles a PyTorch or ONNX model to native code that runs without PyTorch."""
 
 import importlib
 import sys
@@ -48,12 +48,12 @@ else:
             "preserve_node_ordering": "frontends.torch.ordering",
             "verify": "frontends.torch.calling.verification",
         }
-        if name in ("builder", "language", "profiler", "tasks"):
+        if name in ("builder", "compat", "language", "profiler", "tasks"):
             with delaying_forks():
                 return importlib.import_module(f"tensmith.{name}")
         if name not in modules:
             raise AttributeError(f"module 'tensmith' has no attribute {name!r}")
-        if not modules[name].startswith("language"):
+        if modules[name].startswith("frontends.torch"):
             require("torch", "torch", "compiling a model")
         with delaying_forks(), unobserved():  # A child would wait for a half-done import for ever.
             value = getattr(importlib.import_module(f"tensmith.{modules[name]}"), name)

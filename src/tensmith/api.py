@@ -1,25 +1,35 @@
 """`tensmith.compile`, which hands a model to its front end."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
+from tensmith.core.extras import require
+from tensmith.core.forking import delaying_forks
 from tensmith.errors import TensmithError
-from tensmith.frontends.torch.calling.builds import Shared
-from tensmith.frontends.torch.calling.entries import CompiledEntries
-from tensmith.frontends.torch.calling.function import CompiledFunction, examples
-from tensmith.frontends.torch.calling.model import CompiledModel
-from tensmith.frontends.torch.calls import bind
-from tensmith.options import KEYWORDS, read_options
+from tensmith.options import KEYWORDS, Options, read_options
+from tensmith.runtime.observing import unobserved
+
+if TYPE_CHECKING:
+    from tensmith.frontends.onnx.model import CompiledOnnx
+    from tensmith.frontends.onnx.reading import Source
+    from tensmith.frontends.torch.calling.model import CompiledModel
 
 
-def compile(
+@overload
+def compile(model: "Source", example_inputs: Any = None, **options: Any) -> "CompiledOnnx": ...
+@overload
+def compile(model: Any, example_inputs: Any = None, **options: Any) -> "CompiledModel": ...
+def compile(  # type: ignore[misc]
     model: Any,
     example_inputs: Any = None,
     *,
     example_kwargs: Mapping[str, Any] | None = None,
     entries: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    outputs: Sequence[str] | None = None,
     target: str = "native",
     threads: int | None = None,
     precision: str | None = None,
@@ -35,21 +45,48 @@ def compile(
     freeze: bool = False,
     tune: bool = False,
     dump: str | os.PathLike[str] | None = None,
-) -> CompiledModel:
+) -> Any:
     """Compiles a module, a function or an exported program, by default for where its tensors are.
 
-    With examples it builds now, and otherwise at the first call.
+    With examples it builds now, and otherwise at the first call. An ONNX model needs none.
     """
     given = locals()
     options = read_options(**{name: given[name] for name in KEYWORDS})
-    has_example = example_inputs is not None or example_kwargs is not None
+    example = example_inputs, example_kwargs
+    if not is_onnx(model):
+        if input_shapes is not None or outputs is not None:
+            raise TensmithError("input_shapes and outputs are for an ONNX model")
+        return _from_torch(model, options, example, entries, dynamic_shapes)
+    if entries is not None or dynamic_shapes is not None:
+        raise TensmithError("entries and dynamic_shapes are for a PyTorch model")
+    require("onnx", "onnx", "compiling an ONNX model")
+    with delaying_forks(), unobserved():  # A child would wait for a half-done import for ever.
+        from tensmith.frontends.onnx.model import compile_onnx
+
+    return compile_onnx(model, options, *example, input_shapes, outputs)
+
+
+def is_onnx(model: object) -> bool:
+    proto = getattr(sys.modules.get("onnx"), "ModelProto", bytes)
+    return isinstance(model, (str, bytes, os.PathLike, proto))
+
+
+def _from_torch(
+    model: Any, options: Options, example: tuple[Any, Any], entries: Any, dynamic_shapes: Any
+) -> "CompiledModel":
+    require("torch", "torch", "compiling a model")
+    with delaying_forks(), unobserved():
+        from tensmith.frontends.torch.calling.builds import Shared
+        from tensmith.frontends.torch.calling.entries import CompiledEntries
+        from tensmith.frontends.torch.calling.function import CompiledFunction, examples
+        from tensmith.frontends.torch.calls import bind
+
+    has_example = any(x is not None for x in example)
     if entries is not None:
         if has_example:
             raise TensmithError("with entries, the example goes there too, as that of 'forward'")
         return CompiledEntries(model, options, entries, dynamic_shapes)
     compiled = CompiledFunction(model, Shared(options), dynamic_shapes)
     if has_example:
-        compiled._build_example(
-            bind(compiled._signature, *examples(example_inputs, example_kwargs))
-        )
+        compiled._build_example(bind(compiled._signature, *examples(*example)))
     return compiled

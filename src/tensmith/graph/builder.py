@@ -104,6 +104,9 @@ class GraphBuilder:
     def reshape(self, x: Node, shape: Sequence[Size]) -> Node:
         return x if x.shape == tuple(shape) else self.add(ops.Reshape(tuple(shape)), x)
 
+    def flat(self, x: Node) -> Node:
+        return self.reshape(x, [x.type.size])
+
     def broadcast(self, x: Node, shape: Sequence[Size]) -> Node:
         return x if x.shape == tuple(shape) else self.add(ops.Broadcast(tuple(shape)), x)
 
@@ -123,12 +126,13 @@ class GraphBuilder:
     def concat(self, parts: Sequence[Node], axis: int) -> Node:
         return parts[0] if len(parts) == 1 else self.add(ops.Concat(axis), *parts)
 
-    def pad(self, x: Node, margins: Sequence[tuple[Size, Size]], fill: Number = 0) -> Node:
+    def pad(self, x: Node, margins: Sequence[tuple[Size, Size]], fill: Node | Number = 0) -> Node:
         """Pads the last axes, one for each pair of margins."""
         if all(pair == (0, 0) for pair in margins):
             return x
         untouched = ((0, 0),) * (x.rank - len(margins))
-        return self.add(ops.Pad((*untouched, *margins)), x, self.literal(fill, x.dtype))
+        fill = fill if isinstance(fill, Node) else self.literal(fill, x.dtype)
+        return self.add(ops.Pad((*untouched, *margins)), x, fill)
 
     def take(self, table: Node, indices: Sequence[Node], wraps: bool = False) -> Node:
         return self.add(ops.Gather(wraps), table, *(self.cast(index, INT64) for index in indices))

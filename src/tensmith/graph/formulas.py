@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from tensmith.core.dtypes import BOOL, FLOAT64, FLOATS, INT64
+from tensmith.core.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT8
 from tensmith.core.symbolic import product
 from tensmith.core.terms import Term
 from tensmith.graph.builder import GraphBuilder
@@ -31,6 +31,31 @@ def ceil(x: Term) -> Term:
 
 def sign(x: Term) -> Term:
     return x if x.dtype == BOOL else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+def with_sign_of(size: Term, x: Term) -> Term:
+    return x.call("sign_bit").pick(-abs(size), abs(size))
+
+
+def rounds_up(rest: Term, b: Term) -> Term:
+    """Whether the quotient that left this remainder was rounded up, towards zero."""
+    return rest.differs(0) & (rest < 0).differs(b < 0)
+
+
+def modulo(a: Term, b: Term) -> Term:
+    """With the sign of the divisor."""
+    rest = a.call("remainder", b)
+    return rounds_up(rest, b).pick(rest + b, rest)
+
+
+def shift(is_left: bool, x: Term, count: Term) -> Term:
+    """A count that is negative, or not below the width, shifts everything out."""
+    last = 8 * x.dtype.itemsize - 1
+    fits = (count >= 0) & (count <= last)
+    safe = fits.pick(count, last)
+    if is_left or x.dtype == UINT8:
+        return fits.pick(x << safe if is_left else x >> safe, 0)
+    return x >> safe
 
 
 def plain_power(x: Term, exponent: float) -> Term | None:

@@ -11,6 +11,7 @@ from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
 from tensmith.graph.ops.control import with_inner_nodes
 
+NOT_TRACED = "was not traced for tensors of these sizes"
 _INT32_LIMIT = 1 << 31
 
 
@@ -21,9 +22,7 @@ def safety_conditions(graph: Graph) -> list[Condition]:
         for slack in _slacks(node):
             if slack not in found and not at_most(0, slack):
                 where = node.origins[0] if node.origins else "the model"
-                found[slack] = Condition(
-                    slack, f"{where} was not traced for tensors of these sizes"
-                )
+                found[slack] = Condition(slack, f"{where} {NOT_TRACED}")
     return list(found.values())
 
 

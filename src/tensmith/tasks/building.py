@@ -1,6 +1,5 @@
 """From a Generator's source to its artifact: a saved file, a cached build or a new one."""
 
-import contextlib
 import importlib.metadata
 import os
 from collections.abc import Callable, Iterable
@@ -12,13 +11,12 @@ from tensmith.core.extras import require
 from tensmith.core.progress import log
 from tensmith.errors import TensmithError
 from tensmith.runtime.artifact import Artifact
-from tensmith.runtime.tsm import read_artifact, write_artifact
+from tensmith.runtime.tsm import read_artifact
 
 if TYPE_CHECKING:
     from tensmith.models.repository import Repository
 
 PRECISIONS = ("fp32", "bf16", "int8", "int4")
-_MOST_CACHED_BYTES = 16 << 30
 
 
 def artifact_for(source: Any, tokenizer: Any, precision: str | None, target: str) -> Artifact:
@@ -77,30 +75,15 @@ def _repository(name: str, revision: str | None = None) -> "Repository":
         return Repository(location, revision)
 
 
-def _files(folder: str | Path, pattern: str = "*") -> list[Path]:
-    return sorted(x for x in Path(folder).absolute().glob(pattern) if x.is_file())
+def _files(folder: str | Path) -> list[Path]:
+    return sorted(x for x in Path(folder).absolute().iterdir() if x.is_file())
 
 
 def _cached(
     sources: Iterable[Path | str], precision: str | None, target: str, build: Callable[[], Artifact]
 ) -> Artifact:
-    from tensmith.targets.cpu.cache import Cache, default_cache
-    from tensmith.targets.cpu.isa import native_isa
+    from tensmith.targets.cpu.build_cache import CachedBuild
 
-    def stamp(x: Path | str) -> object:
-        return x if isinstance(x, str) else (x, (y := x.stat()).st_size, y.st_ctime_ns)
-
-    own = _files(Path(__file__).parents[1], "**/*.py")
     versions = [importlib.metadata.version(x) for x in ("torch", "transformers")]
-    key = [*map(stamp, (*sources, *own))], versions, precision, target, native_isa().name
-    cache = Cache(default_cache().folder / "models", _MOST_CACHED_BYTES)
-    path = cache.path(repr(key))
-    with contextlib.suppress(TensmithError):  # It is missing or damaged.
-        return read_artifact(path)
-    artifact = build()
-    with contextlib.suppress(TensmithError, OSError):  # The cache of code has warned of that.
-        cache.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_artifact(artifact, path)
-        artifact = read_artifact(path)  # whose weights other processes share
-        cache.trim()
-    return artifact
+    place = CachedBuild([*sources, repr((versions, precision, target))])
+    return place.get() or place.put(build())

@@ -27,12 +27,10 @@ from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills 
     reductions,
     reinterpreting,
     resizing,
-    sampling,
     scalars,
     segments,
     slicing,
     special,
-    transcendental,
     views,
     vision,
 )

@@ -24,7 +24,7 @@ from tensmith.frontends.torch.aten.table import (
     imports,
     operator_named,
 )
-from tensmith.frontends.torch.aten.transcendental import atan2
+from tensmith.graph.transcendental import atan2
 from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops
 from tensmith.graph.formulas import per_channel

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from tensmith.core.complex import Complex
 from tensmith.core.dtypes import FLOAT64
 from tensmith.core.terms import Term
-from tensmith.frontends.torch.aten import transcendental as real
-from tensmith.frontends.torch.aten.pointwise import with_sign_of
+from tensmith.graph import transcendental as real
+from tensmith.graph.formulas import with_sign_of
 from tensmith.graph.special import log1p
 
 _SATURATED = 20  # From here on, tanh is 1 in float64.

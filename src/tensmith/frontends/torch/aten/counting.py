@@ -9,6 +9,7 @@ from tensmith.frontends.torch.aten.indexing import scatter
 from tensmith.frontends.torch.aten.table import Builder, Operand, axis_of, imports
 from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops
+from tensmith.graph.compaction import coordinates, count_of
 from tensmith.graph.ir import Graph, Node
 
 
@@ -79,7 +80,7 @@ def _unique(g: Builder, x: Node, dim: int | None, sorts: bool) -> list[Node]:
     before = g.take(ordered, [(position - 1).call("maximum", 0).value])
     differs = g.reduce("maximum", g.apply("not_equal", ordered, before), [1])
     is_first = (g.term(g.flat(differs)) | position.equals(0)).value
-    g.bind(masks.count_of(g, is_first), count, axis)
+    g.bind(count_of(g, is_first), count, axis)
     distinct = g.shape[axis]
     values = g.take(items, [g.take(order, [masks.picked(g, is_first, distinct)])])
     groups = g.apply("subtract", g.add(ops.Scan("add", 0), g.cast(is_first, INT64)), 1)

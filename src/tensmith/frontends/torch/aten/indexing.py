@@ -12,6 +12,7 @@ from tensmith.frontends.torch.aten.pointwise import floor_divide
 from tensmith.frontends.torch.aten.table import Builder, Operand, axis_of, imports
 from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops
+from tensmith.graph.compaction import coordinates, count_of
 from tensmith.graph.ir import Node
 
 _COMBINERS = {
@@ -70,8 +71,8 @@ def _without_masks(g: Builder, indices: Sequence[Node | None]) -> Sequence[Node 
         if index is None or not masks.is_mask(index):
             result.append(index)
             continue
-        count = g.size_of(masks.count_of(g, index), index.type.size) if count is None else count
-        result += masks.coordinates(g, masks.picked(g, index, count), index.shape)
+        count = g.size_of(count_of(g, index), index.type.size) if count is None else count
+        result += coordinates(g, masks.picked(g, index, count), index.shape)
     return result
 
 

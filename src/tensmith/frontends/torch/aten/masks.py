@@ -7,6 +7,7 @@ from tensmith.core.shapes import Shape
 from tensmith.core.symbolic import Size, at_most, maximum, product
 from tensmith.frontends.torch.aten.table import Builder, imports
 from tensmith.graph import ops
+from tensmith.graph.compaction import compacted, coordinates, count_of
 from tensmith.graph.ir import Node
 
 
@@ -20,43 +21,13 @@ def lone_mask(indices: Sequence[Node | None]) -> tuple[int, Node] | None:
     return given[0] if len(given) == 1 and is_mask(given[0][1]) else None
 
 
-def _ones(g: Builder, mask: Node) -> Node:
-    """As int32 where their sum fits, for twice as many of those fill a vector."""
-    fits = at_most(mask.type.size, 2**31 - 1)
-    return g.cast(g.cast(g.flat(mask), BOOL), INT32 if fits else INT64)
-
-
-def count_of(g: Builder, mask: Node) -> Node:
-    return g.cast(g.reshape(g.reduce("add", _ones(g, mask), [0]), ()), INT64)
-
-
-def _compacted(g: Builder, mask: Node, length: Size, fill: int) -> Node:
-    """The flat positions of the first elements that are not zero, and after them `fill`."""
-    ones = g.term(_ones(g, mask))
-    ranks = g.term(g.add(ops.Scan("add", 0), ones.value)).to(INT64) - 1
-    # What is left out goes to a spare place at the end.
-    places = ((ones > 0) & (ranks < length)).pick(ranks, length).value
-    start = g.full([length + 1], fill, INT64)
-    spread = g.add(ops.Scatter(None, False), start, g.iota(mask.type.size), places)
-    return g.slice(spread, 0, 0, length)
-
-
 def picked(g: Builder, mask: Node, count: Size) -> Node:
     """The flat position of each element that is not zero. There must be `count` of them."""
     g.insist(
         g.apply("equal", count_of(g, mask), count),
         "the mask picks another number of elements than the operation needs",
     )
-    return _compacted(g, mask, count, 0)
-
-
-def coordinates(g: Builder, flat: Node, shape: Shape) -> list[Node]:
-    columns = []
-    for axis, extent in enumerate(shape):
-        step = product(shape[axis + 1 :])
-        column = flat if step == 1 else g.apply("quotient", flat, maximum(step, 1))
-        columns.append(g.apply("remainder", column, maximum(extent, 1)) if axis else column)
-    return columns
+    return compacted(g, mask, count, 0)
 
 
 def merged_first(g: Builder, x: Node, axis: int, mask: Node) -> Node:
@@ -84,7 +55,7 @@ def _nonzero(g: Builder, x: Node) -> Node:
 def _nonzero_static(g: Builder, x: Node, length: Size, fill: int) -> Node:
     if 0 in g.shape or x.type.size == 0:
         return g.full(g.shape, fill, INT64)
-    flat = g.reshape(_compacted(g, x, length, -1), (length, 1))
+    flat = g.reshape(compacted(g, x, length, -1), (length, 1))
     return g.apply(
         "select", g.apply("less", flat, 0), fill, g.concat(coordinates(g, flat, x.shape), 1)
     )

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tensmith.core.dtypes import BFLOAT16, BOOL, FLOAT64, FLOATS, UINT8
+from tensmith.core.dtypes import BFLOAT16, BOOL, FLOAT64, FLOATS
 from tensmith.core.terms import Term
 from tensmith.frontends.torch.aten.table import Builder, Operand, imports
-from tensmith.graph import formulas
+from tensmith.graph import formulas, transcendental
+from tensmith.graph.formulas import rounds_up, shift, with_sign_of
 from tensmith.graph.ir import Node
 
 
@@ -97,6 +98,14 @@ formula("relu")(lambda x: x.call("maximum", 0))
 formula("sigmoid")(formulas.sigmoid)
 formula("ceil")(formulas.ceil)
 formula("sign")(formulas.sign)
+formula("copysign.Tensor", "copysign.Scalar")(with_sign_of)
+formula("log2")(partial(transcendental.logarithm, 2))
+formula("log10")(partial(transcendental.logarithm, 10))
+for _name in (
+    *("tan", "asin", "acos", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"),
+    *("expm1", "log1p", "hypot"),
+):
+    formula(_name)(getattr(transcendental, _name))
 formula("reciprocal")(lambda x: 1 / x)
 formula("rsqrt")(lambda x: 1 / x.call("sqrt"))
 
@@ -124,11 +133,6 @@ def _round(g: Builder, x: Node, decimals: int) -> Any:
     return ((g.t(x) * scale).call("round") / scale).value
 
 
-@formula("copysign.Tensor", "copysign.Scalar")
-def with_sign_of(size: Term, x: Term) -> Term:
-    return x.call("sign_bit").pick(-abs(size), abs(size))
-
-
 @imports("signbit")
 def _sign_bit(g: Builder, x: Node) -> Node:
     return g.apply("sign_bit", x if x.dtype in FLOATS else g.cast(x, FLOAT64))
@@ -150,24 +154,18 @@ def _nonzero(g: Builder, b: Term) -> Term:
     return b.like(g.checked(b.value, b.differs(0).value, "integer division by zero"))
 
 
-def _rounds_up(rest: Term, b: Term) -> Term:
-    """Whether the quotient that left this remainder was rounded up, towards zero."""
-    return rest.differs(0) & (rest < 0).differs(b < 0)
-
-
 def modulo(g: Builder, a: Term, b: Term) -> Term:
-    rest = a.call("remainder", _nonzero(g, b))
-    return _rounds_up(rest, b).pick(rest + b, rest)
+    return formulas.modulo(a, _nonzero(g, b))
 
 
 def floor_divide(g: Builder, a: Term, b: Term) -> Term:
     b = _nonzero(g, b)
     if a.dtype not in FLOATS:
         whole = a.call("quotient", b)
-        return whole - _rounds_up(a - whole * b, b).to(a.dtype)
+        return whole - rounds_up(a - whole * b, b).to(a.dtype)
     # As Python does it, so that it agrees with the remainder.
     rest = a.call("remainder", b)
-    near = (a - rest) / b - _rounds_up(rest, b).to(a.dtype)
+    near = (a - rest) / b - rounds_up(rest, b).to(a.dtype)
     whole = near.call("floor")
     whole = near.equals(0).pick(
         with_sign_of(near, a / b), (near - whole > 0.5).pick(whole + 1, whole)
@@ -196,21 +194,11 @@ def _fmod(g: Builder, a: Operand, b: Operand) -> Any:
     return g.t(a).call("remainder", _nonzero(g, g.t(b))).value
 
 
-def _shift(is_left: bool, x: Term, count: Term) -> Term:
-    """A count that is negative, or not below the width, shifts everything out."""
-    last = 8 * x.dtype.itemsize - 1
-    fits = (count >= 0) & (count <= last)
-    safe = fits.pick(count, last)
-    if is_left or x.dtype == UINT8:
-        return fits.pick(x << safe if is_left else x >> safe, 0)
-    return x >> safe
-
-
 for _side, _dunder in (("left", "__lshift__"), ("right", "__rshift__")):
     formula(
         *(f"bitwise_{_side}_shift.{kind}" for kind in ("Tensor", "Tensor_Scalar", "Scalar_Tensor")),
         *(f"{_dunder}.{kind}" for kind in ("Tensor", "Scalar")),
-    )(partial(_shift, _side == "left"))
+    )(partial(shift, _side == "left"))
 
 
 @imports("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar")

@@ -12,6 +12,7 @@ from tensmith.core.symbolic import Size, ceil_divide, maximum, minimum, typical
 from tensmith.core.terms import Term
 from tensmith.frontends.torch.aten.table import Builder, imports
 from tensmith.frontends.torch.problems import Unsupported
+from tensmith.graph.interpolation import cubic_weight, grid_sample
 from tensmith.graph.ir import Node
 
 # PyTorch has a second kernel for outputs whose sides add up to at most this. Between equal or
@@ -143,12 +144,6 @@ def _linear(axis: _Axis, x: Node, is_small: bool) -> Node:
     return axis.mix(x, first, [1 - t, t])
 
 
-def cubic_weight(a: float, distance: Term) -> Term:
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
-    return (distance < 1).pick(near, (distance >= 2).pick(0, far))
-
-
 def _lanczos_weight(distance: Term) -> Term:
     angle = math.pi * distance
     weight = angle.call("sin") / angle * ((angle / 3).call("sin") / (angle / 3))
@@ -215,3 +210,4 @@ for _method, _names in (
     (partial(_filtered, 3, _lanczos_weight), ["_upsample_lanczos2d_aa"]),
 ):
     imports(*_names, *(f"{name}.vec" for name in _names))(partial(_resize, _method))
+imports("grid_sampler_2d", "grid_sampler_3d")(grid_sample)

@@ -106,9 +106,6 @@ class Builder(GraphBuilder):
             [self.fitted(x, replaced(shape, axis, x.shape[axis])) for x in parts], axis
         )
 
-    def flat(self, x: Node) -> Node:
-        return self.reshape(x, [x.type.size])
-
     def with_an_axis(self, x: Node) -> Node:
         """To most operators, a tensor with no axes has one of extent 1."""
         return self.reshape(x, x.shape or (1,))

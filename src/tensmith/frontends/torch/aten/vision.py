@@ -8,7 +8,7 @@ from tensmith.core.dtypes import INT64
 from tensmith.core.symbolic import Size
 from tensmith.core.terms import Term
 from tensmith.frontends.torch.aten.masks import index_by_mask
-from tensmith.frontends.torch.aten.sampling import sample
+from tensmith.graph.interpolation import sample
 from tensmith.frontends.torch.aten.table import RULES_BY_NAME, Builder, imports
 from tensmith.frontends.torch.problems import Unsupported
 from tensmith.frontends.torch.untraceable import MOST_SHIFTED

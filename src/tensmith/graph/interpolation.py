@@ -8,16 +8,23 @@ from operator import and_, mul
 from tensmith.core.dtypes import INT64
 from tensmith.core.symbolic import Size, product
 from tensmith.core.terms import Term
-from tensmith.frontends.torch.aten.resizing import cubic_weight
-from tensmith.frontends.torch.aten.table import Builder, imports
+from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Node
 
 LINEAR, NEAREST, CUBIC = range(3)  # as ATen numbers them
-_ZEROS, _BORDER, _REFLECTION = range(3)
+ZEROS, BORDER, REFLECTION = range(3)
+
+
+def cubic_weight(a: float, distance: Term) -> Term:
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+    return (distance < 1).pick(near, (distance >= 2).pick(0, far))
+
+
 
 
 def sample(
-    g: Builder,
+    g: GraphBuilder,
     images: Node,
     chosen: Sequence[Node],
     places: Sequence[Term],
@@ -31,12 +38,12 @@ def sample(
     """
     rank, count = places[0].value.rank, len(places)
     extents, taps = images.shape[len(chosen) : -1], (2, 1, 4)[mode]
-    offset, tests, weights = g.t(0, INT64), [], [] if gain is None else [gain]
+    offset, tests, weights = g.term(g.literal(0, INT64)), [], [] if gain is None else [gain]
     for axis, (place, extent) in enumerate(zip(places, extents, strict=True)):
         first = place.call("round" if mode == NEAREST else "floor")
-        steps = g.t(g.iota(taps, rank + count - 1 - axis), place.dtype) - int(mode == CUBIC)
+        steps = g.term(g.iota(taps, rank + count - 1 - axis)).to(place.dtype) - int(mode == CUBIC)
         pixel, t = move(first + steps, extent), place - first
-        tests.append((pixel >= 0) & (pixel < g.t(extent, place.dtype)))
+        tests.append((pixel >= 0) & (pixel < extent))
         offset = offset * extent + tests[-1].pick(pixel, 0).to(INT64)
         if mode != NEAREST:
             linear = steps.equals(0).pick(1 - t, t)
@@ -53,31 +60,30 @@ def sample(
     return g.reshape(total, total.shape[count:])
 
 
-def _inside(g: Builder, padding: int, aligns_corners: bool, place: Term, extent: Size) -> Term:
-    if padding == _ZEROS:
+def _inside(g: GraphBuilder, padding: int, aligns_corners: bool, place: Term, extent: Size) -> Term:
+    if padding == ZEROS:
         return place
-    last = g.t(extent - 1, place.dtype)
-    if padding == _REFLECTION:
+    last = g.term(g.literal(extent - 1, place.dtype))
+    if padding == REFLECTION:
         margin = 0 if aligns_corners else 0.5
         period, distance = 2 * (last + 2 * margin), abs(place + margin)
         rest = distance - (distance / period).call("floor") * period
         place = rest.call("at_most", period - rest) - margin
     # A NaN, which a period of 0 gives too, goes to the first pixel, but in a volume to the last.
     place = place.call("at_least", 0).call("at_most", last)
-    return place.equals(place).pick(place, last if len(g.shape) == 5 else 0)
+    return place.equals(place).pick(place, last if place.value.rank == 4 else 0)
 
 
-@imports("grid_sampler_2d", "grid_sampler_3d")
-def _grid_sample(
-    g: Builder, x: Node, grid: Node, mode: int, padding: int, aligns_corners: bool
+def grid_sample(
+    g: GraphBuilder, x: Node, grid: Node, mode: int, padding: int, aligns_corners: bool
 ) -> Node:
     move, last = partial(_inside, g, padding, aligns_corners), grid.rank - 1
     places: list[Term] = []
     for number, extent in enumerate(reversed(x.shape[2:])):
-        share = g.t(g.reshape(g.slice(grid, last, number, 1), grid.shape[:-1])) + 1
-        half = g.t(extent - aligns_corners) / 2
+        share = g.term(g.reshape(g.slice(grid, last, number, 1), grid.shape[:-1])) + 1
+        half = g.term(g.literal(extent - aligns_corners, grid.dtype)) / 2
         place = share * half if aligns_corners else share.call("fma", half, -0.5)
-        place = (abs(place) < math.inf).pick(place, -2) if (last, padding) == (4, _ZEROS) else place
+        place = (abs(place) < math.inf).pick(place, -2) if (last, padding) == (4, ZEROS) else place
         places.insert(0, place if mode == CUBIC else move(place, extent))
     arguments = g, g.move_axis(x, 1, -1), [g.iota(x.shape[0], last - 1)], places, mode
     return g.move_axis(sample(*arguments, move) if mode == CUBIC else sample(*arguments), -1, 1)

@@ -3,19 +3,18 @@
 import math
 
 from tensmith.core.terms import Term
-from tensmith.frontends.torch.aten.pointwise import formula, with_sign_of
+from tensmith.graph.formulas import with_sign_of
 from tensmith.graph.special import log1p
 
 _HUGE = 1e9  # beside which 1 is lost in a square
 
 
-@formula("expm1")
 def expm1(x: Term) -> Term:
     t = (x * 0.5).call("tanh")
     return (abs(x) < 0.5).pick((t + t) / (1 - t), x.call("exp") - 1)
 
 
-def _logarithm(base: int, x: Term) -> Term:
+def logarithm(base: int, x: Term) -> Term:
     """Exact for a power of the base, so that its floor or ceiling is right."""
     result = x.call("log") * (1 / math.log(base))
     whole = result.call("round")
@@ -29,16 +28,22 @@ def _logarithm(base: int, x: Term) -> Term:
     return (whole < 0).pick(1 / exact, exact).equals(x).pick(whole, result)
 
 
-formula("log1p")(log1p)
-formula("log2")(lambda x: _logarithm(2, x))
-formula("log10")(lambda x: _logarithm(10, x))
-formula("tan")(lambda x: x.call("sin") / x.call("cos"))
-formula("asin")(lambda x: (x / ((1 - x) * (1 + x)).call("sqrt")).call("atan"))
-formula("acos")(lambda x: 2 * ((1 - x) / (1 + x)).call("sqrt").call("atan"))
-formula("atanh")(lambda x: with_sign_of(0.5 * log1p(2 * abs(x) / (1 - abs(x))), x))
+def tan(x: Term) -> Term:
+    return x.call("sin") / x.call("cos")
 
 
-@formula("atan2")
+def asin(x: Term) -> Term:
+    return (x / ((1 - x) * (1 + x)).call("sqrt")).call("atan")
+
+
+def acos(x: Term) -> Term:
+    return 2 * ((1 - x) / (1 + x)).call("sqrt").call("atan")
+
+
+def atanh(x: Term) -> Term:
+    return with_sign_of(0.5 * log1p(2 * abs(x) / (1 - abs(x))), x)
+
+
 def atan2(y: Term, x: Term) -> Term:
     up, across = abs(y), abs(x)
     slope = (up.equals(0) & across.equals(0)).pick(0, up.equals(across).pick(1, up / across))
@@ -52,33 +57,28 @@ def _half_exp(x: Term) -> Term:
     return root * 0.5 * root
 
 
-@formula("sinh")
 def sinh(x: Term) -> Term:
     grown, half = expm1(abs(x)), _half_exp(abs(x))
     small = 0.5 * (grown + grown / (grown + 1))
     return with_sign_of((abs(x) < 1).pick(small, half - 0.25 / half), x)
 
 
-@formula("cosh")
 def cosh(x: Term) -> Term:
     half = _half_exp(abs(x))
     return half + 0.25 / half
 
 
-@formula("asinh")
-def _asinh(x: Term) -> Term:
+def asinh(x: Term) -> Term:
     size = abs(x)
     small = log1p(size + size * size / (1 + (1 + size * size).call("sqrt")))
     return with_sign_of((size < _HUGE).pick(small, size.call("log") + math.log(2)), x)
 
 
-@formula("acosh")
-def _acosh(x: Term) -> Term:
+def acosh(x: Term) -> Term:
     small = log1p(x - 1 + (x - 1).call("sqrt") * (x + 1).call("sqrt"))
     return (x < _HUGE).pick(small, x.call("log") + math.log(2))
 
 
-@formula("hypot")
 def hypot(a: Term, b: Term) -> Term:
     large, small = abs(a).call("maximum", abs(b)), abs(a).call("minimum", abs(b))
     ratio = large.equals(0).pick(0, small / large)

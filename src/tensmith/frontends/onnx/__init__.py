@@ -1,0 +1,1 @@
+"""The front end for ONNX files. It needs `onnx`, and not PyTorch."""

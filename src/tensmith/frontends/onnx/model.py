@@ -1,0 +1,258 @@
+"""A compiled ONNX model: its builds, and the choice among them for each call."""
+
+import os
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tensmith import pipeline
+from tensmith.core.dtypes import Array
+from tensmith.core.forking import fork_safe
+from tensmith.core.trees import FORWARD
+from tensmith.errors import TensmithError
+from tensmith.frontends.onnx.builder import ASSUMED, NeedsValues
+from tensmith.frontends.onnx.importer import import_program
+from tensmith.frontends.onnx.inputs import LARGEST_EXTENT, Extent, Request, declared_inputs
+from tensmith.frontends.onnx.reading import OnnxFile, Source, read
+from tensmith.graph.safety import NOT_TRACED
+from tensmith.options import Options
+from tensmith.quant.accuracy import Report
+from tensmith.runtime.artifact import Artifact
+from tensmith.runtime.executable import Executable
+from tensmith.runtime.keys import Keys
+from tensmith.runtime.manifest import SizeRange, Step
+from tensmith.runtime.signature import as_input, fits, wrong_shape
+from tensmith.runtime.state import State, runner
+from tensmith.runtime.tsm import write_artifact
+from tensmith.targets.gpu.pipeline import GpuTarget
+from tensmith.targets.npu.pipeline import NpuTarget
+from tensmith.targets.npu.vendor import Settings
+from tensmith.targets.target import Compiled, Export
+
+_MOST_BUILDS = 16
+
+Feed = Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Build:
+    request: Request
+    executable: Executable
+    keys: Keys
+    size_inputs: Sequence[str]  # whose values give sizes at run time
+    compiled: Compiled
+
+    def run(self, feed: Feed) -> list[Array]:
+        return self._run([feed[x.name] for x in self.executable.signature.inputs])
+
+    @cached_property
+    def _run(self) -> Any:
+        return runner(self.executable, State(Artifact({})), self.keys)
+
+    def serves(self, feed: Feed) -> bool:
+        inputs = self.executable.signature.inputs
+        return (
+            len(inputs) == len(feed)
+            and all(x.name in feed for x in inputs)
+            and all(_are_same(feed[name], x) for name, x in self.request.values.items())
+            and self.executable.serves(tuple(feed[x.name].shape for x in inputs))
+        )
+
+
+class CompiledOnnx:
+    """Call it with NumPy arrays, in the order of the file's inputs or by their names.
+
+    Its first build is for all sizes. A call that this one does not serve gets a build of its own.
+    """
+
+    def __init__(
+        self,
+        file: OnnxFile,
+        options: Options,
+        shapes: Mapping[str, Sequence[Extent]] | None = None,
+        outputs: Sequence[str] = (),
+        sizes: Mapping[str, int] | None = None,
+    ) -> None:
+        if isinstance(options.target, GpuTarget) or options.passes or options.fallback or options.tune:
+            raise TensmithError("passes, fallback, tune and the GPU target are for PyTorch models")
+        self.file, self._options = file, options
+        self._declared = declared_inputs(file.proto)
+        self.inputs = tuple(x.spec for x in self._declared.values() if not x.has_default)
+        self.output_names = tuple(outputs or (x.name for x in file.proto.graph.output))
+        self._first = Request(self.output_names, dict(shapes or {}), sizes or {})
+        for name, shape in self._first.shapes.items():
+            self._check_shape(name, [n if isinstance(n, int) else "?" for n in shape])
+        self._builds: tuple[Build, ...] = ()  # the latest first
+        self._lock, self._keys = fork_safe(threading.Lock()), Keys(None)
+
+    def prepare(self, example: Mapping[str, Any] | None = None) -> None:
+        """Builds now, unless that takes the values or the ranks of a call."""
+        if example is not None:
+            self._build_for(self._checked(example), is_exact=False)
+        elif all(self._declared[x.name].has_rank or x.name in self._first.shapes for x in self.inputs):
+            with suppress(NeedsValues):
+                self._builds = (self._build(self._first),)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        results = self.run(self.bind(args, kwargs))
+        return tuple(results) if len(results) > 1 else results[0]
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        given = dict(zip((x.name for x in self.inputs), args, strict=False))
+        if len(args) > len(given) or given.keys() & kwargs.keys():
+            raise self._mistake("got more, or one of them twice")
+        return {**given, **kwargs}
+
+    def run(self, given: Mapping[str, Any]) -> list[Array]:
+        """All outputs, for inputs by name."""
+        feed = self._checked(given)
+        build = self._serving(feed, False) or self._build_for(feed, is_exact=False)
+        try:
+            return build.run(feed)
+        except TensmithError as error:
+            if self._is_exact(build, feed) or not (ASSUMED in str(error) or NOT_TRACED in str(error)):
+                raise
+        return self._build_for(feed, True, build.size_inputs).run(feed)
+
+    @property
+    def plan(self) -> tuple[Step, ...]:
+        """The steps of the latest build, in launch order."""
+        return self.compiled.listing(FORWARD)[0]
+
+    @property
+    def source(self) -> str:
+        return self.compiled.listing(FORWARD)[1]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file that `tensmith.load` runs, or an NPU's."""
+        if isinstance(self._options.target, NpuTarget):
+            self.export(path)
+        else:
+            write_artifact(self.compiled.artifact(), path)
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        ram: int | None = None,
+        flash: int | None = None,
+        test_vector: Sequence[Array] | None = None,
+        deferred: bool = False,
+        vela_config: str | os.PathLike[str] | None = None,
+        system_config: str | None = None,
+        memory_mode: str | None = None,
+    ) -> Any:
+        """Writes a `.c`, `.so`, `.pte` or `.tflite` file. It tells what a small part needs."""
+        settings = Settings(vela_config, system_config, memory_mode)
+        return self.compiled.export(Export(path, ram, flash, test_vector, bool(deferred), settings))
+
+    def report(self, data: Iterable[Any] | None = None) -> Report:
+        """The error that the lower precision makes, on `data` or on what calibration held out."""
+        if self._options.calibrator.asked.precision == "fp32":
+            raise TensmithError("a report needs a model in a lower precision")
+        return pipeline.report(self.compiled, self._options, data)
+
+    @property
+    def is_built(self) -> bool:
+        return bool(self._builds)
+
+    @property
+    def compiled(self) -> Compiled:
+        """The most general build, which is the first."""
+        if not self._builds:
+            raise TensmithError("the model's sizes depend on its inputs: give example inputs, or call it first")
+        return self._builds[-1].compiled
+
+    def _checked(self, given: Mapping[str, Any]) -> Feed:
+        for name in given:
+            if name not in self._declared:
+                raise self._mistake(f"got {name!r}")
+        if missing := [x.name for x in self.inputs if x.name not in given]:
+            raise self._mistake(f"{missing[0]!r} is missing")
+        feed = {name: as_input(x, self._declared[name].spec) for name, x in given.items()}
+        for name, x in feed.items():
+            self._check_shape(name, x.shape)
+        return feed
+
+    def _check_shape(self, name: str, shape: Any) -> None:
+        if (declared := self._declared.get(name)) is None:
+            raise self._mistake(f"got a shape for {name!r}")
+        if declared.has_rank and not fits(declared.spec, tuple(shape)):
+            raise wrong_shape(declared.spec, tuple(shape))
+
+    def _mistake(self, problem: str) -> TensmithError:
+        return TensmithError(f"the model takes {', '.join(repr(x.name) for x in self.inputs) or 'nothing'}, but {problem}")
+
+    def _is_exact(self, build: Build, feed: Feed) -> bool:
+        return not build.executable.signature.sizes and set(build.size_inputs) <= build.request.values.keys()
+
+    def _serving(self, feed: Feed, is_exact: bool) -> Build | None:
+        fitting = (x for x in self._builds if not is_exact or self._is_exact(x, feed))
+        return next((x for x in fitting if x.serves(feed)), None)
+
+    def _build_for(self, feed: Feed, is_exact: bool, fixed: Iterable[str] = ()) -> Build:
+        with self._lock:
+            if build := self._serving(feed, is_exact):
+                return build
+            shapes = {name: x.shape for name, x in feed.items()}
+            request = replace(self._first, examples=shapes, overridden=sorted(feed.keys() - {x.name for x in self.inputs}))
+            # Once a build for all sizes has not served, another would not either.
+            if not is_exact and not any(_is_like(x.request, request, feed) for x in self._builds):
+                build = self._add(request, feed, ())
+                if build.serves(feed):
+                    return build
+            return self._add(replace(request, shapes=shapes), feed, fixed)
+
+    def _add(self, request: Request, feed: Feed, fixed: Iterable[str]) -> Build:
+        names = set(fixed)
+        while True:
+            try:
+                build = self._build(replace(request, values={x: feed[x].copy() for x in sorted(names)}))
+            except NeedsValues as need:
+                names |= need.names
+            else:
+                self._builds = (build, *self._builds[:-1][: _MOST_BUILDS - 2], *self._builds[-1:])
+                return build
+
+    def _build(self, request: Request) -> Build:
+        self._options.target.check_tools()
+        imported = import_program(self.file, request, self._options.target)
+        compiled = pipeline.compile(imported.program, self._options)
+        return Build(request, compiled.load(FORWARD), self._keys, sorted(imported.size_inputs), compiled)
+
+
+def compile_onnx(
+    source: Source, options: Options, args: Any, kwargs: Mapping[str, Any] | None, shapes: Any, outputs: Any
+) -> CompiledOnnx:
+    """From the arguments of `tensmith.compile`."""
+    if not isinstance(outputs, list | tuple | None) or not all(isinstance(x, str) and x for x in outputs or ()):
+        raise TensmithError(f"outputs must be a list of the names of tensors, got {outputs!r}")
+    if not isinstance(shapes, Mapping | None) or not all(map(_is_shape, (shapes or {}).values())):
+        raise TensmithError(f"input_shapes must be a dict from names to shapes, got {shapes!r}")
+    compiled = CompiledOnnx(read(source), options, shapes, outputs or ())
+    if args is None and kwargs is None:
+        compiled.prepare()
+    else:
+        given = args if isinstance(args, tuple | list) else () if args is None else (args,)
+        compiled.prepare(compiled.bind(given, kwargs or {}))
+    return compiled
+
+
+def _is_shape(shape: object) -> bool:
+    return isinstance(shape, tuple | list) and all(
+        isinstance(n, SizeRange) or (type(n) is int and 0 <= n <= LARGEST_EXTENT) for n in shape
+    )
+
+
+def _are_same(a: Array, b: Array) -> bool:
+    return a.shape == b.shape and a.tobytes() == b.tobytes()
+
+
+def _is_like(built: Request, wanted: Request, feed: Feed) -> bool:
+    has_values = all(name in feed and _are_same(feed[name], x) for name, x in built.values.items())
+    return has_values and list(built.overridden) == list(wanted.overridden)

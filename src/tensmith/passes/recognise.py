@@ -1,0 +1,110 @@
+"""Recognises attention, norms, GELU and atan2 where a model spells them out.
+
+softmax(q @ k * scale + bias) @ v   ->   attention(q, k.T, v, bias)
+x / sqrt(variance)                  ->   x * (1 / sqrt(variance))
+erf(x / c)                          ->   erf(x * (1 / c))
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from tensmith.core.dtypes import FLOAT32
+from tensmith.graph import ops
+from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.ir import Graph, Node
+from tensmith.graph.rewrite import rewrite
+
+
+def recognise(graph: Graph) -> Graph:
+    users, new = graph.users(), dict[Node, Node]()
+    for output in graph.outputs:
+        users[output].append(output)
+
+    def rule(g: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node:
+        result = None
+        if node.op == ops.MatMul() and node.dtype == FLOAT32:
+            result = _attention(g, node, users, new)
+        elif _is(node, "select") and (sides := _sides_of_angle(node)):
+            y, x = (g.term(new[side]) for side in sides)
+            result = (x.equals(0) & y.equals(0)).pick(0, g.term(g.add(node.op, *operands))).value
+        elif _is(node, "divide"):
+            divisor = node.operands[1]
+            is_norm = _is(divisor, "sqrt") and divisor.shape != node.shape
+            is_gelu = _factor(divisor) and all(_is(x, "erf") for x in users[node])
+            if is_norm or is_gelu:
+                result = g.apply("multiply", operands[0], g.apply("divide", 1, operands[1]))
+        new[node] = result or g.add(node.op, *operands)
+        return new[node]
+
+    return rewrite(graph, rule)
+
+
+def _is(node: Node, function: str) -> bool:
+    return node.op == ops.Elementwise(function)
+
+
+def _number(node: Node) -> float | None:
+    op = (node.operands[0] if isinstance(node.op, ops.Broadcast) else node).op
+    return op.value if isinstance(op, ops.Literal) and isinstance(op.value, float) else None
+
+
+def _factor(node: Node) -> float | None:
+    """Its value, if that is one ordinary positive number."""
+    value = _number(node)
+    return value if value and 1e-9 < value < 1e9 else None
+
+
+def _sides_of_angle(node: Node) -> Sequence[Node]:
+    """`y` and `x` in `where(x < 0, ..., atan(y / x))`, which is how PyTorch exports atan2.
+
+    That spelling gives NaN at the origin, and so for the phase of a silent frame.
+    """
+    test, _, angle = node.operands
+    if not (_is(test, "less") and _is(angle, "atan") and _is(angle.operands[0], "divide")):
+        return ()
+    (x, zero), sides = test.operands, angle.operands[0].operands
+    return sides if x is sides[1] and _number(zero) == 0 else ()
+
+
+def _before_softmax(node: Node) -> Node | None:
+    """As `formulas.softmax` builds it, along the last axis. Exporters may turn its NaNs to zeros."""
+    if _is(node, "select"):
+        test, zero, kept = node.operands
+        is_guard = _is(test, "not_equal") and test.operands == (kept, kept)
+        node = kept if is_guard and _number(zero) == 0 else node
+    if not (_is(node, "multiply") and _is(node.operands[0], "exp") and _is(node.operands[1], "divide")):
+        return None
+    weights, last = node.operands[0], (node.rank - 1,)
+    (shifted,), (one, total) = weights.operands, node.operands[1].operands
+    if not _is(shifted, "subtract") or _factor(one) != 1:
+        return None
+    scores, peak = shifted.operands
+    found = (peak.op, peak.operands), (total.op, total.operands)
+    wanted = (ops.Reduce("maximum", last), (scores,)), (ops.Reduce("add", last), (weights,))
+    return scores if found == wanted else None
+
+
+def _unscaled(x: Node) -> tuple[Node, float]:
+    scale = 1.0
+    while (_is(x, "multiply") or _is(x, "divide")) and x.operands[0].shape == x.shape:
+        if not (factor := _factor(x.operands[1])):
+            break
+        x, scale = x.operands[0], scale * (factor if _is(x, "multiply") else 1 / factor)
+    return x, scale
+
+
+def _attention(g: GraphBuilder, node: Node, users: Mapping[Node, Sequence[Node]], new: Mapping[Node, Node]) -> Node | None:
+    weights, values = node.operands
+    if len(users[weights]) > 1 or (scores := _before_softmax(weights)) is None:
+        return None
+    for side, *bias in (scores.operands, scores.operands[::-1]) if _is(scores, "add") else [[scores]]:
+        product, scale = _unscaled(side)
+        if product.op != ops.MatMul() or product.shape != scores.shape or len(users[product]) > 2:
+            continue
+        (queries, a), (keys, b) = map(_unscaled, product.operands)
+        if isinstance(keys.op, ops.Constant) or not 0 < scale * a * b < math.inf:
+            continue
+        given = new[queries], g.move_axis(new[keys], -1, -2), new[values]
+        operands = [g.broadcast(x, (*node.shape[:-2], *x.shape[-2:])) for x in given]
+        return g.add(ops.Attention(scale * a * b), *operands, *(new[x] for x in bias))
+    return None
