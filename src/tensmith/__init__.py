@@ -31,8 +31,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from tensmith.api import compile
-    from tensmith.frontends.torch.calling.verification import verify
+    from tensmith.api import compile, verify
     from tensmith.frontends.torch.ordering import preserve_node_ordering
     from tensmith.language.grids import cdiv, next_power_of_2
     from tensmith.language.kernel import jit
@@ -46,7 +45,7 @@ else:
             "jit": "language.kernel",
             "next_power_of_2": "language.grids",
             "preserve_node_ordering": "frontends.torch.ordering",
-            "verify": "frontends.torch.calling.verification",
+            "verify": "api",
         }
         if name in ("builder", "compat", "language", "profiler", "tasks"):
             with delaying_forks():

@@ -1,4 +1,4 @@
-"""`tensmith.compile`, which hands a model to its front end."""
+"""`tensmith.compile` and `tensmith.verify`, which hand a model to its front end."""
 
 import os
 import sys
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from tensmith.core.extras import require
 from tensmith.core.forking import delaying_forks
+from tensmith.core.verdict import Verdict
 from tensmith.errors import TensmithError
 from tensmith.options import KEYWORDS, Options, read_options
 from tensmith.runtime.observing import unobserved
@@ -64,6 +65,28 @@ def compile(  # type: ignore[misc]
         from tensmith.frontends.onnx.model import compile_onnx
 
     return compile_onnx(model, options, *example, input_shapes, outputs)
+
+
+def verify(
+    model: Any,
+    inputs: Any = None,
+    *,
+    example_kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Verdict:
+    """Compares with eager, module by module. The options are those of `compile`."""
+    if options.get("precision") not in (None, "fp32") or options.get("max_error") is not None:
+        raise TensmithError("a lower precision differs from eager by design: use .report() for it")
+    package = "onnx" if is_onnx(model) else "torch"
+    require(package, package, "compiling a model")
+    if package == "onnx":
+        from tensmith.frontends.onnx.verification import verify_source
+
+        return verify_source(model, inputs, example_kwargs, **options)
+    with delaying_forks(), unobserved():
+        from tensmith.frontends.torch.calling.verification import verify_torch
+
+    return verify_torch(model, inputs, example_kwargs=example_kwargs, **options)
 
 
 def is_onnx(model: object) -> bool:

@@ -15,7 +15,7 @@ from tensmith.errors import TensmithError
 from tensmith.runtime.threads import resolve_threads
 
 _MODELS = (
-    "FILE.pt2, FILE.py:FACTORY, MODULE:FACTORY, hf:ORG/NAME[@REVISION], "
+    "FILE.pt2, FILE.onnx, FILE.py:FACTORY, MODULE:FACTORY, hf:ORG/NAME[@REVISION], "
     "a transformers folder, or example:mobilenetv2"
 )
 
@@ -30,7 +30,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     """The options, with the function that carries them out as `command`."""
     parser = _Parser(
         prog="tensmith",
-        description="Compiles a PyTorch model to native code that runs without PyTorch.",
+        description="Compiles a PyTorch or ONNX model to native code that runs without PyTorch.",
         allow_abbrev=False,
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -106,6 +106,13 @@ def _add_model_options(command: _Parser) -> None:
         default=[],
         metavar="[NAME=]SHAPE[:DTYPE]",
         help="such as 1x3x224x224 or input_ids=B:1..32,L:1..512:int64, once for each input",
+    )
+    command.add_argument(
+        "--keep-output",
+        dest="kept",
+        action="append",
+        metavar="NAME",
+        help="of an ONNX model: a tensor to give in place of its own outputs; may be repeated",
     )
     command.add_argument(
         "--prompt",

@@ -37,6 +37,8 @@ def build_checked(
     source: ModelSource, arguments: argparse.Namespace, allows_optional: bool = True
 ) -> tuple[Subject, Any]:
     options, shapes = compile_options(arguments), join_sizes(arguments.shapes)
+    if arguments.kept:
+        raise TensmithError("--keep-output is for an ONNX model")
     verify = getattr(arguments, "verify", False)
     with progress("Loading the model"), warnings.catch_warnings(record=True) as warned:
         subject = load(source, shapes, allows_optional)

@@ -1,6 +1,5 @@
 """The interface of `onnx.backend`, which ONNX's own tests drive."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -18,9 +17,8 @@ class Prepared(base.BackendRep):
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
         compiled = self._compiled
-        if not isinstance(inputs, Mapping):
-            inputs = compiled.bind(inputs if isinstance(inputs, list | tuple) else [inputs], {})
-        return base.namedtupledict("Outputs", compiled.output_names)(*compiled.run(inputs))
+        results = compiled.run(compiled.bind(inputs, {}))
+        return base.namedtupledict("Outputs", compiled.output_names)(*results)
 
 
 class Backend(base.Backend):
@@ -38,7 +36,12 @@ class Backend(base.Backend):
 
     @classmethod
     def run_node(
-        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
+        cls,
+        node: onnx.NodeProto,
+        inputs: Any,
+        device: str = "CPU",
+        outputs_info: Any = None,
+        **kwargs: Any,
     ) -> tuple[Any, ...]:
         feed = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
         given = [
@@ -47,7 +50,9 @@ class Backend(base.Backend):
         ]
         outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
         opset = helper.make_opsetid("", kwargs.pop("opset_version", onnx.defs.onnx_opset_version()))
-        model = helper.make_model(helper.make_graph([node], "node", given, outputs), opset_imports=[opset])
+        model = helper.make_model(
+            helper.make_graph([node], "node", given, outputs), opset_imports=[opset]
+        )
         return cls.prepare(model, device, **kwargs).run(feed)
 
 

@@ -36,5 +36,3 @@ def coordinates(g: GraphBuilder, flat: Node, shape: Shape) -> list[Node]:
         column = flat if step == 1 else g.apply("quotient", flat, maximum(step, 1))
         columns.append(g.apply("remainder", column, maximum(extent, 1)) if axis else column)
     return columns
-
-

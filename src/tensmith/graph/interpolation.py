@@ -21,8 +21,6 @@ def cubic_weight(a: float, distance: Term) -> Term:
     return (distance < 1).pick(near, (distance >= 2).pick(0, far))
 
 
-
-
 def sample(
     g: GraphBuilder,
     images: Node,

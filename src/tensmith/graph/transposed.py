@@ -1,7 +1,7 @@
 """Transposed convolution as an ordinary one, by its polyphase decomposition.
 
-With a stride of `s`, the results at `s*i + r` are a convolution with the taps `r, r + s, ...`. So each
-phase `r` is a further set of output channels, and with channels last, to interleave them is free.
+With a stride of `s`, the results at `s*i + r` are a convolution with the taps `r, r + s, ...`. So
+each phase `r` is a further set of output channels. With channels last, to interleave them is free.
 """
 
 import itertools
@@ -23,10 +23,12 @@ def transposed_convolution(
     starts: Sequence[int],
     sides: Sequence[Size],
 ) -> Node:
-    """`weights` are `[C, O / groups, ...]`. The result is the part of the whole one from `starts`."""
+    """`weights` are `[C, O / groups, ...]`. It gives a part of the whole result, from `starts`."""
     count, strides = len(sides), window.stride
     taps = [-(-reach // step) for reach, step in zip(window.reach, strides, strict=True)]
-    for axis, (start, side, step, n) in enumerate(zip(starts, sides, strides, taps, strict=True), 2):
+    for axis, (start, side, step, n) in enumerate(
+        zip(starts, sides, strides, taps, strict=True), 2
+    ):
         first, stop = start // step - (n - 1), ceil_divide(start + side, step)
         margins = maximum(-first, 0), maximum(stop - x.shape[axis], 0)
         whole = g.pad(x, [margins, *[(0, 0)] * (x.rank - 1 - axis)])
@@ -35,7 +37,9 @@ def transposed_convolution(
     sums = g.add(ops.Conv(plain, groups), x, _by_phase(g, weights, window, groups, taps))
     batch, outputs, pixels = x.shape[0], weights.shape[1], sums.shape[2:]
     if bias:
-        spread = g.broadcast(g.reshape(bias, (groups, *(1,) * count, outputs)), (groups, *strides, outputs))
+        spread = g.broadcast(
+            g.reshape(bias, (groups, *(1,) * count, outputs)), (groups, *strides, outputs)
+        )
         sums = g.apply("add", sums, g.reshape(spread, (sums.shape[1], *(1,) * count)))
     split = g.reshape(sums, (batch, groups, *strides, outputs, *pixels))
     pairs = ((3 + count + axis, 2 + axis) for axis in range(count))
@@ -47,10 +51,14 @@ def transposed_convolution(
     return result
 
 
-def _by_phase(g: GraphBuilder, weights: Node, window: ops.Window, groups: int, taps: Sequence[int]) -> Node:
-    """As `[groups * phases * O / groups, C / groups, *taps]`, with zeros where a phase has no tap."""
+def _by_phase(
+    g: GraphBuilder, weights: Node, window: ops.Window, groups: int, taps: Sequence[int]
+) -> Node:
+    """As `[groups * phases * O / groups, C / groups, *taps]`, with zeros for missing taps."""
     (channels, outputs), count = weights.shape[:2], len(taps)
-    for axis, (gap, step, n) in enumerate(zip(window.dilation, window.stride, taps, strict=True), 2):
+    for axis, (gap, step, n) in enumerate(
+        zip(window.dilation, window.stride, taps, strict=True), 2
+    ):
         last = g.move_axis(weights, axis, -1)
         spaced = g.pad(g.reshape(last, (*last.shape, 1)), [(0, gap - 1)])
         row = g.reshape(spaced, (*last.shape[:-1], last.shape[-1] * gap))

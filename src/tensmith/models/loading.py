@@ -18,7 +18,7 @@ def load(source: ModelSource, shapes: Sequence[InputShape], allows_optional: boo
             return from_pt2(source.location, shapes)
         case "file" | "module":
             return from_factory(source, shapes)
-        case "transformers":
+        case _:
             from tensmith.models.huggingface import from_transformers
 
             return from_transformers(source, shapes, allows_optional)

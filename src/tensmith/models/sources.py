@@ -13,7 +13,7 @@ EXAMPLE = "example:mobilenetv2"
 
 @dataclass(frozen=True)
 class ModelSource:
-    kind: Literal["example", "exported", "file", "module", "transformers"]
+    kind: Literal["example", "exported", "file", "module", "onnx", "transformers"]
     location: str  # a path, a module's name or a name on the hub
     name: str  # for the compiled file
     factory: str = ""
@@ -29,13 +29,14 @@ def parse_source(text: str, prompt: str | None = None) -> ModelSource:
     if source.kind == "transformers":
         require("transformers", "hf", "a transformers model")
         require("torch", "hf", "a transformers model")
-    require("torch", "torch", "compiling")
+    package = "onnx" if source.kind == "onnx" else "torch"
+    require(package, package, "compiling")
     return source
 
 
 def is_artifact(text: str) -> bool:
     suffix = Path(text).suffix.lower()
-    return suffix == ".tsm" or (suffix not in (".pt2", ".py") and Path(text).is_file())
+    return suffix == ".tsm" or (suffix not in (".onnx", ".pt2", ".py") and Path(text).is_file())
 
 
 def _parse(text: str) -> ModelSource:
@@ -52,6 +53,8 @@ def _parse(text: str) -> ModelSource:
         if not any((path / name).is_file() for name in ("config.json", "modules.json")):
             raise TensmithError(f"{text!r} is not a transformers folder: it has no config.json")
         return ModelSource("transformers", text, path.resolve().name)
+    if suffix == ".onnx":
+        return ModelSource("onnx", _existing(text), path.stem)
     if suffix == ".pt2":
         return ModelSource("exported", _existing(text), path.stem)
     if suffix == ".py":
@@ -65,8 +68,8 @@ def _parse(text: str) -> ModelSource:
         if _is_dotted_name(location):
             return ModelSource("module", location, factory, factory)
     raise TensmithError(
-        f"{text!r} is not a model: give FILE.pt2, FILE.py:FACTORY, MODULE:FACTORY, hf:ORG/NAME, "
-        f"a transformers folder or {EXAMPLE}"
+        f"{text!r} is not a model: give FILE.pt2, FILE.onnx, FILE.py:FACTORY, MODULE:FACTORY, "
+        f"hf:ORG/NAME, a transformers folder or {EXAMPLE}"
     )
 
 

@@ -67,12 +67,14 @@ def _sides_of_angle(node: Node) -> Sequence[Node]:
 
 
 def _before_softmax(node: Node) -> Node | None:
-    """As `formulas.softmax` builds it, along the last axis. Exporters may turn its NaNs to zeros."""
+    """As `formulas.softmax` builds it, along the last axis. Exporters may make its NaNs zeros."""
     if _is(node, "select"):
         test, zero, kept = node.operands
         is_guard = _is(test, "not_equal") and test.operands == (kept, kept)
         node = kept if is_guard and _number(zero) == 0 else node
-    if not (_is(node, "multiply") and _is(node.operands[0], "exp") and _is(node.operands[1], "divide")):
+    if not (
+        _is(node, "multiply") and _is(node.operands[0], "exp") and _is(node.operands[1], "divide")
+    ):
         return None
     weights, last = node.operands[0], (node.rank - 1,)
     (shifted,), (one, total) = weights.operands, node.operands[1].operands
@@ -93,11 +95,15 @@ def _unscaled(x: Node) -> tuple[Node, float]:
     return x, scale
 
 
-def _attention(g: GraphBuilder, node: Node, users: Mapping[Node, Sequence[Node]], new: Mapping[Node, Node]) -> Node | None:
+def _attention(
+    g: GraphBuilder, node: Node, users: Mapping[Node, Sequence[Node]], new: Mapping[Node, Node]
+) -> Node | None:
     weights, values = node.operands
     if len(users[weights]) > 1 or (scores := _before_softmax(weights)) is None:
         return None
-    for side, *bias in (scores.operands, scores.operands[::-1]) if _is(scores, "add") else [[scores]]:
+    for side, *bias in (
+        (scores.operands, scores.operands[::-1]) if _is(scores, "add") else [[scores]]
+    ):
         product, scale = _unscaled(side)
         if product.op != ops.MatMul() or product.shape != scores.shape or len(users[product]) > 2:
             continue

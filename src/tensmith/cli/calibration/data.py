@@ -3,9 +3,9 @@
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from tensmith.cli.calibration.arrays import SUFFIXES as ARRAY_SUFFIXES
 from tensmith.cli.calibration.arrays import array_batches
@@ -18,14 +18,29 @@ from tensmith.cli.calibration.texts import text_batches
 from tensmith.core.lfs import refuse_lfs_pointer
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
-from tensmith.models.subject import Subject
 from tensmith.quant.batches import Named
+
+if TYPE_CHECKING:
+    from tensmith.models.subject import Subject
 
 _RANDOM_BATCHES = 16
 
 
-def read_batches(selection: Selection, subject: Subject, is_dynamic: bool) -> Iterator[Named]:
-    inputs, path = ModelInputs(subject, is_dynamic), Path(selection.source)
+def read_batches(selection: Selection, subject: "Subject", is_dynamic: bool) -> Iterator[Named]:
+    """For a PyTorch model."""
+    from tensmith.frontends.torch.calls import bind, signature_of
+    from tensmith.frontends.torch.dtypes import to_array
+
+    call = bind(signature_of(subject.eager), *subject.inputs)
+    examples = dict(zip(call.arguments.tensor_names, map(to_array, call.tensors), strict=True))
+    inputs = ModelInputs(examples, call.arguments.build, is_dynamic, subject.defaults)
+    return batches_for(inputs, selection, subject)
+
+
+def batches_for(
+    inputs: ModelInputs, selection: Selection, subject: "Subject | None" = None
+) -> Iterator[Named]:
+    path = Path(selection.source)
     if selection.source == RANDOM:
         warnings.warn(
             "Calibrated on random numbers: the speed is real, but accuracy will suffer. "
@@ -51,12 +66,14 @@ def read_batches(selection: Selection, subject: Subject, is_dynamic: bool) -> It
             left_out = f"{counted(len(others), 'file')} of other kinds, such as {others[0]}"
             warnings.warn(f"Left out {left_out}.", stacklevel=1)
         if is_images:
-            return image_batches(images, inputs, selection, subject.load_image_settings)
+            return image_batches(
+                images, inputs, selection, subject.load_image_settings if subject else dict
+            )
         return array_batches(arrays, inputs, selection.fields)
     if path.is_dir():
         raise TensmithError(f"the folder {str(path)!r} has no images, and no .npy or .npz files")
     refuse_lfs_pointer(path)
-    if subject.text is None:
+    if subject is None or subject.text is None:
         raise TensmithError(
             f"{str(path)!r} is not an .npy or .npz file or an image, "
             "and only a transformers model of text is calibrated on a text file"
@@ -65,17 +82,16 @@ def read_batches(selection: Selection, subject: Subject, is_dynamic: bool) -> It
 
 
 def _random_batches(inputs: ModelInputs) -> Iterator[Named]:
-    generator = torch.Generator().manual_seed(1)
+    generator = np.random.default_rng(1)
 
-    def like(name: str, example: Tensor) -> Tensor:
-        is_mask = name.endswith("mask") or example.dtype == torch.bool
-        if is_mask or name.endswith("position_ids") or not example.numel():
+    def like(name: str, example: np.ndarray) -> np.ndarray:
+        is_mask = name.endswith("mask") or example.dtype == bool
+        if is_mask or name.endswith("position_ids") or not example.size:
             return example
-        if not example.is_floating_point():
-            low, high = int(example.min()), int(example.max())
-            return torch.randint(low, high + 1, example.shape, generator=generator)
-        spread, mean = torch.std_mean(example.float(), correction=0)
-        return mean + (spread or 1) * torch.randn(example.shape, generator=generator)
+        if example.dtype.kind in "iu":
+            return generator.integers(example.min(), example.max(), example.shape, endpoint=True)
+        wide = example.astype(np.float32)
+        return generator.normal(wide.mean(), wide.std() or 1, example.shape).astype(np.float32)
 
     for number in range(_RANDOM_BATCHES):
         made = {name: like(name, example) for name, example in inputs.examples.items()}

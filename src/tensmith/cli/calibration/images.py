@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from tensmith.cli.calibration.model_inputs import ModelInputs, subsample
 from tensmith.cli.calibration.selection import Selection
@@ -42,7 +41,7 @@ def image_batches(
             f"input {name!r} is {spell_shape(example.shape)}, and so no grey or colour image: "
             "calibrate on .npy files instead"
         )
-    is_bytes, settings = example.dtype == torch.uint8, load_settings()
+    is_bytes, settings = example.dtype == np.uint8, load_settings()
     mean, std = (0, 1) if is_bytes else _normalisation(selection, settings, channels)
     size, read, unreadable = len(example) if example.ndim == 4 else 1, [], 0
     paths = subsample(paths, len(paths))

@@ -1,14 +1,13 @@
 """Matches calibration data to the tensors that a model takes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tensmith.errors import TensmithError
-from tensmith.frontends.torch.calls import bind, signature_of
 from tensmith.models.shapes import spell_shape
-from tensmith.models.subject import Subject
 from tensmith.quant.batches import Named
 
 T = TypeVar("T")
@@ -16,14 +15,16 @@ T = TypeVar("T")
 _MAX_ITEMS = 512  # images or texts; more would not change a range
 
 
+@dataclass(frozen=True)
 class ModelInputs:
-    def __init__(self, subject: Subject, is_dynamic: bool) -> None:
-        self._call = bind(signature_of(subject.eager), *subject.inputs)
-        self._is_dynamic = is_dynamic
-        names = self._call.arguments.tensor_names
-        self.examples = dict(zip(names, self._call.tensors, strict=True))
-        self._defaults = subject.defaults
-        self.required = [name for name in self.examples if name not in self._defaults]
+    examples: Mapping[str, np.ndarray]
+    nest: Callable[[Iterator[Any]], Any]  # makes a batch of one array for each
+    is_dynamic: bool
+    defaults: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def required(self) -> list[str]:
+        return [name for name in self.examples if name not in self.defaults]
 
     def batch(self, source: str, given: Mapping[str, Any]) -> Named:
         """Builds one batch. Only optional inputs, masks and positions may be missing."""
@@ -37,19 +38,19 @@ class ModelInputs:
         for name in self.examples:
             if name in given:
                 continue
-            if name in self._defaults:
-                inputs[name] = np.full(next(iter(inputs.values())).shape, self._defaults[name])
+            if name in self.defaults:
+                inputs[name] = np.full(next(iter(inputs.values())).shape, self.defaults[name])
             elif not name.endswith(("mask", "position_ids")):
                 raise TensmithError(
                     f"calibration {source} has nothing for input {name!r}: calibrate on an .npz "
                     f"file with an array for each of {', '.join(self.required)}"
                 )
-        return Named(source, self._call.arguments.build(iter(inputs.values())))
+        return Named(source, self.nest(iter(inputs.values())))
 
     def fits(self, name: str, shape: Sequence[int]) -> bool:
         """Whether the shape is that of a batch or of one item. Dynamic sizes are not checked."""
         wanted = tuple(self.examples[name].shape)
-        if self._is_dynamic:
+        if self.is_dynamic:
             return len(shape) in (len(wanted), len(wanted) - 1)
         return wanted[1:] == tuple(shape) or (len(shape) == len(wanted) and wanted[1:] == shape[1:])
 

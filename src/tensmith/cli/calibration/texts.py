@@ -2,20 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tensmith.cli.calibration.fields import sample_items
 from tensmith.cli.calibration.model_inputs import ModelInputs
 from tensmith.errors import TensmithError
-from tensmith.models.subject import Subject
 from tensmith.quant.batches import Named
+
+if TYPE_CHECKING:
+    from tensmith.models.subject import Subject
 
 _MAX_TOKENS = 512  # of a dynamic length; more would only take longer
 
 
 def text_batches(
-    path: Path, inputs: ModelInputs, subject: Subject, fields: Sequence[str]
+    path: Path, inputs: ModelInputs, subject: "Subject", fields: Sequence[str]
 ) -> Iterator[Named]:
     assert subject.text is not None
     if inputs.examples["input_ids"].ndim != 2:
@@ -52,7 +55,7 @@ def text_batches(
         yield inputs.batch(f"file {str(path)!r}, {batch[0].place}", given)
 
 
-def _lengths(subject: Subject, name: str) -> tuple[int, int]:
+def _lengths(subject: "Subject", name: str) -> tuple[int, int]:
     """The fewest and the most tokens that a batch is given."""
     shape = next(shape for shape in subject.shapes if shape.name == name)
     if size := dict(shape.dynamic).get(1):

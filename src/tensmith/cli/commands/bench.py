@@ -19,6 +19,8 @@ def main(arguments: argparse.Namespace) -> None:
 def _time_artifact(arguments: argparse.Namespace) -> None:
     if arguments.shapes:
         raise TensmithError("a compiled model carries its shapes: leave out --input-shape")
+    if arguments.kept:
+        raise TensmithError("a compiled model carries its outputs: leave out --keep-output")
     if arguments.prompt is not None:
         raise TensmithError("a compiled model carries its prompt: leave out --prompt")
     if sets_precision(arguments):
@@ -34,6 +36,13 @@ def _time_beside_eager(arguments: argparse.Namespace) -> None:
         raise TensmithError("--entry is for a .tsm file")
     source = parse_source(arguments.model, arguments.prompt)
     threads = arguments.threads = resolve_threads(compile_options(arguments)["threads"])
+    if source.kind == "onnx":
+        from tensmith.cli.build_onnx import build_onnx
+
+        model, example = build_onnx(source, arguments)
+        (seconds,) = median_seconds([lambda: model(*example)])
+        say(f"{spell_seconds(seconds)} a call (median) on {counted(threads, 'thread')}")
+        return
 
     import torch
 

@@ -1,8 +1,10 @@
 """`tensmith compile`."""
 
 import argparse
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from tensmith.cli.deployment import check_deployment, choose_outputs, npu_request
 from tensmith.cli.precision import compile_options, sets_precision
@@ -26,21 +28,17 @@ def _for_cpu(arguments: argparse.Namespace, source: ModelSource) -> None:
     output, *headers = choose_outputs(arguments, source.name)
     compile_options(arguments)
 
-    from tensmith.cli.build import build_checked
-    from tensmith.frontends.torch.calls import bind
-
-    subject, compiled = build_checked(source, arguments, allows_optional=not headers)
+    compiled, vector, defaults = _build(source, arguments, allows_optional=not headers)
     footprint, is_slow = None, headers or arguments.target != "native"
     with progress(f"Writing {output}") if is_slow else nullcontext():
         if headers:
-            vector = bind(compiled._signature, *subject.inputs).tensors
             limits = {"ram": arguments.ram, "flash": arguments.flash}
             footprint = compiled.export(
                 output, test_vector=vector if arguments.test_vector else None, **limits
             )
         else:
             artifact = compiled._artifact()
-            optional = artifact.with_signatures(lambda _, x: x.with_defaults(subject.defaults))
+            optional = artifact.with_signatures(lambda _, x: x.with_defaults(defaults))
             write_artifact(optional, output)
     _conclude(footprint, output, *headers)
 
@@ -52,12 +50,26 @@ def _for_npu(arguments: argparse.Namespace, source: ModelSource) -> None:
     compile_options(arguments)
     check_request(npu, request)
 
-    from tensmith.cli.build import build_checked
-
-    _, compiled = build_checked(source, arguments, allows_optional=False)
+    compiled, *_ = _build(source, arguments, allows_optional=False)
     with progress(f"Writing {request.path}"):
         report = compiled._export(request)
     _conclude(report, request.path)
+
+
+def _build(
+    source: ModelSource, arguments: argparse.Namespace, allows_optional: bool
+) -> tuple[Any, Sequence[Any], Mapping[str, int]]:
+    """The compiled model, its example's tensors, and what fills its optional inputs."""
+    if source.kind == "onnx":
+        from tensmith.cli.build_onnx import build_onnx
+
+        return *build_onnx(source, arguments), {}
+
+    from tensmith.cli.build import build_checked
+    from tensmith.frontends.torch.calls import bind
+
+    subject, compiled = build_checked(source, arguments, allows_optional)
+    return compiled, bind(compiled._signature, *subject.inputs).tensors, subject.defaults
 
 
 def _finish(arguments: argparse.Namespace) -> None:
@@ -66,7 +78,7 @@ def _finish(arguments: argparse.Namespace) -> None:
 
     if not arguments.delegate or arguments.output is None:
         raise TensmithError("to finish a deferred .pte file, give --target, --delegate and -o")
-    others = ("shapes", "threads", "verify", "dump", "io", "require_full_delegation")
+    others = ("shapes", "kept", "threads", "verify", "dump", "io", "require_full_delegation")
     is_set = any(getattr(arguments, name) for name in others) or arguments.prompt is not None
     if is_set or sets_precision(arguments):
         raise TensmithError(

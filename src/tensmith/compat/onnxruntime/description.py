@@ -1,4 +1,4 @@
-"""What a session tells of its model. A cached build keeps it, so that the file need not be parsed."""
+"""What a session tells of its model. A cached build keeps it, which saves parsing the file."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -44,15 +44,23 @@ class Description:
         return Description(inputs, outputs, defaults, ModelMetadata(**metadata), files)
 
     @staticmethod
-    def of(model: "onnx.ModelProto", sizes: dict[str, int], data_files: dict[str, str]) -> "Description":
+    def of(
+        model: "onnx.ModelProto", sizes: dict[str, int], data_files: dict[str, str]
+    ) -> "Description":
         from onnx import TensorProto
+
+        types = {number: name.lower() for name, number in TensorProto.DataType.items()}
+
+        def extent(n: Any) -> int | str | None:
+            if n.HasField("dim_value"):
+                return n.dim_value if n.dim_value >= 0 else None
+            return sizes.get(n.dim_param, str(n.dim_param) or None)
 
         def argument(x: Any) -> NodeArg:
             kind = x.type.tensor_type
-            named = (n.dim_value if n.HasField("dim_value") else str(n.dim_param) or None for n in kind.shape.dim)
-            shape = [None if isinstance(n, int) and n < 0 else sizes.get(n, n) for n in named]  # type: ignore[arg-type]
-            names = {number: name.lower() for name, number in TensorProto.DataType.items()}
-            return NodeArg(x.name, f"tensor({names.get(kind.elem_type)})", shape)
+            return NodeArg(
+                x.name, f"tensor({types.get(kind.elem_type)})", [*map(extent, kind.shape.dim)]
+            )
 
         graph, stored = model.graph, {x.name for x in model.graph.initializer}
         texts = model.producer_name, graph.name, graph.doc_string, model.domain, model.doc_string

@@ -46,10 +46,15 @@ class InferenceSession:
             raise TensmithError(f"expected a path or bytes, got {type(path_or_bytes).__name__}")
         self._options = options = sess_options or SessionOptions()
         if options.optimized_model_filepath or options.enable_profiling:
-            warnings.warn("Tensmith writes no optimised model, and profiles with tensmith.profiler.", stacklevel=2)
+            warnings.warn(
+                "Tensmith writes no optimised model, and profiles with tensmith.profiler.",
+                stacklevel=2,
+            )
         self.set_providers(providers)
         self._threads, self._sizes = options.intra_op_num_threads or None, dict(options.sizes)
-        self._source = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes).absolute()
+        self._source = (
+            path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes).absolute()
+        )
         self._lock, self._identity = fork_safe(threading.Lock()), self._identify()
         self._model: CompiledOnnx | None = None
         self._cached: tuple[Any, list[str]] | None = None  # the first build, and its inputs
@@ -61,10 +66,18 @@ class InferenceSession:
         files = {str(path): text for path, text in model.file.stamps.items()}
         self._description = Description.of(model.file.proto, self._sizes, files)
         if model.is_built and self._identify() == self._identity:
-            place.put(replace(model.compiled.artifact(), attachments={_ATTACHMENT: self._description.encoded()}))
+            place.put(
+                replace(
+                    model.compiled.artifact(),
+                    attachments={_ATTACHMENT: self._description.encoded()},
+                )
+            )
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
     ) -> list[np.ndarray]:
         if run_options and run_options.terminate:
             raise TensmithError("the run was stopped by RunOptions.terminate")
@@ -95,11 +108,15 @@ class InferenceSession:
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {PROVIDER: {}}
 
-    def set_providers(self, providers: Sequence[Any] | None = None, provider_options: Any = None) -> None:
+    def set_providers(
+        self, providers: Sequence[Any] | None = None, provider_options: Any = None
+    ) -> None:
         """As in ONNX Runtime, one that is not available gets a warning."""
         names = (x if isinstance(x, str) else x[0] for x in providers or ())
         if others := [name for name in names if name != PROVIDER]:
-            warnings.warn(f"{others[0]} is not available, so the model runs on the CPU.", stacklevel=3)
+            warnings.warn(
+                f"{others[0]} is not available, so the model runs on the CPU.", stacklevel=3
+            )
 
     def _as_array(self, name: str, value: Any) -> Any:
         """A list takes the type of its input."""
@@ -121,7 +138,10 @@ class InferenceSession:
         if not self._has_same_data():
             return False
         executable = Executable(artifact, self._threads)
-        self._cached = runner(executable, State(artifact), Keys(None)), [x.name for x in executable.signature.inputs]
+        self._cached = (
+            runner(executable, State(artifact), Keys(None)),
+            [x.name for x in executable.signature.inputs],
+        )
         return True
 
     def _has_same_data(self) -> bool:
@@ -144,7 +164,13 @@ class InferenceSession:
 
         with self._lock:
             if self._model is None:
-                if self._cached and (self._identify() != self._identity or not self._has_same_data()):
-                    raise TensmithError("this call needs the model's file again, but it has changed: make a new session")
-                self._model = CompiledOnnx(read(self._source), read_options(threads=self._threads), sizes=self._sizes)
+                if self._cached and (
+                    self._identify() != self._identity or not self._has_same_data()
+                ):
+                    raise TensmithError(
+                        "the model's file has changed, and this call needs it: make a new session"
+                    )
+                self._model = CompiledOnnx(
+                    read(self._source), read_options(threads=self._threads), sizes=self._sizes
+                )
             return self._model

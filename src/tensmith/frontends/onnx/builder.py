@@ -37,6 +37,7 @@ from tensmith.graph.random import Generator
 
 # In the message of a failed assumption. A build for the very sizes of that call may still serve it.
 ASSUMED = "was not compiled for these sizes"
+STATIC = "must be static here"
 
 Ints = Node | Sequence[int] | int  # an input in newer opsets, and an attribute in older ones
 
@@ -88,7 +89,9 @@ class Builder(GraphBuilder):
         except (Unsupported, IllTyped) as error:
             inside, notes.conditions = notes.problems[count:], conditions
             del notes.problems[count:]
-            raise Unsupported(f"{inside[0].origin}: {inside[0].reason}" if inside else str(error)) from None
+            raise Unsupported(
+                f"{inside[0].origin}: {inside[0].reason}" if inside else str(error)
+            ) from None
 
     def receive(self, outer: "Builder", x: Node) -> Node:
         """A value of the graph around. A weight is held here too, so that it can be packed."""
@@ -200,7 +203,9 @@ class Builder(GraphBuilder):
 
     def concat(self, parts: Sequence[Node], axis: int) -> Node:
         shape = parts[0].shape
-        return super().concat([self.fitted(x, replaced(shape, axis, x.shape[axis])) for x in parts], axis)
+        return super().concat(
+            [self.fitted(x, replaced(shape, axis, x.shape[axis])) for x in parts], axis
+        )
 
     def take(self, table: Node, indices: Sequence[Node], wraps: bool = False) -> Node:
         result = super().take(table, self.broadcasting(indices), wraps)
@@ -228,11 +233,6 @@ class Builder(GraphBuilder):
         (size,) = self.sizes(x, limit)
         return size
 
-    def shape(self, x: Ints) -> list[Size]:
-        """The same, but an input that holds a whole shape is specialised on."""
-        is_whole = isinstance(x, Node) and isinstance(x.op, ops.Input) and x.op.name
-        return [*self.ints(x)] if is_whole else self.sizes(x)
-
     def ints(self, x: Ints) -> list[int]:
         values = self.value(x).reshape(-1).tolist() if isinstance(x, Node) else x
         return [values] if isinstance(values, int) else list(map(operator.index, values))
@@ -250,7 +250,7 @@ class Builder(GraphBuilder):
         if not self.is_of_sizes(x):
             raise self._unknown(behind, "one of its settings depends on the data")
         if not all(map(known.is_small, behind)):
-            raise Unsupported("one of its settings depends on dynamic sizes")
+            raise Unsupported(f"the sizes behind one of its settings {STATIC}")
         values: dict[Node, Array] = {}
         for y in (y for y in self.nodes if y in behind):
             values[y] = by_definition(y, typical, [values[z] for z in y.operands])
@@ -274,10 +274,17 @@ class Builder(GraphBuilder):
                 return int(value.flat[element.position])
             if self.is_inner or not self.notes.computes_sizes:
                 raise self._unknown(behind, "the result's shape depends on the data")
-            self.notes.size_inputs.update(_setting_inputs(behind))
-            count = self.term(self.number(self.slice(self.flat(element.node), 0, element.position, 1), INT64))
+            names = _setting_inputs(behind)
+            if names and any(isinstance(x.op, ops.Input) and x.type.size != 1 for x in behind):
+                raise NeedsValues(names)  # With a whole shape unknown, few rules could decide.
+            self.notes.size_inputs.update(names)
+            count = self.term(
+                self.number(self.slice(self.flat(element.node), 0, element.position, 1), INT64)
+            )
             most = Room.LARGEST if limit is None else limit
-            checked = self.checked(count.value, ((count >= 0) & (count <= most)).value, f"it {ASSUMED}")
+            checked = self.checked(
+                count.value, ((count >= 0) & (count <= most)).value, f"it {ASSUMED}"
+            )
             name = f"count{len(self._sizes)}"
             size = ComputedSize(name, Room(f"room_for_{name}").expr if limit is None else limit)
             self.add(ops.BindSize(size), checked)
@@ -291,7 +298,9 @@ class Builder(GraphBuilder):
 
 def _is_weight(x: Node) -> bool:
     is_derived = isinstance(x.op, ops.View | ops.Cast | ops.Dequantize) and not x.symbols
-    return isinstance(x.op, ops.Constant | ops.Literal) or (is_derived and all(map(_is_weight, x.operands)))
+    return isinstance(x.op, ops.Constant | ops.Literal) or (
+        is_derived and all(map(_is_weight, x.operands))
+    )
 
 
 def _ancestors(x: Node) -> set[Node]:
@@ -306,5 +315,7 @@ def _ancestors(x: Node) -> set[Node]:
 def _setting_inputs(nodes: Iterable[Node]) -> list[str]:
     """The model's inputs among them, if all are small enough to specialise on."""
     inputs = [(x, x.op) for x in nodes if isinstance(x.op, ops.Input)]
-    are_settings = all(type(op) is ops.Input and op.name and x.rank <= 1 and known.is_small(x) for x, op in inputs)
+    are_settings = all(
+        type(op) is ops.Input and op.name and x.rank <= 1 and known.is_small(x) for x, op in inputs
+    )
     return [op.name for _, op in inputs] if are_settings else []

@@ -19,7 +19,7 @@ from tensmith.core.symbolic import NotStatic
 from tensmith.core.trees import FORWARD, Tree
 from tensmith.errors import TensmithError
 from tensmith.frontends.onnx import known
-from tensmith.frontends.onnx.builder import Notes, Builder
+from tensmith.frontends.onnx.builder import STATIC, Builder, Notes
 from tensmith.frontends.onnx.inputs import Request, take_inputs
 from tensmith.frontends.onnx.operators import RULES, Subgraph, Value, tensors_in
 from tensmith.frontends.onnx.reading import OnnxFile, Unsupported, dtype_of
@@ -38,6 +38,14 @@ _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueErro
 _LOST: Any = object()  # the value of a node that failed
 
 
+class NeedsShapes(TensmithError):
+    """A build for fixed sizes may succeed."""
+
+    def __init__(self, message: str, size_inputs: Collection[str] = ()) -> None:
+        super().__init__(message)
+        self.size_inputs = set(size_inputs)
+
+
 @dataclass(frozen=True)
 class Imported:
     program: Program
@@ -53,9 +61,13 @@ def import_program(file: OnnxFile, request: Request, target: Target) -> Imported
     results = _Scope(whole, g, structure.opsets, dict(given)).run(graph, names)
     for name, value in zip(names, results, strict=True):
         if value is not _LOST and not isinstance(value, Node):
-            g.notes.problems.append(Problem(Origin(f"output {name}"), "only tensors can be outputs"))
+            g.notes.problems.append(
+                Problem(Origin(f"output {name}"), "only tensors can be outputs")
+            )
     if g.notes.problems:
-        raise refuse(g.notes.problems)
+        error = refuse(g.notes.problems)
+        is_of_sizes = all(STATIC in x.reason for x in g.notes.problems)
+        raise NeedsShapes(str(error), g.notes.size_inputs) if is_of_sizes else error
     g.origins = (Origin("output"),)
     built = remove_dead_code(g.finish(results, dimensions))
     conditions = {x.slack: x for x in safety_conditions(built)} | g.notes.conditions
@@ -109,7 +121,7 @@ class _Scope:
         except (Unsupported, IllTyped) as error:
             reason = str(error)
         except NotStatic as size:
-            reason = f"the size {size} must be static here"
+            reason = f"the size {size} {STATIC}"
         except _MALFORMED as error:
             reason = f"its operands or attributes are not valid ({str(error)[:200]})"
         self.g.notes.problems.append(Problem(origin, reason))
@@ -135,7 +147,9 @@ class _Scope:
             attributes = {x.name: x for x in function.attribute_proto} | attributes
             return self._inline(function, operands, attributes, self.origin)
         schema, rule = schema_of(node, self.opsets), RULES.get(operator_name(node))
-        if not rule and not (schema and (schema.has_function or schema.has_context_dependent_function)):
+        if not rule and not (
+            schema and (schema.has_function or schema.has_context_dependent_function)
+        ):
             raise Unsupported("no kernel for this operator")
         if any(x is _LOST for x in (*operands, *captured)):
             return []
@@ -151,7 +165,11 @@ class _Scope:
         return self._by_rule(node, schema, operands, attributes)
 
     def _by_rule(
-        self, node: NodeProto, schema: Any, operands: list[Any], attributes: Mapping[str, AttributeProto]
+        self,
+        node: NodeProto,
+        schema: Any,
+        operands: list[Any],
+        attributes: Mapping[str, AttributeProto],
     ) -> list[Any]:
         g, rule, start = self.g, RULES[operator_name(node)], len(self.g.nodes)
         settings = {name: self._setting(x) for name, x in attributes.items()}
@@ -163,7 +181,9 @@ class _Scope:
         results = list(made) if isinstance(made, tuple) else [made]
         if any(node.output[len(results) :]):
             raise Unsupported(f"its result number {len(results) + 1} is not supported")
-        if lack := next(filter(None, (self.whole.target.lacks(x.op) for x in g.nodes[start:])), None):
+        if lack := next(
+            filter(None, (self.whole.target.lacks(x.op) for x in g.nodes[start:])), None
+        ):
             raise Unsupported(lack)
         if rule.is_exact:
             return results
@@ -171,7 +191,10 @@ class _Scope:
         return [g.narrowed(x, to) if to and x and x.dtype == working(to) else x for x, to in pairs]
 
     def _attributes(self, node: NodeProto) -> dict[str, AttributeProto]:
-        found = ((x.name, self.attributes.get(x.ref_attr_name) if x.ref_attr_name else x) for x in node.attribute)
+        found = (
+            (x.name, self.attributes.get(x.ref_attr_name) if x.ref_attr_name else x)
+            for x in node.attribute
+        )
         return {name: x for name, x in found if x is not None}
 
     def _setting(self, attribute: AttributeProto) -> Any:
@@ -189,9 +212,16 @@ class _Scope:
         return value
 
     def _run_inner(
-        self, graph: GraphProto, names: Sequence[str], g: Builder, arguments: Sequence[Value], captured: Sequence[Value]
+        self,
+        graph: GraphProto,
+        names: Sequence[str],
+        g: Builder,
+        arguments: Sequence[Value],
+        captured: Sequence[Value],
     ) -> list[Value]:
-        values = dict(zip([*names, *(x.name for x in graph.input)], [*captured, *arguments], strict=True))
+        values = dict(
+            zip([*names, *(x.name for x in graph.input)], [*captured, *arguments], strict=True)
+        )
         origins = g.origins
         results = replace(self, g=g, values=values).run(graph, [x.name for x in graph.output])
         g.origins = origins
@@ -208,7 +238,9 @@ class _Scope:
     ) -> list[Any]:
         values = dict.fromkeys(function.input) | dict(zip(function.input, operands, strict=False))
         opsets = {**self.opsets, **{x.domain: x.version for x in function.opset_import}}
-        return _Scope(self.whole, self.g, opsets, values, attributes, origin).run(function, function.output)
+        return _Scope(self.whole, self.g, opsets, values, attributes, origin).run(
+            function, function.output
+        )
 
 
 def operator_name(node: NodeProto) -> str:
@@ -219,7 +251,8 @@ def origin_of(node: NodeProto) -> Origin:
     """The node's name is its module: `/layer.0/query/MatMul` gives `layer.0.query.MatMul`."""
     name = str(node.name or next(iter(node.output), ""))
     path, op = name.strip("/").replace("/", "."), operator_name(node)
-    return Origin(*(x if x.isprintable() else ascii(x) for x in (f"onnx.{op}"[:200], path[-200:])))
+    op, path = (x if x.isprintable() else ascii(x) for x in (f"onnx.{op}"[:200], path[-200:]))
+    return Origin(op, path)
 
 
 def _stored_types(schema: Any, operands: Sequence[Node | None]) -> Iterator[DType | None]:

@@ -60,8 +60,12 @@ def declared_inputs(model: onnx.ModelProto) -> dict[str, Declared]:
         if not is_modest(tuple(n if isinstance(n, int) else 1 for n in shape)):
             raise TensmithError(f"input {x.name!r} has the absurd shape {list(shape[:9])}")
         if x.name in found or not x.name:
-            raise TensmithError(f"the model is damaged: it has two inputs {x.name!r}, or a nameless one")
-        found[x.name] = Declared(TensorSpec(x.name, dtype.name, shape), kind.HasField("shape"), x.name in stored)
+            raise TensmithError(
+                f"the model is damaged: it has two inputs {x.name!r}, or a nameless one"
+            )
+        found[x.name] = Declared(
+            TensorSpec(x.name, dtype.name, shape), kind.HasField("shape"), x.name in stored
+        )
     return found
 
 
@@ -81,10 +85,12 @@ def take_inputs(
         allowed = extent if isinstance(extent, SizeRange) else SizeRange(extent, 1, LARGEST_EXTENT)
         key = (name, axis) if extent == "?" else allowed.name
         if key not in dimensions:
-            usual = _TYPICAL_BATCH if axis == 0 and (rank > 1 or "batch" in allowed.name) else _TYPICAL_SIDE
+            usual = typical_extent(allowed.name, axis, rank)
             usual = request.examples[name][axis] if name in request.examples else usual
             label = _identifier(allowed.name, [x.name for x in dimensions.values()])
-            dimensions[key] = Dimension(label, allowed.low, allowed.high, min(max(usual, allowed.low), allowed.high))
+            dimensions[key] = Dimension(
+                label, allowed.low, allowed.high, min(max(usual, allowed.low), allowed.high)
+            )
         return dimensions[key].expr
 
     given = {}
@@ -94,7 +100,9 @@ def take_inputs(
         shape: Sequence[Extent | str] = request.shapes.get(name, x.spec.shape)
         if not x.has_rank and name not in request.shapes:
             if name not in request.examples:
-                raise TensmithError(f"the file does not tell the shape of input {name!r}: give it one")
+                raise TensmithError(
+                    f"the file does not tell the shape of input {name!r}: give it one"
+                )
             shape = ["?"] * len(request.examples[name])
         if name in request.values:
             shape = request.values[name].shape
@@ -103,10 +111,17 @@ def take_inputs(
         if name in request.values:
             given[name] = g.tensor(request.values[name], node.dtype)
             a, b = map(g.widened, (node, given[name]))
-            same = g.term(a).equals(g.term(b)) | (g.term(a).differs(g.term(a)) & g.term(b).differs(g.term(b)))
+            same = g.term(a).equals(g.term(b)) | (
+                g.term(a).differs(g.term(a)) & g.term(b).differs(g.term(b))
+            )
             shown = request.values[name].tolist()
             g.insist(same.value, f"{name!r} was fixed at {shown} when the model was compiled")
     return given, list(dimensions.values())
+
+
+def typical_extent(name: str, axis: int, rank: int) -> int:
+    """What a dynamic size is tuned for, with no example."""
+    return _TYPICAL_BATCH if axis == 0 and (rank > 1 or "batch" in name) else _TYPICAL_SIDE
 
 
 def _identifier(name: str, taken: Sequence[str]) -> str:

@@ -2,7 +2,7 @@
 
     Concat(Gather(Shape(x), [0]), [-1])   ->   [batch, -1]
 
-A value is an ordinary array, or one of objects: numbers, sizes, and elements that only a call knows.
+A value is an ordinary array, or one of numbers, sizes, and elements that only a call knows.
 """
 
 import operator
@@ -82,7 +82,9 @@ def _symbolically(node: Node, given: Sequence[Array]) -> Array | None:
     match node.op:
         case op if isinstance(op, _MOVES):
             return op.evaluate(operator.index, *given)
-        case ops.Gather(wraps) if len(given) == 2 and all(isinstance(n, int) for n in given[1].flat):
+        case ops.Gather(wraps) if len(given) == 2 and all(
+            isinstance(n, int) for n in given[1].flat
+        ):
             count, places = len(given[0]), given[1].astype(INT64)
             fits = ((places >= -count * wraps) & (places < count)).all()
             return given[0][places.reshape(-1)].reshape(elements(node).shape) if fits else None
@@ -94,7 +96,9 @@ def _symbolically(node: Node, given: Sequence[Array]) -> Array | None:
             return each(_FUNCTIONS[name], *given)
         case ops.Reduce(name, _) if node.type.size == 1 and given[0].size and node.dtype != BOOL:
             if not any(isinstance(x, Element) for x in given[0].flat):
-                return np.full(elements(node).shape, reduce(_FUNCTIONS[name], given[0].flat), object)
+                return np.full(
+                    elements(node).shape, reduce(_FUNCTIONS[name], given[0].flat), object
+                )
     return None
 
 

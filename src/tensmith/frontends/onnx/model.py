@@ -8,15 +8,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from tensmith import pipeline
 from tensmith.core.dtypes import Array
 from tensmith.core.forking import fork_safe
 from tensmith.core.trees import FORWARD
 from tensmith.errors import TensmithError
 from tensmith.frontends.onnx.builder import ASSUMED, NeedsValues
-from tensmith.frontends.onnx.importer import import_program
+from tensmith.frontends.onnx.importer import NeedsShapes, import_program
 from tensmith.frontends.onnx.inputs import LARGEST_EXTENT, Extent, Request, declared_inputs
 from tensmith.frontends.onnx.reading import OnnxFile, Source, read
 from tensmith.graph.safety import NOT_TRACED
@@ -27,7 +25,7 @@ from tensmith.runtime.executable import Executable
 from tensmith.runtime.keys import Keys
 from tensmith.runtime.manifest import SizeRange, Step
 from tensmith.runtime.signature import as_input, fits, wrong_shape
-from tensmith.runtime.state import State, runner
+from tensmith.runtime.state import Runner, State, runner
 from tensmith.runtime.tsm import write_artifact
 from tensmith.targets.gpu.pipeline import GpuTarget
 from tensmith.targets.npu.pipeline import NpuTarget
@@ -51,7 +49,7 @@ class Build:
         return self._run([feed[x.name] for x in self.executable.signature.inputs])
 
     @cached_property
-    def _run(self) -> Any:
+    def _run(self) -> Runner:
         return runner(self.executable, State(Artifact({})), self.keys)
 
     def serves(self, feed: Feed) -> bool:
@@ -78,9 +76,14 @@ class CompiledOnnx:
         outputs: Sequence[str] = (),
         sizes: Mapping[str, int] | None = None,
     ) -> None:
-        if isinstance(options.target, GpuTarget) or options.passes or options.fallback or options.tune:
+        if (
+            isinstance(options.target, GpuTarget)
+            or options.passes
+            or options.fallback
+            or options.tune
+        ):
             raise TensmithError("passes, fallback, tune and the GPU target are for PyTorch models")
-        self.file, self._options = file, options
+        self.file, self.options = file, options
         self._declared = declared_inputs(file.proto)
         self.inputs = tuple(x.spec for x in self._declared.values() if not x.has_default)
         self.output_names = tuple(outputs or (x.name for x in file.proto.graph.output))
@@ -88,21 +91,32 @@ class CompiledOnnx:
         for name, shape in self._first.shapes.items():
             self._check_shape(name, [n if isinstance(n, int) else "?" for n in shape])
         self._builds: tuple[Build, ...] = ()  # the latest first
+        self._lack = "the shapes of its inputs"  # while there is no build
         self._lock, self._keys = fork_safe(threading.Lock()), Keys(None)
 
     def prepare(self, example: Mapping[str, Any] | None = None) -> None:
         """Builds now, unless that takes the values or the ranks of a call."""
         if example is not None:
             self._build_for(self._checked(example), is_exact=False)
-        elif all(self._declared[x.name].has_rank or x.name in self._first.shapes for x in self.inputs):
-            with suppress(NeedsValues):
+        elif all(
+            self._declared[x.name].has_rank or x.name in self._first.shapes for x in self.inputs
+        ):
+            try:
                 self._builds = (self._build(self._first),)
+            except NeedsValues as need:
+                self._lack = f"the values of {', '.join(map(repr, sorted(need.names)))}"
+            except NeedsShapes as need:
+                self._lack = f"fixed shapes, for otherwise {need}"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         results = self.run(self.bind(args, kwargs))
         return tuple(results) if len(results) > 1 else results[0]
 
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def bind(self, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """`args` may also be one array, or a dict by name."""
+        if isinstance(args, Mapping):
+            return {**args, **kwargs}
+        args = args if isinstance(args, tuple | list) else () if args is None else (args,)
         given = dict(zip((x.name for x in self.inputs), args, strict=False))
         if len(args) > len(given) or given.keys() & kwargs.keys():
             raise self._mistake("got more, or one of them twice")
@@ -115,13 +129,21 @@ class CompiledOnnx:
         try:
             return build.run(feed)
         except TensmithError as error:
-            if self._is_exact(build, feed) or not (ASSUMED in str(error) or NOT_TRACED in str(error)):
+            if self._is_exact(build, feed) or not (
+                ASSUMED in str(error) or NOT_TRACED in str(error)
+            ):
                 raise
         return self._build_for(feed, True, build.size_inputs).run(feed)
 
+    def serving(self, given: Mapping[str, Any]) -> tuple[Build, list[Array]]:
+        """The build that a call starts with, and its inputs."""
+        feed = self._checked(given)
+        build = self._build_for(feed, is_exact=False)
+        return build, [feed[x.name] for x in build.executable.signature.inputs]
+
     @property
     def plan(self) -> tuple[Step, ...]:
-        """The steps of the latest build, in launch order."""
+        """The steps of the first build, in launch order."""
         return self.compiled.listing(FORWARD)[0]
 
     @property
@@ -130,10 +152,10 @@ class CompiledOnnx:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file that `tensmith.load` runs, or an NPU's."""
-        if isinstance(self._options.target, NpuTarget):
+        if isinstance(self.options.target, NpuTarget):
             self.export(path)
         else:
-            write_artifact(self.compiled.artifact(), path)
+            write_artifact(self._artifact(), path)
 
     def export(
         self,
@@ -149,13 +171,13 @@ class CompiledOnnx:
     ) -> Any:
         """Writes a `.c`, `.so`, `.pte` or `.tflite` file. It tells what a small part needs."""
         settings = Settings(vela_config, system_config, memory_mode)
-        return self.compiled.export(Export(path, ram, flash, test_vector, bool(deferred), settings))
+        return self._export(Export(path, ram, flash, test_vector, bool(deferred), settings))
 
     def report(self, data: Iterable[Any] | None = None) -> Report:
         """The error that the lower precision makes, on `data` or on what calibration held out."""
-        if self._options.calibrator.asked.precision == "fp32":
+        if self.options.calibrator.asked.precision == "fp32":
             raise TensmithError("a report needs a model in a lower precision")
-        return pipeline.report(self.compiled, self._options, data)
+        return pipeline.report(self.compiled, self.options, data)
 
     @property
     def is_built(self) -> bool:
@@ -165,8 +187,16 @@ class CompiledOnnx:
     def compiled(self) -> Compiled:
         """The most general build, which is the first."""
         if not self._builds:
-            raise TensmithError("the model's sizes depend on its inputs: give example inputs, or call it first")
+            raise TensmithError(
+                f"give example inputs, or call the model first: a build needs {self._lack}"
+            )
         return self._builds[-1].compiled
+
+    def _artifact(self) -> Artifact:
+        return self.compiled.artifact()
+
+    def _export(self, request: Export) -> object:
+        return self.compiled.export(request)
 
     def _checked(self, given: Mapping[str, Any]) -> Feed:
         for name in given:
@@ -186,10 +216,14 @@ class CompiledOnnx:
             raise wrong_shape(declared.spec, tuple(shape))
 
     def _mistake(self, problem: str) -> TensmithError:
-        return TensmithError(f"the model takes {', '.join(repr(x.name) for x in self.inputs) or 'nothing'}, but {problem}")
+        names = ", ".join(repr(x.name) for x in self.inputs) or "nothing"
+        return TensmithError(f"the model takes {names}, but {problem}")
 
     def _is_exact(self, build: Build, feed: Feed) -> bool:
-        return not build.executable.signature.sizes and set(build.size_inputs) <= build.request.values.keys()
+        return (
+            not build.executable.signature.sizes
+            and set(build.size_inputs) <= build.request.values.keys()
+        )
 
     def _serving(self, feed: Feed, is_exact: bool) -> Build | None:
         fitting = (x for x in self._builds if not is_exact or self._is_exact(x, feed))
@@ -200,37 +234,56 @@ class CompiledOnnx:
             if build := self._serving(feed, is_exact):
                 return build
             shapes = {name: x.shape for name, x in feed.items()}
-            request = replace(self._first, examples=shapes, overridden=sorted(feed.keys() - {x.name for x in self.inputs}))
+            request = replace(
+                self._first,
+                examples=shapes,
+                overridden=sorted(feed.keys() - {x.name for x in self.inputs}),
+            )
             # Once a build for all sizes has not served, another would not either.
             if not is_exact and not any(_is_like(x.request, request, feed) for x in self._builds):
-                build = self._add(request, feed, ())
-                if build.serves(feed):
-                    return build
+                with suppress(NeedsShapes):
+                    if (build := self._add(request, feed, ())).serves(feed):
+                        return build
             return self._add(replace(request, shapes=shapes), feed, fixed)
 
     def _add(self, request: Request, feed: Feed, fixed: Iterable[str]) -> Build:
         names = set(fixed)
         while True:
             try:
-                build = self._build(replace(request, values={x: feed[x].copy() for x in sorted(names)}))
+                build = self._build(
+                    replace(request, values={x: feed[x].copy() for x in sorted(names)})
+                )
             except NeedsValues as need:
                 names |= need.names
+            except NeedsShapes as need:
+                if request.shapes != request.examples or need.size_inputs <= names:
+                    raise
+                names |= need.size_inputs
             else:
                 self._builds = (build, *self._builds[:-1][: _MOST_BUILDS - 2], *self._builds[-1:])
                 return build
 
     def _build(self, request: Request) -> Build:
-        self._options.target.check_tools()
-        imported = import_program(self.file, request, self._options.target)
-        compiled = pipeline.compile(imported.program, self._options)
-        return Build(request, compiled.load(FORWARD), self._keys, sorted(imported.size_inputs), compiled)
+        self.options.target.check_tools()
+        imported = import_program(self.file, request, self.options.target)
+        compiled = pipeline.compile(imported.program, self.options)
+        return Build(
+            request, compiled.load(FORWARD), self._keys, sorted(imported.size_inputs), compiled
+        )
 
 
 def compile_onnx(
-    source: Source, options: Options, args: Any, kwargs: Mapping[str, Any] | None, shapes: Any, outputs: Any
+    source: Source,
+    options: Options,
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    shapes: Any,
+    outputs: Any,
 ) -> CompiledOnnx:
     """From the arguments of `tensmith.compile`."""
-    if not isinstance(outputs, list | tuple | None) or not all(isinstance(x, str) and x for x in outputs or ()):
+    if not isinstance(outputs, list | tuple | None) or not all(
+        isinstance(x, str) and x for x in outputs or ()
+    ):
         raise TensmithError(f"outputs must be a list of the names of tensors, got {outputs!r}")
     if not isinstance(shapes, Mapping | None) or not all(map(_is_shape, (shapes or {}).values())):
         raise TensmithError(f"input_shapes must be a dict from names to shapes, got {shapes!r}")
@@ -238,8 +291,7 @@ def compile_onnx(
     if args is None and kwargs is None:
         compiled.prepare()
     else:
-        given = args if isinstance(args, tuple | list) else () if args is None else (args,)
-        compiled.prepare(compiled.bind(given, kwargs or {}))
+        compiled.prepare(compiled.bind(args, kwargs or {}))
     return compiled
 
 

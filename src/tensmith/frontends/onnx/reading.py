@@ -55,7 +55,9 @@ class OnnxFile:
 
         def load() -> Array:
             if not path.is_file() or stamp(path) != first:
-                raise TensmithError(f"{str(path)!r} has changed since the model was read: compile it again")
+                raise TensmithError(
+                    f"{str(path)!r} has changed since the model was read: compile it again"
+                )
             return np.fromfile(path, dtype, math.prod(shape), offset=start).reshape(shape)
 
         return load
@@ -128,5 +130,7 @@ def dtype_of(number: int) -> DType:
     if number not in helper.get_all_tensor_dtypes():
         raise Unsupported(f"there is no element type {number}")
     if (dtype := np.dtype(helper.tensor_dtype_to_np_dtype(number))) not in DTYPES:
-        raise Unsupported(f"tensors of {TensorProto.DataType.Name(number).lower()} are not supported")
+        raise Unsupported(
+            f"tensors of {TensorProto.DataType.Name(number).lower()} are not supported"
+        )
     return dtype

@@ -39,7 +39,12 @@ class Structure:
         return depth
 
     @staticmethod
-    def check(node: NodeProto, schema: Any, attributes: Mapping[str, AttributeProto], operands: Sequence[Any]) -> None:
+    def check(
+        node: NodeProto,
+        schema: Any,
+        attributes: Mapping[str, AttributeProto],
+        operands: Sequence[Any],
+    ) -> None:
         if not schema.min_input <= len(operands) <= schema.max_input:
             raise Unsupported(f"it cannot take {len(operands)} operands")
         if not schema.min_output <= len(node.output) <= schema.max_output:
@@ -63,9 +68,12 @@ class Structure:
         attributes: Mapping[str, AttributeProto],
         types: Sequence[onnx.TypeProto],
         opsets: Opsets,
-    ) -> FunctionProto:
+    ) -> Any:
         """The function by which the standard defines an operator."""
-        dependent, fixed = schema.context_dependent_function_opset_versions, schema.function_opset_versions
+        dependent, fixed = (
+            schema.context_dependent_function_opset_versions,
+            schema.function_opset_versions,
+        )
         versions = dependent or fixed
         version = max((n for n in versions if n <= opsets[schema.domain]), default=min(versions))
         if not dependent:
@@ -75,7 +83,9 @@ class Structure:
             call.attribute.append(attribute)
             call.attribute[-1].name = name
         given = call.SerializeToString(), [x.SerializeToString() for x in types]
-        function = FunctionProto.FromString(schema.get_context_dependent_function_with_opset_version(version, *given))
+        function = FunctionProto.FromString(
+            schema.get_context_dependent_function_with_opset_version(version, *given)
+        )
         if not function.node:
             raise Unsupported("its operands or attributes are not valid")
         made = {name for x in function.node for name in x.output}
@@ -94,7 +104,9 @@ def schema_of(node: NodeProto, opsets: Opsets) -> Any:
     return None
 
 
-def in_order(graph: GraphProto | FunctionProto, outputs: Collection[str], given: Collection[str]) -> list[NodeProto]:
+def in_order(
+    graph: GraphProto | FunctionProto, outputs: Collection[str], given: Collection[str]
+) -> list[NodeProto]:
     """The nodes that these outputs need, in the file's order where that is a topological one."""
     nodes = list(graph.node)
     makers: dict[str, int] = {}
@@ -125,7 +137,10 @@ def free_names(graph: GraphProto) -> list[str]:
     """What it reads of the graphs around it."""
     own = {"", *(x.name for x in (*graph.input, *graph.initializer))}
     own.update(name for node in graph.node for name in node.output)
-    read = [*(name for node in graph.node for name in _read_by(node)), *(x.name for x in graph.output)]
+    read = [
+        *(name for node in graph.node for name in _read_by(node)),
+        *(x.name for x in graph.output),
+    ]
     return [name for name in dict.fromkeys(read) if name not in own]
 
 

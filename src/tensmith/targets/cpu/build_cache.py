@@ -1,14 +1,15 @@
 """A disk cache of whole builds, as `.tsm` files, so that a second start skips the compiler."""
 
 import contextlib
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from tensmith.errors import TensmithError
+from tensmith.runtime import host
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.tsm import read_artifact, write_artifact
 from tensmith.targets.cpu.cache import Cache, default_cache
-from tensmith.targets.cpu.isa import native_isa
 
 _MOST_BYTES = 16 << 30
 
@@ -19,7 +20,8 @@ class CachedBuild:
         own = sorted(Path(__file__).parents[2].glob("**/*.py"))
         stamps = [x if isinstance(x, str) else stamp(x) for x in (*sources, *own)]
         self._cache = Cache(default_cache().folder / "models", _MOST_BYTES)
-        self._path = self._cache.path(repr((stamps, native_isa().name)))
+        cpu = sorted(host.features()), os.environ.get("TENSMITH_ISA")
+        self._path = self._cache.path(repr((stamps, cpu)))
 
     def get(self) -> Artifact | None:
         with contextlib.suppress(TensmithError):  # It is missing or damaged.

@@ -1,13 +1,20 @@
 """Branches and loops, and the sequences and optionals that exist only while a graph is built."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tensmith.core.dtypes import BOOL, INT64
 from tensmith.core.symbolic import Size, maximum
-from tensmith.frontends.onnx.builder import Builder, NeedsValues
+from tensmith.frontends.onnx.builder import Builder
 from tensmith.frontends.onnx.operators.shapes import concat, cut, squeeze, unsqueeze
-from tensmith.frontends.onnx.operators.table import Subgraph, Value, axis_in, imports, tensors_in
+from tensmith.frontends.onnx.operators.table import (
+    Subgraph,
+    Value,
+    axis_in,
+    filled,
+    imports,
+    tensors_in,
+)
 from tensmith.frontends.onnx.reading import Unsupported
 from tensmith.graph import ops
 from tensmith.graph.ir import IllTyped, Node
@@ -19,7 +26,8 @@ _ENDLESS = 1 << 62
 
 def _received(inner: Builder, g: Builder, values: Sequence[Value]) -> list[Value]:
     return [
-        [inner.receive(g, y) for y in x] if isinstance(x, list) else x and inner.receive(g, x) for x in values
+        [inner.receive(g, y) for y in x] if isinstance(x, list) else x and inner.receive(g, x)
+        for x in values
     ]
 
 
@@ -72,7 +80,7 @@ def _branch(g: Builder, flag: Node, *branches: Subgraph) -> tuple[Node, ...]:
 @imports("Loop", is_exact=True)
 def _loop(g: Builder, *operands: Any, body: Subgraph) -> tuple[Value, ...]:
     """One whose shapes change from one iteration to the next is unrolled."""
-    limit, flag, *carried = (*operands, *[None] * (body.arity - len(operands)))
+    limit, flag, *carried = filled(operands, body.arity)
     try:
         with g.trial():
             return _rolled(g, body, limit, flag, _only_tensors(carried))
@@ -92,19 +100,25 @@ def _loop(g: Builder, *operands: Any, body: Subgraph) -> tuple[Value, ...]:
     return (*carried, *stacks)
 
 
-def _rolled(g: Builder, body: Subgraph, limit: Node | None, flag: Node | None, carried: Sequence[Node]) -> tuple[Node, ...]:
+def _rolled(
+    g: Builder, body: Subgraph, limit: Node | None, flag: Node | None, carried: Sequence[Node]
+) -> tuple[Node, ...]:
     inner = g.inner()
     inner.random.iteration = step = inner.input("", INT64, ())
     state = [inner.input("", x.dtype, x.shape) for x in carried]
     captured, most = _received(inner, g, body.captured), limit and inner.receive(g, g.scalar(limit))
-    goes_on, *results = _only_tensors(body.inline(inner, [step, inner.literal(True, BOOL), *state], captured))
+    goes_on, *results = _only_tensors(
+        body.inline(inner, [step, inner.literal(True, BOOL), *state], captured)
+    )
     goes_on = inner.scalar(goes_on) if flag else inner.literal(True, BOOL)
     start = g.scalar(flag) if flag else g.literal(True, BOOL)
     count: Size | None = None
     if len(results) > len(state):
         if limit is None or not _known_flag(inner, goes_on):
             raise Unsupported("the data decides how many rows it gives")
-        count = maximum(g.size(limit if _known_flag(g, start) else g.apply("select", start, limit, 0)), 0)
+        count = maximum(
+            g.size(limit if _known_flag(g, start) else g.apply("select", start, limit, 0)), 0
+        )
     elif limit and most:
         goes_on = (inner.term(goes_on) & (inner.term(step) + 1 < inner.term(most))).value
         start = (g.term(start) & (g.term(g.scalar(limit)) > 0)).value
@@ -117,14 +131,20 @@ def _rolled(g: Builder, body: Subgraph, limit: Node | None, flag: Node | None, c
 
 
 @imports("Scan", is_exact=True)
-def _scan(g: Builder, *operands: Any, body: Subgraph, num_scan_inputs: int, **settings: Any) -> tuple[Node, ...]:
+def _scan(
+    g: Builder, *operands: Any, body: Subgraph, num_scan_inputs: int, **settings: Any
+) -> tuple[Node, ...]:
     if g.opset >= 9:
         return _scan_once(g, operands, body, num_scan_inputs, **settings)
     if operands[0] is not None:
         raise Unsupported("sequence_lens, of opset 8, is not supported")
     examples = zip(*(_unstacked(g, x, 0) for x in operands[1:]), strict=True)
-    each = (_scan_once(g, x, body, num_scan_inputs, settings.get("directions", ())) for x in examples)
-    return tuple(g.concat([unsqueeze(g, x, [0]) for x in rows], 0) for rows in zip(*each, strict=True))
+    each = (
+        _scan_once(g, x, body, num_scan_inputs, settings.get("directions", ())) for x in examples
+    )
+    return tuple(
+        g.concat([unsqueeze(g, x, [0]) for x in rows], 0) for rows in zip(*each, strict=True)
+    )
 
 
 def _scan_once(
@@ -137,7 +157,9 @@ def _scan_once(
     scan_output_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
 ) -> tuple[Node, ...]:
-    def settings(axes: Sequence[int], directions: Sequence[int], each: Sequence[Node]) -> Iterator[Any]:
+    def settings(
+        axes: Sequence[int], directions: Sequence[int], each: Sequence[Node]
+    ) -> Iterator[Any]:
         return zip(each, axes or [0] * len(each), directions or [0] * len(each), strict=True)
 
     def ordered(x: Node, is_reversed: int) -> Node:
@@ -159,7 +181,10 @@ def _scan_once(
     fixed = g.passed(tensors_in([*scanned, *body.captured]))
     finals = g.results(loop, g.literal(True, BOOL), *carried, *fixed, *key)
     stacks = settings(scan_output_axes, scan_output_directions, finals[len(state) :])
-    return (*finals[: len(state)], *(g.move_axis(ordered(x, way), 0, axis_in(x.rank, axis)) for x, axis, way in stacks))
+    return (
+        *finals[: len(state)],
+        *(g.move_axis(ordered(x, way), 0, axis_in(x.rank, axis)) for x, axis, way in stacks),
+    )
 
 
 def _unstacked(g: Builder, x: Node, axis: int) -> list[Node]:
@@ -174,11 +199,13 @@ def _pieces(g: Builder, x: Node, axis: int, length: int) -> list[Node]:
 
 
 @imports("SplitToSequence", is_exact=True)
-def _split(g: Builder, x: Node, split: Node | None = None, *, axis: int, keepdims: int) -> list[Node]:
+def _split(
+    g: Builder, x: Node, split: Node | None = None, *, axis: int, keepdims: int
+) -> list[Node]:
     axis = axis_in(x.rank, axis)
     if split is None:
         return _pieces(g, x, axis, 1) if keepdims else _unstacked(g, x, axis)
-    return cut(g, x, axis, g.shape(split)) if split.rank else _pieces(g, x, axis, g.item(split))
+    return cut(g, x, axis, g.sizes(split)) if split.rank else _pieces(g, x, axis, g.item(split))
 
 
 @imports("ConcatFromSequence", is_exact=True)
@@ -203,12 +230,14 @@ def _erase(g: Builder, each: list[Node], position: Node | None = None) -> list[N
 
 @imports("SequenceMap", is_exact=True)
 def _map(g: Builder, *operands: Any, body: Subgraph) -> tuple[Any, ...]:
-    calls = ([x[n] if isinstance(x, list) else x for x in operands] for n in range(len(operands[0])))
+    calls = (
+        [x[n] if isinstance(x, list) else x for x in operands] for n in range(len(operands[0]))
+    )
     results = [body.inline(g, given, body.captured) for given in calls]
     return tuple([x[n] for x in results] for n in range(len(g.wanted)))
 
 
-for _name, _rule in {
+_PLAIN: dict[str, Callable[..., Value]] = {
     "Identity": lambda g, x=None: x,
     "Optional": lambda g, x=None, type=None: x,
     "OptionalGetElement": lambda g, x: x,
@@ -217,5 +246,6 @@ for _name, _rule in {
     "SequenceConstruct": lambda g, *each: list(each),
     "SequenceAt": lambda g, each, position: each[g.item(position)],
     "SequenceLength": lambda g, each: g.literal(len(each), INT64),
-}.items():
+}
+for _name, _rule in _PLAIN.items():
     imports(_name, is_exact=True)(_rule)

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from tensmith.core.dtypes import BOOL, INT64, UINT8
-from tensmith.core.shapes import replaced
-from tensmith.core.symbolic import Size, minimum, product
+from tensmith.core.dtypes import BOOL, FLOATS, INT64, UINT8
+from tensmith.core.symbolic import minimum, product
 from tensmith.frontends.onnx.builder import Builder, Ints
 from tensmith.frontends.onnx.operators.shapes import unsqueeze
 from tensmith.frontends.onnx.operators.table import axis_in, choose, imports
@@ -25,7 +24,9 @@ def _gather(g: Builder, x: Node, index: Node, axis: int) -> Node:
     place = place if g.is_at_most(0, place) else place + extent
     for slack in (place, extent - 1 - place):
         g.assume(slack, "its index is out of range")
-    return g.reshape(g.slice(x, axis, place, 1), (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
+    return g.reshape(
+        g.slice(x, axis, place, 1), (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :])
+    )
 
 
 def _along(g: Builder, x: Node, index: Node, axis: int) -> list[Node]:
@@ -51,11 +52,20 @@ def _columns(g: Builder, index: Node) -> list[Node]:
 @imports("GatherND")
 def _gather_nd(g: Builder, x: Node, index: Node, batch_dims: int = 0) -> Node:
     columns = _columns(g, index)
-    return g.take(x, [*(g.positions(columns[0], a) for a in range(batch_dims)), *columns], wraps=True)
+    return g.take(
+        x, [*(g.positions(columns[0], a) for a in range(batch_dims)), *columns], wraps=True
+    )
 
 
-def scatter(g: Builder, x: Node, updates: Node, indices: list[Node], reduction: str = "none") -> Node:
+def scatter(
+    g: Builder, x: Node, updates: Node, indices: list[Node], reduction: str = "none"
+) -> Node:
     indices = list(g.broadcasting([g.cast(index, INT64) for index in indices]))
+    if reduction == "mean":  # of the element that is there, too
+        sums = scatter(g, x, updates, indices, "add")
+        ones, each = (g.full(y.shape, 1, INT64) for y in (x, updates))
+        counts = g.cast(scatter(g, ones, each, indices, "add"), x.dtype)
+        return g.apply("divide" if x.dtype in FLOATS else "quotient", sums, counts)
     function = choose("reduction", reduction, _REDUCTIONS)
     if x.dtype == BOOL:
         function = {"add": "maximum", "multiply": "minimum"}.get(function, function)
@@ -64,7 +74,9 @@ def scatter(g: Builder, x: Node, updates: Node, indices: list[Node], reduction: 
 
 
 @imports("Scatter", "ScatterElements")
-def _scatter_elements(g: Builder, x: Node, index: Node, updates: Node, axis: int, reduction: str = "none") -> Node:
+def _scatter_elements(
+    g: Builder, x: Node, index: Node, updates: Node, axis: int, reduction: str = "none"
+) -> Node:
     return scatter(g, x, updates, _along(g, x, index, axis), reduction)
 
 
@@ -74,7 +86,9 @@ def _scatter_nd(g: Builder, x: Node, index: Node, updates: Node, reduction: str 
 
 
 @imports("TensorScatter")
-def _write_cache(g: Builder, cache: Node, new: Node, starts: Node | None = None, *, mode: str, axis: int) -> Node:
+def _write_cache(
+    g: Builder, cache: Node, new: Node, starts: Node | None = None, *, mode: str, axis: int
+) -> Node:
     axis = axis_in(cache.rank, axis)
     places = [g.iota(n, axis - a) for a, n in enumerate(new.shape[: axis + 1])]
     place = g.term(places[-1]) + (g.term(g.reshape(starts, places[0].shape)) if starts else 0)
@@ -94,7 +108,9 @@ def _nonzero(g: Builder, x: Node) -> Node:
     if not x.rank:
         return g.full((0, *flat.shape), 0, INT64)
     # As columns, for most readers transpose it.
-    return g.permute(g.concat(coordinates(g, g.reshape(flat, (*flat.shape, 1)), x.shape), 1), (1, 0))
+    return g.permute(
+        g.concat(coordinates(g, g.reshape(flat, (*flat.shape, 1)), x.shape), 1), (1, 0)
+    )
 
 
 @imports("Compress")
@@ -122,7 +138,9 @@ def reverse_sequences(g: Builder, x: Node, lengths: Node, batch_axis: int, time_
 
 
 @imports("TopK")
-def _top(g: Builder, x: Node, k: Ints, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Node, Node]:
+def _top(
+    g: Builder, x: Node, k: Ints, axis: int, largest: int = 1, sorted: int = 1
+) -> tuple[Node, Node]:
     axis = axis_in(x.rank, axis)
     count = g.size(k, x.shape[axis])
     g.assume(x.shape[axis] - count, "k is larger than the axis")

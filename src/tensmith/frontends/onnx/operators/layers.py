@@ -21,7 +21,11 @@ def matmul(g: Builder, a: Node, b: Node) -> Node:
     left = g.reshape(a, (1, *a.shape)) if a.rank == 1 else a
     right = g.reshape(b, (*b.shape, 1)) if b.rank == 1 else b
     batch = g.broadcast_shape([left.shape[:-2], right.shape[:-2]])
-    depth, rows, columns = g.equated(left.shape[-1], right.shape[-2]), left.shape[-2], right.shape[-1]
+    depth, rows, columns = (
+        g.equated(left.shape[-1], right.shape[-2]),
+        left.shape[-2],
+        right.shape[-1],
+    )
     left, right = g.towards(left, (*batch, rows, depth)), g.towards(right, (*batch, depth, columns))
     result = g.add(ops.MatMul(), left, right)
     return g.reshape(result, (*batch, *[rows] * (a.rank > 1), *[columns] * (b.rank > 1)))
@@ -29,7 +33,15 @@ def matmul(g: Builder, a: Node, b: Node) -> Node:
 
 @imports("Gemm")
 def _gemm(
-    g: Builder, a: Node, b: Node, c: Node | None = None, *, alpha: float, beta: float, transA: int, transB: int
+    g: Builder,
+    a: Node,
+    b: Node,
+    c: Node | None = None,
+    *,
+    alpha: float,
+    beta: float,
+    transA: int,
+    transB: int,
 ) -> Node:
     def scaled(x: Node, factor: float) -> Node:
         wide = x.dtype if x.dtype in FLOATS or factor.is_integer() else FLOAT64
@@ -38,10 +50,14 @@ def _gemm(
     if b.rank != 2 or (a.rank != 2 and g.opset < 29):
         raise Unsupported("it multiplies two matrices")
     pairs = (a, transA), (b, transB)
-    result = scaled(matmul(g, *(g.move_axis(x, -1, -2) if t and x.rank > 1 else x for x, t in pairs)), alpha)
+    result = scaled(
+        matmul(g, *(g.move_axis(x, -1, -2) if t and x.rank > 1 else x for x, t in pairs)), alpha
+    )
     if c is not None and beta:
         terms = result, g.towards(scaled(c, beta), result.shape)
-        result = g.apply("add", *(g.cast(x, FLOAT64) if terms[0].dtype != terms[1].dtype else x for x in terms))
+        result = g.apply(
+            "add", *(g.cast(x, FLOAT64) if terms[0].dtype != terms[1].dtype else x for x in terms)
+        )
     return g.cast(result, a.dtype)
 
 
@@ -52,7 +68,10 @@ def _einsum(g: Builder, *operands: Node, equation: str) -> Node:
     if not set(left + right) <= set(string.ascii_letters + ".,"):
         raise Unsupported("its equation has other labels than letters")
     spare = [x.rank - len(t) + 3 if "..." in t else 0 for x, t in zip(operands, terms, strict=True)]
-    terms = [t.replace("...", dots[max(spare) - n : max(spare)]) for t, n in zip(terms, spare, strict=True)]
+    terms = [
+        t.replace("...", dots[max(spare) - n : max(spare)])
+        for t, n in zip(terms, spare, strict=True)
+    ]
     counts = Counter("".join(terms))
     lone = "".join(sorted(x for x in counts if counts[x] == 1 and x.isalpha()))
     wanted = (right if arrow else f"...{lone}").replace("...", dots[: max(spare)])
@@ -93,8 +112,13 @@ def _contract(g: Builder, a: Node, left: str, b: Node, right: str, kept: str) ->
 
     def matrices(x: Node, term: str, *sides: Sequence[str]) -> Node:
         order = [*batch, *sides[0], *sides[1]]
-        spread = g.broadcast(g.permute(x, [term.index(y) for y in order]), [sizes[y] for y in order])
-        return g.reshape(spread, [*(sizes[y] for y in batch), *(product(sizes[y] for y in side) for side in sides)])
+        spread = g.broadcast(
+            g.permute(x, [term.index(y) for y in order]), [sizes[y] for y in order]
+        )
+        return g.reshape(
+            spread,
+            [*(sizes[y] for y in batch), *(product(sizes[y] for y in side) for side in sides)],
+        )
 
     result = g.add(ops.MatMul(), matrices(a, left, rows, depth), matrices(b, right, depth, columns))
     labels = "".join([*batch, *rows, *columns])
@@ -117,7 +141,13 @@ def _by_channel(g: Builder, x: Node, scale: Node, bias: Node) -> Node:
 
 @imports("BatchNormalization")
 def _batch_norm(
-    g: Builder, x: Node, *statistics: Node, epsilon: float, momentum: float, training_mode: int = 0, spatial: int = 1
+    g: Builder,
+    x: Node,
+    *statistics: Node,
+    epsilon: float,
+    momentum: float,
+    training_mode: int = 0,
+    spatial: int = 1,
 ) -> Node:
     if training_mode or not spatial or any(g.wanted[1:]):
         raise Unsupported("the model was exported for training")
@@ -133,29 +163,46 @@ def _instance_norm(g: Builder, x: Node, scale: Node, bias: Node, epsilon: float)
 
 @imports("LayerNormalization")
 def layer_norm(
-    g: Builder, x: Node, scale: Node, bias: Node | None = None, *, axis: int, epsilon: float, stash_type: int = 1
+    g: Builder,
+    x: Node,
+    scale: Node,
+    bias: Node | None = None,
+    *,
+    axis: int,
+    epsilon: float,
+    stash_type: int = 1,
 ) -> tuple[Node, ...]:
     result, *statistics = standardise(g, x, range(axis_in(x.rank, axis), x.rank), epsilon)
     return affine(g, result, scale, bias), *(g.cast(y, FLOAT32) for y in statistics)
 
 
 @imports("RMSNormalization", "SimplifiedLayerNormalization")
-def rms_norm(g: Builder, x: Node, scale: Node, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Node:
+def rms_norm(
+    g: Builder, x: Node, scale: Node, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Node:
     square = g.term(mean(g, g.apply("multiply", x, x), range(axis_in(x.rank, axis), x.rank)))
-    return affine(g, (g.term(x) * (1 / (square + epsilon).call("sqrt"))).to(scale.dtype).value, scale, None)
+    return affine(
+        g, (g.term(x) * (1 / (square + epsilon).call("sqrt"))).to(scale.dtype).value, scale, None
+    )
 
 
 @imports("LpNormalization")
 def _unit_length(g: Builder, x: Node, axis: int, p: int) -> Any:
     y = g.term(x)
-    size = g.term(g.reduce("add", choose("p", p, {1: abs(y), 2: y * y}).value, [axis_in(x.rank, axis)]))
+    size = g.term(
+        g.reduce("add", choose("p", p, {1: abs(y), 2: y * y}).value, [axis_in(x.rank, axis)])
+    )
     return size.equals(0).pick(0, y / (size if p == 1 else size.call("sqrt"))).value
 
 
 @imports("LRN")
-def _local_response_norm(g: Builder, x: Node, size: int, alpha: float, beta: float, bias: float) -> Any:
+def _local_response_norm(
+    g: Builder, x: Node, size: int, alpha: float, beta: float, bias: float
+) -> Any:
     rows: Sequence[Size] = x.shape[0], 1, x.shape[1], product(x.shape[2:])
-    squares = g.pad(g.reshape(g.apply("multiply", x, x), rows), [((size - 1) // 2, size // 2), (0, 0)])
+    squares = g.pad(
+        g.reshape(g.apply("multiply", x, x), rows), [((size - 1) // 2, size // 2), (0, 0)]
+    )
     sums = g.add(ops.Pool("add", ops.Window((size, 1), (1, 1), (1, 1))), squares)
     base = g.term(g.reshape(sums, x.shape)) * (alpha / size) + bias
     return (g.term(x) * (base.call("log") * -beta).call("exp")).value

@@ -12,9 +12,14 @@ from tensmith.core.dtypes import FLOAT32, INT32, INT64, UINT8
 from tensmith.core.symbolic import ceil_divide
 from tensmith.frontends.onnx.builder import Builder
 from tensmith.frontends.onnx.operators.layers import affine, layer_norm, matmul, rms_norm
-from tensmith.frontends.onnx.operators.quantised import dequantize, integer_matmul, quantize, quantize_dynamically
+from tensmith.frontends.onnx.operators.quantised import (
+    integer_matmul,
+    quantize,
+    quantize_dynamically,
+    real,
+)
 from tensmith.frontends.onnx.operators.shapes import cut, unsqueeze
-from tensmith.frontends.onnx.operators.table import RULES, choose, imports
+from tensmith.frontends.onnx.operators.table import RULES, choose, filled, imports
 from tensmith.frontends.onnx.reading import Unsupported
 from tensmith.graph import formulas, ops
 from tensmith.graph.ir import Node
@@ -22,7 +27,9 @@ from tensmith.graph.ir import Node
 Optional = Node | None
 
 
-def contrib(name: str, is_exact: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def contrib(
+    name: str, is_exact: bool = False
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return imports(f"com.microsoft.{name}", is_exact=is_exact)
 
 
@@ -43,49 +50,86 @@ def _gelu(by_tanh: bool, g: Builder, x: Node, bias: Optional = None) -> Any:
 
 for _name, _by_tanh in {"Gelu": False, "BiasGelu": False, "FastGelu": True}.items():
     contrib(_name)(partial(_gelu, _by_tanh))
-contrib("QuickGelu")(lambda g, x, alpha=1.702: (g.term(x) * formulas.sigmoid(g.term(x) * alpha)).value)
+contrib("QuickGelu")(
+    lambda g, x, alpha=1.702: (g.term(x) * formulas.sigmoid(g.term(x) * alpha)).value
+)
 
 
 @contrib("SkipLayerNormalization")
 def _skip_norm(
-    g: Builder, x: Node, skip: Node, scale: Node, shift: Optional = None, bias: Optional = None, epsilon: float = 1e-12
+    g: Builder,
+    x: Node,
+    skip: Node,
+    scale: Node,
+    shift: Optional = None,
+    bias: Optional = None,
+    epsilon: float = 1e-12,
 ) -> tuple[Optional, ...]:
     total = _plus(g, x, bias, skip)
     return *layer_norm(g, total, scale, shift, axis=-1, epsilon=epsilon), total
 
 
 @contrib("SkipSimplifiedLayerNormalization")
-def _skip_rms_norm(g: Builder, x: Node, skip: Node, scale: Node, bias: Optional = None, epsilon: float = 1e-12) -> tuple[Optional, ...]:
+def _skip_rms_norm(
+    g: Builder, x: Node, skip: Node, scale: Node, bias: Optional = None, epsilon: float = 1e-12
+) -> tuple[Optional, ...]:
     _refuse(statistics=any(g.wanted[1:3]))
     total = _plus(g, x, bias, skip)
     return rms_norm(g, total, scale, -1, epsilon), None, None, total
 
 
 @contrib("EmbedLayerNormalization")
-def _embed(g: Builder, *operands: Any, epsilon: float = 1e-12, mask_index_type: int = 1) -> tuple[Node, ...]:
-    ids, segments, words, places, kinds, scale, shift, mask, positions = (*operands, *[None] * (9 - len(operands)))
-    rows = (g.take(x, [n]) for x, n in ((words, ids), (places, positions or g.iota(ids.shape[1])), (kinds, segments)) if n)
+def _embed(
+    g: Builder, *operands: Any, epsilon: float = 1e-12, mask_index_type: int = 1
+) -> tuple[Node, ...]:
+    ids, segments, words, places, kinds, scale, shift, mask, positions = filled(operands, 9)
+    rows = (
+        g.take(x, [n])
+        for x, n in ((words, ids), (places, positions or g.iota(ids.shape[1])), (kinds, segments))
+        if n
+    )
     total = _plus(g, *rows)
-    lengths = g.flat(g.reduce("add", g.cast(g.apply("equal", mask, 1), INT32), [1])) if mask else g.full(ids.shape[:1], 0, INT32)
+    lengths = (
+        g.flat(g.reduce("add", g.cast(g.apply("equal", mask, 1), INT32), [1]))
+        if mask
+        else g.full(ids.shape[:1], 0, INT32)
+    )
     return layer_norm(g, total, scale, shift, axis=-1, epsilon=epsilon)[0], lengths, total
 
 
 @contrib("FusedMatMul")
-def _fused_matmul(g: Builder, a: Node, b: Node, alpha: float = 1, transA: int = 0, transB: int = 0, **others: int) -> Node:
+def _fused_matmul(
+    g: Builder, a: Node, b: Node, alpha: float = 1, transA: int = 0, transB: int = 0, **others: int
+) -> Node:
     _refuse(**others)
-    a, b = (g.move_axis(x, -1, -2) if swaps and x.rank > 1 else x for x, swaps in ((a, transA), (b, transB)))
+    a, b = (
+        g.move_axis(x, -1, -2) if swaps and x.rank > 1 else x
+        for x, swaps in ((a, transA), (b, transB))
+    )
     return g.apply("multiply", matmul(g, a, b), alpha)
 
 
 def _activated(name: str, g: Builder, x: Node, *parameters: float) -> Any:
     if name == "Clip":
         return RULES[name].build(g, x, *parameters)
-    names = choose("activation", name, {"Relu": (), "Tanh": (), "Sigmoid": (), "LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta")})
+    names = choose(
+        "activation",
+        name,
+        {
+            "Relu": (),
+            "Tanh": (),
+            "Sigmoid": (),
+            "LeakyRelu": ("alpha",),
+            "HardSigmoid": ("alpha", "beta"),
+        },
+    )
     return RULES[name].build(g, x, **dict(zip(names, parameters, strict=False)))
 
 
 @contrib("FusedConv")
-def _fused_convolution(g: Builder, *operands: Any, activation: str, activation_params: Any = (), **settings: Any) -> Any:
+def _fused_convolution(
+    g: Builder, *operands: Any, activation: str, activation_params: Any = (), **settings: Any
+) -> Any:
     sums = _plus(g, RULES["Conv"].build(g, *operands[:3], **settings), *operands[3:])
     return _activated(activation, g, sums, *activation_params)
 
@@ -125,7 +169,9 @@ def _attend(
     if mask and mask.rank == 1:
         is_seen = key < g.term(unsqueeze(g, g.fitted(mask, [batch]), [1, 2, 3])).to(INT64)
     elif mask:
-        is_seen = g.term(unsqueeze(g, mask, choose("mask's rank", mask.rank, {2: [1, 2], 3: [1]}))) > 0
+        is_seen = (
+            g.term(unsqueeze(g, mask, choose("mask's rank", mask.rank, {2: [1, 2], 3: [1]}))) > 0
+        )
     if mask:
         biases.append(is_seen.pick(0, g.term(g.literal(mask_filter_value, FLOAT32))).value)
     if unidirectional:
@@ -133,38 +179,51 @@ def _attend(
         biases.append(is_past.pick(0, g.term(g.literal(-math.inf, FLOAT32))).value)
     keys, values = (g.fitted(x, (batch, heads, total, x.shape[3])) for x in (keys, values))
     added = [g.towards(_plus(g, *biases), (batch, heads, length, total))] if biases else []  # type: ignore[arg-type]
-    return _joined(g, g.add(ops.Attention(scale or int(width) ** -0.5), queries, keys, values, *added))
+    return _joined(
+        g, g.add(ops.Attention(scale or int(width) ** -0.5), queries, keys, values, *added)
+    )
 
 
-def _self_attention(g: Builder, sums: list[Node], mask: Optional, bias: Optional, num_heads: int, **settings: Any) -> Node:
+def _self_attention(
+    g: Builder, sums: list[Node], mask: Optional, bias: Optional, num_heads: int, **settings: Any
+) -> Node:
     _refuse(**{x: settings.pop(x, 0) for x in ("do_rotary", "past_present_share_buffer")})
     queries, keys, values = (_heads(g, x, num_heads) for x in sums)
     return _attend(g, queries, keys, values, mask, bias, **settings)
 
 
 @contrib("Attention")
-def _attention(g: Builder, x: Node, weights: Node, *operands: Any, qkv_hidden_sizes: Any = (), **settings: Any) -> Node:
-    bias, mask, past, added = (*operands, *[None] * (4 - len(operands)))
+def _attention(
+    g: Builder, x: Node, weights: Node, *operands: Any, qkv_hidden_sizes: Any = (), **settings: Any
+) -> Node:
+    bias, mask, past, added = filled(operands, 4)
     _refuse(past=past)
     widths = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
-    return _self_attention(g, cut(g, _plus(g, matmul(g, x, weights), bias), 2, widths), mask, added, **settings)
+    return _self_attention(
+        g, cut(g, _plus(g, matmul(g, x, weights), bias), 2, widths), mask, added, **settings
+    )
 
 
 @contrib("QAttention")
-def _quantised_attention(g: Builder, x: Node, weights: Node, bias: Node, *operands: Any, **settings: Any) -> Node:
-    x_scale, scale, mask, x_zero, zero = (*operands, *[None] * (5 - len(operands)))
+def _quantised_attention(
+    g: Builder, x: Node, weights: Node, bias: Node, *operands: Any, **settings: Any
+) -> Node:
+    x_scale, scale, mask, x_zero, zero = filled(operands, 5)
     sums = _integer_to_float(g, x, weights, x_scale, scale, x_zero, zero, bias)
     return _self_attention(g, cut(g, sums, 2, [weights.shape[1] // 3] * 3), mask, None, **settings)
 
 
 @contrib("MultiHeadAttention")
-def _multi_head_attention(g: Builder, *operands: Any, num_heads: int, **settings: Any) -> tuple[Node, ...]:
-    *given, bias, mask, added, past_keys, past_values = (*operands, *[None] * (8 - len(operands)))
+def _multi_head_attention(
+    g: Builder, *operands: Any, num_heads: int, **settings: Any
+) -> tuple[Node, ...]:
+    *given, bias, mask, added, past_keys, past_values = filled(operands, 8)
     _refuse(**{"packed operand": None in given})
     widths = [x.shape[2] if x.rank == 3 else x.shape[3] * num_heads for x in given]
     biases = cut(g, bias, 0, widths) if bias else [None] * 3
     queries, keys, values = (
-        _heads(g, _plus(g, x, b), num_heads) if x.rank == 3 else x for x, b in zip(given, biases, strict=True)
+        _heads(g, _plus(g, x, b), num_heads) if x.rank == 3 else x
+        for x, b in zip(given, biases, strict=True)
     )
     if past_keys:
         keys, values = g.concat([past_keys, keys], 2), g.concat([past_values, values], 2)
@@ -189,9 +248,18 @@ def _rotate(
     heads = x if x.rank == 4 else _heads(g, x, num_heads or int(x.shape[2] // (2 * half)))
     if positions.type.size == 1:
         positions = g.apply("add", g.reshape(positions, (1, 1)), g.iota(heads.shape[2]))
-    cos, sin = (g.term(unsqueeze(g, g.slice(g.take(y, [positions]), 2, 0, half), [1])) for y in (cosines, sines))
-    a, b = (g.term(g.slice(heads, 3, n if interleaved else n * half, half, 1 + interleaved)) for n in (0, 1))
-    parts = [unsqueeze(g, y.value, [4 if interleaved else 3]) for y in (a * cos - b * sin, b * cos + a * sin)]
+    cos, sin = (
+        g.term(unsqueeze(g, g.slice(g.take(y, [positions]), 2, 0, half), [1]))
+        for y in (cosines, sines)
+    )
+    a, b = (
+        g.term(g.slice(heads, 3, n if interleaved else n * half, half, 1 + interleaved))
+        for n in (0, 1)
+    )
+    parts = [
+        unsqueeze(g, y.value, [4 if interleaved else 3])
+        for y in (a * cos - b * sin, b * cos + a * sin)
+    ]
     turned = g.reshape(g.concat(parts, 4 if interleaved else 3), (*heads.shape[:3], 2 * half))
     rest = heads.shape[3] - 2 * half
     turned = g.concat([turned, g.slice(heads, 3, 2 * half, rest)], 3) if rest != 0 else turned
@@ -200,14 +268,23 @@ def _rotate(
 
 @contrib("MatMulIntegerToFloat")
 def _integer_to_float(
-    g: Builder, a: Node, b: Node, a_scale: Node, b_scale: Node, a_zero: Optional = None, b_zero: Optional = None, bias: Optional = None
+    g: Builder,
+    a: Node,
+    b: Node,
+    a_scale: Node,
+    b_scale: Node,
+    a_zero: Optional = None,
+    b_zero: Optional = None,
+    bias: Optional = None,
 ) -> Node:
     sums = g.cast(integer_matmul(g, a, b, a_zero, b_zero), FLOAT32)
     return affine(g, sums, g.apply("multiply", a_scale, b_scale), bias)
 
 
 @contrib("DynamicQuantizeMatMul")
-def _dynamic_matmul(g: Builder, a: Node, b: Node, scale: Node, zero: Optional = None, bias: Optional = None) -> Node:
+def _dynamic_matmul(
+    g: Builder, a: Node, b: Node, scale: Node, zero: Optional = None, bias: Optional = None
+) -> Node:
     q, own_scale, own_zero = quantize_dynamically(g, a)
     result: Node = _integer_to_float(g, q, b, own_scale, scale, own_zero, zero, bias)
     return result
@@ -215,10 +292,19 @@ def _dynamic_matmul(g: Builder, a: Node, b: Node, scale: Node, zero: Optional = 
 
 @contrib("MatMulNBits")
 def _matmul_in_blocks(
-    g: Builder, a: Node, packed: Node, scales: Node, *operands: Any, K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0
+    g: Builder,
+    a: Node,
+    packed: Node,
+    scales: Node,
+    *operands: Any,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
 ) -> Node:
     """`accuracy_level` only allows a lower precision."""
-    zeros, order, bias = (*operands, *[None] * (3 - len(operands)))
+    zeros, order, bias = filled(operands, 3)
     _refuse(g_idx=order)
     blocks, per_byte = ceil_divide(K, block_size), choose("bits", bits, {2: 4, 4: 2, 8: 1})
 
@@ -232,19 +318,30 @@ def _matmul_in_blocks(
         return g.term(g.reshape(x, (N, blocks, width))).to(a.dtype)
 
     zeros = unpacked(zeros, blocks) if zeros and zeros.dtype == UINT8 else zeros
-    centred = by_block(unpacked(packed, blocks * block_size), block_size) - (by_block(zeros, 1) if zeros else 1 << bits - 1)
-    weights = g.slice(g.reshape((centred * by_block(scales, 1)).value, (N, blocks * block_size)), 1, 0, K)
+    centred = by_block(unpacked(packed, blocks * block_size), block_size) - (
+        by_block(zeros, 1) if zeros else 1 << bits - 1
+    )
+    weights = g.slice(
+        g.reshape((centred * by_block(scales, 1)).value, (N, blocks * block_size)), 1, 0, K
+    )
     return _plus(g, matmul(g, a, g.permute(weights, (1, 0))), bias)
 
 
-def _between_scales(name: str, g: Builder, *operands: Any, channels_last: int = 0, **settings: Any) -> Node:
+def _between_scales(
+    name: str, g: Builder, *operands: Any, channels_last: int = 0, **settings: Any
+) -> Node:
     """An ordinary operator, on operands that each have a scale and a zero point."""
     count = 2 if name in ("Add", "Mul") else 1
-    reals = [dequantize(g, *operands[3 * n : 3 * n + 3]) for n in range(count)]
+    reals = [real(g, operands[3 * n : 3 * n + 3]) for n in range(count)]
     reals = [g.move_axis(x, -1, 1) if channels_last else x for x in reals]
     result = RULES[name].build(g, *reals, **settings)
     scale, zero, *_ = *operands[3 * count :], None
-    return quantize(g, g.move_axis(result, 1, -1) if channels_last else result, scale, zero or g.literal(0, operands[0].dtype))
+    return quantize(
+        g,
+        g.move_axis(result, 1, -1) if channels_last else result,
+        scale,
+        zero or g.literal(0, operands[0].dtype),
+    )
 
 
 for _name in ("Add", "Mul", "Sigmoid", "LeakyRelu", "AveragePool", "GlobalAveragePool"):
@@ -253,14 +350,18 @@ for _name in ("Add", "Mul", "Sigmoid", "LeakyRelu", "AveragePool", "GlobalAverag
 
 @contrib("QLinearConcat", is_exact=True)
 def _quantised_concat(g: Builder, scale: Node, zero: Node, *operands: Node, axis: int) -> Node:
-    parts = (dequantize(g, *operands[n : n + 3]) for n in range(0, len(operands), 3))
+    parts = (real(g, operands[n : n + 3]) for n in range(0, len(operands), 3))
     return quantize(g, RULES["Concat"].build(g, *parts, axis=axis), scale, zero)
 
 
 @contrib("QGemm", is_exact=True)
-def _quantised_gemm(g: Builder, *operands: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Node:
-    bias, scale, zero = (*operands[6:], *[None] * (9 - len(operands)))
-    a, b = dequantize(g, *operands[:3]), dequantize(g, *operands[3:6], axis=1 - transB)
+def _quantised_gemm(
+    g: Builder, *operands: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0
+) -> Node:
+    bias, scale, zero = filled(operands[6:], 3)
+    a, b = real(g, operands[:3]), real(g, operands[3:6], 1 - transB)
     bias = bias and (g.term(bias).to(FLOAT32) * (g.term(operands[1]) * g.term(operands[4]))).value
-    result: Node = RULES["Gemm"].build(g, a, b, bias, alpha=alpha, beta=alpha, transA=transA, transB=transB)
+    result: Node = RULES["Gemm"].build(
+        g, a, b, bias, alpha=alpha, beta=alpha, transA=transA, transB=transB
+    )
     return quantize(g, result, scale, zero) if scale else result

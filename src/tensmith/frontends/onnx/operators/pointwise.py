@@ -7,7 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from tensmith.core.dtypes import BOOL, FLOAT8S, FLOAT32, FLOAT64, FLOATS, INT64, DType, finfo, working
+from tensmith.core.dtypes import (
+    BOOL,
+    FLOAT8S,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT64,
+    DType,
+    finfo,
+    working,
+)
 from tensmith.core.symbolic import Size
 from tensmith.core.terms import Term
 from tensmith.frontends.onnx.builder import Builder
@@ -16,6 +26,9 @@ from tensmith.frontends.onnx.reading import Unsupported, dtype_of
 from tensmith.graph import formulas, ops, transcendental
 from tensmith.graph.ir import Node
 from tensmith.graph.special import log1p
+
+_SIDES = {"LEFT": True, "RIGHT": False}
+_GELUS = {"none": False, "tanh": True}
 
 
 def softplus(x: Term) -> Term:
@@ -33,7 +46,10 @@ def _call(function: str) -> Callable[..., Term]:
 # Each takes its operands as terms, and then its attributes.
 FORMULAS: dict[str, Callable[..., Term]] = {
     **{name: _call(name.lower()) for name in ("Abs", "Sqrt", "Floor", "Round", "Exp", "Tanh")},
-    **{name: _call(name.lower()) for name in ("Sin", "Cos", "Atan", "And", "Or", "Xor", "Not", "Equal")},
+    **{
+        name: _call(name.lower())
+        for name in ("Sin", "Cos", "Atan", "And", "Or", "Xor", "Not", "Equal")
+    },
     **{f"Bitwise{name}": _call(name.lower()) for name in ("And", "Or", "Xor", "Not")},
     **{
         name: getattr(transcendental, name.lower())
@@ -56,7 +72,9 @@ FORMULAS: dict[str, Callable[..., Term]] = {
     "Sum": lambda *each: reduce(_call("add"), each),
     "Mean": lambda *each: reduce(_call("add"), each) / len(each),
     "IsNaN": lambda x: x.differs(x),
-    "BitShift": lambda x, n, direction: formulas.shift(choose("direction", direction, _SIDES), x, n),
+    "BitShift": lambda x, n, direction: formulas.shift(
+        choose("direction", direction, _SIDES), x, n
+    ),
     "Relu": lambda x: x.call("maximum", 0),
     "Sigmoid": formulas.sigmoid,
     "Softplus": softplus,
@@ -70,8 +88,6 @@ FORMULAS: dict[str, Callable[..., Term]] = {
     "HardSwish": lambda x: x * _clamped(x * (1 / 6) + 0.5, 0, 1),
     "Gelu": lambda x, approximate: formulas.gelu(x, choose("kind", approximate, _GELUS)),
 }
-_SIDES = {"LEFT": True, "RIGHT": False}
-_GELUS = {"none": False, "tanh": True}
 
 
 def _by_formula(formula: Callable[..., Term], g: Builder, *operands: Node, **settings: Any) -> Any:
@@ -119,15 +135,18 @@ def _power(g: Builder, base: Node, exponent: Node) -> Any:
     is_mixed = (base.dtype in FLOATS) != (exponent.dtype in FLOATS)
     x = g.term(base).to(FLOAT64 if is_mixed else base.dtype)
     value = g.known.get(exponent)
-    if value is not None and value.size == 1 and value.dtype != object and x.dtype in FLOATS:
-        if (result := formulas.plain_power(x, value.item())) is not None:
-            shape = g.broadcast_shape([base.shape, exponent.shape])
-            return g.broadcast(result.to(base.dtype).value, shape)
+    number = value.item() if value is not None and value.size == 1 else None
+    is_plain = isinstance(number, int | float) and x.dtype in FLOATS
+    if is_plain and (result := formulas.plain_power(x, number)) is not None:  # type: ignore[arg-type]
+        shape = g.broadcast_shape([base.shape, exponent.shape])
+        return g.broadcast(result.to(base.dtype).value, shape)
     return formulas.power(x, g.term(exponent).to(x.dtype)).to(base.dtype).value
 
 
 @imports("Clip")
-def _clip(g: Builder, x: Node, min: Node | float | None = None, max: Node | float | None = None) -> Node:
+def _clip(
+    g: Builder, x: Node, min: Node | float | None = None, max: Node | float | None = None
+) -> Node:
     x = x if min is None else g.apply("maximum", x, g.number(min, x.dtype))
     return x if max is None else g.apply("minimum", x, g.number(max, x.dtype))
 
@@ -172,14 +191,20 @@ def _bitcast(g: Builder, x: Node, to: int) -> Node:
 
 @imports("Dropout")
 def _dropout(
-    g: Builder, x: Node, ratio: Node | float | None = None, training: Node | None = None, seed: int = 0
+    g: Builder,
+    x: Node,
+    ratio: Node | float | None = None,
+    training: Node | None = None,
+    seed: int = 0,
 ) -> tuple[Node, Node]:
     if training and g.item(training) and (ratio is None or g.item(ratio)):
         raise Unsupported("the model was exported for training")
     return x, g.full(x.shape, True, BOOL if g.opset >= 10 else x.dtype)
 
 
-def _draw(g: Builder, shape: list[Size], dtype: DType, seed: float | None = None, **settings: float) -> Node:
+def _draw(
+    g: Builder, shape: list[Size], dtype: DType, seed: float | None = None, **settings: float
+) -> Node:
     """As ONNX Runtime's go on from their seed, each call draws afresh."""
     if "mean" in settings:
         drawn = g.random.normal(tuple(shape), working(dtype)) * settings["scale"] + settings["mean"]

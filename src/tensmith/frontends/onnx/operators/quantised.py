@@ -1,8 +1,7 @@
 """Quantised tensors, and products of them. `passes/lower_to_integers.py` takes it from here."""
 
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from tensmith.core.dtypes import (
     BYTES,
@@ -21,7 +20,7 @@ from tensmith.core.shapes import replaced
 from tensmith.frontends.onnx.builder import Builder
 from tensmith.frontends.onnx.operators.layers import matmul
 from tensmith.frontends.onnx.operators.pointwise import converted
-from tensmith.frontends.onnx.operators.table import axis_in, imports
+from tensmith.frontends.onnx.operators.table import axis_in, filled, imports
 from tensmith.frontends.onnx.operators.windows import convolution
 from tensmith.frontends.onnx.reading import dtype_of
 from tensmith.graph import ops
@@ -32,13 +31,17 @@ from tensmith.passes.narrow_products import integer_sums
 from tensmith.passes.quantised_values import Quantised
 
 
-def _along(g: Builder, setting: Node | None, dtype: DType, x: Node, axis: int, block: int = 0) -> Node:
+def _along(
+    g: Builder, setting: Node | None, dtype: DType, x: Node, axis: int, block: int = 0
+) -> Node:
     """A scale or a zero point, shaped to broadcast."""
     if setting is None or (setting.type.size == 1 and not block):
         return g.number(setting or 0, dtype)
     setting, axis = g.cast(setting, dtype), axis_in(x.rank, axis)
     if not block:
-        return g.reshape(g.fitted(setting, [x.shape[axis]]), (x.shape[axis], *(1,) * (x.rank - 1 - axis)))
+        return g.reshape(
+            g.fitted(setting, [x.shape[axis]]), (x.shape[axis], *(1,) * (x.rank - 1 - axis))
+        )
     before, after = setting.shape[: axis + 1], setting.shape[axis + 1 :]
     spread = g.broadcast(g.reshape(setting, (*before, 1, *after)), (*before, block, *after))
     whole = g.reshape(spread, replaced(setting.shape, axis, before[-1] * block))
@@ -71,7 +74,9 @@ def quantize(
     if dtype in FLOAT8S:
         return converted(g, (scaled + shift).value, dtype, saturate)
     low, high = extremes(dtype)
-    return converted(g, (scaled.call("round") + shift).call("fmax", low).call("fmin", high).value, dtype)
+    return converted(
+        g, (scaled.call("round") + shift).call("fmax", low).call("fmin", high).value, dtype
+    )
 
 
 def _centred(q: Node, zero: Node) -> Array | None:
@@ -86,7 +91,13 @@ def _centred(q: Node, zero: Node) -> Array | None:
 
 @imports("DequantizeLinear", "com.microsoft.DequantizeLinear", is_exact=True)
 def dequantize(
-    g: Builder, q: Node, scale: Node, zero: Node | None = None, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+    g: Builder,
+    q: Node,
+    scale: Node,
+    zero: Node | None = None,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
 ) -> Node:
     step = _along(g, scale, FLOAT32, q, axis, block_size)
     if q.dtype in INTEGERS:
@@ -113,6 +124,12 @@ def quantize_dynamically(g: Builder, x: Node) -> tuple[Node, Node, Node]:
     return g.add(op, (g.term(x) / step).value, one, g.cast(zero, INT32)), step.value, zero
 
 
+def real(g: Builder, triple: Sequence[Any], axis: int = 1) -> Node:
+    """Of a tensor with its scale and its zero point."""
+    q, scale, zero = filled(triple, 3)
+    return g.widened(dequantize(g, q, scale, zero, axis))
+
+
 def _row_setting(g: Builder, x: Node | None, dtype: DType) -> Node:
     """Of a left operand, where a list has a value for each row."""
     if x is None or x.type.size == 1:
@@ -121,11 +138,18 @@ def _row_setting(g: Builder, x: Node | None, dtype: DType) -> Node:
 
 
 @imports("MatMulInteger")
-def integer_matmul(g: Builder, a: Node, b: Node, a_zero: Node | None = None, b_zero: Node | None = None) -> Node:
-    left, right = _row_setting(g, a_zero, INT32), g.cast(b_zero, INT32) if b_zero else g.literal(0, INT32)
+def integer_matmul(
+    g: Builder, a: Node, b: Node, a_zero: Node | None = None, b_zero: Node | None = None
+) -> Node:
+    left, right = (
+        _row_setting(g, a_zero, INT32),
+        g.cast(b_zero, INT32) if b_zero else g.literal(0, INT32),
+    )
     values = constant_value(b) if b.rank == 2 <= a.rank and b.type.size != 0 else None
     if values is None:
-        return matmul(g, *(g.apply("subtract", g.cast(x, INT32), y) for x, y in ((a, left), (b, right))))
+        return matmul(
+            g, *(g.apply("subtract", g.cast(x, INT32), y) for x, y in ((a, left), (b, right)))
+        )
     a, shift = g.fitted(a, (*a.shape[:-1], len(values))), 128 * (b.dtype == UINT8)
     weights = (values.astype(INT16) - shift).astype(INT8)
     sums = integer_sums(g, ops.MatMul(), Quantised(a, g.literal(1, FLOAT32), left), weights)
@@ -139,7 +163,12 @@ def integer_matmul(g: Builder, a: Node, b: Node, a_zero: Node | None = None, b_z
 
 @imports("ConvInteger")
 def _integer_convolution(
-    g: Builder, x: Node, weights: Node, x_zero: Node | None = None, zero: Node | None = None, **settings: Any
+    g: Builder,
+    x: Node,
+    weights: Node,
+    x_zero: Node | None = None,
+    zero: Node | None = None,
+    **settings: Any,
 ) -> Node:
     left = g.apply("subtract", g.cast(x, INT32), g.number(x_zero or 0, INT32))
     right = g.apply("subtract", g.cast(weights, INT32), _along(g, zero, INT32, weights, 0))
@@ -148,15 +177,15 @@ def _integer_convolution(
 
 @imports("QLinearMatMul", is_exact=True)
 def _quantised_matmul(g: Builder, *operands: Node) -> Node:
-    a, b = (g.widened(dequantize(g, *operands[n : n + 3], axis=axis)) for n, axis in ((0, -2), (3, -1)))
+    a, b = (real(g, operands[n : n + 3], axis) for n, axis in ((0, -2), (3, -1)))
     return quantize(g, matmul(g, a, b), g.cast(operands[6], FLOAT32), operands[7], -2)
 
 
 @imports("QLinearConv", is_exact=True)
 def _quantised_convolution(g: Builder, *operands: Any, **settings: Any) -> Node:
-    x, weights = dequantize(g, *operands[:3]), dequantize(g, *operands[3:6], axis=0)
+    x, weights = real(g, operands[:3]), real(g, operands[3:6], 0)
     sums = convolution(g, x, weights, **settings)
     for bias in operands[8:]:
-        real = g.term(bias).to(FLOAT32) * (g.term(g.scalar(operands[1])) * g.term(operands[4]))
-        sums = g.apply("add", sums, per_channel(g, real.value, x.rank))
+        shift = g.term(bias).to(FLOAT32) * (g.term(g.scalar(operands[1])) * g.term(operands[4]))
+        sums = g.apply("add", sums, per_channel(g, shift.value, x.rank))
     return quantize(g, sums, operands[6], operands[7])

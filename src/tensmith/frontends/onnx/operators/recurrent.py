@@ -11,7 +11,7 @@ from tensmith.frontends.onnx.operators.indexing import reverse_sequences
 from tensmith.frontends.onnx.operators.layers import matmul
 from tensmith.frontends.onnx.operators.pointwise import FORMULAS
 from tensmith.frontends.onnx.operators.shapes import cut, squeeze, unsqueeze
-from tensmith.frontends.onnx.operators.table import choose, imports
+from tensmith.frontends.onnx.operators.table import choose, filled, imports
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
 
@@ -30,7 +30,9 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Term], int]] = {
 }
 
 
-def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> Iterator[Activation]:
+def _activations(
+    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
+) -> Iterator[Activation]:
     given = {"alpha": list(alphas), "beta": list(betas)}
     for name in names:
         function, count = choose("activation", name.lower(), _ACTIVATIONS)
@@ -66,7 +68,9 @@ def _cell(
     if kind == "GRU":
         gates = recalled(h, 0, 3 if linear_before_reset else 2)
         keep, reset = (activated(0, x[n] + gates[n]) for n in (0, 1))
-        new = activated(1, x[2] + (reset * gates[2] if linear_before_reset else recalled(reset * h, 2, 1)[0]))
+        new = activated(
+            1, x[2] + (reset * gates[2] if linear_before_reset else recalled(reset * h, 2, 1)[0])
+        )
         return [(1 - keep) * new + keep * h]
     sums = [a + b for a, b in zip(x, recalled(h, 0, 4), strict=True)]
 
@@ -75,23 +79,34 @@ def _cell(
         return activated(0, sums[number] if peek is None else sums[number] + peek)
 
     take = gate(0, state[1])
-    cell = (1 - take if input_forget else gate(2, state[1])) * state[1] + take * activated(1, sums[3])
+    cell = (1 - take if input_forget else gate(2, state[1])) * state[1] + take * activated(
+        1, sums[3]
+    )
     return [gate(1, cell) * functions[2](cell), cell]
 
 
 def _run(
-    g: Builder, cell: Callable[..., list[Term]], seen: Node, first: Sequence[Node], weights: Sequence[Any], lengths: Node | None
+    g: Builder,
+    cell: Callable[..., list[Term]],
+    seen: Node,
+    first: Sequence[Node],
+    weights: Sequence[Any],
+    lengths: Node | None,
 ) -> list[Node]:
     """The last state, and then the outputs. Past its length, a sequence gives zeros."""
     inner, fixed = g.inner(), [seen, lengths, *weights]
     step = inner.input("", INT64, ())
     old = [inner.term(inner.input("", x.dtype, x.shape)) for x in first]
-    rows, limits, *own = (x and inner.receive(g, x) for x in fixed)
+    rows = inner.receive(g, seen)
+    limits, *own = (x and inner.receive(g, x) for x in fixed[1:])
     new = cell(inner, inner.take(rows, [step]), old, own)
     output = new[0]
     if limits:
         is_live = inner.term(step) < inner.term(unsqueeze(inner, limits, [1])).to(INT64)
-        new, output = [is_live.pick(*pair) for pair in zip(new, old, strict=True)], is_live.pick(output, 0)
+        new, output = (
+            [is_live.pick(*pair) for pair in zip(new, old, strict=True)],
+            is_live.pick(output, 0),
+        )
     graph = inner.finish([inner.literal(True, BOOL), *(x.value for x in (*new, output))])
     loop = ops.Loop((graph,), len(first), seen.shape[0])
     return g.results(loop, g.literal(True, BOOL), *first, *g.passed(filter(None, fixed)))
@@ -110,11 +125,20 @@ def _recur(
     activation_beta: Sequence[float] = (),
     **settings: Any,
 ) -> tuple[Node, ...]:
-    from_input, from_state, bias, lengths, *initial, peepholes = (*operands, *[None] * (7 - len(operands)))
-    ways, count, width = choose("direction", direction, _DIRECTIONS), len(_DEFAULTS[kind]), from_state.shape[2]
+    from_input, from_state, bias, lengths, *initial, peepholes = filled(operands, 7)
+    ways, count, width = (
+        choose("direction", direction, _DIRECTIONS),
+        len(_DEFAULTS[kind]),
+        from_state.shape[2],
+    )
     g.fitted(from_state, (len(ways), _GATES[kind] * (hidden_size or width), width))
-    functions = list(_activations(activations or _DEFAULTS[kind] * 2, activation_alpha, activation_beta))
-    x, *initial = (y and g.permute(y, (1, 0, 2)) if layout else y for y in (x, *initial[: 1 + (kind == "LSTM")]))
+    functions = list(
+        _activations(activations or _DEFAULTS[kind] * 2, activation_alpha, activation_beta)
+    )
+    x, *initial = (
+        y and g.permute(y, (1, 0, 2)) if layout else y
+        for y in (x, *initial[: 1 + (kind == "LSTM")])
+    )
     (length, batch, _), results = x.shape, []
     lengths = lengths and g.fitted(lengths, [batch])
 
@@ -125,15 +149,20 @@ def _recur(
 
     for number, way in enumerate(ways):
         w, r, b, p, *first = (
-            y and squeeze(g, g.slice(y, 0, number, 1), [0]) for y in (from_input, from_state, bias, peepholes, *initial)
+            y and squeeze(g, g.slice(y, 0, number, 1), [0])
+            for y in (from_input, from_state, bias, peepholes, *initial)
         )
         own, other = cut(g, b, 0, [r.shape[0]] * 2) if b else (None, None)
         seen = matmul(g, x, g.permute(w, (1, 0)))
         seen = ordered(g.apply("add", seen, own) if own else seen, way)
-        first = [g.fitted(y, (batch, width)) if y else g.full((batch, width), 0, x.dtype) for y in first]
+        first = [
+            g.fitted(y, (batch, width)) if y else g.full((batch, width), 0, x.dtype) for y in first
+        ]
         cell = partial(_cell, kind, functions=functions[number * count :], **settings)
         *last, output = _run(g, cell, seen, first, (r, other, p), lengths)
-        results.append([unsqueeze(g, ordered(output, way), [2]), *(unsqueeze(g, y, [1]) for y in last)])
+        results.append(
+            [unsqueeze(g, ordered(output, way), [2]), *(unsqueeze(g, y, [1]) for y in last)]
+        )
     # The directions are joined where exporters want them next.
     outputs, *finals = (g.concat(each, each[0].rank - 2) for each in zip(*results, strict=True))
     if layout:

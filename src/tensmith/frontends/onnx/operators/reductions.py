@@ -26,7 +26,9 @@ _sum = partial(_over, "add")
 
 
 def _in_floats(formula: Callable[[Builder, Term, Axes], Term]) -> Callable[..., Term]:
-    return lambda g, x, axes: formula(g, x if x.dtype in FLOATS else x.to(FLOAT64), axes).to(x.dtype)
+    return lambda g, x, axes: formula(g, x if x.dtype in FLOATS else x.to(FLOAT64), axes).to(
+        x.dtype
+    )
 
 
 def _log_sum_exp(g: Builder, x: Term, axes: Axes) -> Term:
@@ -54,7 +56,13 @@ def _without(g: Builder, x: Node, axes: Axes) -> Node:
 
 
 def _reduce(
-    name: str, g: Builder, x: Node, axes: Ints | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
+    name: str,
+    g: Builder,
+    x: Node,
+    axes: Ints | None = None,
+    *,
+    keepdims: int,
+    noop_with_empty_axes: int = 0,
 ) -> Node:
     listed = sorted({axis_in(x.rank, axis) for axis in ([] if axes is None else g.ints(axes))})
     listed = listed if listed or noop_with_empty_axes else list(range(x.rank))
@@ -66,7 +74,9 @@ for _name in _REDUCTIONS:
     imports(f"Reduce{_name}")(partial(_reduce, _name))
 
 
-def _place_of(function: str, g: Builder, x: Node, axis: int, keepdims: int, select_last_index: int = 0) -> Node:
+def _place_of(
+    function: str, g: Builder, x: Node, axis: int, keepdims: int, select_last_index: int = 0
+) -> Node:
     last = x.shape[axis := axis_in(x.rank, axis)] - 1
     g.assume(last, "an empty axis has no extreme")
     if select_last_index:
@@ -81,7 +91,9 @@ imports("ArgMax")(partial(_place_of, "maximum"))
 imports("ArgMin")(partial(_place_of, "minimum"))
 
 
-def _running(function: str, g: Builder, x: Node, along: Ints, reverse: int = 0, exclusive: int = 0) -> Node:
+def _running(
+    function: str, g: Builder, x: Node, along: Ints, reverse: int = 0, exclusive: int = 0
+) -> Node:
     (axis,) = g.ints(along)
     extent = x.shape[axis := axis_in(x.rank, axis)]
 
@@ -114,7 +126,9 @@ def _log_softmax(g: Builder, x: Node, axes: Axes) -> Any:
 def _log(g: Builder, x: Node) -> Any:
     """That of a spelled-out `LogSoftmax` is as accurate as the operator's."""
     match x.op, x.operands:
-        case ops.Reduce("add", axes), [Node(ops.Elementwise("exp"), [Node(op, [y, peak]) as shifted])]:
+        case ops.Reduce("add", axes), [
+            Node(ops.Elementwise("exp"), [Node(op, [y, peak]) as shifted])
+        ]:
             found = op, peak.op, peak.operands
             if found == (ops.Elementwise("subtract"), ops.Reduce("maximum", axes), (y,)):
                 return _log_of_total(g, g.term(shifted), axes).value
@@ -124,7 +138,9 @@ def _log(g: Builder, x: Node) -> Any:
 def _hardmax(g: Builder, x: Node, axes: Axes) -> Node:
     first, stop = axes[0], axes[-1] + 1
     rows = g.reshape(x, (*x.shape[:first], product(x.shape[first:stop]), *x.shape[stop:]))
-    is_best = g.apply("equal", g.positions(rows, first), formulas.extreme(g, "maximum", rows, first)[1])
+    is_best = g.apply(
+        "equal", g.positions(rows, first), formulas.extreme(g, "maximum", rows, first)[1]
+    )
     return g.reshape(g.cast(is_best, x.dtype), x.shape)
 
 

@@ -54,7 +54,9 @@ class _Axis:
         }
         if region:
             start, span = region[0] * (self.old - 1), region[1] - region[0]
-            steps = is_lone.pick(span * (self.old - 1) / 2, x * span * (self.old - 1) / (self.new - 1))
+            steps = is_lone.pick(
+                span * (self.old - 1) / 2, x * span * (self.old - 1) / (self.new - 1)
+            )
             ways["tf_crop_and_resize"] = start + steps
         found: Term = choose("coordinate_transformation_mode", mode, ways)
         return found
@@ -64,20 +66,31 @@ class _Axis:
         return self.g.term(self.g.take_along(x, self.number, inside.value))
 
     def spread(self, values: Term, x: Node) -> Term:
-        return values.like(self.g.reshape(values.value, (*values.value.shape, *(1,) * (x.rank - 1 - self.number))))
+        return values.like(
+            self.g.reshape(values.value, (*values.value.shape, *(1,) * (x.rank - 1 - self.number)))
+        )
 
-    def mix(self, x: Node, places: Term, reach: int, weigh: Callable[[Term], Term], excludes: int) -> Node:
+    def mix(
+        self, x: Node, places: Term, reach: int, weigh: Callable[[Term], Term], excludes: int
+    ) -> Node:
         first = places.call("floor")
         pixels = [first + n for n in range(1 - reach, 1 + reach)]
         weights = [weigh(abs(pixel - places)) for pixel in pixels]
         if excludes:
-            weights = [((n >= 0) & (n < self.old)).pick(w, 0) for n, w in zip(pixels, weights, strict=True)]
+            weights = [
+                ((n >= 0) & (n < self.old)).pick(w, 0) for n, w in zip(pixels, weights, strict=True)
+            ]
             weights = [w / sum(weights[1:], weights[0]) for w in weights]
-        terms = [self.take(x, n) * self.spread(w.to(x.dtype), x) for n, w in zip(pixels, weights, strict=True)]
+        terms = [
+            self.take(x, n) * self.spread(w.to(x.dtype), x)
+            for n, w in zip(pixels, weights, strict=True)
+        ]
         result: Node = sum(terms[1:], terms[0]).value
         return result
 
-    def filter(self, x: Node, places: Term, reach: int, weigh: Callable[[Term], Term], excludes: int) -> Node:
+    def filter(
+        self, x: Node, places: Term, reach: int, weigh: Callable[[Term], Term], excludes: int
+    ) -> Node:
         """With antialiasing: in shrinking, the filter widens to cover every old pixel."""
         g = self.g
         radius = maximum(ceil_divide(reach * self.old, maximum(self.new - 1, 1)), reach) + 1
@@ -85,7 +98,9 @@ class _Axis:
         weights = weigh(abs(pixels - places) * self.scale.call("minimum", 1))
         weights = ((pixels >= 0) & (pixels < self.old)).pick(weights, 0) if excludes else weights
         weights = (weights / g.term(g.reduce("add", weights.value, [0]))).to(x.dtype)
-        sums = g.reduce("add", (self.take(x, pixels) * self.spread(weights, x)).value, [self.number])
+        sums = g.reduce(
+            "add", (self.take(x, pixels) * self.spread(weights, x)).value, [self.number]
+        )
         return g.reshape(sums, (*x.shape[: self.number], *sums.shape[self.number + 1 :]))
 
 
@@ -102,16 +117,26 @@ def _scaled(g: Builder, extent: Size, factor: float) -> Size:
     return size
 
 
-def _axes(g: Builder, x: Node, numbers: Sequence[int], scales: Any, sizes: Node | None, policy: str) -> list[_Axis]:
+def _axes(
+    g: Builder, x: Node, numbers: Sequence[int], scales: Any, sizes: Node | None, policy: str
+) -> list[_Axis]:
     olds = [x.shape[axis] for axis in numbers]
     if sizes is None or sizes.shape == (0,):
         factors = g.value(scales).tolist() if isinstance(scales, Node) else scales
-        return [_Axis(g, a, n, _scaled(g, n, f), f) for a, n, f in zip(numbers, olds, factors, strict=True)]
-    pairs = list(zip(olds, g.shape(sizes), strict=True))
-    if not (pick := choose("policy", policy, {"stretch": None, "not_larger": min, "not_smaller": max})):
+        return [
+            _Axis(g, a, n, _scaled(g, n, f), f)
+            for a, n, f in zip(numbers, olds, factors, strict=True)
+        ]
+    pairs = list(zip(olds, g.sizes(sizes), strict=True))
+    if not (
+        pick := choose("policy", policy, {"stretch": None, "not_larger": min, "not_smaller": max})
+    ):
         return [_Axis(g, axis, *pair) for axis, pair in zip(numbers, pairs, strict=True)]
     factor = pick(int(new) / int(old) for old, new in pairs)
-    return [_Axis(g, a, n, int(factor * int(n) + 0.5), factor) for a, n in zip(numbers, olds, strict=True)]
+    return [
+        _Axis(g, a, n, int(factor * int(n) + 0.5), factor)
+        for a, n in zip(numbers, olds, strict=True)
+    ]
 
 
 @imports("Resize", "Upsample")
@@ -145,7 +170,10 @@ def _resize_fully(
         "linear": (1, lambda distance: (1 - distance).call("maximum", 0)),
         "cubic": (2, partial(interpolation.cubic_weight, cubic_coeff_a)),
     }
-    kind, crops = choose("mode", mode, filters), coordinate_transformation_mode == "tf_crop_and_resize"
+    kind, crops = (
+        choose("mode", mode, filters),
+        coordinate_transformation_mode == "tf_crop_and_resize",
+    )
     if kind and x.dtype not in FLOATS:
         raise Unsupported("integers are resized only with mode='nearest'")
     each = _axes(g, x, numbers, scales, sizes, keep_aspect_ratio_policy)
@@ -154,11 +182,14 @@ def _resize_fully(
         if axis.new == axis.old and axis.factor in (None, 1) and not crops:
             continue
         ends = (g.slice(roi, 0, n + k * len(each), 1) for k in (0, 1) if crops and roi)
-        places = axis.places(coordinate_transformation_mode, [g.term(g.number(y, FLOAT32)) for y in ends])
+        places = axis.places(
+            coordinate_transformation_mode, [g.term(g.number(y, FLOAT32)) for y in ends]
+        )
         if crops:
             outside.append(axis.spread((places < 0) | (places > axis.old - 1), x))
         if kind:
-            x = (axis.filter if antialias else axis.mix)(x, places, *kind, exclude_outside)
+            reach, weigh = kind
+            x = (axis.filter if antialias else axis.mix)(x, places, reach, weigh, exclude_outside)
         else:  # Until opset 11, shrinking rounded up.
             rounding = nearest_mode or ("ceil" if (axis.factor or 1) < 1 else "floor")
             x = axis.take(x, choose("nearest_mode", rounding, _ROUNDINGS)(places)).value
@@ -168,11 +199,24 @@ def _resize_fully(
 
 
 @imports("GridSample")
-def _grid_sample(g: Builder, x: Node, grid: Node, mode: str, padding_mode: str, align_corners: int) -> Node:
-    modes = {"linear": interpolation.LINEAR, "nearest": interpolation.NEAREST, "cubic": interpolation.CUBIC}
-    paddings = {"zeros": interpolation.ZEROS, "border": interpolation.BORDER, "reflection": interpolation.REFLECTION}
+def _grid_sample(
+    g: Builder, x: Node, grid: Node, mode: str, padding_mode: str, align_corners: int
+) -> Node:
+    modes = {
+        "linear": interpolation.LINEAR,
+        "nearest": interpolation.NEAREST,
+        "cubic": interpolation.CUBIC,
+    }
+    paddings = {
+        "zeros": interpolation.ZEROS,
+        "border": interpolation.BORDER,
+        "reflection": interpolation.REFLECTION,
+    }
     if x.dtype not in FLOATS:
         raise Unsupported("only floats are sampled")
     grid = g.fitted(g.cast(grid, x.dtype), (x.shape[0], *grid.shape[1 : x.rank - 1], x.rank - 2))
-    settings = choose("mode", mode.removeprefix("bi"), modes), choose("padding", padding_mode, paddings)
+    settings = (
+        choose("mode", mode.removeprefix("bi"), modes),
+        choose("padding", padding_mode, paddings),
+    )
     return interpolation.grid_sample(g, x, grid, *settings, bool(align_corners))

@@ -1,15 +1,11 @@
 """Operators that give shapes, make tensors of them, and move elements without an index."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from tensmith.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT64
-from tensmith.core.shapes import replaced
-from tensmith.core.symbolic import Size, at_most, ceil_divide, maximum, minimum, product, total
+from tensmith.core.dtypes import FLOAT32, FLOAT64, INT64
+from tensmith.core.symbolic import Size, ceil_divide, maximum, minimum, product, total
 from tensmith.frontends.onnx.builder import Builder, Ints
 from tensmith.frontends.onnx.operators.table import axis_in, choose, imports
 from tensmith.frontends.onnx.reading import Unsupported, dtype_of
@@ -63,7 +59,7 @@ def _whole(g: Builder, x: Node) -> Any:
 
 @imports("Reshape")
 def _reshape(g: Builder, x: Node, shape: Node, allowzero: int = 0) -> Node:
-    sizes = g.shape(shape)
+    sizes = g.sizes(shape)
     for axis, n in enumerate(sizes):
         if n == 0 and not allowzero:
             sizes[axis] = x.shape[axis]
@@ -93,7 +89,9 @@ def _flatten(g: Builder, x: Node, axis: int) -> Node:
 @imports("Squeeze")
 def squeeze(g: Builder, x: Node, axes: Ints | None = None) -> Node:
     listed = [axis_in(x.rank, axis) for axis in ([] if axes is None else g.ints(axes))]
-    listed = listed or [a for a, n in enumerate(x.shape) if g.is_at_most(n, 1) and g.is_at_most(1, n)]
+    listed = listed or [
+        a for a, n in enumerate(x.shape) if g.is_at_most(n, 1) and g.is_at_most(1, n)
+    ]
     x = g.fitted(x, [1 if axis in listed else n for axis, n in enumerate(x.shape)])
     return g.reshape(x, [n for axis, n in enumerate(x.shape) if axis not in listed])
 
@@ -114,12 +112,12 @@ def _transpose(g: Builder, x: Node, perm: Sequence[int] | None = None) -> Node:
 
 @imports("Expand")
 def _expand(g: Builder, x: Node, shape: Node) -> Node:
-    return g.broadcast(x, g.broadcast_shape([x.shape, g.shape(shape)]))
+    return g.broadcast(x, g.broadcast_shape([x.shape, g.sizes(shape)]))
 
 
 @imports("Tile")
 def _tile(g: Builder, x: Node, repeats: Node) -> Node:
-    pairs = list(zip(g.shape(repeats), x.shape, strict=True))
+    pairs = list(zip(g.sizes(repeats), x.shape, strict=True))
     spread = g.reshape(x, [n for _, extent in pairs for n in (1, extent)])
     return g.reshape(g.broadcast(spread, [*itertools.chain(*pairs)]), [a * b for a, b in pairs])
 
@@ -142,7 +140,7 @@ def _split(
     g: Builder, x: Node, split: Ints | None = None, *, axis: int, num_outputs: int | None = None
 ) -> tuple[Node, ...]:
     axis, count = axis_in(x.rank, axis), len(g.wanted)
-    if split is not None and (lengths := g.shape(split)):
+    if split is not None and (lengths := g.sizes(split)):
         return tuple(cut(g, x, axis, lengths))
     if num_outputs not in (None, count):
         raise Unsupported(f"it has {count} results, and not {num_outputs}")
@@ -154,7 +152,12 @@ def _split(
 
 @imports("Slice")
 def _slice(
-    g: Builder, x: Node, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
+    g: Builder,
+    x: Node,
+    starts: Ints,
+    ends: Ints,
+    axes: Ints | None = None,
+    steps: Ints | None = None,
 ) -> Node:
     firsts, stops = g.sizes(starts), g.sizes(ends)
     listed = range(len(firsts)) if axes is None else g.ints(axes)
@@ -164,7 +167,9 @@ def _slice(
         if step > 0:
             first, stop = (_place(g, n, extent, 0, extent) for n in (first, stop))
         else:
-            first, stop = (_place(g, n, extent, low, extent - 1) for n, low in ((first, 0), (stop, -1)))
+            first, stop = (
+                _place(g, n, extent, low, extent - 1) for n, low in ((first, 0), (stop, -1))
+            )
         length = maximum(ceil_divide(stop - first if step > 0 else first - stop, abs(step)), 0)
         x = g.slice(x, axis, 0 if length == 0 else first, length, 1 if length in (0, 1) else step)
     return x
@@ -178,9 +183,15 @@ def _place(g: Builder, n: Size, extent: Size, low: Size, high: Size) -> Size:
 
 @imports("Pad")
 def _pad(
-    g: Builder, x: Node, pads: Ints, value: Node | float | None = None, axes: Ints | None = None, *, mode: str
+    g: Builder,
+    x: Node,
+    pads: Ints,
+    value: Node | float | None = None,
+    axes: Ints | None = None,
+    *,
+    mode: str,
 ) -> Node:
-    amounts = g.shape(pads)
+    amounts = g.sizes(pads)
     listed = [axis_in(x.rank, axis) for axis in (range(x.rank) if axes is None else g.ints(axes))]
     margins: list[tuple[Size, Size]] = [(0, 0)] * x.rank
     for axis, *pair in zip(listed, amounts[: len(listed)], amounts[len(listed) :], strict=True):
@@ -190,7 +201,9 @@ def _pad(
         for axis, (low, high) in enumerate(margins):
             x = _pad_from_inside(g, x, axis, low, high, mode)
         return x
-    x = g.pad(x, [(maximum(a, 0), maximum(b, 0)) for a, b in margins], g.number(value or 0, x.dtype))
+    x = g.pad(
+        x, [(maximum(a, 0), maximum(b, 0)) for a, b in margins], g.number(value or 0, x.dtype)
+    )
     for axis, (low, _) in enumerate(margins):
         x = g.slice(x, axis, maximum(-low, 0), shape[axis])
     return x
@@ -198,7 +211,11 @@ def _pad(
 
 def _pad_from_inside(g: Builder, x: Node, axis: int, low: Size, high: Size, mode: str) -> Node:
     cuts = maximum(-low, 0), maximum(-high, 0)  # A negative margin crops first.
-    x, low, high = g.slice(x, axis, cuts[0], x.shape[axis] - total(cuts)), low + cuts[0], high + cuts[1]
+    x, low, high = (
+        g.slice(x, axis, cuts[0], x.shape[axis] - total(cuts)),
+        low + cuts[0],
+        high + cuts[1],
+    )
     extent = x.shape[axis]
 
     def margin(start: Size, count: Size) -> Node:
@@ -212,7 +229,9 @@ def _pad_from_inside(g: Builder, x: Node, axis: int, low: Size, high: Size, mode
         }
         return g.take_along(x, axis, choose("mode", mode, ways).value)
 
-    before, after = ([margin(start, n)] if n != 0 else [] for start, n in ((-low, low), (extent, high)))
+    before, after = (
+        [margin(start, n)] if n != 0 else [] for start, n in ((-low, low), (extent, high))
+    )
     return g.concat([*before, x, *after], axis)
 
 

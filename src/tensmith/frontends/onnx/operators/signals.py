@@ -11,7 +11,9 @@ from tensmith.graph import ops
 from tensmith.graph.ir import Node
 
 
-def _transform(g: Builder, x: Node, axis: int, length: Size, is_inverse: bool, is_onesided: bool) -> Node:
+def _transform(
+    g: Builder, x: Node, axis: int, length: Size, is_inverse: bool, is_onesided: bool
+) -> Node:
     is_complex = choose("last axis", x.shape[-1], {1: False, 2: True})
     op = ops.Fourier(axis, length, is_inverse, is_onesided and (is_inverse or not is_complex))
     given = op.bins if is_inverse else length
@@ -27,14 +29,26 @@ def _transform(g: Builder, x: Node, axis: int, length: Size, is_inverse: bool, i
 
 
 @imports("DFT")
-def _dft(g: Builder, x: Node, length: Node | None = None, axis: Ints = -2, *, inverse: int, onesided: int) -> Node:
+def _dft(
+    g: Builder, x: Node, length: Node | None = None, axis: Ints = -2, *, inverse: int, onesided: int
+) -> Node:
     along = axis_in(x.rank - 1, axis_in(x.rank, *g.ints(axis)))
     usual = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
-    return _transform(g, x, along, g.shape(length)[0] if length else usual, bool(inverse), bool(onesided))
+    return _transform(
+        g, x, along, g.sizes(length)[0] if length else usual, bool(inverse), bool(onesided)
+    )
 
 
 @imports("STFT")
-def _stft(g: Builder, x: Node, step: Node, window: Any = None, length: Node | None = None, *, onesided: int) -> Node:
+def _stft(
+    g: Builder,
+    x: Node,
+    step: Node,
+    window: Any = None,
+    length: Node | None = None,
+    *,
+    onesided: int,
+) -> Node:
     x = unsqueeze(g, x, [2]) if x.rank == 2 else x
     (batch, samples, parts), hop = x.shape, g.item(step)
     size = g.item(length) if length else window.shape[0] if window else samples
@@ -43,5 +57,9 @@ def _stft(g: Builder, x: Node, step: Node, window: Any = None, length: Node | No
     first, second, _ = dense_strides(x.shape, range(3))
     shape = batch, (samples - size) // hop + 1, size, parts
     frames = g.add(ops.Strided(shape, (first, hop * second, second, 1)), x)
-    frames = g.apply("multiply", frames, unsqueeze(g, g.fitted(window, [size]), [1])) if window else frames
+    frames = (
+        g.apply("multiply", frames, unsqueeze(g, g.fitted(window, [size]), [1]))
+        if window
+        else frames
+    )
     return _transform(g, frames, 2, size, False, bool(onesided))

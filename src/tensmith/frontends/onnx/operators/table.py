@@ -1,8 +1,8 @@
 """The table of rules.
 
 A rule gets a node's operands by position, with None for one that is left out, and its attributes by
-name, defaults included. So an attribute that a rule does not know is refused, and one that became an
-operand in a later opset is a single parameter. Several results are a tuple.
+name, defaults included. So an attribute that a rule does not know is refused, and one that became
+an operand in a later opset is a single parameter. Several results are a tuple.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -27,7 +27,9 @@ class Rule:
 class Subgraph:
     """A graph that is an attribute."""
 
-    inline: Callable[[Builder, Sequence[Value], Sequence[Value]], list[Value]]  # arguments, captured
+    inline: Callable[
+        [Builder, Sequence[Value], Sequence[Value]], list[Value]
+    ]  # arguments, captured
     captured: Sequence[Value]  # what it reads of the graphs around it
     arity: int
 
@@ -45,6 +47,11 @@ def imports(*names: str, is_exact: bool = False) -> Callable[[Function], Functio
 
 def tensors_in(values: Iterable[Value]) -> list[Node]:
     return [y for x in values for y in (x if isinstance(x, list) else [x]) if y is not None]
+
+
+def filled(operands: Sequence[Any], count: int) -> list[Any]:
+    """With None for the last ones that are left out."""
+    return [*operands, *[None] * (count - len(operands))]
 
 
 def axis_in(rank: int, axis: int) -> int:

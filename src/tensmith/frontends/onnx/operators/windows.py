@@ -40,8 +40,14 @@ class Sliding:
     def window(self, weights: Node | None = None) -> ops.Window:
         size = tuple(map(operator.index, weights.shape[2:] if weights else self.kernel_shape))
         settings = size, *(tuple(x or (1,) * len(size)) for x in (self.strides, self.dilations))
-        is_sound = all(len(x) == len(size) > 0 and 0 < min(x) <= max(x) < _LARGEST for x in settings)
-        if not is_sound or tuple(self.kernel_shape or size) != size or min(self.pads, default=0) < 0:
+        is_sound = all(
+            len(x) == len(size) > 0 and 0 < min(x) <= max(x) < _LARGEST for x in settings
+        )
+        if (
+            not is_sound
+            or tuple(self.kernel_shape or size) != size
+            or min(self.pads, default=0) < 0
+        ):
             raise Unsupported("its window, strides, dilations and pads do not fit each other")
         return ops.Window(*settings)
 
@@ -62,13 +68,17 @@ class Sliding:
         if not self.is_same:
             return self.given(len(sides))
         axes = zip(sides, window.reach, window.stride, strict=True)
-        return [self.halves(maximum((ceil_divide(n, s) - 1) * s + reach - n, 0)) for n, reach, s in axes]
+        return [
+            self.halves(maximum((ceil_divide(n, s) - 1) * s + reach - n, 0)) for n, reach, s in axes
+        ]
 
     def overhanging(self, window: ops.Window, sides: Sequence[Size]) -> Margins:
         """With `ceil_mode`, a last window may overhang, if it starts before the margin."""
         margins = list(self.margins(window, sides))
         if self.ceil_mode and self.auto_pad in ("NOTSET", ""):
-            for axis, (n, reach, step) in enumerate(zip(sides, window.reach, window.stride, strict=True)):
+            for axis, (n, reach, step) in enumerate(
+                zip(sides, window.reach, window.stride, strict=True)
+            ):
                 low, high = margins[axis]
                 last = minimum(ceil_divide(low + n + high - reach, step), (low + n - 1) // step)
                 margins[axis] = low, maximum(last * step + reach - low - n, 0)
@@ -76,12 +86,18 @@ class Sliding:
 
 
 @imports("Conv")
-def convolution(g: Builder, x: Node, weights: Node, bias: Node | None = None, group: int = 1, **settings: Any) -> Node:
+def convolution(
+    g: Builder, x: Node, weights: Node, bias: Node | None = None, group: int = 1, **settings: Any
+) -> Node:
     sliding = Sliding(**settings)
     window = sliding.window(weights)
     x = g.fitted(x, (x.shape[0], weights.shape[1] * group, *x.shape[2:]))
     sums = g.add(ops.Conv(window, group), g.pad(x, sliding.margins(window, x.shape[2:])), weights)
-    return g.apply("add", sums, per_channel(g, g.fitted(bias, weights.shape[:1]), x.rank)) if bias else sums
+    return (
+        g.apply("add", sums, per_channel(g, g.fitted(bias, weights.shape[:1]), x.rank))
+        if bias
+        else sums
+    )
 
 
 @imports("ConvTranspose")
@@ -127,7 +143,8 @@ def _max_pool(g: Builder, x: Node, storage_order: int = 0, **settings: Any) -> t
     numbers = g.add(ops.Strided(x.shape, steps), g.iota(x.type.size))
     margins = sliding.overhanging(window, x.shape[2:])
     values, places = (
-        g.term(_patches(g, g.pad(y, margins, fill), window)) for y, fill in ((x, extremes(x.dtype)[0]), (numbers, -1))
+        g.term(_patches(g, g.pad(y, margins, fill), window))
+        for y, fill in ((x, extremes(x.dtype)[0]), (numbers, -1))
     )
     peak = g.term(g.reshape(best, (*best.shape, 1)))
     is_best = ((values.equals(peak) | values.differs(values)) & (places >= 0)).to(INT64).value
@@ -139,9 +156,16 @@ def _max_pool(g: Builder, x: Node, storage_order: int = 0, **settings: Any) -> t
 def _patches(g: Builder, x: Node, window: ops.Window) -> Node:
     """`[N, C, *positions, taps]`."""
     batch, channel, *strides = dense_strides(x.shape, range(x.rank))
-    steps = [n * s for each in (window.stride, window.dilation) for n, s in zip(each, strides, strict=True)]
+    steps = [
+        n * s
+        for each in (window.stride, window.dilation)
+        for n, s in zip(each, strides, strict=True)
+    ]
     shape = (*x.shape[:2], *window.positions(x.shape))
-    return g.reshape(g.add(ops.Strided((*shape, *window.size), (batch, channel, *steps)), x), (*shape, window.taps))
+    return g.reshape(
+        g.add(ops.Strided((*shape, *window.size), (batch, channel, *steps)), x),
+        (*shape, window.taps),
+    )
 
 
 @imports("AveragePool")
@@ -149,7 +173,9 @@ def _average_pool(g: Builder, x: Node, count_include_pad: int = 0, **settings: A
     sliding = Sliding(**settings)
     window, sums, sides = sliding.window(), _pooled(g, "add", x, sliding), x.shape[2:]
     if sliding.ceil_mode and count_include_pad and max(window.dilation) > 1:
-        raise Unsupported("ONNX and ONNX Runtime disagree on dilations with ceil_mode and count_include_pad")
+        raise Unsupported(
+            "ONNX and ONNX Runtime disagree on dilations with ceil_mode and count_include_pad"
+        )
     taps: Term = g.term(g.literal(1, x.dtype))
     for axis, (low, high) in enumerate(sliding.margins(window, sides)):
         if not sliding.ceil_mode and (count_include_pad or (low, high) == (0, 0)):
@@ -157,7 +183,11 @@ def _average_pool(g: Builder, x: Node, count_include_pad: int = 0, **settings: A
             continue
         start = g.term(g.iota(sums.shape[2 + axis], 1)) * window.stride[axis] - low
         place = start + g.term(g.iota(window.size[axis])) * window.dilation[axis]
-        counts = (place < sides[axis] + high) if count_include_pad else (place >= 0) & (place < sides[axis])
+        counts = (
+            (place < sides[axis] + high)
+            if count_include_pad
+            else (place >= 0) & (place < sides[axis])
+        )
         along = g.reduce("add", counts.to(x.dtype).value, [1])
         taps *= g.term(g.reshape(along, (along.shape[0], *(1,) * (len(sides) - 1 - axis))))
     return g.apply("divide", sums, taps.value)
@@ -165,17 +195,23 @@ def _average_pool(g: Builder, x: Node, count_include_pad: int = 0, **settings: A
 
 def _raised(g: Builder, x: Term, exponent: float) -> Any:
     plain = formulas.plain_power(x, exponent)
-    return (formulas.power(x, g.term(g.literal(exponent, x.dtype))) if plain is None else plain).value
+    return (
+        formulas.power(x, g.term(g.literal(exponent, x.dtype))) if plain is None else plain
+    ).value
 
 
 @imports("LpPool")
 def _norm_pool(g: Builder, x: Node, p: int, **settings: Any) -> Any:
-    return _raised(g, g.term(_pooled(g, "add", _raised(g, abs(g.term(x)), p), Sliding(**settings))), 1 / p)
+    return _raised(
+        g, g.term(_pooled(g, "add", _raised(g, abs(g.term(x)), p), Sliding(**settings))), 1 / p
+    )
 
 
 @imports("GlobalLpPool")
 def _global_norm(g: Builder, x: Node, p: int) -> Any:
-    return _raised(g, g.term(g.reduce("add", _raised(g, abs(g.term(x)), p), range(2, x.rank))), 1 / p)
+    return _raised(
+        g, g.term(g.reduce("add", _raised(g, abs(g.term(x)), p), range(2, x.rank))), 1 / p
+    )
 
 
 imports("GlobalAveragePool")(lambda g, x: formulas.mean(g, x, range(2, x.rank)))
@@ -187,16 +223,24 @@ def _unpool(g: Builder, x: Node, index: Node, shape: Node | None = None, **setti
     sliding = Sliding(**settings)
     window = sliding.window()
     axes = zip(x.shape[2:], window.stride, window.size, sliding.given(x.rank - 2), strict=True)
-    whole = g.shape(shape) if shape else [*x.shape[:2], *((n - 1) * s + k - sum(m) for n, s, k, m in axes)]
+    whole = (
+        g.sizes(shape)
+        if shape
+        else [*x.shape[:2], *((n - 1) * s + k - sum(m) for n, s, k, m in axes)]
+    )
     return g.reshape(scatter(g, g.full([product(whole)], 0, x.dtype), x, [index]), whole)
 
 
 @imports("Col2Im")
 def _fold(g: Builder, x: Node, image: Node, block: Node, **settings: Any) -> Node:
-    sliding, sides = Sliding(g.ints(block), **settings), g.shape(image)
+    sliding, sides = Sliding(g.ints(block), **settings), g.sizes(image)
     window, count = sliding.window(), len(sides)
     margins = sliding.given(count)
-    shape = (x.shape[0], x.shape[1] // window.taps, *(n + sum(m) for n, m in zip(sides, margins, strict=True)))
+    shape = (
+        x.shape[0],
+        x.shape[1] // window.taps,
+        *(n + sum(m) for n, m in zip(sides, margins, strict=True)),
+    )
     parts = g.reshape(x, (*shape[:2], *window.size, *window.positions(shape)))
     places = [g.positions(parts, axis) for axis in range(2)]
     for axis, (step, gap) in enumerate(zip(window.stride, window.dilation, strict=True), 2):

@@ -24,12 +24,12 @@ from tensmith.frontends.torch.aten.table import (
     imports,
     operator_named,
 )
-from tensmith.graph.transcendental import atan2
 from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops
 from tensmith.graph.formulas import per_channel
 from tensmith.graph.ir import Node, TensorType
 from tensmith.graph.pairs import is_paired, paired, unpaired
+from tensmith.graph.transcendental import atan2
 
 COMPLEX_RULES: dict[Any, Callable[..., Any]] = {}
 

@@ -9,7 +9,7 @@ from tensmith.frontends.torch.aten.indexing import scatter
 from tensmith.frontends.torch.aten.table import Builder, Operand, axis_of, imports
 from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops
-from tensmith.graph.compaction import coordinates, count_of
+from tensmith.graph.compaction import count_of
 from tensmith.graph.ir import Graph, Node
 
 

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-from tensmith.core.dtypes import BOOL, INT32, INT64, UINT8
-from tensmith.core.shapes import Shape
-from tensmith.core.symbolic import Size, at_most, maximum, product
+from tensmith.core.dtypes import BOOL, INT64, UINT8
+from tensmith.core.symbolic import Size
 from tensmith.frontends.torch.aten.table import Builder, imports
-from tensmith.graph import ops
 from tensmith.graph.compaction import compacted, coordinates, count_of
 from tensmith.graph.ir import Node
 

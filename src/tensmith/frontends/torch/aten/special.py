@@ -9,10 +9,10 @@ import numpy as np
 from tensmith.core.dtypes import INT32, DType, finfo
 from tensmith.core.terms import Term
 from tensmith.frontends.torch.aten.pointwise import formula
-from tensmith.graph.formulas import with_sign_of
 from tensmith.frontends.torch.aten.table import Builder, Operand, axis_of, imports
 from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops, special
+from tensmith.graph.formulas import with_sign_of
 from tensmith.graph.ir import Node
 
 _HIGHEST_POLYGAMMA = 24

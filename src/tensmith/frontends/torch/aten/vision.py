@@ -8,12 +8,12 @@ from tensmith.core.dtypes import INT64
 from tensmith.core.symbolic import Size
 from tensmith.core.terms import Term
 from tensmith.frontends.torch.aten.masks import index_by_mask
-from tensmith.graph.interpolation import sample
 from tensmith.frontends.torch.aten.table import RULES_BY_NAME, Builder, imports
 from tensmith.frontends.torch.problems import Unsupported
 from tensmith.frontends.torch.untraceable import MOST_SHIFTED
 from tensmith.graph import ops
 from tensmith.graph.formulas import per_channel
+from tensmith.graph.interpolation import sample
 from tensmith.graph.ir import Node
 
 

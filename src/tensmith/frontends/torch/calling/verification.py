@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from tensmith.errors import TensmithError
+from tensmith.core.verdict import Verdict
 from tensmith.frontends.torch import internals
 from tensmith.frontends.torch.calling.builds import Shared
 from tensmith.frontends.torch.calling.comparison import disagreement, peak_error
@@ -22,25 +22,6 @@ from tensmith.runtime.observing import unobserved
 from tensmith.targets.cpu.pipeline import CpuTarget
 
 _WHOLE = "(model)"
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """True if no module diverges."""
-
-    errors: Mapping[str, float]  # of each module's results, in the order that the modules finish
-    first_divergence: str | None  # the module's path
-
-    def __bool__(self) -> bool:
-        return self.first_divergence is None
-
-    def __str__(self) -> str:
-        if self.first_divergence is None:
-            worst = max(self.errors, key=self.errors.__getitem__)
-            largest = f"the peak relative error is {self.errors[worst]:.1e}, in {worst}"
-            return f"all {len(self.errors)} modules agree with eager; {largest}"
-        error = f"its peak relative error is {self.errors[self.first_divergence]:.1e}"
-        return f"{self.first_divergence} is the first module to diverge from eager: {error}"
 
 
 class _Tapped(nn.Module):
@@ -67,7 +48,7 @@ class _Tapped(nn.Module):
 
 
 @unobserved()
-def verify(
+def verify_torch(
     model: Callable[..., Any] | ExportedProgram,
     inputs: Sequence[Any] | Tensor | None = None,
     *,
@@ -78,8 +59,6 @@ def verify(
 
     Random numbers are left to PyTorch, so that both sides compute from the same ones.
     """
-    if options.get("precision") not in (None, "fp32") or options.get("max_error") is not None:
-        raise TensmithError("a lower precision differs from eager by design: use .report() for it")
     args, kwargs = examples(inputs, example_kwargs)
     dynamic_shapes = options.pop("dynamic_shapes", None)
     fast = CompiledFunction(model, Shared(read_options(**options)), dynamic_shapes)
