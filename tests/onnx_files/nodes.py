@@ -44,7 +44,9 @@ def cases():
 
 
 def arrays(values):
-    return [numpy_helper.to_array(x) if isinstance(x, TensorProto) else np.asarray(x) for x in values]
+    return [
+        numpy_helper.to_array(x) if isinstance(x, TensorProto) else np.asarray(x) for x in values
+    ]
 
 
 def judge(case, results):

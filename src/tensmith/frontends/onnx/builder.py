@@ -37,7 +37,6 @@ from tensmith.graph.random import Generator
 
 # In the message of a failed assumption. A build for the very sizes of that call may still serve it.
 ASSUMED = "was not compiled for these sizes"
-STATIC = "must be static here"
 
 Ints = Node | Sequence[int] | int  # an input in newer opsets, and an attribute in older ones
 
@@ -54,9 +53,11 @@ class Notes:
     """What is found in a graph and in all the graphs inside it."""
 
     computes_sizes: bool
+    is_fixed: bool  # An input that gives a size is then specialised on.
     conditions: dict[Size, Condition] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
-    size_inputs: set[str] = field(default_factory=set)  # that computed sizes come from
+    needs: set[str] = field(default_factory=set)  # the inputs whose values some node lacks
+    has_size_inputs: bool = False  # whose values give computed sizes
 
 
 class Builder(GraphBuilder):
@@ -250,7 +251,7 @@ class Builder(GraphBuilder):
         if not self.is_of_sizes(x):
             raise self._unknown(behind, "one of its settings depends on the data")
         if not all(map(known.is_small, behind)):
-            raise Unsupported(f"the sizes behind one of its settings {STATIC}")
+            raise Unsupported("one of its settings depends on dynamic sizes")
         values: dict[Node, Array] = {}
         for y in (y for y in self.nodes if y in behind):
             values[y] = by_definition(y, typical, [values[z] for z in y.operands])
@@ -275,9 +276,11 @@ class Builder(GraphBuilder):
             if self.is_inner or not self.notes.computes_sizes:
                 raise self._unknown(behind, "the result's shape depends on the data")
             names = _setting_inputs(behind)
-            if names and any(isinstance(x.op, ops.Input) and x.type.size != 1 for x in behind):
-                raise NeedsValues(names)  # With a whole shape unknown, few rules could decide.
-            self.notes.size_inputs.update(names)
+            # With a whole shape unknown, few rules could decide anything.
+            is_shape = any(isinstance(x.op, ops.Input) and x.type.size != 1 for x in behind)
+            if names and (is_shape or self.notes.is_fixed):
+                raise NeedsValues(names)
+            self.notes.has_size_inputs |= bool(names)
             count = self.term(
                 self.number(self.slice(self.flat(element.node), 0, element.position, 1), INT64)
             )

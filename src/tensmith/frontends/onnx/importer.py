@@ -15,11 +15,11 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
 from tensmith.core.constants import Data, Weight
 from tensmith.core.dtypes import DType, working
 from tensmith.core.origin import Origin, Problem, refusal
-from tensmith.core.symbolic import NotStatic
+from tensmith.core.symbolic import Dimension, NotStatic
 from tensmith.core.trees import FORWARD, Tree
 from tensmith.errors import TensmithError
 from tensmith.frontends.onnx import known
-from tensmith.frontends.onnx.builder import STATIC, Builder, Notes
+from tensmith.frontends.onnx.builder import Builder, NeedsValues, Notes
 from tensmith.frontends.onnx.inputs import Request, take_inputs
 from tensmith.frontends.onnx.operators import RULES, Subgraph, Value, tensors_in
 from tensmith.frontends.onnx.reading import OnnxFile, Unsupported, dtype_of
@@ -41,41 +41,47 @@ _LOST: Any = object()  # the value of a node that failed
 class NeedsShapes(TensmithError):
     """A build for fixed sizes may succeed."""
 
-    def __init__(self, message: str, size_inputs: Collection[str] = ()) -> None:
-        super().__init__(message)
-        self.size_inputs = set(size_inputs)
-
 
 @dataclass(frozen=True)
 class Imported:
     program: Program
-    size_inputs: Collection[str]  # whose values give sizes at run time
+    is_fixed: bool  # for the request's sizes, so that no other build would do better
 
 
 def import_program(file: OnnxFile, request: Request, target: Target) -> Imported:
-    graph, structure = file.proto.graph, Structure(file.proto)
-    names = list(request.outputs or (x.name for x in graph.output))
-    g, whole = Builder(Notes(target.computes_sizes)), _Import(file, structure, target)
-    g.origins = (Origin("input"),)
-    given, dimensions = take_inputs(g, file.proto, request, target.has_dynamic_sizes)
-    results = _Scope(whole, g, structure.opsets, dict(given)).run(graph, names)
-    for name, value in zip(names, results, strict=True):
-        if value is not _LOST and not isinstance(value, Node):
-            g.notes.problems.append(
-                Problem(Origin(f"output {name}"), "only tensors can be outputs")
-            )
-    if g.notes.problems:
-        error = refuse(g.notes.problems)
-        is_of_sizes = all(STATIC in x.reason for x in g.notes.problems)
-        raise NeedsShapes(str(error), g.notes.size_inputs) if is_of_sizes else error
+    names = list(request.outputs or (x.name for x in file.proto.graph.output))
+    g, dimensions, results = _walk(file, request, target, names)
+    if problems := g.notes.problems:
+        # A problem that stays when all sizes are fixed is certain.
+        fixed = _walk(file, replace(request, is_fixed=True), target, names)[0]
+        if not set(problems).isdisjoint(fixed.notes.problems):
+            raise refuse(problems)
+        raise NeedsShapes(str(refuse(problems)))
+    if g.notes.needs:
+        raise NeedsValues(g.notes.needs)
     g.origins = (Origin("output"),)
     built = remove_dead_code(g.finish(results, dimensions))
-    conditions = {x.slack: x for x in safety_conditions(built)} | g.notes.conditions
+    conditions = dict(g.notes.conditions)
+    conditions |= {x.slack: x for x in safety_conditions(built) if x.slack not in conditions}
     built = recognise(replace(built, conditions=tuple(conditions.values())))
     entry = Entry.of(built)
     tree = Tree("tuple", (Tree("tensor"),) * len(names)) if len(names) > 1 else Tree("tensor")
     entry = replace(entry, results=tree, output_names=names)
-    return Imported(Program({FORWARD: entry}), g.notes.size_inputs)
+    return Imported(Program({FORWARD: entry}), not (dimensions or g.notes.has_size_inputs))
+
+
+def _walk(
+    file: OnnxFile, request: Request, target: Target, names: Sequence[str]
+) -> tuple[Builder, list[Dimension], list[Any]]:
+    g, structure = Builder(Notes(target.computes_sizes, request.is_fixed)), Structure(file.proto)
+    g.origins = (Origin("input"),)
+    given, dimensions = take_inputs(g, file.proto, request, target.has_dynamic_sizes)
+    scope = _Scope(_Import(file, structure, target), g, structure.opsets, dict(given))
+    results = scope.run(file.proto.graph, names)
+    for name, value in zip(names, results, strict=True):
+        if value is not _LOST and not isinstance(value, Node):
+            g.notes.problems.append(Problem(Origin(f"output {name}"), "it is not a tensor"))
+    return g, dimensions, results
 
 
 def refuse(problems: Sequence[Problem]) -> TensmithError:
@@ -118,10 +124,13 @@ class _Scope:
         origin = self.g.origins[0]
         try:
             return step()
+        except NeedsValues as need:  # The search for problems goes on.
+            self.g.notes.needs |= need.names
+            return None
         except (Unsupported, IllTyped) as error:
             reason = str(error)
         except NotStatic as size:
-            reason = f"the size {size} {STATIC}"
+            reason = f"the size {size} must be static here"
         except _MALFORMED as error:
             reason = f"its operands or attributes are not valid ({str(error)[:200]})"
         self.g.notes.problems.append(Problem(origin, reason))
@@ -226,6 +235,8 @@ class _Scope:
         results = replace(self, g=g, values=values).run(graph, [x.name for x in graph.output])
         g.origins = origins
         if any(x is _LOST for x in results):
+            if g.notes.needs:
+                raise NeedsValues(())
             raise Unsupported("part of it cannot be compiled")
         return results
 

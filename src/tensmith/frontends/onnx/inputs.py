@@ -12,7 +12,7 @@ from tensmith.core.symbolic import Dimension, Size
 from tensmith.errors import TensmithError
 from tensmith.frontends.onnx.builder import Builder
 from tensmith.frontends.onnx.reading import Unsupported, dtype_of, is_modest
-from tensmith.graph.ir import Node
+from tensmith.graph.ir import IllTyped, Node
 from tensmith.runtime.manifest import SizeRange, TensorSpec
 
 LARGEST_EXTENT = 2**31 - 1
@@ -30,6 +30,7 @@ class Request:
     sizes: Mapping[str, int] = field(default_factory=dict)  # fixed, by their names in the file
     values: Mapping[str, Array] = field(default_factory=dict)  # that it is specialised on
     examples: Mapping[str, Sequence[int]] = field(default_factory=dict)  # typical shapes
+    is_fixed: bool = False  # No size may vary, or come from an input's value.
     overridden: Sequence[str] = ()  # inputs that have a default, and get a value all the same
 
 
@@ -78,11 +79,13 @@ def take_inputs(
         extent = request.sizes.get(extent, extent) if isinstance(extent, str) else extent
         if isinstance(extent, int):
             return extent
-        if not may_vary and name in request.examples:
+        if (request.is_fixed or not may_vary) and name in request.examples:
             return request.examples[name][axis]
         if not may_vary:
             raise TensmithError(f"this target needs fixed sizes: give input {name!r} a shape")
         allowed = extent if isinstance(extent, SizeRange) else SizeRange(extent, 1, LARGEST_EXTENT)
+        if request.is_fixed:
+            return min(max(typical_extent(allowed.name, axis, rank), allowed.low), allowed.high)
         key = (name, axis) if extent == "?" else allowed.name
         if key not in dimensions:
             usual = typical_extent(allowed.name, axis, rank)
@@ -107,7 +110,10 @@ def take_inputs(
         if name in request.values:
             shape = request.values[name].shape
         sizes = tuple(size(name, axis, n, len(shape)) for axis, n in enumerate(shape))
-        given[name] = node = g.input(name, np.dtype(x.spec.dtype), sizes)
+        try:
+            given[name] = node = g.input(name, np.dtype(x.spec.dtype), sizes)
+        except IllTyped:
+            raise TensmithError(f"input {name!r} has the absurd shape {list(sizes[:9])}") from None
         if name in request.values:
             given[name] = g.tensor(request.values[name], node.dtype)
             a, b = map(g.widened, (node, given[name]))

@@ -2,8 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,10 +10,11 @@ from typing import Any
 from tensmith import pipeline
 from tensmith.core.dtypes import Array
 from tensmith.core.forking import fork_safe
+from tensmith.core.shapes import sizes_for
 from tensmith.core.trees import FORWARD
-from tensmith.errors import TensmithError
+from tensmith.errors import CompilerBug, TensmithError
 from tensmith.frontends.onnx.builder import ASSUMED, NeedsValues
-from tensmith.frontends.onnx.importer import NeedsShapes, import_program
+from tensmith.frontends.onnx.importer import Imported, NeedsShapes, import_program
 from tensmith.frontends.onnx.inputs import LARGEST_EXTENT, Extent, Request, declared_inputs
 from tensmith.frontends.onnx.reading import OnnxFile, Source, read
 from tensmith.graph.safety import NOT_TRACED
@@ -42,7 +42,7 @@ class Build:
     request: Request
     executable: Executable
     keys: Keys
-    size_inputs: Sequence[str]  # whose values give sizes at run time
+    is_fixed: bool
     compiled: Compiled
 
     def run(self, feed: Feed) -> list[Array]:
@@ -51,6 +51,13 @@ class Build:
     @cached_property
     def _run(self) -> Runner:
         return runner(self.executable, State(Artifact({})), self.keys)
+
+    def is_for(self, request: Request) -> bool:
+        own = self.request
+        return (own.examples, own.values.keys()) == (
+            request.examples,
+            request.values.keys(),
+        ) and all(map(_are_same, own.values.values(), request.values.values()))
 
     def serves(self, feed: Feed) -> bool:
         inputs = self.executable.signature.inputs
@@ -96,13 +103,15 @@ class CompiledOnnx:
 
     def prepare(self, example: Mapping[str, Any] | None = None) -> None:
         """Builds now, unless that takes the values or the ranks of a call."""
+        self.options.target.check_tools()
         if example is not None:
-            self._build_for(self._checked(example), is_exact=False)
+            next(self._candidates(self._checked(example)))
         elif all(
             self._declared[x.name].has_rank or x.name in self._first.shapes for x in self.inputs
         ):
             try:
-                self._builds = (self._build(self._first),)
+                imported = import_program(self.file, self._first, self.options.target)
+                self._builds = (self._build(self._first, imported),)
             except NeedsValues as need:
                 self._lack = f"the values of {', '.join(map(repr, sorted(need.names)))}"
             except NeedsShapes as need:
@@ -124,22 +133,17 @@ class CompiledOnnx:
 
     def run(self, given: Mapping[str, Any]) -> list[Array]:
         """All outputs, for inputs by name."""
-        feed = self._checked(given)
-        build = self._serving(feed, False) or self._build_for(feed, is_exact=False)
-        try:
-            return build.run(feed)
-        except TensmithError as error:
-            if self._is_exact(build, feed) or not (
-                ASSUMED in str(error) or NOT_TRACED in str(error)
-            ):
-                raise
-        return self._build_for(feed, True, build.size_inputs).run(feed)
+        return self.run_with_build(given)[0]
 
-    def serving(self, given: Mapping[str, Any]) -> tuple[Build, list[Array]]:
-        """The build that a call starts with, and its inputs."""
+    def run_with_build(self, given: Mapping[str, Any]) -> tuple[list[Array], Build]:
         feed = self._checked(given)
-        build = self._build_for(feed, is_exact=False)
-        return build, [feed[x.name] for x in build.executable.signature.inputs]
+        for build in self._candidates(feed):
+            try:
+                return build.run(feed), build
+            except TensmithError as error:
+                if build.is_fixed or not (ASSUMED in str(error) or NOT_TRACED in str(error)):
+                    raise
+        raise CompilerBug("a build for fixed sizes serves its call")
 
     @property
     def plan(self) -> tuple[Step, ...]:
@@ -219,57 +223,45 @@ class CompiledOnnx:
         names = ", ".join(repr(x.name) for x in self.inputs) or "nothing"
         return TensmithError(f"the model takes {names}, but {problem}")
 
-    def _is_exact(self, build: Build, feed: Feed) -> bool:
-        return (
-            not build.executable.signature.sizes
-            and set(build.size_inputs) <= build.request.values.keys()
-        )
+    def _candidates(self, feed: Feed) -> Iterator[Build]:
+        """The builds to try for a call, with new ones made only as they are needed."""
+        tried = [x for x in self._builds if x.serves(feed)]
+        yield from tried
+        shapes = {name: x.shape for name, x in feed.items()}
+        overridden = sorted(feed.keys() - {x.name for x in self.inputs})
+        request = replace(self._first, examples=shapes, overridden=overridden)
+        for wanted in (request, replace(request, shapes=shapes, is_fixed=True)):
+            with self._lock:  # Another thread may have built it meanwhile.
+                fresh = (x for x in self._builds if all(x is not y for y in tried))
+                build = next((x for x in fresh if x.serves(feed)), None) or self._add(wanted, feed)
+            if build:
+                tried.append(build)
+                yield build
 
-    def _serving(self, feed: Feed, is_exact: bool) -> Build | None:
-        fitting = (x for x in self._builds if not is_exact or self._is_exact(x, feed))
-        return next((x for x in fitting if x.serves(feed)), None)
+    def _add(self, request: Request, feed: Feed) -> Build | None:
+        """None if a build for all sizes would not serve this call."""
+        try:
+            imported = import_program(self.file, request, self.options.target)
+        except NeedsValues as need:
+            values = {name: feed[name].copy() for name in sorted({*request.values, *need.names})}
+            return self._add(replace(request, values=values), feed)
+        except NeedsShapes:
+            return None
+        entry = imported.program.entries[FORWARD]
+        graph, shapes = entry.graph, [feed[name].shape for name in entry.input_names]
+        wanted = [x.shape for x in graph.inputs]
+        if not request.is_fixed and (
+            sizes_for(wanted, shapes, graph.dimensions, graph.conditions) is None
+            or any(x.is_for(request) for x in self._builds)
+        ):
+            return None
+        build = self._build(request, imported)
+        self._builds = (build, *self._builds[:-1][: _MOST_BUILDS - 2], *self._builds[-1:])
+        return build
 
-    def _build_for(self, feed: Feed, is_exact: bool, fixed: Iterable[str] = ()) -> Build:
-        with self._lock:
-            if build := self._serving(feed, is_exact):
-                return build
-            shapes = {name: x.shape for name, x in feed.items()}
-            request = replace(
-                self._first,
-                examples=shapes,
-                overridden=sorted(feed.keys() - {x.name for x in self.inputs}),
-            )
-            # Once a build for all sizes has not served, another would not either.
-            if not is_exact and not any(_is_like(x.request, request, feed) for x in self._builds):
-                with suppress(NeedsShapes):
-                    if (build := self._add(request, feed, ())).serves(feed):
-                        return build
-            return self._add(replace(request, shapes=shapes), feed, fixed)
-
-    def _add(self, request: Request, feed: Feed, fixed: Iterable[str]) -> Build:
-        names = set(fixed)
-        while True:
-            try:
-                build = self._build(
-                    replace(request, values={x: feed[x].copy() for x in sorted(names)})
-                )
-            except NeedsValues as need:
-                names |= need.names
-            except NeedsShapes as need:
-                if request.shapes != request.examples or need.size_inputs <= names:
-                    raise
-                names |= need.size_inputs
-            else:
-                self._builds = (build, *self._builds[:-1][: _MOST_BUILDS - 2], *self._builds[-1:])
-                return build
-
-    def _build(self, request: Request) -> Build:
-        self.options.target.check_tools()
-        imported = import_program(self.file, request, self.options.target)
+    def _build(self, request: Request, imported: Imported) -> Build:
         compiled = pipeline.compile(imported.program, self.options)
-        return Build(
-            request, compiled.load(FORWARD), self._keys, sorted(imported.size_inputs), compiled
-        )
+        return Build(request, compiled.load(FORWARD), self._keys, imported.is_fixed, compiled)
 
 
 def compile_onnx(
@@ -303,8 +295,3 @@ def _is_shape(shape: object) -> bool:
 
 def _are_same(a: Array, b: Array) -> bool:
     return a.shape == b.shape and a.tobytes() == b.tobytes()
-
-
-def _is_like(built: Request, wanted: Request, feed: Feed) -> bool:
-    has_values = all(name in feed and _are_same(feed[name], x) for name, x in built.values.items())
-    return has_values and list(built.overridden) == list(wanted.overridden)

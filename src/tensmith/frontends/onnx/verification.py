@@ -14,6 +14,7 @@ from tensmith.frontends.onnx.model import CompiledOnnx
 from tensmith.frontends.onnx.reading import OnnxFile, Source, read
 from tensmith.frontends.onnx.structure import in_order
 from tensmith.options import read_options
+from tensmith.runtime.signature import as_input
 
 _TOLERANCE, _NARROW_TOLERANCE = 1e-3, 2e-2  # of the largest element
 _MOST_TAPS = 64
@@ -67,10 +68,9 @@ def _compare(
     file: OnnxFile, feed: Mapping[str, Any], names: Sequence[str], threads: int | None
 ) -> Verdict:
     model = CompiledOnnx(file, read_options(threads=threads), outputs=names)
-    model.prepare(feed)
-    model.run(feed)  # which finds the build that serves it
-    build, arrays = model.serving(feed)
+    build = model.run_with_build(feed)[1]
     entry = build.compiled.program.entries[FORWARD]
+    arrays = [as_input(feed[x.name], x) for x in build.executable.signature.inputs]
     key = [np.array(0, np.int64)] * entry.draws  # Both draw the same numbers.
     pairs = list(
         zip(build.executable.run(arrays, key), entry.interpret([*arrays, *key])[0], strict=True)

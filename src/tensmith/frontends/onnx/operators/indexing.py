@@ -65,7 +65,10 @@ def scatter(
         sums = scatter(g, x, updates, indices, "add")
         ones, each = (g.full(y.shape, 1, INT64) for y in (x, updates))
         counts = g.cast(scatter(g, ones, each, indices, "add"), x.dtype)
-        return g.apply("divide" if x.dtype in FLOATS else "quotient", sums, counts)
+        if x.dtype in FLOATS:
+            return g.apply("divide", sums, counts)
+        rest = formulas.modulo(g.term(sums), g.term(counts)).value  # It rounds down.
+        return g.apply("quotient", g.apply("subtract", sums, rest), counts)
     function = choose("reduction", reduction, _REDUCTIONS)
     if x.dtype == BOOL:
         function = {"add": "maximum", "multiply": "minimum"}.get(function, function)

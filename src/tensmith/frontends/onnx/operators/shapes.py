@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensmith.core.dtypes import FLOAT32, FLOAT64, INT64
-from tensmith.core.symbolic import Size, ceil_divide, maximum, minimum, product, total
+from tensmith.core.symbolic import Size, at_most, ceil_divide, maximum, minimum, product, total
 from tensmith.frontends.onnx.builder import Builder, Ints
 from tensmith.frontends.onnx.operators.table import axis_in, choose, imports
 from tensmith.frontends.onnx.reading import Unsupported, dtype_of
@@ -171,6 +171,7 @@ def _slice(
                 _place(g, n, extent, low, extent - 1) for n, low in ((first, 0), (stop, -1))
             )
         length = maximum(ceil_divide(stop - first if step > 0 else first - stop, abs(step)), 0)
+        length = 0 if at_most(extent, first) or at_most(first, -1) else length
         x = g.slice(x, axis, 0 if length == 0 else first, length, 1 if length in (0, 1) else step)
     return x
 

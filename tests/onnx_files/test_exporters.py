@@ -1,0 +1,112 @@
+"""Files as exporters and quantisers write them, and published ones."""
+
+import numpy as np
+import pytest
+import torch
+from hub import skipping_without_hub
+from huggingface_hub import hf_hub_download
+from onnxruntime import quantization
+from torch import nn
+
+import tensmith
+from onnx_files.making import check, expected, normal
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 16, 3, 2, 1), nn.BatchNorm2d(16), nn.SiLU())
+        self.up = nn.ConvTranspose2d(16, 16, 4, 2, 1)
+        self.norm, self.qkv = nn.LayerNorm(16), nn.Linear(16, 48)
+
+    def forward(self, x):
+        small = self.stem(x)
+        x = self.up(small) + nn.functional.interpolate(small, scale_factor=2.0, mode="bilinear")
+        tokens = self.norm(x.flatten(2).transpose(1, 2))
+        q, k, v = self.qkv(tokens).unflatten(2, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        mixed = nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return nn.functional.gelu(mixed + tokens)[:, -3:].mean(1)
+
+
+def exported(model, x, path, dynamo=False, opset=14):
+    axes = {0: "batch", 2: "height", 3: "width"}
+    sizes = {"dynamic_shapes": (axes,)} if dynamo else {"dynamic_axes": {"x": axes}}
+    options = {"input_names": ["x"], "dynamo": dynamo, "opset_version": opset}
+    torch.onnx.export(model.eval(), (torch.from_numpy(x),), path, **options, **sizes)
+    return path
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "dynamo, opset",
+    [(False, 14), *(pytest.param(True, n, marks=pytest.mark.long) for n in (18, 23))],
+)
+def test_both_exporters_of_pytorch(dynamo, opset, tmp_path):
+    path = exported(Mixed(), normal(2, 3, 8, 8), tmp_path / "m.onnx", dynamo, opset)
+    compiled = check(path, {"x": normal(1, 3, 6, 10)}, {"x": normal(3, 3, 9, 4)})
+    assert len(compiled._builds) == 1
+    assert any("attention" in step.name for step in compiled.plan)
+
+
+class Batches(quantization.CalibrationDataReader):
+    def __init__(self):
+        self.rest = ({"x": normal(1, 3, 12, 12, seed=n)} for n in range(8))
+
+    def get_next(self):
+        return next(self.rest, None)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["QDQ", "QOperator", "dynamic"])
+@pytest.mark.sample(1)
+def test_what_onnx_runtime_quantises_runs_in_integers(kind, tmp_path):
+    layers = nn.Conv2d(3, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 32, 3, padding=1)
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 16))
+    floats, path = exported(model, normal(1, 3, 12, 12), tmp_path / "f.onnx"), tmp_path / "q.onnx"
+    if kind == "dynamic":
+        quantization.quantize_dynamic(floats, path, weight_type=quantization.QuantType.QUInt8)
+    else:
+        options = {"per_channel": True, "reduce_range": True}
+        options["activation_type"] = quantization.QuantType.QUInt8
+        quantization.quantize_static(
+            floats, path, Batches(), quantization.QuantFormat[kind], **options
+        )
+    compiled, feed = tensmith.compile(path, dump=tmp_path / "dump"), {"x": normal(3, 3, 12, 14)}
+    (got,), (wanted,) = compiled.run(feed), expected(path, feed)
+    # A tie that rounds the other way moves a result by one level of 255.
+    assert np.abs(got - wanted).max() <= 1.01 * np.ptp(wanted) / 200
+    last = sorted((tmp_path / "dump").glob("*update_in_place*"))[-1].read_text()
+    products = [line for line in last.splitlines() if "Packed" in line or "packed_" in line]
+    assert len(products) == 3 and all("int32[" in line for line in products)
+
+
+def downloaded(repository, name):
+    with skipping_without_hub():
+        return hf_hub_download(repository, name)
+
+
+def tokens(length, high):
+    return np.random.default_rng(length).integers(1, high, (1, length))
+
+
+@pytest.mark.long
+def test_minilm():
+    def feed(ids):
+        return {"input_ids": ids, "attention_mask": ids // ids, "token_type_ids": ids * 0}
+
+    path = downloaded("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    compiled = check(path, feed(tokens(7, 9999)), feed(tokens(90, 9999).reshape(3, 30)))
+    assert len(compiled._builds) == 1
+
+
+@pytest.mark.long
+def test_a_piper_voice():
+    def feed(n):
+        return {
+            "input": tokens(n, 99),
+            "input_lengths": np.array([n]),
+            "scales": np.float32([0, 1, 0]),
+        }
+
+    path = downloaded("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    assert len(check(path, feed(3), feed(40), tolerance=2e-4)._builds) == 1

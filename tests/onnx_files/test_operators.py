@@ -1,0 +1,200 @@
+"""Operators with seeded random settings and dynamic sizes, beside ONNX Runtime."""
+
+import random
+
+import numpy as np
+import pytest
+
+from onnx_files.making import assert_same, check, expected, normal, one_node
+from tensmith.core.shapes import sizes_for
+from tensmith.frontends.onnx.importer import import_program
+from tensmith.frontends.onnx.inputs import Request
+from tensmith.frontends.onnx.reading import read
+from tensmith.options import read_options
+
+
+def sliding(r, count):
+    def each(low, high):
+        return [r.randint(low, high) for _ in range(count)]
+
+    size = each(1, 4)
+    pads = [r.randrange(n) for n in size * 2]
+    return {"kernel_shape": size, "strides": each(1, 3), "dilations": each(1, 2), "pads": pads}
+
+
+def images(r, channels, count):
+    return [
+        normal(r.randint(1, 2), channels, *(r.randint(8, 13) for _ in range(count))) for _ in "ab"
+    ]
+
+
+def convolution(r):
+    count, groups, op = r.randint(1, 2), r.randint(1, 2), r.choice(["Conv", "ConvTranspose"])
+    settings, outputs = sliding(r, count), 3 * groups
+    shape = (outputs, 2) if op == "Conv" else (2 * groups, 3)
+    if op == "ConvTranspose":
+        settings["output_padding"] = [r.randrange(n) for n in settings["strides"]]
+    if r.random() < 0.3:
+        del settings["pads"], settings["dilations"]
+        settings["auto_pad"] = r.choice(["SAME_UPPER", "SAME_LOWER", "VALID"])
+    weights = normal(*shape, *settings["kernel_shape"]), normal(outputs)
+    return op, images(r, 2 * groups, count), weights, settings | {"group": groups}
+
+
+def pooling(r):
+    count, op = r.randint(1, 2), r.choice(["MaxPool", "AveragePool", "LpPool"])
+    settings = sliding(r, count) | {"ceil_mode": r.randint(0, 1)}
+    if op == "AveragePool":
+        settings |= {"count_include_pad": r.randint(0, 1), "dilations": [1] * count}
+    return op, images(r, 2, count), (), settings
+
+
+def slicing(r):
+    ends = [*range(-14, 15), 2**63 - 1, -(2**63) + 1]
+    starts, stops = ([r.choice(ends) for _ in "ab"] for _ in "ab")
+    steps = [r.choice([1, 1, 2, 3, -1, -2]) for _ in "ab"]
+    # Backwards, ONNX Runtime reads the largest end as "to the start", unlike the standard.
+    stops = [min(n, 99) if step < 0 else n for n, step in zip(stops, steps, strict=True)]
+    return "Slice", images(r, 2, 2), [starts, stops, [2, -1], steps], {}
+
+
+def padding(r):
+    mode = r.choice(["constant", "reflect", "edge", "wrap"])
+    a, b, c, d = (r.randint(-2 * (mode == "constant"), 4) for _ in range(4))
+    return "Pad", images(r, 2, 2), [[0, 0, a, b, 0, 0, c, d]], {"mode": mode}
+
+
+def resizing(r):
+    settings = {
+        "mode": r.choice(["nearest", "linear", "cubic"]),
+        "nearest_mode": r.choice(["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]),
+        "coordinate_transformation_mode": r.choice(
+            ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
+        ),
+    }
+    scales = np.array([1, 1, *(r.choice([0.5, 0.75, 1.5, 2, 3]) for _ in "ab")], np.float32)
+    return "Resize", images(r, 2, 2), [None, scales], settings
+
+
+FAMILIES = [convolution, pooling, slicing, padding, resizing]
+
+
+def drawn(family, seed):
+    op, inputs, constants, settings = family(random.Random(seed))
+    return one_node(op, {"x": inputs[0]}, constants, **settings), [{"x": x} for x in inputs]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_one_graph_serves_all_sizes(family):
+    for seed in range(60):
+        model, feeds = drawn(family, seed)
+        (entry,) = import_program(
+            read(model), Request(), read_options().target
+        ).program.entries.values()
+        graph = entry.graph
+        for feed in feeds:
+            references, shapes = expected(model, feed), [feed["x"].shape]
+            assert_same(entry.interpret([feed["x"]])[0], references)
+            is_served = sizes_for(
+                [graph.inputs[0].shape], shapes, graph.dimensions, graph.conditions
+            )
+            assert is_served or not references[0].size, seed
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sample(8)
+def test_native_code(family, seed):
+    model, feeds = drawn(family, seed)
+    check(model, *feeds)
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize("op, gates", [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+@pytest.mark.sample(2)
+def test_recurrent_layers_stop_at_each_length(op, gates, direction):
+    ways = 1 + (direction == "bidirectional")
+    weights = normal(ways, gates * 5, 3), normal(ways, gates * 5, 5) / 2, normal(ways, gates * 10)
+    feeds = [{"x": normal(n, 2, 3), "n": np.array([n, 2], np.int32)} for n in (4, 7)]
+    model = one_node(op, feeds[0], weights, 2 + (op == "LSTM"), hidden_size=5, direction=direction)
+    model.graph.node[0].input[:] = ["x", "c0", "c1", "c2", "n"]
+    assert len(check(model, *feeds)._builds) == 1
+
+
+def test_suppression_in_several_images_and_classes():
+    def feed(count):
+        corners = normal(2, count, 2)
+        boxes = np.concatenate([corners, corners + 1 + normal(2, count, 2, seed=1) / 4], 2)
+        return {"boxes": boxes, "scores": normal(2, 3, count)}
+
+    constants = [[5], np.float32([0.3]), np.float32([-0.5])]
+    check(one_node("NonMaxSuppression", feed(9), constants), feed(9), feed(200), feed(1))
+
+
+X, ROW = normal(2, 5, 16), normal(16)
+MASK = np.array([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]], np.int32)
+BYTES = np.random.default_rng(0).integers(0, 256, (3, 16, 16), np.uint8)
+STEP, ZERO = np.float32(0.037), np.uint8(120)
+TRIPLE = [STEP, ZERO]
+WEIGHTS = (BYTES[0] // 2).astype(np.int8) - 64  # ONNX Runtime saturates wider ones on AVX2.
+IDS = BYTES[0, :2, :5].astype(np.int32) % 7
+QKV = [normal(16, 48) / 4, normal(48)]
+CONTRIBUTED = {
+    "Gelu": ([], {}),
+    "BiasGelu": ([ROW], {}),
+    "FastGelu": ([ROW], {}),
+    "QuickGelu": ([], {"alpha": 1.5}),
+    "FusedMatMul": ([normal(4, 16)], {"transB": 1, "alpha": 0.5}),
+    "SkipLayerNormalization": ([X[::-1], ROW, -ROW, ROW], {"epsilon": 1e-5}),
+    "SkipSimplifiedLayerNormalization": ([X[::-1], ROW], {"epsilon": 1e-5}),
+    "Attention": ([*QKV, MASK], {"num_heads": 2}),
+    "Attention causal": ([*QKV, MASK.sum(1, np.int32)], {"num_heads": 2, "unidirectional": 1}),
+    "MultiHeadAttention": ([X[::-1], -X, QKV[1], MASK], {"num_heads": 4}),
+    "MultiHeadAttention past": (
+        [X[::-1], -X, None, None, None, normal(2, 4, 3, 4), normal(2, 4, 3, 4, seed=1)],
+        {"num_heads": 4, "unidirectional": 1, "outputs": 3},
+    ),
+    "RotaryEmbedding": ([IDS.astype(np.int64), normal(9, 4), normal(9, 4, seed=1)], {}),
+    "RotaryEmbedding part": (
+        [[2], normal(9, 2), normal(9, 2, seed=1)],
+        {"interleaved": 1, "num_heads": 2, "rotary_embedding_dim": 4},
+    ),
+    "DynamicQuantizeMatMul": ([WEIGHTS, abs(ROW) / 99, None, ROW], {}),
+    "MatMulNBits": ([BYTES[0, :, :8].reshape(16, 1, 8), ROW], {"K": 16, "N": 16, "block_size": 16}),
+    "MatMulNBits zeros": (
+        [BYTES[0, :, :8].reshape(16, 1, 8), ROW, BYTES[1, 0]],
+        {"K": 16, "N": 16, "block_size": 16, "bits": 4},
+    ),
+    "EmbedLayerNormalization": (
+        [IDS % 2, normal(7, 16), normal(9, 16), normal(2, 16), ROW, -ROW, MASK],
+        {"x": IDS, "outputs": 2},
+    ),
+    "FusedConv": (
+        [normal(3, 5, 3), normal(3)],
+        {"activation": "Clip", "activation_params": [0.0, 2.0]},
+    ),
+    "FusedGemm": ([normal(16, 4)], {"x": X[0], "activation": "LeakyRelu", "activation_alpha": 0.1}),
+    "MatMulIntegerToFloat": ([WEIGHTS, STEP, ROW / 99, ZERO], {"x": BYTES}),
+    "QAttention": (
+        [np.tile(WEIGHTS, 3), QKV[1], STEP, STEP / 9, MASK, ZERO],
+        {"x": BYTES[:2, :5], "num_heads": 2},
+    ),
+    "QLinearAdd": ([*TRIPLE, BYTES[::-1], *TRIPLE, STEP * np.float32(1.37), ZERO], {"x": BYTES}),
+    "QLinearMul": ([*TRIPLE, BYTES[::-1], *TRIPLE, STEP * np.float32(3.71), ZERO], {"x": BYTES}),
+    "QLinearSigmoid": ([*TRIPLE, STEP / 9, np.uint8(0)], {"x": BYTES}),
+    "QLinearLeakyRelu": ([*TRIPLE, *TRIPLE], {"x": BYTES, "alpha": 0.137}),
+    "QLinearGlobalAveragePool": ([*TRIPLE, STEP * np.float32(0.37), ZERO], {"x": BYTES}),
+    "QGemm": (
+        [*TRIPLE, WEIGHTS, abs(ROW) / 99, np.zeros(16, np.int8), BYTES[0, 0].astype(np.int32)],
+        {"x": BYTES[0], "transB": 1},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CONTRIBUTED)
+@pytest.mark.sample(5)
+def test_the_operators_of_onnx_runtime(name):
+    constants, settings = CONTRIBUTED[name][0], dict(CONTRIBUTED[name][1])
+    feed = {"x": settings.pop("x", X)}
+    op = f"com.microsoft.{name.split()[0]}"
+    check(one_node(op, feed, constants, is_dynamic=False, **settings), feed, tolerance=1e-4)
