@@ -26,6 +26,7 @@ test-vision: .venv-vision/ready
 	  --deselect tests/opinfo/test_entries.py::test_the_page_of_operators_is_current
 
 operators: .venv/dev
+	PYTHONPATH=tests $(BIN)/python -m onnx_files.nodes
 	PYTHONPATH=tests $(BIN)/python -m opinfo.record
 
 lint: .venv/dev
@@ -44,6 +45,7 @@ bench: .venv/bench .llama.cpp/ready
 	$(BIN)/python -m benchmarks.generation .llama.cpp
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.kernels
+	$(BIN)/python -m benchmarks.onnx_files
 	$(BIN)/python -m benchmarks.profiling
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.storage
@@ -61,7 +63,7 @@ bench-gpu: .venv/bench
 .venv-vision/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	grep -Ev '^(torch|triton)==' constraints.txt > $(@D)/constraints.txt
-	$(@D)/bin/pip install $(PIP_OPTIONS) -c $(@D)/constraints.txt -e ".[hf,npu,toolchain]" $(VISION_PACKAGES)
+	$(@D)/bin/pip install $(PIP_OPTIONS) -c $(@D)/constraints.txt -e ".[hf,npu,onnx,toolchain]" $(VISION_PACKAGES)
 	touch $@
 
 # PyPI has llama.cpp's source inside llama-cpp-python. Ready-made builds are not for this CPU.

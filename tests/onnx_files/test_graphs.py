@@ -122,9 +122,19 @@ ATTENTION = """g (float[B, 2, L, 8] x, float[B, 1, 1, L] mask) => (y) {
 }"""
 
 
-def test_spelled_out_attention_is_one_kernel():
+@pytest.mark.parametrize(
+    "masking",
+    [
+        "u = Add(t, mask)",
+        "hidden = Less(mask, root)  u = Where(hidden, lowest, t)",
+        "u = Identity(t)",
+    ],
+)
+@pytest.mark.sample(2)
+def test_spelled_out_attention_is_one_kernel(masking):
     feeds = [{"x": normal(b, 2, n, 8), "mask": normal(b, 1, 1, n)} for b, n in ((1, 5), (2, 33))]
-    compiled = check(parsed(ATTENTION, root=np.float32(8**0.5)), *feeds)
+    constants = {"root": np.float32(0.9), "lowest": np.finfo(np.float32).min}
+    compiled = check(parsed(ATTENTION.replace("u = Add(t, mask)", masking), **constants), *feeds)
     assert [step.name for step in compiled.plan if "attention" in step.name]
 
 

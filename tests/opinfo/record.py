@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
+from onnx_files import nodes
 
 from opinfo import harness
 
@@ -33,7 +34,7 @@ _KINDS = {
 _HEAD = """\
 # Operators
 
-<!-- `make operators` writes this page from tests/opinfo/gaps.json. -->
+<!-- `make operators` writes this page from gaps.json in tests/opinfo and tests/onnx_files. -->
 
 Every Core ATen operator for inference is compiled, and PyTorch's decompositions lead most others
 to those. What is not compiled is refused by name, or left to PyTorch by `fallback=True`.
@@ -102,7 +103,9 @@ def page(gaps):
     version = torch.__version__.partition("+")[0]
     head = _HEAD.format(total=total, native=total - len(gaps), samples=SAMPLES, version=version)
     rows = [f"| {kind} | {', '.join(f'`{name}`' for name in groups[kind])} |" for kind in _KINDS]
-    return "\n".join([head, "| Why | Entries |", "|---|---|", *rows, ""])
+    return "\n".join(
+        [head, "| Why | Entries |", "|---|---|", *rows, nodes.table(nodes.known_gaps())]
+    )
 
 
 def _refusals(name):

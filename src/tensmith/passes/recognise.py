@@ -6,13 +6,15 @@ erf(x / c)                          ->   erf(x * (1 / c))
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from tensmith.core.dtypes import FLOAT32
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node
 from tensmith.graph.rewrite import rewrite
+
+_MASKING = -1e30  # To add so low a number to a score gives that number.
 
 
 def recognise(graph: Graph) -> Graph:
@@ -66,12 +68,21 @@ def _sides_of_angle(node: Node) -> Sequence[Node]:
     return sides if x is sides[1] and _number(zero) == 0 else ()
 
 
+def _unguarded(node: Node) -> tuple[Node, Node | None]:
+    """Exporters give zeros for a row that is all masked, as attention does, some by its bias."""
+    if _is(node, "select") and _number(node.operands[1]) == 0:
+        test, _, kept = node.operands
+        if _is(test, "not_equal") and test.operands == (kept, kept):
+            return kept, None
+        if _is(test, "equal") and _number(test.operands[1]) == -math.inf:
+            peak = test.operands[0]
+            if peak.op == ops.Reduce("maximum", (peak.rank - 1,)):
+                return kept, peak.operands[0]
+    return node, None
+
+
 def _before_softmax(node: Node) -> Node | None:
-    """As `formulas.softmax` builds it, along the last axis. Exporters may make its NaNs zeros."""
-    if _is(node, "select"):
-        test, zero, kept = node.operands
-        is_guard = _is(test, "not_equal") and test.operands == (kept, kept)
-        node = kept if is_guard and _number(zero) == 0 else node
+    """As `formulas.softmax` builds it, along the last axis."""
     if not (
         _is(node, "multiply") and _is(node.operands[0], "exp") and _is(node.operands[1], "divide")
     ):
@@ -95,22 +106,39 @@ def _unscaled(x: Node) -> tuple[Node, float]:
     return x, scale
 
 
+def _readings(scores: Node) -> Iterator[tuple[Node, Node | None, Node | None]]:
+    """The ways to take them as products, with a bias to add or a selection that masks them."""
+    yield scores, None, None
+    if _is(scores, "add"):
+        yield from ((a, b, None) for a, b in (scores.operands, scores.operands[::-1]))
+    elif _is(scores, "select"):
+        for kept, fill in (scores.operands[1:], scores.operands[:0:-1]):
+            if (_number(fill) or 0) < _MASKING:
+                yield kept, None, scores
+
+
 def _attention(
     g: GraphBuilder, node: Node, users: Mapping[Node, Sequence[Node]], new: Mapping[Node, Node]
 ) -> Node | None:
-    weights, values = node.operands
-    if len(users[weights]) > 1 or (scores := _before_softmax(weights)) is None:
+    (weights, tested), values = _unguarded(node.operands[0]), node.operands[1]
+    if len(users[node.operands[0]]) > 1 or (scores := _before_softmax(weights)) is None:
         return None
-    for side, *bias in (
-        (scores.operands, scores.operands[::-1]) if _is(scores, "add") else [[scores]]
-    ):
+    for side, bias, selection in _readings(scores):
         product, scale = _unscaled(side)
-        if product.op != ops.MatMul() or product.shape != scores.shape or len(users[product]) > 2:
+        if (
+            product.op != ops.MatMul()
+            or product.shape != scores.shape
+            or tested not in (None, bias)
+        ):
             continue
         (queries, a), (keys, b) = map(_unscaled, product.operands)
-        if isinstance(keys.op, ops.Constant) or not 0 < scale * a * b < math.inf:
+        if isinstance(keys.op, ops.Constant):
             continue
         given = new[queries], g.move_axis(new[keys], -1, -2), new[values]
         operands = [g.broadcast(x, (*node.shape[:-2], *x.shape[-2:])) for x in given]
-        return g.add(ops.Attention(scale * a * b), *operands, *(new[x] for x in bias))
+        if selection:
+            parts = (g.literal(0, FLOAT32) if x is side else new[x] for x in selection.operands)
+            operands.append(g.apply("select", *parts))
+        operands += [new[bias]] if bias else []
+        return g.add(ops.Attention(scale * a * b, masks=bool(selection)), *operands)
     return None

@@ -118,9 +118,10 @@ class Builder(GraphBuilder):
             value = known.evaluate(node, [self.known.get(x) for x in operands])
             if value is not None:
                 self.known[node] = value
-                is_size = value.size == 1 and isinstance(value.item(), Expr) and node.dtype == INT64
-                if is_size and not isinstance(op, ops.Literal | ops.Broadcast):
-                    node = self.full(node.shape, value.item(), INT64)
+                is_number = value.size == 1 and node.dtype == working(node.dtype)
+                is_plain = value.dtype != object or (node.dtype == INT64 and self.is_settled(value))
+                if is_number and is_plain and not isinstance(op, ops.Literal | ops.Broadcast):
+                    node = self.full(node.shape, value.item(), node.dtype)
             self._built[op, operands] = node
         return node
 
