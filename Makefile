@@ -3,9 +3,10 @@ BIN := .venv/bin
 # There is a worker for each core, so PyTorch's idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist loadfile
 VISION_PACKAGES := torch==2.14.1 torchvision==0.29.1 ai-edge-litert expecttest hypothesis pytest pytest-xdist
+CLIENTS := piper-tts==1.8.0 pathvalidate fastembed==0.10.1 loguru mmh3 py-rust-stemmers silero-vad==6.3
 LLAMA_CPP := 0.3.38
 
-.PHONY: demo test test-all test-vision operators lint bench bench-gpu
+.PHONY: demo test test-all test-clients test-vision operators lint bench bench-gpu
 
 demo: .venv/dev
 	$(BIN)/tensmith bench example:mobilenetv2
@@ -15,7 +16,12 @@ test: .venv/dev
 
 test-all: .venv/dev
 	ALL_OPERATORS=1 ALL_ISAS=1 RANDOM_GRAPHS=64 $(PYTEST)
-	$(MAKE) test-vision
+	$(MAKE) test-clients test-vision
+
+# They go into a folder of their own, and without what they would bring beside PyTorch.
+test-clients: .venv/dev
+	$(BIN)/pip install -q --no-deps --upgrade --target .venv/clients $(CLIENTS)
+	PYTHONPATH=$(CURDIR)/.venv/clients $(PYTEST) tests/clients
 
 # torchvision imports only beside the PyTorch that it was built for, so the two have an environment
 # of their own. The front end's tests run there too, as a trial of that later PyTorch. The page

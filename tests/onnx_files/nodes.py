@@ -90,9 +90,10 @@ def table(gaps):
     return f"""
 ## ONNX's node tests
 
-Of the {gaps["cases"]:,} cases of onnx {gaps["onnx"]} on plain tensors of booleans, integers and float16 to float64, with none of
-training, chance or images, **{right:,} are right**. {gaps["rounded"]} miss their tolerance by float32's rounding of results that are
-next to 0: inverse `DFT`s, and the tail of GELU. The rest are refused:
+onnx {gaps["onnx"]} has {gaps["cases"]:,} cases on plain tensors of booleans, integers and
+float16 to float64, with none of training, chance or images. **{right:,} are right.**
+{gaps["rounded"]} miss their tolerance by float32's rounding of results that are next to 0: inverse
+`DFT`s, and the tail of GELU. The rest are refused:
 
 | Reason | Cases |
 |---|---|

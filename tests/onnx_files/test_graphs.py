@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+import torch
 
 import tensmith
 from onnx_files.making import assert_same, check, expected, normal, parsed
@@ -71,11 +72,13 @@ def test_an_input_with_a_default_may_be_given():
 
 BRANCH = """g (float[N, 3] x) => (y) {
     total = ReduceSum<keepdims=0>(x)  flag = Greater(total, zero)
-    y = If(flag) <then_branch = a () => (p) { p = MatMul(x, w) }, else_branch = b () => (q) { q = Neg(x) }>
+    y = If(flag) <then_branch = a () => (p) { p = MatMul(x, w) },
+        else_branch = b () => (q) { q = Neg(x) }>
 }"""
 BY_SIZE = """g (float[N, 3] x) => (y) {
     n = Shape<end=1>(x)  flag = Equal(n, one)
-    y = If(flag) <then_branch = a () => (p) { p = Squeeze(x) }, else_branch = b () => (q) { q = Neg(x) }>
+    y = If(flag) <then_branch = a () => (p) { p = Squeeze(x) },
+        else_branch = b () => (q) { q = Neg(x) }>
 }"""
 WHILE = """g (float[N, 3] x) => (y) {
     y = Loop(most, yes, x) <body = b (int64 i, bool c, old) => (bool go, new) {
@@ -90,7 +93,8 @@ ROWS = """g (float[N, 3] x) => (y, rows) {
 }"""
 GROWING = """g (float[N, 3] x) => (y) {
     empty = SequenceEmpty()
-    each = Loop(most, yes, empty) <body = b (int64 i, bool c, seq(float) old) => (bool go, seq(float) new) {
+    each = Loop(most, yes, empty)
+    <body = b (int64 i, bool c, seq(float) old) => (bool go, seq(float) new) {
         k = Cast<to=1>(i)  item = Mul(x, k)  new = SequenceInsert(old, item)  go = Identity(c)
     }>
     y = ConcatFromSequence<axis=1>(each)
@@ -138,16 +142,16 @@ def test_spelled_out_attention_is_one_kernel(masking):
     assert [step.name for step in compiled.plan if "attention" in step.name]
 
 
-def test_the_exported_spelling_of_atan2_is_zero_at_the_origin():
-    model = parsed(
-        """g (float[3] y, float[3] x) => (angle) {
-        r = Div(y, x)  a = Atan(r)  is_left = Less(x, zero)  turned = Add(a, pi)
-        angle = Where(is_left, turned, a) }""",
-        zero=np.float32(0),
-        pi=np.float32(np.pi),
-    )
-    y, x = np.float32([[0, 1, 1], [0, -1, 2]])
-    assert_same([tensmith.compile(model)(y, x)], [np.arctan2(y, x)])
+def test_the_exported_phase_of_a_spectrum_is_pytorchs_at_exact_zeros():
+    text = """g (float[2, 4, 1] signal) => (angle) {
+        z = DFT<onesided=1>(signal)  x, y = Split<axis=2, num_outputs=2>(z)
+        r = Div(y, x)  a = Atan(r)  is_up = Greater(y, zero)  above = Add(a, pi)  below = Sub(a, pi)
+        turned = Where(is_up, above, below)  is_left = Less(x, zero)
+        angle = Where(is_left, turned, a)
+    }"""
+    compiled = tensmith.compile(parsed(text, zero=np.float32(0), pi=np.float32(np.pi)))
+    signal = np.float32([[0, 0, 0, 0], [-3, 1, -1, 2]])[..., None]
+    assert_same([compiled(signal)], [torch.fft.rfft(torch.tensor(signal), dim=1).angle().numpy()])
 
 
 def test_float16_is_stored_in_two_bytes(tmp_path):

@@ -12,6 +12,7 @@ import pytest
 from onnx_files.making import assert_same, normal, parsed
 from tensmith import TensmithError
 from tensmith.compat import onnxruntime as ours
+from tensmith.compat.onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 TEXT = """g (float[batch, 64] x, float[?, 1] gain) => (float[batch, 64] y, int64[batch] best) {
     t = MatMul(x, w)  y = Mul(t, gain)  best = ArgMax<axis=1, keepdims=0>(y)
@@ -107,7 +108,7 @@ def test_options(path):
     ],
 )
 def test_mistakes(path, names, given, message):
-    with pytest.raises(TensmithError, match=message):
+    with pytest.raises(InvalidArgument, match=message):
         ours.InferenceSession(path).run(names, given)
 
 
@@ -117,7 +118,8 @@ import sys
 sys.modules["torch"] = None
 import numpy as np, tensmith
 r = np.random.default_rng(0)
-batches = [{"x": r.standard_normal((4, 64), np.float32), "gain": np.ones((4, 1), np.float32)} for _ in range(16)]
+gain = np.ones((4, 1), np.float32)
+batches = [{"x": r.standard_normal((4, 64), np.float32), "gain": gain} for _ in range(16)]
 fast = tensmith.compile("m.onnx", precision="int8", calibration=batches, outputs=["y"])
 assert 0 < fast.report().error < 0.02
 fast.save("m.tsm")
@@ -125,6 +127,6 @@ exact = tensmith.compile("m.onnx")(**batches[0])[0]
 error = np.linalg.norm(tensmith.load("m.tsm")(**batches[0]) - exact) / np.linalg.norm(exact)
 assert 1e-4 < error < 0.02, error
 from tensmith.cli import main
-assert main(["compile", "m.onnx", "--verify", "--precision", "int8", "--calibration", "random"]) == 0
+assert main("compile m.onnx --verify --precision int8 --calibration random".split()) == 0
 """
     subprocess.run([sys.executable, "-c", script], cwd=path.parent, check=True)

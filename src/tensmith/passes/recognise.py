@@ -1,4 +1,4 @@
-"""Recognises attention, norms, GELU and atan2 where a model spells them out.
+"""Recognises attention, norms, GELU and a spectrum's phase where a model spells them out.
 
 softmax(q @ k * scale + bias) @ v   ->   attention(q, k.T, v, bias)
 x / sqrt(variance)                  ->   x * (1 / sqrt(variance))
@@ -8,12 +8,14 @@ erf(x / c)                          ->   erf(x * (1 / c))
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from tensmith.core.dtypes import FLOAT32
+from tensmith.core.dtypes import FLOAT32, convert
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Graph, Node
 from tensmith.graph.rewrite import rewrite
+from tensmith.graph.transcendental import atan2
 
+_PI = convert(math.pi, FLOAT32)
 _MASKING = -1e30  # To add so low a number to a score gives that number.
 
 
@@ -26,9 +28,8 @@ def recognise(graph: Graph) -> Graph:
         result = None
         if node.op == ops.MatMul() and node.dtype == FLOAT32:
             result = _attention(g, node, users, new)
-        elif _is(node, "select") and (sides := _sides_of_angle(node)):
-            y, x = (g.term(new[side]) for side in sides)
-            result = (x.equals(0) & y.equals(0)).pick(0, g.term(g.add(node.op, *operands))).value
+        elif _is(node, "select") and (parts := _parts_of_phase(node)):
+            result = atan2(*(g.term(new[part]) for part in parts)).value
         elif _is(node, "divide"):
             divisor = node.operands[1]
             is_norm = _is(divisor, "sqrt") and divisor.shape != node.shape
@@ -56,16 +57,35 @@ def _factor(node: Node) -> float | None:
     return value if value and 1e-9 < value < 1e9 else None
 
 
-def _sides_of_angle(node: Node) -> Sequence[Node]:
-    """`y` and `x` in `where(x < 0, ..., atan(y / x))`, which is how PyTorch exports atan2.
+def _parts_of_phase(node: Node) -> Sequence[Node]:
+    """`y` and `x`, if this is PyTorch's export of `atan2(y, x)` on a Fourier transform.
 
-    That spelling gives NaN at the origin, and so for the phase of a silent frame.
+    That spelling is NaN at the origin, and -pi for pi where `y` is 0. It works in engines whose
+    transforms leave rounding noise. Ours give exact zeros, as in the first bin and in silence.
     """
-    test, _, angle = node.operands
-    if not (_is(test, "less") and _is(angle, "atan") and _is(angle.operands[0], "divide")):
-        return ()
-    (x, zero), sides = test.operands, angle.operands[0].operands
-    return sides if x is sides[1] and _number(zero) == 0 else ()
+    match node.operands:
+        case [
+            is_left,
+            Node(_, [is_up, above, below]),
+            Node(_, [Node(_, [y, x]) as ratio]) as angle,
+        ]:
+            spelled = is_left, node.operands[1], is_up, above, below, angle, ratio
+            names = "less", "select", "less", "add", "subtract", "atan", "divide"
+            if not all(map(_is, spelled, names)):
+                return ()
+            tested = is_left.operands[0], is_up.operands[1], above.operands[0], below.operands[0]
+            bounds = is_left.operands[1], is_up.operands[0], above.operands[1], below.operands[1]
+            source = y
+            while isinstance(source.op, ops.View):
+                source = source.operands[0]
+            is_atan2 = tested == (x, y, angle, angle) and list(map(_number, bounds)) == [
+                0,
+                0,
+                _PI,
+                _PI,
+            ]
+            return (y, x) if is_atan2 and isinstance(source.op, ops.Fourier) else ()
+    return ()
 
 
 def _unguarded(node: Node) -> tuple[Node, Node | None]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensmith.compat.onnxruntime.description import Description, ModelMetadata, NodeArg
+from tensmith.compat.onnxruntime.errors import Fail, InvalidArgument, NoSuchFile
 from tensmith.compat.onnxruntime.options import RunOptions, SessionOptions
 from tensmith.core.extras import require
 from tensmith.core.forking import delaying_forks, fork_safe
@@ -61,8 +62,11 @@ class InferenceSession:
         place = CachedBuild([self._identity, repr((self._threads, self._sizes))])
         if (artifact := place.get()) and self._adopt(artifact):
             return
-        model = self._compiled()
-        model.prepare()
+        try:
+            model = self._compiled()
+            model.prepare()
+        except TensmithError as error:
+            raise Fail(*error.args) from None
         files = {str(path): text for path, text in model.file.stamps.items()}
         self._description = Description.of(model.file.proto, self._sizes, files)
         if model.is_built and self._identify() == self._identity:
@@ -83,8 +87,13 @@ class InferenceSession:
             raise TensmithError("the run was stopped by RunOptions.terminate")
         names = [x.name for x in self._description.outputs]
         if unknown := [name for name in output_names or () if name not in names]:
-            raise TensmithError(f"the model has no output {unknown[0]!r}. Its outputs are {names}")
-        results = self._run({name: self._as_array(name, x) for name, x in input_feed.items()})
+            raise InvalidArgument(
+                f"the model has no output {unknown[0]!r}. Its outputs are {names}"
+            )
+        try:
+            results = self._run({name: self._as_array(name, x) for name, x in input_feed.items()})
+        except TensmithError as error:
+            raise InvalidArgument(*error.args) from None
         return [results[names.index(name)] for name in output_names] if output_names else results
 
     def get_inputs(self) -> list[NodeArg]:
@@ -152,7 +161,7 @@ class InferenceSession:
         if isinstance(self._source, bytes):
             return hashlib.sha256(self._source).hexdigest()
         if not self._source.is_file():
-            raise TensmithError(f"there is no file {str(self._source)!r}")
+            raise NoSuchFile(f"there is no file {str(self._source)!r}")
         return stamp(self._source)
 
     def _compiled(self) -> "CompiledOnnx":

@@ -1,0 +1,1 @@
+"""The path from which callers import ONNX Runtime's exceptions."""
