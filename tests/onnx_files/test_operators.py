@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 
+import tensmith
 from onnx_files.making import assert_same, check, expected, normal, one_node
 from tensmith.core.shapes import sizes_for
 from tensmith.frontends.onnx.importer import import_program
@@ -198,3 +199,44 @@ def test_the_operators_of_onnx_runtime(name):
     feed = {"x": settings.pop("x", X)}
     op = f"com.microsoft.{name.split()[0]}"
     check(one_node(op, feed, constants, is_dynamic=False, **settings), feed, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("zeros", [None, BYTES[1, 0, :10].repeat(2)], ids=["symmetric", "zeros"])
+@pytest.mark.sample(1)
+def test_weights_in_four_bits_stay_narrow_where_int8_activations_are_allowed(zeros):
+    constants = [np.resize(BYTES, (20, 2, 32)), abs(normal(40)) / 9, zeros]
+    feed, settings = {"x": normal(2, 3, 100)}, {"K": 100, "N": 20, "block_size": 64}
+    exact, rough = (
+        one_node("com.microsoft.MatMulNBits", feed, constants, accuracy_level=n, **settings)
+        for n in (0, 4)
+    )
+    check(exact, feed)
+    compiled, (wanted,) = tensmith.compile(rough), expected(exact, feed)
+    assert np.linalg.norm(compiled(**feed) - wanted) < 0.01 * np.linalg.norm(wanted)
+    assert compiled.compiled.artifact().weights.size < 20 * 100 * 2
+
+
+@pytest.mark.parametrize("settings", [{}, {"do_rotary": 1}, {"local_window_size": 3, "scale": 0.2}])
+@pytest.mark.sample(1)
+def test_grouped_attention_extends_its_past(settings):
+    def feed(past, new, spare=0):
+        tensors = {
+            "q": normal(1, new, 64),
+            "k": normal(1, new, 32),
+            "v": normal(1, new, 32, seed=1),
+        }
+        tensors |= {name: normal(1, 2, past + spare, 16, seed=n) for n, name in enumerate("KV")}
+        return tensors | {
+            "last": np.int32([past + new - 1]),
+            "total": np.array(past + new, np.int32),
+        }
+
+    tables = [normal(9, 8), normal(9, 8, seed=1)] * settings.get("do_rotary", 0)
+    heads = {"num_heads": 4, "kv_num_heads": 2, "local_window_size": -1}
+    model = one_node("com.microsoft.GroupQueryAttention", feed(1, 1), tables, 3, **heads | settings)
+    for x, axis in zip(model.graph.input, [2, 2, 2, 3, 3], strict=False):
+        x.type.tensor_type.shape.dim[axis].dim_value = feed(1, 1)[x.name].shape[axis]
+    compiled = check(model, feed(0, 5), feed(5, 1), feed(3, 4))
+    assert len(compiled._builds) <= 2
+    with pytest.raises(tensmith.TensmithError, match="room to spare"):
+        compiled.run(feed(3, 1, spare=2))

@@ -49,16 +49,20 @@ class GroupedWeights:
 
         def quantised(top: int) -> tuple[Array, Array, Array]:
             block = _whole_groups(weights[top : top + height], PANEL)
-            exponents = np.frexp(np.abs(block).max((1, 2), keepdims=True))[1]
-            factor = np.ldexp(FLOAT32.type(1), (exponents - 14).clip(-126, None))
-            q, steps = _search(block / factor, bits, importance)
-            scales = steps.astype(FLOAT16).reshape(-1, PANEL, groups).swapaxes(1, 2)
-            return pack_codes((q + (1 << bits - 1)).astype(UINT8), bits), scales, factor.ravel()
+            factor = _factors(block)
+            return *_packed(*_search(block / factor, bits, importance), bits), factor.ravel()
 
         with ThreadPoolExecutor(default_threads()) as pool:
             blocks = list(pool.map(quantised, range(0, outputs, height)))
         codes, scales, factors = map(np.concatenate, zip(*blocks, strict=True))
         return GroupedWeights(codes, scales, factors[:outputs])
+
+    @staticmethod
+    def of_codes(q: Array, steps: Array, bits: int) -> "GroupedWeights":
+        """From signed codes of `[outputs, groups, GROUP]`, and their scales."""
+        factor, margins = _factors(steps.astype(FLOAT32)), ((0, -len(q) % PANEL), (0, 0), (0, 0))
+        packed = _packed(np.pad(q, margins), np.pad(steps / factor, margins), bits)
+        return GroupedWeights(*packed, factor.ravel())
 
     @property
     def bits(self) -> int:
@@ -66,6 +70,16 @@ class GroupedWeights:
 
     def constants(self, g: GraphBuilder) -> tuple[Node, Node, Node]:
         return g.constant(self.codes), g.constant(self.scales), g.constant(self.factors)
+
+
+def _factors(groups: Array) -> Array:
+    exponents = np.frexp(np.abs(groups).max((1, 2), keepdims=True))[1]
+    return np.asarray(np.ldexp(FLOAT32.type(1), (exponents - 14).clip(-126, None)))
+
+
+def _packed(q: Array, steps: Array, bits: int) -> tuple[Array, Array]:
+    scales = steps.astype(FLOAT16).reshape(-1, PANEL, q.shape[1]).swapaxes(1, 2)
+    return pack_codes((q + (1 << bits - 1)).astype(UINT8), bits), scales
 
 
 def choose_bits(layer: Layer, others: Sequence[Layer]) -> int:

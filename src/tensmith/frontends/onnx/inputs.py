@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
@@ -86,6 +86,8 @@ def take_inputs(
         allowed = extent if isinstance(extent, SizeRange) else SizeRange(extent, 1, LARGEST_EXTENT)
         if request.is_fixed:
             return min(max(typical_extent(allowed.name, axis, rank), allowed.low), allowed.high)
+        if not isinstance(extent, SizeRange) and _may_be_empty(name, extent, axis, request):
+            allowed = replace(allowed, low=0)
         key = (name, axis) if extent == "?" else allowed.name
         if key not in dimensions:
             usual = typical_extent(allowed.name, axis, rank)
@@ -123,6 +125,11 @@ def take_inputs(
             shown = request.values[name].tolist()
             g.insist(same.value, f"{name!r} was fixed at {shown} when the model was compiled")
     return given, list(dimensions.values())
+
+
+def _may_be_empty(name: str, size: str, axis: int, request: Request) -> bool:
+    """A decoder's past is, at first. To allow it of all sizes would leave more to assume."""
+    return "past" in size or (name in request.examples and not request.examples[name][axis])
 
 
 def typical_extent(name: str, axis: int, rank: int) -> int:

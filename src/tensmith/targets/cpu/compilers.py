@@ -31,6 +31,12 @@ class Compiler:
     def is_zig(self) -> bool:
         return any(Path(word).name in ("zig", "ziglang", "python-zig") for word in self.command)
 
+    @property
+    def is_gcc(self) -> bool:
+        """On macOS, the program of that name is clang."""
+        names = (Path(path).name for path, *_ in identity(self))
+        return host.system() == "linux" and any("gcc" in name for name in names)
+
     def __str__(self) -> str:
         return shlex.join(self.command)
 

@@ -65,7 +65,11 @@ def build_library(
     source: CSource, flags: Sequence[str] = (), *, compiler: Compiler | None = None
 ) -> bytes:
     """A shared library of generated, freestanding C."""
-    return _build_cached(source, (*_MODEL_FLAGS, *flags), compiler or find_compiler())
+    compiler = compiler or find_compiler()
+    # With 16 registers, gcc would hoist an epilogue's constants and spill a GEMM's sums for them.
+    if "-mavx2" in flags and "-mavx512f" not in flags and compiler.is_gcc:
+        flags = (*flags, "-fira-loop-pressure")
+    return _build_cached(source, (*_MODEL_FLAGS, *flags), compiler)
 
 
 def build_pool(compiler: Compiler | None = None) -> bytes:
