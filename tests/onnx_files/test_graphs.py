@@ -132,6 +132,7 @@ ATTENTION = """g (float[B, 2, L, 8] x, float[B, 1, 1, L] mask) => (y) {
         "u = Add(t, mask)",
         "hidden = Less(mask, root)  u = Where(hidden, lowest, t)",
         "u = Identity(t)",
+        "biased = Add(mask, t)  u = Add(biased, mask)",
     ],
 )
 @pytest.mark.sample(2)

@@ -15,6 +15,8 @@ from tensmith.graph.ir import Graph, Node
 from tensmith.graph.rewrite import rewrite
 from tensmith.graph.transcendental import atan2
 
+Step = tuple[Node, int]  # a node, and which of its operands the scores are
+
 _PI = convert(math.pi, FLOAT32)
 _MASKING = -1e30  # To add so low a number to a score gives that number.
 
@@ -126,15 +128,17 @@ def _unscaled(x: Node) -> tuple[Node, float]:
     return x, scale
 
 
-def _readings(scores: Node) -> Iterator[tuple[Node, Node | None, Node | None]]:
-    """The ways to take them as products, with a bias to add or a selection that masks them."""
-    yield scores, None, None
+def _readings(scores: Node, depth: int = 3) -> Iterator[tuple[Node, tuple[Step, ...]]]:
+    """The ways to take them as products with later steps, which add biases or select a mask."""
+    yield scores, ()
     if _is(scores, "add"):
-        yield from ((a, b, None) for a, b in (scores.operands, scores.operands[::-1]))
-    elif _is(scores, "select"):
-        for kept, fill in (scores.operands[1:], scores.operands[:0:-1]):
-            if (_number(fill) or 0) < _MASKING:
-                yield kept, None, scores
+        kept = [0, 1]
+    else:
+        is_mask = _is(scores, "select")
+        kept = [n for n in (1, 2) if is_mask and (_number(scores.operands[3 - n]) or 0) < _MASKING]
+    for n in kept if depth else ():
+        for inner, steps in _readings(scores.operands[n], depth - 1):
+            yield inner, (*steps, (scores, n))
 
 
 def _attention(
@@ -143,22 +147,20 @@ def _attention(
     (weights, tested), values = _unguarded(node.operands[0]), node.operands[1]
     if len(users[node.operands[0]]) > 1 or (scores := _before_softmax(weights)) is None:
         return None
-    for side, bias, selection in _readings(scores):
+    for side, steps in _readings(scores):
         product, scale = _unscaled(side)
-        if (
-            product.op != ops.MatMul()
-            or product.shape != scores.shape
-            or tested not in (None, bias)
-        ):
+        if product.op != ops.MatMul() or product.shape != scores.shape:
             continue
         (queries, a), (keys, b) = map(_unscaled, product.operands)
-        if isinstance(keys.op, ops.Constant):
+        added = [x.operands[1 - n] for x, n in steps if _is(x, "add")]
+        if isinstance(keys.op, ops.Constant) or (tested and added != [tested]):
             continue
         given = new[queries], g.move_axis(new[keys], -1, -2), new[values]
         operands = [g.broadcast(x, (*node.shape[:-2], *x.shape[-2:])) for x in given]
-        if selection:
-            parts = (g.literal(0, FLOAT32) if x is side else new[x] for x in selection.operands)
-            operands.append(g.apply("select", *parts))
-        operands += [new[bias]] if bias else []
-        return g.add(ops.Attention(scale * a * b, masks=bool(selection)), *operands)
+        bias = g.literal(-0.0, FLOAT32)
+        for count, (step, n) in enumerate(steps):  # The same steps, on scores of zero.
+            parts = [bias if k == n else new[x] for k, x in enumerate(step.operands)]
+            bias = parts[1 - n] if _is(step, "add") and not count else g.add(step.op, *parts)
+        op = ops.Attention(scale * a * b, masks=len(added) < len(steps))
+        return g.add(op, *operands, *[bias] * bool(steps))
     return None

@@ -66,9 +66,9 @@ def build_library(
 ) -> bytes:
     """A shared library of generated, freestanding C."""
     compiler = compiler or find_compiler()
-    # With 16 registers, gcc would hoist an epilogue's constants and spill a GEMM's sums for them.
+    # A tile fills AVX2's registers. Where gcc coalesces its sums badly, one spills: 45% on a Zen 3.
     if "-mavx2" in flags and "-mavx512f" not in flags and compiler.is_gcc:
-        flags = (*flags, "-fira-loop-pressure")
+        flags = (*flags, "-fno-tree-coalesce-vars")
     return _build_cached(source, (*_MODEL_FLAGS, *flags), compiler)
 
 
