@@ -89,7 +89,7 @@ BLOCKS = {
     f"{path.stem}-{number}": code
     for path in PAGES
     for number, code in enumerate(python_in(path))
-    if path != TUTORIAL and path.stem != "generation"  # which has a test with its own
+    if path != TUTORIAL and path.stem not in ("generation", "onnx")  # which have their own tests
 }
 # Relative errors, for the blocks that leave float32. The rest are judged element by element.
 NARROW = {"gpu-0": 0.01, "npu-0": 0.015, "precision-0": 0.02}

@@ -1,14 +1,17 @@
 """ONNX Runtime's interface, and life without PyTorch."""
 
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime as real
 import pytest
 
+import tensmith
 from onnx_files.making import assert_same, normal, parsed
 from tensmith import TensmithError
 from tensmith.compat import onnxruntime as ours
@@ -130,3 +133,23 @@ from tensmith.cli import main
 assert main("compile m.onnx --verify --precision int8 --calibration random".split()) == 0
 """
     subprocess.run([sys.executable, "-c", script], cwd=path.parent, check=True)
+
+
+def test_the_python_in_the_manual(tmp_path, monkeypatch):
+    page = Path(__file__).parents[2].joinpath("docs/onnx.md").read_text("utf-8")
+    monkeypatch.chdir(tmp_path)
+    onnx.save(parsed("g (float[N] x) => (y) { y = Exp(x) }"), "model.onnx")
+    first, second = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    for code in (first, second):
+        exec(code, names := {"x": normal(3)})
+        assert_same([names["y"]], [np.exp(normal(3))])
+
+
+def test_a_profile_has_the_names_of_the_nodes(tmp_path):
+    model = parsed("g (float[N, 64] x) => (y) { y = MatMul(x, w) }", w=normal(64, 64))
+    model.graph.node[0].name = "/encoder/query/MatMul"
+    compiled = tensmith.compile(model)
+    tensmith.profiler.start(str(tmp_path / "run"))
+    compiled(normal(2, 64))
+    tensmith.profiler.finalize()
+    assert '"query"' in (tmp_path / "run.hatchet").read_text()
