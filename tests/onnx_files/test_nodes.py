@@ -20,9 +20,9 @@ _PARTS = 8 if _IS_WHOLE else 1
 def test_a_case_is_right_or_known_to_be_refused(is_dynamic, part):
     names, gaps = sorted(nodes.cases()), nodes.known_gaps()
     assert len(names) == gaps["cases"]
-    for name in names[part::_PARTS] if _IS_WHOLE else rotation.drawn(f"{is_dynamic}", names, 24):
-        reason = nodes.refusal_of(name, is_dynamic)
-        assert bool(reason) == (name in gaps["refused"]), f"{name}: {reason}"
+    taken = names[part::_PARTS] if _IS_WHOLE else rotation.drawn(f"{is_dynamic}", names, 24)
+    refused = {name: reason for name in taken if (reason := nodes.refusal_of(name, is_dynamic))}
+    assert refused.keys() == gaps["refused"].keys() & taken, refused
 
 
 def test_the_cases_that_expect_rounding_errors_agree_with_float64():

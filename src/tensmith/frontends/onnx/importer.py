@@ -38,6 +38,10 @@ _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueErro
 _LOST: Any = object()  # the value of a node that failed
 
 
+class _Reported(Unsupported):
+    """A graph inside a node has failed, and has listed its own problems."""
+
+
 class NeedsShapes(TensmithError):
     """A build for fixed sizes may succeed."""
 
@@ -126,6 +130,8 @@ class _Scope:
             return step()
         except NeedsValues as need:  # The search for problems goes on.
             self.g.notes.needs |= need.names
+            return None
+        except _Reported:
             return None
         except (Unsupported, IllTyped) as error:
             reason = str(error)
@@ -237,7 +243,7 @@ class _Scope:
         if any(x is _LOST for x in results):
             if g.notes.needs:
                 raise NeedsValues(())
-            raise Unsupported("part of it cannot be compiled")
+            raise _Reported
         return results
 
     def _inline(
