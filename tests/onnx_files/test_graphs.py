@@ -80,6 +80,11 @@ BY_SIZE = """g (float[N, 3] x) => (y) {
     y = If(flag) <then_branch = a () => (p) { p = Squeeze(x) },
         else_branch = b () => (q) { q = Neg(x) }>
 }"""
+UNEVEN = """g (float[N, 3] x) => (y) {
+    total = ReduceSum<keepdims=0>(x)  flag = Greater(total, zero)
+    y = If(flag) <then_branch = a () => (p) { p = Concat<axis=0>(x, x) },
+        else_branch = b () => (q) { high = Greater(start, total)  q = Compress<axis=1>(x, high) }>
+}"""
 WHILE = """g (float[N, 3] x) => (y) {
     y = Loop(most, yes, x) <body = b (int64 i, bool c, old) => (bool go, new) {
         new = Add(old, old)  size = ReduceL1<keepdims=0>(new)  go = Less(size, limit)
@@ -89,6 +94,14 @@ ROWS = """g (float[N, 3] x) => (y, rows) {
     s = Shape<end=1>(x)  n = Squeeze(s)
     y, rows = Loop(n, yes, start) <body = b (int64 i, bool c, old) => (bool go, new, row) {
         row = Gather(x, i)  new = Add(old, row)  go = Identity(c)
+    }>
+}"""
+EARLY = """g (float[N, 3] x) => (y, same, rows) {
+    sum = ReduceL1<keepdims=0>(x)  count = Cast<to=7>(sum)  cap = Add(count, most)
+    y, same, rows = Loop(cap, yes, x, w)
+    <body = b (int64 i, bool c, old, matrix) => (bool go, new, kept, row) {
+        new = MatMul(old, matrix)  kept = Identity(matrix)  row = Neg(old)
+        size = ReduceL1<keepdims=0>(new)  go = Less(size, limit)
     }>
 }"""
 GROWING = """g (float[N, 3] x) => (y) {
@@ -112,8 +125,18 @@ CONSTANTS |= {"most": np.int64(5), "yes": np.True_, "one": np.array([1])}
 
 @pytest.mark.parametrize(
     "text, builds",
-    [(BRANCH, 1), (BY_SIZE, 2), (WHILE, 1), (ROWS, 1), (GROWING, 1), (SCAN, 1), (FUNCTIONS, 1)],
-    ids=["branch", "by size", "while", "rows", "growing", "scan", "functions"],
+    [
+        (BRANCH, 1),
+        (BY_SIZE, 2),
+        (UNEVEN, 1),
+        (WHILE, 1),
+        (ROWS, 1),
+        (EARLY, 1),
+        (GROWING, 1),
+        (SCAN, 1),
+        (FUNCTIONS, 1),
+    ],
+    ids=["branch", "by size", "uneven", "while", "rows", "early", "growing", "scan", "functions"],
 )
 def test_control_flow(text, builds):
     feeds = [{"x": x} for x in (normal(4, 3), -normal(4, 3), normal(1, 3) / 99, normal(9, 3))]

@@ -1,16 +1,18 @@
 """The rules for ONNX's operators. Importing a module fills the table."""
 
 from tensmith.frontends.onnx.operators import (  # noqa: F401
-    control,
+    branches,
     detection,
     indexing,
     layers,
+    loops,
     microsoft,
     pointwise,
     quantised,
     recurrent,
     reductions,
     resizing,
+    sequences,
     shapes,
     signals,
     windows,
