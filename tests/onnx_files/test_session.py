@@ -84,7 +84,7 @@ def test_threads_share_a_session(path):
             feeds, pool.map(lambda x: session.run(None, x), feeds), strict=True
         ):
             assert_same(results, theirs.run(None, given))
-    assert len(session._model._builds) == 2
+    assert len(session._model._builds) == 1  # for the one shape that broadcasts
 
 
 def test_options(path):
@@ -95,7 +95,7 @@ def test_options(path):
     with pytest.warns(UserWarning, match="CUDAExecutionProvider is not available"):
         session = ours.InferenceSession(path, options, [("CUDAExecutionProvider", {})])
     assert session.get_inputs()[0].shape == [2, 64]
-    assert session._model._builds[0].executable.threads == 1
+    assert session._cached[0].__self__.threads == 1
     with pytest.raises(TensmithError, match="terminate"):
         session.run(None, feed(2), ours.RunOptions(terminate=True))
 

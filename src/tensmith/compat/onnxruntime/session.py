@@ -70,12 +70,9 @@ class InferenceSession:
         files = {str(path): text for path, text in model.file.stamps.items()}
         self._description = Description.of(model.file.proto, self._sizes, files)
         if model.is_built and self._identify() == self._identity:
-            place.put(
-                replace(
-                    model.compiled.artifact(),
-                    attachments={_ATTACHMENT: self._description.encoded()},
-                )
-            )
+            about = {_ATTACHMENT: self._description.encoded()}
+            if self._adopt(place.put(replace(model.compiled.artifact(), attachments=about))):
+                model.forget_builds()  # The file's weights take their place.
 
     def run(
         self,

@@ -117,6 +117,9 @@ class CompiledOnnx:
             except NeedsShapes as need:
                 self._lack = f"fixed shapes, for otherwise {need}"
 
+    def forget_builds(self) -> None:
+        self._builds = ()
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         results = self.run(self.bind(args, kwargs))
         return tuple(results) if len(results) > 1 else results[0]
