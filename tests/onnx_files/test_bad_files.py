@@ -44,6 +44,7 @@ def test_all_unsupported_nodes_are_named_at_once():
         ("g (float[2] x) => (y) { y = Neg(x)  y = Abs(x) }", "two nodes give 'y'"),
         ("g (float[2] x) => (y) { y = Neg<sign=1>(x) }", "no attribute 'sign'"),
         ("g (float[2] x) => (y) { y = Not(x) }", "cannot be float32"),
+        ('g (float[2] x) => (y) { y = Add("", x) }', "operand A is missing"),
         ("g (float[2] x) => (y) { y = Add(x) }", "cannot take 1 operands"),
         ("g (float[2] x) => (y) { y = Concat<axis=3>(x, x) }", "no axis 3"),
         ("g (float[99999999, 99999999] x) => (y) { y = Neg(x) }", "absurd shape"),

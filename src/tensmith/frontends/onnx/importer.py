@@ -34,7 +34,7 @@ from tensmith.targets.target import Target
 MOST_NODES = 200_000  # with functions inlined and loops unrolled
 _SHOWN = 50  # problems
 # What a rule raises when a file gives it settings or operands that the standard does not allow.
-_MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+_MALFORMED = (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
 _LOST: Any = object()  # the value of a node that failed
 
 
@@ -137,7 +137,7 @@ class _Scope:
             reason = str(error)
         except NotStatic as size:
             reason = f"the size {size} must be static here"
-        except _MALFORMED as error:
+        except (*_MALFORMED, onnx.shape_inference.InferenceError) as error:
             reason = f"its operands or attributes are not valid ({str(error)[:200]})"
         self.g.notes.problems.append(Problem(origin, reason))
         return None

@@ -56,6 +56,8 @@ class Structure:
         allowed = {x.type_param_str: x.allowed_type_strs for x in schema.type_constraints}
         formals = schema.inputs
         for formal, x in zip([*formals, *formals[-1:] * len(operands)], operands, strict=False):
+            if x is None and formal.option.name == "Single":
+                raise Unsupported(f"its operand {formal.name} is missing")
             if isinstance(x, Node):
                 name = onnx.TensorProto.DataType.Name(helper.np_dtype_to_tensor_dtype(x.dtype))
                 if f"tensor({name.lower()})" not in allowed.get(formal.type_str, [formal.type_str]):
