@@ -72,11 +72,7 @@ def scaled_casts():
     return builder.Session(ir, "reference")._linked().entries["forward"].graph, expected
 
 
-@pytest.mark.parametrize(
-    "isa",
-    [*RUNNABLE, *(pytest.param(isa, marks=pytest.mark.long) for isa in EMULATED)],
-    ids=lambda isa: isa.name,
-)
+@pytest.mark.parametrize("isa", RUNNABLE + EMULATED, ids=lambda isa: isa.name)
 def test_scaled_casts_equal_ml_dtypes(isa, tmp_path):
     graph, expected = scaled_casts()
     for pair in zip(run_on(isa, graph, [SCALES], tmp_path), expected, strict=True):

@@ -90,8 +90,9 @@ def verify(
 
 
 def is_onnx(model: object) -> bool:
-    proto = getattr(sys.modules.get("onnx"), "ModelProto", bytes)
-    return isinstance(model, (str, bytes, os.PathLike, proto))
+    if isinstance(model, str | os.PathLike):
+        return not os.fsdecode(model).lower().endswith((".pt", ".pt2", ".pth"))
+    return isinstance(model, (bytes, getattr(sys.modules.get("onnx"), "ModelProto", bytes)))
 
 
 def _from_torch(

@@ -132,6 +132,7 @@ def batches_of(subject, source):
     return [{name: np.asarray(x).tolist() for name, x in named.batch.items()} for named in batches]
 
 
+@pytest.mark.long
 def test_a_text_file_calibrates_a_transformers_model(cli):
     save(transformers.BertModel, vocab_size=20, **SMALL)
     Path("texts.txt").write_text("the cat\nthe cat sat the cat sat\nsat", "utf-8")

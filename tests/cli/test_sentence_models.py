@@ -36,6 +36,7 @@ def mean_embeddings(model, tokenizer, texts, limit):
     return torch.cat([model(**tokens).last_hidden_state.mean(1) for tokens in each])
 
 
+@pytest.mark.long
 def test_the_file_adds_the_default_prompt_and_truncates(cli):
     model, tokenizer = save_sentence_model({}), save_tokenizer()
     write_json("sentence_bert_config.json", {"max_seq_length": 8, "do_lower_case": True})

@@ -142,6 +142,7 @@ def test_a_damaged_folder_is_explained(cli):
     assert "is not JSON" in cli.fails("compile", "tiny", "--input-shape", "1x4")
 
 
+@pytest.mark.long
 def test_a_model_for_pairs_needs_its_segments_at_any_size(cli):
     settings = {"vocab_size": 20, "num_labels": 1, "max_position_embeddings": 24} | SMALL
     model, tokenizer = (

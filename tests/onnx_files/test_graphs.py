@@ -56,6 +56,14 @@ def test_an_input_that_holds_a_length_stays_symbolic_until_it_is_negative():
     check(model, *feeds)
 
 
+@pytest.mark.parametrize("kind, dtype", [("float", np.float32), ("int64", np.int64)])
+@pytest.mark.sample(1)
+def test_small_data_is_not_specialised_on(kind, dtype):
+    model = parsed(f"g ({kind}[4] x) => (y, z) {{ y = NonZero(x)  z = Unique(x) }}")
+    feeds = [{"x": np.array(x, dtype)} for x in ([0, 1, 0, 2], [3, 3, 3, 3], [0, 0, 0, 0])]
+    assert len(check(model, *feeds)._builds) == 1
+
+
 def test_chosen_outputs_prune_and_chosen_shapes_fix():
     model = parsed("g (float[N] x) => (y) { inner = Neg(x)  y = own.Unknown(inner) }")
     compiled = tensmith.compile(model, outputs=["inner"], input_shapes={"x": (2,)})

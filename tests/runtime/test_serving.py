@@ -55,6 +55,7 @@ def test_calls_on_a_model_with_state_take_turns(saved):
     assert counts == list(range(101, 4101))
 
 
+@pytest.mark.long
 def test_100_000_calls_from_eight_threads(perceptron):
     script = """
         model, alone = tensmith.load(sys.argv[1], threads=2), listed("task")

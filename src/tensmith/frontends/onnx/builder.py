@@ -24,7 +24,6 @@ from tensmith.core.symbolic import (
     at_most,
     bounds,
     is_computed,
-    minimum,
     typical,
 )
 from tensmith.frontends.onnx import known
@@ -229,7 +228,7 @@ class Builder(GraphBuilder):
         if not known.is_small(x):
             return [*self.ints(x)]
         values = self.known.get(x, known.elements(x)).reshape(-1).tolist()
-        return [self._bound(n, limit) if isinstance(n, known.Element) else n for n in values]
+        return [self._given(n, limit) if isinstance(n, known.Element) else n for n in values]
 
     def size(self, x: Ints, limit: Size | None = None) -> Size:
         (size,) = self.sizes(x, limit)
@@ -250,7 +249,9 @@ class Builder(GraphBuilder):
             return value
         behind = _ancestors(x)
         if not self.is_of_sizes(x):
-            raise self._unknown(behind, "one of its settings depends on the data")
+            if names := _setting_inputs(behind):
+                raise NeedsValues(names)
+            raise Unsupported("one of its settings depends on the data")
         if not all(map(known.is_small, behind)):
             raise Unsupported("one of its settings depends on dynamic sizes")
         values: dict[Node, Array] = {}
@@ -265,27 +266,38 @@ class Builder(GraphBuilder):
         has_data = any(isinstance(y.op, ops.Input | ops.Control) for y in behind)
         return not has_data and not any(is_computed(n.expr) for y in behind for n in y.symbols)
 
-    def _unknown(self, behind: Iterable[Node], reason: str) -> Exception:
-        names = _setting_inputs(behind)
-        return NeedsValues(names) if names else Unsupported(reason)
+    def is_of_floats(self, x: Node) -> bool:
+        """Such inputs are data, and differ in every call."""
+        return any(isinstance(y.op, ops.Input) and y.dtype.kind not in "biu" for y in _ancestors(x))
+
+    def _given(self, element: known.Element, limit: Size | None) -> Size:
+        """A size that an operand holds."""
+        behind = _ancestors(element.node)
+        inputs = [x for x in behind if isinstance(x.op, ops.Input)]
+        if names := _setting_inputs(behind):
+            # With a whole shape unknown, few rules could decide anything.
+            is_shape = any(x.type.size != 1 and x.dtype not in FLOATS for x in inputs)
+            if is_shape or self.notes.is_fixed or not self.notes.computes_sizes:
+                raise NeedsValues(names)
+            self.notes.has_size_inputs = True
+        return self._bound(element, limit)
+
+    def count(self, x: Node, limit: Size) -> Size:
+        """A size that the data decides, which is known not to pass `limit`."""
+        value = self.known.get(x, known.elements(x)).item() if limit != 0 else 0
+        return self._bound(value, limit) if isinstance(value, known.Element) else value
 
     def _bound(self, element: known.Element, limit: Size | None) -> Size:
         if element not in self._sizes:
-            behind = _ancestors(element.node)
             if (value := constant_value(element.node)) is not None:
                 return int(value.flat[element.position])
             if self.is_inner or not self.notes.computes_sizes:
-                raise self._unknown(behind, "the result's shape depends on the data")
-            names = _setting_inputs(behind)
-            # With a whole shape unknown, few rules could decide anything.
-            is_shape = any(isinstance(x.op, ops.Input) and x.type.size != 1 for x in behind)
-            if names and (is_shape or self.notes.is_fixed):
-                raise NeedsValues(names)
-            self.notes.has_size_inputs |= bool(names)
-            count = self.term(
-                self.number(self.slice(self.flat(element.node), 0, element.position, 1), INT64)
+                raise Unsupported("the result's shape depends on the data")
+            picked = self.slice(self.flat(element.node), 0, element.position, 1)
+            count, most = (
+                self.term(self.number(picked, INT64)),
+                Room.LARGEST if limit is None else limit,
             )
-            most = Room.LARGEST if limit is None else limit
             checked = self.checked(
                 count.value, ((count >= 0) & (count <= most)).value, f"it {ASSUMED}"
             )
@@ -294,10 +306,6 @@ class Builder(GraphBuilder):
             self.add(ops.BindSize(size), checked)
             self._sizes[element] = size.expr
         return self._sizes[element]
-
-    def count(self, x: Node, limit: Size) -> Size:
-        """A size that the data decides, which is known not to pass `limit`."""
-        return 0 if limit == 0 else self.size(x, minimum(limit, bounds(limit)[1]))
 
 
 def _is_weight(x: Node) -> bool:

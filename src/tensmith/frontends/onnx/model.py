@@ -53,18 +53,19 @@ class Build:
         return runner(self.executable, State(Artifact({})), self.keys)
 
     def is_for(self, request: Request) -> bool:
-        own = self.request
-        return (own.examples, own.values.keys()) == (
-            request.examples,
-            request.values.keys(),
-        ) and all(map(_are_same, own.values.values(), request.values.values()))
+        own, values = self.request, request.values
+        has_values = own.values.keys() == values.keys() and self._has_values(values)
+        return has_values and own.examples == request.examples
+
+    def _has_values(self, feed: Feed) -> bool:
+        return all(_are_same(feed[name], x) for name, x in self.request.values.items())
 
     def serves(self, feed: Feed) -> bool:
         inputs = self.executable.signature.inputs
         return (
             len(inputs) == len(feed)
             and all(x.name in feed for x in inputs)
-            and all(_are_same(feed[name], x) for name, x in self.request.values.items())
+            and self._has_values(feed)
             and self.executable.serves(tuple(feed[x.name].shape for x in inputs))
         )
 
@@ -236,7 +237,8 @@ class CompiledOnnx:
         for wanted in (request, replace(request, shapes=shapes, is_fixed=True)):
             with self._lock:  # Another thread may have built it meanwhile.
                 fresh = (x for x in self._builds if all(x is not y for y in tried))
-                build = next((x for x in fresh if x.serves(feed)), None) or self._add(wanted, feed)
+                serving = (x for x in fresh if x.is_fixed >= wanted.is_fixed and x.serves(feed))
+                build = next(serving, None) or self._add(wanted, feed)
             if build:
                 tried.append(build)
                 yield build

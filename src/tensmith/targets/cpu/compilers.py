@@ -35,7 +35,7 @@ class Compiler:
     def is_gcc(self) -> bool:
         """On macOS, the program of that name is clang."""
         names = (Path(path).name for path, *_ in identity(self))
-        return host.system() == "linux" and any("gcc" in name for name in names)
+        return host.system() == "linux" and not self.is_zig and any("gcc" in name for name in names)
 
     def __str__(self) -> str:
         return shlex.join(self.command)

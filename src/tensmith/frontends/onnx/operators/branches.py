@@ -43,12 +43,13 @@ def _if(g: Builder, flag: Node, then_branch: Subgraph, else_branch: Subgraph) ->
     if known_flag(g, flag) is None and not g.is_of_sizes(flag):
         with suppress(Unsupported), g.trial():
             return _branch(g, flag, then_branch, else_branch)
-    try:
-        branch = then_branch if g.item(flag) else else_branch
-    except Unsupported:
-        sides = (only_tensors(x.inline(g, (), x.captured)) for x in (then_branch, else_branch))
-        return tuple(_either(g, g.scalar(flag), a, b) for a, b in zip(*sides, strict=True))
-    return tuple(branch.inline(g, (), branch.captured))
+    branch = None
+    with suppress(Unsupported):
+        branch = None if g.is_of_floats(flag) else then_branch if g.item(flag) else else_branch
+    if branch:
+        return tuple(branch.inline(g, (), branch.captured))
+    sides = (only_tensors(x.inline(g, (), x.captured)) for x in (then_branch, else_branch))
+    return tuple(_either(g, g.scalar(flag), a, b) for a, b in zip(*sides, strict=True))
 
 
 def _either(g: Builder, flag: Node, a: Node, b: Node) -> Node:

@@ -49,7 +49,8 @@ class CompiledFunction(CompiledModel):
         if isinstance(model, type) or not (callable(model) or isinstance(model, ExportedProgram)):
             got = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
             raise TensmithError(
-                f"the model must be an nn.Module, a function or an ExportedProgram, got {got}"
+                "the model must be an nn.Module, a function, an ExportedProgram or an ONNX file, "
+                f"got {got}"
             )
         if (is_exported := isinstance(model, ExportedProgram)) and dynamic_shapes is not None:
             raise TensmithError(
