@@ -1,6 +1,9 @@
 """Files as exporters and quantisers write them, and published ones."""
 
+from functools import partial
+
 import numpy as np
+import onnx
 import pytest
 import torch
 from hub import skipping_without_hub
@@ -89,14 +92,56 @@ def tokens(length, high):
     return np.random.default_rng(length).integers(1, high, (1, length))
 
 
+def sentences(ids):
+    return {"input_ids": ids, "attention_mask": ids // ids, "token_type_ids": ids * 0}
+
+
+def distance(a, b):
+    return np.linalg.norm(a - b) / np.linalg.norm(b)
+
+
 @pytest.mark.long
 def test_minilm():
-    def feed(ids):
-        return {"input_ids": ids, "attention_mask": ids // ids, "token_type_ids": ids * 0}
-
     path = downloaded("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    compiled = check(path, feed(tokens(7, 9999)), feed(tokens(90, 9999).reshape(3, 30)))
+    compiled = check(path, sentences(tokens(7, 9999)), sentences(tokens(90, 9999).reshape(3, 30)))
     assert len(compiled._builds) == 1
+
+
+@pytest.mark.long
+def test_the_quantised_minilm_is_as_near_the_float_one_as_in_onnx_runtime():
+    """One value that rounds the other way changes all later layers, so only the first is equal."""
+    floats, path = (
+        downloaded("Xenova/all-MiniLM-L6-v2", f"onnx/model{x}.onnx") for x in ("", "_quantized")
+    )
+    feeds = [sentences(tokens(n, 9999)) for n in range(20, 100, 10)]
+    compiled = tensmith.compile(path)
+    ours, theirs, exact = (
+        np.concatenate([run(feed)[0] for feed in feeds], axis=1)
+        for run in (compiled.run, partial(expected, path), partial(expected, floats))
+    )
+    assert distance(ours, exact) < 1.05 * distance(theirs, exact)
+    assert distance(ours, theirs) < distance(theirs, exact)
+    model = onnx.load(path)
+    first = next(x for x in model.graph.node if x.op_type == "Softmax").output[0]
+    model.graph.output[0].CopyFrom(onnx.helper.make_empty_tensor_value_info(first))
+    check(model, feeds[0])
+
+
+@pytest.mark.long
+def test_kokoro():
+    """It takes the phase of a spectrum's rounding noise, so it is compared on each side of that."""
+    model = onnx.load(downloaded("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+    stft = next(x for x in model.graph.node if x.op_type == "STFT")
+    name, graph = stft.output[0], model.graph
+    feed = {"input_ids": tokens(14, 150), "style": normal(1, 256) / 10, "speed": np.float32([1])}
+    graph.output.append(onnx.helper.make_empty_tensor_value_info(name))
+    sound, spectrum = expected(model, feed)
+    # Its source is the sine of a running sum of the pitch, in which rounding errors add up.
+    assert distance(tensmith.compile(model, outputs=[name])(**feed), spectrum) < 1e-2
+    graph.node.remove(stft)
+    graph.output.pop()
+    graph.input.append(onnx.helper.make_tensor_value_info(name, 1, [1, "frames", 11, 2]))
+    assert distance(tensmith.compile(model)(**feed, **{name: spectrum}), sound) < 1e-4
 
 
 @pytest.mark.long

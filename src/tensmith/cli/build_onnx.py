@@ -14,7 +14,7 @@ from tensmith.cli.precision import compile_options, is_exact
 from tensmith.cli.terminal import progress, say
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
-from tensmith.frontends.onnx.inputs import Extent, typical_extent
+from tensmith.frontends.onnx.inputs import Extent, required_inputs, typical_extent
 from tensmith.frontends.onnx.model import CompiledOnnx
 from tensmith.frontends.onnx.reading import read
 from tensmith.frontends.onnx.verification import verify_onnx
@@ -31,7 +31,7 @@ def build_onnx(
     options, start = compile_options(arguments), time.perf_counter()
     with progress("Reading the model"), warnings.catch_warnings(record=True) as warned:
         file = read(source.location)
-        specs = CompiledOnnx(file, read_options()).inputs
+        specs = required_inputs(file.proto)
         given = _by_name(specs, join_sizes(arguments.shapes))
         shapes: dict[str, list[Extent]] = {
             name: [dict(x.dynamic).get(axis, n) for axis, n in enumerate(x.shape)]

@@ -18,6 +18,8 @@ from tensmith.core.symbolic import (
 Shape: TypeAlias = tuple[Size, ...]
 Index: TypeAlias = tuple[Size, ...]
 
+LARGEST_EXTENT = 2**31 - 1  # of an axis that is given no upper bound
+
 
 def dense_strides(shape: Sequence[Size], order: Sequence[int]) -> tuple[Size, ...]:
     """Strides in elements, with the axes nested as `order` lists them, outermost first."""

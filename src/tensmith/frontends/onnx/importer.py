@@ -6,6 +6,7 @@ An operator with no rule is replaced by its function: the model's own, or that o
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -275,13 +276,12 @@ def origin_of(node: NodeProto) -> Origin:
 def _stored_types(schema: Any, operands: Sequence[Node | None]) -> Iterator[DType | None]:
     """For each output, the type of the operand that it shares its type with."""
     if not schema:
-        yield from [next(filter(None, operands)).dtype] * 9
+        yield from repeat(next(filter(None, operands)).dtype)
         return
     formals = [x.type_str for x in schema.inputs]
     dtypes = {name: x.dtype for name, x in zip(formals, operands, strict=False) if x}
     yield from (dtypes.get(x.type_str) for x in schema.outputs)
-    while True:
-        yield dtypes.get(schema.outputs[-1].type_str)
+    yield from repeat(dtypes.get(schema.outputs[-1].type_str))
 
 
 def _type_proto(value: Value) -> onnx.TypeProto:

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import onnx
 
 from tensmith.core.dtypes import Array
+from tensmith.core.shapes import LARGEST_EXTENT
 from tensmith.core.symbolic import Dimension, Size
 from tensmith.errors import TensmithError
 from tensmith.frontends.onnx.builder import Builder
@@ -15,7 +17,6 @@ from tensmith.frontends.onnx.reading import Unsupported, dtype_of, is_modest
 from tensmith.graph.ir import IllTyped, Node
 from tensmith.runtime.manifest import SizeRange, TensorSpec
 
-LARGEST_EXTENT = 2**31 - 1
 _TYPICAL_BATCH, _TYPICAL_SIDE = 1, 128
 
 Extent = int | SizeRange
@@ -68,6 +69,26 @@ def declared_inputs(model: onnx.ModelProto) -> dict[str, Declared]:
             TensorSpec(x.name, dtype.name, shape), kind.HasField("shape"), x.name in stored
         )
     return found
+
+
+def required_inputs(model: onnx.ModelProto) -> tuple[TensorSpec, ...]:
+    return tuple(x.spec for x in declared_inputs(model).values() if not x.has_default)
+
+
+def bind(inputs: Sequence[TensorSpec], args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's arguments by name. `args` may also be one array, or a dict by name."""
+    if isinstance(args, Mapping):
+        return {**args, **kwargs}
+    args = args if isinstance(args, tuple | list) else () if args is None else (args,)
+    given = dict(zip((x.name for x in inputs), args, strict=False))
+    if len(args) > len(given) or given.keys() & kwargs.keys():
+        raise mistake(inputs, "got more, or one of them twice")
+    return {**given, **kwargs}
+
+
+def mistake(inputs: Sequence[TensorSpec], problem: str) -> TensmithError:
+    names = ", ".join(repr(x.name) for x in inputs) or "nothing"
+    return TensmithError(f"the model takes {names}, but {problem}")
 
 
 def take_inputs(

@@ -1,6 +1,5 @@
 """A compiled ONNX model: its builds, and the choice among them for each call."""
 
-import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,13 +9,21 @@ from typing import Any
 from tensmith import pipeline
 from tensmith.core.dtypes import Array
 from tensmith.core.forking import fork_safe
-from tensmith.core.shapes import sizes_for
+from tensmith.core.shapes import LARGEST_EXTENT, sizes_for
 from tensmith.core.trees import FORWARD
 from tensmith.errors import CompilerBug, TensmithError
 from tensmith.frontends.onnx.builder import ASSUMED, NeedsValues
 from tensmith.frontends.onnx.importer import Imported, NeedsShapes, import_program
-from tensmith.frontends.onnx.inputs import LARGEST_EXTENT, Extent, Request, declared_inputs
+from tensmith.frontends.onnx.inputs import (
+    Extent,
+    Request,
+    bind,
+    declared_inputs,
+    mistake,
+    required_inputs,
+)
 from tensmith.frontends.onnx.reading import OnnxFile, Source, read
+from tensmith.frontends.writing import Writable
 from tensmith.graph.safety import NOT_TRACED
 from tensmith.options import Options
 from tensmith.quant.accuracy import Report
@@ -26,11 +33,8 @@ from tensmith.runtime.keys import Keys
 from tensmith.runtime.manifest import SizeRange, Step
 from tensmith.runtime.signature import as_input, fits, wrong_shape
 from tensmith.runtime.state import Runner, State, runner
-from tensmith.runtime.tsm import write_artifact
 from tensmith.targets.gpu.pipeline import GpuTarget
-from tensmith.targets.npu.pipeline import NpuTarget
-from tensmith.targets.npu.vendor import Settings
-from tensmith.targets.target import Compiled, Export
+from tensmith.targets.target import Compiled, Export, Target
 
 _MOST_BUILDS = 16
 
@@ -70,7 +74,7 @@ class Build:
         )
 
 
-class CompiledOnnx:
+class CompiledOnnx(Writable):
     """Call it with NumPy arrays, in the order of the file's inputs or by their names.
 
     Its first build is for all sizes. A call that this one does not serve gets a build of its own.
@@ -93,7 +97,7 @@ class CompiledOnnx:
             raise TensmithError("passes, fallback, tune and the GPU target are for PyTorch models")
         self.file, self.options = file, options
         self._declared = declared_inputs(file.proto)
-        self.inputs = tuple(x.spec for x in self._declared.values() if not x.has_default)
+        self.inputs = required_inputs(file.proto)
         self.output_names = tuple(outputs or (x.name for x in file.proto.graph.output))
         self._first = Request(self.output_names, dict(shapes or {}), sizes or {})
         for name, shape in self._first.shapes.items():
@@ -126,14 +130,7 @@ class CompiledOnnx:
         return tuple(results) if len(results) > 1 else results[0]
 
     def bind(self, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """`args` may also be one array, or a dict by name."""
-        if isinstance(args, Mapping):
-            return {**args, **kwargs}
-        args = args if isinstance(args, tuple | list) else () if args is None else (args,)
-        given = dict(zip((x.name for x in self.inputs), args, strict=False))
-        if len(args) > len(given) or given.keys() & kwargs.keys():
-            raise self._mistake("got more, or one of them twice")
-        return {**given, **kwargs}
+        return bind(self.inputs, args, kwargs)
 
     def run(self, given: Mapping[str, Any]) -> list[Array]:
         """All outputs, for inputs by name."""
@@ -158,29 +155,6 @@ class CompiledOnnx:
     def source(self) -> str:
         return self.compiled.listing(FORWARD)[1]
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one file that `tensmith.load` runs, or an NPU's."""
-        if isinstance(self.options.target, NpuTarget):
-            self.export(path)
-        else:
-            write_artifact(self._artifact(), path)
-
-    def export(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        ram: int | None = None,
-        flash: int | None = None,
-        test_vector: Sequence[Array] | None = None,
-        deferred: bool = False,
-        vela_config: str | os.PathLike[str] | None = None,
-        system_config: str | None = None,
-        memory_mode: str | None = None,
-    ) -> Any:
-        """Writes a `.c`, `.so`, `.pte` or `.tflite` file. It tells what a small part needs."""
-        settings = Settings(vela_config, system_config, memory_mode)
-        return self._export(Export(path, ram, flash, test_vector, bool(deferred), settings))
-
     def report(self, data: Iterable[Any] | None = None) -> Report:
         """The error that the lower precision makes, on `data` or on what calibration held out."""
         if self.options.calibrator.asked.precision == "fp32":
@@ -200,6 +174,10 @@ class CompiledOnnx:
             )
         return self._builds[-1].compiled
 
+    @property
+    def _target(self) -> Target:
+        return self.options.target
+
     def _artifact(self) -> Artifact:
         return self.compiled.artifact()
 
@@ -209,9 +187,9 @@ class CompiledOnnx:
     def _checked(self, given: Mapping[str, Any]) -> Feed:
         for name in given:
             if name not in self._declared:
-                raise self._mistake(f"got {name!r}")
+                raise mistake(self.inputs, f"got {name!r}")
         if missing := [x.name for x in self.inputs if x.name not in given]:
-            raise self._mistake(f"{missing[0]!r} is missing")
+            raise mistake(self.inputs, f"{missing[0]!r} is missing")
         feed = {name: as_input(x, self._declared[name].spec) for name, x in given.items()}
         for name, x in feed.items():
             self._check_shape(name, x.shape)
@@ -219,13 +197,9 @@ class CompiledOnnx:
 
     def _check_shape(self, name: str, shape: Any) -> None:
         if (declared := self._declared.get(name)) is None:
-            raise self._mistake(f"got a shape for {name!r}")
+            raise mistake(self.inputs, f"got a shape for {name!r}")
         if declared.has_rank and not fits(declared.spec, tuple(shape)):
             raise wrong_shape(declared.spec, tuple(shape))
-
-    def _mistake(self, problem: str) -> TensmithError:
-        names = ", ".join(repr(x.name) for x in self.inputs) or "nothing"
-        return TensmithError(f"the model takes {names}, but {problem}")
 
     def _candidates(self, feed: Feed) -> Iterator[Build]:
         """The builds to try for a call, with new ones made only as they are needed."""

@@ -10,6 +10,7 @@ from tensmith.core.dtypes import FLOAT64, NARROW_FLOATS, Array
 from tensmith.core.trees import FORWARD
 from tensmith.core.verdict import Verdict
 from tensmith.errors import TensmithError
+from tensmith.frontends.onnx.inputs import bind, required_inputs
 from tensmith.frontends.onnx.model import CompiledOnnx
 from tensmith.frontends.onnx.reading import OnnxFile, Source, read
 from tensmith.frontends.onnx.structure import in_order
@@ -18,17 +19,7 @@ from tensmith.runtime.signature import as_input
 
 _TOLERANCE, _NARROW_TOLERANCE = 1e-3, 2e-2  # of the largest element
 _MOST_TAPS = 64
-_TAPPED = {
-    "Conv",
-    "ConvTranspose",
-    "Gemm",
-    "MatMul",
-    "LSTM",
-    "GRU",
-    "RNN",
-    "Attention",
-    "LayerNormalization",
-}
+_TAPPED = ("Conv", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "Attention", "LayerNormalization")
 
 
 def verify_source(
@@ -43,7 +34,7 @@ def verify_source(
         raise TensmithError(f"an ONNX model is verified without the option {next(iter(others))}")
     file = read(source)
     return verify_onnx(
-        file, CompiledOnnx(file, read_options()).bind(args, kwargs or {}), outputs, threads
+        file, bind(required_inputs(file.proto), args, kwargs or {}), outputs, threads
     )
 
 
@@ -58,7 +49,9 @@ def verify_onnx(
         return verdict
     nodes = in_order(graph, outputs, {x.name for x in (*graph.input, *graph.initializer)})
     layers = [
-        x.output[0] for x in nodes if x.op_type in _TAPPED and x.output[0] not in ("", *outputs)
+        x.output[0]
+        for x in nodes
+        if x.op_type.startswith(_TAPPED) and x.output[0] not in ("", *outputs)
     ]
     tapped = _compare(file, feed, [*layers[:: 1 + len(layers) // _MOST_TAPS], *outputs], threads)
     return replace(tapped, first_divergence=tapped.first_divergence or verdict.first_divergence)

@@ -10,10 +10,11 @@ from typing import Any, TypeAlias
 from torch import Tensor
 from torch.export import Dim, ShapesCollection
 
+from tensmith.core.shapes import LARGEST_EXTENT
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch import internals
 from tensmith.frontends.torch.calls import Call
-from tensmith.frontends.torch.sizes import LARGEST_EXTENT, Range, bounded
+from tensmith.frontends.torch.sizes import Range, bounded
 from tensmith.frontends.torch.trees import Structure
 
 

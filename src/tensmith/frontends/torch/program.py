@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from tensmith.core.dtypes import Array
+from tensmith.core.shapes import LARGEST_EXTENT
 from tensmith.core.symbolic import Symbol
 from tensmith.frontends.torch.calls import Call, is_ordinary
 from tensmith.frontends.torch.capture import Capture, capture_model
 from tensmith.frontends.torch.dtypes import to_array, to_tensor
 from tensmith.frontends.torch.dynamic import Axis
 from tensmith.frontends.torch.importer import import_graph
-from tensmith.frontends.torch.sizes import LARGEST_EXTENT, Range
+from tensmith.frontends.torch.sizes import Range
 from tensmith.frontends.torch.user_passes import apply_passes
 from tensmith.frontends.torch.weights import NamedWeights
 from tensmith.graph.ir import Graph

@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from tensmith.core.shapes import Shape
+from tensmith.core.shapes import LARGEST_EXTENT, Shape
 from tensmith.core.symbolic import (
     Condition,
     Dimension,
@@ -28,8 +28,6 @@ from tensmith.core.symbolic import (
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch import internals
 from tensmith.frontends.torch.problems import Unsupported
-
-LARGEST_EXTENT = 2**31 - 1  # of an axis that is given no upper bound
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from tensmith.core.shapes import LARGEST_EXTENT
 from tensmith.core.trees import trace_name
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch import dynamic
@@ -13,7 +14,7 @@ from tensmith.frontends.torch.calling.builds import Builds
 from tensmith.frontends.torch.calling.coverage import Domain
 from tensmith.frontends.torch.calling.probing import Shapes
 from tensmith.frontends.torch.calls import Call
-from tensmith.frontends.torch.sizes import LARGEST_EXTENT, Range
+from tensmith.frontends.torch.sizes import Range
 from tensmith.frontends.torch.tracing import tracing_lock
 
 _MOST_FAILURES = 2  # to trace a model with dynamic sizes, before its traces stay static

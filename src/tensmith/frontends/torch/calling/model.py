@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from tensmith import pipeline
+from tensmith.core.dtypes import Array
 from tensmith.core.origin import Problem
 from tensmith.core.trees import entry_of
 from tensmith.errors import TensmithError
@@ -20,14 +21,13 @@ from tensmith.frontends.torch.calling.effects import overwrite
 from tensmith.frontends.torch.calls import is_ordinary
 from tensmith.frontends.torch.dtypes import to_array
 from tensmith.frontends.torch.tracing import tracing_lock
+from tensmith.frontends.writing import Writable
 from tensmith.quant.accuracy import Report
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.manifest import Assumption, Step
 from tensmith.runtime.observing import unobserved
-from tensmith.runtime.tsm import write_artifact
 from tensmith.targets.npu.pipeline import NpuCompiled, NpuTarget
-from tensmith.targets.npu.vendor import Settings
-from tensmith.targets.target import Compiled, Export
+from tensmith.targets.target import Compiled, Export, Target
 
 
 class Method(Protocol):
@@ -37,7 +37,7 @@ class Method(Protocol):
     def _assumptions(self, build: Build) -> Iterator[Assumption]: ...
 
 
-class CompiledModel:
+class CompiledModel(Writable):
     """`plan` and `source` are of the build last used, and a file has each entry's last."""
 
     _shared: Shared
@@ -62,44 +62,20 @@ class CompiledModel:
     @property
     def left_on_cpu(self) -> tuple[Problem, ...]:
         """The operations that the NPU does not take, each with the rule that it breaks."""
-        if not isinstance(self._shared.options.target, NpuTarget):
+        if not isinstance(self._target, NpuTarget):
             raise TensmithError("left_on_cpu is for a model with delegate=True")
         with self._whole() as compiled:
             assert isinstance(compiled, NpuCompiled)
             return compiled.delegated.partition.left_on_cpu
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one file that `tensmith.load` runs, or an NPU's, with the weights of now."""
-        if isinstance(self._shared.options.target, NpuTarget):
-            self.export(path)
-            return
-        write_artifact(self._artifact(), path)
-        if Path(os.fsdecode(path)).suffix in (".c", ".so"):
+        super().save(path)
+        if Path(os.fsdecode(path)).suffix in (".c", ".so") and not isinstance(
+            self._target, NpuTarget
+        ):
             self._shared.warn(
                 "save() writes a .tsm file under any name. For C programs, use export()."
             )
-
-    def export(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        ram: int | None = None,
-        flash: int | None = None,
-        test_vector: Sequence[Tensor] | None = None,
-        deferred: bool = False,
-        vela_config: str | os.PathLike[str] | None = None,
-        system_config: str | None = None,
-        memory_mode: str | None = None,
-    ) -> Any:
-        """Writes a `.c`, `.so`, `.pte` or `.tflite` file. It tells what a small part needs."""
-        if test_vector is not None and not (
-            isinstance(test_vector, tuple | list)
-            and all(isinstance(x, Tensor) and is_ordinary(x) for x in test_vector)
-        ):
-            raise TensmithError("test_vector must be a tuple of the model's input tensors")
-        arrays = None if test_vector is None else list(map(to_array, test_vector))
-        settings = Settings(vela_config, system_config, memory_mode)
-        return self._export(Export(path, ram, flash, arrays, bool(deferred), settings))
 
     def report(self, data: Iterable[Any] | None = None) -> Report:
         """The error that the lower precision makes, on `data` or on what calibration held out."""
@@ -113,6 +89,17 @@ class CompiledModel:
         with self._shared.lock:
             pairs = list(self._shared.first_state.values())
             overwrite([tensor for tensor, _ in pairs], [value for _, value in pairs])
+
+    @property
+    def _target(self) -> Target:
+        return self._shared.options.target
+
+    def _as_arrays(self, test_vector: Sequence[Any]) -> Sequence[Array]:
+        if not isinstance(test_vector, tuple | list) or not all(
+            isinstance(x, Tensor) and is_ordinary(x) for x in test_vector
+        ):
+            raise TensmithError("test_vector must be a tuple of the model's input tensors")
+        return list(map(to_array, test_vector))
 
     def _export(self, request: Export) -> object:
         with self._whole(for_file=True) as compiled:
