@@ -18,8 +18,8 @@ from language_models import VOCABULARY, generated_by, logits_of, some_ids
 from tensmith import TensmithError
 from tensmith.cli import main
 from tensmith.tasks import Generator
-from tensmith.tasks.description import Description
-from tensmith.tasks.text import TextStream, Tokenizer
+from tensmith.tasks.descriptions import GeneratorDescription
+from tensmith.tasks.generation.text import TextStream, Tokenizer
 
 CHAT = [{"role": "user", "content": "naïve fox 你好"}]
 IDS = some_ids(12)
@@ -134,7 +134,15 @@ def test_a_stop_string_ends_the_text_before_itself(llm):
     st.text("ab 你é😀", max_size=12), st.lists(st.text("ab你", min_size=1, max_size=3), max_size=2)
 )
 def test_a_stream_splits_no_character_and_shows_no_stop_string(words, text, stops):
-    own = Tokenizer(Description("fp32", 9, 9, {}, tokenizer=words.backend_tokenizer.to_str()))
+    own = Tokenizer(
+        GeneratorDescription(
+            precision="fp32",
+            context=9,
+            page=9,
+            generation_config={},
+            tokenizer=words.backend_tokenizer.to_str(),
+        )
+    )
     stream, ids, pieces = TextStream(own, own.encode("é你"), stops), own.encode(text), []
     for number, token in enumerate(ids, 1):
         pieces += [] if stream.has_stopped else [stream.add(token, number == len(ids))]

@@ -1,15 +1,18 @@
 """Loads a transformers model's network and tokenizer. None of its own code is ever run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 
+from tensmith.core.extras import require
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch.internals import tree_leaves
 from tensmith.models.blame import blaming
+from tensmith.models.kinds import architecture_of
 from tensmith.models.repository import Repository, refusal
 
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
@@ -27,6 +30,9 @@ def load_config(repository: Repository, folder: str, overrides: Mapping[str, Any
     if settings is None:
         raise TensmithError(f"{location} is not a transformers model: it has no config.json")
     model_type, architectures = settings.get("model_type"), settings.get("architectures")
+    if architecture_of(settings).startswith("TimmWrapper"):
+        require("timm", "timm", "a timm model")
+        model_type = "timm_wrapper"
     architecture = getattr(transformers, architectures[0], None) if architectures else None
     is_known = isinstance(architecture, type) and issubclass(
         architecture, transformers.PreTrainedModel
@@ -49,8 +55,8 @@ def load_config(repository: Repository, folder: str, overrides: Mapping[str, Any
 
 
 def network_class(config: Any, with_head: bool) -> Any:
-    if with_head and config.architectures:
-        return getattr(transformers, config.architectures[0])
+    if with_head and (name := architecture_of(config.to_dict())):
+        return getattr(transformers, name)
     encoders: Any = transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
     only_encoder = not with_head and type(config) in encoders
     return (encoders if only_encoder else transformers.MODEL_MAPPING)[type(config)]
@@ -112,3 +118,34 @@ def load_tokenizer(repository: Repository, folder: str) -> Any:
             raise
     # Where its files are missing, transformers makes up one that knows no word.
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
+
+
+def serialised(tokenizer: Any) -> str:
+    """As the contents of a tokenizer.json."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise TensmithError(f"a {type(tokenizer).__name__} cannot be saved as a tokenizer.json")
+    return str(tokenizer.backend_tokenizer.to_str())
+
+
+def load_image_processor(repository: Repository) -> Any:
+    """The one on Pillow, which gives the same pixels whatever else is installed."""
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    loader: Any = AutoImageProcessor
+    with blaming(f"cannot load the image processor of {repository.location}"):
+        return loader.from_pretrained(repository.location, backend="pil", **repository.options(""))
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' report on unused and missing weights, which we judge ourselves."""
+    logging: Any = transformers.logging
+    level, has_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if has_bar:
+            logging.enable_progress_bar()

@@ -3,6 +3,7 @@
 import logging
 import zipfile
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from torch.export import ExportedProgram
@@ -28,7 +29,8 @@ def from_pt2(path: str, shapes: Sequence[InputShape]) -> Subject:
     logger = logging.getLogger("torch.export")
     logger.addFilter(keep_cause)
     try:
-        program = torch.export.load(path)
+        with Path(path).open("rb") as file:  # By its name, it would need the suffix .pt2.
+            program = torch.export.load(file)
     except Exception as error:
         reason = str(causes[0] if causes else error).strip().partition("\n")[0]
         raise TensmithError(f"{problem}: {reason}") from None

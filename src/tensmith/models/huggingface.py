@@ -17,10 +17,10 @@ from tensmith.models.inputs import Values, split_by_name
 from tensmith.models.repository import NotCached, Repository, refusal
 from tensmith.models.sentence import (
     Pipeline,
-    SentenceEncoder,
     cross_encoder_activation,
     read_pipeline,
 )
+from tensmith.models.sentence_encoder import SentenceEncoder
 from tensmith.models.shapes import InputShape, join_sizes
 from tensmith.models.sources import ModelSource
 from tensmith.models.subject import Inputs, Subject, Text
@@ -51,7 +51,7 @@ def from_transformers(
         names = [name for name in loaded.parameters if name in wanted]
         model = loaded.model_for(wanted, source.prompt)
         fixed = {"use_cache": False} if "use_cache" in loaded.parameters else {}
-        _narrow_forward(model, names, fixed, loaded.activation)
+        narrow_forward(model, names, fixed, loaded.activation)
 
     network, config = loaded.network, loaded.network.config
     values = Values(network, getattr(config.get_text_config(), "vocab_size", None))
@@ -84,9 +84,11 @@ class _Loaded:
         loader = checkpoint.network_class(config, with_head=self.head is None)
         self.activation, self.is_cross_encoder = None, False
         if loader.__name__.endswith("SequenceClassification"):
-            activation = cross_encoder_activation(repository, pipeline, config)
+            activation = cross_encoder_activation(repository, pipeline, config.to_dict())
             self.is_cross_encoder = activation is not None
-            self.activation = None if isinstance(activation, nn.Identity) else activation
+            self.activation = (
+                getattr(nn, activation)() if activation and activation != "Identity" else None
+            )
         elif pipeline and not self.head:
             raise refusal(repository, f"a {loader.__name__} for its cross-encoder")
 
@@ -138,10 +140,15 @@ class _Loaded:
                 self.remarks.append(f"The result is the score: the {name} of the logits.")
             network: nn.Module = self.network
             return network
-        self.remarks.append(f"The result is the sentence embedding ({self.head.stages}).")
+        if not self.head.pools_prompt:  # One that the caller adds cannot be told from the text.
+            raise TensmithError(
+                f"{repository.location} has the setting include_prompt=False, which needs its "
+                "texts, and not their tokens: use tensmith.tasks.Embedder, or `tensmith embed`"
+            )
+        self.remarks.append(f"The result is the sentence embedding ({self.head}).")
         preprocess: nn.Module = nn.Identity()
         if prompt or is_too_long:
-            named = pipeline.named_prompts if pipeline else ()
+            named = list(filter(None, pipeline.named_prompts.values())) if pipeline else []
             preprocess = texts.preprocessor(
                 repository.location, self.tokenizer(), prompt, named, limit
             )
@@ -175,7 +182,7 @@ def _pipeline(repository: Repository, remarks: list[str]) -> Pipeline | None:
     return None if modules is None else read_pipeline(repository, modules)
 
 
-def _narrow_forward(
+def narrow_forward(
     model: nn.Module, names: Sequence[str], fixed: Mapping[str, Any], activation: nn.Module | None
 ) -> None:
     """Restricts `forward` to the parameters `names`, so that positions count only those.

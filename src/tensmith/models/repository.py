@@ -11,9 +11,15 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from tensmith.core.lfs import refuse_lfs_pointer
 from tensmith.errors import TensmithError
 
+_WEIGHTS = [x + y for x in ("model.safetensors", "pytorch_model.bin") for y in ("", ".index.json")]
+
 
 class NotCached(TensmithError):
     """Offline mode is on, and the cache knows neither a file nor that there is none."""
+
+
+class NoSuchModel(TensmithError):
+    """The hub has answered, and has no such model."""
 
 
 class Repository:
@@ -54,6 +60,22 @@ class Repository:
         except ValueError as error:
             raise TensmithError(f"{path} is not JSON: {error}") from None
 
+    def has_weights(self) -> bool:
+        """For PyTorch. A model with a pipeline may have them in a folder of their own."""
+        modules = self.json("", "modules.json", must_know=False) or [{}]
+        return any(self.file(modules[0].get("path", ""), x, must_know=False) for x in _WEIGHTS)
+
+    def onnx_file(self) -> Path | None:
+        """The model in float32, or else the only ONNX file in a folder."""
+        for folder in ("", "onnx"):
+            if found := self.file(folder, "model.onnx", must_know=False):
+                self.file(folder, "model.onnx_data", must_know=False)  # Optimum's external data
+                return found
+        files = [x for y in ("*.onnx", "onnx/*.onnx") for x in Path(self.location).glob(y)]
+        if len(files) > 1:
+            raise TensmithError(f"{self.location} has several ONNX files: name one, as {files[0]}")
+        return next(iter(files), None)
+
     def options(self, folder: str) -> dict[str, Any]:
         """The keyword arguments for transformers' `from_pretrained`."""
         return {"subfolder": folder, "revision": self.revision, "trust_remote_code": False}
@@ -73,7 +95,7 @@ class Repository:
             except NotCached as error:
                 unknown = unknown or error
         at = f" at the revision {self.revision!r}" if self.revision else ""
-        raise unknown or TensmithError(
+        raise unknown or NoSuchModel(
             f"the hub has no transformers model {self.location}{at}: there is no config.json"
         )
 

@@ -1,4 +1,4 @@
-"""Reproduces a sentence-transformers pipeline (pooling, dense layers) from the model's files.
+"""Reads a sentence-transformers pipeline (pooling, dense layers) from the model's files.
 
 Each setting in them is reproduced, or known to change no result, or refused by name.
 """
@@ -7,12 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import safetensors.torch
-import torch
-from torch import Tensor, nn
+import numpy as np
 
+from tensmith.core.extras import require
 from tensmith.errors import TensmithError
-from tensmith.models.pooling import POOLINGS
 from tensmith.models.repository import Repository, refusal
 
 # The transformer's settings are in the first of these that there is.
@@ -30,6 +28,15 @@ _HUB_OPTIONS = (
     *("trust_remote_code", "revision", "subfolder"),
     *("token", "cache_dir", "local_files_only"),
 )
+# Each pooling mode, and the flag that asks for it in older files, which join them in this order.
+POOLING_FLAGS = {
+    "cls": "pooling_mode_cls_token",
+    "max": "pooling_mode_max_tokens",
+    "mean": "pooling_mode_mean_tokens",
+    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
+    "weightedmean": "pooling_mode_weightedmean_tokens",
+    "lasttoken": "pooling_mode_lasttoken",
+}
 _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
 _EMBEDDING_TO_EMBEDDING = {
     "module_input_name": "sentence_embedding",
@@ -37,15 +44,30 @@ _EMBEDDING_TO_EMBEDDING = {
 }
 
 
+@dataclass(frozen=True, eq=False)
+class Dense:
+    weight: np.ndarray
+    bias: np.ndarray
+    activation: str  # by its name in torch.nn
+
+
+class Normalize:
+    """To a length of 1."""
+
+
 @dataclass(frozen=True)
 class Head:
     """From the transformer's result to one embedding for each text."""
 
-    layer: int | None  # of the hidden states that are pooled; None for the final ones
     pooling_modes: tuple[str, ...]
-    after_pooling: nn.Sequential
-    width: int | None  # that the embedding is cut to
-    stages: str  # in words
+    pools_prompt: bool = True
+    layer: int | None = None  # of the hidden states that are pooled; None for the final ones
+    after_pooling: tuple[Dense | Normalize, ...] = ()
+    width: int | None = None  # that the embedding is cut to
+
+    def __str__(self) -> str:
+        later = (type(x).__name__.lower() for x in self.after_pooling)
+        return ", ".join([f"{' and '.join(self.pooling_modes)} pooling", *later])
 
 
 @dataclass(frozen=True)
@@ -55,38 +77,15 @@ class Pipeline:
     config_overrides: Mapping[str, Any]
     max_length: int | None  # None where the tokenizer has it
     prompt: str  # that goes before every text
-    named_prompts: tuple[str, ...]  # that a caller may choose in its place
+    named_prompts: Mapping[str, str]  # that a caller may choose in its place
     lower_case: bool
     activation: str | None  # of a cross-encoder's logits
 
 
-class Normalize(nn.Module):
-    def forward(self, embedding: Tensor) -> Tensor:
-        return nn.functional.normalize(embedding, dim=-1)
-
-
-class SentenceEncoder(nn.Module):
-    """From tokens to one embedding for each text."""
-
-    def __init__(self, transformer: Any, head: Head, preprocess: nn.Module) -> None:
-        super().__init__()
-        transformer.config.use_cache = False
-        self.reframe, self.transformer = preprocess, transformer
-        self.poolings = [POOLINGS[mode][1] for mode in head.pooling_modes]
-        self.after_pooling = head.after_pooling
-        self.layer, self.width = head.layer, head.width
-
-    def forward(self, **inputs: Tensor) -> Tensor:
-        inputs = self.reframe(inputs)
-        if self.layer is None:
-            tokens = self.transformer(**inputs)[0]
-        else:
-            result = self.transformer(**inputs, output_hidden_states=True, return_dict=True)
-            tokens = result.hidden_states[self.layer]
-        mask = inputs["attention_mask"].unsqueeze(-1).to(tokens.dtype)
-        pooled = torch.cat([pooling(tokens, mask) for pooling in self.poolings], dim=-1)
-        embedding: Tensor = self.after_pooling(pooled)
-        return embedding[:, : self.width] if self.width else embedding
+def bare_head(config: Mapping[str, Any]) -> Head:
+    """What sentence-transformers gives a transformer that was saved without a pipeline."""
+    is_decoder = str((config.get("architectures") or [""])[0]).endswith("ForCausalLM")
+    return Head(("lasttoken" if is_decoder and config.get("is_causal", True) else "mean",))
 
 
 def read_pipeline(repository: Repository, modules: Sequence[Mapping[str, Any]]) -> Pipeline:
@@ -123,24 +122,30 @@ def read_pipeline(repository: Repository, modules: Sequence[Mapping[str, Any]]) 
         config_overrides=settings["config_kwargs"],
         max_length=_max_length(repository, settings),
         prompt=prompts.get(overall.get("default_prompt_name")) or "",
-        named_prompts=tuple(filter(None, prompts.values())),
+        named_prompts={name: text or "" for name, text in prompts.items()},
         lower_case=bool(settings.get("do_lower_case")),
         activation=overall.get("activation_fn"),
     )
 
 
 def cross_encoder_activation(
-    repository: Repository, pipeline: Pipeline | None, config: Any
-) -> nn.Module | None:
+    repository: Repository, pipeline: Pipeline | None, config: Mapping[str, Any]
+) -> str | None:
     """What a CrossEncoder applies to its logits. None for a model that was not saved as one."""
-    section = getattr(config, "sentence_transformers", None)
-    legacy = getattr(config, "sbert_ce_default_activation_function", None)
+    section = config.get("sentence_transformers")
+    legacy = config.get("sbert_ce_default_activation_function")
     if pipeline.head if pipeline else section is None and legacy is None:
         return None
     path = (pipeline and pipeline.activation) or (section or {}).get("activation_fn") or legacy
     if path is None:
-        return nn.Sigmoid() if config.num_labels == 1 else nn.Identity()
+        return "Sigmoid" if len(labels_of(config)) == 1 else "Identity"
     return _activation(repository, path)
+
+
+def labels_of(config: Mapping[str, Any]) -> list[str]:
+    named = {int(number): str(x) for number, x in (config.get("id2label") or {}).items()}
+    count = len(named) or config.get("num_labels", 2)
+    return [named.get(number, f"LABEL_{number}") for number in range(count)]
 
 
 def _kind(path: str) -> str:
@@ -211,56 +216,70 @@ def _head(
 ) -> Head:
     """Builds the head from the kind and the folder of each module, starting with the pooling."""
     (_, pooling), *later = modules
-    modes = _pooling_modes(repository, _settings(repository, pooling))
-    layers = ((_dense if kind == "Dense" else _normalize)(repository, x) for kind, x in later)
-    stages = ", ".join([f"{' and '.join(modes)} pooling", *(kind.lower() for kind, _ in later)])
-    return Head(layer, tuple(modes), nn.Sequential(*layers), width, stages)
+    settings = _settings(repository, pooling)
+    layers = tuple((_dense if kind == "Dense" else _normalize)(repository, x) for kind, x in later)
+    modes = tuple(_pooling_modes(repository, settings))
+    return Head(modes, settings.get("include_prompt", True), layer, layers, width)
 
 
 def _pooling_modes(repository: Repository, settings: Mapping[str, Any]) -> Sequence[str]:
-    flags = {flag: mode for mode, (flag, _) in POOLINGS.items()}
+    flags = {flag: mode for mode, flag in POOLING_FLAGS.items()}
     known = ("embedding_dimension", "word_embedding_dimension", "pooling_mode", *flags)
-    # A prompt that the caller adds cannot be told from the text.
-    _expect(repository, settings, {"include_prompt": True}, known)
+    _expect(repository, settings, {}, (*known, "include_prompt"))
     flagged = [mode for flag, mode in flags.items() if settings.get(flag)]
     stated = settings.get("pooling_mode") or flagged or "mean"
     modes = [stated] if isinstance(stated, str) else stated
     for mode in modes:
-        if mode not in POOLINGS:
+        if mode not in POOLING_FLAGS:
             raise refusal(repository, f"the pooling mode {mode!r}")
     return modes
 
 
-def _dense(repository: Repository, folder: str) -> nn.Module:
+def _dense(repository: Repository, folder: str) -> Dense:
     settings = _settings(repository, folder)
     known = ("in_features", "out_features", "bias", "activation_function")
     _expect(repository, settings, _EMBEDDING_TO_EMBEDDING | {"use_residual": False}, known)
     activation = _activation(repository, settings.get("activation_function", "torch.nn.Tanh"))
-    if path := repository.file(folder, "model.safetensors", must_know=False):
-        weights = safetensors.torch.load_file(path)
-    elif path := repository.file(folder, "pytorch_model.bin"):
-        weights = torch.load(path, map_location="cpu", weights_only=True)
-    else:
-        raise TensmithError(f"{repository.location} has no weights in {folder}")
-    linear = nn.Linear(
-        settings["in_features"], settings["out_features"], settings.get("bias", True)
+    weights, shape = (
+        _tensors(repository, folder),
+        (settings["out_features"], settings["in_features"]),
     )
-    linear.load_state_dict({key.removeprefix("linear."): value for key, value in weights.items()})
-    return nn.Sequential(linear, activation)
+    if weights["linear.weight"].shape != shape or settings.get("bias", True) != (len(weights) > 1):
+        raise TensmithError(
+            f"the weights in {folder} of {repository.location} do not fit its config"
+        )
+    bias = weights.get("linear.bias", np.zeros(shape[0], np.float32))
+    return Dense(weights["linear.weight"], bias, activation)
 
 
-def _normalize(repository: Repository, folder: str) -> nn.Module:
+def _tensors(repository: Repository, folder: str) -> dict[str, np.ndarray]:
+    if path := repository.file(folder, "model.safetensors", must_know=False):
+        require("safetensors", "text", "a dense layer after the pooling")
+        import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
+        import safetensors
+
+        file: Any = safetensors.safe_open(path, "np")  # type: ignore[no-untyped-call, unused-ignore]
+        return {name: file.get_tensor(name).astype(np.float32) for name in file.offset_keys()}
+    if path := repository.file(folder, "pytorch_model.bin"):
+        require("torch", "torch", f"reading {path}")
+        import torch
+
+        stored = torch.load(path, map_location="cpu", weights_only=True)
+        return {name: x.float().numpy() for name, x in stored.items()}
+    raise TensmithError(f"{repository.location} has no weights in {folder}")
+
+
+def _normalize(repository: Repository, folder: str) -> Normalize:
     settings = repository.json(folder, "config.json", must_know=False) or {}
     _expect(repository, settings, _EMBEDDING_TO_EMBEDDING, known=settings)  # It ignores the rest.
     return Normalize()
 
 
-def _activation(repository: Repository, path: str) -> nn.Module:
+def _activation(repository: Repository, path: str) -> str:
     name = path.rpartition(".")[2]
     if not path.startswith("torch.nn.") or name not in _ACTIVATIONS:
         raise refusal(repository, f"the activation {path}")
-    activation: nn.Module = getattr(nn, name)()
-    return activation
+    return name
 
 
 def _settings(repository: Repository, folder: str) -> dict[str, Any]:

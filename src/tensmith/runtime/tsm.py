@@ -1,11 +1,13 @@
 """Reads and writes `.tsm` files. docs/artifact.md describes the format."""
 
 import functools
+import io
 import json
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import BinaryIO
 
 import numpy as np
 
@@ -74,17 +76,31 @@ def write_artifact(artifact: Artifact, path: str | os.PathLike[str]) -> None:
     """Saves a model. If that fails or is interrupted, the folder is left as it was."""
     name = _quoted(path)
     try:
-        members = _members_of(artifact)
-        # Each variant is mostly the others over again, and only one of them will be loaded.
-        has_variants = any(len(entry.variants) > 1 for entry in artifact.entries.values())
-        folders = ("code/", "attachments/") if has_variants or artifact.attachments else ()
         with replacing(path) as file:
-            write_members(file, members, [x for x in members if x.startswith(folders)])
+            _write(artifact, file)
     except Malformed as error:
         raise TensmithError(f"cannot write {name}: {error}") from None
     except OSError as error:
         reason = "its folder does not exist" if isinstance(error, FileNotFoundError) else None
         raise TensmithError(f"cannot write {name}: {reason or error.strerror}") from None
+
+
+def artifact_bytes(artifact: Artifact) -> bytes:
+    _write(artifact, file := io.BytesIO())
+    return file.getvalue()
+
+
+def _write(artifact: Artifact, file: BinaryIO) -> None:
+    members = _members_of(artifact)
+    # Each variant is mostly the others over again, and only one of them will be loaded.
+    has_variants = any(len(entry.variants) > 1 for entry in artifact.entries.values())
+    folders = ("code/", "attachments/") if has_variants or artifact.attachments else ()
+    write_members(file, members, [x for x in members if x.startswith(folders)])
+
+
+def is_tsm(start: bytes | memoryview) -> bool:
+    """By a file's first bytes."""
+    return starts_with_member(memoryview(start), _MANIFEST)
 
 
 def read_artifact(path: str | os.PathLike[str]) -> Artifact:
@@ -103,7 +119,7 @@ def map_artifact(path: str | os.PathLike[str]) -> tuple[memoryview, str]:
 
 def parse_artifact(data: memoryview, name: str) -> Artifact:
     """Checks the bytes of a file, which must be aligned. Weights and state are views of them."""
-    if not starts_with_member(data, _MANIFEST):
+    if not is_tsm(data):
         raise TensmithError(f"{name} is not a Tensmith model (a .tsm file)")
     try:
         members = Members(data)

@@ -1,5 +1,9 @@
-"""Whole jobs, from a model's name to text. Saved, they need neither PyTorch nor a compiler."""
+"""Whole jobs, from a model's name to answers. Saved, they need neither PyTorch nor a compiler."""
 
+from tensmith.tasks.classifier import Classifier, Label
+from tensmith.tasks.embedder import Embedder
+from tensmith.tasks.encoding.entities import Entity
 from tensmith.tasks.generator import Generator, Reply
+from tensmith.tasks.reranker import Reranker
 
-__all__ = ["Generator", "Reply"]
+__all__ = ["Classifier", "Embedder", "Entity", "Generator", "Label", "Reply", "Reranker"]

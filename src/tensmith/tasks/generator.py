@@ -1,6 +1,5 @@
 """`Generator`: text from a language model. docs/generation.md is its manual."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -9,16 +8,21 @@ import numpy as np
 
 from tensmith.core.extras import require
 from tensmith.errors import TensmithError
-from tensmith.runtime.threads import resolve_threads
-from tensmith.runtime.tsm import write_artifact
-from tensmith.tasks.building import artifact_for
-from tensmith.tasks.decoding import Continuation, Reply, decode
-from tensmith.tasks.description import Description
-from tensmith.tasks.networks import MOST_WANTED, Choosing, Decoder, EncoderDecoder, Network, Request
-from tensmith.tasks.settings import Settings, read_settings
+from tensmith.tasks.descriptions import GeneratorDescription
+from tensmith.tasks.generation.decoding import Continuation, Reply, decode
+from tensmith.tasks.generation.networks import (
+    MOST_WANTED,
+    Choosing,
+    Decoder,
+    EncoderDecoder,
+    Network,
+    Request,
+)
+from tensmith.tasks.generation.settings import Settings, read_settings
+from tensmith.tasks.task import Task
 
 if TYPE_CHECKING:
-    from tensmith.tasks.text import Tokenizer
+    from tensmith.tasks.generation.text import Tokenizer
 
 __all__ = ["Generator", "Reply"]
 
@@ -26,8 +30,10 @@ _USUAL_CONTEXT = 8192
 _MOST_CHARACTERS = 1000  # for each token of the context. A longer text is refused unread.
 
 
-class Generator:
+class Generator(Task[GeneratorDescription]):
     """`source` is a Hugging Face name, a folder, a .gguf or .tsm file, or a transformers model."""
+
+    _KIND = GeneratorDescription
 
     def __init__(
         self,
@@ -39,16 +45,12 @@ class Generator:
         tokenizer: Any = None,
         target: str = "native",
     ) -> None:
-        resolve_threads(threads)
         if context is not None and not (_is_integer(context) and context > 0):
             raise TensmithError(f"context must be a positive number of tokens, got {context!r}")
-        self._artifact = artifact = artifact_for(source, tokenizer, precision, target)
-        self._description = about = Description.of(artifact.attachments, str(source)[:200])
-        if precision not in (None, about.precision):
-            raise TensmithError(f"the file was compiled in {about.precision}, not in {precision}")
+        super().__init__(source, precision, threads, target, tokenizer=tokenizer)
+        artifact, about, self._opened_with["context"] = self._artifact, self._description, context
         if context and context > about.context:
             raise TensmithError(f"the model takes {about.context} tokens at most, not {context}")
-        self.precision = about.precision
         self.context = int(context or min(about.context, _USUAL_CONTEXT))
         self._network: Network = (
             EncoderDecoder(artifact, threads, self.context)
@@ -59,7 +61,7 @@ class Generator:
         if about.tokenizer:
             for package in ("tokenizers", "jinja2"):
                 require(package, "text", "generating text")
-            from tensmith.tasks.text import Tokenizer
+            from tensmith.tasks.generation.text import Tokenizer
 
             self._tokenizer = Tokenizer(about)
 
@@ -95,15 +97,6 @@ class Generator:
             request = Request(0, tokens[: start + len(rows)], len(rows), encoded)
             rows[:] = network.step([request], Choosing.greedy(*rows.shape))[2]
         return result
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """One file, with the tokenizer, the chat template and the generation_config."""
-        if not isinstance(path, str | os.PathLike) or not os.fspath(path).lower().endswith(".tsm"):
-            raise TensmithError(f"expected a path that ends in .tsm, got {path!r}")
-        if (file := self._artifact.file) is None:
-            write_artifact(self._artifact, path)
-        else:  # which may be overwritten meanwhile
-            file.reading(lambda artifact: write_artifact(artifact, path), self._artifact)
 
     def _settings(self, options: Mapping[str, Any]) -> Settings:
         return read_settings(options, self._description.generation_config, self._network.vocabulary)
@@ -144,14 +137,14 @@ class Generator:
         new, text, constraint = settings.max_new_tokens, None, None
         limit = settings.max_length or self.context + 1 if new is None else len(ids) + new
         if self._tokenizer or settings.stop_strings:
-            from tensmith.tasks.text import TextStream
+            from tensmith.tasks.generation.text import TextStream
 
             before = [] if source or _is_chat(prompt) else ids
             text = TextStream(self._text("stop_strings"), before, settings.stop_strings)
         if settings.json_schema is not None or settings.regex is not None:
             self._text("constrained output")
             require("llguidance", "text", "constrained output")
-            from tensmith.tasks.constraints import Constraint
+            from tensmith.tasks.generation.constraints import Constraint
 
             words = self._description.tokenizer or ""
             constraint = Constraint(settings, words, self._network.vocabulary)

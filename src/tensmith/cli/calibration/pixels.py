@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageOps
 
 from tensmith.cli.calibration.selection import PIXEL_MAX
 from tensmith.errors import TensmithError
+from tensmith.tasks.encoding.images import open_image
 
-# Pillow knows others, and would start a program to read some of them.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as Pillow makes colours grey
 _WHITE_16 = 65535
 _WHITE_14 = 16383  # Sensors of up to 14 bits leave the top of a 16-bit file empty.
@@ -28,7 +27,7 @@ def read_pixels(
     """The image upright, on white, and centre-cropped to `size` (width, height)."""
     deep = _deep_values(path)
     if deep is None:
-        with _opened(path) as file:
+        with open_image(path) as file:
             image = ImageOps.exif_transpose(file)
         if image.has_transparency_data:
             paper = Image.new("RGBA", image.size, "white")
@@ -87,18 +86,13 @@ def _usual_white(deep: np.ndarray) -> int:
     return 1 if deep.dtype.kind == "f" else _WHITE_16
 
 
-def _opened(path: Path) -> ImageFile.ImageFile:
-    Image.init()
-    return Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN])
-
-
 def _fitted(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
     return np.asarray(ImageOps.fit(image, size, Image.Resampling.BILINEAR))
 
 
 def _deep_values(path: Path) -> np.ndarray | None:
     """The upright pixels as grey, RGB or RGBA, if they have more than 8 bits."""
-    with _opened(path) as file:
+    with open_image(path) as file:
         is_grey = file.mode.startswith(("I", "F"))
         decoding: Any = file.tile[0].args if file.tile else ""
         layout = _layout(decoding)
@@ -114,7 +108,7 @@ def _deep_values(path: Path) -> np.ndarray | None:
         return high * 257
     is_little = found[2] == "L" or (found[2] == "N" and sys.byteorder == "little")
     swapped = found[1] + ("B" if is_little else "L")
-    with _opened(path) as file:
+    with open_image(path) as file:
         file.tile = [tile._replace(args=_with_layout(tile.args, swapped)) for tile in file.tile]
         return np.asarray(high << 8 | np.asarray(ImageOps.exif_transpose(file)))
 

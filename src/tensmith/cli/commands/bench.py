@@ -8,7 +8,8 @@ from tensmith.cli.terminal import note, say, show_table, spell_seconds
 from tensmith.cli.timing import median_seconds
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
-from tensmith.models.sources import is_artifact, parse_source
+from tensmith.models.files import is_artifact
+from tensmith.models.sources import parse_source
 from tensmith.runtime.threads import resolve_threads
 
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tensmith.errors import TensmithError
-from tensmith.tasks.networks import MOST_SLOTS, MOST_WANTED, Choosing, Network, Request
-from tensmith.tasks.settings import Settings
+from tensmith.tasks.generation.networks import MOST_SLOTS, MOST_WANTED, Choosing, Network, Request
+from tensmith.tasks.generation.settings import Settings
 
 if TYPE_CHECKING:
-    from tensmith.tasks.constraints import Constraint
-    from tensmith.tasks.text import TextStream
+    from tensmith.tasks.generation.constraints import Constraint
+    from tensmith.tasks.generation.text import TextStream
 
 _SEEN, _BANNED = 1, 2
 

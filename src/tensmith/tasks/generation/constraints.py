@@ -10,7 +10,7 @@ import numpy as np
 import tokenizers
 
 from tensmith.errors import TensmithError
-from tensmith.tasks.settings import Settings
+from tensmith.tasks.generation.settings import Settings
 
 # With any white space allowed, a small model may write nothing else.
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

@@ -13,13 +13,13 @@ import jinja2.sandbox
 import tokenizers
 
 from tensmith.errors import TensmithError
-from tensmith.tasks.description import Description
+from tensmith.tasks.descriptions import GeneratorDescription
 
 _LOOK_BACK = range(4, 8)  # tokens, of which a character takes up to four
 
 
 class Tokenizer:
-    def __init__(self, description: Description) -> None:
+    def __init__(self, description: GeneratorDescription) -> None:
         self._description = description
         self._own = tokenizers.Tokenizer.from_str(description.tokenizer or "")
         self._own.no_truncation()

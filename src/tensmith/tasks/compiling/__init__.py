@@ -1,0 +1,1 @@
+"""Compiles each task's model, and describes what it needs beside the code."""

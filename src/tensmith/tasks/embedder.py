@@ -1,0 +1,57 @@
+"""`Embedder`: a vector for each text. docs/tasks.md is its manual."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tensmith.tasks.descriptions import EmbedderDescription
+from tensmith.tasks.encoding.encoder import Encoder
+from tensmith.tasks.encoding.tokens import TextSplitter, Tokens, as_text, blocks_of, choose_prompt
+from tensmith.tasks.task import Task
+
+
+class Embedder(Task[EmbedderDescription]):
+    """`source` is a Hugging Face name, a folder or a .tsm file."""
+
+    _KIND = EmbedderDescription
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        precision: str | None = None,
+        threads: int | None = None,
+        target: str = "native",
+        calibration: Iterable[str] | None = None,
+        pooling: str | None = None,
+    ) -> None:
+        super().__init__(
+            source, precision, threads, target, calibration=calibration, pooling=pooling
+        )
+        about = self._description
+        self._splitter = TextSplitter(about)
+        self._encoder = Encoder(self._artifact, threads, about.has_segments)
+        self.width, self.max_length = self._encoder.width, about.max_length
+        self.prompts: Mapping[str, str] = dict(about.prompts)
+
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+    ) -> np.ndarray:
+        """`[texts, width]`, or for one string `[width]`."""
+        prompt = choose_prompt(self._description, prompt, prompt_name)
+        if isinstance(texts, str):
+            return np.asarray(self.embed([texts], prompt=prompt)[0])
+        blocks = ([as_text(x, name) for name, x in block] for block in blocks_of(texts, "text"))
+        parts = [self.run(self.tokenise(block, prompt)) for block in blocks]
+        return np.concatenate(parts) if parts else self.run([])
+
+    def tokenise(self, texts: list[str], prompt: str | None = None) -> list[Tokens]:
+        return self._splitter.texts(texts, self._description.prompt if prompt is None else prompt)
+
+    def run(self, items: list[Tokens]) -> np.ndarray:
+        return self._encoder.table(items)

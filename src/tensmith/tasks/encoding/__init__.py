@@ -1,0 +1,1 @@
+"""Texts and images, on their way into an encoder."""

@@ -1,0 +1,1 @@
+"""The loop that writes tokens, for a `Generator` and for Whisper."""
