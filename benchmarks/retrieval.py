@@ -22,6 +22,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
+from benchmarks import quantising
+from benchmarks.models import Workload
 from tensmith.cli.timing import wait_until_idle
 from tensmith.tasks import Embedder, Reranker
 
@@ -77,7 +79,6 @@ def with_onnxruntime(
     network: Network, samples: list[Feed], precision: str, threads: int, folder: Path
 ) -> Iterator[tuple[str, RunAll]]:
     import onnxruntime
-    from onnxruntime.quantization import quantize_dynamic
     from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
     onnxruntime.disable_telemetry_events()
@@ -87,8 +88,7 @@ def with_onnxruntime(
     optimize_for_ort(program.model)
     program.save(path)
     if precision == "int8":
-        path, floats = folder / "int8.onnx", path
-        quantize_dynamic(floats, path, per_channel=True, extra_options={"DefaultTensorType": 1})
+        path = quantising.for_onnxruntime(path, Workload(network, example, example, [], []))
     for streams in {1, threads}:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads // streams

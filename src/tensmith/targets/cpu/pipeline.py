@@ -1,5 +1,6 @@
 """The CPU target: quantise, pack, schedule, lower, write C and run the C compiler."""
 
+from tensmith.passes.hoist_slices import hoist_slices
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -62,6 +63,7 @@ from tensmith.targets.target import Compiled, Export, Target
 def last_passes(machine: Machine) -> tuple[Pass, ...]:
     return (
         partial(lower_to_integers, activations=machine.activations),
+        hoist_slices,
         join_products,
         rotate_halves,
         bound_attention,
