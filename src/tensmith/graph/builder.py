@@ -145,6 +145,10 @@ class GraphBuilder:
         """Each element's position along an axis, in a shape that broadcasts to that of `x`."""
         return self.iota(x.shape[axis], x.rank - 1 - axis)
 
+    def indices_along(self, index: Node, axis: int) -> list[Node]:
+        """Indices for all axes: `index` for one, and each element's own position for the rest."""
+        return [index if a == axis else self.positions(index, a) for a in range(index.rank)]
+
     def take_along(self, x: Node, axis: int, index: Node, wraps: bool = False) -> Node:
         """`x` with one axis replaced by all the axes of `index`."""
         taken = self.take(self.move_axis(x, axis, 0), [index], wraps)

@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 
 from tensmith.core.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT8
+from tensmith.core.shapes import dense_strides
 from tensmith.core.symbolic import product
 from tensmith.core.terms import Term
+from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Node
 
@@ -150,6 +152,18 @@ def extreme(g: GraphBuilder, function: str, x: Node, axis: int) -> tuple[Node, N
         found = g.apply("or", found, g.apply("not_equal", x, x))
     places = g.apply("select", found, g.positions(x, axis), g.literal(x.shape[axis], INT64))
     return best, g.reduce("minimum", places, [axis])
+
+
+def patches(g: GraphBuilder, x: Node, window: ops.Window) -> Node:
+    """`[N, C, ...]` as `[N, C, *taps, *positions]`."""
+    batch, channel, *strides = dense_strides(x.shape, range(x.rank))
+    steps = [
+        n * s
+        for factors in (window.dilation, window.stride)
+        for n, s in zip(factors, strides, strict=True)
+    ]
+    shape = (*x.shape[:2], *window.size, *window.positions(x.shape))
+    return g.add(ops.Strided(shape, (batch, channel, *steps)), x)
 
 
 def per_channel(g: GraphBuilder, values: Node, rank: int) -> Node:

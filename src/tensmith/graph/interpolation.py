@@ -5,9 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from operator import and_, mul
 
+import numpy as np
+
 from tensmith.core.dtypes import INT64
 from tensmith.core.symbolic import Size, product
 from tensmith.core.terms import Term
+from tensmith.graph import formulas, ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Node
 
@@ -85,3 +88,29 @@ def grid_sample(
         places.insert(0, place if mode == CUBIC else move(place, extent))
     arguments = g, g.move_axis(x, 1, -1), [g.iota(x.shape[0], last - 1)], places, mode
     return g.move_axis(sample(*arguments, move) if mode == CUBIC else sample(*arguments), -1, 1)
+
+
+def roi_align(
+    g: GraphBuilder,
+    x: Node,
+    images: Node,
+    boxes: Node,
+    scale: float,
+    bins: tuple[int, int],
+    samples: int,
+    is_aligned: bool,
+) -> Node:
+    """The mean of each bin of each box, which is a row of `x1, y1, x2, y2` in one of the images.
+
+    Unless `samples` is positive, a bin has one along each side for each pixel that it covers.
+    """
+    first, last = (g.term(g.slice(boxes, 1, n, 2, -1)) * scale - 0.5 * is_aligned for n in (1, 3))
+    sides = last - first if is_aligned else (last - first).call("at_least", 1)
+    sides = sides / g.term(g.constant(np.array(bins, x.dtype)))
+    fixed = g.full(sides.value.shape, samples, x.dtype)
+    counts = fixed if samples > 0 else formulas.ceil(sides).value
+    sums = g.add(
+        ops.RoiAlign(bins), g.move_axis(x, 1, -1), images, first.value, sides.value, counts
+    )
+    total = g.term(g.reshape(g.reduce("multiply", counts, [1]), (boxes.shape[0], 1, 1, 1)))
+    return g.move_axis((g.term(sums) / (total > 1).pick(total, 1)).value, -1, 1)

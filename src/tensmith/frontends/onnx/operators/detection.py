@@ -2,15 +2,14 @@
 
 import math
 
-import numpy as np
-
 from tensmith.core.dtypes import INT64
 from tensmith.frontends.onnx.builder import Builder
 from tensmith.frontends.onnx.operators.indexing import picked
 from tensmith.frontends.onnx.operators.shapes import unsqueeze
 from tensmith.frontends.onnx.operators.table import choose, imports
-from tensmith.graph import formulas, ops
+from tensmith.graph import ops
 from tensmith.graph.compaction import coordinates
+from tensmith.graph.interpolation import roi_align
 from tensmith.graph.ir import Node
 
 
@@ -69,29 +68,10 @@ def _roi_align(
     coordinate_transformation_mode: str = "output_half_pixel",
 ) -> Node:
     choose("mode", mode, {"avg": None})
-    shift = choose(
-        "mode", coordinate_transformation_mode, {"half_pixel": 0.5, "output_half_pixel": 0}
-    )
-    bins, regions = (
-        (output_height, output_width),
-        g.fitted(g.cast(regions, x.dtype), (images.shape[0], 4)),
-    )
-    chosen = g.checked(
-        images,
-        ((g.term(images) >= 0) & (g.term(images) < x.shape[0])).value,
-        "a region's image is missing",
-    )
-    first, last = (g.term(g.slice(regions, 1, n, 2, -1)) * spatial_scale - shift for n in (1, 3))
-    sides = (last - first if shift else (last - first).call("at_least", 1)) / g.term(
-        g.constant(np.array(bins, x.dtype))
-    )
-    counts = (
-        g.full(sides.value.shape, sampling_ratio, x.dtype)
-        if sampling_ratio > 0
-        else formulas.ceil(sides).value
-    )
-    sums = g.add(
-        ops.RoiAlign(bins), g.move_axis(x, 1, -1), chosen, first.value, sides.value, counts
-    )
-    total = g.term(unsqueeze(g, g.reduce("multiply", counts, [1]), [2, 3]))
-    return g.move_axis((g.term(sums) / total.call("maximum", 1)).value, -1, 1)
+    modes = {"half_pixel": True, "output_half_pixel": False}
+    is_aligned = choose("mode", coordinate_transformation_mode, modes)
+    boxes = g.fitted(g.cast(regions, x.dtype), (images.shape[0], 4))
+    exists = (g.term(images) >= 0) & (g.term(images) < x.shape[0])
+    chosen = g.checked(images, exists.value, "a region's image is missing")
+    bins = output_height, output_width
+    return roi_align(g, x, chosen, boxes, spatial_scale, bins, sampling_ratio, is_aligned)

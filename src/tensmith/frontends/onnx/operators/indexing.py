@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tensmith.core.dtypes import BOOL, FLOATS, INT64, UINT8
+from tensmith.core.dtypes import BOOL, FLOATS, INT64
 from tensmith.core.symbolic import minimum, product
 from tensmith.frontends.onnx.builder import Builder, Ints
 from tensmith.frontends.onnx.operators.shapes import unsqueeze
@@ -11,6 +11,7 @@ from tensmith.frontends.onnx.reading import Unsupported
 from tensmith.graph import formulas, ops
 from tensmith.graph.compaction import compacted, coordinates, count_of
 from tensmith.graph.ir import Node
+from tensmith.graph.unique import order_of_rows, runs
 
 _REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
@@ -32,8 +33,7 @@ def _gather(g: Builder, x: Node, index: Node, axis: int) -> Node:
 def _along(g: Builder, x: Node, index: Node, axis: int) -> list[Node]:
     if x.rank != index.rank:
         raise Unsupported("the index must have as many axes as the data")
-    axis = axis_in(x.rank, axis)
-    return [index if other == axis else g.positions(index, other) for other in range(index.rank)]
+    return g.indices_along(index, axis_in(x.rank, axis))
 
 
 @imports("GatherElements")
@@ -155,17 +155,10 @@ def _top(
 def _unique(g: Builder, x: Node, sorted: int, axis: int | None = None) -> tuple[Node, ...]:
     items = g.flat(x) if axis is None else g.move_axis(x, axis_in(x.rank, axis), 0)
     count, width = items.shape[0], product(items.shape[1:])
-    rows = g.reshape(g.cast(items, UINT8) if x.dtype == BOOL else items, (count, width))
-    order = g.iota(count)
-    for column in reversed(range(width)):  # Stable sorts give a lexicographic order.
-        keys = g.take(g.flat(g.slice(rows, 1, column, 1)), [order])
-        order = g.take(order, [g.add(ops.Order(False, count), keys)])
-    ordered, position = g.take(rows, [order]), g.term(g.iota(count))
-    before = g.take(ordered, [(position - 1).call("maximum", 0).value])
-    differs = g.flat(g.reduce("maximum", g.apply("not_equal", ordered, before), [1]))
-    is_first = (g.term(differs) | position.equals(0)).value
+    rows = g.reshape(items, (count, width))
+    order = order_of_rows(g, rows)
+    is_first, groups = runs(g, rows, order)
     firsts = g.take(order, [picked(g, is_first)])
-    groups = g.apply("subtract", g.add(ops.Scan("add", 0), g.cast(is_first, INT64)), 1)
     if not sorted:
         by_arrival = g.add(ops.Order(False, firsts.shape[0]), firsts)
         ranks = g.add(ops.Order(False, firsts.shape[0]), by_arrival)

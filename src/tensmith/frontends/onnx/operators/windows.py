@@ -13,6 +13,7 @@ from tensmith.core.symbolic import Size, ceil_divide, maximum, minimum, product
 from tensmith.core.terms import Term
 from tensmith.frontends.onnx.builder import Builder
 from tensmith.frontends.onnx.operators.indexing import scatter
+from tensmith.frontends.onnx.operators.shapes import unsqueeze
 from tensmith.frontends.onnx.operators.table import choose, imports
 from tensmith.frontends.onnx.reading import Unsupported
 from tensmith.graph import formulas, ops
@@ -142,30 +143,16 @@ def _max_pool(g: Builder, x: Node, storage_order: int = 0, **settings: Any) -> t
     steps = dense_strides(x.shape, [0, 1, *(axes[::-1] if storage_order else axes)])
     numbers = g.add(ops.Strided(x.shape, steps), g.iota(x.type.size))
     margins = sliding.overhanging(window, x.shape[2:])
+    by_tap = (*best.shape[:2], window.taps, *best.shape[2:])
     values, places = (
-        g.term(_patches(g, g.pad(y, margins, fill), window))
+        g.term(g.reshape(formulas.patches(g, g.pad(y, margins, fill), window), by_tap))
         for y, fill in ((x, extremes(x.dtype)[0]), (numbers, -1))
     )
-    peak = g.term(g.reshape(best, (*best.shape, 1)))
+    peak = g.term(unsqueeze(g, best, [2]))
     is_best = ((values.equals(peak) | values.differs(values)) & (places >= 0)).to(INT64).value
-    first = g.term(formulas.extreme(g, "maximum", is_best, x.rank)[1])
-    chosen = g.term(g.iota(window.taps)).equals(first).pick(places, 0).value
-    return best, g.reshape(g.reduce("add", chosen, [x.rank]), best.shape)
-
-
-def _patches(g: Builder, x: Node, window: ops.Window) -> Node:
-    """`[N, C, *positions, taps]`."""
-    batch, channel, *strides = dense_strides(x.shape, range(x.rank))
-    steps = [
-        n * s
-        for each in (window.stride, window.dilation)
-        for n, s in zip(each, strides, strict=True)
-    ]
-    shape = (*x.shape[:2], *window.positions(x.shape))
-    return g.reshape(
-        g.add(ops.Strided((*shape, *window.size), (batch, channel, *steps)), x),
-        (*shape, window.taps),
-    )
+    first = g.term(formulas.extreme(g, "maximum", is_best, 2)[1])
+    chosen = g.term(g.positions(is_best, 2)).equals(first).pick(places, 0).value
+    return best, g.reshape(g.reduce("add", chosen, [2]), best.shape)
 
 
 @imports("AveragePool")

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tensmith.core.shapes import Shape, dense_strides
+from tensmith.core.shapes import Shape
 from tensmith.core.symbolic import product
 from tensmith.frontends.torch.aten.indexing import scatter
 from tensmith.frontends.torch.aten.table import Builder, imports
 from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops
-from tensmith.graph.formulas import per_channel
+from tensmith.graph.formulas import patches, per_channel
 from tensmith.graph.ir import Node
 
 Ints = Sequence[int]
@@ -33,18 +33,6 @@ def batched(g: Builder, x: Node, rank: int) -> Node:
 
 def padded(g: Builder, x: Node, padding: Ints, fill: Any = 0) -> Node:
     return g.pad(x, [(margin, margin) for margin in each(padding, x.rank - 2)], fill)
-
-
-def patches(g: Builder, x: Node, window: ops.Window) -> Node:
-    """`[N, C, ...]` as `[N, C, *taps, *positions]`."""
-    batch, channel, *strides = dense_strides(x.shape, range(x.rank))
-    steps = [
-        n * s
-        for factors in (window.dilation, window.stride)
-        for n, s in zip(factors, strides, strict=True)
-    ]
-    shape = (*x.shape[:2], *window.size, *window.positions(x.shape))
-    return g.add(ops.Strided(shape, (batch, channel, *steps)), x)
 
 
 def _add_patches(g: Builder, parts: Node, window: ops.Window, padding: Ints, shape: Shape) -> Node:

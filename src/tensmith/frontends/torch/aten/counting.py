@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tensmith.core.dtypes import BOOL, INT64, UINT8
+from tensmith.core.dtypes import INT64
 from tensmith.core.symbolic import Size, product
 from tensmith.frontends.torch.aten import masks
 from tensmith.frontends.torch.aten.indexing import scatter
@@ -10,7 +10,8 @@ from tensmith.frontends.torch.aten.table import Builder, Operand, axis_of, impor
 from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops
 from tensmith.graph.compaction import count_of
-from tensmith.graph.ir import Graph, Node
+from tensmith.graph.ir import Node
+from tensmith.graph.unique import order_of_rows, runs
 
 
 def _histogram(g: Builder, values: Node, length: Size, weights: Node) -> Node:
@@ -46,26 +47,6 @@ def _repeat_interleave(g: Builder, counts: Node, *_: Any) -> Node:
     return g.operand(g.add(ops.Scan("add", 0), g.slice(ends, 0, 0, length)))
 
 
-def _order_of_rows(g: Builder, rows: Node) -> Node:
-    """A lexicographic order, by a stable sort for each column from the last."""
-    count, width = rows.shape
-    rows = g.cast(rows, UINT8) if rows.dtype == BOOL else rows
-    if width == 1:
-        return g.add(ops.Order(False, count), g.flat(rows))
-
-    def body() -> Graph:
-        b = Builder()
-        b.origins = g.origins
-        turn = b.input("turn", INT64, ())
-        order, table = b.input("order", INT64, (count,)), b.input("rows", rows.dtype, rows.shape)
-        keys = b.take(table, [order, b.apply("subtract", width - 1, turn)])
-        return b.finish(
-            [b.literal(True, BOOL), b.take(order, [b.add(ops.Order(False, count), keys)])]
-        )
-
-    return g.results(ops.Loop((body(),), 1, width), g.literal(True, BOOL), g.iota(count), rows)[0]
-
-
 def _unique(g: Builder, x: Node, dim: int | None, sorts: bool) -> list[Node]:
     """The distinct elements or slices, the place of each among those, and how many are at each."""
     axis = 0 if dim is None else axis_of(x, dim)
@@ -75,15 +56,11 @@ def _unique(g: Builder, x: Node, dim: int | None, sorts: bool) -> list[Node]:
         g.bind(g.literal(0, INT64), 0, axis)
         return [g.full(kind.shape, 0, kind.dtype) for kind in g.expected if kind]
     rows = g.reshape(items, (count, product(items.shape[1:])))
-    order = _order_of_rows(g, rows) if sorts else g.iota(count)
-    ordered, position = g.take(rows, [order]), g.term(g.iota(count))
-    before = g.take(ordered, [(position - 1).call("maximum", 0).value])
-    differs = g.reduce("maximum", g.apply("not_equal", ordered, before), [1])
-    is_first = (g.term(g.flat(differs)) | position.equals(0)).value
+    order = order_of_rows(g, rows) if sorts else g.iota(count)
+    is_first, groups = runs(g, rows, order)
     g.bind(count_of(g, is_first), count, axis)
     distinct = g.shape[axis]
     values = g.take(items, [g.take(order, [masks.picked(g, is_first, distinct)])])
-    groups = g.apply("subtract", g.add(ops.Scan("add", 0), g.cast(is_first, INT64)), 1)
     inverse = scatter(g, None, g.full([count], 0, INT64), groups, [order])
     others = inverse, _histogram(g, groups, distinct, g.literal(1, INT64))
     # What was not asked for is empty, or else unused.

@@ -33,13 +33,8 @@ def _index_select(g: Builder, x: Node, dim: int, index: Node) -> Node:
     return g.reshape(g.take_along(g.with_an_axis(x), axis_of(x, dim), g.flat(index)), g.shape)
 
 
-def _along(g: Builder, index: Node, axis: int) -> list[Node]:
-    """Indices for all axes: `index` for one, and each element's own position for the rest."""
-    return [index if other == axis else g.positions(index, other) for other in range(index.rank)]
-
-
 def gather(g: Builder, x: Node, axis: int, index: Node) -> Node:
-    return g.take(x, _along(g, index, axis))
+    return g.take(x, g.indices_along(index, axis))
 
 
 @imports("gather")
@@ -174,7 +169,7 @@ def _scatter(
     index, updates = g.with_an_axis(index), g.operand(source)
     for axis, extent in enumerate(index.shape if updates.rank else ()):
         updates = g.slice(updates, axis, 0, extent)
-    indices = _along(g, index, axis_of(x, dim))
+    indices = g.indices_along(index, axis_of(x, dim))
     return g.reshape(_combine(g, how, g.with_an_axis(x), updates, indices, keeps_old), g.shape)
 
 

@@ -13,7 +13,7 @@ from tensmith.frontends.torch.problems import Unsupported
 from tensmith.frontends.torch.untraceable import MOST_SHIFTED
 from tensmith.graph import ops
 from tensmith.graph.formulas import per_channel
-from tensmith.graph.interpolation import sample
+from tensmith.graph.interpolation import roi_align, sample
 from tensmith.graph.ir import Node
 
 
@@ -50,15 +50,8 @@ def _roi_align(g: Builder, x: Node, regions: Node, scale: float, *settings: Any)
     images = g.t(g.reshape(g.slice(regions, 1, 0, 1), regions.shape[:1]))
     exists = (images > -1) & (images < g.t(x.shape[0]))
     chosen = g.checked(exists.pick(images, 0).value, exists.value, "a region's image is missing")
-    first, last = (g.t(g.slice(regions, 1, n, 2, -1)) * scale - 0.5 * is_aligned for n in (2, 4))
-    sides = last - first if is_aligned else (last - first).call("at_least", 1)
-    sides = sides / g.term(g.constant(np.array(bins, g.dtype)))
-    counts = g.full(sides.value.shape, samples, g.dtype)
-    counts = counts if samples > 0 else (-(-sides).call("floor")).value
-    geometry = g.cast(chosen, INT64), first.value, sides.value, counts
-    sums = g.add(ops.RoiAlign((bins[0], bins[1])), g.move_axis(x, 1, -1), *geometry)
-    total = g.term(g.reshape(g.reduce("multiply", counts, [1]), (regions.shape[0], 1, 1, 1)))
-    return g.move_axis((g.term(sums) / (total > 1).pick(total, 1)).value, -1, 1)
+    boxes, chosen = g.operand(g.slice(regions, 1, 1, 4)), g.cast(chosen, INT64)
+    return roi_align(g, x, chosen, boxes, scale, (bins[0], bins[1]), samples, is_aligned)
 
 
 def _deform_conv(
