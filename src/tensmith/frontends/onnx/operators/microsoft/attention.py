@@ -4,13 +4,21 @@ import math
 from typing import Any
 
 from tensmith.core.dtypes import FLOAT32, INT64
+from tensmith.core.symbolic import Size
+from tensmith.core.terms import Term
 from tensmith.frontends.onnx.builder import Builder
 from tensmith.frontends.onnx.operators.layers import matmul
-from tensmith.frontends.onnx.operators.microsoft.common import Operand, contrib, plus, refuse
+from tensmith.frontends.onnx.operators.microsoft.common import (
+    Operand,
+    contrib,
+    plus,
+    refuse,
+    typed_by,
+)
 from tensmith.frontends.onnx.operators.microsoft.quantised import integer_to_float
-from tensmith.frontends.onnx.operators.shapes import cut, unsqueeze
+from tensmith.frontends.onnx.operators.shapes import cut, squeeze, unsqueeze
 from tensmith.frontends.onnx.operators.table import choose, filled
-from tensmith.graph import ops
+from tensmith.graph import formulas, ops
 from tensmith.graph.ir import Node
 
 
@@ -26,6 +34,17 @@ def _joined(g: Builder, x: Node) -> Node:
     return g.reshape(g.permute(x, (0, 2, 1, 3)), (batch, length, heads * width))
 
 
+def _is_seen(g: Builder, mask: Node, batch: Size, total: Size) -> Term:
+    """A list has the end of each example's keys, and then perhaps the start of each."""
+    if mask.rank > 1:
+        return g.term(unsqueeze(g, mask, choose("mask's rank", mask.rank, {2: [1, 2], 3: [1]}))) > 0
+    key, count = g.term(g.iota(total)), 1 if g.is_at_most(mask.shape[0], batch) else 2
+    end, *start = (
+        g.term(unsqueeze(g, x, [1, 2, 3])).to(INT64) for x in cut(g, mask, 0, [batch] * count)
+    )
+    return (key < end) & (key >= start[0]) if start else key < end
+
+
 def _attend(
     g: Builder,
     queries: Node,
@@ -33,57 +52,74 @@ def _attend(
     values: Node,
     mask: Operand,
     bias: Operand,
+    past: Size,
+    *,
     scale: float = 0,
     unidirectional: int = 0,
     mask_filter_value: float = -10000,
+    softcap: float = 0,
 ) -> Node:
+    """The first query lies after `past` keys. The last sees all keys, however many are new."""
     (batch, heads, length, width), total = queries.shape, keys.shape[2]
-    key, biases = g.term(g.iota(total)), [bias] * bool(bias)
-    if mask and mask.rank == 1:
-        is_seen = key < g.term(unsqueeze(g, g.fitted(mask, [batch]), [1, 2, 3])).to(INT64)
-    elif mask:
-        is_seen = (
-            g.term(unsqueeze(g, mask, choose("mask's rank", mask.rank, {2: [1, 2], 3: [1]}))) > 0
-        )
+    biases, scale = [bias] * bool(bias), scale or int(width) ** -0.5
     if mask:
-        biases.append(is_seen.pick(0, g.term(g.literal(mask_filter_value, FLOAT32))).value)
+        hidden = g.term(g.literal(mask_filter_value, FLOAT32))
+        biases.append(_is_seen(g, mask, batch, total).pick(0, hidden).value)
     if unidirectional:
-        is_past = key <= g.term(g.iota(length, 1)) + (total - length)
+        query = g.term(g.iota(length, 1))
+        is_past = g.term(g.iota(total)) <= query + past
+        is_past = is_past if total == past + length else is_past | query.equals(length - 1)
         biases.append(is_past.pick(0, g.term(g.literal(-math.inf, FLOAT32))).value)
     keys, values = (g.fitted(x, (batch, heads, total, x.shape[3])) for x in (keys, values))
     added = [g.towards(plus(g, *biases), (batch, heads, length, total))] if biases else []  # type: ignore[arg-type]
-    return _joined(
-        g, g.add(ops.Attention(scale or int(width) ** -0.5), queries, keys, values, *added)
-    )
+    if not softcap:
+        return _joined(g, g.add(ops.Attention(scale), queries, keys, values, *added))
+    scores = g.term(matmul(g, queries, g.move_axis(keys, 3, 2))) * (scale / softcap)
+    capped = plus(g, (scores.call("tanh") * softcap).value, *added)
+    return _joined(g, matmul(g, formulas.softmax(g, capped, [3]), values))
 
 
 def _self_attention(
-    g: Builder, sums: list[Node], mask: Operand, bias: Operand, num_heads: int, **settings: Any
-) -> Node:
+    g: Builder,
+    sums: list[Node],
+    mask: Operand,
+    past: Operand,
+    bias: Operand,
+    num_heads: int,
+    **settings: Any,
+) -> tuple[Node, ...]:
+    """The past and the present are each a stack of the keys and the values."""
     refuse(**{x: settings.pop(x, 0) for x in ("do_rotary", "past_present_share_buffer")})
-    queries, keys, values = (_heads(g, x, num_heads) for x in sums)
-    return _attend(g, queries, keys, values, mask, bias, **settings)
+    queries, *both = (_heads(g, x, num_heads) for x in sums)
+    if past:
+        olds = (squeeze(g, x, [0]) for x in cut(g, past, 0, [1, 1]))
+        both = [g.concat(pair, 2) for pair in zip(olds, both, strict=True)]
+    result = _attend(
+        g, queries, both[0], both[1], mask, bias, past.shape[3] if past else 0, **settings
+    )
+    if not any(g.wanted[1:]):
+        return (result,)
+    return result, g.concat([unsqueeze(g, x, [0]) for x in both], 0)
 
 
 @contrib("Attention")
 def _attention(
     g: Builder, x: Node, weights: Node, *operands: Any, qkv_hidden_sizes: Any = (), **settings: Any
-) -> Node:
-    bias, mask, past, added = filled(operands, 4)
-    refuse(past=past)
+) -> tuple[Node, ...]:
+    bias, mask, past, added = filled(operands, 4)[:4]  # A fifth is only for a shared buffer.
     widths = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
-    return _self_attention(
-        g, cut(g, plus(g, matmul(g, x, weights), bias), 2, widths), mask, added, **settings
-    )
+    sums = cut(g, plus(g, matmul(g, x, weights), bias), 2, widths)
+    return _self_attention(g, sums, mask, past, added, **settings)
 
 
-@contrib("QAttention")
+@typed_by("QAttention", 2)
 def _quantised_attention(
     g: Builder, x: Node, weights: Node, bias: Node, *operands: Any, **settings: Any
-) -> Node:
-    x_scale, scale, mask, x_zero, zero = filled(operands, 5)
+) -> tuple[Node, ...]:
+    x_scale, scale, mask, x_zero, zero, past = filled(operands, 6)
     sums = integer_to_float(g, x, weights, x_scale, scale, x_zero, zero, bias)
-    return _self_attention(g, cut(g, sums, 2, [weights.shape[1] // 3] * 3), mask, None, **settings)
+    parts = cut(g, sums, 2, [weights.shape[1] // 3] * 3)
+    return _self_attention(g, parts, mask, past, None, **settings)
 
 
 @contrib("MultiHeadAttention")
@@ -100,7 +136,8 @@ def _multi_head_attention(
     )
     if past_keys:
         keys, values = g.concat([past_keys, keys], 2), g.concat([past_values, values], 2)
-    return _attend(g, queries, keys, values, mask, added, **settings), keys, values
+    past = past_keys.shape[2] if past_keys else 0
+    return _attend(g, queries, keys, values, mask, added, past, **settings), keys, values
 
 
 @contrib("RotaryEmbedding")
@@ -150,12 +187,14 @@ def _grouped_attention(
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
     smooth_softmax: int = 0,
+    softcap: float = 0,
     **others: Any,
 ) -> tuple[Node, ...]:
     """The past must hold just the earlier tokens, as it does where a caller passes it back."""
     *given, past_keys, past_values, lasts, total, cosines, sines, positions, added = filled(
         operands, 11
     )[:11]
+    others = {name: x for name, x in others.items() if x != "NONE"}  # as a cache of floats has
     refuse(head_sink=any(operands[11:]), smooth_softmax=smooth_softmax == 1, **others)
     counts = num_heads, kv_num_heads, kv_num_heads
     if given[1] is None:
@@ -169,9 +208,13 @@ def _grouped_attention(
         )
     place = g.term(g.iota(length, 1)) + past
     if do_rotary:
-        positions = positions or g.reshape(place.value, (1, length))
+        row = g.term(g.reshape(place.value, (1, length)))
+        if positions:  # Of those of the first prompt, only the very first counts.
+            first = g.term(g.slice(g.flat(positions), 0, 0, 1))
+            own = g.term(g.slice(positions, 1, 0, length))
+            row = g.term(g.literal(past, INT64)).equals(0).pick(row + first, own)
         queries, keys = (
-            _rotate(g, x, positions, cosines, sines, rotary_interleaved) for x in (queries, keys)
+            _rotate(g, x, row.value, cosines, sines, rotary_interleaved) for x in (queries, keys)
         )
     if past_keys:
         keys, values = g.concat([past_keys, keys], 2), g.concat([past_values, values], 2)
@@ -186,4 +229,6 @@ def _grouped_attention(
         )
         return g.reshape(spread, (batch, num_heads, past + length, width))
 
-    return _attend(g, queries, shared(keys), shared(values), None, added, scale, 1), keys, values
+    settings: dict[str, Any] = {"scale": scale, "unidirectional": 1, "softcap": softcap}
+    result = _attend(g, queries, shared(keys), shared(values), None, added, past, **settings)
+    return result, keys, values

@@ -6,10 +6,27 @@ from typing import Any
 from tensmith.core.dtypes import INT32
 from tensmith.frontends.onnx.builder import Builder
 from tensmith.frontends.onnx.operators.layers import layer_norm, matmul, rms_norm
-from tensmith.frontends.onnx.operators.microsoft.common import Operand, contrib, plus, refuse
+from tensmith.frontends.onnx.operators.microsoft.common import (
+    Operand,
+    contrib,
+    plus,
+    refuse,
+    typed_by,
+)
 from tensmith.frontends.onnx.operators.table import RULES, choose, filled
 from tensmith.graph import formulas
 from tensmith.graph.ir import Node
+
+# Of the activations that a product may end in.
+_PARAMETERS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(
+        ("Identity", "Relu", "Tanh", "Sigmoid", "Softplus", "Softsign", "HardSwish"), ()
+    ),
+    **dict.fromkeys(("LeakyRelu", "ThresholdedRelu", "Elu"), ("alpha",)),
+    "HardSigmoid": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+    "Clip": ("min", "max"),
+}
 
 
 def _gelu(by_tanh: bool, g: Builder, x: Node, bias: Operand = None) -> Any:
@@ -46,7 +63,7 @@ def _skip_rms_norm(
     return rms_norm(g, total, scale, -1, epsilon), None, None, total
 
 
-@contrib("EmbedLayerNormalization")
+@typed_by("EmbedLayerNormalization", 2)
 def _embed(
     g: Builder, *operands: Any, epsilon: float = 1e-12, mask_index_type: int = 1
 ) -> tuple[Node, ...]:
@@ -67,43 +84,42 @@ def _embed(
 
 @contrib("FusedMatMul")
 def _fused_matmul(
-    g: Builder, a: Node, b: Node, alpha: float = 1, transA: int = 0, transB: int = 0, **others: int
+    g: Builder,
+    a: Node,
+    b: Node,
+    alpha: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
 ) -> Node:
-    refuse(**others)
-    a, b = (
-        g.move_axis(x, -1, -2) if swaps and x.rank > 1 else x
-        for x, swaps in ((a, transA), (b, transB))
-    )
+    def ordered(x: Node, leads_with_rows: int, swaps: int) -> Node:
+        x = g.move_axis(x, 0, -2) if leads_with_rows else x
+        return g.move_axis(x, -1, -2) if swaps and x.rank > 1 else x
+
+    a, b = ordered(a, transBatchA, transA), ordered(b, transBatchB, transB)
     return g.apply("multiply", matmul(g, a, b), alpha)
-
-
-def _activated(name: str, g: Builder, x: Node, *parameters: float) -> Any:
-    if name == "Clip":
-        return RULES[name].build(g, x, *parameters)
-    names = choose(
-        "activation",
-        name,
-        {
-            "Relu": (),
-            "Tanh": (),
-            "Sigmoid": (),
-            "LeakyRelu": ("alpha",),
-            "HardSigmoid": ("alpha", "beta"),
-        },
-    )
-    return RULES[name].build(g, x, **dict(zip(names, parameters, strict=False)))
 
 
 @contrib("FusedConv")
 def _fused_convolution(
-    g: Builder, *operands: Any, activation: str, activation_params: Any = (), **settings: Any
+    g: Builder,
+    *operands: Any,
+    activation: str = "Identity",
+    activation_params: Any = (),
+    **settings: Any,
 ) -> Any:
     sums = plus(g, RULES["Conv"].build(g, *operands[:3], **settings), *operands[3:])
-    return _activated(activation, g, sums, *activation_params)
+    parameters = zip(choose("activation", activation, _PARAMETERS), activation_params, strict=False)
+    return RULES[activation].build(g, sums, **dict(parameters))
 
 
 @contrib("FusedGemm")
 def _fused_gemm(g: Builder, *operands: Any, activation: str, **settings: Any) -> Any:
-    parameters = [settings.pop(x) for x in ("activation_alpha", "activation_beta") if x in settings]
+    names = choose("activation", activation, _PARAMETERS)
+    given = {x: settings.pop(f"activation_{x}", None) for x in ("alpha", "beta", "gamma")}
     settings = {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0} | settings
-    return _activated(activation, g, RULES["Gemm"].build(g, *operands, **settings), *parameters)
+    sums = RULES["Gemm"].build(g, *operands, **settings)
+    return RULES[activation].build(
+        g, sums, **{x: given[x] for x in names if given.get(x) is not None}
+    )

@@ -9,22 +9,29 @@ from tensmith.core.dtypes import FLOAT32, INT16, UINT8
 from tensmith.core.symbolic import product
 from tensmith.frontends.onnx.builder import Builder
 from tensmith.frontends.onnx.operators.layers import affine, matmul
-from tensmith.frontends.onnx.operators.microsoft.common import Operand, contrib, plus, refuse
+from tensmith.frontends.onnx.operators.microsoft.common import (
+    Operand,
+    contrib,
+    plus,
+    refuse,
+    typed_by,
+)
 from tensmith.frontends.onnx.operators.quantised import (
     integer_matmul,
     quantize,
     quantize_dynamically,
     real,
 )
-from tensmith.frontends.onnx.operators.table import RULES, choose, filled
+from tensmith.frontends.onnx.operators.table import RULES, axis_in, choose, filled
 from tensmith.frontends.onnx.reading import Unsupported
+from tensmith.graph import formulas
 from tensmith.graph.interpreter import constant_value
 from tensmith.graph.ir import Node
 from tensmith.graph.ops.grouped import GROUP
 from tensmith.quant import groups
 
 
-@contrib("MatMulIntegerToFloat")
+@typed_by("MatMulIntegerToFloat", 2)
 def integer_to_float(
     g: Builder,
     a: Node,
@@ -44,8 +51,7 @@ def _dynamic_matmul(
     g: Builder, a: Node, b: Node, scale: Node, zero: Operand = None, bias: Operand = None
 ) -> Node:
     q, own_scale, own_zero = quantize_dynamically(g, a)
-    result: Node = integer_to_float(g, q, b, own_scale, scale, own_zero, zero, bias)
-    return result
+    return integer_to_float(g, q, b, own_scale, scale, own_zero, zero, bias)
 
 
 @contrib("MatMulNBits")
@@ -124,6 +130,21 @@ for _name in ("Add", "Mul", "Sigmoid", "LeakyRelu", "AveragePool", "GlobalAverag
 def _quantised_concat(g: Builder, scale: Node, zero: Node, *operands: Node, axis: int) -> Node:
     parts = (real(g, operands[n : n + 3]) for n in range(0, len(operands), 3))
     return quantize(g, RULES["Concat"].build(g, *parts, axis=axis), scale, zero)
+
+
+@contrib("QLinearWhere", is_exact=True)
+def _quantised_where(g: Builder, flag: Node, *operands: Node) -> Node:
+    chosen = g.apply("select", flag, real(g, operands[:3]), real(g, operands[3:6]))
+    return quantize(g, chosen, operands[6], operands[7])
+
+
+@contrib("QLinearSoftmax", is_exact=True)
+def _quantised_softmax(g: Builder, *operands: Any, opset: int, axis: int = -1) -> Node:
+    """ONNX Runtime rounds the number of steps in 1 down."""
+    x = real(g, operands[:3])
+    axis = axis_in(x.rank, axis)
+    shares = formulas.softmax(g, x, range(axis, axis + 1 if opset >= 13 else x.rank))
+    return quantize(g, shares, (1 / (1 / g.term(operands[3])).call("floor")).value, operands[4])
 
 
 @contrib("QGemm", is_exact=True)
