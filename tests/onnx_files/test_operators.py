@@ -4,9 +4,10 @@ import random
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import tensmith
-from onnx_files.making import assert_same, check, expected, normal, one_node
+from onnx_files.making import assert_same, check, expected, normal, one_node, parsed
 from tensmith.core.shapes import sizes_for
 from tensmith.frontends.onnx.importer import import_program
 from tensmith.frontends.onnx.inputs import Request
@@ -240,3 +241,164 @@ def test_grouped_attention_extends_its_past(settings):
     assert len(compiled._builds) <= 2
     with pytest.raises(tensmith.TensmithError, match="room to spare"):
         compiled.run(feed(3, 1, spare=2))
+
+
+def corner(op, x, *constants, **settings):
+    feed = x if isinstance(x, dict) else {"x": x}
+    return one_node(op.replace("ms.", "com.microsoft."), feed, constants, **settings), feed
+
+
+def causal(*constants, x=X, **settings):
+    return corner("ms.MultiHeadAttention", x, *constants, num_heads=2, unidirectional=1, **settings)
+
+
+def grouped(*constants, **settings):
+    feed = {"q": normal(2, 3, 64), "k": normal(2, 3, 32), "v": normal(2, 3, 32, seed=1)}
+    operands = None, None, np.int32([2, 2]), np.int32(3), *constants
+    return corner(
+        "ms.GroupQueryAttention",
+        feed,
+        *operands,
+        outputs=3,
+        num_heads=4,
+        kv_num_heads=2,
+        **settings,
+    )
+
+
+def nearest(extent, scale, mode):
+    x = np.arange(extent, dtype=np.float32).reshape(1, 1, 1, -1)
+    return corner("Resize", x, None, np.float32([1, 1, 1, scale]), nearest_mode=mode)
+
+
+def quantised_softmax(opset, step):
+    model, feed = corner("ms.QLinearSoftmax", BYTES, *TRIPLE, np.float32(step), np.uint8(0), axis=1)
+    model.graph.node[0].attribute.append(helper.make_attribute("opset", opset))
+    return model, feed
+
+
+IMAGE, PAST = normal(1, 2, 7, 8), normal(2, 2, 2, 3, 8)
+HALVES = normal(9, 16).astype(np.float16)
+VALID = {"kernel_shape": [3, 2], "strides": [3, 3], "auto_pad": "VALID", "ceil_mode": 1}
+CORNERS = {
+    "valid ceiling of maxima": corner("MaxPool", IMAGE, outputs=2, **VALID),
+    "valid ceiling of means": corner("AveragePool", IMAGE, **VALID),
+    "tie down": nearest(16, 1.3, "round_prefer_floor"),
+    "tie up": nearest(20, 0.3, "round_prefer_ceil"),
+    "statistics of each element": corner(
+        "BatchNormalization", IMAGE, *abs(normal(4, 2, 7, 8)), opset=7, spatial=0
+    ),
+    "empty part": corner("Concat", X, normal(0, 0, 0), axis=1),
+    "unique rows": corner(
+        "Unique", BYTES[0, :, :3].astype(np.int64) % 2, axis=0, sorted=0, outputs=4
+    ),
+    "empty sequence": corner(
+        "LSTM",
+        X,
+        normal(1, 16, 16),
+        normal(1, 16, 4),
+        None,
+        np.int32([2, 0, 1, 0, 2]),
+        *normal(2, 1, 5, 4),
+        hidden_size=4,
+        outputs=3,
+    ),
+    "quantised float16": corner("QuantizeLinear", X.astype(np.float16), np.float16(0.013), ZERO),
+    "scales of each matrix": corner(
+        "QLinearMatMul",
+        BYTES,
+        *TRIPLE,
+        np.stack([WEIGHTS] * 3),
+        abs(normal(3, 1, 16)) / 99,
+        np.zeros((3, 1, 16), np.int8),
+        STEP * 9,
+        ZERO,
+    ),
+    "fewer keys": causal(*normal(2, 2, 3, 16)),
+    "more keys": causal(*normal(2, 2, 7, 16)),
+    "one query": causal(*normal(2, 2, 7, 16), x=X[:, :1]),
+    "keys by head": causal(*normal(2, 2, 2, 7, 8), QKV[1]),
+    "fewer keys and a past": causal(*normal(2, 2, 3, 16), None, None, None, *PAST, outputs=3),
+    "ends and starts": corner("ms.Attention", X, *QKV, np.int32([5, 4, 1, 2]), num_heads=2),
+    "quantised past": corner(
+        "ms.QAttention",
+        BYTES[:2, :5],
+        np.tile(WEIGHTS, 3),
+        QKV[1],
+        STEP,
+        STEP / 99,
+        None,
+        ZERO,
+        np.int8(0),
+        PAST,
+        num_heads=2,
+        unidirectional=1,
+        outputs=2,
+    ),
+    "softcap": grouped(softcap=2.0, k_quant_type="NONE"),
+    "first positions": grouped(*normal(2, 9, 8), [[4, 1, 2], [1, 2, 3]], do_rotary=1),
+    "batch second": corner(
+        "ms.FusedMatMul", normal(5, 2, 16), normal(5, 2, 3), transBatchA=1, transBatchB=1, transA=1
+    ),
+    "no activation": corner("ms.FusedConv", IMAGE, normal(2, 2, 1, 1), normal(2), IMAGE),
+    "selu": corner(
+        "ms.FusedGemm",
+        X[0],
+        normal(16, 4),
+        activation="Selu",
+        activation_alpha=0.3,
+        activation_gamma=1.2,
+    ),
+    "float16 of integers": corner(
+        "ms.MatMulIntegerToFloat", BYTES % 8, WEIGHTS, *np.float16([0.5, 0.25])
+    ),
+    "float16 embedding": corner(
+        "ms.EmbedLayerNormalization", IDS, None, HALVES, HALVES, None, *HALVES[:2], outputs=2
+    ),
+    "quantised choice": corner(
+        "ms.QLinearWhere",
+        BYTES > 99,
+        BYTES,
+        *TRIPLE,
+        BYTES[::-1],
+        STEP * 2,
+        ZERO,
+        STEP * np.float32(1.37),
+        ZERO,
+    ),
+    "quantised softmax": quantised_softmax(13, 1 / 256),
+    "quantised softmax of many axes": quantised_softmax(11, 0.0051),
+}
+
+
+@pytest.mark.parametrize("name", CORNERS)
+def test_rare_settings(name):
+    model, feed = CORNERS[name]
+    request = Request(examples={name: x.shape for name, x in feed.items()}, is_fixed=True)
+    (entry,) = import_program(read(model), request, read_options().target).program.entries.values()
+    assert_same(entry.interpret(list(feed.values()))[0], expected(model, feed))
+
+
+@pytest.mark.parametrize("name", CORNERS)
+@pytest.mark.sample(2)
+def test_rare_settings_in_native_code(name):
+    check(*CORNERS[name])
+
+
+def test_attention_extends_its_past_in_one_build():
+    text = """g (float[B, L, 16] x, float[2, B, 2, past, 8] old) => (y, new) {
+        y, new = com.microsoft.Attention<num_heads=2, unidirectional=1>(x, w, b, "", old)
+    }"""
+    feeds = {"x": X, "old": PAST[:, :, :, :0]}, {"x": X[:, :1], "old": PAST}, {"x": X, "old": PAST}
+    assert len(check(parsed(text, w=QKV[0], b=QKV[1]), *feeds)._builds) == 1
+
+
+def test_a_map_gives_several_sequences():
+    text = """g (float[2, 3] x) => (y, z) {
+        each = SequenceConstruct(x, x)
+        a, b = SequenceMap(each) <body = b (float[2, 3] v) => (float[2, 3] p, float[2, 3] q) {
+            p = Neg(v)  q = Abs(v)
+        }>
+        y = ConcatFromSequence<axis=0>(a)  z = ConcatFromSequence<axis=1>(b)
+    }"""
+    check(parsed(text), {"x": normal(2, 3)})

@@ -149,11 +149,12 @@ def _batch_norm(
     training_mode: int = 0,
     spatial: int = 1,
 ) -> Node:
-    if training_mode or not spatial or any(g.wanted[1:]):
+    if training_mode or any(g.wanted[1:]):
         raise Unsupported("the model was exported for training")
     weight, bias, centre, variance = (g.term(y).to(x.dtype) for y in statistics)
     scale = weight / (variance + epsilon).call("sqrt")
-    return _by_channel(g, x, scale.value, (bias - centre * scale).value)
+    apply = _by_channel if spatial or scale.value.rank == 1 else affine
+    return apply(g, x, scale.value, (bias - centre * scale).value)
 
 
 @imports("InstanceNormalization")
@@ -168,8 +169,8 @@ def layer_norm(
     scale: Node,
     bias: Node | None = None,
     *,
-    axis: int,
-    epsilon: float,
+    axis: int = -1,
+    epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Node, ...]:
     result, *statistics = standardise(g, x, range(axis_in(x.rank, axis), x.rank), epsilon)

@@ -15,6 +15,7 @@ from tensmith.core.dtypes import (
     Array,
     DType,
     extremes,
+    working,
 )
 from tensmith.core.shapes import replaced
 from tensmith.frontends.onnx.builder import Builder
@@ -38,6 +39,8 @@ def _along(
     if setting is None or (setting.type.size == 1 and not block):
         return g.number(setting or 0, dtype)
     setting, axis = g.cast(setting, dtype), axis_in(x.rank, axis)
+    if not block and setting.rank > 1:  # A batch of matrices may have its own for each.
+        return g.towards(setting, x.shape)
     if not block:
         return g.reshape(
             g.fitted(setting, [x.shape[axis]]), (x.shape[axis], *(1,) * (x.rank - 1 - axis))
@@ -62,7 +65,7 @@ def quantize(
 ) -> Node:
     dtype = zero.dtype if zero else dtype_of(output_dtype) if output_dtype else UINT8
     step, wide = g.term(_along(g, scale, FLOAT32, x, axis, block_size)), g.cast(x, FLOAT32)
-    ratio = dtype_of(precision) if precision else scale.dtype
+    ratio = dtype_of(precision) if precision else working(scale.dtype)
     if dtype in BYTES and ratio == FLOAT32:
         op = ops.Quantize(dtype, *map(int, extremes(dtype)))  # type: ignore[arg-type]
         offset = _along(g, zero, INT32, x, axis, block_size)

@@ -160,6 +160,9 @@ def _recur(
         ]
         cell = partial(_cell, kind, functions=functions[number * count :], **settings)
         *last, output = _run(g, cell, seen, first, (r, other, p), lengths)
+        if lengths:  # As in ONNX Runtime, an empty sequence does not pass its first state on.
+            is_empty = g.term(unsqueeze(g, lengths, [1])).equals(0)
+            last = [is_empty.pick(0, g.term(y)).value for y in last]
         results.append(
             [unsqueeze(g, ordered(output, way), [2]), *(unsqueeze(g, y, [1]) for y in last)]
         )

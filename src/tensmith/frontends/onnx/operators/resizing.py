@@ -17,12 +17,17 @@ from tensmith.frontends.onnx.reading import Unsupported
 from tensmith.graph import formulas, interpolation
 from tensmith.graph.ir import Node
 
+_TIE = 1e-6  # As in ONNX Runtime, a place so near the middle of two pixels counts as on it.
 _ROUNDINGS: dict[str, Callable[[Term], Term]] = {
     "floor": lambda x: x.call("floor"),
     "ceil": formulas.ceil,
-    "round_prefer_floor": lambda x: formulas.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: (x + 0.5).call("floor"),
+    "round_prefer_floor": lambda x: x.call("floor") + (_past_half(x) > _TIE).to(x.dtype),
+    "round_prefer_ceil": lambda x: x.call("floor") + (_past_half(x) >= -_TIE).to(x.dtype),
 }
+
+
+def _past_half(x: Term) -> Term:
+    return x - x.call("floor") - 0.5
 
 
 @dataclass(frozen=True)

@@ -61,11 +61,12 @@ def _erase(g: Builder, each: list[Node], position: Node | None = None) -> list[N
 
 @imports("SequenceMap", is_exact=True)
 def _map(g: Builder, *operands: Any, body: Subgraph) -> tuple[Any, ...]:
+    count = len(g.wanted)  # The body's nodes will change that.
     calls = (
         [x[n] if isinstance(x, list) else x for x in operands] for n in range(len(operands[0]))
     )
     results = [body.inline(g, given, body.captured) for given in calls]
-    return tuple([x[n] for x in results] for n in range(len(g.wanted)))
+    return tuple([x[n] for x in results] for n in range(count))
 
 
 _PLAIN: dict[str, Callable[..., Value]] = {

@@ -126,7 +126,8 @@ def _tile(g: Builder, x: Node, repeats: Node) -> Node:
 def concat(g: Builder, *parts: Node, axis: int) -> Node:
     """Exporters join an empty list of any shape."""
     full = [x for x in parts if x.shape != (0,)] or parts
-    return g.concat(full, axis_in(full[0].rank, axis))
+    axis = axis_in(full[0].rank, axis)
+    return g.concat([x for x in full if x.shape[axis] != 0] or full, axis)
 
 
 def cut(g: Builder, x: Node, axis: int, lengths: Sequence[Size]) -> list[Node]:

@@ -74,9 +74,12 @@ class Sliding:
         ]
 
     def overhanging(self, window: ops.Window, sides: Sequence[Size]) -> Margins:
-        """With `ceil_mode`, a last window may overhang, if it starts before the margin."""
+        """With `ceil_mode`, a last window may overhang, if it starts before the margin.
+
+        That holds for `VALID` too, as in ONNX Runtime.
+        """
         margins = list(self.margins(window, sides))
-        if self.ceil_mode and self.auto_pad in ("NOTSET", ""):
+        if self.ceil_mode and not self.is_same:
             for axis, (n, reach, step) in enumerate(
                 zip(sides, window.reach, window.stride, strict=True)
             ):
