@@ -112,7 +112,9 @@ def with_openvino(
 
     def run_all(queue: Any, feeds: list[Feed]) -> list[Any]:
         results: list[Any] = [None] * len(feeds)
-        queue.set_callback(lambda done, n: results.__setitem__(n, done.output_tensors[0].data.copy()))
+        queue.set_callback(
+            lambda done, n: results.__setitem__(n, done.output_tensors[0].data.copy())
+        )
         for number, feed in enumerate(feeds):
             queue.start_async(feed, number, share_inputs=True)
         queue.wait_all()
@@ -122,7 +124,10 @@ def with_openvino(
         options = {"INFERENCE_NUM_THREADS": threads, "NUM_STREAMS": streams}
         options["INFERENCE_PRECISION_HINT"] = openvino.Type.f32
         compiled = openvino.Core().compile_model(model, "CPU", options)
-        yield f"{streams} at once", partial(run_all, openvino.AsyncInferQueue(compiled, streams + 1))
+        yield (
+            f"{streams} at once",
+            partial(run_all, openvino.AsyncInferQueue(compiled, streams + 1)),
+        )
 
 
 PEERS = {"ONNX Runtime": with_onnxruntime, "OpenVINO": with_openvino}

@@ -83,6 +83,20 @@ def test_what_onnx_runtime_quantises_runs_in_integers(kind, tmp_path):
     assert len(products) == 3 and all("int32[" in line for line in products)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.sample(1)
+def test_a_quantised_lstm_is_nearer_the_float_one_than_in_onnx_runtime(per_channel, tmp_path):
+    feed, floats, path = {"x": normal(7, 1, 8)}, tmp_path / "f.onnx", tmp_path / "q.onnx"
+    model, example = nn.LSTM(8, 16, bidirectional=True), (torch.from_numpy(feed["x"]),)
+    torch.onnx.export(model, example, floats, input_names=["x"], dynamo=False)
+    quantization.quantize_dynamic(floats, path, per_channel=per_channel, reduce_range=True)
+    assert "DynamicQuantizeLSTM" in {x.op_type for x in onnx.load(path).graph.node}
+    exact, theirs = expected(floats, feed)[0], expected(path, feed)[0]
+    ours = tensmith.compile(path).run(feed)[0]
+    assert distance(ours, theirs) < distance(theirs, exact) > distance(ours, exact)
+
+
 def downloaded(repository, name):
     with skipping_without_hub():
         return hf_hub_download(repository, name)
@@ -105,6 +119,18 @@ def test_minilm():
     path = downloaded("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     compiled = check(path, sentences(tokens(7, 9999)), sentences(tokens(90, 9999).reshape(3, 30)))
     assert len(compiled._builds) == 1
+
+
+@pytest.mark.long
+def test_minilm_from_onnx_runtimes_optimiser():
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    path = downloaded("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    model = optimize_model(path, "bert", 12, 384, opt_level=0).model
+    assert {"Attention", "SkipLayerNormalization"} <= {x.op_type for x in model.graph.node}
+    feed = sentences(tokens(90, 9999).reshape(3, 30))
+    feed["attention_mask"][1, 20:] = 0
+    check(model, feed)
 
 
 @pytest.mark.long

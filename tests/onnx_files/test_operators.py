@@ -402,3 +402,21 @@ def test_a_map_gives_several_sequences():
         y = ConcatFromSequence<axis=0>(a)  z = ConcatFromSequence<axis=1>(b)
     }"""
     check(parsed(text), {"x": normal(2, 3)})
+
+
+def test_a_loop_may_declare_its_counter_as_a_vector():
+    text = """g (float[N, 3] x) => (rows) {
+        n = Shape<end=1>(x)
+        rows = Loop(n, yes) <body = b (int64[1] i, bool[1] c) => (bool[1] go, row) {
+            row = Gather(x, i)  go = Identity(c)
+        }>
+    }"""
+    check(parsed(text, yes=np.array([True])), {"x": normal(2, 3)})
+
+
+def test_the_norms_that_onnx_runtime_writes_into_an_old_opset():
+    text = """g (float[N, 8] x) => (y, z) {
+        y = LayerNormalization<axis=-1, epsilon=0.001>(x, w, w)
+        z = SimplifiedLayerNormalization<axis=-1, epsilon=0.001>(x, w)
+    }"""
+    check(parsed(text, opset=11, w=normal(8)), {"x": normal(3, 8)})

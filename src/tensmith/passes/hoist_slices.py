@@ -25,11 +25,15 @@ def hoist_slices(graph: Graph) -> Graph:
 
     def rule(g: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node | None:
         if node not in cuts:
-            return operands[0] if isinstance(node.op, ops.Slice) and node.operands[0] in cuts else None
+            return (
+                operands[0] if isinstance(node.op, ops.Slice) and node.operands[0] in cuts else None
+            )
         cut, op = cuts[node], node.op
         parts = [
             new if own is None or old in cuts else g.add(own, new)
-            for old, new, own in zip(node.operands, operands, _of_operands(node, cut) or (), strict=True)
+            for old, new, own in zip(
+                node.operands, operands, _of_operands(node, cut) or (), strict=True
+            )
         ]
         if isinstance(op, ops.Reshape | ops.Broadcast):
             op = replace(op, shape=replaced(node.shape, cut.axis, cut.length))
@@ -62,10 +66,10 @@ def _is_small(cut: ops.Slice, shape: Shape) -> bool:
 def _of_operands(node: Node, cut: ops.Slice) -> list[ops.Slice | None] | None:
     """What a slice of the node needs of each operand. None stands for all of it."""
     axes = _operand_axes(node, cut.axis)
-    return axes and [None if axis is None else replace(cut, axis=axis) for axis in axes]
+    return [None if n is None else replace(cut, axis=n) for n in axes] if axes else None
 
 
-def _operand_axes(node: Node, axis: int) -> list[int | None] | None:
+def _operand_axes(node: Node, axis: int) -> Sequence[int | None] | None:
     def broadcast(operands: Sequence[Node]) -> list[int | None]:
         places = ((x, axis - node.rank + x.rank) for x in operands)
         return [own if own >= 0 and x.shape[own] != 1 else None for x, own in places]
@@ -82,7 +86,9 @@ def _operand_axes(node: Node, axis: int) -> list[int | None] | None:
             return [axis]
         case ops.Reshape():
             shape, before = operands[0].shape, (product(node.shape[:axis]), node.shape[axis])
-            return next(([n] for n, x in enumerate(shape) if (product(shape[:n]), x) == before), None)
+            return next(
+                ([n] for n, x in enumerate(shape) if (product(shape[:n]), x) == before), None
+            )
         case ops.MatMul() if is_rows:
             return [operands[0].rank - 2, None]
         case ops.Attention(is_causal=False) if is_rows:

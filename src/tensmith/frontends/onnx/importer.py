@@ -235,9 +235,13 @@ class _Scope:
         arguments: Sequence[Value],
         captured: Sequence[Value],
     ) -> list[Value]:
-        values = dict(
-            zip([*names, *(x.name for x in graph.input)], [*captured, *arguments], strict=True)
-        )
+        values = dict(zip(names, captured, strict=True))
+        for formal, x in zip(graph.input, arguments, strict=True):
+            # A body may declare its counter and its condition as vectors of one element.
+            is_vector = [n.dim_value for n in formal.type.tensor_type.shape.dim] == [1]
+            if is_vector and isinstance(x, Node) and not x.rank and formal in graph.input[:2]:
+                x = g.reshape(x, (1,))
+            values[formal.name] = x
         origins = g.origins
         results = replace(self, g=g, values=values).run(graph, [x.name for x in graph.output])
         g.origins = origins

@@ -97,11 +97,14 @@ class Structure:
 
 def schema_of(node: NodeProto, opsets: Opsets) -> Any:
     domain = _domain(node.domain)
+    if domain == "com.microsoft":  # It has one version, which its own optimiser may not name.
+        return None
     if domain not in opsets:
         raise Unsupported("the model names no opset for its domain")
     if onnx.defs.has(node.op_type, opsets[domain], domain):
         return onnx.defs.get_schema(node.op_type, opsets[domain], domain)
-    if not domain:
+    # ONNX Runtime's optimisers write their norms into the standard's domain, at any opset.
+    if not domain and node.op_type not in ("LayerNormalization", "SimplifiedLayerNormalization"):
         raise Unsupported(f"opset {opsets[domain]} has no such operator")
     return None
 

@@ -1,6 +1,5 @@
 """The CPU target: quantise, pack, schedule, lower, write C and run the C compiler."""
 
-from tensmith.passes.hoist_slices import hoist_slices
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,6 +21,7 @@ from tensmith.passes.as_pairs import as_pairs
 from tensmith.passes.bound_attention import bound_attention
 from tensmith.passes.choose_winograd import choose_winograd
 from tensmith.passes.fold_constants import fold_packing
+from tensmith.passes.hoist_slices import hoist_slices
 from tensmith.passes.interleave import interleave_pairs
 from tensmith.passes.join_products import join_products
 from tensmith.passes.keep_narrow_weights import keep_narrow_weights

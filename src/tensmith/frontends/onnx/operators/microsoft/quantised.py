@@ -158,3 +158,19 @@ def _quantised_gemm(
         g, a, b, bias, alpha=alpha, beta=alpha, transA=transA, transB=transB
     )
     return quantize(g, result, scale, zero) if scale else result
+
+
+@contrib("DynamicQuantizeLSTM")
+def _dynamic_lstm(g: Builder, x: Node, *operands: Any, **settings: Any) -> Any:
+    """Only its weights are quantised here: a step is too small to repay rounding its state."""
+    w, r, *others, w_scale, w_zero, r_scale, r_zero = operands
+
+    def weights(q: Node, *numbers: Node) -> Node:
+        scale, zero = (
+            g.term(g.reshape(g.cast(y, FLOAT32), (q.shape[0], 1, y.type.size // q.shape[0])))
+            for y in numbers
+        )
+        return g.permute(((g.term(q).to(FLOAT32) - zero) * scale).value, (0, 2, 1))
+
+    both = weights(w, w_scale, w_zero), weights(r, r_scale, r_zero)
+    return RULES["LSTM"].build(g, x, *both, *others, **settings)
