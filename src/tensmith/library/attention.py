@@ -2,7 +2,8 @@
 
 A thread packs one head's keys and values into its scratch, and keeps them while its tasks stay on
 that head. A task is a block of queries: scores, softmax, and the weighted sum of values. If it is
-causal, it stops at the tile that holds its last query's key.
+causal, it stops at the tile that holds its last query's key. A single query would not repay the
+packing, and reads keys and values where they lie.
 """
 
 import math
@@ -15,6 +16,7 @@ from tensmith.core.dtypes import BFLOAT16, FLOAT32, INT32
 from tensmith.core.shapes import Index, broadcast_index
 from tensmith.core.symbolic import Size, ceil_divide, minimum, product, round_up, typical
 from tensmith.graph import ops
+from tensmith.graph.ir import Node
 from tensmith.kernel.builder import Span
 from tensmith.kernel.ir import Buffer, Register, lane_of
 from tensmith.library import gemm, maths
@@ -24,7 +26,9 @@ from tensmith.library.tiles import choose_tile
 
 _MAX_QUERIES = 32  # in a block
 _SCORES_SHARE = 1 / 8  # of the cache
+_SCORES_SHARE_WHEN_STREAMING = 0.4  # Keys from further away should serve more queries.
 _ROWS_AT_ONCE = 4  # of a softmax, so that their latencies overlap
+_KEYS_AHEAD = 16  # by which a single query's are prefetched
 _EAGER_BLOCK = 512  # keys. Eager reads whole blocks of values, so a hidden NaN in one shows.
 
 
@@ -62,8 +66,6 @@ class _Attention:
         self.scores = k.scratch(FLOAT32, self.height * self.pitch)
         self.weights = k.scratch(BFLOAT16, self.scores.size) if node.op.rounds else self.scores
         self.reciprocals = k.scratch(FLOAT32, self.height)  # by which a row is yet to be scaled
-        self.packed_keys = self._panels(self.width, self.key_count)
-        self.packed_values = self._panels(self.key_count, self.value_width)
 
     def _choose_height(self) -> int:
         machine, count = self.k.machine, self.query_count
@@ -71,10 +73,16 @@ class _Attention:
         least = choose_tile(machine, count, self.key_count, self.width, line).rows
         if not isinstance(count, int) or machine.is_scalar:
             return least
-        fitting = _SCORES_SHARE * machine.cache_bytes / (4 * max(1, typical(self.key_count)))
+        share = _SCORES_SHARE if self._fits_cache() else _SCORES_SHARE_WHEN_STREAMING
+        fitting = share * machine.cache_bytes / (4 * max(1, typical(self.key_count)))
         shared = count * typical(product(self.heads)) / (2 * machine.threads)
         most = max(least, int(min(_MAX_QUERIES, fitting, shared)))
         return math.ceil(count / math.ceil(count / most))
+
+    def _fits_cache(self) -> bool:
+        """Whether a head's keys and values stay in the core's own cache."""
+        size = typical(self.key_count * (self.width + self.value_width)) * self.dtype.itemsize
+        return size <= self.k.machine.cache_bytes // 2
 
     def _panels(self, depth: Size, columns: Size) -> _Panels:
         depth, dtype = ceil_divide(depth, self.steps), INT32 if self.op.rounds else FLOAT32
@@ -83,6 +91,13 @@ class _Attention:
     def emit(self) -> None:
         k = self.k
         *head, part = k.tasks(*self.heads, ceil_divide(self.query_count, self.height))
+        widths, lanes = (self.width, self.value_width), k.machine.lanes
+        is_lone = self.query_count == 1 and not (self.op.rounds or self.op.is_causal)
+        if is_lone and all(isinstance(n, int) and n % lanes == 0 for n in widths):
+            self._attend_alone((*head, 0))
+            return
+        self.packed_keys = self._panels(self.width, self.key_count)
+        self.packed_values = self._panels(self.key_count, self.value_width)
         for _ in k.when(1 - k.continues(part)):
             self._pack_keys(tuple(head))
             self._pack_values(tuple(head))
@@ -97,15 +112,10 @@ class _Attention:
             return (*head, minimum(first + row, self.query_count - 1) if overhangs else first + row)
 
         def keep_score(row: Size, key: Size, score: Register) -> None:
-            bias = [fused.read(x, broadcast_index((*query(row), key), x.shape)) for x in self.bias]
-            scaled = k.apply("fma" if bias else "multiply", score, self.op.scale, *bias)
-            for x in bias if self.op.masks else ():
-                scaled = k.apply("select", k.apply("equal", x, -math.inf), x, scaled)
-            k.store(self.scores, row * self.pitch + key, scaled)
+            k.store(self.scores, row * self.pitch + key, self._scaled(score, query(row), key))
 
         def finish(row: Size, column: Size, total: Register) -> None:
-            reciprocal = k.load(self.reciprocals, row)
-            fused.finish((*query(row), column), k.apply("multiply", total, reciprocal))
+            self._finish(query(row), row, column, total)
 
         # In a block of their own, the rows are close together whatever else lies between heads.
         block = k.scratch(self.dtype, height * self.width)
@@ -119,16 +129,69 @@ class _Attention:
             strips = round_up(first + height, tile.columns)
             keys = Span(0, minimum(strips, self.key_count), self.key_count)
             weighed = minimum(round_up(first + height, _EAGER_BLOCK), self.key_count)
-        gemm.multiply_block(k, scoring, tile, Span.whole(height), keys)
+        self._multiply(scoring, keys)
         for row in k.loop(0, height) if self.op.is_causal else ():
             self._fill(self.scores, row, query(row)[-1] + 1, keys.stop, -math.inf)
             self._fill(self.weights, row, strips, round_up(weighed, self.steps), 0)
         for start, count in k.strips(Span.whole(height), _ROWS_AT_ONCE):
-            self._softmax([start + row for row in range(typical(count))], keys, head, first)
+            rows = [start + row for row in range(typical(count))]
+            for row in rows:
+                self._prefetch_next(head, first + row)
+            self._softmax(rows, keys)
         summing = self._gemm(
             height, self.weights, self.pitch, self.packed_values, finish, fused.cost
         )
-        gemm.multiply(k, replace(summing, depth=(ceil_divide(weighed, self.steps),)))
+        summing = replace(summing, depth=(ceil_divide(weighed, self.steps),))
+        self._multiply(summing, Span.whole(self.value_width))
+
+    def _multiply(self, p: gemm.Gemm, columns: Span) -> None:
+        """A strip that has come from afar is used for all the rows before the next is fetched."""
+        k, tile, rows = self.k, p.tile(self.k.machine), Span.whole(p.rows)
+        if self._fits_cache():
+            gemm.multiply_block(k, p, tile, rows, columns)
+            return
+        for column, width in k.strips(columns, tile.columns):
+            for band in gemm.row_tiles(k, rows, tile.rows):
+                gemm.multiply_tile(k, p, tile, band, column, width)
+
+    def _attend_alone(self, query: Index) -> None:
+        k, head = self.k, query[:-1]
+        starts = range(0, typical(self.width), k.machine.lanes)
+        own = [self.fused.read(self.queries, (*query, start + k.lane())) for start in starts]
+        for key in k.loop(0, self.key_count):
+            terms = [self._read(self.keys, (*head, key, start + k.lane())) for start in starts]
+            total = k.apply("multiply", own[0], terms[0])
+            for a, b in zip(own[1:], terms[1:], strict=True):
+                total = maths.multiply_add(k, a, b, total)
+            k.store(self.scores, key, self._scaled(maths.across(k, "add", total), query, key))
+            for x in (self.keys, self.values):
+                self._prefetch_row(x, (*head, key + _KEYS_AHEAD * (x is self.keys)))
+        self._softmax([0], Span.whole(self.key_count))
+        summing = gemm.Gemm(
+            rows=1,
+            columns=self.value_width,
+            depth=(self.key_count,),
+            left=lambda row, step, _: k.load(self.scores, step[0]),
+            right=lambda step, column: self._read(self.values, (*head, step[0], column)),
+            finish=lambda row, column, total: self._finish(query, 0, column, total),
+            finish_cost=self.fused.cost,
+        )
+        gemm.multiply(k, summing)
+
+    def _read(self, x: Node, index: Index) -> Register:
+        return self.fused.read_as(FLOAT32, x, index)
+
+    def _scaled(self, score: Register, query: Index, key: Size) -> Register:
+        k, index = self.k, (*query, key)
+        bias = [self.fused.read(x, broadcast_index(index, x.shape)) for x in self.bias]
+        scaled = k.apply("fma" if bias else "multiply", score, self.op.scale, *bias)
+        for x in bias if self.op.masks else ():
+            scaled = k.apply("select", k.apply("equal", x, -math.inf), x, scaled)
+        return scaled
+
+    def _finish(self, query: Index, row: Size, column: Size, total: Register) -> None:
+        reciprocal = self.k.load(self.reciprocals, row)
+        self.fused.finish((*query, column), self.k.apply("multiply", total, reciprocal))
 
     def _fill(self, table: Buffer, row: Size, start: Size, stop: Size, value: float) -> None:
         for key in self.k.loop(start, stop):
@@ -171,7 +234,7 @@ class _Attention:
             keys = [minimum(square * lanes + n, self.key_count - 1) for n in range(lanes)]
             for start, count in k.strips(Span.whole(self.width), lanes):
                 column = start + k.lane(count)
-                rows = [self.fused.read(self.keys, (*head, key, column)) for key in keys]
+                rows = [self._read(self.keys, (*head, key, column)) for key in keys]
                 columns = maths.transpose(k, rows)
                 for number in range(0, count if isinstance(count, int) else lanes, self.steps):
                     for _ in k.when(count - number):
@@ -186,21 +249,19 @@ class _Attention:
         for first, keys in k.strips(Span.whole(self.key_count), self.steps):
             for start, count in k.strips(Span.whole(self.value_width), k.machine.lanes):
                 rows = [
-                    self.fused.read(self.values, (*head, first + number, start + k.lane(count)))
+                    self._read(self.values, (*head, first + number, start + k.lane(count)))
                     for number in range(keys if isinstance(keys, int) else 1)
                 ]
                 place = panels.offset(first // self.steps, start + k.lane())
                 k.store(panels.buffer, place, self._step(rows))
 
-    def _softmax(self, rows: Sequence[Size], keys: Span, head: Index, first: Size) -> None:
+    def _softmax(self, rows: Sequence[Size], keys: Span) -> None:
         """Turns scores into weights, and leaves the division by their sum to the epilogue."""
         k = self.k
 
         def score(row: Size, key: Size, otherwise: float) -> Register:
             return k.in_use(lane_of(key), k.load(self.scores, row * self.pitch + key), otherwise)
 
-        for row in rows:
-            self._prefetch_next(head, first + row)
         # A finite start makes a row of minus infinity into zeros, not NaN. A NaN survives the exp.
         lowest = float(np.finfo(FLOAT32).min)
         peaks = [k.variable(k.immediate(lowest, FLOAT32), vector=True) for _ in rows]
@@ -226,6 +287,9 @@ class _Attention:
         if not head or not isinstance(self.width, int):
             return
         for x in (self.queries, self.keys, self.values):
-            for column in range(0, typical(x.shape[-1]), ops.PANEL):
-                if place := self.fused.address(x, (*head[:-1], head[-1] + 1, row, column)):
-                    self.k.prefetch(*place, near=False)
+            self._prefetch_row(x, (*head[:-1], head[-1] + 1, row))
+
+    def _prefetch_row(self, x: Node, row: Index) -> None:
+        for column in range(0, typical(x.shape[-1]), 64 // x.dtype.itemsize):
+            if place := self.fused.address(x, (*row, column)):
+                self.k.prefetch(*place, near=False)

@@ -201,7 +201,7 @@ def multiply_block(
     """One block of rows and columns of a GEMM."""
     for band in row_tiles(k, rows, tile.rows):
         for column, width in k.strips(columns, tile.columns):
-            _multiply_tile(k, p, tile, band, column, width, ahead)
+            multiply_tile(k, p, tile, band, column, width, ahead)
 
 
 def row_tiles(k: KernelBuilder, rows: Span, height: int) -> Iterator[tuple[Size, int, bool]]:
@@ -225,14 +225,14 @@ def row_tiles(k: KernelBuilder, rows: Span, height: int) -> Iterator[tuple[Size,
             yield rows.extent // height * height + number * half, half, True
 
 
-def _multiply_tile(
+def multiply_tile(
     k: KernelBuilder,
     p: Gemm,
     tile: Tile,
     band: tuple[Size, int, bool],
     column: Size,
     width: Size,
-    ahead: NextPanel | None,
+    ahead: NextPanel | None = None,
 ) -> None:
     (first, height, overhangs), lanes = band, k.machine.lanes
     starts = range(0, width if isinstance(width, int) else tile.columns, lanes)

@@ -2,6 +2,7 @@
 
     x @ widen(w)           ->   x @ w, with float32 sums
     widen(table)[i]        ->   widen(table[i])
+    attention(q, widen(k), widen(v))   ->   attention(q, k, v)
 
 Vectors, and the filters of depthwise and first layers, are too few to matter, and become float32.
 """
@@ -26,6 +27,12 @@ def keep_narrow_weights(graph: Graph) -> Graph:
         op = node.op
         if isinstance(op, ops.Gather) and (table := _narrow(g, operands[0])):
             return g.cast(g.add(op, table, *operands[1:]), FLOAT32)
+        if isinstance(op, ops.Attention):
+            queries, *both = operands[:3]
+            halves = [
+                y if (y := _narrow(g, x)) and y.dtype.itemsize == 2 else _late(g, x) for x in both
+            ]
+            return g.add(op, _late(g, queries), *halves, *(_late(g, x) for x in operands[3:]))
         if isinstance(op, ops.MatMul | ops.Conv):
             x, weights = operands
             is_fit = isinstance(op, ops.MatMul) or fills_words(weights.shape)

@@ -5,5 +5,19 @@ from tensmith.tasks.embedder import Embedder
 from tensmith.tasks.encoding.entities import Entity
 from tensmith.tasks.generator import Generator, Reply
 from tensmith.tasks.reranker import Reranker
+from tensmith.tasks.speech.transcript import Segment, Transcript, Word
+from tensmith.tasks.transcriber import Transcriber
 
-__all__ = ["Classifier", "Embedder", "Entity", "Generator", "Label", "Reply", "Reranker"]
+__all__ = [
+    "Classifier",
+    "Embedder",
+    "Entity",
+    "Generator",
+    "Label",
+    "Reply",
+    "Reranker",
+    "Segment",
+    "Transcriber",
+    "Transcript",
+    "Word",
+]

@@ -9,7 +9,8 @@ import numpy as np
 from tensmith.core.extras import require
 from tensmith.errors import TensmithError
 from tensmith.tasks.descriptions import GeneratorDescription
-from tensmith.tasks.generation.decoding import Continuation, Reply, decode
+from tensmith.tasks.generation.continuation import Continuation, Reply
+from tensmith.tasks.generation.decoding import Batch, decode
 from tensmith.tasks.generation.networks import (
     MOST_WANTED,
     Choosing,
@@ -28,6 +29,10 @@ __all__ = ["Generator", "Reply"]
 
 _USUAL_CONTEXT = 8192
 _MOST_CHARACTERS = 1000  # for each token of the context. A longer text is refused unread.
+
+
+class TooLong(TensmithError):
+    """A prompt does not fit the context."""
 
 
 class Generator(Task[GeneratorDescription]):
@@ -74,7 +79,7 @@ class Generator(Task[GeneratorDescription]):
         settings, prompt = self._settings(options), _plain(prompt)
         is_batch = isinstance(prompt, list) and any(isinstance(x, str | list) for x in prompt)
         sequences = [self._start(x, settings) for x in (prompt if is_batch else [prompt])]
-        for _ in decode(self._network, sequences, settings):
+        for _ in decode(self._network, sequences):
             pass
         return [x.reply for x in sequences] if is_batch else sequences[0].reply
 
@@ -82,7 +87,7 @@ class Generator(Task[GeneratorDescription]):
         """The text of one reply, as it comes."""
         self._text("streaming")
         settings = self._settings(options)
-        return decode(self._network, [self._start(_plain(prompt), settings)], settings)
+        return decode(self._network, [self._start(_plain(prompt), settings)])
 
     def logits(self, ids: Any, source: Any = None) -> np.ndarray:
         """`[len(ids), vocabulary]`, for the token after each. `source` is for an encoder."""
@@ -90,13 +95,27 @@ class Generator(Task[GeneratorDescription]):
         if network.has_encoder == (source is None):
             raise TensmithError("an encoder-decoder needs source=, and no other model takes it")
         tokens = self._tokens(_plain(ids), settings)
-        encoded = self._tokens(_plain(source), settings) if network.has_encoder else ()
-        result = np.empty((len(tokens), network.vocabulary), np.float32)
-        for start in range(0, len(tokens), 4 * MOST_WANTED):
-            rows = result[start : start + 4 * MOST_WANTED]
-            request = Request(0, tokens[: start + len(rows)], len(rows), encoded)
-            rows[:] = network.step([request], Choosing.greedy(*rows.shape))[2]
+        encoded = np.array(self._tokens(_plain(source), settings)) if network.has_encoder else None
+        result, slot = np.empty((len(tokens), network.vocabulary), np.float32), network.lease(())
+        try:
+            for start in range(0, len(tokens), 4 * MOST_WANTED):
+                rows = result[start : start + 4 * MOST_WANTED]
+                request = Request(slot, tokens[: start + len(rows)], len(rows), encoded)
+                rows[:] = network.step([request], Choosing.greedy(*rows.shape))[2]
+        finally:
+            network.release(slot)
         return result
+
+    def start(self, prompt: Any, **options: Any) -> Continuation:
+        """A sequence for a `batch`, in which each may have other options."""
+        return self._start(_plain(prompt), self._settings(options))
+
+    def batch(self) -> Batch:
+        return Batch(self._network)
+
+    @property
+    def tokenizer(self) -> "Tokenizer":
+        return self._text("text")
 
     def _settings(self, options: Mapping[str, Any]) -> Settings:
         return read_settings(options, self._description.generation_config, self._network.vocabulary)
@@ -107,12 +126,12 @@ class Generator(Task[GeneratorDescription]):
         return self._tokenizer
 
     def _tokens(self, prompt: Any, settings: Settings) -> list[int]:
+        if is_chat := _is_chat(prompt):
+            prompt = self._text("a chat").render(prompt, settings.chat_template_kwargs)
         if isinstance(prompt, str):
             if len(prompt) > _MOST_CHARACTERS * self.context:
                 raise self._too_long(f"{len(prompt)} characters")
-            prompt = self._text("a text").encode(prompt)
-        elif _is_chat(prompt):
-            prompt = self._text("a chat").encode_chat(prompt, settings.chat_template_kwargs)
+            prompt = self._text("a text").encode(prompt, add_special_tokens=not is_chat)
         if not isinstance(prompt, list) or not all(map(_is_integer, prompt)):
             raise TensmithError("a prompt is a text, a list of token ids or a list of messages")
         if not prompt:
@@ -123,23 +142,23 @@ class Generator(Task[GeneratorDescription]):
             raise TensmithError(f"{wrong[0]} is not among the {self._network.vocabulary} token ids")
         return list(map(int, prompt))
 
-    def _too_long(self, length: str) -> TensmithError:
+    def _too_long(self, length: str) -> TooLong:
         most = self._description.context
         advice = f": shorten it, or raise context, up to {most}" if self.context < most else ""
-        return TensmithError(f"the prompt has {length}, past the context of {self.context}{advice}")
+        return TooLong(f"the prompt has {length}, past the context of {self.context}{advice}")
 
     def _start(self, prompt: Any, settings: Settings) -> Continuation:
-        ids, source = self._tokens(prompt, settings), list[int]()
+        ids, source = self._tokens(prompt, settings), None
         if self._network.has_encoder:
             if settings.decoder_start_token_id is None:
                 raise TensmithError("the model has no decoder_start_token_id: pass one")
-            ids, source = [settings.decoder_start_token_id], ids
+            ids, source = [settings.decoder_start_token_id], np.array(ids)
         new, text, constraint = settings.max_new_tokens, None, None
         limit = settings.max_length or self.context + 1 if new is None else len(ids) + new
         if self._tokenizer or settings.stop_strings:
             from tensmith.tasks.generation.text import TextStream
 
-            before = [] if source or _is_chat(prompt) else ids
+            before = [] if self._network.has_encoder or _is_chat(prompt) else ids
             text = TextStream(self._text("stop_strings"), before, settings.stop_strings)
         if settings.json_schema is not None or settings.regex is not None:
             self._text("constrained output")

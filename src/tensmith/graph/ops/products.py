@@ -6,7 +6,9 @@ import numpy as np
 
 from tensmith.core import functions
 from tensmith.core.dtypes import (
+    BFLOAT16,
     BYTES,
+    FLOAT16,
     FLOAT32,
     FLOAT64,
     INT8,
@@ -77,7 +79,11 @@ class Attention(Op):
 
     def infer(self, *operands: TensorType) -> TensorType:
         queries, keys, values, *bias = operands
-        require(all(x.dtype == FLOAT32 for x in operands), "all operands must be float32")
+        require(
+            all(x.dtype == FLOAT32 for x in (queries, *bias))
+            and all(x.dtype in (FLOAT32, FLOAT16, BFLOAT16) for x in (keys, values)),
+            "all operands must be float32, but keys and values may be stored in 16 bits",
+        )
         require(
             queries.shape[:-2] == keys.shape[:-2] == values.shape[:-2],
             "the leading axes must agree",

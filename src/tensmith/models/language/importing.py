@@ -47,8 +47,10 @@ def _holds(tensor: Tensor, dtype: torch.dtype) -> bool:
     return all(torch.equal(x.to(dtype).float(), x) for x in torch.split(tensor.flatten(), 1 << 18))
 
 
-def program_of(module: nn.Module, examples: Mapping[str, Example], options: Options) -> Program:
-    """An entry for each of these methods."""
+def program_of(
+    module: nn.Module, examples: Mapping[str, Example], options: Options, narrows: bool = True
+) -> Program:
+    """An entry for each of these methods. Narrow weights pay only where few rows read them."""
     log.info("Tracing the model")
     entries = []
     for name, example in examples.items():
@@ -58,7 +60,7 @@ def program_of(module: nn.Module, examples: Mapping[str, Example], options: Opti
         if state := capture.boundary.named_state:
             raise refusal(module.network, f"it updates {next(iter(state))} as it runs")
         entries.append(CapturedEntry(name, method, call.without_data(), capture.without_replay()))
-    return import_program(entries, options, _NarrowestWeights())
+    return import_program(entries, options, _NarrowestWeights() if narrows else NamedWeights())
 
 
 @contextmanager

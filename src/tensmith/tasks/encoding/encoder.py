@@ -6,6 +6,8 @@ by itself, which makes a result the same in every batch.
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
@@ -15,11 +17,15 @@ from tensmith.runtime.traces import Traces
 from tensmith.tasks.encoding.tokens import Tokens
 
 _TOKENS_PER_CALL = 512  # More would only push the activations out of the cache.
+_CALLS_PER_THREAD = 4
+
+Feed = Mapping[str, np.ndarray]
 
 
 class Encoder:
     def __init__(self, artifact: Artifact, threads: int | None, has_segments: bool) -> None:
         self._traces = Traces(artifact, threads, choose_entry(artifact.entries))
+        self._on_one_thread = Traces(artifact, 1, choose_entry(artifact.entries))
         self._signature = signature = self._traces.first.signature
         self._has_segments, rows = has_segments, signature.inputs[0].shape[0]
         self.most_rows = next((x.high for x in signature.sizes if x.name == rows), 1)
@@ -32,23 +38,35 @@ class Encoder:
         for number, item in enumerate(items):
             by_length[len(item.ids)].append(number)
         by_length.pop(0, None)
-        for length, numbers in by_length.items():
+        parts: list[np.ndarray] = []
+        for length, numbers in sorted(by_length.items(), reverse=True):
             rows = min(max(_TOKENS_PER_CALL // length, 1), self.most_rows)
-            for part in np.array_split(numbers, -(-len(numbers) // rows)):
-                batch = self.call(self.feed([items[n] for n in part]))
-                for number, row in zip(part, batch, strict=True):
-                    results[number] = row
+            parts += np.array_split(numbers, -(-len(numbers) // rows))
+        feeds = [feed_of([items[n] for n in part], self._has_segments) for part in parts]
+        for part, batch in zip(parts, self._call_all(feeds), strict=True):
+            for number, row in zip(part, batch, strict=True):
+                results[number] = row
         return results
 
     def table(self, items: Sequence[Tokens]) -> np.ndarray:
         return np.array(self.run(items), np.float32).reshape(len(items), self.width)
 
-    def feed(self, items: Sequence[Tokens]) -> dict[str, np.ndarray]:
-        return feed_of(items, self._has_segments)
+    def call(self, feed: Feed) -> np.ndarray:
+        return self._call(self._traces, feed)
 
-    def call(self, feed: Mapping[str, np.ndarray]) -> np.ndarray:
+    def _call_all(self, feeds: Sequence[Feed]) -> list[np.ndarray]:
+        """Threads that have a call each never wait for one another. They share the last ones."""
+        threads = self._traces.first.threads
+        count = (
+            len(feeds) - threads if threads > 1 and len(feeds) >= _CALLS_PER_THREAD * threads else 0
+        )
+        with ThreadPoolExecutor(threads) as pool:  # which starts none until it has work
+            apart = list(pool.map(partial(self._call, self._on_one_thread), feeds[:count]))
+        return [*apart, *map(self.call, feeds[count:])]
+
+    def _call(self, traces: Traces, feed: Feed) -> np.ndarray:
         inputs = [np.asarray(feed[x.name], dtype_of(x)) for x in self._signature.inputs]
-        return self._traces.executables[self._traces.choose(inputs)].run(inputs)[0]
+        return traces.executables[traces.choose(inputs)].run(inputs)[0]
 
 
 def feed_of(items: Sequence[Tokens], has_segments: bool) -> dict[str, np.ndarray]:

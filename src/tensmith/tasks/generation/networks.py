@@ -1,29 +1,48 @@
-"""Runs a Generator's compiled entries, and keeps their KV caches.
+"""Runs a model's compiled entries, and keeps their KV caches.
 
-A request names all of a sequence's tokens, and what its slot of the cache already holds of them is
-not computed again. So conversations, rejected drafts and interrupted calls need nothing more.
+A sequence leases a slot of the cache. Its requests name all its tokens, and what the slot already
+holds of them is not computed again. So conversations, rejected drafts and interrupted calls need
+nothing more. A cached token is, to the bit, what computing it again would give.
 """
 
+import itertools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.executable import Executable
 
-MOST_SLOTS = 16
-MOST_WANTED = 16  # tokens of one request, so that those of all slots fit one call
+MOST_WANTED = 16  # tokens of one request, so that those of a whole batch fit one call
+_WORTH_A_COPY = 32  # tokens that another slot holds
+
+
+@dataclass(eq=False)
+class Slot:
+    number: int
+    held: list[int] = field(default_factory=list)
+    freed: int | None = None  # when its last lease ended, or None during one
+
+    def shared_with(self, ids: Sequence[int]) -> int:
+        count = min(len(ids), len(self.held))
+        if self.held[:count] == ids[:count]:
+            return count
+        return next(n for n, token in enumerate(self.held) if token != ids[n])
 
 
 class Request(NamedTuple):
-    slot: int
+    slot: Slot
     ids: list[int]
     wanted: int  # of the last ones, after each of which a token is to be chosen
-    source: Sequence[int] = ()  # for an encoder
+    source: np.ndarray | None = None  # for an encoder
+
+    @property
+    def first_new(self) -> int:
+        return min(self.slot.shared_with(self.ids), len(self.ids) - self.wanted)
 
 
 class Choosing(NamedTuple):
@@ -32,33 +51,61 @@ class Choosing(NamedTuple):
     marks: np.ndarray
     settings: np.ndarray
     noise: np.ndarray
+    biased: np.ndarray = np.zeros(1, np.int64)
+    biases: np.ndarray = np.zeros(1, np.float32)
 
     @staticmethod
     def greedy(rows: int, vocabulary: int) -> "Choosing":
         marks, noise = np.zeros((rows, vocabulary), np.uint8), np.zeros((rows, 1), np.float32)
-        return Choosing(marks, np.array([1, 1, 1, 0], np.float32), noise)
+        return Choosing(marks, np.full((rows, 5), (1, 1, 1, 0, 1), np.float32), noise)
+
+    def row(self, number: int) -> "Choosing":
+        owners, columns = np.divmod(self.biased, self.marks.shape[1])
+        marks, settings, noise = (x[number : number + 1] for x in self[:3])
+        return Choosing(marks, settings, noise, columns, self.biases * (owners == number))
 
 
 class Network(ABC):
     has_encoder = False
+    most_tokens = 1 << 30  # new ones, in a step
 
     def __init__(self, artifact: Artifact, threads: int | None) -> None:
         self._step, self._lock = Executable(artifact, threads, "step"), threading.Lock()
         self.vocabulary = int(self._step.signature.outputs[2].shape[1])
+        self._slots: list[Slot] = []
+        self._clock = itertools.count()
+
+    def lease(self, ids: Sequence[int]) -> Slot:
+        """A free slot that these tokens go on from, or else the one that has been free longest."""
+
+        def merit(slot: Slot) -> tuple[int, int]:
+            shared = slot.shared_with(ids)
+            return shared * (2 * shared >= len(slot.held)), -(slot.freed or 0)
+
+        with self._lock:
+            slot = max((x for x in self._slots if x.freed is not None), key=merit, default=None)
+            if slot is None:
+                self._slots.append(slot := Slot(len(self._slots), freed=0))
+            self._prepare(slot, ids)
+            slot.freed = None
+            return slot
+
+    def release(self, slot: Slot) -> None:
+        """It takes no lock, as the garbage collector may call it for an abandoned stream."""
+        slot.freed = next(self._clock)
 
     def step(self, requests: Sequence[Request], choosing: Choosing) -> list[np.ndarray]:
         """For each wanted token: the next one, its log-probability, and the logits."""
         with self._lock:
+            for request in requests:
+                del request.slot.held[request.first_new :]
             return self._run(requests, choosing)
+
+    def _prepare(self, slot: Slot, ids: Sequence[int]) -> None:  # noqa: B027
+        """Before its lease begins."""
 
     @abstractmethod
     def _run(self, requests: Sequence[Request], choosing: Choosing) -> list[np.ndarray]: ...
-
-
-def _keep_common(held: list[int], request: Request) -> None:
-    del held[len(request.ids) - request.wanted :]
-    if request.ids[: len(held)] != held:
-        del held[next(n for n, token in enumerate(held) if token != request.ids[n]) :]
 
 
 class Decoder(Network):
@@ -66,48 +113,50 @@ class Decoder(Network):
         super().__init__(artifact, threads)
         signature = self._step.signature
         spec = next(x for x in signature.inputs if x.name == "cache")
-        self._cache = np.zeros((0, int(spec.shape[1])), spec.dtype)
         self._page, self._pages_each = page, -(-context // page)
-        self._most_tokens = next(x.high for x in signature.sizes if x.name == "tokens")
-        self._held: list[list[int]] = []
+        self._cache = np.zeros((0, self._pages_each, int(spec.shape[1])), spec.dtype)
+        self.most_tokens = next(x.high for x in signature.sizes if x.name == "tokens")
+
+    def _prepare(self, slot: Slot, ids: Sequence[int]) -> None:
+        if slot.number >= len(old := self._cache):
+            # The system gives the new cache memory only as it is written.
+            new = np.zeros((1 << slot.number.bit_length(), *old.shape[1:]), old.dtype)
+            for x in self._slots[: len(old)]:
+                pages = self._pages_of(len(x.held))
+                new[x.number, pages] = old[x.number, pages]
+            self._cache = new
+        donor = max(self._slots, key=lambda x: x.shared_with(ids))
+        if (count := donor.shared_with(ids)) >= slot.shared_with(ids) + _WORTH_A_COPY:
+            slot.held, pages = [], self._pages_of(count)
+            self._cache[slot.number, pages] = self._cache[donor.number, pages]
+            slot.held = list(ids[:count])
+
+    def _pages_of(self, tokens: int) -> slice:
+        return slice(-(-tokens // self._page))
 
     def _run(self, requests: Sequence[Request], choosing: Choosing) -> list[np.ndarray]:
-        if (slots := max(x.slot for x in requests) + 1) > len(self._held):
-            self._held = []  # The system gives the new cache memory as it is written.
-            shape = slots * self._pages_each, self._cache.shape[1]
-            self._cache = np.zeros(shape, self._cache.dtype)
-            self._held = [[] for _ in range(slots)]
-        for request in requests:
-            held, share = self._held[request.slot], self._most_tokens // len(requests)
-            _keep_common(held, request)
-            while len(request.ids) - len(held) > share:
-                stop = min(len(held) + self._most_tokens, len(request.ids) - request.wanted)
-                part = Request(request.slot, request.ids[:stop], 1)
-                self._feed([part], Choosing.greedy(1, self.vocabulary))
-        return self._feed(requests, choosing)
-
-    def _feed(self, requests: Sequence[Request], choosing: Choosing) -> list[np.ndarray]:
         tokens, positions, wanted, firsts = (list[int]() for _ in range(4))
         for slot, ids, count, _ in requests:
-            start = len(self._held[slot])
+            start = len(slot.held)
             tokens += ids[start:]
             positions += range(start, len(ids))
             wanted += range(len(tokens) - count, len(tokens))
-            firsts += [slot * self._pages_each] * (len(ids) - start)
+            firsts += [slot.number * self._pages_each] * (len(ids) - start)
+        if not wanted:  # A call has to choose something.
+            wanted, choosing = [0], Choosing.greedy(1, self.vocabulary)
         pages = np.add.outer(firsts, np.arange(max(positions) // self._page + 1))
         numbers = (np.array(x, np.int64) for x in (tokens, positions, wanted))
-        results = self._step.run([*numbers, pages, self._cache, *choosing])
+        cache = self._cache.reshape(-1, self._cache.shape[2])
+        results = self._step.run([*numbers, pages, cache, *choosing])
         for slot, ids, *_ in requests:
-            self._held[slot] += ids[len(self._held[slot]) :]
+            slot.held += ids[len(slot.held) :]
         return results
 
 
-@dataclass
-class _Translation:
-    source: Sequence[int]
+class _Translation(NamedTuple):
+    source: np.ndarray
     encoded: np.ndarray
     past: np.ndarray
-    held: list[int]
 
 
 class EncoderDecoder(Network):
@@ -117,25 +166,26 @@ class EncoderDecoder(Network):
 
     def __init__(self, artifact: Artifact, threads: int | None, context: int) -> None:
         super().__init__(artifact, threads)
-        self._encode, self._context = Executable(artifact, threads, "encode"), context
-        self._slots: dict[int, _Translation] = {}
+        self._encode, past = Executable(artifact, threads, "encode"), self._step.signature.inputs[1]
+        self._past: Any = (context, *past.shape[1:]), past.dtype
+        self._translations: dict[Slot, _Translation] = {}
 
     def _run(self, requests: Sequence[Request], choosing: Choosing) -> list[np.ndarray]:
-        (marks, settings, noise), rows = choosing, list[list[np.ndarray]]()
-        for request in requests:
-            own, ids = self._translation(request), request.ids
-            _keep_common(own.held, request)
-            for n in range(len(own.held), len(ids)):
-                row = slice(len(rows), len(rows) + 1)
-                given = np.array(ids[n : n + 1], np.int64), own.past[:n], own.encoded
-                *results, own.past[n] = self._step.run([*given, marks[row], settings, noise[row]])
-                own.held.append(ids[n])
-                rows += [results] * (n >= len(ids) - request.wanted)
+        rows: list[list[np.ndarray]] = []
+        for slot, ids, wanted, source in requests:
+            assert source is not None
+            _, encoded, past = self._translation(slot, source)
+            for n in range(len(slot.held), len(ids)):
+                given = np.array(ids[n : n + 1], np.int64), past[:n], encoded
+                *results, past[n] = self._step.run([*given, *choosing.row(len(rows))])
+                slot.held.append(ids[n])
+                rows += [results] * (n >= len(ids) - wanted)
         return [np.concatenate(parts) for parts in zip(*rows, strict=True)]
 
-    def _translation(self, request: Request) -> _Translation:
-        if (own := self._slots.get(request.slot)) is None or own.source != request.source:
-            (encoded,) = self._encode.run([np.array(request.source, np.int64)])
-            past = np.zeros((self._context, *encoded.shape[1:]), encoded.dtype)
-            own = self._slots[request.slot] = _Translation(request.source, encoded, past, [])
+    def _translation(self, slot: Slot, source: np.ndarray) -> _Translation:
+        own = self._translations.get(slot)
+        if own is None or not (own.source is source or np.array_equal(own.source, source)):
+            slot.held = []
+            own = _Translation(source, self._encode.run([source])[0], np.zeros(*self._past))
+        self._translations[slot] = own = own._replace(source=source)
         return own

@@ -41,6 +41,10 @@ class Settings:
     top_p: float = _number(1.0, numbers.Real, 0, 1)
     min_p: float = _number(0.0, numbers.Real, 0, 1)
     repetition_penalty: float = _number(1.0, numbers.Real, 1e-30, 1e30)
+    presence_penalty: float = _number(0.0, numbers.Real, -100, 100)  # These four are OpenAI's.
+    frequency_penalty: float = _number(0.0, numbers.Real, -100, 100)
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    top_logprobs: int = _count(0)
     no_repeat_ngram_size: int = _count(0)
     seed: int | None = _count(None, 0, 2**64 - 1)
     prompt_lookup_num_tokens: int = _count(0)
@@ -57,9 +61,12 @@ class Settings:
     regex: str | None = None
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
-    @property
-    def is_greedy(self) -> bool:
-        return not self.do_sample or self.temperature < 1e-30
+    def for_sampling(self, vocabulary: int) -> tuple[float, float, float, float, int]:
+        """A row of the `settings` of `graph/sampling.py`."""
+        if not self.do_sample or self.temperature < 1e-30:
+            return self.repetition_penalty, 1, 1, 0, 1
+        top_k = min(self.top_k or vocabulary, vocabulary)
+        return self.repetition_penalty, self.temperature, self.top_p, self.min_p, top_k
 
 
 def read_settings(given: Mapping[str, Any], config: Mapping[str, Any], vocabulary: int) -> Settings:
@@ -85,6 +92,12 @@ def read_settings(given: Mapping[str, Any], config: Mapping[str, Any], vocabular
             _check_number(name, value, *limits)
         if name == "bad_words_ids":
             values[name] = [_tokens(name, x, vocabulary) for x in _listed(value) if x]
+        elif name == "logit_bias":
+            if not isinstance(value, Mapping):
+                raise TensmithError("logit_bias must be a dict from token ids to numbers")
+            _tokens("a key of logit_bias", list(value), vocabulary)
+            for bias in value.values():
+                _check_number("a value of logit_bias", bias, numbers.Real, -1000, 1000)
         elif name.endswith(("_token_id", "suppress_tokens")):
             tokens = _tokens(name, value, vocabulary)
             values[name] = value if limits else tokens

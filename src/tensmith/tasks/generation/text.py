@@ -32,12 +32,21 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise TensmithError(f"the prompt is not valid Unicode, at {error.start}") from None
-        return list(self._own.encode(text, add_special_tokens=add_special_tokens).ids)
+        # Unlike `encode`, this lets other threads run meanwhile.
+        return list(
+            self._own.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        )
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._own.decode(list(ids), skip_special_tokens=True))
 
-    def encode_chat(self, messages: Sequence[Any], variables: Mapping[str, Any]) -> list[int]:
+    def spell(self, token: int) -> str:
+        """As it reads within a text, where it keeps any space before it."""
+        before = self.encode("a", add_special_tokens=False)
+        whole = self._own.decode([*before, token], skip_special_tokens=False)
+        return str(whole[len(self.decode(before)) :])
+
+    def render(self, messages: Sequence[Any], variables: Mapping[str, Any]) -> str:
         if not self._description.chat_template:
             raise TensmithError("the model has no chat template: give it plain text")
         if not all(isinstance(x, Mapping) and "role" in x for x in messages):
@@ -46,10 +55,9 @@ class Tokenizer:
         try:
             template = _template(self._description.chat_template)
             given = {**self._description.special_tokens, **defaults, **variables}
-            text = template.render(given | {"messages": messages})
-        except (jinja2.TemplateError, TypeError) as error:
+            return template.render(given | {"messages": messages})
+        except (jinja2.TemplateError, LookupError, TypeError, ValueError) as error:
             raise TensmithError(f"the chat template refuses the messages: {error}") from None
-        return self.encode(text, add_special_tokens=False)
 
 
 class _GenerationTag(jinja2.ext.Extension):
