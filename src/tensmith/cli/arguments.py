@@ -5,19 +5,27 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from tensmith.cli.commands import bench, compile, generate, inspect, profile, run, targets, view
+from tensmith.cli.commands import (
+    bench,
+    compile,
+    embed,
+    generate,
+    inspect,
+    profile,
+    run,
+    serve,
+    targets,
+    transcribe,
+    view,
+)
 from tensmith.cli.deployment import add_deployment
 from tensmith.cli.precision import add_precision
 from tensmith.cli.profiling import add_recording, add_viewing
 from tensmith.cli.shapes import parse_input_shape
 from tensmith.cli.terminal import print_error
 from tensmith.errors import TensmithError
+from tensmith.models.sources import FORMS
 from tensmith.runtime.threads import resolve_threads
-
-_MODELS = (
-    "FILE.pt2, FILE.onnx, FILE.py:FACTORY, MODULE:FACTORY, hf:ORG/NAME[@REVISION], "
-    "a transformers folder, or example:mobilenetv2"
-)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,7 +49,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         return command
 
     command = add("compile", compile.main, "compile a model, check it against eager, and save it")
-    command.add_argument("model", metavar="MODEL", help=f"a deferred FILE.pte, {_MODELS}")
+    command.add_argument("model", metavar="MODEL", help=f"a deferred FILE.pte, {FORMS}")
     command.add_argument(
         "-o",
         "--output",
@@ -58,25 +66,33 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add_deployment(command)
 
-    command = add("run", run.main, "run a compiled model on arrays in files")
+    command = add("run", run.main, "run a compiled model on arrays, texts, images or sounds")
     command.add_argument("artifact", metavar="FILE.tsm")
-    meaning = "FILE.npy, NAME=FILE.npy or FILE.npz"
+    meaning = "FILE.npy, NAME=FILE.npy or FILE.npz; or what the model's task takes"
     inputs = command.add_argument("inputs", nargs="+", default=[], metavar="INPUT", help=meaning)
     inputs.required = False  # With nargs="*", they could not follow an option.
     command.add_argument(
-        "-o", "--output", type=Path, required=True, help="FILE.npz, or FILE.npy for one output"
+        "-o",
+        "--output",
+        type=Path,
+        help="FILE.npz, FILE.npy for one output, or for a task FILE.json",
     )
     command.add_argument(
         "--seed", type=int, metavar="N", help="for the model's random numbers (default: a new one)"
     )
     _add_file_options(command)
 
-    command = add("generate", generate.main, "generate text with a language model, or chat")
-    generate.add_options(command)
-    _add_threads(command)
+    for name, module, summary in (
+        ("generate", generate, "generate text with a language model, or chat"),
+        ("embed", embed, "turn the texts of a file into vectors"),
+        ("transcribe", transcribe, "turn speech into text or subtitles"),
+        ("serve", serve, "answer OpenAI's API and the Open Inference Protocol over HTTP"),
+    ):
+        module.add_options(command := add(name, module.main, summary))
+        _add_threads(command)
 
     command = add("bench", bench.main, "time a compiled model, or compile one and time eager too")
-    command.add_argument("model", metavar="MODEL", help=f"FILE.tsm, {_MODELS}")
+    command.add_argument("model", metavar="MODEL", help=f"FILE.tsm, {FORMS}")
     _add_entry(command)
     _add_model_options(command)
 

@@ -14,6 +14,7 @@ from tensmith.core.dtypes import EXOTIC, FLOATS, NARROW_FLOATS, unsigned
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.runtime.artifact import choose_entry
+from tensmith.runtime.conversion import converted
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.keys import Keys
 from tensmith.runtime.manifest import Signature, TensorSpec
@@ -52,10 +53,13 @@ def load_call(
 def read_inputs(texts: Sequence[str], signature: Signature) -> list[np.ndarray]:
     names = [spec.name for spec in signature.inputs]
     inputs = _bind(texts, names, optional={names[number] for number in signature.defaults})
-    fill_defaults(signature.inputs, signature.defaults, inputs)
     for number, spec in enumerate(signature.inputs):
-        if spec.dtype in EXOTIC and inputs[number].dtype == unsigned(EXOTIC[spec.dtype]):
+        if spec.dtype in EXOTIC and getattr(inputs[number], "dtype", None) == unsigned(
+            EXOTIC[spec.dtype]
+        ):
             inputs[number] = inputs[number].view(EXOTIC[spec.dtype])
+        inputs[number] = converted(inputs[number], spec)
+    fill_defaults(signature.inputs, signature.defaults, inputs)
     return inputs
 
 

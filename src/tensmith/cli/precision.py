@@ -31,7 +31,11 @@ def _needs_lower_precision(arguments: argparse.Namespace) -> bool:
 
 
 def sets_precision(arguments: argparse.Namespace) -> bool:
-    return _needs_lower_precision(arguments) or not (is_exact(arguments) and arguments.range_check)
+    return sets_more_than_precision(arguments) or not is_exact(arguments)
+
+
+def sets_more_than_precision(arguments: argparse.Namespace) -> bool:
+    return _needs_lower_precision(arguments) or not arguments.range_check
 
 
 def compile_options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -4,11 +4,20 @@ import contextlib
 import logging
 import re
 import sys
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TextIO
 
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -72,6 +81,35 @@ def progress(first_stage: str) -> Iterator[None]:
             logger.removeHandler(handler)
             logger.setLevel(level)
             logger.propagate = propagate
+
+
+@contextlib.contextmanager
+def progress_bar(title: str, total: float | None) -> Iterator[Callable[[float], None]]:
+    """On a terminal. Its function takes how much is done."""
+    console = Console(stderr=True)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+    )
+    with Progress(
+        *columns,
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not sys.stderr.isatty(),
+    ) as display:
+        task = display.add_task(_printable(title, sys.stderr), total=total)
+        yield lambda done: display.update(task, completed=done)
+
+
+@contextlib.contextmanager
+def warnings_as_notes() -> Iterator[None]:
+    with warnings.catch_warnings(record=True) as warned:
+        yield
+    for text in dict.fromkeys(str(x.message) for x in warned):
+        note(text)
 
 
 def spell_seconds(seconds: float) -> str:

@@ -23,7 +23,7 @@ from tensmith.models.sentence import (
 from tensmith.models.sentence_encoder import SentenceEncoder
 from tensmith.models.shapes import InputShape, join_sizes
 from tensmith.models.sources import ModelSource
-from tensmith.models.subject import Inputs, Subject, Text
+from tensmith.models.subject import Files, Inputs, Subject, Text
 from tensmith.runtime.manifest import SizeRange
 
 _SEGMENTS = "token_type_ids"
@@ -67,6 +67,7 @@ def from_transformers(
         defaults=defaults,
         text=Text(loaded.tokenizer, loaded.takes_pairs, start) if "input_ids" in names else None,
         load_image_settings=functools.partial(_image_settings, loaded.repository, must_know=True),
+        files=Files(loaded.repository, loaded.pipeline, network),
     )
 
 
@@ -246,6 +247,12 @@ def _text_shapes(names: Sequence[str], limit: int) -> list[InputShape]:
 
 def _image_settings(repository: Repository, must_know: bool) -> dict[str, Any]:
     """The image preprocessing settings. transformers 5 saves them in the processor's file."""
+    if timm := (repository.json("", "config.json", must_know=False) or {}).get("pretrained_cfg"):
+        return {
+            "size": timm["input_size"][1:],
+            "image_mean": timm["mean"],
+            "image_std": timm["std"],
+        }
     processor = repository.json("", "processor_config.json", must_know=False) or {}
     settings = processor.get("image_processor")
     return settings or repository.json("", "preprocessor_config.json", must_know) or {}

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tensmith.errors import TensmithError
 from tensmith.models.repository import Repository
 from tensmith.models.sentence import labels_of
 
@@ -23,7 +22,7 @@ def architecture_of(config: Mapping[str, Any]) -> str:
     return str((config.get("architectures") or [""])[0])
 
 
-def kind_of(repository: Repository) -> str:
+def kind_of(repository: Repository) -> str | None:
     if repository.file("", "modules.json", must_know=False):
         overall = repository.json("", "config_sentence_transformers.json", must_know=False) or {}
         if overall.get("model_type") != "CrossEncoder":
@@ -32,12 +31,7 @@ def kind_of(repository: Repository) -> str:
     name = architecture_of(config)
     if is_for_ranking(config):
         return "reranker"
-    if task := next((task for ends, task in _TASKS.items() if name.endswith(ends)), None):
-        return task
-    raise TensmithError(
-        f"{repository.location} is a {name or 'model of no stated architecture'}, for which there "
-        "is no task: `tensmith compile` makes a file that takes its tensors"
-    )
+    return next((task for ends, task in _TASKS.items() if name.endswith(ends)), None)
 
 
 def is_for_ranking(config: Mapping[str, Any]) -> bool:

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.export import ExportedProgram
 
 from tensmith.models.shapes import InputShape
+
+if TYPE_CHECKING:
+    from tensmith.models.repository import Repository
+    from tensmith.models.sentence import Pipeline
 
 
 class Inputs(NamedTuple):
@@ -22,6 +26,14 @@ class Text(NamedTuple):
     decoder_start: int | None  # the token that a decoder's input begins with
 
 
+class Files(NamedTuple):
+    """A transformers model, as it was loaded."""
+
+    repository: "Repository"
+    pipeline: "Pipeline | None"
+    network: Any
+
+
 @dataclass(frozen=True)
 class Subject:
     eager: Callable[..., Any]
@@ -33,3 +45,4 @@ class Subject:
     # How the model's own files say that its inputs are prepared.
     text: Text | None = None
     load_image_settings: Callable[[], Mapping[str, Any]] = dict
+    files: Files | None = None

@@ -13,10 +13,11 @@ from tensmith.core.trees import FORWARD, Tree, entry_of
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.runtime.artifact import Entries, choose_entry
+from tensmith.runtime.conversion import converted
 from tensmith.runtime.keys import Keys
-from tensmith.runtime.manifest import Step
+from tensmith.runtime.manifest import Step, TensorSpec
 from tensmith.runtime.memory import aligned_copy
-from tensmith.runtime.signature import as_array, fill_defaults, fixed_bytes
+from tensmith.runtime.signature import as_array, dtype_of, fill_defaults, fixed_bytes
 from tensmith.runtime.state import State, runner
 from tensmith.runtime.traces import Traces
 from tensmith.runtime.tsm import map_artifact, parse_artifact
@@ -32,6 +33,9 @@ class LoadedEntry:
         arguments = executable.signature.arguments
         self._parameters = {str(key): tree for key, tree in arguments.items()}
         self._defaults = executable.signature.defaults
+        # What the model writes to must be the caller's own array.
+        specs, written = executable.signature.inputs, executable.signature.updates
+        self._convertible = [(n, x, dtype_of(x)) for n, x in enumerate(specs) if n not in written]
         flat = all(child.kind == "tensor" for child in arguments.children)
         self._flat_count = len(arguments.children) if flat and not self._defaults else None
 
@@ -40,16 +44,50 @@ class LoadedEntry:
         """The steps of a call, in launch order."""
         return self._executable.plan.steps
 
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """Each tensor's name, dtype and shape. A dynamic size is a name."""
+        return self._executable.signature.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._executable.signature.outputs
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """A call with flat tensors, by the names in `inputs` and `outputs`."""
+        names = [x.name for x in self.inputs]
+        missing = (x for n, x in enumerate(names) if x not in inputs and n not in self._defaults)
+        if wrong := [
+            *(f"got {x!r}" for x in inputs if x not in names),
+            *(f"{x!r} is missing" for x in missing),
+        ]:
+            raise TensmithError(f"the model takes {', '.join(names) or 'nothing'}, but {wrong[0]}")
+        arrays = self._completed(list(map(inputs.get, names)))
+        run, _ = self._runs[self._choose(arrays) if self._choose else 0]
+        return {x.name: array for x, array in zip(self.outputs, run(arrays), strict=True)}
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        arrays = args if len(args) == self._flat_count and not kwargs else self._bind(args, kwargs)
+        is_flat = len(args) == self._flat_count and not kwargs and not any(map(_has_keys, args))
+        arrays = self._completed(list(args) if is_flat else self._bind(args, kwargs))
         run, results = self._runs[self._choose(arrays) if self._choose else 0]
         return run(arrays)[0] if results.kind == "tensor" else results.nest(iter(run(arrays)))
 
     def __repr__(self) -> str:
         return f"({', '.join(self._parameters)}), {len(self.plan)} steps"
 
+    def _completed(self, arrays: list[Any]) -> list[Any]:
+        for number, spec, dtype in self._convertible:
+            if type(x := arrays[number]) is not np.ndarray or x.dtype is not dtype:
+                arrays[number] = converted(x, spec)
+        if self._defaults:
+            fill_defaults(self.inputs, self._defaults, arrays)
+        return arrays
+
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         parameters = self._parameters
+        takes_tensors = all(x.kind != "dict" for x in parameters.values())
+        if len(args) == 1 and not kwargs and isinstance(args[0], Mapping) and takes_tensors:
+            args, kwargs = (), dict(args[0])  # as a tokenizer gives them
         if len(args) > len(parameters):
             raise self._mistake(f"got {len(args)} arguments")
         given = dict(zip(parameters, args, strict=False))
@@ -67,7 +105,6 @@ class LoadedEntry:
                 arrays.append(None)
             elif any(tree.tensors()):
                 raise self._mistake(f"argument {name!r} is missing")
-        fill_defaults(self._executable.signature.inputs, self._defaults, arrays)
         return arrays
 
     def _mistake(self, problem: str) -> TensmithError:
@@ -104,6 +141,19 @@ class LoadedModel:
         return tuple(step for entry in self._entries.values() for step in entry.plan)
 
     @property
+    def main_entry(self) -> str:
+        """The name of the one that calling the model runs."""
+        return choose_entry(self._entries)
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self._entries[self.main_entry].inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._entries[self.main_entry].outputs
+
+    @property
     def state(self) -> State:
         return self._state
 
@@ -114,7 +164,7 @@ class LoadedModel:
         self._state.update(values)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return (self._default or self._entries[choose_entry(self._entries)])(*args, **kwargs)
+        return (self._default or self._entries[self.main_entry])(*args, **kwargs)
 
     def session(self, *, seed: int | None = None) -> "LoadedModel":
         """Shares the code and the weights, and starts from the state that was saved.
@@ -211,3 +261,7 @@ def _described(value: object) -> str:
     if value is None or isinstance(value, int | float | str | np.generic):
         return reprlib.repr(value)
     return type(value).__name__
+
+
+def _has_keys(value: object) -> bool:
+    return hasattr(value, "keys")  # which is far quicker to ask than whether it is a Mapping

@@ -72,7 +72,12 @@ def task_of(name: str) -> str:
         return task_of(_base_of(repository, adapter))
     from tensmith.models.kinds import kind_of
 
-    return kind_of(repository)
+    if task := kind_of(repository):
+        return task
+    raise TensmithError(
+        f"there is no task for {repository.location}: "
+        "`tensmith compile` makes a file that takes its tensors"
+    )
 
 
 def find_repository(name: str, revision: str | None = None) -> tuple["Repository", Path | None]:

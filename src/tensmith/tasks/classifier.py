@@ -45,17 +45,23 @@ class Classifier(Task[ClassifierDescription]):
         """For each input its `Label`s, the best first. For one input, just those."""
         if top_k is not None and (not isinstance(top_k, int | np.integer) or top_k < 1):
             raise TensmithError(f"top_k must be a positive integer or None, got {top_k!r}")
+        scores = self.scores(inputs)
+        found = [
+            [Label(self.labels[n], float(row[n])) for n in np.argsort(-row, stable=True)[:top_k]]
+            for row in np.atleast_2d(scores)
+        ]
+        return found if scores.ndim == 2 else found[0]
+
+    def scores(self, inputs: Any) -> np.ndarray:
+        """`[inputs, labels]`, in the order of `labels`. For one input, `[labels]`."""
         if self.labels_tokens:
             raise TensmithError("the model labels tokens, and not whole texts: use entities()")
         if self._is_one(inputs):
-            return self.classify([inputs], top_k=top_k)[0]
-        rows = (
-            row for x in self._logits(inputs) for row in scores_of(x, self._description.function)
+            return np.asarray(self.scores([inputs])[0])
+        logits = np.concatenate(
+            [np.empty((0, len(self.labels)), np.float32), *self._logits(inputs)]
         )
-        return [
-            [Label(self.labels[n], float(row[n])) for n in np.argsort(-row, stable=True)[:top_k]]
-            for row in rows
-        ]
+        return scores_of(logits, self._description.function)
 
     def entities(self, texts: str | Iterable[str], *, aggregation: str = "simple") -> Any:
         """For each text its `Entity`s, in order. For one text, just those."""

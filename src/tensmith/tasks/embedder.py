@@ -47,11 +47,13 @@ class Embedder(Task[EmbedderDescription]):
         if isinstance(texts, str):
             return np.asarray(self.embed([texts], prompt=prompt)[0])
         blocks = ([as_text(x, name) for name, x in block] for block in blocks_of(texts, "text"))
-        parts = [self.run(self.tokenise(block, prompt)) for block in blocks]
+        parts = [self.run(self.tokenise(block, prompt=prompt)) for block in blocks]
         return np.concatenate(parts) if parts else self.run([])
 
-    def tokenise(self, texts: list[str], prompt: str | None = None) -> list[Tokens]:
-        return self._splitter.texts(texts, self._description.prompt if prompt is None else prompt)
+    def tokenise(
+        self, texts: list[str], *, prompt: str | None = None, prompt_name: str | None = None
+    ) -> list[Tokens]:
+        return self._splitter.texts(texts, choose_prompt(self._description, prompt, prompt_name))
 
     def run(self, items: list[Tokens]) -> np.ndarray:
         return self._encoder.table(items)

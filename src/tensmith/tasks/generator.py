@@ -71,6 +71,10 @@ class Generator(Task[GeneratorDescription]):
             self._tokenizer = Tokenizer(about)
 
     @property
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer is not None
+
+    @property
     def has_chat_template(self) -> bool:
         return bool(self._description.chat_template)
 

@@ -31,19 +31,19 @@ class Item(NamedTuple):
 
 def sample_items(path: Path, wanted: Sequence[str], takes_pairs: bool) -> list[Item]:
     """Samples texts evenly from a file, which is read several times and not kept."""
-    source = f"file {str(path)!r}"
+    source = f"calibration file {str(path)!r}"
 
     def records() -> Iterator[TextRecord]:
         return (table_records if path.suffix.lower() in TABLE_SUFFIXES else records_of)(path)
 
-    names, textual = _survey(records())
+    names, textual = survey(records())
     if not names:
-        raise TensmithError(f"calibration {source} is empty: it has no texts")
+        raise TensmithError(f"{source} is empty: it has no texts")
     if len(wanted) > 2:
         raise TensmithError(f"give {FIELD} once for texts, or twice for pairs of texts")
-    sides = [matching(name, names, source) for name in wanted]
+    sides = [matching(name, names, source.removeprefix("calibration ")) for name in wanted]
     if not sides:
-        sides = [[name] for name in _choose(names, textual, takes_pairs, source)]
+        sides = [[name] for name in choose(names, textual, takes_pairs, source)]
         if len(names) > 1:
             chosen = " and ".join(repr(name) for (name,) in sides)
             warnings.warn(f"The calibration texts are those in {chosen}.", stacklevel=1)
@@ -53,11 +53,11 @@ def sample_items(path: Path, wanted: Sequence[str], takes_pairs: bool) -> list[I
 
     found = subsample(items(), sum(1 for _ in items()))
     if not found:
-        raise TensmithError(f"calibration {source} has no record with both texts of a pair")
+        raise TensmithError(f"{source} has no record with both texts of a pair")
     return _paired(found) if takes_pairs and len(sides) == 1 else found
 
 
-def _survey(records: Iterable[TextRecord]) -> tuple[list[str], list[str]]:
+def survey(records: Iterable[TextRecord]) -> tuple[list[str], list[str]]:
     """The names of all fields, and of those that mostly hold words."""
     words: Counter[str] = Counter()
     for record in records:
@@ -66,8 +66,12 @@ def _survey(records: Iterable[TextRecord]) -> tuple[list[str], list[str]]:
     return list(words), [name for name, lead in words.items() if lead >= 0]
 
 
-def _choose(
-    names: Sequence[str], textual: Sequence[str], takes_pairs: bool, source: str
+def choose(
+    names: Sequence[str],
+    textual: Sequence[str],
+    takes_pairs: bool,
+    source: str,
+    option: str = FIELD,
 ) -> list[str]:
     """One field, or the two of a pair in their order, if no others could be meant."""
     if list(names) == [""]:
@@ -86,9 +90,9 @@ def _choose(
         return plain
     offered = likely or names
     shown = [*likely, "NAME", "NAME"][: 1 + takes_pairs]
-    example = " ".join(f"{FIELD} {shlex.quote(name[:60])}" for name in shown)
+    example = " ".join(f"{option} {shlex.quote(name[:60])}" for name in shown)
     raise TensmithError(
-        f"calibration {source} does not show which of its fields are the "
+        f"{source} does not show which of its fields are the "
         f"{'pairs of texts' if takes_pairs else 'texts'}: {listed(offered)}.\n"
         f"Name {'the two' if takes_pairs else 'one'}, as in {example}"
     )
@@ -104,7 +108,7 @@ def _items(record: TextRecord, sides: Sequence[Sequence[str]], source: str) -> I
     lengths = {len(column) for column in columns}
     if len(lengths - {0, 1}) > 1:
         raise TensmithError(
-            f"calibration {source}, {record.place}, has {len(columns[0])} first texts and "
+            f"{source}, {record.place}, has {len(columns[0])} first texts and "
             f"{len(columns[1])} second ones: save one pair in each record"
         )
     rows = itertools.product(*columns) if min(lengths) < 2 else zip(*columns, strict=True)

@@ -22,14 +22,14 @@ class TextRecord(NamedTuple):
     fields: dict[str, list[str]]  # None of the lists or the texts is empty.
 
 
-def records_of(path: Path) -> Iterator[TextRecord]:
+def records_of(path: Path, longest_line: int = _LONGEST_LINE) -> Iterator[TextRecord]:
     suffix = path.suffix.lower()
     if suffix in _MARKUP:
         raise TensmithError(f"{str(path)!r} is markup: save its texts as lines, JSON or CSV")
     start = "".join(itertools.islice(lines_of(path, _LONGEST_LINE), 20))
     if suffix in (".jsonl", ".ndjson") or _JSON_START.match(start) or suffix == ".json":
         return _json_records(path)
-    return _line_records(path)
+    return _line_records(path, longest_line)
 
 
 def lines_of(path: Path, longest: int = LONGEST_RECORD) -> Iterator[str]:
@@ -55,8 +55,8 @@ def _too_long(path: Path) -> TensmithError:
     )
 
 
-def _line_records(path: Path) -> Iterator[TextRecord]:
-    for number, line in enumerate(lines_of(path, _LONGEST_LINE), 1):
+def _line_records(path: Path, longest: int) -> Iterator[TextRecord]:
+    for number, line in enumerate(lines_of(path, longest), 1):
         if text := line.strip():
             yield TextRecord(f"line {number}", {"": [text]})
 

@@ -1,11 +1,13 @@
 """`tensmith compile`."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tensmith.cli.compile_task import as_task, only_onnx, with_task
 from tensmith.cli.deployment import check_deployment, choose_outputs, npu_request
 from tensmith.cli.precision import compile_options, sets_precision
 from tensmith.cli.terminal import progress, say
@@ -13,6 +15,9 @@ from tensmith.core.units import spell_bytes
 from tensmith.errors import TensmithError
 from tensmith.models.sources import ModelSource, parse_source
 from tensmith.runtime.tsm import write_artifact
+
+if TYPE_CHECKING:
+    from tensmith.models.subject import Subject
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -28,7 +33,11 @@ def _for_cpu(arguments: argparse.Namespace, source: ModelSource) -> None:
     output, *headers = choose_outputs(arguments, source.name)
     compile_options(arguments)
 
-    compiled, vector, defaults = _build(source, arguments, allows_optional=not headers)
+    if task := None if headers else as_task(source, arguments):
+        task.save(output)
+        _conclude(None, output)
+        return
+    compiled, vector, subject = _build(source, arguments, allows_optional=not headers)
     footprint, is_slow = None, headers or arguments.target != "native"
     with progress(f"Writing {output}") if is_slow else nullcontext():
         if headers:
@@ -37,9 +46,7 @@ def _for_cpu(arguments: argparse.Namespace, source: ModelSource) -> None:
                 output, test_vector=vector if arguments.test_vector else None, **limits
             )
         else:
-            artifact = compiled._artifact()
-            optional = artifact.with_signatures(lambda _, x: x.with_defaults(defaults))
-            write_artifact(optional, output)
+            write_artifact(with_task(compiled._artifact(), subject, arguments), output)
     _conclude(footprint, output, *headers)
 
 
@@ -58,18 +65,20 @@ def _for_npu(arguments: argparse.Namespace, source: ModelSource) -> None:
 
 def _build(
     source: ModelSource, arguments: argparse.Namespace, allows_optional: bool
-) -> tuple[Any, Sequence[Any], Mapping[str, int]]:
-    """The compiled model, its example's tensors, and what fills its optional inputs."""
+) -> tuple[Any, Sequence[Any], "Subject | None"]:
+    """The compiled model, its example's tensors, and what was loaded of a PyTorch model."""
+    if source.kind == "transformers" and (path := only_onnx(source)):
+        source = replace(source, kind="onnx", location=str(path))
     if source.kind == "onnx":
         from tensmith.cli.build_onnx import build_onnx
 
-        return *build_onnx(source, arguments), {}
+        return *build_onnx(source, arguments), None
 
     from tensmith.cli.build import build_checked
     from tensmith.frontends.torch.calls import bind
 
     subject, compiled = build_checked(source, arguments, allows_optional)
-    return compiled, bind(compiled._signature, *subject.inputs).tensors, subject.defaults
+    return compiled, bind(compiled._signature, *subject.inputs).tensors, subject
 
 
 def _finish(arguments: argparse.Namespace) -> None:

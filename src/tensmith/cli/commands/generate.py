@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tensmith.cli.tasks import add_precision
 from tensmith.cli.terminal import note, print_error, progress, say, write
 from tensmith.errors import TensmithError
 from tensmith.runtime.files import check_writable
@@ -34,7 +35,7 @@ def add_options(command: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="ORG/NAME[@REVISION], a folder, FILE.gguf or FILE.tsm")
     prompt = add("prompt", metavar="[PROMPT]", help="without one, each line of input is a turn")
     prompt.required = False  # With nargs="?", it could not follow an option.
-    add("--precision", choices=("fp32", "bf16", "int8", "int4"), help="by default as stored")
+    add_precision(command)
     add("--context", type=int, metavar="N", help="in tokens; by default the model's, up to 8192")
     add("-o", "--output", type=Path, metavar="FILE.tsm", help="save the model, and start no chat")
     add("--target", default="native", help="the CPUs that the saved file is for, as x86_64")

@@ -13,7 +13,15 @@ from tensmith.runtime.files import check_writable
 
 
 def main(arguments: argparse.Namespace) -> None:
-    output: Path = arguments.output
+    from tensmith.cli.run_task import names_arrays, run_task
+    from tensmith.tasks.opening import task_of_file
+
+    if not any(map(names_arrays, arguments.inputs)) and (kind := task_of_file(arguments.artifact)):
+        run_task(kind, arguments)
+        return
+    output: Path | None = arguments.output
+    if output is None:
+        raise TensmithError("the model gives arrays: name an .npy or .npz file for them, with -o")
     check_writable(output, ".npy", ".npz")
     call = load_call(arguments.artifact, arguments, arguments.inputs, arguments.seed)
     names = [spec.name for spec in call.executable.signature.outputs]

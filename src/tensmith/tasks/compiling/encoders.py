@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -15,10 +15,12 @@ from tensmith.errors import TensmithError
 from tensmith.models import checkpoint, texts
 from tensmith.models.blame import blaming
 from tensmith.models.huggingface import narrow_forward
+from tensmith.models.kinds import kind_of
 from tensmith.models.language.importing import agree
 from tensmith.models.repository import Repository
-from tensmith.models.sentence import Pipeline, cross_encoder_activation, read_pipeline
+from tensmith.models.sentence import cross_encoder_activation, read_pipeline
 from tensmith.models.sentence_encoder import SentenceEncoder
+from tensmith.models.subject import Files
 from tensmith.runtime.artifact import Artifact
 from tensmith.tasks.building import Order
 from tensmith.tasks.compiling.describing import (
@@ -30,18 +32,7 @@ from tensmith.tasks.compiling.describing import (
     choose_head,
     describe,
 )
-from tensmith.tasks.descriptions import EncoderDescription
-
-
-@dataclass(frozen=True)
-class _Files:
-    repository: Repository
-    pipeline: Pipeline | None
-    network: Any
-
-    @property
-    def folder(self) -> str:
-        return self.pipeline.folder if self.pipeline else ""
+from tensmith.tasks.descriptions import EncoderDescription, RerankerDescription
 
 
 def compile_encoder(repository: Repository, order: Order) -> Artifact:
@@ -53,9 +44,9 @@ def compile_encoder(repository: Repository, order: Order) -> Artifact:
         check_task(repository, config.to_dict(), order.task)
         loader = checkpoint.network_class(config, with_head=order.task != "embedder")
         network, missing = checkpoint.load_network(repository, folder, config, loader)
-        about = describe_network(repository, pipeline, network, order)
+        about = _describe(files := Files(repository, pipeline, network), order)
     with blaming("the model fails in eager PyTorch"), torch.no_grad():
-        model, example, shapes = _for_task(_Files(repository, pipeline, network), about, order)
+        model, example, shapes = _for_task(files, about, order)
         checkpoint.check_unused(repository.location, network, missing, lambda: model(**example))
     feeds = calibration_feeds(about, order)
     compiled: Any = api.compile(
@@ -71,9 +62,27 @@ def compile_encoder(repository: Repository, order: Order) -> Artifact:
     return replace(artifact, attachments=about.attachments())
 
 
-def describe_network(
-    repository: Repository, pipeline: Pipeline | None, network: Any, order: Order
-) -> EncoderDescription:
+def describe_plain(files: Files, precision: str) -> EncoderDescription | None:
+    """For a file from `tensmith compile`, whose code has any prompt and activation in it."""
+    repository, pipeline, network = files
+    task, config = kind_of(repository), network.config.to_dict()
+    activation = task != "embedder" and cross_encoder_activation(repository, pipeline, config)
+    is_whole = {
+        "embedder": bool(pipeline),
+        "classifier": activation in (None, "Identity"),
+        "reranker": True,
+    }
+    if task is None or not is_whole.get(task) or network.config.is_encoder_decoder:
+        return None
+    with blaming(f"cannot describe {repository.location}"):
+        about = _describe(files, Order(task, precision))
+    if isinstance(about, RerankerDescription):
+        return replace(about, function="none" if activation else "sigmoid")
+    return replace(about, prompt="")
+
+
+def _describe(files: Files, order: Order) -> EncoderDescription:
+    repository, pipeline, network = files
     folder, config = pipeline.folder if pipeline else "", network.config.to_dict()
     given: dict[str, Any] = {"precision": order.precision or "fp32"}
     if network.main_input_name == "pixel_values" and order.task == "classifier":
@@ -105,7 +114,7 @@ def describe_network(
 
 
 def _for_task(
-    files: _Files, about: EncoderDescription, order: Order
+    files: Files, about: EncoderDescription, order: Order
 ) -> tuple[nn.Module, dict[str, Tensor], Mapping[int, Any] | None]:
     """A module that gives one tensor, its example, and the dynamic axes of each input."""
     model = network = files.network

@@ -22,9 +22,10 @@ class Segment:
     end: float
     text: str  # with the space before it, in a language that has spaces
     words: tuple[Word, ...] = ()  # from a CTC model
-    ids: tuple[int, ...] = ()  # These are Whisper's, and the last three are of its whole window.
+    ids: tuple[int, ...] = ()  # These are Whisper's, and the last four are of its whole window.
     temperature: float = 0
     avg_logprob: float = 0
+    compression_ratio: float = 0
     no_speech_prob: float = 0
 
 

@@ -142,7 +142,7 @@ class WhisperListener:
             for start, stop, ids in () if _is_silent(attempt, no_speech) else spans:
                 if (text := self._text(ids)).strip() and activity.is_near(start, stop):
                     times = (round((recording.position + x) / rate, 3) for x in (start, stop))
-                    scores = attempt.temperature, attempt.logprob, no_speech
+                    scores = attempt.temperature, attempt.logprob, attempt.compression, no_speech
                     transcript.segments.append(
                         Segment(next(times), next(times), text, (), tuple(ids), *scores)
                     )
