@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # There is a worker for each core, so PyTorch's idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist loadfile
-VISION_PACKAGES := torch==2.14.1 torchvision==0.29.1 ai-edge-litert expecttest hypothesis pytest pytest-xdist
+VISION_PACKAGES := torch==2.14.1 torchvision==0.29.1 ai-edge-litert expecttest hypothesis pytest pytest-xdist timm
 CLIENTS := piper-tts==1.8.0 pathvalidate fastembed==0.10.1 loguru mmh3 py-rust-stemmers silero-vad==6.3
+CLIENTS += ray==2.61.0 jsonschema jsonschema-specifications referencing rpds-py attrs pandas pyarrow requests
 LLAMA_CPP := 0.3.38
 
 .PHONY: demo test test-all test-clients test-vision operators lint bench bench-gpu
@@ -53,7 +54,11 @@ bench: .venv/bench .llama.cpp/ready
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.onnx_files
 	$(BIN)/python -m benchmarks.profiling
+	$(BIN)/python -m benchmarks.retrieval
+	$(BIN)/python -m benchmarks.server .llama.cpp
+	$(BIN)/python -m benchmarks.server .llama.cpp --soak 600
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.speech
 	$(BIN)/python -m benchmarks.storage
 	$(BIN)/python -m benchmarks.watching
 	$(BIN)/python -m benchmarks.watching --precision int8

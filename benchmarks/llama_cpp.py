@@ -31,11 +31,12 @@ class LlamaCpp:
         options = "-m", path, "-t", self.threads, "-fa", "on,off", "-o", "json"
         return max(max(x["samples_ts"]) for x in json.loads(self._run("bench", *options, *sizes)))
 
-    def batched_rate(self, path: Path) -> float:
+    def batched_rate(self, path: Path, figure: str = "speed_tg") -> float:
+        """Of the new tokens. The figure `speed` has the prompts' tokens and time too."""
         sizes = "-c", 4096, "-npp", SHORT_PROMPT, "-ntg", NEW_TOKENS, "-npl", SEQUENCES
         options = "-m", path, "-t", self.threads, "--output-format", "jsonl"
         texts = (self._run("batched-bench", *options, *sizes, "-fa", x) for x in ("on", "off"))
-        return max(float(re.findall(r'"speed_tg": ([\d.]+)', text)[0]) for text in texts)
+        return max(float(re.findall(rf'"{figure}": ([\d.]+)', text)[0]) for text in texts)
 
     def record_logits(self, floats: Path, text: Path, logits: Path) -> None:
         self._perplexity(floats, logits, "-f", text, "--chunks", CHUNKS)

@@ -112,10 +112,10 @@ def test_sources_that_are_no_language_model(saved, tmp_path):
     tensmith.compile(torch.neg, (torch.ones(2),)).save(tmp_path / "other.tsm")
     (tmp_path / "junk.gguf").write_text("<html>")
     for source, options, message in (
-        (tmp_path / "other.tsm", {}, "not saved by a Generator"),
+        (tmp_path / "other.tsm", {}, "holds no Generator"),
         (tmp_path / "junk.gguf", {}, "cannot load"),
         (tmp_path / "absent.gguf", {}, "no file"),
-        (tmp_path / "absent", {}, "not a model's folder"),
+        (tmp_path / "absent", {}, "not a model's name"),
         (tmp_path, {}, "no config.json"),
         (torch.nn.Linear(2, 2), {}, "got Linear"),
         (saved, {"precision": "int4"}, "compiled in fp32"),

@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from types import MethodType
 from typing import Any
 
@@ -78,6 +79,8 @@ class _Loaded:
         self.repository, self.remarks = repository, list[str]()
         if repository.snapshot:
             self.remarks.append(f"This is hf:{repository.location}@{repository.revision}.")
+        elif Path(repository.location).name.startswith("checkpoint-"):
+            self.remarks.append(f"This is {repository.location}.")
         self.pipeline = pipeline = _pipeline(repository, self.remarks)
         folder, self.head = (pipeline.folder, pipeline.head) if pipeline else ("", None)
         overrides = pipeline.config_overrides if pipeline else {}

@@ -87,7 +87,7 @@ class LoadedEntry:
         parameters = self._parameters
         takes_tensors = all(x.kind != "dict" for x in parameters.values())
         if len(args) == 1 and not kwargs and isinstance(args[0], Mapping) and takes_tensors:
-            args, kwargs = (), dict(args[0])  # as a tokenizer gives them
+            return self._bind((), dict(args[0]))  # as a tokenizer gives them
         if len(args) > len(parameters):
             raise self._mistake(f"got {len(args)} arguments")
         given = dict(zip(parameters, args, strict=False))

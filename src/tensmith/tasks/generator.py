@@ -100,7 +100,7 @@ class Generator(Task[GeneratorDescription]):
             raise TensmithError("an encoder-decoder needs source=, and no other model takes it")
         tokens = self._tokens(_plain(ids), settings)
         encoded = np.array(self._tokens(_plain(source), settings)) if network.has_encoder else None
-        result, slot = np.empty((len(tokens), network.vocabulary), np.float32), network.lease(())
+        result, slot = np.empty((len(tokens), network.vocabulary), np.float32), network.lease([])
         try:
             for start in range(0, len(tokens), 4 * MOST_WANTED):
                 rows = result[start : start + 4 * MOST_WANTED]

@@ -176,10 +176,8 @@ def _request(file: OnnxFile, about: EncoderDescription, is_pooled: bool) -> Requ
     inputs = required_inputs(file.proto)
     if recipe := getattr(about, "image", None):
         return Request([output], {inputs[0].name: (1, len(recipe["scale"]), *recipe["crop"])})
-    if any(
-        len(x.shape) != 2 or isinstance(x.shape[1], int) or x.shape[0] in range(2, 1 << 31)
-        for x in inputs
-    ):
+    fixed = [[n if isinstance(n, int) else None for n in x.shape] for x in inputs]
+    if any(shape not in ([None, None], [1, None]) for shape in fixed):
         raise TensmithError(
             "the ONNX file takes texts of one length only: export it with dynamic axes"
         )

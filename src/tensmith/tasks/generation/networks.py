@@ -27,7 +27,7 @@ class Slot:
     held: list[int] = field(default_factory=list)
     freed: int | None = None  # when its last lease ended, or None during one
 
-    def shared_with(self, ids: Sequence[int]) -> int:
+    def shared_with(self, ids: list[int]) -> int:
         count = min(len(ids), len(self.held))
         if self.held[:count] == ids[:count]:
             return count
@@ -75,7 +75,7 @@ class Network(ABC):
         self._slots: list[Slot] = []
         self._clock = itertools.count()
 
-    def lease(self, ids: Sequence[int]) -> Slot:
+    def lease(self, ids: list[int]) -> Slot:
         """A free slot that these tokens go on from, or else the one that has been free longest."""
 
         def merit(slot: Slot) -> tuple[int, int]:
@@ -101,7 +101,7 @@ class Network(ABC):
                 del request.slot.held[request.first_new :]
             return self._run(requests, choosing)
 
-    def _prepare(self, slot: Slot, ids: Sequence[int]) -> None:  # noqa: B027
+    def _prepare(self, slot: Slot, ids: list[int]) -> None:  # noqa: B027
         """Before its lease begins."""
 
     @abstractmethod
@@ -117,7 +117,7 @@ class Decoder(Network):
         self._cache = np.zeros((0, self._pages_each, int(spec.shape[1])), spec.dtype)
         self.most_tokens = next(x.high for x in signature.sizes if x.name == "tokens")
 
-    def _prepare(self, slot: Slot, ids: Sequence[int]) -> None:
+    def _prepare(self, slot: Slot, ids: list[int]) -> None:
         if slot.number >= len(old := self._cache):
             # The system gives the new cache memory only as it is written.
             new = np.zeros((1 << slot.number.bit_length(), *old.shape[1:]), old.dtype)
@@ -129,7 +129,7 @@ class Decoder(Network):
         if (count := donor.shared_with(ids)) >= slot.shared_with(ids) + _WORTH_A_COPY:
             slot.held, pages = [], self._pages_of(count)
             self._cache[slot.number, pages] = self._cache[donor.number, pages]
-            slot.held = list(ids[:count])
+            slot.held = ids[:count]
 
     def _pages_of(self, tokens: int) -> slice:
         return slice(-(-tokens // self._page))

@@ -1,5 +1,6 @@
 """Reads a recording a block at a time, as one channel at the model's rate."""
 
+import contextlib
 import io
 import os
 from collections.abc import Iterator, Mapping
@@ -68,28 +69,20 @@ def _blocks(audio: Any, own_rate: Any, rate: int) -> Iterator[np.ndarray]:
 
 def _of_file(audio: Any, rate: int) -> Iterator[np.ndarray]:
     require("soundfile", "audio", "reading sound")
-    import soundfile
+    from tensmith.tasks.speech.files import streams_in
 
-    name, source = "the recording", io.BytesIO(audio) if isinstance(audio, bytes) else audio
-    if isinstance(audio, str | os.PathLike):
-        name, source = repr(os.fsdecode(audio)[:200]), os.fsencode(audio)
-        if not Path(audio).is_file():
-            raise TensmithError(f"there is no file {name}")
-        refuse_lfs_pointer(Path(audio))
-
-    def parts(file: Any) -> Iterator[np.ndarray]:
-        """To the end of the data, whatever length a header claims."""
-        while len(block := file.read(_BLOCK // file.channels, "float32", always_2d=True)):
-            yield block
-
-    try:
-        with soundfile.SoundFile(source) as file:
-            yield from _converted(parts(file), file.samplerate, rate)
-    except soundfile.LibsndfileError as error:
-        raise TensmithError(
-            f"{name} cannot be read as WAV, FLAC, MP3 or Ogg: {error.error_string.strip()}\n"
-            "Convert any other kind first, as with `ffmpeg -i INPUT OUTPUT.flac`."
-        ) from None
+    with contextlib.ExitStack() as stack:
+        name, file = "the recording", audio
+        if isinstance(audio, str | os.PathLike):
+            name = repr(os.fsdecode(audio)[:200])
+            if not os.path.isfile(audio):  # noqa: PTH113 (it takes a name of any length)
+                raise TensmithError(f"there is no file {name}")
+            refuse_lfs_pointer(Path(audio))
+            file = stack.enter_context(Path(audio).open("rb"))
+        elif isinstance(audio, bytes) or not audio.seekable():
+            file = io.BytesIO(audio if isinstance(audio, bytes) else audio.read())
+        for own_rate, blocks in streams_in(file, name, _BLOCK):
+            yield from _converted(blocks, own_rate, rate)
 
 
 def _as_frames(audio: Any) -> np.ndarray:

@@ -54,7 +54,7 @@ class Wishes:
     temperatures: Sequence[float] = TEMPERATURES
 
 
-class _Timed(Continuation):
+class TimedContinuation(Continuation):
     """Timestamps come in pairs, never go back, and are taken if they are likeliest together."""
 
     special: WhisperSettings
@@ -138,7 +138,7 @@ class WhisperListener:
                 else []
             )
             attempt = self._best(sound, [*before, special.start, *head], wishes, no_speech)
-            spans, done = self._spans(attempt.ids, len(samples))
+            spans, done = spans_of(attempt.ids, len(samples), special)
             for start, stop, ids in () if _is_silent(attempt, no_speech) else spans:
                 if (text := self._text(ids)).strip() and activity.is_near(start, stop):
                     times = (round((recording.position + x) / rate, 3) for x in (start, stop))
@@ -195,7 +195,7 @@ class WhisperListener:
             begin_suppress_tokens=special.suppressed_first,
         )
         limit = min(len(ids) + special.context // 2, special.context)
-        sequence = _Timed(list(ids), sound, settings, limit, None, None)
+        sequence = TimedContinuation(list(ids), sound, settings, limit, None, None)
         sequence.special = special
         for _ in decode(self._network, [sequence]):
             pass
@@ -203,21 +203,24 @@ class WhisperListener:
         new, logprob = [x for x in reply.ids if x != special.end], float(np.mean(reply.logprobs))
         return _Attempt(new, temperature, logprob, len(text) / len(zlib.compress(text)))
 
-    def _spans(self, ids: list[int], length: int) -> tuple[list[tuple[int, int, list[int]]], int]:
-        """Each whole segment's start, stop and tokens, and how many samples are done with."""
-        first, spans, start, text = self._special.first_time, [], 0, list[int]()
-        for is_time, run in itertools.groupby(ids, lambda x: x >= first):
-            if not is_time:
-                text = list(run)
-                continue
-            times = [(x - first) * self._special.step for x in run]
-            if text and start < length:
-                spans.append((start, min(times[0], length), text))
-            start, text = times[-1], []
-        is_finished = not text and (len(ids) < 2 or ids[-2] < first)
-        if spans and not is_finished:
-            return spans, spans[-1][1]
-        return spans + [(start, length, text)] * bool(text and start < length), length
+
+def spans_of(
+    ids: list[int], length: int, special: WhisperSettings
+) -> tuple[list[tuple[int, int, list[int]]], int]:
+    """Each whole segment's start, stop and tokens, and how many samples are done with."""
+    first, spans, start, text = special.first_time, [], 0, list[int]()
+    for is_time, run in itertools.groupby(ids, lambda x: x >= first):
+        if not is_time:
+            text = list(run)
+            continue
+        times = [(x - first) * special.step for x in run]
+        if text and start < length:
+            spans.append((start, min(times[0], length), text))
+        start, text = times[-1], []
+    is_finished = not text and (len(ids) < 2 or ids[-2] < first)
+    if spans and not is_finished:
+        return spans, spans[-1][1]
+    return spans + [(start, length, text)] * bool(text and start < length), length
 
 
 def _is_silent(attempt: _Attempt, no_speech: float) -> bool:
