@@ -83,7 +83,8 @@ def describe_plain(files: Files, precision: str) -> EncoderDescription | None:
 
 def _describe(files: Files, order: Order) -> EncoderDescription:
     repository, pipeline, network = files
-    folder, config = pipeline.folder if pipeline else "", network.config.to_dict()
+    folder = pipeline.folder if pipeline else ""
+    config = network.config.to_dict() | {"id2label": network.config.id2label}  # as timm's lacks
     given: dict[str, Any] = {"precision": order.precision or "fp32"}
     if network.main_input_name == "pixel_values" and order.task == "classifier":
         require("PIL", "images", "a model of images")

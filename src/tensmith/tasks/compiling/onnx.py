@@ -29,7 +29,14 @@ from tensmith.graph.ir import Graph, Node
 from tensmith.graph.program import Entry, Program
 from tensmith.graph.rewrite import rewrite
 from tensmith.models.repository import NoSuchModel, Repository, refusal
-from tensmith.models.sentence import Dense, Head, Pipeline, cross_encoder_activation, read_pipeline
+from tensmith.models.sentence import (
+    Dense,
+    Head,
+    Pipeline,
+    cross_encoder_activation,
+    labels_of,
+    read_pipeline,
+)
 from tensmith.models.sources import is_hub_name
 from tensmith.options import read_options
 from tensmith.runtime.artifact import Artifact
@@ -76,6 +83,10 @@ def compile_onnx(repository: Repository, path: Path, order: Order) -> Artifact:
     g = GraphBuilder.continuing(graph := _without_padding(graph))
     g.origins = (Origin("head"),)
     result = g.cast(graph.outputs[0], FLOAT32)
+    if order.task != "embedder" and result.shape[-1] != len(labels_of(config)):
+        raise TensmithError(
+            f"{path.name} gives {result.shape[-1]} scores, but its config.json has other labels"
+        )
     if order.task == "reranker":
         name = cross_encoder_activation(repository, pipeline, config) or "Sigmoid"
         result = _ACTIVATIONS[name](g.term(result)).value
