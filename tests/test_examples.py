@@ -9,6 +9,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 import transformers
 from hub import skipping_without_hub
@@ -90,6 +91,7 @@ BLOCKS = {
     for path in PAGES
     for number, code in enumerate(python_in(path))
     if path != TUTORIAL and path.stem not in ("generation", "onnx")  # which have their own tests
+    if "tensmith.tasks" not in code
 }
 # Relative errors, for the blocks that leave float32. The rest are judged element by element.
 NARROW = {"gpu-0": 0.01, "npu-0": 0.015, "precision-0": 0.02}
@@ -130,6 +132,18 @@ def test_the_python_in_the_manual(name, tmp_path, monkeypatch, capsys):
                 assert relative(result.cpu(), model(*arguments).cpu()) < NARROW[name]
             else:
                 assert_same([np.asarray(result)], eager(model, *arguments))
+
+
+@pytest.mark.long
+def test_the_tasks_in_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Image.new("RGB", (300, 200), "teal").save("cat.jpg")
+    soundfile.write("talk.mp3", np.zeros(44_100), 44_100)
+    for page in ("README.md", "docs/tasks.md"):
+        Path("manual.py").write_text("\n".join(x for x in python_in(ROOT / page) if ".tasks" in x))
+        names = runpy.run_path("manual.py")
+        assert names["vectors"].shape == (2, 384) and names["scores"][0] > names["scores"][1]
+        assert names["label"] and 0 < names["score"] < 1 and names["subtitles"] == ""
 
 
 def test_the_tutorial_is_one_program_that_checks_itself(tmp_path, monkeypatch):

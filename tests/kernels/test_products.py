@@ -154,6 +154,25 @@ def test_attention(queries, keys, width):
     check(model, q, k, v, keep, interpret=keys < 30)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("queries", "keys", "width"), [(1, 37, 32), (1, 1, 16), (3, 21, 20), (45, 3001, 48)]
+)
+@pytest.mark.sample(3)
+def test_attention_reads_keys_as_they_are_stored(queries, keys, width, dtype):
+    def model(q, k, v, keep):
+        return F.scaled_dot_product_attention(q, k.to(dtype).float(), v.to(dtype).float(), keep)
+
+    keep = torch.rand(2, queries, keys) < 0.7
+    keep[0, 0], keep[1, 0, 0] = False, True
+    check(
+        model,
+        *(torch.randn(1, 2, n, width) for n in (queries, keys, keys)),
+        keep,
+        interpret=keys < 30,
+    )
+
+
 @pytest.mark.parametrize(("queries", "keys"), [(531, 531), (70, 200), (700, 131), (1100, 1031)])
 @pytest.mark.sample(1)
 def test_long_causal_attention(queries, keys):

@@ -1,8 +1,13 @@
 """What is fused, and in what order steps run."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from networks import Encoder, relative, sentences
 from oracle import check, check_graph, small_integers
 from torch import nn
 
@@ -11,6 +16,9 @@ from tensmith.core.dtypes import FLOAT32
 from tensmith.core.origin import Origin
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.interpreter import interpret
+from tensmith.graph.rewrite import remove_dead_code
+from tensmith.passes.hoist_slices import hoist_slices
 
 
 def names(plan):
@@ -82,3 +90,58 @@ def test_ordering_edges_stop_the_fusion_that_would_break_them(ordered, expected)
     x, y = small_integers(2, 8, 8).numpy()
     plan = check_graph(graph, [x, y], [np.matmul(y, y), (x + 1) * 2], tolerance=0)
     assert [step.ops for step in plan] == expected
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
+@pytest.mark.parametrize("rows", [slice(0, 1), slice(-3, None, 2)], ids=str)
+@pytest.mark.sample(2)
+def test_only_the_rows_that_are_read_are_computed(precision, rows):
+    model, inputs = Encoder(), sentences(3)
+    inputs[1][0, 15:] = 0
+    whole = tensmith.compile(model, inputs, precision=precision)
+    part = tensmith.compile(lambda *x: model(*x)[:, rows], inputs, precision=precision)
+    assert relative(part(*inputs), whole(*inputs)[:, rows]) < (
+        1e-6 if precision == "fp32" else 0.01
+    )
+    assert sum(x.flops for x in part.plan) < 0.6 * sum(x.flops for x in whole.plan)
+
+
+@given(st.integers(0, 1 << 30))
+def test_a_hoisted_slice_keeps_every_value(seed):
+    draw, g, numbers = random.Random(seed), GraphBuilder(), np.random.default_rng(seed)
+
+    def weights(*shape):
+        return g.constant(numbers.integers(-2, 3, shape).astype(np.float32))
+
+    nodes = [g.input("x", FLOAT32, (2, 4, 4, 4))]
+    for _ in range(6):
+        x = nodes[-1]
+        steps = [
+            lambda x: g.add(ops.MatMul(), x, weights(4, 4)),
+            lambda x: g.add(ops.MatMul(), x, draw.choice(nodes)),
+            lambda x: g.apply("add", x, draw.choice([*nodes, weights(4, 1), weights(4)])),
+            lambda x: g.apply("subtract", x, g.reduce("maximum", x, [draw.randrange(4)])),
+            lambda x: g.permute(x, [0, *draw.sample([1, 2, 3], 3)]),
+            lambda x: g.reshape(
+                g.add(
+                    ops.MatMul(),
+                    g.reshape(x, draw.choice([(8, 4, 4), (4, 8, 4), (4, 2, 4, 4)])),
+                    weights(4, 4),
+                ),
+                x.shape,
+            ),
+            lambda x: g.add(
+                ops.Attention(0.1), x, draw.choice(nodes), x, weights(draw.choice([1, 4]), 4)
+            ),
+        ]
+        nodes.append(draw.choice(steps)(x))
+    cuts = [
+        (draw.choice([1, 2, 2, 3]), draw.randrange(3), draw.choice([1, 2]))
+        for _ in range(draw.choice([1, 1, 2]))
+    ]
+    graph = remove_dead_code(g.finish([g.slice(nodes[-1 - n], *cut) for n, cut in enumerate(cuts)]))
+    inputs = [numbers.integers(-2, 3, (2, 4, 4, 4)).astype(np.float32)]
+    for got, wanted in zip(
+        interpret(hoist_slices(graph), inputs), interpret(graph, inputs), strict=True
+    ):
+        np.testing.assert_allclose(got, wanted, 1e-6, strict=True)

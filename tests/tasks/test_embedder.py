@@ -153,7 +153,9 @@ FAMILIES = {
 def test_other_architectures(kind, tmp_path):
     theirs = oracle(encoders.save(tmp_path, kind=kind, **FAMILIES[kind]))
     wanted = np.array([theirs.encode(x) for x in TEXTS])
-    assert_close(Embedder(tmp_path).embed(TEXTS), wanted, 1e-4)
+    ours = Embedder(tmp_path)
+    assert_close(together := ours.embed(TEXTS), wanted, 1e-4)
+    assert np.array_equal(together, list(map(ours.embed, TEXTS)))
 
 
 @pytest.mark.long

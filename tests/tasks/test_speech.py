@@ -124,6 +124,12 @@ def test_silence_and_steady_noise_are_not_active_at_any_volume():
     assert Activity(babble(0.4), RATE).first is not None
 
 
+def test_a_window_is_cut_in_its_last_pause():
+    sound = np.concatenate([babble(3), np.zeros(RATE), babble(1)[: RATE // 4]]) + noise(4.25) / 50
+    assert 3 * RATE < Activity(sound, RATE).last_pause(0, len(sound)) < 4 * RATE
+    assert Activity(sound, RATE).last_pause(4 * RATE, len(sound)) is None
+
+
 @settings(max_examples=40)
 @given(st.integers(0, 1 << 30))
 def test_the_rules_for_timestamps_are_those_of_transformers(seed):

@@ -84,6 +84,8 @@ def _operand_axes(node: Node, axis: int) -> Sequence[int | None] | None:
             return [order[axis]]
         case ops.Reduce(axes=summed) if axis not in summed:
             return [axis]
+        case ops.Pad(margins=margins) if margins[axis] == (0, 0):
+            return [axis, None]
         case ops.Reshape():
             shape, before = operands[0].shape, (product(node.shape[:axis]), node.shape[axis])
             return next(

@@ -1,1 +1,1 @@
-"""`tensmith serve`: tasks and plain models over HTTP. docs/serving.md is its manual."""
+"""`tensmith serve`: tasks and plain models over HTTP. docs/server.md is its manual."""

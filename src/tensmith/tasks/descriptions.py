@@ -1,4 +1,4 @@
-"""What a task's file holds beside its code and weights. docs/artifact.md lists the fields."""
+"""What a task's file holds beside its code and weights. These fields are part of the format."""
 
 import json
 from collections.abc import Mapping, Sequence

@@ -9,7 +9,7 @@ import itertools
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-_FRAME = 0.032  # seconds
+_FRAME, _PAUSE = 0.032, 0.25  # seconds
 _SMOOTHED, _NEARBY = 4, 48  # frames
 _BANDS = (100, 400, 800, 1400, 2400, 4000)  # their edges, in Hz
 _RISE = 8  # in power. In an hour of steady noise, chance gives less.
@@ -36,6 +36,13 @@ class Activity:
     def first(self) -> int | None:
         """The sample at which something first happens."""
         return int(self._active[0]) * self._size if len(self._active) else None
+
+    def last_pause(self, start: int, stop: int) -> int | None:
+        """A sample between these, in the middle of a pause."""
+        edges = np.append(self._active * self._size, stop)
+        middles = (edges[:-1] + edges[1:]) // 2
+        fitting = middles[(np.diff(edges) >= _PAUSE * self._rate) & (middles >= start)]
+        return int(fitting[-1]) if len(fitting) else None
 
     def is_near(self, start: int, stop: int, seconds: float = 0.5) -> bool:
         places, margin = self._active * self._size, seconds * self._rate

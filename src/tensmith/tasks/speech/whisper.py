@@ -1,7 +1,7 @@
 """Transcribes with Whisper, a window of 30 seconds at a time.
 
-The model writes each segment between two timestamps. If the end of a window has cut one short, the
-next window starts where that segment did.
+A window ends in a pause if it can, since the model's timestamps may fall within a word. The model
+writes each segment between two of those. If one was cut short all the same, the next window has it.
 """
 
 import itertools
@@ -130,6 +130,8 @@ class WhisperListener:
                 recording.advance(onset - _LEAD * rate * (is_whole or activity.first is not None))
                 yield
                 continue
+            if is_whole and len(recording.ahead(special.window + 1)) > special.window:
+                samples = samples[: activity.last_pause(special.window * 2 // 3, special.window)]
             sound = np.pad(samples, (0, special.window - len(samples)))
             no_speech, heard = self._first_impression(sound, before)
             head = (
