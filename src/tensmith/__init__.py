@@ -27,11 +27,12 @@ __all__ = [
     "preserve_node_ordering",
     "register_post_compile_hook",
     "register_pre_compile_hook",
+    "train_step",
     "verify",
 ]
 
 if TYPE_CHECKING:
-    from tensmith.api import compile, verify
+    from tensmith.api import compile, train_step, verify
     from tensmith.frontends.torch.ordering import preserve_node_ordering
     from tensmith.language.grids import cdiv, next_power_of_2
     from tensmith.language.kernel import jit
@@ -45,6 +46,7 @@ else:
             "jit": "language.kernel",
             "next_power_of_2": "language.grids",
             "preserve_node_ordering": "frontends.torch.ordering",
+            "train_step": "api",
             "verify": "api",
         }
         if name in ("builder", "compat", "language", "profiler", "tasks"):

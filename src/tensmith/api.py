@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from tensmith.frontends.onnx.reading import Source
     from tensmith.frontends.torch.calling.model import CompiledModel
 
+_FOR_TRAINING = ("target", "threads", "precision", "passes", "fallback", "tune", "dump")
+
 
 @overload
 def compile(model: "Source", example_inputs: Any = None, **options: Any) -> "CompiledOnnx": ...
@@ -87,6 +89,49 @@ def verify(
         from tensmith.frontends.torch.calling.verification import verify_torch
 
     return verify_torch(model, inputs, example_kwargs=example_kwargs, **options)
+
+
+def train_step(
+    model: Any,
+    optimizer: Any,
+    example: Any = None,
+    *,
+    example_kwargs: Mapping[str, Any] | None = None,
+    max_grad_norm: float | None = None,
+    accumulation_steps: int = 1,
+    dynamic_shapes: Any = None,
+    **options: Any,
+) -> Any:
+    """Forward, backward and update as one call, on the model's and the optimiser's own tensors.
+
+    The model returns its loss, or a tuple that ends with it. The options are those of `compile`.
+    """
+    require("torch", "torch", "compiling a step of training")
+    with delaying_forks(), unobserved():
+        import torch
+
+        from tensmith.frontends.torch.autograd.step import DistributedStep, Regime, TrainStep
+
+    if wrong := [name for name in options if name not in _FOR_TRAINING]:
+        raise TensmithError(
+            f"train_step has no option {wrong[0]!r}. "
+            f"Of compile's, it takes {', '.join(_FOR_TRAINING)}"
+        )
+    if (precision := options.pop("precision", None)) not in (None, "fp32", "bf16"):
+        raise TensmithError(
+            f"a step of training is in fp32, or in bf16 as under autocast, not in {precision!r}"
+        )
+    if not isinstance(model, torch.nn.Module):
+        raise TensmithError(f"train_step needs an nn.Module, got {type(model).__name__}")
+    regime = Regime(
+        max_grad_norm, accumulation_steps, torch.bfloat16 if precision == "bf16" else None
+    )
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        return DistributedStep(model, optimizer, regime, options)
+    step = TrainStep(model, optimizer, regime, read_options(**options), dynamic_shapes)
+    if example is not None or example_kwargs is not None:
+        step.build(example, example_kwargs)
+    return step
 
 
 def is_onnx(model: object) -> bool:

@@ -314,6 +314,7 @@ class Procedure:
     constants: Mapping[Buffer, Data]
     dimensions: tuple[Dimension, ...]
     conditions: tuple[Condition, ...]  # checked before any launch
+    deferred: int = 0  # how many of the last steps run at the start of the commit, and only once
     # If it updates inputs, one of these two follows each call. Either may be run again.
     commit: tuple[Kernel, ...] = ()
     rollback: tuple[Kernel, ...] = ()
@@ -328,6 +329,15 @@ class Procedure:
     @property
     def computed_sizes(self) -> list[ComputedSize]:
         return [launch.size for launch in self.launches if isinstance(launch, Bind)]
+
+    @property
+    def counters(self) -> int:
+        """How many int64s the arena starts with.
+
+        They are the undo log's length, each computed size, and whether deferred steps are due.
+        """
+        count = len(self.computed_sizes) + bool(self.deferred)
+        return count + 1 if count or self.log_length else 0
 
     @property
     def kernels(self) -> list[Kernel]:

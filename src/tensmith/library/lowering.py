@@ -40,13 +40,15 @@ from tensmith.schedule.row_groups import RowGroup
 from tensmith.schedule.steps import Nesting, Schedule, corners, schedule
 
 
-def lower(plan: Schedule, machine: Machine, updates: Sequence[int] = ()) -> ir.Procedure:
-    """`updates` has the number of the input that each of the last outputs is the new value of."""
-    graph, first_update = plan.graph, len(plan.graph.outputs) - len(updates)
+def lower(plan: Schedule, machine: Machine) -> ir.Procedure:
+    graph, updates = plan.graph, plan.updates
+    first_update = len(graph.outputs) - len(updates)
     places = {node: _whole(node.type) for node in graph.inputs}
     new_values = dict(zip(graph.outputs[first_update:], updates, strict=True))
+    deferred = {x[0].stages[0].root for x in plan.steps[len(plan.steps) - plan.deferred :]}
     for node, number in new_values.items():
-        places |= dict.fromkeys(in_place_chain(node), places[graph.inputs[number]])
+        in_place = [node] if node in deferred else in_place_chain(node)
+        places |= dict.fromkeys(in_place, places[graph.inputs[number]])
     lowering = _Lowering(plan, machine, places, {})
     steps, places = tuple(map(lowering.launches, plan.steps)), lowering.placements
     inputs = [places[node] for node in graph.inputs]
@@ -58,6 +60,7 @@ def lower(plan: Schedule, machine: Machine, updates: Sequence[int] = ()) -> ir.P
         lowering.constants,
         (*graph.dimensions, *lowering.rooms),
         tuple(x for x in graph.conditions if not is_computed(x.slack)),
+        deferred=plan.deferred,
         commit=tuple(kernel for kernel in copies if kernel.body),
         rollback=tuple(reversed(lowering.undo_log)),
         updated=frozenset(inputs[number].buffer for number in updates),

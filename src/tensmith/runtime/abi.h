@@ -43,9 +43,9 @@ struct tsm_context {
 TSM_ENTRY tsm_int tensmith_run(tsm_context *context);
 
 /* Only code that updates inputs or state has these two, and one of them must follow each run, with
-   the same context. The first completes the updates of a run that has succeeded. The second undoes
-   what any other has written in place. Either may be called again, and the second with no run
-   before it if the arena is new and all zeros. */
+   the same context. The first completes the updates of a run that has succeeded, and may have the
+   last steps. The second undoes what any other has written in place. Either may be called again
+   once it has returned, and the second with no run before it if the arena is new and all zeros. */
 TSM_ENTRY tsm_int tensmith_commit(tsm_context *context);
 TSM_ENTRY tsm_int tensmith_rollback(tsm_context *context);
 

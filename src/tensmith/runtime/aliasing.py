@@ -4,10 +4,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from tensmith.errors import TensmithError
 from tensmith.runtime.manifest import Signature
 
+_FEW = 8  # arrays, of which every pair is tried
 _OVERLAP_EFFORT = 100_000  # candidates that NumPy may try, before overlap is assumed
 
 
@@ -46,17 +48,29 @@ def refuse_overlap(
     names: Sequence[str], arrays: Sequence[np.ndarray], changed: Iterable[int]
 ) -> None:
     """The model was compiled as if a write to one element changed no other."""
+    suspects = _in_shared_ranges(arrays) if len(arrays) > _FEW else range(len(arrays))
     for number in changed:
         array, subject = arrays[number], f"the model changes {names[number]!r} in place"
-        if _overlaps_itself(array):
+        if not array.flags.c_contiguous and _overlaps_itself(array):
             raise TensmithError(f"{subject}, but its elements share memory: pass a copy")
-        for name, other in zip(names, arrays, strict=True):
+        for name, other in [(names[n], arrays[n]) for n in suspects] if number in suspects else ():
             if (
                 name is not names[number]
                 and isinstance(other, np.ndarray)
                 and overlap(array, other)
             ):
                 raise TensmithError(f"{subject}, but it overlaps {name!r}: pass a copy of one")
+
+
+def _in_shared_ranges(arrays: Sequence[np.ndarray]) -> set[int]:
+    """Those whose bytes lie between another's first and last. Sorting spares trying each pair."""
+    ranges = sorted((*byte_bounds(x), n) for n, x in enumerate(arrays) if isinstance(x, np.ndarray))
+    found, (end, owner) = set[int](), (0, 0)
+    for start, stop, number in ranges:
+        if start < end:
+            found |= {number, owner}
+        end, owner = max((end, owner), (stop, number))
+    return found
 
 
 def overlap(a: np.ndarray, b: np.ndarray) -> bool:

@@ -16,6 +16,8 @@ from tensmith.runtime.observing import AccessSite
 Value = TypeVar("Value")
 
 ABI_VERSION = 2  # of abi.h
+# An attachment of a step of training: for each key of the model's state dict, its state's name.
+WEIGHTS = "weights.json"
 
 
 @dataclass(frozen=True, eq=False)

@@ -181,9 +181,13 @@ class Executable:
         inputs = {n: x for n, x in targets.items() if n < len(signature.inputs)}
         transaction = Transaction(workspace, library.rollback, inputs, [])
 
+        record, detail = self._observer(record)
+        timings = list[Timing]()  # which the commit's steps add to
+
         def attempt(workspace: Workspace) -> None:
-            library.rollback(workspace.address)  # of one that a change to the file made void
-            self._launch(record, workspace)
+            if self._file is not None:
+                library.rollback(workspace.address)  # of one that a change to the file made void
+            self._launch(record and timings.append, workspace, detail)
 
         def finish() -> None:
             transaction.finish()
@@ -193,7 +197,7 @@ class Executable:
             try:
                 in_flight.add(transaction)
                 if self._file is None:
-                    self._launch(record, workspace)
+                    attempt(workspace)
                 else:
                     self._file.reading(attempt, workspace)
                 transaction.outcome, transaction.copies = library.commit, copies
@@ -203,6 +207,8 @@ class Executable:
             if transaction in in_flight:  # Ctrl-C came as `finish` started, or halfway through it.
                 interrupts.commit(finish)
             self._idle.append(workspace)
+            if record and timings:
+                record(timings[-1])
         return self._trimmed(outputs[:count]) if signature.computed else outputs[:count]
 
     def _trimmed(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
@@ -229,18 +235,25 @@ class Executable:
             workspace.tensors[index] = address
         return workspace
 
-    def _launch(self, record: Record | None, workspace: Workspace) -> None:
-        detail = Detail.STEPS
-        if observers and record is None:
-            for observer in observers[:1]:
-                if detail := observer.detail():
-                    record = observer.record
+    @staticmethod
+    def _observer(record: Record | None) -> tuple[Record | None, Detail]:
+        for observer in observers[:1] if record is None else ():
+            if detail := observer.detail():
+                return observer.record, detail
+        return record, Detail.STEPS
+
+    def _launch(
+        self, record: Record | None, workspace: Workspace, detail: Detail | None = None
+    ) -> None:
+        """With no `detail`, it asks whoever observes."""
+        if observers and detail is None:
+            record, detail = self._observer(record)
         workspace.context.failure = 0
         if record is None:
             workspace.context.timings = None
             status = self._call(workspace, self._library.run)
         else:
-            status = self._call_timed(workspace, detail, record)
+            status = self._call_timed(workspace, detail or Detail.STEPS, record)
         if status:
             assert workspace.sizes is not None
             self._grow(status, workspace.sizes)

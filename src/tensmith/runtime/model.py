@@ -1,26 +1,30 @@
 """A compiled model as its users call it: with nested arguments, by position or by name."""
 
+import json
 import operator
 import os
 import pickle
 import reprlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, SupportsIndex
 
 import numpy as np
 
+from tensmith.core.extras import require
 from tensmith.core.trees import FORWARD, Tree, entry_of
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
-from tensmith.runtime.artifact import Entries, choose_entry
+from tensmith.runtime.artifact import WEIGHTS, Entries, choose_entry
 from tensmith.runtime.conversion import converted
+from tensmith.runtime.files import replacing
 from tensmith.runtime.keys import Keys
 from tensmith.runtime.manifest import Step, TensorSpec
 from tensmith.runtime.memory import aligned_copy
 from tensmith.runtime.signature import as_array, dtype_of, fill_defaults, fixed_bytes
 from tensmith.runtime.state import State, runner
 from tensmith.runtime.traces import Traces
-from tensmith.runtime.tsm import map_artifact, parse_artifact
+from tensmith.runtime.tsm import map_artifact, parse_artifact, write_artifact
 
 
 class LoadedEntry:
@@ -178,6 +182,25 @@ class LoadedModel:
     def reset_state(self) -> None:
         """Gives the buffers that the model updates the values that they were saved with."""
         self._state.reset()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """The same model, with the state of now as the one that it starts from."""
+        artifact, file = replace(self._artifact, state=self._state.copy()), self._artifact.file
+        if file is None:
+            write_artifact(artifact, path)
+        else:  # which may be overwritten meanwhile
+            file.reading(lambda x: write_artifact(x, path), artifact)
+
+    def save_weights(self, path: str | os.PathLike[str]) -> None:
+        """Of a step of training: the model's state dict as it is now, in a safetensors file."""
+        if WEIGHTS not in self._artifact.attachments:
+            raise TensmithError("only a step of training has weights to save")
+        require("safetensors", "text", "writing safetensors")
+        from safetensors.numpy import save
+
+        state, names = self._state.copy(), json.loads(self._artifact.attachments[WEIGHTS])
+        with replacing(path) as file:
+            file.write(save({key: state[x] for key, x in names.items()}, {"format": "pt"}))
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         watched = self._artifact.file  # A view could change before it is sent.

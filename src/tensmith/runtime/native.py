@@ -68,7 +68,8 @@ class ModelLibrary:
         self.commit: Callable[[int], object] = id  # Version 1 writes nothing in place.
         self.rollback: Callable[[int], object] = id
         if has_updates and code.abi > 1:
-            self.commit = _function(library, "tensmith_commit", 1)
+            # It keeps the GIL, so that no thread forks while state is half overwritten.
+            self.commit = ctypes.PYFUNCTYPE(c_int64, c_void_p)(_symbol(library, "tensmith_commit"))
             self.rollback = _function(library, "tensmith_rollback", 1)
 
 

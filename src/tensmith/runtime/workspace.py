@@ -83,7 +83,7 @@ def _finish_in_child() -> None:
     while in_flight:
         transaction = in_flight.pop()
         # A caller's array may be memory that the parent shares, and is not the child's to change.
-        spares = {number: np.empty_like(x) for number, x in transaction.inputs.items()}
+        spares = {number: x.copy() for number, x in transaction.inputs.items()}
         for number, spare in spares.items():
             transaction.workspace.tensors[number] = address_of(spare)
         foreign = set(map(id, transaction.inputs.values()))
@@ -91,6 +91,7 @@ def _finish_in_child() -> None:
         # Ctrl-C may have been stopping the call, and then the context's launches do nothing.
         context = transaction.workspace.context
         context.threads, context.parallel_for = 1, transaction.workspace.parallel_for
+        context.timings = None
         transaction.finish()
 
 

@@ -16,6 +16,7 @@ from tensmith.graph.ops.control import with_inner_nodes
 from tensmith.graph.rewrite import rewrite
 from tensmith.schedule.chains import Chain, form_chains
 from tensmith.schedule.computed_sizes import after_bindings
+from tensmith.schedule.deferring import Step, deferred_steps
 from tensmith.schedule.fusion import fuse
 from tensmith.schedule.layout import (
     READ_FROM_MEMORY,
@@ -50,14 +51,19 @@ class Schedule:
     graph: Graph
     layouts: Mapping[Node, Layout]
     nestings: Mapping[Node, Nesting]
-    steps: tuple[tuple[Chain, ...], ...]
+    steps: tuple[Step, ...]
+    updates: Sequence[int]  # the number of the input that each of the last outputs replaces
+    deferred: int  # how many of the last steps run in the commit
 
 
-def schedule(graph: Graph, machine: Machine) -> Schedule:
+def schedule(graph: Graph, machine: Machine, updates: Sequence[int] = ()) -> Schedule:
     graph = after_bindings(_separate_outputs(_store_operands(spread_inputs(graph, machine))))
     layouts = choose_layouts(graph)
     chains = group_rows(form_chains(graph, *fuse(graph, layouts.stored), machine), layouts.of)
-    return Schedule(graph, layouts.of, _nest(graph, chains), _gather_steps(graph, chains))
+    steps = _gather_steps(graph, chains)
+    last = dict.fromkeys(deferred_steps(graph, steps, updates))
+    steps = (*(x for x in steps if x not in last), *last)
+    return Schedule(graph, layouts.of, _nest(graph, chains), steps, updates, len(last))
 
 
 def corners(node: Node) -> list[Index]:
@@ -133,7 +139,7 @@ def _nest(graph: Graph, chains: Sequence[Chain]) -> dict[Node, Nesting]:
     return nestings
 
 
-def _gather_steps(graph: Graph, chains: Sequence[Chain]) -> tuple[tuple[Chain, ...], ...]:
+def _gather_steps(graph: Graph, chains: Sequence[Chain]) -> tuple[Step, ...]:
     """A chain that only prepares or checks an operand for another shares its step."""
     readers: defaultdict[Node, set[int]] = defaultdict(set)
     for number, chain in enumerate(chains):

@@ -73,16 +73,17 @@ def capture_model(
     call: Call,
     axes: dynamic.Axes | None = None,
     earlier: Call | None = None,
+    make_tracer: Callable[[Any], Tracer] = Tracer,
 ) -> Capture:
     """`earlier` is a call with other shapes or arguments, whose capture withholds writes."""
     with tracing_lock():
-        tracer = Tracer(model)
+        tracer = make_tracer(model)
         try:
             trace = tracer.trace([call], axes)
         except TensmithError:
             _blame_devices(model, call)
             raise
-        sizes = _find_sizes(trace.boundary, lambda place, extent: (axes or {})[place].range)
+        sizes = find_sizes(trace.boundary, lambda place, extent: (axes or {})[place].range)
         if earlier:
             check_after(tracer, earlier, call)
         settled = settle(tracer, call, trace)
@@ -156,7 +157,7 @@ def capture_program(program: ExportedProgram, given: Call) -> Capture:
     tables = program.state_dict, program.constants
     tensors = (x for table in tables for x in table.values() if isinstance(x, Tensor))
     watch = Watch(Reach(tables), {}, tensors, boundary.state)
-    sizes = _find_sizes(boundary, range_of)
+    sizes = find_sizes(boundary, range_of)
     if any(d.low <= 1 for d in sizes.dimensions) and (doubt := doubt_about(program)):
         sizes.refuse_one(
             f"torch.export leaves out what a model does at a size of 1, and this program may lack "
@@ -167,7 +168,7 @@ def capture_program(program: ExportedProgram, given: Call) -> Capture:
     return replace(capture, depends_on_strides=writes_to_view_or_copy(program.graph))
 
 
-def _find_sizes(
+def find_sizes(
     boundary: Boundary, range_of: Callable[[tuple[int, int], torch.SymInt], Range]
 ) -> Sizes:
     examples = [node.meta["val"] for _, node in boundary.inputs]

@@ -5,8 +5,9 @@ import functools
 import logging
 import operator
 import re
+import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
@@ -14,16 +15,29 @@ import torch
 import torch.ao.quantization.fx._decomposed  # which defines PT2E's operators
 from torch import Tensor, UntypedStorage, fx, nn
 from torch._decomp import get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import UserError
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._export.utils import _compiling_state_context
+from torch._functorch._aot_autograd import functional_utils
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._higher_order_ops import effects
 from torch._inductor.fx_passes import control_dependencies as control_dependencies
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.export import ExportedProgram
 from torch.export.dynamic_shapes import _DimHint
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    StatelessSymbolicContext,
+    free_unbacked_symbols,
+)
+from torch.nn.utils.stateless import _reparametrize_module
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _pytree
 from torch.utils._python_dispatch import (
@@ -332,3 +346,113 @@ def fake_mode_of(examples: Iterable[Any]) -> FakeTensorMode:
 def outside_tracing() -> AbstractContextManager[Any]:
     """Disables the dispatch modes. Dynamo imports a back end with its fake mode in force."""
     return _disable_current_modes()
+
+
+def backward_decompositions() -> dict[Any, Callable[..., Any]]:
+    table = torch._decomp.decomposition_table
+    return {op: split for op, split in table.items() if "backward" in str(op) and not mutates(op)}
+
+
+def symbolic_inputs(
+    tensors: Iterable[Tensor], dynamic: Iterable[Collection[int]]
+) -> tuple[FakeTensorMode, list[Tensor]]:
+    """Fake ones, each with a symbol for these axes."""
+    mode, fakes = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), list[Tensor]()
+    for x, axes in zip(tensors, dynamic, strict=True):
+        kinds = [DimDynamic.DYNAMIC if n in axes else DimDynamic.STATIC for n in range(x.ndim)]
+        context: Any = StatelessSymbolicContext(dynamic_sizes=kinds)
+        fakes.append(
+            mode.from_tensor(x, static_shapes=not axes, symbolic_context=context if axes else None)
+        )
+    return mode, fakes
+
+
+def trace_below_autograd(
+    function: Callable[[list[Tensor]], list[Tensor]],
+    mode: FakeTensorMode,
+    fakes: list[Tensor],
+    table: dict[Any, Callable[..., Any]],
+) -> tuple[fx.GraphModule, list[int]]:
+    """As AOTAutograd does, so that the graph has the backward passes that the function runs.
+
+    The graph is functional. After the results, it gives the new value of each input in the list.
+    """
+    changed: list[int] = []
+    utilities: Any = functional_utils
+
+    def functional(*inputs: Tensor) -> list[Tensor]:
+        excluded = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
+        with FunctionalTensorMode(), torch._C._ExcludeDispatchKeyGuard(excluded):
+            wrapped = list(map(utilities.to_fun, inputs))
+            results = function(wrapped)
+            changed[:] = (n for n, x in enumerate(wrapped) if utilities.has_data_mutation(x))
+            return [utilities.from_fun(x) for x in (*results, *(wrapped[n] for n in changed))]
+
+    exporting: Any = _compiling_state_context
+    with mode, enable_python_dispatcher(), exporting(), fx.traceback.preserve_node_meta():
+        module = make_fx(functional, table, _allow_non_fake_inputs=True)(*fakes)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return module, changed
+
+
+def with_weights(module: nn.Module, weights: dict[str, Tensor]) -> AbstractContextManager[Any]:
+    """In place of the module's own, under all the names that those have."""
+    context: AbstractContextManager[Any] = _reparametrize_module(module, weights, tie_weights=True)
+    return context
+
+
+def next_autograd_number() -> int:
+    """That of the next node of the backward graph."""
+    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined, unused-ignore]
+
+
+def autograd_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def has_hooks(owner: Tensor | torch.optim.Optimizer) -> bool:
+    """On a tensor's gradient, or around an optimiser's step."""
+    names = (
+        "_backward_hooks",
+        "_post_accumulate_grad_hooks",
+        "_optimizer_step_pre_hooks",
+        "_optimizer_step_post_hooks",
+    )
+    return any(getattr(owner, name, None) for name in names)
+
+
+def note_step(optimizer: torch.optim.Optimizer) -> None:
+    """Or its scheduler would warn that it has not been called."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def through_aot_autograd(
+    graph: fx.GraphModule,
+    inputs: Sequence[Any],
+    make_part: Callable[..., Any],
+    table: dict[Any, Callable[..., Any]],
+) -> Callable[..., Any]:
+    """`make_part` gets a graph and, unless it is a backward one, how many results a user sees.
+
+    What it gives takes the arguments in one list, which it may empty.
+    """
+    visible = sys.maxsize
+
+    def partition(*given: Any, num_fwd_outputs: int, **more: Any) -> Any:
+        nonlocal visible
+        visible = num_fwd_outputs
+        return min_cut_rematerialization_partition(*given, num_fwd_outputs=visible, **more)
+
+    def boxed(is_forward: bool, part: fx.GraphModule, _: Any) -> Any:
+        run = make_part(part, visible if is_forward else None)
+        run._boxed_call = True
+        return run
+
+    compiled: Callable[..., Any] = aot_autograd(
+        fw_compiler=functools.partial(boxed, True),
+        bw_compiler=functools.partial(boxed, False),
+        partition_fn=partition,
+        decompositions=table,
+    )(graph, inputs)
+    return compiled

@@ -69,17 +69,23 @@ class TraceObserver(TorchFunctionMode):
             if name == "__set__":
                 return self._rebind(*args)
             func = Tensor.detach
-        # The overload for packed sequences has a list as its fourth argument.
-        if name in KINDS and any(isinstance(x, bool) for x in args[3:4]):
-            func = OPAQUE.get(func, func)
-        if "out" not in kwargs:
-            func = RESPELLINGS.get(func, func)
+        func = self._respelled(func, args, kwargs)
         if self.rebound:
             args, kwargs = internals.tree_map_only(Tensor, self.current, (args, kwargs))
         # Dynamo's graphs come with their notes.
         noted = fx.traceback.get_current_meta().get("custom", {}).get(SOURCE_NOTE)
         with fx.traceback.annotate({SOURCE_NOTE: noted} if noted else self._notes()):
             return func(*args, **kwargs)
+
+    def _respelled(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # The overload for packed sequences has a list as its fourth argument.
+        if getattr(func, "__name__", "") in KINDS and any(isinstance(x, bool) for x in args[3:4]):
+            func = OPAQUE.get(func, func)
+        return func if "out" in kwargs else RESPELLINGS.get(func, func)
+
+    def _path_of(self, module: nn.Module | None) -> str | None:
+        """None leaves it to export."""
+        return None
 
     def _rebind(self, tensor: Tensor, other: Tensor) -> None:
         if any(tensor is x for x in self._inputs):
@@ -94,7 +100,10 @@ class TraceObserver(TorchFunctionMode):
             module = _module_of(frame) if module is None else module
             frame = frame.f_back
         place = user_frame(list(frames)[::-1])
-        notes = {SOURCE_NOTE: (*place, None), COLUMN_NOTE: _column(frames.get(place))}
+        notes = {
+            SOURCE_NOTE: (*place, self._path_of(module)),
+            COLUMN_NOTE: _column(frames.get(place)),
+        }
         return notes | {TRAINING_NOTE: module is not None and module.training}
 
 

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ from tensmith.frontends.torch.trees import Structure, flatten
 
 
 @dataclass(frozen=True)
-class _Run:
+class Run:
     """One call of the model, on fake tensors."""
 
     results: Structure
@@ -111,7 +112,7 @@ class Tracer:
     def _trace(
         self, calls: Sequence[Call], axes: dynamic.Axes, between: Callable[[], None]
     ) -> Trace:
-        reach, runs = self.reach, list[_Run]()
+        reach, runs = self.reach, list[Run]()
 
         def run_all(tensors: list[Tensor]) -> list[Tensor]:
             dynamic.declare(axes, tensors)
@@ -151,9 +152,12 @@ class Tracer:
         earlier = [effect.write for run in runs[:-1] for effect in run.effects]
         return Trace(boundary, last.results, last.effects, last.observer, problems, earlier)
 
+    def _observer(self, inputs: Sequence[Tensor], caller: FrameType | None) -> TraceObserver:
+        return TraceObserver(inputs, caller)
+
     def _export(self, flat: _Flat, calls: Sequence[Call], axes: dynamic.Axes) -> Any:
         # New tensors, because export would take one that is passed twice for a single input.
-        examples = [x for call in calls for x in _examples(call, axes)]
+        examples = [x for call in calls for x in examples_for(call, axes)]
         marked = (dynamic.markers(axes, len(examples)),) if axes else None
         attributes = [(vars(module), dict(vars(module))) for module in flat.modules()]
         try:
@@ -168,8 +172,8 @@ class Tracer:
 
     def _run(
         self, model: Callable[..., Any], call: Call, inputs: list[Tensor], known: KnownValues | None
-    ) -> _Run:
-        reach, observer = self.reach, TraceObserver(inputs, inspect.currentframe())
+    ) -> Run:
+        reach, observer = self.reach, self._observer(inputs, inspect.currentframe())
         tensors = [inputs[call.aliases.get(number, number)] for number in range(len(inputs))]
         named = call.arguments.build(iter(tensors))
         args, kwargs = call.unpack(named)
@@ -194,7 +198,7 @@ class Tracer:
         outputs = [observer.current(x).clone() if updates else observer.current(x) for x in outputs]
         for old, new in updates:
             old.copy_(new)
-        return _Run(results, described, outputs, observer)
+        return Run(results, described, outputs, observer)
 
 
 def _known_values(real: Mapping[str, Tensor], flat: _Flat) -> KnownValues:
@@ -202,7 +206,7 @@ def _known_values(real: Mapping[str, Tensor], flat: _Flat) -> KnownValues:
     return KnownValues((x, real[path]) for path, x in fakes if internals.has_memory(real[path]))
 
 
-def _examples(call: Call, axes: dynamic.Axes) -> list[Tensor]:
+def examples_for(call: Call, axes: dynamic.Axes) -> list[Tensor]:
     if call.strides:
         return [
             torch.empty_strided(x.shape, steps, dtype=x.dtype, device=call.device)

@@ -44,6 +44,7 @@ _BASES = (
     "char *const arena = context->arena, *const *const weights = (char *const *)context->weights;",
     "const ix *const sizes = context->sizes;",
 )
+_START_CLOCK = "ix since = context->timings ? context->clock() : 0;"
 _LAP = """\
 SEPARATE void lap(tsm_context *context, ix step, ix *since) {
   if (!context->timings) return;
@@ -133,30 +134,36 @@ class _Driver:
         # A C compiler is slow on a function with no end. And a section computes its indices
         # first, so one ends where a size is bound.
         self.sections: list[list[int]] = []
+        self.first_deferred = len(program.steps) - program.deferred
         for number in range(len(program.steps)):
+            is_first = number in (0, self.first_deferred)
             is_bound = number and any(isinstance(x, ir.Bind) for x in program.steps[number - 1])
-            if not number or is_bound or len(self.sections[-1]) == _SECTION_STEPS:
+            if is_first or is_bound or len(self.sections[-1]) == _SECTION_STEPS:
                 self.sections.append([])
             self.sections[-1].append(number)
 
     def run(self, origins: Sequence[Sequence[Origin]]) -> str:
-        program, sections = self.program, range(len(self.sections))
+        program, due = self.program, f"COUNTER({self.program.counters - 1})"
         guard = "if (!context->failure) " * bool(program.computed_sizes)
+        calls = [f"section_{n}(context, offsets, &since);" for n in range(len(self.sections))]
+        split = sum(steps[0] < self.first_deferred for steps in self.sections)
         body = [
             "if (context->version != TSM_ABI_VERSION) return TSM_WRONG_VERSION;",
             "const ix *const sizes = context->sizes;",
             *_arena_offsets(program, self.storage),
             *["COUNTER(0) = 0;"] * bool(program.log_length),
-            "ix since = context->timings ? context->clock() : 0;",
-            *(f"{guard}section_{n}(context, offsets, &since);" for n in sections),
+            *[f"{due} = 1;"] * bool(program.deferred),
+            _START_CLOCK,
+            *(f"{guard}{call}" for call in calls[:split]),
             "return context->failure;",
         ]
-        functions = [_LAP, *(self._section(number, origins) for number in sections)]
+        functions = [_LAP, *(self._section(n, origins) for n in range(len(self.sections)))]
         functions.append(_function("LINKED ix tensmith_run(tsm_context *context)", body))
+        once = [_START_CLOCK, *(f"if ({due}) {call}" for call in calls[split:]), f"{due} = 0;"]
         if program.updated:
             functions += (
-                self._ending("commit", program.commit),
-                self._ending("rollback", program.rollback),
+                self._ending("commit", program.commit, once if program.deferred else ()),
+                self._ending("rollback", program.rollback, ()),
             )
         return "\n".join(functions)
 
@@ -169,7 +176,7 @@ class _Driver:
         head = f"SEPARATE void section_{number}(tsm_context *context, const ix *offsets, ix *since)"
         return _function(head, [*_BASES, *self.indices.start.lines, *lines])
 
-    def _ending(self, name: str, kernels: Sequence[ir.Kernel]) -> str:
+    def _ending(self, name: str, kernels: Sequence[ir.Kernel], first: Sequence[str]) -> str:
         self.indices = _sizes(self.program, self.storage)
         launches = list(self._launches(kernels))
         body = [
@@ -177,6 +184,7 @@ class _Driver:
             *_arena_offsets(self.program, self.storage),
             *self.indices.start.lines,
             "context->failure = 0;",
+            *first,
             *launches,
             *["COUNTER(0) = 0;"] * bool(self.program.log_length),
             "return 0;",

@@ -131,8 +131,8 @@ class CpuTarget(Target):
             graph = dump.graph("update_in_place", update_in_place(graph, entry.updates))
 
             log.info("Generating kernels")
-            plan = schedule(graph, machine)
-            code = dump.procedure(lower(plan, machine, entry.updates))
+            plan = schedule(graph, machine, entry.updates)
+            code = dump.procedure(lower(plan, machine))
             isa = isas[0].least_for(code)
             isas = [other for other in isas[1:] if not set(other.features) >= set(isa.features)]
             tensors = (*seen.inputs, *seen.outputs[: len(code.outputs)])

@@ -33,11 +33,7 @@ def allocate(program: ir.Procedure) -> Storage:
     used = dict.fromkeys(buffer for kernel in program.kernels for buffer in kernel.buffers)
     used |= {x.value: None for x in program.launches if isinstance(x, ir.Bind)}
     weights = {x: n for n, x in enumerate(x for x in used if x in program.constants)}
-    # The arena starts with an int64 for the length of the undo log, and one for each computed size.
-    counters = (
-        len(program.computed_sizes) + 1 if program.computed_sizes or program.log_length else 0
-    )
-    arena = plan_arena(lifetimes_in(program), round_up(8 * counters, ALIGNMENT))
+    arena = plan_arena(lifetimes_in(program), round_up(8 * program.counters, ALIGNMENT))
     return Storage(weights, arena, scratch_offsets, tuple(scratch_bytes))
 
 

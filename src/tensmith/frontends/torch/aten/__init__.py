@@ -2,6 +2,7 @@
 
 from tensmith.frontends.torch.aten import (  # noqa: F401 (importing them fills the table)
     assignments,
+    backward,
     complex,
     complex_linalg,
     control,

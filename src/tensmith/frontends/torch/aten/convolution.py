@@ -35,7 +35,7 @@ def padded(g: Builder, x: Node, padding: Ints, fill: Any = 0) -> Node:
     return g.pad(x, [(margin, margin) for margin in each(padding, x.rank - 2)], fill)
 
 
-def _add_patches(g: Builder, parts: Node, window: ops.Window, padding: Ints, shape: Shape) -> Node:
+def add_patches(g: Builder, parts: Node, window: ops.Window, padding: Ints, shape: Shape) -> Node:
     """Adds `[*positions, *taps, N, C]` up where they overlap, into a tensor of `[N, C, ...]`."""
     count = len(window.size)
     margins, places = each(padding, count), []
@@ -56,7 +56,7 @@ def _convolution(g: Builder, x: Node, weights: Node, bias: Node | None, *setting
     stride, padding, dilation, transposed, _, groups, *_ = settings
     window = window_of(x.rank - 2, weights.shape[2:], stride, dilation)
     if transposed:
-        result = _add_patches(g, _spread(g, x, weights, groups), window, padding, g.shape)
+        result = add_patches(g, _spread(g, x, weights, groups), window, padding, g.shape)
     else:
         result = g.add(ops.Conv(window, groups), padded(g, x, padding), weights)
     return result if bias is None else g.apply("add", result, per_channel(g, bias, x.rank))

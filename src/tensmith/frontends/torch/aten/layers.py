@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensmith.core.dtypes import BOOL, FLOAT32
-from tensmith.core.symbolic import Size
+from tensmith.core.symbolic import Size, product
 from tensmith.frontends.torch.aten.random import dropped_out
 from tensmith.frontends.torch.aten.table import Builder, imports
 from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops
-from tensmith.graph.formulas import per_channel, standardise
+from tensmith.graph.formulas import moments, per_channel, standardise
 from tensmith.graph.ir import Node
 
 
@@ -112,10 +112,20 @@ def _batch_norm(
 
 @imports("_native_batch_norm_legit_functional")
 def _batch_norm_with_state(g: Builder, x: Node, *arguments: Any) -> list[Node]:
-    """In inference, which is all that gets here, the statistics stay as they are."""
-    weight, bias, centre, variance, _, momentum, eps = arguments
-    results = _batch_norm(g, x, weight, bias, centre, variance, momentum, eps)
-    return [*results[:3], centre, variance]
+    weight, bias, centre, variance, is_training, momentum, eps = arguments
+    if not is_training:
+        results = _batch_norm(g, x, weight, bias, centre, variance, momentum, eps)
+        return [*results[:3], centre, variance]
+    deviation, own_centre, own_variance = moments(g, x, (0, *range(2, x.rank)))
+    scale, count = 1 / (own_variance + eps).call("sqrt"), g.t(product((x.shape[0], *x.shape[2:])))
+    result = _channel_affine(g, (deviation * scale).value, weight, bias)
+    statistics = own_centre, scale, own_variance * (count / (count - 1))
+    mean, scale, unbiased = (g.term(g.reshape(y.value, x.shape[1:2])) for y in statistics)
+    running = (
+        g.t(old) * (1 - momentum) + new * momentum
+        for old, new in ((centre, mean), (variance, unbiased))
+    )
+    return [result, *(y.value for y in (mean, scale, *running))]
 
 
 @imports("_native_batch_norm_legit.no_stats")
@@ -174,6 +184,15 @@ def _attention(
     total = g.term(g.reduce("add", weights.value, last))
     shares = (weights / total.equals(0).pick(1, total)).value
     return _matmul(g, dropped_out(g, shares, dropout)[0] if dropout else shares, values)
+
+
+@imports("_scaled_dot_product_flash_attention_for_cpu")
+def _fused_attention(
+    g: Builder, queries: Node, keys: Node, values: Node, *settings: Any
+) -> list[Node]:
+    """As autograd sees it. Our backward pass has no use for its second result."""
+    dropout, is_causal, mask, scale = settings
+    return [_attention(g, queries, keys, values, mask, dropout, is_causal, scale, True)]
 
 
 def _is_fused_in_eager(g: Builder, *operands: Node) -> bool:

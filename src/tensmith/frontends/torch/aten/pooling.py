@@ -7,6 +7,7 @@ from typing import Any
 
 from tensmith.core.dtypes import BOOL, FLOATS, INT64, extremes
 from tensmith.core.functions import identity
+from tensmith.core.shapes import Shape
 from tensmith.core.symbolic import (
     Expr,
     Size,
@@ -61,17 +62,17 @@ def _overhangs(extent: Size, reach: int) -> bool:
     return 2 * (bounds(extent)[0] if reach >= _WIDE else typical(extent)) < reach
 
 
-def _starts(g: Builder, window: ops.Window, padding: Ints) -> list[Term]:
+def _starts(g: Builder, window: ops.Window, padding: Ints, pooled: Shape) -> list[Term]:
     """For each axis, where the window starts at each position: `[positions, 1]`."""
     count = len(window.size)
-    axes = zip(g.shape[-count:], window.stride, each(padding, count), strict=True)
+    axes = zip(pooled[-count:], window.stride, each(padding, count), strict=True)
     return [g.t(g.iota(side, 1), INT64) * step - margin for side, step, margin in axes]
 
 
 def _places(g: Builder, x: Node, window: ops.Window, padding: Ints) -> list[Term]:
     """For each axis `[positions, taps]`, with no more taps than can lie inside `x`."""
     places = []
-    for n, start in enumerate(_starts(g, window, padding)):
+    for n, start in enumerate(_starts(g, window, padding, g.shape)):
         extent, taps, gap = x.shape[2 + n], window.size[n], window.dilation[n]
         if not _overhangs(extent, window.reach[n]):
             places.append(start + g.t(g.iota(taps), INT64) * gap)
@@ -128,16 +129,25 @@ def _average_pool(count: int, g: Builder, x: Node, size: Ints, *settings: Any) -
     stride, padding, ceil_mode, counts_padding, divisor = settings
     window, x = window_of(count, size, stride, 1), batched(g, x, count + 2)
     sums = _pool(g, "add", x, window, padding)
-    taps: Node | int = divisor or window.taps
-    if divisor is None and (ceil_mode or (any(padding) and not counts_padding)):
-        counted = g.t(1, INT64)
-        for n, start in enumerate(_starts(g, window, padding)):
-            margin = each(padding, count)[n] * counts_padding
-            stop = (start + window.size[n]).call("minimum", x.shape[2 + n] + margin)
-            along = (stop - start.call("maximum", -margin)).value
-            counted *= g.term(g.reshape(along, (along.shape[0], *(1,) * (count - 1 - n))))
-        taps = counted.to(x.dtype).value
+    taps = divisor or counted_taps(g, x, g.shape, window, padding, ceil_mode, counts_padding)
     return g.reshape(g.apply("divide" if x.dtype in FLOATS else "quotient", sums, taps), g.shape)
+
+
+def counted_taps(
+    g: Builder, x: Node, pooled: Shape, window: ops.Window, padding: Ints, *settings: bool
+) -> Node | int:
+    """What an average divides by, at each position."""
+    (ceil_mode, counts_padding), count = settings, len(window.size)
+    if not (ceil_mode or (any(padding) and not counts_padding)):
+        return window.taps
+    counted = g.t(1, INT64)
+    for n, start in enumerate(_starts(g, window, padding, pooled)):
+        margin = each(padding, count)[n] * counts_padding
+        stop = (start + window.size[n]).call("minimum", x.shape[2 + n] + margin)
+        along = (stop - start.call("maximum", -margin)).value
+        counted *= g.term(g.reshape(along, (along.shape[0], *(1,) * (count - 1 - n))))
+    taps: Node = counted.to(x.dtype).value
+    return taps
 
 
 def _adaptive_places(g: Builder, extent: Size, wanted: Size) -> Term:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from tensmith.core.forking import fork_safe
 from tensmith.core.warnings import warn_caller
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch import fast_paths, internals
+from tensmith.frontends.torch.autograd.decompositions import training_decompositions
+from tensmith.frontends.torch.autograd.parts import Part
 from tensmith.frontends.torch.calling.aliases import Aliases
 from tensmith.frontends.torch.calling.builds import KEPT_BUILDS, Shared
 from tensmith.frontends.torch.calling.function import CompiledFunction
@@ -19,14 +22,11 @@ from tensmith.frontends.torch.calls import bind
 from tensmith.frontends.torch.problems import SOURCE_NOTE, TRAINING_NOTE, origin_of
 from tensmith.frontends.torch.user_passes import PassFailed
 from tensmith.options import KEYWORDS, read_options
+from tensmith.targets.cpu.pipeline import CpuTarget
 
 # These need the whole model, of which Dynamo gives one graph at a time.
 _NOT_HERE = ("calibration", "keep_float", "max_error", "io", "delegate", "require_full_delegation")
 _OPTIONS = [name for name in KEYWORDS if name not in _NOT_HERE]
-_NEEDS_GRADIENTS = (
-    "Tensmith compiles for inference, and this call needs gradients, so it runs in {}. "
-    "For compiled code, call the model under torch.no_grad() or torch.inference_mode()."
-)
 
 
 def compile_graph(
@@ -39,23 +39,47 @@ def compile_graph(
     if unknown := [name for name in options or () if name not in _OPTIONS]:
         raise TensmithError(f"there is no option {unknown[0]!r}; there are {', '.join(_OPTIONS)}")
     settings = {"fallback": True, **(options or {})}
-    read_options(**settings)  # so that a mistake shows even where nothing is built
+    read = read_options(**settings)  # so that a mistake shows even where nothing is built
     fast_paths.restore_in(graph)
+    _note_sources(graph)
+    values = internals.tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+    is_on_cpu = all(x.is_cpu for x in values if isinstance(x, Tensor))
+    # Dynamo makes another graph when gradients or autocast are turned on or off.
+    if not (_needs_gradients(graph) or (is_on_cpu and torch.is_autocast_enabled("cpu"))):
+        return _Runner(graph, example_inputs, settings)
+    if not is_on_cpu or not isinstance(read.target, CpuTarget):
+        _give_up(settings, TensmithError("it needs gradients, and only a CPU's code has those"))
+        return graph.forward
+    # The weights are read as they are at each call, so there are none to quantise.
+    read = read_options(**{name: x for name, x in settings.items() if name != "precision"})
+    make = partial(Part, options=read, give_up=partial(_give_up, settings))
+    return internals.through_aot_autograd(graph, example_inputs, make, training_decompositions())
+
+
+def _needs_gradients(graph: fx.GraphModule) -> bool:
     nodes = [node for node in graph.graph.nodes if node.op != "placeholder"]
     values = internals.tree_leaves([node.meta.get("example_value") for node in nodes])
     results = internals.tree_leaves(graph.graph.output_node().args)
     examples = [node.meta.get("example_value") for node in results if isinstance(node, fx.Node)]
-    # Dynamo makes another graph when gradients are turned on or off.
-    if any(isinstance(x, Tensor) and x.grad_fn is not None for x in values) or any(
+    return any(isinstance(x, Tensor) and x.grad_fn is not None for x in values) or any(
         isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled() for x in examples
-    ):
-        warn_caller(_NEEDS_GRADIENTS.format(_elsewhere(settings)))
-        return graph.forward
-    return _Runner(graph, example_inputs, settings)
+    )
 
 
-def _elsewhere(settings: Mapping[str, Any]) -> str:
-    return "PyTorch" + ", without your passes" * bool(settings.get("passes"))
+def _note_sources(graph: fx.GraphModule) -> None:
+    # Dynamo has inlined the modules, but has a guard on each mode that the code has read.
+    is_training = any(x.training for x in internals.modules_guarded_on("training"))
+    for node in graph.graph.nodes:
+        origin = origin_of(node, "")
+        source = origin.file, origin.line, internals.path_of_source(origin.module)
+        node.meta["custom"] = {SOURCE_NOTE: source, TRAINING_NOTE: is_training}
+
+
+def _give_up(settings: Mapping[str, Any], error: TensmithError) -> None:
+    if not settings["fallback"] or isinstance(error, PassFailed):
+        raise error
+    passes = ", without your passes" * bool(settings.get("passes"))
+    warn_caller(f"a graph runs in PyTorch{passes}, because {error}")
 
 
 class _Bound(nn.Module):
@@ -108,15 +132,6 @@ class _Runner:
         marked = [dict.fromkeys(axes.get(n, ()), Dim.AUTO) or None for n in self.given]
         self.dynamic_shapes = (marked,) if any(marked) else None
         self.aliases = Aliases(graph)
-        # Dynamo has inlined the modules, but has a guard on each mode that the code has read.
-        is_training = any(x.training for x in internals.modules_guarded_on("training"))
-        for node in graph.graph.nodes:
-            origin = origin_of(node, "")
-            path = internals.path_of_source(origin.module)
-            node.meta["custom"] = {
-                SOURCE_NOTE: (origin.file, origin.line, path),
-                TRAINING_NOTE: is_training,
-            }
         self.models: dict[tuple[int, ...], CompiledFunction] = {}  # A graph may serve many.
         self.gave_up = False
         self.lock = fork_safe(threading.Lock())
@@ -132,10 +147,8 @@ class _Runner:
                 raise TensmithError("autocast is on, and would change the types of the results")
             build = model._serving(call)
         except TensmithError as error:
-            if not self.settings["fallback"] or isinstance(error, PassFailed):
-                raise
+            _give_up(self.settings, error)
             self.gave_up = True
-            warn_caller(f"a graph runs in {_elsewhere(self.settings)}, because {error}")
             return self.graph.forward(*arguments)
         return self.aliases.restore(arguments, model._run(build, call))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from tensmith import pipeline
-from tensmith.core.origin import refusal
+from tensmith.core.origin import refusal, tabulate
 from tensmith.core.symbolic import Size, evaluate, is_computed, total, typical
 from tensmith.core.trees import entry_of
 from tensmith.errors import TensmithError
@@ -60,7 +60,13 @@ def _suits(domain: Domain, flops: Size, shapes: Shapes) -> bool:
 
 class Build:
     def __init__(
-        self, name: str, model: Model, traced: Capture, call: Call, options: Options
+        self,
+        name: str,
+        model: Model,
+        traced: Capture,
+        call: Call,
+        options: Options,
+        may_probe: bool = True,
     ) -> None:
         self.traced, self.options, self.call = traced, options, call.without_data()
         self.capture = apply_passes(traced, options.passes)
@@ -68,9 +74,14 @@ class Build:
         self.draws = any(map(is_draw, all_nodes(self.capture.boundary.module)))
         if self.draws:
             watch_forks()
-        is_probed = bool(traced.sizes.dimensions) and not isinstance(model, ExportedProgram)
-        if is_probed:  # Many models refuse an empty axis, and this spares them a second build.
+        self.version = 0  # of the weights in the code
+        is_dynamic = bool(traced.sizes.dimensions) and not isinstance(model, ExportedProgram)
+        if is_probed := is_dynamic and may_probe:
+            # Many models refuse an empty axis, and this spares them a second build.
             self.entry = replace(self.entry, distrusted=failing_sizes(self.capture, model, call))
+        elif is_dynamic:  # The lowest sizes then get builds of their own.
+            corners = (*traced.sizes.lowest(), *traced.sizes.emptiest())
+            self.entry = replace(self.entry, distrusted=[x for x in corners if min(x.values()) < 2])
         self.compile()
         if options.tune:
             if not isinstance(self._compiled, CpuCompiled):
@@ -149,6 +160,7 @@ class Build:
     def refresh(self) -> None:
         """For new values of some weights. Where the code can stay, only those are packed again."""
         guard, repacked = self.capture.watch.weights, None
+        self.version += 1
         if self._compiled and not self.options.calibrator.has_data:
             unchanged = guard.unchanged(digests := guard.read())
             tensors = self._weights.tensors.items()
@@ -159,6 +171,13 @@ class Build:
             return
         self._runner, self._compiled = repacked.load(self.entry.name), repacked
         guard.accept(digests)
+
+    @property
+    def remark(self) -> str | None:
+        if not self.left_to_pytorch:
+            return None
+        count, lines = tabulate(self.left_to_pytorch)
+        return "\n".join([f"{count} cannot be compiled, and will run in PyTorch", *lines])
 
     @property
     def can_be_saved(self) -> bool:
@@ -195,18 +214,17 @@ class Build:
             with internals.unseen_by_modes():
                 refuse_overlap(names, list(map(to_addresses, arrays)), boundary.updates)
 
-    def run(self, tensors: Sequence[Tensor], sources: Sequence[Tensor] = ()) -> Any:
-        """`sources` are the arguments that a backward pass may ask about."""
+    def run(self, tensors: Sequence[Tensor], flow: gradients.Flow | None = None) -> Any:
         capture, boundary = self.capture, self.capture.boundary
         inputs = [*tensors, *boundary.state]
-        tracked = [n for n in boundary.updates if sources and n < len(tensors)]
+        tracked = [n for n in boundary.updates if flow and n < len(tensors)]
         for number in tracked:
             gradients.refuse_leaf(boundary.inputs[number][0], tensors[number])
         outputs = self._execute(inputs)
-        if sources:  # Autograd has to see the updates too.
+        if flow:  # Autograd has to see the updates too.
             with internals.unseen_by_modes():
                 values = [inputs[number].detach().clone() for number in tracked]
-                outputs = gradients.barred([*outputs, *values], sources)
+                outputs = flow.attach([*outputs, *values])
                 for number in reversed(tracked):
                     inputs[number].copy_(outputs.pop())
         remaining = iter(outputs)

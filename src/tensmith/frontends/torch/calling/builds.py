@@ -5,13 +5,13 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 from torch.export import ExportedProgram
 
 from tensmith.core import hooks
 from tensmith.core.forking import fork_safe
-from tensmith.core.origin import tabulate
 from tensmith.core.progress import log
 from tensmith.core.warnings import warn_caller
 from tensmith.frontends.torch import dynamic
@@ -23,6 +23,7 @@ from tensmith.frontends.torch.changes.snapshot import Snapshot
 from tensmith.frontends.torch.changes.watch import Change
 from tensmith.frontends.torch.numbering import Numbering
 from tensmith.frontends.torch.program import Model
+from tensmith.frontends.torch.tracer import Tracer
 from tensmith.frontends.torch.tracing import tracing_lock
 from tensmith.options import Options
 from tensmith.runtime.observing import unobserved
@@ -45,6 +46,8 @@ class Shared:
         self.snapshot = Snapshot() if options.freeze else None
         self.first_state: dict[int, tuple[Tensor, Tensor]] = {}  # each buffer, and a copy
         self._warned: set[str] = set()
+        self.make_tracer: Callable[[Any], Tracer] = Tracer
+        self.is_probed = True  # whether a trace is all that the model does, and so can be compared
 
     def calibrate(self) -> None:
         if self._calibrate and self.options.calibrator.is_pending:
@@ -166,7 +169,9 @@ class Builds:
                 traced = traced or self._capture(call, axes)
                 if name and axes and not any(x.left_to_pytorch for x in self):
                     options = replace(options, fallback=False)  # A static build may need none.
-                build = Build(name or self._name, self._model, traced, call, options)
+                build = Build(
+                    name or self._name, self._model, traced, call, options, self._shared.is_probed
+                )
                 self._signatures += not (name and call.tensors[0].is_meta)  # as when saving
                 self._current[key] = build
                 self._on_switch(build)
@@ -182,7 +187,7 @@ class Builds:
         if isinstance(self._model, ExportedProgram):
             return capture_program(self._model, call)
         earlier = next((x.call for x in self if x.capture.withholds), None)
-        return capture_model(self._model, call, axes, earlier)
+        return capture_model(self._model, call, axes, earlier, self._shared.make_tracer)
 
     def _capture(self, call: Call, axes: dynamic.Axes) -> Capture:
         capture, self.traced_ahead = self._shared.with_state(self.trace(call, axes)), None
@@ -205,11 +210,8 @@ class Builds:
                 "Python arguments. Pass a number that often changes as a tensor, and use a size as "
                 "x.shape[n], not through len(), int() or range(), which fix it."
             )
-        if build.left_to_pytorch:
-            count, lines = tabulate(build.left_to_pytorch)
-            self._shared.warn(
-                "\n".join([f"{count} cannot be compiled, and will run in PyTorch", *lines])
-            )
+        if remark := build.remark:
+            self._shared.warn(remark)
 
 
 def _are_alike(one: Capture, other: Capture, call: Call) -> bool:

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from tensmith.core.trees import FORWARD
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch import dynamic
+from tensmith.frontends.torch.autograd import pullback
 from tensmith.frontends.torch.calling import gradients, layouts, overrides
 from tensmith.frontends.torch.calling.build import Build
 from tensmith.frontends.torch.calling.builds import Builds, Shared
@@ -83,13 +84,20 @@ class CompiledFunction(CompiledModel):
                 raise TensmithError("to freeze a part of a compiled model, freeze the whole")
             return self.__wrapped__(*args, **kwargs)  # It is part of a larger model being compiled.
         overrides.check_dispatch(call)
-        sources = gradients.sources_among(call.tensors)
+        is_tracked = gradients.is_wanted(call.tensors)
         build = self._serving(call)
         overrides.check_arguments(call, build.capture.watch.reach.uses)
-        result = self._run(build, call, sources)  # first, for it may refuse the arguments
+        flow = pullback.flow_of(build, call, lambda: self._pullback) if is_tracked else None
+        result = self._run(build, call, flow)  # first, for it may refuse the arguments
         if build is self._latest:
             self._calls.add(key, build, (*args, *kwargs.values()), call)
         return result
+
+    @functools.cached_property
+    def _pullback(self) -> "CompiledFunction":
+        assert callable(self.__wrapped__)
+        shared = pullback.shared_for_pullback(self._shared)
+        return CompiledFunction(pullback.Pullback(self.__wrapped__), shared)
 
     def _build_example(self, call: Call) -> None:
         overrides.check_dispatch(call)
@@ -99,11 +107,11 @@ class CompiledFunction(CompiledModel):
     def _trace(self, call: Call) -> Capture:
         return self._builds.trace(call, self._axes_of(call))
 
-    def _run(self, build: Build, call: Call, sources: Sequence[Tensor] = ()) -> Any:
+    def _run(self, build: Build, call: Call, flow: gradients.Flow | None = None) -> Any:
         if not build.capture.boundary.state:
-            return build.run(call.tensors, sources)
+            return build.run(call.tensors, flow)
         with self._shared.lock:
-            return build.run(call.tensors, sources)
+            return build.run(call.tensors, flow)
 
     def _adopt(self, build: Build) -> None:
         self._calls.clear()  # They would keep the builds that this one puts out.
@@ -150,7 +158,9 @@ class CompiledFunction(CompiledModel):
         assert callable(self.__wrapped__)
         with self._shared.as_built():
             try:
-                trace = self._shared.with_state(capture_model(self.__wrapped__, special))
+                trace = self._shared.with_state(
+                    capture_model(self.__wrapped__, special, make_tracer=self._shared.make_tracer)
+                )
             except TensmithError:
                 return False
             return layouts.agree(build.traced, trace, special, with_updates)
