@@ -240,10 +240,8 @@ def _dense(repository: Repository, folder: str) -> Dense:
     known = ("in_features", "out_features", "bias", "activation_function")
     _expect(repository, settings, _EMBEDDING_TO_EMBEDDING | {"use_residual": False}, known)
     activation = _activation(repository, settings.get("activation_function", "torch.nn.Tanh"))
-    weights, shape = (
-        _tensors(repository, folder),
-        (settings["out_features"], settings["in_features"]),
-    )
+    weights = _tensors(repository, folder)
+    shape = settings["out_features"], settings["in_features"]
     if weights["linear.weight"].shape != shape or settings.get("bias", True) != (len(weights) > 1):
         raise TensmithError(
             f"the weights in {folder} of {repository.location} do not fit its config"

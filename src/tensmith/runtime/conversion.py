@@ -11,14 +11,12 @@ from tensmith.runtime.signature import dtype_of
 
 def converted(value: Any, spec: TensorSpec) -> Any:
     """What is not made of numbers stays as it is, for the call to refuse."""
-    is_plain, dtype = (
-        isinstance(value, list | tuple) or type(value) in (bool, int, float, complex),
-        dtype_of(spec),
-    )
+    if hasattr(value, "hardmask"):  # A masked array would lose its mask.
+        return value
+    dtype = dtype_of(spec)
+    is_plain = isinstance(value, list | tuple) or type(value) in (bool, int, float, complex)
     try:
-        is_own = is_plain or (
-            isinstance(value, np.ndarray | np.generic) and not hasattr(value, "hardmask")
-        )
+        is_own = is_plain or isinstance(value, np.ndarray | np.generic)
         array = np.asarray(value) if is_own else np.from_dlpack(value)
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
         if is_plain:
@@ -29,12 +27,7 @@ def converted(value: Any, spec: TensorSpec) -> Any:
     # An unsigned integer may be the bits of a type that NumPy lacks.
     is_bits = dtype.kind == "V" and array.dtype.kind == "u"
     is_numbers = array.dtype.kind in "biufc" or array.dtype.name.startswith(("bfloat", "float8"))
-    if (
-        not is_numbers
-        or is_bits
-        or hasattr(value, "hardmask")
-        or (array.dtype == dtype and not is_plain)
-    ):
+    if not is_numbers or is_bits or (array.dtype == dtype and not is_plain):
         return value
     with np.errstate(all="ignore"):
         result = _cast(array, dtype)
@@ -42,9 +35,8 @@ def converted(value: Any, spec: TensorSpec) -> Any:
         if is_plain and dtype.kind not in "biu" and array.dtype.kind in "biuf" + dtype.kind:
             is_kept = np.isfinite(back) == np.isfinite(array)  # A literal has no precision to keep.
         else:
-            is_kept = ((back == array) & ((result < 0) == (array < 0))) | (
-                (back != back) & (array != array)
-            )
+            is_same = (back == array) & ((result < 0) == (array < 0))
+            is_kept = is_same | ((back != back) & (array != array))  # A NaN stays one.
     if not is_kept.all():
         got, example = "a list" if is_plain else array.dtype, array[~is_kept].flat[0]
         raise TensmithError(

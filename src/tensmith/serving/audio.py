@@ -25,10 +25,8 @@ class _InMemory(MultiPartParser):
 async def transcribe(request: Request) -> Response:
     sound, body = await _read_form(request)
     served = admit(request, body.get("model", str), Transcriber)
-    kind, task = (
-        body.choice("response_format", *_FORMATS),
-        "translate" if request.url.path.endswith("translations") else "transcribe",
-    )
+    kind = body.choice("response_format", *_FORMATS)
+    task = "translate" if request.url.path.endswith("translations") else "transcribe"
     has_words = "word" in body.get("timestamp_granularities[]", str, "")
     if has_words and not served.model.times_words:
         raise body.wrong("timestamp_granularities[]", "cannot be word: Whisper times its segments")
@@ -36,10 +34,8 @@ async def transcribe(request: Request) -> Response:
         temperature = float(body.get("temperature", str) or 0)
     except ValueError:
         temperature = math.nan
-    # To OpenAI, a temperature of 0 is one that may rise.
-    options = {x: body.get(x, str) or None for x in ("language", "prompt")} | {
-        "temperature": temperature or None
-    }
+    options = {x: body.get(x, str) or None for x in ("language", "prompt")}
+    options["temperature"] = temperature or None  # To OpenAI, one of 0 may rise.
     transcript = Transcript()
 
     def steps() -> Iterator[list[Segment]]:
@@ -93,17 +89,10 @@ async def _read_form(request: Request) -> tuple[bytes, Fields]:
 
 
 def _details(transcript: Transcript, task: str, has_words: bool) -> dict[str, Any]:
-    names = (
-        "start",
-        "end",
-        "text",
-        "temperature",
-        "avg_logprob",
-        "compression_ratio",
-        "no_speech_prob",
-    )
+    names = ("start", "end", "text")
+    scores = ("temperature", "avg_logprob", "compression_ratio", "no_speech_prob")
     segments = [
-        {"id": n, "seek": 0, "tokens": x.ids} | {name: getattr(x, name) for name in names}
+        {"id": n, "seek": 0, "tokens": x.ids} | {name: getattr(x, name) for name in names + scores}
         for n, x in enumerate(transcript.segments)
     ]
     words = [

@@ -67,14 +67,10 @@ class _TextChoice(_Choice):
     _offset: int = 0
 
     def whole(self) -> Json:
-        text, logprobs = (
-            self._new_text(len(self.text)),
-            self._logprobs() if self.has_logprobs else None,
-        )
         return {
             "index": self.index,
-            "text": text,
-            "logprobs": logprobs,
+            "text": self._new_text(len(self.text)),
+            "logprobs": self._logprobs() if self.has_logprobs else None,
             "finish_reason": self.finish_reason,
         }
 
@@ -165,18 +161,12 @@ async def complete(request: Request) -> Response:
             raise body.wrong("best_of", "is not supported")
         sequences = _start(body, model, prompts, options | {"top_logprobs": count or 0})
         texts = [x if isinstance(x, str) else model.tokenizer.decode(x) for x in prompts]
-        each, wants = len(sequences) // len(prompts), count is not None
-        return [
-            _TextChoice(
-                n,
-                x,
-                model,
-                wants,
-                texts[n // each] if echoes else "",
-                _offset=len(texts[n // each]),
-            )
-            for n, x in enumerate(sequences)
-        ]
+        choices: list[_Choice] = []
+        for n, x in enumerate(sequences):
+            text = texts[n * len(prompts) // len(sequences)]
+            echo = text if echoes else ""
+            choices.append(_TextChoice(n, x, model, count is not None, echo, _offset=len(text)))
+        return choices
 
     return await _answer(request, body, served, await run_in_threadpool(prepare, served.model))
 
@@ -184,10 +174,8 @@ async def complete(request: Request) -> Response:
 def _start(
     body: Fields, model: Generator, prompts: Sequence[Any], options: Json
 ) -> list[Continuation]:
-    count, seed = (
-        body.number("n", int, 1, limits.MOST_CHOICES // len(prompts), 1),
-        options.get("seed"),
-    )
+    count = body.number("n", int, 1, limits.MOST_CHOICES // len(prompts), 1)
+    seed = options.get("seed")
     seeds = [{} if seed is None else {"seed": (seed + n) % 2**64} for n in range(count)]
     return [model.start(prompt, **options | own) for prompt in prompts for own in seeds]
 
@@ -197,11 +185,10 @@ async def _answer(
 ) -> Response:
     is_chat, is_stream = isinstance(choices[0], _ChatChoice), body.get("stream", bool)
     has_usage = body.inner("stream_options").get("include_usage", bool)
+    of_chat = "chat.completion.chunk" if is_stream else "chat.completion"
     head = {
         "id": f"{'chat' * is_chat}cmpl-{secrets.token_hex(12)}",
-        "object": ("chat.completion.chunk" if is_stream else "chat.completion")
-        if is_chat
-        else "text_completion",
+        "object": of_chat if is_chat else "text_completion",
         "created": int(time.time()),
         "model": served.name,
     }

@@ -35,10 +35,9 @@ async def embed(request: Request) -> Response:
     items = await run_in_threadpool(model.tokenise, texts, prompt_name=body.get("prompt_name", str))
     vectors, usage = await _encoded(request, served, items)
     if width < model.width:  # It keeps its length, so that a unit vector stays one.
-        whole, kept = (
-            np.linalg.norm(x, axis=1, keepdims=True) for x in (vectors, vectors[:, :width])
-        )
-        vectors = vectors[:, :width] * (whole / np.maximum(kept, 1e-12))
+        whole, vectors = np.linalg.norm(vectors, axis=1, keepdims=True), vectors[:, :width]
+        kept = np.linalg.norm(vectors, axis=1, keepdims=True)
+        vectors = vectors * (whole / np.maximum(kept, 1e-12))
     rows = (
         base64.b64encode(x.astype("<f4").tobytes()).decode() if is_base64 else x for x in vectors
     )
@@ -86,10 +85,8 @@ async def classify(request: Request) -> Response:
     body = await read_json(request)
     served = admit(request, body.get("model", str), Classifier)
     model, inputs = served.model, body.items("input", limits.MOST_INPUTS)
-    top_k, aggregation = (
-        body.number("top_k", int, 1),
-        body.choice("aggregation", "simple", *(x for x in AGGREGATIONS if x != "simple")),
-    )
+    top_k = body.number("top_k", int, 1)
+    aggregation = body.choice("aggregation", *AGGREGATIONS)
     if model.takes_images:
         inputs = [_image(body, x) for x in inputs]
     elif sum(len(str(x)) for x in inputs) > limits.MOST_CHARACTERS:

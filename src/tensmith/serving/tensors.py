@@ -120,14 +120,10 @@ def _response(model: str, body: Fields, results: dict[str, np.ndarray]) -> Respo
         output = _described(TensorSpec(name, array.dtype.name, array.shape))
         if is_binary:
             parts.append(array.tobytes())
-        outputs.append(
-            output
-            | (
-                {"parameters": {"binary_data_size": array.nbytes}}
-                if is_binary
-                else {"data": array.ravel().tolist()}
-            )
-        )
+            output["parameters"] = {"binary_data_size": array.nbytes}
+        else:
+            output["data"] = array.ravel().tolist()
+        outputs.append(output)
     head = {"model_name": model, "model_version": "1", "outputs": outputs}
     text = dumps(head | ({"id": given} if (given := body.get("id", str)) else {}))
     if not parts:

@@ -48,13 +48,12 @@ class Tools:
             function.get("parameters", dict)
             functions[name] = dict(function.values)
         if isinstance(body.get("tool_choice", (str, dict)), dict):
-            choice, named = "required", body.inner("tool_choice").inner("function")
+            named = body.inner("tool_choice").inner("function")
             if (name := named.need("name", str)) not in functions:
                 raise named.wrong("name", "is none of the tools")
             return Tools({name: functions[name]}, True, True)
-        if (
-            choice := body.choice("tool_choice", "auto", "none", "required")
-        ) == "required" and not functions:
+        choice = body.choice("tool_choice", "auto", "none", "required")
+        if choice == "required" and not functions:
             raise body.wrong("tool_choice", "needs tools")
         is_single = not body.get("parallel_tool_calls", bool, True)
         return Tools({} if choice == "none" else functions, choice == "required", is_single)

@@ -11,7 +11,7 @@ from tensmith.tasks.descriptions import ClassifierDescription
 from tensmith.tasks.encoding.encoder import Encoder, scores_of
 from tensmith.tasks.encoding.entities import AGGREGATIONS, Entity, entities_of, windows
 from tensmith.tasks.encoding.inputs import pixels_for, tokens_for
-from tensmith.tasks.encoding.tokens import TextSplitter, as_text, blocks_of
+from tensmith.tasks.encoding.tokens import TextSplitter, blocks_of, text_blocks
 from tensmith.tasks.task import Task
 
 
@@ -73,9 +73,7 @@ class Classifier(Task[ClassifierDescription]):
             )
         if isinstance(texts, str):
             return self.entities([texts], aggregation=aggregation)[0]
-        blocks = (
-            [as_text(x, name) for name, x in block] for block in blocks_of(texts, "text", 256)
-        )
+        blocks = text_blocks(texts, "text", 256)
         return [found for block in blocks for found in self._entities(block, aggregation)]
 
     def _is_one(self, inputs: Any) -> bool:

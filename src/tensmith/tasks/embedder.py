@@ -7,7 +7,7 @@ import numpy as np
 
 from tensmith.tasks.descriptions import EmbedderDescription
 from tensmith.tasks.encoding.encoder import Encoder
-from tensmith.tasks.encoding.tokens import TextSplitter, Tokens, as_text, blocks_of, choose_prompt
+from tensmith.tasks.encoding.tokens import TextSplitter, Tokens, choose_prompt, text_blocks
 from tensmith.tasks.task import Task
 
 
@@ -46,8 +46,7 @@ class Embedder(Task[EmbedderDescription]):
         prompt = choose_prompt(self._description, prompt, prompt_name)
         if isinstance(texts, str):
             return np.asarray(self.embed([texts], prompt=prompt)[0])
-        blocks = ([as_text(x, name) for name, x in block] for block in blocks_of(texts, "text"))
-        parts = [self.run(self.tokenise(block, prompt=prompt)) for block in blocks]
+        parts = [self.run(self.tokenise(x, prompt=prompt)) for x in text_blocks(texts, "text")]
         return np.concatenate(parts) if parts else self.run([])
 
     def tokenise(

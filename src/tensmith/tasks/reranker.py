@@ -7,7 +7,7 @@ import numpy as np
 
 from tensmith.tasks.descriptions import RerankerDescription
 from tensmith.tasks.encoding.encoder import Encoder, scores_of
-from tensmith.tasks.encoding.tokens import TextSplitter, Tokens, as_text, blocks_of, choose_prompt
+from tensmith.tasks.encoding.tokens import TextSplitter, Tokens, as_text, choose_prompt, text_blocks
 from tensmith.tasks.task import Task
 
 
@@ -40,12 +40,9 @@ class Reranker(Task[RerankerDescription]):
         prompt_name: str | None = None,
     ) -> np.ndarray:
         """`[passages]`, in their own order."""
-        query, prompt = (
-            as_text(query, "query"),
-            choose_prompt(self._description, prompt, prompt_name),
-        )
-        named = blocks_of([passages] if isinstance(passages, str) else passages, "passage")
-        blocks = ([as_text(x, name) for name, x in block] for block in named)
+        query = as_text(query, "query")
+        prompt = choose_prompt(self._description, prompt, prompt_name)
+        blocks = text_blocks([passages] if isinstance(passages, str) else passages, "passage")
         parts = [self.run(self.tokenise(query, block, prompt)) for block in blocks]
         return np.concatenate(parts) if parts else self.run([])
 

@@ -38,17 +38,7 @@ def main(arguments: argparse.Namespace) -> None:
     from tensmith.serving.app import make_app, run
     from tensmith.serving.gate import Access, is_loopback
 
-    key = (
-        None
-        if arguments.no_api_key
-        else os.environ.get(_KEY)
-        if arguments.api_key is None
-        else arguments.api_key
-    )
-    if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
-        raise TensmithError(
-            "the API key must be printable ASCII, not empty, and with no space around it"
-        )
+    key = None if arguments.no_api_key else _key(arguments.api_key)
     family, address = _resolve(arguments.host, arguments.port)
     if not (key or arguments.no_api_key or is_loopback(address[0])):
         raise TensmithError(
@@ -74,6 +64,15 @@ def main(arguments: argparse.Namespace) -> None:
             note(f"Listening on {url}")
 
         run(make_app(models, Access(key, not key and not arguments.no_api_key)), listener, announce)
+
+
+def _key(given: str | None) -> str | None:
+    key = os.environ.get(_KEY) if given is None else given
+    if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
+        raise TensmithError(
+            "the API key must be printable ASCII, not empty, and with no space around it"
+        )
+    return key
 
 
 def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:

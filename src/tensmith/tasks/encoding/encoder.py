@@ -57,9 +57,8 @@ class Encoder:
     def _call_all(self, feeds: Sequence[Feed]) -> list[np.ndarray]:
         """Threads that have a call each never wait for one another. They share the last ones."""
         threads = self._traces.first.threads
-        count = (
-            len(feeds) - threads if threads > 1 and len(feeds) >= _CALLS_PER_THREAD * threads else 0
-        )
+        has_plenty = threads > 1 and len(feeds) >= _CALLS_PER_THREAD * threads
+        count = len(feeds) - threads if has_plenty else 0
         with ThreadPoolExecutor(threads) as pool:  # which starts none until it has work
             apart = list(pool.map(partial(self._call, self._on_one_thread), feeds[:count]))
         return [*apart, *map(self.call, feeds[count:])]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-AGGREGATIONS = ("none", "simple", "first", "average", "max")
+AGGREGATIONS = ("simple", "none", "first", "average", "max")  # the default first
 _OUTSIDE = "O"
 
 

@@ -14,6 +14,7 @@ from tensmith.errors import TensmithError
 from tensmith.tasks.descriptions import EncoderDescription
 
 _CHARACTERS_PER_TOKEN = 8  # as a first guess at how much of a long text is needed
+_BLOCK = 4096  # inputs that are read at a time
 _MARGIN = 128  # tokens at the end of a text's beginning, which what follows could change
 
 
@@ -114,7 +115,7 @@ def as_text(text: object, name: str) -> str:
     return str(text)
 
 
-def blocks_of(items: object, name: str, size: int = 4096) -> Iterator[list[tuple[str, Any]]]:
+def blocks_of(items: object, name: str, size: int = _BLOCK) -> Iterator[list[tuple[str, Any]]]:
     """Each item with what errors call it, so many at a time that memory stays flat."""
     # A set has no order for the results to follow, and a table would give the names of its columns.
     is_table = hasattr(items, "columns")
@@ -123,6 +124,10 @@ def blocks_of(items: object, name: str, size: int = 4096) -> Iterator[list[tuple
     named = ((f"{name} {number}", x) for number, x in enumerate(items))
     while block := list(itertools.islice(named, size)):
         yield block
+
+
+def text_blocks(texts: object, name: str, size: int = _BLOCK) -> Iterator[list[str]]:
+    return ([as_text(x, place) for place, x in block] for block in blocks_of(texts, name, size))
 
 
 def choose_prompt(about: EncoderDescription, prompt: object, name: object) -> str:

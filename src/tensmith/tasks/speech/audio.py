@@ -30,11 +30,8 @@ class Recording:
     def __init__(
         self, audio: Any, own_rate: Any, rate: int, most_seconds: float | None = None
     ) -> None:
-        self._blocks, self._held, self.rate = (
-            _blocks(audio, own_rate, rate),
-            np.zeros(0, np.float32),
-            rate,
-        )
+        self._blocks, self.rate = _blocks(audio, own_rate, rate), rate
+        self._held = np.zeros(0, np.float32)
         self._most_seconds, self.position = most_seconds, 0
         self.ahead(1)  # A bad file fails now.
 
@@ -42,10 +39,8 @@ class Recording:
         """The next samples. They are fewer only at the end."""
         while len(self._held) < count and (block := next(self._blocks, None)) is not None:
             self._held = np.concatenate([self._held, block])
-            if (
-                self._most_seconds
-                and self.position + len(self._held) > self._most_seconds * self.rate
-            ):
+            seconds = (self.position + len(self._held)) / self.rate
+            if self._most_seconds and seconds > self._most_seconds:
                 raise TooLong(f"the recording is longer than {self._most_seconds:g} seconds")
         return self._held[:count]
 

@@ -77,10 +77,8 @@ class TimedContinuation(Continuation):
             first, scores = self.special.first_time, np.where(self._banned, -np.inf, logits)
             shares = np.exp(scores - (peak := scores.max()))
             if shares[first:].sum() > shares[:first].max():
-                token, shares = (
-                    token if token >= first else first + int(shares[first:].argmax()),
-                    shares[first:],
-                )
+                shares = shares[first:]
+                token = token if token >= first else first + int(shares.argmax())
             logprob = float(scores[token] - peak) - math.log(shares.sum())
         return super().take(token, logprob, logits)
 
@@ -108,9 +106,8 @@ class WhisperListener:
         special, name = self._special, (wishes.language or "").lower()
         if wishes.task not in (special.tasks or ["transcribe"]):
             raise TensmithError(f"the model cannot do the task {wishes.task!r}")
-        code = {"english": "en", **special.language_names}.get(
-            name, name.replace("_", "-").split("-")[0]
-        )
+        without_region = name.replace("_", "-").split("-")[0]
+        code = {"english": "en", **special.language_names}.get(name, without_region)
         if code and code not in (known := special.languages or ["en"]):
             raise TensmithError(
                 f"the model has no language {wishes.language!r}. These are: {', '.join(known)}"
