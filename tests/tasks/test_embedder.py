@@ -205,6 +205,35 @@ def test_the_command_keeps_a_row_for_each_record(cli, embedder_file):
     assert "is the input" in cli.fails("embed", embedder_file, "in.jsonl", "-o", "in.jsonl")
 
 
+@pytest.mark.parametrize(
+    "name, content, options, rows, remark",
+    [
+        ("a.csv", 'text\ncat\n""\ntext\ndog\n', [], ["cat", "", "text", "dog"], "1 record had no"),
+        ("a.csv", "id,text\n1,cat\n,\n3,dog\n\n", [], ["cat", "", "dog"], "1 record had no"),
+        ("a.csv", "id,text\n1,cat\n\nid,text\n1,dog\n", [], ["cat", "dog"], "2 lines got no row"),
+        ("a.csv", "What ran?\ncat\ndog\n", ["--header"], ["cat", "dog"], "from 'What ran?'"),
+        ("a.csv", "cat\ndog\n", ["--no-header"], ["cat", "dog"], "2 texts"),
+        ("a.tsv", "\t0\n0\tcat\n1\tdog\n", ["--header"], ["cat", "dog"], "from '0'"),
+        ("a.txt", "cat\n\ndog\n\n", [], ["cat", "dog"], "first gap is before line 3"),
+    ],
+)
+def test_no_row_is_shifted_in_silence(cli, embedder_file, name, content, options, rows, remark):
+    Path(name).write_text(content)
+    outcome = cli("embed", embedder_file, name, *options)
+    assert [json.loads(x)["text"] for x in outcome.out.splitlines()] == rows
+    assert remark in outcome.err
+    if "--header" in options:
+        assert "--header or --no-header" in cli.fails("embed", embedder_file, name)
+
+
+def test_a_files_name_is_not_taken_for_a_text(cli, embedder_file):
+    for name in ("cat", "texts.csv", "note.txt"):
+        Path(name).write_text("the dog\n")
+    assert "another kind of file" in cli.fails("run", embedder_file, "texts.csv")
+    rows = map(json.loads, cli.succeeds("run", embedder_file, "cat", "note.txt").splitlines())
+    assert list(rows) == Embedder(embedder_file).embed(["cat", "the dog"]).tolist()
+
+
 @pytest.mark.long
 def test_a_file_from_the_compile_command_is_a_task_too(cli, tmp_path):
     folder = encoders.save_pipeline(tmp_path / "own", ["mean"])

@@ -11,15 +11,13 @@ import numpy as np
 from numpy.lib.format import MAGIC_PREFIX
 
 from tensmith.cli.arrays import write_arrays
-from tensmith.cli.calibration.images import SUFFIXES as IMAGE_SUFFIXES
 from tensmith.cli.calibration.records import lines_of
 from tensmith.cli.terminal import note, say, show_table, write
 from tensmith.errors import TensmithError
 from tensmith.runtime.files import check_writable, replacing
-from tensmith.tasks import Classifier, Embedder, Generator, Reranker
+from tensmith.tasks import Classifier, Embedder, Generator, Reranker, Transcriber
 
 _SHOWN = 5  # labels
-_NOT_TEXT = (*IMAGE_SUFFIXES, ".wav", ".flac", ".mp3", ".ogg")
 
 
 def names_arrays(text: str) -> bool:
@@ -40,11 +38,9 @@ def run_task(kind: Any, arguments: argparse.Namespace) -> None:
         check_writable(output, ".json", *[".npy"] * (kind in (Embedder, Reranker, Classifier)))
     task = kind(arguments.artifact, threads=arguments.threads)
     is_array = output and output.suffix.lower() == ".npy"
-    results = (
-        task.scores(_given(task, inputs))
-        if kind is Classifier and is_array
-        else _results(task, inputs, arguments.seed)
-    )
+    given = _given(task, inputs)
+    wants_scores = kind is Classifier and is_array
+    results = task.scores(given) if wants_scores else _results(task, given, arguments.seed)
     if output is None:
         _show(task, inputs, results)
         return
@@ -56,8 +52,7 @@ def run_task(kind: Any, arguments: argparse.Namespace) -> None:
     note(f"Wrote {output}.")
 
 
-def _results(task: Any, inputs: Sequence[str], seed: int | None) -> Any:
-    given = _given(task, inputs)
+def _results(task: Any, given: Sequence[str], seed: int | None) -> Any:
     if isinstance(task, Embedder):
         return task.embed(given)
     if isinstance(task, Reranker):
@@ -71,20 +66,22 @@ def _results(task: Any, inputs: Sequence[str], seed: int | None) -> Any:
 
 
 def _given(task: Any, inputs: Sequence[str]) -> list[str]:
-    """Paths for images and sounds. A text is itself, or the name of a .txt file."""
-    if not isinstance(task, Embedder | Reranker | Generator) and getattr(
-        task, "takes_images", True
-    ):
-        return list(inputs)
-    return list(map(_text, inputs))
+    """Images and sounds stay paths."""
+    takes_files = isinstance(task, Transcriber) or getattr(task, "takes_images", False)
+    return list(inputs if takes_files else map(_text, inputs))
 
 
 def _text(given: str) -> str:
+    """Itself, or the contents of a .txt file. A plain word is itself, whatever files there are."""
     is_file = os.path.isfile(given)  # noqa: PTH113
-    if given.lower().endswith(_NOT_TEXT) and is_file:
-        raise TensmithError(f"the model takes text, and {given!r} is none")
-    is_name = given.lower().endswith((".txt", ".md")) and (is_file or " " not in given)
-    return "".join(lines_of(Path(given))).strip() if is_name else given
+    if given.lower().endswith((".txt", ".md")) and (is_file or " " not in given):
+        return "".join(lines_of(Path(given))).strip()
+    if is_file and ("." in given or "/" in given):
+        raise TensmithError(
+            f"the model takes a text or a .txt file, and {given!r} is another kind of file. "
+            "`tensmith embed` reads tables and JSON"
+        )
+    return given
 
 
 def _plain(result: Any) -> Any:

@@ -20,6 +20,7 @@ _SPACE = re.compile(r"[\s,]*")
 class TextRecord(NamedTuple):
     place: str  # such as "line 3"
     fields: dict[str, list[str]]  # None of the lists or the texts is empty.
+    skipped: int = 0  # lines since the last record, which a user may have counted as records
 
 
 def records_of(path: Path, longest_line: int = _LONGEST_LINE) -> Iterator[TextRecord]:
@@ -56,9 +57,11 @@ def _too_long(path: Path) -> TensmithError:
 
 
 def _line_records(path: Path, longest: int) -> Iterator[TextRecord]:
+    last = 0
     for number, line in enumerate(lines_of(path, longest), 1):
         if text := line.strip():
-            yield TextRecord(f"line {number}", {"": [text]})
+            yield TextRecord(f"line {number}", {"": [text]}, number - last - 1)
+            last = number
 
 
 def _json_records(path: Path) -> Iterator[TextRecord]:

@@ -21,21 +21,35 @@ _COLUMN_NAME = re.compile(r"(\S+(\s+\S+){0,2}(?<![.?!]))?")
 Row = tuple[int, list[str]]  # with its first line's number
 
 
-def table_records(path: Path) -> Iterator[TextRecord]:
+def table_records(path: Path, has_header: bool | None = None) -> Iterator[TextRecord]:
+    """By default, the table's first rows show whether it has a header."""
     delimiter, sample = _delimiter(path)
-    header = _header_row(sample)
-    width = len(header[1]) if header else _usual_width(sample)[0]
-    names = _column_names(header[1] if header else [""] * width)
+    header, width = None if has_header is False else _header_row(sample), _usual_width(sample)[0]
+    if has_header and not header:
+        header = next((row for row in sample if len(row[1]) >= width), None)
+    width = len(header[1]) if header else width
+    names, skipped = _column_names(header[1] if header else [""] * width), 0
     has_quotes = delimiter not in ("\t", _ONE_COLUMN) or _is_well_quoted(path, delimiter)
     for line, cells in _rows(path, delimiter, has_quotes, strict=True):
-        if header and (line <= header[0] or cells == header[1]):  # Joined files repeat it.
+        if header and line <= header[0]:
+            continue
+        is_header = header and width > 1 and cells == header[1]  # Joined files repeat it.
+        # A whole row of empty cells is how a record with no values is written.
+        if is_header or not (any(cells) or len(cells) >= width):
+            skipped += 1
             continue
         if any(cells[width:]):
             raise TensmithError(
                 f"{str(path)!r}, line {line}, has {len(cells)} cells, but the table has {width}: "
                 f"put each text that holds {delimiter!r} between quotes"
             )
-        yield TextRecord(f"line {line}", {n: [x] for n, x in zip(names, cells, strict=False) if x})
+        texts = {name: [x] for name, x in zip(names, cells, strict=False) if x}
+        yield TextRecord(f"line {line}", texts, skipped)
+        skipped = 0
+
+
+def shows_header(path: Path) -> bool:
+    return _header_row(_delimiter(path)[1]) is not None
 
 
 def is_number(text: str) -> bool:
@@ -43,7 +57,6 @@ def is_number(text: str) -> bool:
 
 
 def _rows(path: Path, delimiter: str, has_quotes: bool, strict: bool) -> Iterator[Row]:
-    """The rows that are not blank."""
     csv.field_size_limit(LONGEST_RECORD)
     reader = csv.reader(
         lines_of(path),
@@ -55,8 +68,7 @@ def _rows(path: Path, delimiter: str, has_quotes: bool, strict: bool) -> Iterato
     line = 1
     try:
         for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
-                yield line, cells
+            yield line, [cell.strip() for cell in row]
             line = reader.line_num + 1
     except csv.Error as error:
         raise TensmithError(
@@ -77,7 +89,8 @@ def _delimiter(path: Path) -> tuple[str, list[Row]]:
     """The delimiter and the first rows. `csv.Sniffer` takes the commas of prose for one."""
 
     def sample(delimiter: str) -> list[Row]:
-        return list(itertools.islice(_rows(path, delimiter, True, strict=False), _SAMPLED_ROWS))
+        filled = (row for row in _rows(path, delimiter, True, strict=False) if any(row[1]))
+        return list(itertools.islice(filled, _SAMPLED_ROWS))
 
     best, most = _ONE_COLUMN, 0.0
     for delimiter in _DELIMITERS:

@@ -2,27 +2,27 @@
 
 import argparse
 import contextlib
-import itertools
 import json
 import shutil
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.lib.format import write_array_header_1_0
 
-from tensmith.cli.calibration import fields, records, tables
-from tensmith.cli.calibration.selection import listed
+from tensmith.cli.corpus import Corpus
 from tensmith.cli.tasks import SOURCES, add_building, open_task
 from tensmith.cli.terminal import note, progress_bar
 from tensmith.core.lfs import refuse_lfs_pointer
 from tensmith.core.units import counted
 from tensmith.errors import TensmithError
 from tensmith.runtime.files import check_writable, replacing
+
+if TYPE_CHECKING:
+    from tensmith.tasks import Embedder
 
 _BLOCK = 512  # texts
 
@@ -33,7 +33,7 @@ def add_options(command: argparse.ArgumentParser) -> None:
     file = add(
         "file",
         metavar="[FILE]",
-        help="a text on each line, CSV, TSV, JSON or JSON Lines; - reads stdin",
+        help="a text on each line, CSV, TSV, JSON or JSON Lines; - reads lines or JSON from stdin",
     )
     file.required = False  # With nargs="?", it could not follow an option.
     add(
@@ -44,6 +44,11 @@ def add_options(command: argparse.ArgumentParser) -> None:
         help="FILE.npy or FILE.jsonl; by default JSON Lines on stdout",
     )
     add("--field", metavar="NAME", help="the column or the JSON field that has the texts")
+    add(
+        "--header",
+        action=argparse.BooleanOptionalAction,
+        help="whether a table's first row names its columns, where that does not show",
+    )
     add("--prompt", metavar="TEXT", help="to put before each text; by default the model's own")
     add("--prompt-name", metavar="NAME", help="one of the model's prompts, as query")
     add("--pooling", metavar="MODE", help="such as mean or cls, for a model that does not say")
@@ -64,32 +69,12 @@ def main(arguments: argparse.Namespace) -> None:
         if output.exists() and Path(arguments.file).exists() and output.samefile(arguments.file):
             raise TensmithError(f"{str(output)!r} is the input: write to another file")
     with _as_file(arguments.file) as path:
-        field = _choose_field(path, arguments.field)
-        count, empty = _count(path, field)
-        model = open_task(Embedder, arguments, pooling=arguments.pooling)
-        embed = partial(model.embed, prompt=arguments.prompt, prompt_name=arguments.prompt_name)
-        is_array, texts = output and output.suffix.lower() == ".npy", _texts(path, field)
-        with (
-            replacing(output) if output else contextlib.nullcontext(sys.stdout.buffer) as file,
-            progress_bar("Embedding", count) as show,
-        ):
-            if is_array:
-                write_array_header_1_0(
-                    file, {"descr": "<f4", "fortran_order": False, "shape": (count, model.width)}
-                )
-            for start in range(0, count, _BLOCK):
-                block = list(itertools.islice(texts, _BLOCK))
-                if len(block) != min(_BLOCK, count - start):
-                    raise TensmithError(f"{str(path)!r} has changed while it was read")
-                vectors = embed(block)
-                file.write(vectors.astype("<f4").tobytes() if is_array else _lines(block, vectors))
-                show(start + len(block))
-    if empty:
-        note(
-            f"{counted(empty, 'record')} had no text in {field!r}, and got the empty text's vector."
-        )
-    places = f" from {field!r}" * bool(field) + f" into {output}" * bool(output)
-    note(f"Embedded {counted(count, 'text')}{places}.")
+        corpus = Corpus(path, arguments.field, arguments.header)
+        _write(open_task(Embedder, arguments, pooling=arguments.pooling), corpus, arguments)
+    for remark in corpus.remarks:
+        note(remark)
+    places = f" from {corpus.field!r}" * bool(corpus.field) + f" into {output}" * bool(output)
+    note(f"Embedded {counted(corpus.count, 'text')}{places}.")
 
 
 @contextlib.contextmanager
@@ -105,43 +90,20 @@ def _as_file(name: str) -> Iterator[Path]:
         yield Path(copy.name)
 
 
-def _records(path: Path) -> Iterator[records.TextRecord]:
-    if path.suffix.lower() in tables.SUFFIXES:
-        return tables.table_records(path)
-    return records.records_of(path, records.LONGEST_RECORD)
-
-
-def _choose_field(path: Path, wanted: str | None) -> str:
-    (names, textual), source = fields.survey(_records(path)), repr(str(path))
-    if not names:
-        raise TensmithError(f"{source} has no texts")
-    if wanted is None:
-        return fields.choose(names, textual, False, source, "--field")[0]
-    alike = (
-        [wanted] if wanted in names else [x for x in names if x.lower() == wanted.strip().lower()]
-    )
-    if len(alike) != 1:
-        raise TensmithError(
-            f"{source} has no texts in a field {wanted!r}. Its fields are {listed(names)}"
-        )
-    return alike[0]
-
-
-def _texts(path: Path, field: str) -> Iterator[str]:
-    """One for each record, so that the rows of the result are those of the file."""
-    for record in _records(path):
-        if len(found := record.fields.get(field, [""])) > 1:
-            raise TensmithError(
-                f"{str(path)!r}, {record.place}, has {len(found)} texts in {field!r}: "
-                "save one in each record"
-            )
-        yield found[0]
-
-
-def _count(path: Path, field: str) -> tuple[int, int]:
-    """Of all texts, and of the empty ones."""
-    counts = Counter(map(bool, _texts(path, field)))
-    return counts.total(), counts[False]
+def _write(model: "Embedder", corpus: Corpus, arguments: argparse.Namespace) -> None:
+    output, done = arguments.output, 0
+    is_array = output and output.suffix.lower() == ".npy"
+    with (
+        replacing(output) if output else contextlib.nullcontext(sys.stdout.buffer) as file,
+        progress_bar("Embedding", corpus.count) as show,
+    ):
+        if is_array:
+            shape = corpus.count, model.width
+            write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
+        for block in corpus.blocks(_BLOCK):
+            vectors = model.embed(block, prompt=arguments.prompt, prompt_name=arguments.prompt_name)
+            file.write(vectors.astype("<f4").tobytes() if is_array else _lines(block, vectors))
+            show(done := done + len(block))
 
 
 def _lines(texts: list[str], vectors: np.ndarray) -> bytes:
