@@ -10,6 +10,7 @@ import rotation
 import torch
 from hypothesis import settings
 
+import tensmith
 from tensmith.graph.verifier import verify_graph
 from tensmith.kernel.verifier import verify_procedure
 from tensmith.targets.dump import Dump
@@ -104,3 +105,11 @@ def verified_stages():
         patch.setattr(Dump, "graph", graph)
         patch.setattr(Dump, "procedure", procedure)
         yield
+
+
+@pytest.fixture
+def builds():
+    """Gains an entry for each build."""
+    seen = []
+    with tensmith.register_pre_compile_hook(lambda: seen.append(None)):
+        yield seen

@@ -145,7 +145,7 @@ def test_an_exported_program_with_no_branch_takes_a_size_of_1():
         assert_close(tensmith.compile(exported(model))(x), model(x))
 
 
-def test_a_backward_pass_to_an_argument_raises_and_one_to_a_head_works():
+def test_a_backward_pass_reaches_an_argument_and_a_head():
     model, head, x = nn.Linear(4, 4), nn.Linear(4, 1), torch.randn(2, 4)
     fast = tensmith.compile(model, (x,))
     assert fast(x).numpy().shape == (2, 4)
@@ -153,9 +153,8 @@ def test_a_backward_pass_to_an_argument_raises_and_one_to_a_head_works():
     assert_close(head.weight.grad, model(x).sum(0, keepdim=True))
     leaf = x.clone().requires_grad_()
     assert_close(fast(leaf), model(leaf))
-    for loss in (fast(leaf) + leaf).sum(), fast(leaf * 2).relu_().sum():
-        with pytest.raises(TensmithError, match="no gradient flows"):
-            loss.backward()
+    for loss in (lambda f: f(leaf) + leaf, lambda f: f(leaf * 2).relu_()):
+        assert_close(*(torch.autograd.grad(loss(f).sum(), leaf) for f in (fast, model)))
     with torch.no_grad():
         assert not fast(leaf).requires_grad
     with pytest.raises(TensmithError, match="no gradient flows"):

@@ -108,10 +108,9 @@ def test_results_share_memory_across_a_graph_break_as_in_eager(dynamo):
 def test_gradients_are_never_lost(dynamo):
     model, x = nn.Linear(3, 1), torch.randn(2, 3)
     fast = dynamo(model)
-    with torch.enable_grad(), pytest.warns(UserWarning, match="needs gradients") as caught:
+    with torch.enable_grad():
         for _ in range(2):
             fast(x).sum().backward()
-    assert len(caught) == 1
     assert_close(model.weight.grad[0], 2 * x.sum(0))
     assert not fast(x).requires_grad
 

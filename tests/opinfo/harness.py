@@ -46,7 +46,7 @@ def check_entry(name, dtype, count, dynamic=False):
         return {_attempt(name, [sample], dynamic) for sample in samples} - {None}
 
 
-class _Sample:
+class Sample:
     def __init__(self, entry, sample):
         self.entry = entry
         self.leaves, self.structure = tree_flatten((sample.input, sample.args, sample.kwargs))
@@ -81,7 +81,7 @@ class _Sample:
 
 
 def _draw(entry, dtype, count):
-    samples = [_Sample(entry, x) for x in entry.sample_inputs("cpu", dtype, set_seed=True)]
+    samples = [Sample(entry, x) for x in entry.sample_inputs("cpu", dtype, set_seed=True)]
     random.Random(0).shuffle(samples)
     usable = (sample for sample in samples if sample.expected is not None)
     return [sample for sample, _ in zip(usable, range(count), strict=False)]
@@ -98,7 +98,7 @@ def _attempt(name, samples, dynamic):
         results = fast(arguments)
     except tensmith.TensmithError as error:
         assert "C compiler" not in str(error), error
-        return _gist(str(error))
+        return gist(str(error))
     drawing = [x for x in samples if distributions.draws(lambda x=x: x.run(x.fresh_tensors()))]
     if drawing:
         _compare_draws(fast, model, samples, drawing)
@@ -172,11 +172,11 @@ def _compare(got, expected, is_uninitialised, sample):
     )
 
 
-def _gist(message):
+def gist(message):
     """The operator and the reason, without what varies from sample to sample."""
     head, *rows = message.splitlines()
     if head.endswith("cannot be compiled"):
-        return rows[0].partition("(model)")[2].strip()
+        return rows[0].partition("(model)")[2].strip() or rows[0].split(maxsplit=2)[-1]
     if "Runtime assertion failed" in head:
         return "torch.export takes too low a bound for a size that depends on the data"
     if head.startswith("torch.export"):

@@ -118,10 +118,11 @@ def kind_of(optimizer: object) -> _Kind:
 
 def structure_of(optimizer: optim.Optimizer) -> Hashable:
     """All of an optimiser that the code depends on."""
+    kind_of(optimizer)
     return tuple(
         (
             *(bool(group.get(x)) for x in (*_SWITCHES, *_IDLE_AT_ZERO)),
-            *((id(x), x.requires_grad) for x in group["params"]),
+            *((id(x), x.requires_grad, x.dtype, internals.has_hooks(x)) for x in group["params"]),
         )
         for group in optimizer.param_groups
     )

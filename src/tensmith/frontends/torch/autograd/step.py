@@ -148,6 +148,7 @@ class TrainStep:
             names = {id(x): name for name, x in self._model.named_parameters()}
             self._update, self._structure = Update(self._optimizer, names), structure
             self._compiled.clear()
+            self._accumulated: set[Tensor] = set()
         is_on = torch.is_autocast_enabled("cpu")
         dtype = torch.get_autocast_dtype("cpu") if is_on else self._regime.autocast
         if dtype not in self._compiled:
@@ -179,6 +180,9 @@ class TrainStep:
         gradients = {x: y for x, y in zip(parameters, found, strict=True) if y is not None}
         if not gradients:
             raise TensmithError("the loss depends on none of the optimiser's parameters")
+        self._accumulated = self._accumulated or set(gradients)
+        if count > 1 and self._accumulated != set(gradients):
+            raise TensmithError("with accumulation_steps, each call must use the same parameters")
         with torch.no_grad(), fx.traceback.annotate({SOURCE_NOTE: ("", 0, "optimizer")}):
             is_due = None
             if count > 1:

@@ -155,6 +155,7 @@ class GradientTracer(Tracer):
             stack.enter_context(torch.enable_grad())
             # oneDNN's recurrent layers would be one operator, whose backward does not decompose.
             stack.enter_context(torch.backends.mkldnn.flags(False, None, None, None))
+            stack.enter_context(torch.backends.nnpack.flags(False))  # Its choice guards the batch.
             mode, fakes = internals.symbolic_inputs(
                 [*examples, *state.values()], [*varying, *[()] * len(state)]
             )
