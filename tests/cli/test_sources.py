@@ -11,6 +11,8 @@ import torch
 import tensmith
 from tensmith import TensmithError
 from tensmith.models.sources import locate, parse_source
+from tensmith.runtime.conversion import converted
+from tensmith.runtime.manifest import TensorSpec
 
 
 def make(*names):
@@ -77,6 +79,11 @@ def test_pytorchs_files_are_told_apart_by_their_contents(cli):
     torch.jit.save(torch.jit.trace(model, x), "traced.pt")
     for command in ("compile", "bench", "serve"):
         assert "is a TorchScript file" in cli.fails(command, "traced.pt")
+
+
+def test_a_mixed_list_keeps_its_large_integers():
+    for given, dtype in (([2**63 + 1, 1], "uint64"), ([2**53 + 1, 1.0], "int64")):
+        assert converted(given, TensorSpec("x", dtype, (2,))).tolist() == given
 
 
 def test_a_loaded_model_lists_its_tensors_and_converts_what_it_can(pair):

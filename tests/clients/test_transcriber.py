@@ -104,6 +104,7 @@ def test_the_openai_client_gets_transcripts(spoken, tmp_path):
         assert "".join(getattr(x, "delta", "") for x in ask(stream=True)) == wanted.text
         for files, data in (
             ({"file": b"noise"}, {}),
+            ({"file": b"noise"}, {"stream": "true"}),
             ({"x": b""}, {"file": str(path)}),
             ({"file": path.read_bytes()}, {"language": "xx"}),
         ):

@@ -27,8 +27,8 @@ IDS = some_ids(12)
 
 def tokens_fed(llm, monkeypatch):
     """A list that gains the number of tokens of each native call."""
-    counts, run = [], llm._network._step.run
-    monkeypatch.setattr(llm._network._step, "run", lambda x: counts.append(len(x[0])) or run(x))
+    counts, run = [], llm._engine._step.run
+    monkeypatch.setattr(llm._engine._step, "run", lambda x: counts.append(len(x[0])) or run(x))
     return counts
 
 

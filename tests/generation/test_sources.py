@@ -102,7 +102,7 @@ def test_a_gguf_file(kind, step, error, words, tmp_path):
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": 9}')  # another model's
     llm, expected = Generator(tmp_path / "m.gguf"), logits_of(model, IDS)
     assert np.linalg.norm(llm.logits(IDS) - expected) < error * np.linalg.norm(expected)
-    names = {x.name for x in llm._network._step.plan.steps if x.name.startswith("matmul")}
+    names = {x.name for x in llm._engine._step.plan.steps if x.name.startswith("matmul")}
     assert names == {f"matmul_{step}"}
     assert llm._description.generation_config["eos_token_id"] == [1, 2]
     assert llm.generate([{"role": "user", "content": "fox"}], regex="a+", max_new_tokens=1).text

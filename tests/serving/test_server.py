@@ -166,8 +166,8 @@ def test_concurrent_requests_are_answered_as_if_alone(server, folder):
 
 def test_a_long_prompt_does_not_stall_the_others_and_is_read_once(folder, monkeypatch):
     llm, fed = Generator(folder / "chat.tsm"), []
-    run, batch, prompt = llm._network._step.run, llm.batch(), language_models.some_ids(1000)
-    monkeypatch.setattr(llm._network._step, "run", lambda x: fed.append(len(x[0])) or run(x))
+    run, batch, prompt = llm._engine._step.run, llm.batch(), language_models.some_ids(1000)
+    monkeypatch.setattr(llm._engine._step, "run", lambda x: fed.append(len(x[0])) or run(x))
     short, *long = (
         llm.start(x, max_new_tokens=9, min_new_tokens=9) for x in ([5], prompt, [*prompt, 5])
     )
@@ -262,6 +262,8 @@ def test_reranking_and_classifying(tmp_path):
         )[::-1][:4]
         data = server.http.post("/v1/classify", json={"input": texts}).json()["data"]
         assert [[tuple(y.values()) for y in x["labels"]] for x in data] == judge.classify(texts)
+        error = server.http.post("/v1/classify", json={"input": ["a"] * 9 + [5]}).json()["error"]
+        assert error["message"].startswith("counting from input[8], input 1 must be")
 
 
 INFER = {

@@ -18,8 +18,11 @@ from PIL import Image
 from tensmith import TensmithError
 from tensmith.tasks import Classifier, Reranker
 from tensmith.tasks.compiling.image_recipes import KNOWN, checked_recipe
+from tensmith.tasks.descriptions import EncoderDescription
 from tensmith.tasks.encoding.entities import AGGREGATIONS, windows
 from tensmith.tasks.encoding.images import read_image
+from tensmith.tasks.encoding.inputs import tokens_for
+from tensmith.tasks.encoding.tokens import TextSplitter
 
 TEXTS = texts(30)
 SCORER = "ForSequenceClassification"
@@ -77,6 +80,7 @@ def test_a_reranker_has_its_own_activation(activation, is_onnx, tmp_path, cli):
         {"problem_type": "regression"},
         {"kind": "gpt2", "pad_token_id": None},
         {"kind": "distilbert", "hidden_dim": 32},
+        {"kind": "bart", "eos_token_id": 3, "init_std": 0.3, "decoder_layers": 1},
     ],
     ids=str,
 )
@@ -87,12 +91,20 @@ def test_texts_and_pairs(settings, tmp_path):
             folder
         )
     ours, theirs = Classifier(folder), transformers.pipeline("text-classification", str(folder))
-    pairs = list(itertools.pairwise(TEXTS[1:]))
+    pairs = [("the cat", ""), ("", "the cat"), *itertools.pairwise(TEXTS[1:])]
     given = [*TEXTS, *({"text": a, "text_pair": b} for a, b in pairs)]
     assert_same_labels(ours.classify([*TEXTS, *pairs]), theirs(given, top_k=None, truncation=True))
     assert ours.classify(given[-1], top_k=2) == ours.classify(pairs)[-1][:2]
     with pytest.raises(TensmithError, match="does not give one score for a pair: use a Classifier"):
         Reranker(folder)
+
+
+def test_an_empty_second_text_is_none_as_in_the_pipeline():
+    own = encoders.tokenizer()
+    about = {"max_length": LIMIT, "precision": "fp32"}
+    splitter = TextSplitter(EncoderDescription(tokenizer=own.backend_tokenizer.to_str(), **about))
+    for pair in (("the cat", ""), ("", "the cat"), ("", "")):
+        assert tokens_for(splitter, [("it", pair)])[0].ids == own(*pair)["input_ids"]
 
 
 def assert_same_entities(model, pipeline, sentences):

@@ -19,6 +19,7 @@ from tasks.conftest import MODES
 
 import tensmith
 from tensmith import TensmithError
+from tensmith.runtime import host
 from tensmith.runtime.executable import Executable
 from tensmith.tasks import Classifier, Embedder
 from tensmith.tasks.descriptions import EncoderDescription
@@ -91,6 +92,17 @@ for x in Embedder(sys.argv[1]), pickle.load(open(sys.argv[2], "rb")):
         without_torch(script, embedder_file, tmp_path / "sent")
         == model.embed("the cat").tobytes() * 2
     )
+
+
+@pytest.mark.long
+def test_a_task_for_another_cpu_can_be_saved(pipeline, tmp_path):
+    other = "x86_64" if host.architecture() == "aarch64" else "aarch64"
+    model = Embedder(pipeline, target=other)
+    model.save(tmp_path / "other.tsm")
+    assert model.width == 12
+    for use in (lambda: model.embed("a"), lambda: Embedder(tmp_path / "other.tsm")):
+        with pytest.raises(TensmithError, match=f"was built for {other}"):
+            use()
 
 
 def test_mistakes(embedder_file, pipeline, tmp_path):

@@ -19,14 +19,9 @@ if TYPE_CHECKING:
 
 def as_task(source: ModelSource, arguments: argparse.Namespace) -> Any:
     """For a model that has little use as a function of tensors: of speech, or an ONNX export."""
-    others = (
-        arguments.shapes,
-        arguments.kept,
-        arguments.verify,
-        arguments.dump,
-        arguments.prompt is not None,
-    )
-    if source.kind != "transformers" or any(others) or sets_more_than_precision(arguments):
+    others = arguments.shapes or arguments.kept or arguments.verify or arguments.dump
+    wants_tensors = others or arguments.prompt is not None or sets_more_than_precision(arguments)
+    if source.kind != "transformers" or wants_tensors:
         return None
     from tensmith.models.kinds import kind_of
     from tensmith.tasks.opening import TASKS
@@ -36,7 +31,7 @@ def as_task(source: ModelSource, arguments: argparse.Namespace) -> Any:
         return None
     with progress("Loading the model"), warnings_as_notes():
         task = TASKS[name](arguments.model, precision=arguments.precision, target=arguments.target)
-    say(f"Compiled as a {name.title()}.")
+    say(f"Compiled for tensmith.tasks.{name.title()}.")
     return task
 
 

@@ -43,6 +43,8 @@ def converted(value: Any, spec: TensorSpec) -> Any:
             f"input {spec.name!r}: expected dtype {spec.dtype}, got {got}, of which {example} "
             "would change. If that is what you want, convert it with astype"
         )
+    if is_plain and dtype.kind in "iu" and array.dtype.kind == "f":
+        return np.array(value, dtype)  # NumPy made floats of a mixed list, and may have rounded.
     return result
 
 

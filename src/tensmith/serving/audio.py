@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from python_multipart.exceptions import FormParserError
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
@@ -36,12 +37,16 @@ async def transcribe(request: Request) -> Response:
         temperature = math.nan
     options = {x: body.get(x, str) or None for x in ("language", "prompt")}
     options["temperature"] = temperature or None  # To OpenAI, one of 0 may rise.
+    # Here, so that a bad file or option is refused at once, and before a stream's status goes out.
+    stages = await run_in_threadpool(
+        served.model.progress, sound, task=task, most_seconds=limits.MOST_AUDIO_SECONDS, **options
+    )
     transcript = Transcript()
 
     def steps() -> Iterator[list[Segment]]:
         nonlocal transcript
-        count, most = 0, limits.MOST_AUDIO_SECONDS
-        for transcript in served.model.progress(sound, task=task, most_seconds=most, **options):
+        count = 0
+        for transcript in stages:
             yield transcript.segments[count:]
             count = len(transcript.segments)
 

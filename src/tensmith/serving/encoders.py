@@ -10,6 +10,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tensmith.errors import TensmithError
 from tensmith.serving import limits
 from tensmith.serving.models import Served, admit
 from tensmith.serving.protocol import ApiError, Fields, json_response, read_json
@@ -92,14 +93,17 @@ async def classify(request: Request) -> Response:
     elif sum(len(str(x)) for x in inputs) > limits.MOST_CHARACTERS:
         raise body.wrong("input", f"may have {limits.MOST_CHARACTERS} characters at the most")
 
+    def label(part: list[Any]) -> Any:
+        if model.labels_tokens:
+            return model.entities(part, aggregation=aggregation)
+        return model.classify(part, top_k=top_k)
+
     def steps() -> Iterator[list[Any]]:
         for start in range(0, len(inputs), _INPUTS_PER_STEP):
-            part = inputs[start : start + _INPUTS_PER_STEP]
-            yield (
-                model.entities(part, aggregation=aggregation)
-                if model.labels_tokens
-                else model.classify(part, top_k=top_k)
-            )
+            try:
+                yield label(inputs[start : start + _INPUTS_PER_STEP])
+            except TensmithError as error:
+                raise ApiError(f"counting from input[{start}], {error}", "input") from None
 
     found = (x for part in await served.submit(request, steps()).results() for x in part)
     key = "entities" if model.labels_tokens else "labels"

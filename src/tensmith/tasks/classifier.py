@@ -8,11 +8,10 @@ import numpy as np
 
 from tensmith.errors import TensmithError
 from tensmith.tasks.descriptions import ClassifierDescription
-from tensmith.tasks.encoding.encoder import Encoder, scores_of
+from tensmith.tasks.encoding.encoder import EncoderTask, scores_of
 from tensmith.tasks.encoding.entities import AGGREGATIONS, Entity, entities_of, windows
 from tensmith.tasks.encoding.inputs import pixels_for, tokens_for
 from tensmith.tasks.encoding.tokens import TextSplitter, blocks_of, text_blocks
-from tensmith.tasks.task import Task
 
 
 class Label(NamedTuple):
@@ -20,7 +19,7 @@ class Label(NamedTuple):
     score: float
 
 
-class Classifier(Task[ClassifierDescription]):
+class Classifier(EncoderTask[ClassifierDescription]):
     """`source` is a Hugging Face name, a folder or a .tsm file."""
 
     _KIND = ClassifierDescription
@@ -37,9 +36,9 @@ class Classifier(Task[ClassifierDescription]):
         super().__init__(source, precision, threads, target, calibration=calibration)
         about = self._description
         self._splitter = None if about.image else TextSplitter(about)
-        self._encoder = Encoder(self._artifact, threads, about.has_segments)
+        self._load_if_native(target)
         self.labels, self.takes_images = list(about.labels), bool(about.image)
-        self.labels_tokens = self._encoder.labels_tokens
+        self.labels_tokens = len(self._result_shape) == 3
 
     def classify(self, inputs: Any, *, top_k: int | None = None) -> Any:
         """For each input its `Label`s, the best first. For one input, just those."""
@@ -86,11 +85,11 @@ class Classifier(Task[ClassifierDescription]):
     def _logits(self, inputs: Any) -> Iterator[np.ndarray]:
         if self._splitter:
             for block in blocks_of(inputs, "input"):
-                yield self._encoder.table(tokens_for(self._splitter, block))
+                yield self._engine.table(tokens_for(self._splitter, block))
         else:
-            for block in blocks_of(inputs, "image", self._encoder.most_rows):
+            for block in blocks_of(inputs, "image", self._engine.most_rows):
                 pixels = pixels_for(self._description.image or {}, block)
-                yield self._encoder.call({"pixel_values": pixels})
+                yield self._engine.call({"pixel_values": pixels})
 
     def _entities(self, texts: list[str], aggregation: str) -> Iterator[list[Entity]]:
         assert self._splitter
@@ -98,7 +97,7 @@ class Classifier(Task[ClassifierDescription]):
         encodings = list(map(splitter.whole, texts))
         parts = [(x.ids, list(windows(len(x), splitter.room))) for x in encodings]
         items = [template.fill(ids[x.start : x.stop]) for ids, own in parts for x, _ in own]
-        results = iter(self._encoder.run(items))
+        results = iter(self._engine.run(items))
         for text, tokens, (ids, own) in zip(texts, encodings, parts, strict=True):
             logits = np.empty((len(ids), len(self.labels)), np.float32)
             for seen, labelled in own:

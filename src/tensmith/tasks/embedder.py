@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from tensmith.tasks.descriptions import EmbedderDescription
-from tensmith.tasks.encoding.encoder import Encoder
+from tensmith.tasks.encoding.encoder import EncoderTask
 from tensmith.tasks.encoding.tokens import TextSplitter, Tokens, choose_prompt, text_blocks
-from tensmith.tasks.task import Task
 
 
-class Embedder(Task[EmbedderDescription]):
+class Embedder(EncoderTask[EmbedderDescription]):
     """`source` is a Hugging Face name, a folder or a .tsm file."""
 
     _KIND = EmbedderDescription
@@ -31,8 +30,8 @@ class Embedder(Task[EmbedderDescription]):
         )
         about = self._description
         self._splitter = TextSplitter(about)
-        self._encoder = Encoder(self._artifact, threads, about.has_segments)
-        self.width, self.max_length = self._encoder.width, about.max_length
+        self._load_if_native(target)
+        self.width, self.max_length = int(self._result_shape[-1]), about.max_length
         self.prompts: Mapping[str, str] = dict(about.prompts)
 
     def embed(
@@ -55,4 +54,4 @@ class Embedder(Task[EmbedderDescription]):
         return self._splitter.texts(texts, choose_prompt(self._description, prompt, prompt_name))
 
     def run(self, items: list[Tokens]) -> np.ndarray:
-        return self._encoder.table(items)
+        return self._engine.table(items)

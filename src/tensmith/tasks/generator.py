@@ -35,7 +35,7 @@ class TooLong(TensmithError):
     """A prompt does not fit the context."""
 
 
-class Generator(Task[GeneratorDescription]):
+class Generator(Task[GeneratorDescription, Network]):
     """`source` is a Hugging Face name, a folder, a .gguf or .tsm file, or a transformers model."""
 
     _KIND = GeneratorDescription
@@ -53,15 +53,11 @@ class Generator(Task[GeneratorDescription]):
         if context is not None and not (_is_integer(context) and context > 0):
             raise TensmithError(f"context must be a positive number of tokens, got {context!r}")
         super().__init__(source, precision, threads, target, tokenizer=tokenizer)
-        artifact, about, self._opened_with["context"] = self._artifact, self._description, context
+        about, self._opened_with["context"] = self._description, context
         if context and context > about.context:
             raise TensmithError(f"the model takes {about.context} tokens at most, not {context}")
         self.context = int(context or min(about.context, _USUAL_CONTEXT))
-        self._network: Network = (
-            EncoderDecoder(artifact, threads, self.context)
-            if "encode" in artifact.entries
-            else Decoder(artifact, threads, self.context, about.page)
-        )
+        self._load_if_native(target)
         self._tokenizer = None
         if about.tokenizer:
             for package in ("tokenizers", "jinja2"):
@@ -69,6 +65,11 @@ class Generator(Task[GeneratorDescription]):
             from tensmith.tasks.generation.text import Tokenizer
 
             self._tokenizer = Tokenizer(about)
+
+    def _load(self, threads: int | None) -> Network:
+        if "encode" in self._artifact.entries:
+            return EncoderDecoder(self._artifact, threads, self.context)
+        return Decoder(self._artifact, threads, self.context, self._description.page)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -83,7 +84,7 @@ class Generator(Task[GeneratorDescription]):
         settings, prompt = self._settings(options), _plain(prompt)
         is_batch = isinstance(prompt, list) and any(isinstance(x, str | list) for x in prompt)
         sequences = [self._start(x, settings) for x in (prompt if is_batch else [prompt])]
-        for _ in decode(self._network, sequences):
+        for _ in decode(self._engine, sequences):
             pass
         return [x.reply for x in sequences] if is_batch else sequences[0].reply
 
@@ -91,11 +92,11 @@ class Generator(Task[GeneratorDescription]):
         """The text of one reply, as it comes."""
         self._text("streaming")
         settings = self._settings(options)
-        return decode(self._network, [self._start(_plain(prompt), settings)])
+        return decode(self._engine, [self._start(_plain(prompt), settings)])
 
     def logits(self, ids: Any, source: Any = None) -> np.ndarray:
         """`[len(ids), vocabulary]`, for the token after each. `source` is for an encoder."""
-        network, settings = self._network, Settings()
+        network, settings = self._engine, Settings()
         if network.has_encoder == (source is None):
             raise TensmithError("an encoder-decoder needs source=, and no other model takes it")
         tokens = self._tokens(_plain(ids), settings)
@@ -115,14 +116,14 @@ class Generator(Task[GeneratorDescription]):
         return self._start(_plain(prompt), self._settings(options))
 
     def batch(self) -> Batch:
-        return Batch(self._network)
+        return Batch(self._engine)
 
     @property
     def tokenizer(self) -> "Tokenizer":
         return self._text("text")
 
     def _settings(self, options: Mapping[str, Any]) -> Settings:
-        return read_settings(options, self._description.generation_config, self._network.vocabulary)
+        return read_settings(options, self._description.generation_config, self._engine.vocabulary)
 
     def _text(self, purpose: str) -> "Tokenizer":
         if self._tokenizer is None:
@@ -142,8 +143,8 @@ class Generator(Task[GeneratorDescription]):
             raise TensmithError("the prompt is empty")
         if len(prompt) > self.context:
             raise self._too_long(f"{len(prompt)} tokens")
-        if wrong := [x for x in prompt if not 0 <= x < self._network.vocabulary]:
-            raise TensmithError(f"{wrong[0]} is not among the {self._network.vocabulary} token ids")
+        if wrong := [x for x in prompt if not 0 <= x < self._engine.vocabulary]:
+            raise TensmithError(f"{wrong[0]} is not among the {self._engine.vocabulary} token ids")
         return list(map(int, prompt))
 
     def _too_long(self, length: str) -> TooLong:
@@ -153,7 +154,7 @@ class Generator(Task[GeneratorDescription]):
 
     def _start(self, prompt: Any, settings: Settings) -> Continuation:
         ids, source = self._tokens(prompt, settings), None
-        if self._network.has_encoder:
+        if self._engine.has_encoder:
             if settings.decoder_start_token_id is None:
                 raise TensmithError("the model has no decoder_start_token_id: pass one")
             ids, source = [settings.decoder_start_token_id], np.array(ids)
@@ -162,7 +163,7 @@ class Generator(Task[GeneratorDescription]):
         if self._tokenizer or settings.stop_strings:
             from tensmith.tasks.generation.text import TextStream
 
-            before = [] if self._network.has_encoder or _is_chat(prompt) else ids
+            before = [] if self._engine.has_encoder or _is_chat(prompt) else ids
             text = TextStream(self._text("stop_strings"), before, settings.stop_strings)
         if settings.json_schema is not None or settings.regex is not None:
             self._text("constrained output")
@@ -170,7 +171,7 @@ class Generator(Task[GeneratorDescription]):
             from tensmith.tasks.generation.constraints import Constraint
 
             words = self._description.tokenizer or ""
-            constraint = Constraint(settings, words, self._network.vocabulary)
+            constraint = Constraint(settings, words, self._engine.vocabulary)
         # The last token is never read, and so needs no room.
         return Continuation(ids, source, settings, min(limit, self.context + 1), text, constraint)
 

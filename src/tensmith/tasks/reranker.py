@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from tensmith.tasks.descriptions import RerankerDescription
-from tensmith.tasks.encoding.encoder import Encoder, scores_of
+from tensmith.tasks.encoding.encoder import EncoderTask, scores_of
 from tensmith.tasks.encoding.tokens import TextSplitter, Tokens, as_text, choose_prompt, text_blocks
-from tensmith.tasks.task import Task
 
 
-class Reranker(Task[RerankerDescription]):
+class Reranker(EncoderTask[RerankerDescription]):
     """`source` is a Hugging Face name, a folder or a .tsm file."""
 
     _KIND = RerankerDescription
@@ -28,7 +27,7 @@ class Reranker(Task[RerankerDescription]):
         super().__init__(source, precision, threads, target, calibration=calibration)
         about = self._description
         self._splitter = TextSplitter(about)
-        self._encoder = Encoder(self._artifact, threads, about.has_segments)
+        self._load_if_native(target)
         self.max_length = about.max_length
 
     def score(
@@ -51,4 +50,4 @@ class Reranker(Task[RerankerDescription]):
         return self._splitter.pairs([(query, x) for x in passages], prompt)
 
     def run(self, items: list[Tokens]) -> np.ndarray:
-        return scores_of(self._encoder.table(items), self._description.function)[:, 0]
+        return scores_of(self._engine.table(items), self._description.function)[:, 0]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
 from tensmith.errors import TensmithError
@@ -12,9 +13,10 @@ from tensmith.tasks.building import Order, artifact_for
 from tensmith.tasks.descriptions import Description, read_description
 
 About = TypeVar("About", bound=Description)
+Engine = TypeVar("Engine")  # what runs the native code
 
 
-class Task(Generic[About]):
+class Task(Generic[About, Engine]):
     _KIND: ClassVar[type[Description]]
 
     def __init__(
@@ -34,6 +36,18 @@ class Task(Generic[About]):
         self._description: About = about  # type: ignore[assignment]
         self._opened_with: dict[str, Any] = {"threads": threads}
         self.precision = about.precision
+
+    def _load(self, threads: int | None) -> Engine:
+        raise NotImplementedError
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return self._load(self._opened_with["threads"])
+
+    def _load_if_native(self, target: str) -> None:
+        """A build for other CPUs can be saved, even if it cannot run on this one."""
+        if target == "native":
+            self._engine = self._load(self._opened_with["threads"])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """One file, with the tokenizer, the settings and the labels."""

@@ -15,7 +15,7 @@ from tensmith.tasks.speech.whisper import TEMPERATURES, WhisperListener, Whisper
 from tensmith.tasks.task import Task
 
 
-class Transcriber(Task[TranscriberDescription]):
+class Transcriber(Task[TranscriberDescription, WhisperListener | CtcListener]):
     """`source` is a Hugging Face name, a folder or a .tsm file, of Whisper or of a CTC model."""
 
     _KIND = TranscriberDescription
@@ -29,15 +29,16 @@ class Transcriber(Task[TranscriberDescription]):
         target: str = "native",
     ) -> None:
         super().__init__(source, precision, threads, target)
+        self._load_if_native(target)
+        self.rate, self.times_words = self._description.rate, not self._description.whisper
+
+    def _load(self, threads: int | None) -> WhisperListener | CtcListener:
         artifact, about = self._artifact, self._description
-        self._listener: WhisperListener | CtcListener
-        if about.whisper:
-            require("tokenizers", "text", "Whisper")
-            settings = WhisperSettings(**about.whisper)
-            self._listener = WhisperListener(artifact, threads, settings, about.tokenizer or "")
-        else:
-            self._listener = CtcListener(artifact, threads, CtcSettings(**about.ctc or {}))
-        self.rate, self.times_words = about.rate, not about.whisper
+        if not about.whisper:
+            return CtcListener(artifact, threads, CtcSettings(**about.ctc or {}))
+        require("tokenizers", "text", "Whisper")
+        settings = WhisperSettings(**about.whisper)
+        return WhisperListener(artifact, threads, settings, about.tokenizer or "")
 
     def transcribe(self, audio: Any, **options: Any) -> Transcript:
         """Of a path, a file's bytes or samples. It takes the options of `progress`."""
@@ -71,13 +72,13 @@ class Transcriber(Task[TranscriberDescription]):
             TEMPERATURES if temperature is None else [temperature],
         )
         recording, transcript = Recording(audio, rate, self.rate, most_seconds), Transcript()
-        if isinstance(self._listener, WhisperListener):
-            self._listener.check(wishes)
-            parts = self._listener.listen(recording, transcript, wishes)
+        if isinstance(self._engine, WhisperListener):
+            self._engine.check(wishes)
+            parts = self._engine.listen(recording, transcript, wishes)
         elif wishes.task != "transcribe" or wishes.prompt or temperature:
             raise TensmithError("a CTC model takes no task, prompt or temperature")
         else:
-            parts = self._listener.listen(recording, transcript)
+            parts = self._engine.listen(recording, transcript)
         return _growing(transcript, recording, parts)
 
 

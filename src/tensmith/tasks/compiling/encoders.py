@@ -133,8 +133,10 @@ def _for_task(
         example |= {} if head.pools_prompt else {"pooling_mask": torch.ones_like(ids)}
     elif order.task == "reranker":
         activation = cross_encoder_activation(files.repository, files.pipeline, config) or "Sigmoid"
-    # Such a classifier finds each text's last token by the padding, and so takes only one.
-    is_single = order.task != "embedder" and config.get("pad_token_id") is None
+    # A decoder finds each text's last token by the padding. BART and T5 find it by the end tokens,
+    # of which all texts of a call must have as many. So these classifiers take only one.
+    finds_end = config.get("pad_token_id") is None or network.config.is_encoder_decoder
+    is_single = order.task != "embedder" and finds_end
     example = {name: x[: 1 if is_single else rows].clone() for name, x in example.items()}
     if "attention_mask" in parameters and _makes_its_own_mask(network, ids[:1]):
         example["attention_mask"] = torch.ones_like(example["input_ids"])

@@ -8,18 +8,22 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tensmith.runtime.artifact import Artifact, choose_entry
 from tensmith.runtime.signature import dtype_of
 from tensmith.runtime.traces import Traces
+from tensmith.tasks.descriptions import EncoderDescription
 from tensmith.tasks.encoding.tokens import Tokens
+from tensmith.tasks.task import Task
 
 _TOKENS_PER_CALL = 512  # More would only push the activations out of the cache.
 _CALLS_PER_THREAD = 4
 
 Feed = Mapping[str, np.ndarray]
+About = TypeVar("About", bound=EncoderDescription)
 
 
 class Encoder:
@@ -29,7 +33,6 @@ class Encoder:
         self._signature = signature = self._traces.first.signature
         self._has_segments, rows = has_segments, signature.inputs[0].shape[0]
         self.most_rows = next((x.high for x in signature.sizes if x.name == rows), 1)
-        self.labels_tokens = len(signature.outputs[0].shape) == 3
         self.width = int(signature.outputs[0].shape[-1])
 
     def run(self, items: Sequence[Tokens]) -> list[np.ndarray]:
@@ -66,6 +69,16 @@ class Encoder:
     def _call(self, traces: Traces, feed: Feed) -> np.ndarray:
         inputs = [np.asarray(feed[x.name], dtype_of(x)) for x in self._signature.inputs]
         return traces.executables[traces.choose(inputs)].run(inputs)[0]
+
+
+class EncoderTask(Task[About, Encoder]):
+    def _load(self, threads: int | None) -> Encoder:
+        return Encoder(self._artifact, threads, self._description.has_segments)
+
+    @property
+    def _result_shape(self) -> tuple[Any, ...]:
+        entries = self._artifact.entries
+        return entries[choose_entry(entries)].signature.outputs[0].shape
 
 
 def feed_of(items: Sequence[Tokens], has_segments: bool) -> dict[str, np.ndarray]:

@@ -14,8 +14,8 @@ Named = Sequence[tuple[str, Any]]  # as `blocks_of` gives them
 
 
 def tokens_for(splitter: TextSplitter, items: Named, prompt: str = "") -> list[Tokens]:
-    """Each item is a text or a pair."""
-    sides = [_sides(x, name) for name, x in items]
+    """Each item is a text or a pair. To transformers' pipeline, an empty second text is none."""
+    sides = [x if x[-1] else x[:1] for x in (_sides(item, name) for name, item in items)]
     singles = iter(splitter.texts([x[0] for x in sides if len(x) == 1], prompt))
     pairs = iter(splitter.pairs([x for x in sides if len(x) == 2], prompt))
     return [next(singles if len(x) == 1 else pairs) for x in sides]
