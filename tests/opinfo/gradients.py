@@ -72,10 +72,12 @@ def _gradients(name, samples, model, dtype):
     arguments = [list(map(leaf, x.fresh_tensors(), x.tensors)) for x in samples]
     leaves = [x for x in tree_leaves(arguments) if x.requires_grad]
     results = tree_leaves([spectra.invariants(name, x) for x in model(arguments)])
-    ends = [x for x in results if isinstance(x, torch.Tensor) and x.requires_grad]
-    seeded = torch.Generator().manual_seed(0)
-    seeds = [torch.randn(x.shape, generator=seeded).to(x.dtype) for x in ends]
-    found = torch.autograd.grad(ends, leaves, seeds, allow_unused=True)
+    ends = {n: x for n, x in enumerate(results) if getattr(x, "requires_grad", False)}
+    seeds = [
+        torch.randn(x.shape, generator=torch.Generator().manual_seed(n)).to(x.dtype)
+        for n, x in ends.items()
+    ]
+    found = torch.autograd.grad(list(ends.values()), leaves, seeds, allow_unused=True)
     return [torch.zeros_like(x) if y is None else y for x, y in zip(leaves, found, strict=True)]
 
 

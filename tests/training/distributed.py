@@ -20,11 +20,14 @@ def main(folder, rank):
     distributed.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
     warnings.filterwarnings("error", ".*PyTorch")
     torch.manual_seed(0)
-    model, regime = perceptron(nn.Linear(20, 20)), {"max_grad_norm": 0.2, "accumulation_steps": 2}
-    optimizer = optim.Adam(model.parameters(), 0.01)
+    model, regime = (
+        perceptron(nn.Linear(20, 600), nn.Linear(600, 600), nn.Linear(600, 20)),
+        {"max_grad_norm": 0.2, "accumulation_steps": 2},
+    )
+    optimizer = optim.SGD(model.parameters(), 0.1, momentum=0.9)
     twin = Twin(model, optimizer, **regime)
     # Buckets so small that Dynamo cuts the graph, to overlap the exchange with the backward pass.
-    parallel = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.0005)
+    parallel = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
     step = tensmith.train_step(parallel, optimizer, fallback=False, **regime)
     for _ in range(6):
         x, labels = rows(16)

@@ -198,8 +198,8 @@ def test_the_profiler_shows_backward_steps_under_their_modules(tmp_path):
     profiler.finalize()
     tree = read(str(tmp_path / "p"))
     assert any(name.startswith("matmul") for name in tree["layers"]["2"]["backward"].children)
-    updates = tree["optimizer"].steps
-    assert len(updates) >= 4 and all(x.total() > 0 for x in updates)
+    updates = tree["layers"]["0"]["update"].steps
+    assert len(updates) >= 2 and all(x.total() > 0 for x in updates)
 
 
 @pytest.mark.parametrize(

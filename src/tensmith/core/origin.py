@@ -9,6 +9,8 @@ from tensmith.errors import TensmithError
 
 JIT = "jit."  # A user's kernel is the operator with this before its name.
 
+BACKWARD = "backward"  # ends the path of a module, for the operators of its backward pass
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -36,11 +38,17 @@ class Origin:
         return self.op + module + (f" ({self.position})" if self.position else "")
 
 
+def backward_of(module: str) -> str:
+    return f"{module}.{BACKWARD}".lstrip(".")
+
+
 def enclosing(modules: Sequence[str]) -> list[str]:
     """The names on the path to the innermost module that holds all of these."""
     levels = zip(*(module.split(".") for module in modules), strict=False)
     shared = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
-    return [names[0] for names in shared if names[0]]
+    path = [names[0] for names in shared if names[0]]
+    is_backward = any(module.rpartition(".")[2] == BACKWARD for module in modules)
+    return path + [BACKWARD] * (is_backward and path[-1:] != [BACKWARD])
 
 
 @dataclass(frozen=True)

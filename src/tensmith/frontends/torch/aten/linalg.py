@@ -145,14 +145,23 @@ def _inverse(g: Builder, x: Node, checks: bool) -> list[Node]:
     return [lu.inverse(), info_of(g, lu.first_zero_pivot(), checks, SINGULAR)]
 
 
+def _for_determinant(g: Builder, x: Node, factors: int) -> PivotedLU:
+    """A backward pass expects the factors of a contiguous matrix's transpose, as eager gives."""
+    return PivotedLU.of(
+        g, _transposed_if(g, factors in g.wanted and g.examples[0].is_contiguous(), x)
+    )
+
+
 @imports("_linalg_det")
 def _determinant(g: Builder, x: Node) -> list[Node]:
-    return [PivotedLU.of(g, x).determinant()]
+    lu = _for_determinant(g, x, 1)
+    return [lu.determinant(), *_packed(g, lu, False)[:2]]
 
 
 @imports("_linalg_slogdet")
 def _log_determinant(g: Builder, x: Node) -> list[Node]:
-    return list(PivotedLU.of(g, x).log_determinant())
+    lu = _for_determinant(g, x, 2)
+    return [*lu.log_determinant(), *_packed(g, lu, False)[:2]]
 
 
 # QR

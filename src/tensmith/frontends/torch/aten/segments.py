@@ -55,7 +55,7 @@ def _reduce(
 @imports("_embedding_bag", "_embedding_bag_forward_only")
 def _embedding_bag(
     g: Builder, table: Node, index: Node, starts: Node, *settings: Any
-) -> list[Node]:
+) -> list[Node | None]:
     _, mode, _, weights, _, padding = settings
     how, count = ("sum", "mean", "max")[mode], index.shape[0]
     is_right = (g.term(g.positions(starts, 0)) > 0) | g.term(starts).equals(0)
@@ -70,7 +70,15 @@ def _embedding_bag(
         is_first, x = g.reshape(g.apply("equal", firsts, number), (count, 1)), g.term(rows)
         rows = (g.term(is_first) | x.equals(x)).pick(x, -math.inf).value
     start = functions.identity(_FUNCTIONS[how], g.dtype)
-    return [_reduce(g, how, rows, bags, start, 0 if how == "max" else None)]
+    result = _reduce(g, how, rows, bags, start, 0 if how == "max" else None)
+    if how != "max" or 3 not in g.wanted:
+        return [result]
+    # Which row of the table each maximum came from, the first of equals, or 0 in an empty bag.
+    is_peak = g.term(rows).equals(g.term(g.take(g.pad(result, [(1, 1), (0, 0)]), [bags.value])))
+    places = is_peak.pick(g.t(g.iota(count, 1), INT64), count).value
+    blank = g.full((result.shape[0] + 2, result.shape[1]), count, INT64)
+    firsts = g.slice(scatter(g, "minimum", blank, places, [bags.value]), 0, 1, result.shape[0])
+    return [result, None, None, g.take(g.pad(index, [(0, 1)]), [firsts])]
 
 
 @imports("segment_reduce")

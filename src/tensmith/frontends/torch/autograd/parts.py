@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from tensmith.core import hooks
+from tensmith.core.origin import backward_of
 from tensmith.core.shapes import inverse
 from tensmith.core.symbolic import Symbol, evaluate
 from tensmith.core.trees import FORWARD
@@ -182,8 +183,7 @@ class _Compiled:
             graph.output([permuted(new[x], order) for x, order in self._computed.items()])
         for node in graph.nodes if is_backward else ():
             if source := (notes := node.meta.get("custom", {})).get(SOURCE_NOTE):
-                path = f"{source[2]}.backward".lstrip(".")
-                node.meta["custom"] = notes | {SOURCE_NOTE: (*source[:2], path)}
+                node.meta["custom"] = notes | {SOURCE_NOTE: (*source[:2], backward_of(source[2]))}
         module = fx.GraphModule(traced, graph)
         module.graph.eliminate_dead_code()
         module.recompile()

@@ -6,7 +6,7 @@ import numbers
 import os
 import threading
 from collections.abc import Hashable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -145,8 +145,8 @@ class TrainStep:
 
     def _current(self) -> _Compiled:
         if (structure := structure_of(self._optimizer)) != self._structure:
-            names = {id(x): name for name, x in self._model.named_parameters()}
-            self._update, self._structure = Update(self._optimizer, names), structure
+            self._names = {id(x): name for name, x in self._model.named_parameters()}
+            self._update, self._structure = Update(self._optimizer, self._names), structure
             self._compiled.clear()
             self._accumulated: set[Tensor] = set()
         is_on = torch.is_autocast_enabled("cpu")
@@ -183,23 +183,37 @@ class TrainStep:
         self._accumulated = self._accumulated or set(gradients)
         if count > 1 and self._accumulated != set(gradients):
             raise TensmithError("with accumulation_steps, each call must use the same parameters")
-        with torch.no_grad(), fx.traceback.annotate({SOURCE_NOTE: ("", 0, "optimizer")}):
-            is_due = None
-            if count > 1:
-                calls = stand_in(self._calls)
-                is_due = calls.copy_((calls + 1) % count) == 0
-                for weights, gradient in gradients.items():
+        with torch.no_grad(), _as_part_of("optimizer"):
+            self._apply(gradients, stand_in)
+
+    def _apply(self, gradients: dict[Tensor, Tensor], stand_in: StandIn) -> None:
+        is_due, count = None, self._regime.accumulation_steps
+        if count > 1:
+            calls = stand_in(self._calls)
+            is_due = calls.copy_((calls + 1) % count) == 0
+            for weights, gradient in gradients.items():
+                with self._updating(weights):
                     total = gradients[weights] = stand_in(self._sums[weights]) + gradient
                     stand_in(self._sums[weights]).copy_(torch.where(is_due, 0, total))
-            if (limit := self._regime.max_grad_norm) is not None:
-                norm = (
-                    torch.stack([x.float().square().sum() for x in gradients.values()]).sum().sqrt()
-                )
-                factor = (limit / (norm + 1e-6)).clamp(max=1)
-                gradients = {x: gradient * factor for x, gradient in gradients.items()}
-            for weights, gradient in gradients.items():
+        factor = None
+        if (limit := self._regime.max_grad_norm) is not None:
+            norm = torch.stack([x.float().square().sum() for x in gradients.values()]).sum().sqrt()
+            factor = (limit / (norm + 1e-6)).clamp(max=1)
+        for weights, gradient in gradients.items():
+            with self._updating(weights):
+                gradient = gradient if factor is None else gradient * factor
                 for old, new in self._update.changes(weights, gradient, stand_in):
                     old.copy_(new if is_due is None else torch.where(is_due, new, old))
+
+    def _updating(self, weights: Tensor) -> AbstractContextManager[Any]:
+        module = self._names[id(weights)].rpartition(".")[0]
+        return _as_part_of(f"{module}.update".lstrip("."))
+
+
+def _as_part_of(path: str) -> AbstractContextManager[Any]:
+    """For the plan and the profiler."""
+    context: AbstractContextManager[Any] = fx.traceback.annotate({SOURCE_NOTE: ("", 0, path)})
+    return context
 
 
 class DistributedStep:

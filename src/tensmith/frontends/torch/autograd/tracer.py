@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from tensmith.core.origin import backward_of
 from tensmith.frontends.torch import dynamic, internals, stand_ins
 from tensmith.frontends.torch.autograd.decompositions import training_decompositions
 from tensmith.frontends.torch.boundary import Boundary, reads_strides
@@ -71,7 +72,7 @@ class Backward:
     def _enter(self, number: int, _: Any) -> None:
         if place := bisect.bisect_right(self._numbers, number):
             file, line, path = (notes := self._notes[place - 1])[SOURCE_NOTE]
-            source = file, line, f"{path}.backward".lstrip(".")
+            source = file, line, backward_of(path)
             fx.traceback.get_current_meta()["custom"] = notes | {SOURCE_NOTE: source}
 
 
