@@ -42,13 +42,16 @@ def backward_of(module: str) -> str:
     return f"{module}.{BACKWARD}".lstrip(".")
 
 
+def is_backward(module: str) -> bool:
+    return module.rpartition(".")[2] == BACKWARD
+
+
 def enclosing(modules: Sequence[str]) -> list[str]:
     """The names on the path to the innermost module that holds all of these."""
     levels = zip(*(module.split(".") for module in modules), strict=False)
     shared = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
     path = [names[0] for names in shared if names[0]]
-    is_backward = any(module.rpartition(".")[2] == BACKWARD for module in modules)
-    return path + [BACKWARD] * (is_backward and path[-1:] != [BACKWARD])
+    return path + [BACKWARD] * (any(map(is_backward, modules)) and path[-1:] != [BACKWARD])
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from tensmith.library.fourier import emit_fourier
 from tensmith.library.fused_stage import FusedStage, Placement, Row
 from tensmith.library.grouped import emit_grouped_matmul, emit_quantize_groups
 from tensmith.library.jit.lowering import lower_tiles
+from tensmith.library.live_matmul import emit_live_matmul
 from tensmith.library.matmul import emit_matmul
 from tensmith.library.matrices import emit_matrix_op
 from tensmith.library.paged_attention import emit_paged_attention
@@ -35,7 +36,7 @@ from tensmith.library.write_rows import RowWrite
 from tensmith.schedule.chains import ROW_AXIS, Chain
 from tensmith.schedule.computed_sizes import fits_in, rooms_of
 from tensmith.schedule.layout import Layout
-from tensmith.schedule.overwriting import find_successors, in_place_chain, updated_inputs
+from tensmith.schedule.overwriting import in_place_chain, updated_inputs
 from tensmith.schedule.row_groups import RowGroup
 from tensmith.schedule.steps import Nesting, Schedule, corners, schedule
 
@@ -95,7 +96,7 @@ class _Lowering:
             for node in roots
             if isinstance(node.op, ops.Control)
         }
-        self.placements, self.successors = dict(given), find_successors(plan.graph)
+        self.placements = dict(given)
         for node in reversed(plan.graph.nodes):  # containers before their parts
             is_held = isinstance(node.op, ops.Input | ops.Constant | ops.Result)
             if node not in given and (is_held or node in roots):
@@ -124,7 +125,7 @@ class _Lowering:
         return Placement(buffer, layout.order, strides, (0,) * node.rank, self.rings[node])
 
     def _place_of_successor(self, node: Node) -> Placement | None:
-        successor, layouts = self.successors.get(node), self.plan.layouts
+        successor, layouts = self.plan.successors.get(node), self.plan.layouts
         if successor is None or isinstance(node.op, ops.Source):
             return None
         place = (
@@ -257,6 +258,8 @@ class _Lowering:
         match node.op:
             case ops.PackedMatMul():
                 emit_matmul(fused)
+            case ops.MatMul():
+                emit_live_matmul(fused)
             case ops.GroupedMatMul():
                 emit_grouped_matmul(fused)
             case ops.QuantizeGroups():

@@ -1,22 +1,27 @@
 """Matrix multiplication on packed weights."""
 
-from tensmith.core.shapes import Index, broadcast_index, unflatten
+from tensmith.core.shapes import Index, Shape, broadcast_index, unflatten
 from tensmith.core.symbolic import Size, product
+from tensmith.graph.ir import Node
 from tensmith.graph.ops import PANEL
 from tensmith.library import gemm
 from tensmith.library.arithmetic import Arithmetic
 from tensmith.library.fused_stage import FusedStage
 
 
+def first_row_axis(node: Node, right_batch: Shape) -> int:
+    """Trailing batch axes that share the right operand are just more rows."""
+    split, right_batch = node.rank - 2, (1,) * (node.rank - 2 - len(right_batch)) + right_batch
+    while split and right_batch[split - 1] == 1:
+        split -= 1
+    return split
+
+
 def emit_matmul(fused: FusedStage) -> None:
     node = fused.stage.anchor
     assert node is not None
     a, b = node.operands
-    # Trailing batch axes that share the weights are just more rows.
-    split = node.rank - 2
-    weight_batch = (1,) * (node.rank + 1 - b.rank) + b.shape[:-3]
-    while split and weight_batch[split - 1] == 1:
-        split -= 1
+    split = first_row_axis(node, b.shape[:-3])
     rows = node.shape[split:-1]
 
     def problem(batch: Index) -> gemm.Gemm:

@@ -3,7 +3,8 @@
     x @ w   ->   packed_matmul(x, permute(reshape(pad(w))))
 
 Packing is made of ordinary operators. Constant folding evaluates them for weights, and for any
-other operand they become a kernel.
+other operand they become a kernel. But a matmul in float32 packs such an operand itself, a block at
+a time (`library/live_matmul.py`).
 """
 
 import numpy as np
@@ -24,7 +25,10 @@ _MOST_JOINED_TAPS = 49  # for their kernel is unrolled
 
 
 def pack_weights(graph: Graph, machine: Machine) -> Graph:
-    tied, packed = _tied_tables(graph), dict[Data, Node]()
+    tied, packed, live = _tied_tables(graph), dict[Data, Node](), set[Node]()
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Input) or not live.isdisjoint(node.operands):
+            live.add(node)
 
     def pack_matrix(builder: GraphBuilder, b: Node, in_words: bool) -> Node:
         """A constant is packed once, whoever reads it."""
@@ -46,6 +50,9 @@ def pack_weights(graph: Graph, machine: Machine) -> Graph:
         if a.shape[-2] == 1 and node.op.sums is None and _is_read_once(node):
             terms = builder.apply("multiply", builder.move_axis(a, -1, -2), b)
             return builder.reshape(builder.reduce("add", terms, [terms.rank - 2]), node.shape)
+        is_plain = node.op.sums is None and node.dtype == FLOAT32 and not machine.is_scalar
+        if is_plain and node.operands[1] in live and 0 not in (*a.shape, *b.shape):
+            return None
         if node.op.sums is not None:
             narrow = _narrow(a, b, b.rank - 2)
             a = _fill_words(builder, a, a.rank - 1, 1, narrow)

@@ -17,7 +17,7 @@ from tensmith.schedule.naming import name_of
 from tensmith.schedule.ordering import Precedence, data_keeps_order
 
 # These have a kernel of their own, which takes the rest of the stage as its epilogue.
-ANCHORS = (*ops.PACKED, ops.GroupedMatMul, ops.Pool, ops.Attention)
+ANCHORS = (*ops.PACKED, ops.MatMul, ops.GroupedMatMul, ops.Pool, ops.Attention)
 
 # These write their result piece by piece, so they are always a root.
 _ASSEMBLERS = (

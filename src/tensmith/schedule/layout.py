@@ -166,7 +166,9 @@ def _natural_order(node: Node, layouts: Layouts) -> Order:
             return _row_major(node)
         case ops.Scatter():
             return layouts.of[node.operands[0]].order
-        case ops.Strided() | ops.PackedMatMul() | ops.GroupedMatMul() | ops.Attention():
+        case ops.MatMul() | ops.PackedMatMul() | ops.GroupedMatMul():
+            return _row_major(node)
+        case ops.Strided() | ops.Attention():
             return _row_major(node)
     broadcasts = isinstance(node.op, ops.Elementwise | ops.Broadcast)
     for operand in node.operands:
@@ -206,12 +208,27 @@ def _reads_rows_often(node: Node) -> bool:
     return is_windowed and width >= _FEW_CHANNELS and table.shape[-1] != 1
 
 
+def _beneath(node: Node, *views: type[ops.View]) -> Node:
+    while isinstance(node.op, views):
+        node = node.operands[0]
+    return node
+
+
+def _is_patches(node: Node) -> bool:
+    """Stored, overlapping windows would be many times their image."""
+    return isinstance(_beneath(node, ops.Reshape, ops.Permute, ops.Slice).op, ops.Strided)
+
+
 def _awkward_views(node: Node, layouts: Layouts) -> list[tuple[Node, Order]]:
     """The operands that an inner loop could not step through, and the order they need."""
     if _reads_rows_often(node):
         table = node.operands[0]
         is_awkward = isinstance(table.op, ops.View) and table not in layouts.stored
         return [(table, _row_major(table))] * (is_awkward and layouts.strides(table)[-1] != 1)
+    if isinstance(node.op, ops.MatMul):
+        merged = (_beneath(x, ops.Permute) for x in node.operands)
+        uneven = (x for x in merged if x not in layouts.stored and None in layouts.strides(x))
+        return [(x, _row_major(x)) for x in uneven if not _is_patches(x)]
     if not isinstance(node.op, ops.PACKED):
         return []
     x, weights = node.operands

@@ -8,6 +8,7 @@ from tensmith.graph import ops
 from tensmith.graph.ir import Node
 
 _KERNELS: dict[type, str] = {
+    ops.MatMul: "matmul",
     ops.PackedMatMul: "matmul",
     ops.GroupedMatMul: "matmul",
     ops.QuantizeGroups: "quantize",

@@ -16,8 +16,8 @@ from tensmith.graph.ops.control import with_inner_nodes
 from tensmith.graph.rewrite import rewrite
 from tensmith.schedule.chains import Chain, form_chains
 from tensmith.schedule.computed_sizes import after_bindings
-from tensmith.schedule.deferring import Step, deferred_steps
 from tensmith.schedule.fusion import fuse
+from tensmith.schedule.in_place import Step, deferred_steps, find_heirs
 from tensmith.schedule.layout import (
     READ_FROM_MEMORY,
     Layout,
@@ -25,7 +25,7 @@ from tensmith.schedule.layout import (
     row_major_nodes,
     spread_inputs,
 )
-from tensmith.schedule.overwriting import overwritten_nodes
+from tensmith.schedule.overwriting import find_successors, overwritten_nodes
 from tensmith.schedule.row_groups import group_rows
 
 
@@ -51,6 +51,7 @@ class Schedule:
     graph: Graph
     layouts: Mapping[Node, Layout]
     nestings: Mapping[Node, Nesting]
+    successors: Mapping[Node, Node]  # each of which may take the memory of its key
     steps: tuple[Step, ...]
     updates: Sequence[int]  # the number of the input that each of the last outputs replaces
     deferred: int  # how many of the last steps run in the commit
@@ -63,7 +64,10 @@ def schedule(graph: Graph, machine: Machine, updates: Sequence[int] = ()) -> Sch
     steps = _gather_steps(graph, chains)
     last = dict.fromkeys(deferred_steps(graph, steps, updates))
     steps = (*(x for x in steps if x not in last), *last)
-    return Schedule(graph, layouts.of, _nest(graph, chains), steps, updates, len(last))
+    nestings, successors = _nest(graph, chains), find_successors(graph)
+    fixed = {*row_major_nodes(graph), *nestings, *successors, *successors.values()}
+    successors |= {} if machine.is_scalar else find_heirs(steps, fixed, machine)
+    return Schedule(graph, layouts.of, nestings, successors, steps, updates, len(last))
 
 
 def corners(node: Node) -> list[Index]:

@@ -121,4 +121,12 @@ class Strided(View):
         )
 
     def locate(self, index: Index, operand: Shape) -> Index:
+        """Where no step carries into another axis, as in a window, no division is needed."""
+        steps = (self.start, *self.strides)
+        if all(at_most(0, x) for x in steps) and 0 not in operand:
+            axes = list(zip(*(unflatten(x, operand) for x in steps), strict=True))
+            last = (1, *(extent - 1 for extent in self.shape))
+            pairs = zip(axes, operand, strict=True)
+            if all(at_most(dot(last, digits), extent - 1) for digits, extent in pairs):
+                return tuple(dot((1, *index), digits) for digits in axes)
         return unflatten(self.start + dot(index, self.strides), operand)

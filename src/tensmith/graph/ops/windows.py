@@ -78,7 +78,7 @@ class Conv(Op):
     def infer(self, *operands: TensorType) -> TensorType:
         x, weights = operands
         dtype = type_of_sums(x, weights, self.sums)
-        require(isinstance(weights.shape[0], int), "the number of outputs must be static")
+        require(isinstance(weights.size, int), "the weights must have a static shape")
         require(weights.shape[2:] == self.window.size, "the weights must fill the window")
         require(x.shape[1] == weights.shape[1] * self.groups, "the channels must agree")
         require(weights.shape[0] % self.groups == 0, "the groups must be equally large")

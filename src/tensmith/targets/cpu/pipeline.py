@@ -27,6 +27,7 @@ from tensmith.passes.join_products import join_products
 from tensmith.passes.keep_narrow_weights import keep_narrow_weights
 from tensmith.passes.lower_to_integers import lower_to_integers
 from tensmith.passes.pack_weights import pack_weights
+from tensmith.passes.recompute import recompute_cheap_values
 from tensmith.passes.rotate_halves import rotate_halves
 from tensmith.passes.simplify import simplify
 from tensmith.passes.split_fourier import split_fourier
@@ -76,6 +77,7 @@ def last_passes(machine: Machine) -> tuple[Pass, ...]:
         fold_packing,
         simplify,
         interleave_pairs,
+        recompute_cheap_values,
     )
 
 

@@ -19,6 +19,7 @@ from tensmith.frontends.torch.aten.convolution import (
 from tensmith.frontends.torch.aten.pooling import counted_taps
 from tensmith.frontends.torch.aten.table import Builder, imports
 from tensmith.graph import ops
+from tensmith.graph.formulas import patches
 from tensmith.graph.ir import Node
 from tensmith.graph.transposed import transposed_convolution
 
@@ -104,43 +105,32 @@ def _of_input(
 
 
 def _of_weights(g: Builder, x: Node, dy: Node, window: ops.Window, groups: int) -> Node:
-    """A convolution of `x` with `dy` as its window, in which the images are the channels."""
-    (batch, channels, *sides), (_, outputs, *pixels) = x.shape, dy.shape
-    inputs, count = channels // groups, len(sides)
-    if (outputs == channels == groups > 1) or not all(isinstance(n, int) for n in pixels):
-        return _tap_by_tap(g, x, dy, window, groups)
-    split = g.reshape(x, (batch, groups, inputs, *sides))
-    turned = g.reshape(
-        g.permute(split, (2, 1, 0, *range(3, 3 + count))), (inputs, groups * batch, *sides)
+    """A product over all pixels, with the patches of `x`, which stay a view."""
+    channels, (batch, outputs, *pixels), count = x.shape[1], dy.shape, x.rank - 2
+    if outputs == channels == groups > 1:
+        return _tap_by_tap(g, x, dy, window)
+    inputs, rows, under = channels // groups, product((batch, *pixels)), patches(g, x, window)
+    for axis, extent in enumerate(pixels, 2 + count):
+        under = g.slice(under, axis, 0, extent)
+    split = g.reshape(under, (batch, groups, inputs, *under.shape[2:]))
+    under = g.permute(split, (1, 0, *range(3 + count, split.rank), *range(3, 3 + count), 2))
+    left = g.permute(
+        g.reshape(g.move_axis(dy, 1, -1), (rows, groups, outputs // groups)), (1, 2, 0)
     )
-    across = ops.Window(each(pixels, count), window.dilation, window.stride)  # type: ignore[arg-type]
-    for n, (taps, gap) in enumerate(zip(window.size, window.dilation, strict=True)):
-        turned = g.slice(turned, 2 + n, 0, (taps - 1) * gap + across.reach[n])
-    return g.move_axis(g.add(ops.Conv(across, groups), turned, g.move_axis(dy, 1, 0)), 1, 0)
+    sums = g.add(ops.MatMul(), left, g.reshape(under, (groups, rows, window.taps * inputs)))
+    return g.move_axis(g.reshape(sums, (outputs, *window.size, inputs)), -1, 1)
 
 
-def _tap_by_tap(g: Builder, x: Node, dy: Node, window: ops.Window, groups: int) -> Node:
-    """For a group of one channel, which would fill no vector, and for a window of dynamic size."""
-    rows, outputs, inputs = product((dy.shape[0], *dy.shape[2:])), dy.shape[1], x.shape[1] // groups
-
-    def by_group(y: Node) -> Node:
-        return g.permute(
-            g.reshape(g.move_axis(y, 1, -1), (rows, groups, y.shape[1] // groups)), (1, 0, 2)
-        )
-
+def _tap_by_tap(g: Builder, x: Node, dy: Node, window: ops.Window) -> Node:
+    """For groups of one channel, whose products would fill no vector."""
     sums = []
     for tap in itertools.product(*map(range, window.size)):
         under = x
-        for n, (place, step, gap) in enumerate(
-            zip(tap, window.stride, window.dilation, strict=True)
-        ):
-            under = g.slice(under, 2 + n, place * gap, dy.shape[2 + n], step)
-        if outputs == groups and inputs == 1:
-            total = g.reduce("add", g.apply("multiply", under, dy), (0, *range(2, dy.rank)))
-        else:
-            total = g.add(ops.MatMul(), g.move_axis(by_group(dy), 1, 2), by_group(under))
-        sums.append(g.reshape(total, (outputs, inputs, 1)))
-    return g.reshape(g.concat(sums, 2), (outputs, inputs, *window.size))
+        for n, start in enumerate(window.locate((0,) * len(tap), tap)):
+            under = g.slice(under, 2 + n, start, dy.shape[2 + n], window.stride[n])
+        total = g.reduce("add", g.apply("multiply", under, dy), (0, *range(2, dy.rank)))
+        sums.append(g.reshape(total, (dy.shape[1], 1)))
+    return g.reshape(g.concat(sums, 1), (dy.shape[1], 1, *window.size))
 
 
 def _average_pool(count: int, g: Builder, dy: Node, x: Node, size: Ints, *settings: Any) -> Node:

@@ -1,14 +1,17 @@
-"""Finds the updates that can wait for the commit, and then overwrite their old values.
+"""Finds the elementwise stages that can write over an operand.
+
+A large intermediate gives its place to the last stage that reads it. An update of state waits for
+the commit, which spares a copy and its place in the arena:
 
     run: new = w - rate * g    commit: w = new    ->    commit: w = w - rate * g
 
-That spares the copy, and its place in the arena. A failed call still changes nothing, since only
-work that cannot fail is deferred.
+A failed call still changes nothing, since only work that cannot fail is deferred.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
+from tensmith.core.machine import Machine
 from tensmith.core.symbolic import typical
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
@@ -17,7 +20,7 @@ from tensmith.schedule.fusion import Stage
 
 Step = tuple[Chain, ...]
 
-_CANNOT_FAIL = (ops.Elementwise, ops.Cast, ops.View)
+_LARGE = 8  # times the cache
 
 
 def deferred_steps(graph: Graph, steps: Sequence[Step], updates: Sequence[int]) -> list[Step]:
@@ -36,6 +39,7 @@ def deferred_steps(graph: Graph, steps: Sequence[Step], updates: Sequence[int]) 
             and not any(readers[old])
             and ordered.isdisjoint(first.nodes)
             and _may_overwrite(first, old)
+            and _cannot_fail(first)
             and _pays(first, olds)
         )
         deferred += [step] * is_deferred
@@ -44,20 +48,41 @@ def deferred_steps(graph: Graph, steps: Sequence[Step], updates: Sequence[int]) 
     return deferred[::-1]
 
 
+def find_heirs(
+    steps: Sequence[Step], fixed: Collection[Node], machine: Machine
+) -> dict[Node, Node]:
+    """For some large intermediates, the one that takes its place. The `fixed` have their own."""
+    chains = [chain for step in steps for chain in step]
+    alone = {x.stages[0].root: x.stages[0] for x in chains if len(x.stages) == 1}
+    last_readers = {x: stage for chain in chains for stage in chain.stages for x in stage.reads}
+    heirs = {
+        stage.root: old
+        for old, stage in last_readers.items()
+        if all(x in alone and x not in fixed for x in (old, stage.root))
+        and old.type == stage.root.type
+        and typical(old.type.size) * old.dtype.itemsize >= _LARGE * machine.cache_bytes
+        and (alone[old].anchor or isinstance(old.op, ops.POINTWISE))
+        and _may_overwrite(stage, old)
+    }
+    return {old: heir for heir, old in heirs.items()}
+
+
 def _may_overwrite(stage: Stage, old: Node) -> bool:
-    """Weights may lie in a file that changes, and the commit cannot be tried again."""
+    """Whether an element is read only for its own new value, or in an earlier pass over its row."""
     from_old = {old}
     for node in stage.nodes:
-        if not from_old.isdisjoint(node.operands):
+        if not from_old.isdisjoint(node.operands) and node not in stage.per_row:
             is_aligned = isinstance(node.op, (*ops.POINTWISE, ops.Reshape))
             if not is_aligned or node.type.size != old.type.size:
                 return False
             from_old.add(node)
-    return (
-        len(from_old) > 1
-        and all(isinstance(x.op, _CANNOT_FAIL) for x in stage.nodes)
-        and not any(isinstance(x.op, ops.Constant | ops.WriteRows) for x in stage.reads)
-    )
+    return stage.anchor is None and stage.root in from_old
+
+
+def _cannot_fail(stage: Stage) -> bool:
+    """Weights may lie in a file that changes, and the commit cannot be tried again."""
+    is_plain = all(isinstance(x.op, ops.Elementwise | ops.Cast | ops.View) for x in stage.nodes)
+    return is_plain and not any(isinstance(x.op, ops.Constant | ops.WriteRows) for x in stage.reads)
 
 
 def _pays(stage: Stage, olds: Mapping[Node, Node]) -> bool:
