@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from oracle import graph_of, optimised, small_integers
 from torch import nn
+from torch.export import Dim
 
 import tensmith
 from tensmith.graph import ops
@@ -54,6 +55,27 @@ def test_reductions_too_long_for_the_cache(is_dynamic):
     for batch in (3, 19):
         x = small_integers(batch, 520, 3, 3)
         torch.testing.assert_close(fast(x), model(x), rtol=0, atol=0)
+
+
+@pytest.mark.sample(4)
+@pytest.mark.parametrize("seed", range(24))
+def test_live_operands_in_any_layout_at_the_edges_of_blocks(seed):
+    pick = random.Random(seed).choice
+    rows, columns = pick([1, 2, 7, 50, 97, 601]), pick([1, 9, 16, 35, 530])
+    depth, turns = pick([1, 8, 19, 641, 770]), (seed & 1, seed & 2)
+
+    def model(a, b):
+        return ((a.mT if turns[0] else a) @ (b.mT if turns[1] else b)).relu() + 1
+
+    def operands(rows, depth, columns):
+        pairs = zip(((rows, depth), (depth, columns)), turns, strict=True)
+        return [small_integers(2, *(shape[::-1] if turn else shape)) for shape, turn in pairs]
+
+    given = operands(rows, depth, columns)
+    check(model, *given, tolerance=0, interpret=rows * depth * columns < 300_000)
+    fast = tensmith.compile(model, operands(40, 40, 40), dynamic_shapes=[[Dim.AUTO] * 3] * 2)
+    for own in (given, operands(3, 200, 17)):
+        torch.testing.assert_close(fast(*own), model(*own), rtol=0, atol=0)
 
 
 def test_products_of_two_inputs():

@@ -44,6 +44,7 @@ class Gemm:
     right: Callable[[Index, Size], Register]  # may be read up to the end of the last panel
     finish: Callable[[Size, Size, Register], None]
     finish_cost: int = 1
+    accumulates: bool = False  # whether `finish` must not be given an element twice
     start: Callable[[Size], Register] | None = None  # of the sums in a column, if not 0
     arithmetic: Arithmetic = field(default_factory=Arithmetic)
     line: Size | None = None  # how many rows at a time are evenly spaced in memory, if not all
@@ -269,8 +270,9 @@ def multiply_tile(
                         k.assign(total, p.arithmetic.add(k, left, right, total))
 
     def finish(number: Size, values: Iterable[Register]) -> None:
+        inside = p.rows - first - number if overhangs and p.accumulates else None
         for start, value in zip(starts, values, strict=True):
-            for _ in k.when(width - start):
+            for _ in k.when(width - start if inside is None else minimum(width - start, inside)):
                 lane = k.lane(minimum(width - start, lanes))
                 p.finish(row(number), column + start + lane, value)
 

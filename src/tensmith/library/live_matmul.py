@@ -166,7 +166,9 @@ class _Task:
 
         for vector in k.vectors(Span.whole(sums.size)):
             k.store(sums, vector, k.immediate(0, dtype))
-        p = replace(whole, finish=accumulate, finish_cost=2, epilogue_io=lambda *_: [])
+        p = replace(
+            whole, finish=accumulate, finish_cost=2, accumulates=True, epilogue_io=lambda *_: []
+        )
         for part in k.loop(0, ceil_divide(self.left.steps, blocks.steps)):
             self.multiply(p, Span.part(self.left.steps, blocks.steps, part))
         for row in k.loop(self.rows.start, self.rows.stop):

@@ -48,6 +48,10 @@ class TracedContext(ctypes.Structure):
     )
 
 
+# As a commit does, so that no thread forks while state is half overwritten.
+_KeepingTheGil = ctypes.PYFUNCTYPE(c_int64, c_void_p)
+
+
 class ThreadPool(NamedTuple):
     """The addresses of the thread pool's functions."""
 
@@ -68,8 +72,7 @@ class ModelLibrary:
         self.commit: Callable[[int], object] = id  # Version 1 writes nothing in place.
         self.rollback: Callable[[int], object] = id
         if has_updates and code.abi > 1:
-            # It keeps the GIL, so that no thread forks while state is half overwritten.
-            self.commit = ctypes.PYFUNCTYPE(c_int64, c_void_p)(_symbol(library, "tensmith_commit"))
+            self.commit = _KeepingTheGil(_symbol(library, "tensmith_commit"))
             self.rollback = _function(library, "tensmith_rollback", 1)
 
 

@@ -22,6 +22,7 @@ from tensmith.passes.bound_attention import bound_attention
 from tensmith.passes.choose_winograd import choose_winograd
 from tensmith.passes.fold_constants import fold_packing
 from tensmith.passes.hoist_slices import hoist_slices
+from tensmith.passes.hoist_updates import hoist_updates
 from tensmith.passes.interleave import interleave_pairs
 from tensmith.passes.join_products import join_products
 from tensmith.passes.keep_narrow_weights import keep_narrow_weights
@@ -77,6 +78,7 @@ def last_passes(machine: Machine) -> tuple[Pass, ...]:
         fold_packing,
         simplify,
         interleave_pairs,
+        hoist_updates,
         recompute_cheap_values,
     )
 
