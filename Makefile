@@ -60,6 +60,8 @@ bench: .venv/bench .llama.cpp/ready
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.speech
 	$(BIN)/python -m benchmarks.storage
+	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.training --engines Tensmith eager --rounds 1 --steps 198
 	$(BIN)/python -m benchmarks.watching
 	$(BIN)/python -m benchmarks.watching --precision int8
 

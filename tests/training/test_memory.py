@@ -18,12 +18,14 @@ def arena_of(compiled, folder):
 
 
 def test_activations_are_computed_again_and_not_kept(tmp_path):
-    layers = [x for _ in range(6) for x in (nn.Linear(32, 32), nn.SiLU(), nn.LayerNorm(32))]
-    optimizer = optim.SGD((model := Classifier(*layers)).parameters(), 0.1)
-    twin, step = Twin(model, optimizer), tensmith.train_step(model, optimizer)
-    x = torch.randn(2048, 32)
-    twin.follow(step, x, torch.randint(32, (2048,)))
-    assert arena_of(step, tmp_path) < 12 * x.nbytes  # Eager keeps three for each layer.
+    x, arenas = torch.randn(2048, 32), []
+    for depth in (2, 5):
+        layers = [y for _ in range(depth) for y in (nn.Linear(32, 32), nn.SiLU(), nn.LayerNorm(32))]
+        optimizer = optim.SGD((model := Classifier(*layers)).parameters(), 0.1)
+        twin, step = Twin(model, optimizer), tensmith.train_step(model, optimizer)
+        twin.follow(step, x, torch.randint(32, (2048,)))
+        arenas.append(arena_of(step, tmp_path))
+    assert (arenas[1] - arenas[0]) / 3 < 1.2 * x.nbytes  # Eager keeps three for each layer.
 
 
 def test_adams_new_values_take_no_memory(tmp_path):

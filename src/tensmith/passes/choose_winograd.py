@@ -21,7 +21,9 @@ from tensmith.graph.rewrite import rewrite
 from tensmith.passes.pack_weights import panels
 
 _WINDOW = ops.Window((3, 3), (1, 1), (1, 1))
+_MIXING = np.kron(*[ops.WinogradConv.SPREAD] * 2)
 _TILES_PER_WEIGHT = 24  # With fewer, a core waits for weights to come from memory.
+_TILES_PER_LIVE_WEIGHT = 128  # which is transformed at each call, as in training
 _TRANSFORM_COST = 10  # of an input or an output channel, in channels of the product
 _LEAST_GAIN = 1.3
 
@@ -33,18 +35,26 @@ def choose_winograd(graph: Graph, machine: Machine) -> Graph:
         if node.op != ops.Conv(_WINDOW, 1) or node.dtype != FLOAT32 or not _pays(node):
             return None
         x, weights = operands
-        if not isinstance(weights.op, ops.Constant) or not holds(_stays_finite, weights.op.data):
+        outputs, inputs = map(typical, weights.shape[:2])
+        if not isinstance(weights.op, ops.Constant):
+            if _tiles(node) < _TILES_PER_LIVE_WEIGHT:
+                return None
+            taps = builder.reshape(builder.permute(weights, (2, 3, 1, 0)), (9, inputs * outputs))
+            mixed = builder.add(ops.MatMul(), builder.constant(_MIXING.astype(FLOAT32)), taps)
+            spread = builder.reshape(mixed, (4, 4, inputs, outputs))
+        elif holds(_stays_finite, weights.op.data):
+            shape = 4, 4, inputs, outputs
+            spread = builder.constant(derive(_transformed, FLOAT32, shape, weights.op.data))
+        else:
             return None
-        outputs, inputs = weights.op.data.shape[:2]
-        spread = derive(_transformed, FLOAT32, (4, 4, inputs, outputs), weights.op.data)
-        packed = panels(builder, builder.constant(spread), 2)
+        packed = panels(builder, spread, 2)
         return builder.add(ops.WinogradConv(_WINDOW, 1, outputs), x, packed)
 
     return graph if machine.is_scalar else rewrite(graph, choose)
 
 
 def _transformed(weights: Array) -> Array:
-    mixed = np.kron(*[ops.WinogradConv.SPREAD] * 2) @ weights.T.swapaxes(0, 1).reshape(9, -1)
+    mixed = _MIXING @ weights.T.swapaxes(0, 1).reshape(9, -1)
     return np.asarray(mixed, FLOAT32).reshape(4, 4, *weights.shape[1::-1])
 
 
@@ -53,9 +63,14 @@ def _stays_finite(weights: Array) -> bool:
     return bool(np.isfinite(3 * np.abs(weights).max(initial=0)))
 
 
+def _tiles(node: Node) -> int:
+    images, _, height, width = (max(1, typical(extent)) for extent in node.shape)
+    return images * math.ceil(height / 2) * math.ceil(width / 2)
+
+
 def _pays(node: Node) -> bool:
     images, outputs, height, width = (max(1, typical(extent)) for extent in node.shape)
     inputs = max(1, typical(node.operands[0].shape[1]))
-    tiles = max(images * math.ceil(height / 2) * math.ceil(width / 2), _TILES_PER_WEIGHT)
+    tiles = max(_tiles(node), _TILES_PER_WEIGHT)
     overhead = 1 + _TRANSFORM_COST / inputs + _TRANSFORM_COST / outputs
     return 9 * images * height * width > _LEAST_GAIN * 16 * tiles * overhead
