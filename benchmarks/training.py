@@ -26,6 +26,7 @@ import tensmith
 from tensmith.cli.timing import wait_until_idle
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LAST = 20  # steps, whose mean loss is shown
 Job = tuple[nn.Module, Callable[..., torch.optim.Optimizer], Iterator[tuple[Tensor, ...]]]
 
 
@@ -168,7 +169,7 @@ def compare(job: str, engines: list[str], threads: int, rounds: int, steps: int)
         pipes[engine].send(0)
         apart = (losses[engine] - losses.get("eager", losses[engine])).abs().max()
         speed = f"{times[engine] * 1e3:.0f} | {times[engine] / times[engines[0]]:.2f}"
-        course = f"{losses[engine][0]:.3f} to {losses[engine][-1]:.3f} | {apart:.1e}"
+        course = f"{losses[engine][0]:.3f} to {losses[engine][-LAST:].mean():.3f} | {apart:.1e}"
         memory = max(turn[engine][2] for turn in turns)
         print(
             f"| {job} | {engine} | {speed} | {memory:.0f} | {first[engine][1][0]:.0f} | {course} |",

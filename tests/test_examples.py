@@ -91,7 +91,7 @@ BLOCKS = {
     for path in PAGES
     for number, code in enumerate(python_in(path))
     if path != TUTORIAL and path.stem not in ("generation", "onnx")  # which have their own tests
-    if "tensmith.tasks" not in code
+    if not re.search(r"tensmith.tasks|trainer.tsm|train_step", code)
 }
 # Relative errors, for the blocks that leave float32. The rest are judged element by element.
 NARROW = {"gpu-0": 0.01, "npu-0": 0.015, "precision-0": 0.02}
@@ -144,6 +144,18 @@ def test_the_tasks_in_the_manual(tmp_path, monkeypatch):
         names = runpy.run_path("manual.py")
         assert names["vectors"].shape == (2, 384) and names["scores"][0] > names["scores"][1]
         assert names["label"] and 0 < names["score"] < 1 and names["subtitles"] == ""
+
+
+def test_the_training_in_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("manual.py").write_text("\n".join(python_in(ROOT / "docs/training.md")), "utf-8")
+    names = runpy.run_path("manual.py")
+    assert names["model"].weight[0, 0].item() == pytest.approx(3, abs=0.1)
+    assert Path("model.safetensors").exists()
+    (headline,) = (x for x in python_in(ROOT / "README.md") if "train_step" in x)
+    Path("manual.py").write_text(headline, "utf-8")
+    names = runpy.run_path("manual.py", names | {"labels": names["x"][:, :1] * 3})
+    assert names["loss"] < 0.01
 
 
 def test_the_tutorial_is_one_program_that_checks_itself(tmp_path, monkeypatch):

@@ -120,6 +120,7 @@ def test_a_failed_call_and_a_wrong_assignment_change_no_state(built):
         (lambda: session.entries["step"](zeros[None]), "out of range"),
         (lambda: session.state.update(memory=zeros, cache=zeros), "state 'cache': expected shape"),
         (lambda: session.state.update(memory=zeros.astype(float)), "expected dtype float32"),
+        (lambda: session.state.update(position=1.5), "expected dtype int64, got float64"),
         (lambda: session.state.update(memory=zeros, other=zeros), "no state 'other'"),
         (lambda: setattr(session, "state", {"memory": zeros}), "lacks"),
         (lambda: session(zeros), "no entry 'forward'. Its entries are 'encode', 'step'"),

@@ -59,7 +59,7 @@ def test_operations():
     with negate:
         refused(lambda: builder.constant(1), "has been called")
     refused(lambda: setattr(ir, "num_host_transfers", 0), "from 1")
-    refused(lambda: Session(ir, "ipu_hw"), "'ipu_hw'")
+    refused(lambda: Session(ir, "gpu"), "'gpu'")
 
 
 def test_a_tensor_changed_by_reference_has_no_second_name():
@@ -90,8 +90,11 @@ def test_runs(device):
     refused(lambda: session.run({a: x, b: x, out: x}), "'out'.*is not an input")
     refused(lambda: session.run({a: x, "b": x}), "'b' is not an input")
     refused(lambda: session.run({a: x, b: x[:1]}), r"'b'.*expected shape \(2,\), got \(1,\)")
-    refused(lambda: session.run({a: x, b: np.int64(x)}), "'b'.*expected dtype int32, got int64")
-    refused(lambda: session.run({a: x, b: [0, 2**32]}, downcast_inputs=True), "does not fit")
+    wide = {a: x, b: np.int64(x)}
+    refused(
+        lambda: session.run(wide, downcast_inputs=False), "'b'.*expected dtype int32, got int64"
+    )
+    refused(lambda: session.run({a: x, b: [0, 2**32]}), "does not fit")
     refused(lambda: session.run_with_outputs({a: x, b: x}, {}), "no array for stream 'out'")
     refused(lambda: session.run_with_outputs({a: x, b: x}, {out: list(x)}), "written to")
     refused(lambda: session.get_tensor_data(y), "not a variable")

@@ -21,7 +21,7 @@ import numpy as np, tensmith
 step, data = tensmith.load("step.tsm"), np.load("digits.npz")
 for number, batch in enumerate(zip(data["images"], data["labels"])):
     if number == 100:
-        step.state["optimizer.param_groups.0.lr"] = np.float64(0.002)
+        step.state["optimizer.param_groups.0.lr"] = 0.002
         step.save("step.tsm")
         step = tensmith.load("step.tsm")
     step(*batch)

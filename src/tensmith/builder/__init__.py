@@ -1,16 +1,25 @@
 """Builds a program by hand, under the names that PopXL uses. docs/builder.md is its manual."""
 
-from tensmith.builder import dtypes, fp8_utils, ops
-from tensmith.builder.data import constant, d2h_stream, h2d_stream, variable
+from tensmith.builder import dtypes, fp8_utils, ops, tensor, transforms
+from tensmith.builder.data import (
+    constant,
+    create_seeds,
+    d2h_stream,
+    h2d_stream,
+    replica_sharded_variable,
+    variable,
+)
 from tensmith.builder.dtypes import (
     bfloat16,
     bool,
+    double,
     dtype,
     float8_143,
     float8_152,
     float16,
     float32,
     float64,
+    half,
     int8,
     int16,
     int32,
@@ -20,24 +29,72 @@ from tensmith.builder.dtypes import (
     uint32,
 )
 from tensmith.builder.graphs import (
+    Constant,
     Graph,
     Ir,
     Module,
     Tensor,
     TensorByRef,
+    Variable,
     gcg,
     gmg,
     graph_input,
     graph_output,
 )
+from tensmith.builder.grouping import ReplicaGrouping
 from tensmith.builder.operation import in_sequence
+from tensmith.builder.placement import io_tiles, ipu, name_scope, pipeline_stage
 from tensmith.builder.records import DeviceToHostStream, HostToDeviceStream, TensorSpec
 from tensmith.builder.session import Session
 
 __all__ = [
-    "DeviceToHostStream", "Graph", "HostToDeviceStream", "Ir", "Module", "Session", "Tensor",
-    "TensorByRef", "TensorSpec", "bfloat16", "bool", "constant", "d2h_stream", "dtype", "dtypes",
-    "float8_143", "float8_152", "float16", "float32", "float64", "fp8_utils", "gcg", "gmg",
-    "graph_input", "graph_output", "h2d_stream", "in_sequence", "int8", "int16", "int32", "int64",
-    "ops", "uint8", "uint16", "uint32", "variable",
+    "Constant",
+    "DeviceToHostStream",
+    "Graph",
+    "HostToDeviceStream",
+    "Ir",
+    "Module",
+    "ReplicaGrouping",
+    "Session",
+    "Tensor",
+    "TensorByRef",
+    "TensorSpec",
+    "Variable",
+    "bfloat16",
+    "bool",
+    "constant",
+    "create_seeds",
+    "d2h_stream",
+    "double",
+    "dtype",
+    "dtypes",
+    "float8_143",
+    "float8_152",
+    "float16",
+    "float32",
+    "float64",
+    "fp8_utils",
+    "gcg",
+    "gmg",
+    "graph_input",
+    "graph_output",
+    "h2d_stream",
+    "half",
+    "in_sequence",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "io_tiles",
+    "ipu",
+    "name_scope",
+    "ops",
+    "pipeline_stage",
+    "replica_sharded_variable",
+    "tensor",
+    "transforms",
+    "uint8",
+    "uint16",
+    "uint32",
+    "variable",
 ]  # fmt: skip

@@ -24,11 +24,18 @@ _DOWNCASTS = {FLOAT64: FLOAT32, INT64: INT32, np.dtype("uint64"): UINT32}
 def as_array(data: Any) -> Array:
     require(not np.ma.isMaskedArray(data), "a masked array would lose its mask")
     try:
-        array = np.asarray(data.detach() if hasattr(data, "detach") else data)
+        array = _from_pytorch(data) if hasattr(data, "is_floating_point") else np.asarray(data)
     except (TypeError, ValueError, RuntimeError) as error:
         raise IllTyped(f"the data is not an array: {error}") from None
     require(array.dtype.kind not in "OSUMm", f"expected numbers, got {type(data).__name__}")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def _from_pytorch(tensor: Any) -> Array:
+    """It cannot give bfloat16 or FP8 to NumPy itself."""
+    if tensor.is_floating_point() and tensor.itemsize < 4:
+        return np.asarray(tensor.detach().float()).astype(dtypes.unwrap(tensor))
+    return np.asarray(tensor.detach())
 
 
 def downcast(kind: DType) -> DType:

@@ -27,8 +27,12 @@ def caller(op: str, module: str = "") -> Origin:
     return Origin(op, module, *((frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)))
 
 
+class Mistake(TensmithError, ValueError, TypeError):
+    """A program for PopXL catches the last two."""
+
+
 def error_at(origin: Origin, reason: object) -> TensmithError:
-    return TensmithError(f"{origin.position}: {origin.op}: {reason}")
+    return Mistake(f"{origin.position}: {origin.op}: {reason}")
 
 
 def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -1,5 +1,6 @@
 """Element types."""
 
+import importlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +19,13 @@ class dtype:
     def as_numpy(self) -> Any:
         return self.dtype.type
 
+    def as_pytorch(self) -> Any:
+        return getattr(importlib.import_module("torch"), self.dtype.name)
+
     @staticmethod
     @public
     def as_dtype(value: Any) -> "_Type":
-        """The type that a NumPy type, or an array, stands for."""
+        """The type that one of NumPy or PyTorch, or an array, stands for."""
         return wrap(unwrap(value))
 
     def __repr__(self) -> str:
@@ -45,6 +49,8 @@ bfloat16 = dtype("bfloat16", core.BFLOAT16)
 float32 = dtype("float32", core.FLOAT32)
 float64 = dtype("float64", core.FLOAT64)
 
+half, double = float16, float64
+
 np_dtype_float8_143 = float8_143.dtype
 np_dtype_float8_152 = float8_152.dtype
 
@@ -57,6 +63,8 @@ def wrap(kind: core.DType) -> dtype:
 
 def unwrap(value: Any) -> core.DType:
     held = value if isinstance(value, type) else getattr(value, "dtype", value)
+    if type(held).__module__ == "torch":
+        held = str(held).removeprefix("torch.")
     try:
         kind = None if held is None else np.dtype(held)
     except (TypeError, ValueError):

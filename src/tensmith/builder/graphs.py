@@ -7,10 +7,11 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar
 
 from tensmith.builder import dtypes
-from tensmith.builder.checks import caller, error_at, expect, integer, public
+from tensmith.builder.checks import caller, error_at, expect, integer, public, shape_of
+from tensmith.builder.grouping import Dealing, ReplicaGrouping
 from tensmith.builder.records import RecordedGraph, Stream, TensorSpec, spec_of, type_of
 from tensmith.core.dtypes import Array
 from tensmith.graph import ops
@@ -18,9 +19,12 @@ from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import IllTyped, Node, require
 
 View: TypeAlias = Callable[[Node], Node]
+Kind = TypeVar("Kind", bound="Tensor")
 
 # `@operation` registers each function of `ops` here by its name, for the methods of `Tensor`.
 OPERATIONS: dict[str, Callable[..., Any]] = {}
+
+MOST_REPLICAS = 256
 
 open_graphs: ContextVar[tuple[Graph, ...]] = ContextVar("graphs", default=())
 
@@ -28,7 +32,9 @@ open_graphs: ContextVar[tuple[Graph, ...]] = ContextVar("graphs", default=())
 class Ir:
     @public
     def __init__(self, replication: int = 1) -> None:
+        self._has_groups = False
         self.replication_factor = replication
+        self._graphs: list[Graph] = []
         self._names: set[str] = set()
         self._streams: list[Stream] = []
         self._transfers = 1
@@ -46,12 +52,25 @@ class Ir:
 
     @property
     def replication_factor(self) -> int:
-        return 1
+        return self._replicas
 
     @replication_factor.setter
     @public
     def replication_factor(self, count: int) -> None:
-        require(count == 1, f"there is one replica, which uses every core, and not {count!r}")
+        count = integer(count, "the number of replicas", 1, MOST_REPLICAS)
+        require(
+            not self._has_groups or count == self._replicas, "the replicas are in groups already"
+        )
+        self._replicas: int = count
+
+    @property
+    def instance_replication_factor(self) -> int:
+        return self._replicas
+
+    @public
+    def replica_grouping(self, stride: int = 1, group_size: int | None = None) -> ReplicaGrouping:
+        self._has_groups = True
+        return ReplicaGrouping.of(self._replicas, stride, group_size)
 
     @public
     def create_empty_graph(self, name: str | None = None) -> Graph:
@@ -76,7 +95,7 @@ class Ir:
                 result if isinstance(result, tuple | list) else [result] * (result is not None)
             )
             for output in results:
-                _add_output(output)
+                add_output(output)
         return graph
 
     def _claim(self, name: str | None, default: str) -> str:
@@ -90,7 +109,8 @@ class Ir:
 
 def _as_inputs(value: Any, name: str, by_reference: bool) -> Any:
     if isinstance(value, Tensor | TensorSpec):
-        return graph_input(value.shape, value.dtype, name, by_reference)
+        tensor = graph_input(value.shape, value.dtype, name, by_reference)
+        return tensor.shaped_like(value) if isinstance(value, Tensor) else tensor
     if type(value) in (list, tuple):
         return type(value)(_as_inputs(x, f"{name}_{n}", by_reference) for n, x in enumerate(value))
     if type(value) is dict:
@@ -119,6 +139,14 @@ class Graph:
         self._by_reference: set[Tensor] = set()
         self._sealed: RecordedGraph | None = None
         self._is_recording = False
+        ir._graphs.append(self)
+
+    @property
+    def main_graph(self) -> Graph:
+        return self.ir.main_graph
+
+    def __contains__(self, tensor: object) -> bool:
+        return isinstance(tensor, Tensor) and tensor._graph is self
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -192,9 +220,19 @@ class Tensor:
         self.name = name or (node.origins[-1].op.removeprefix("ops.") if node.origins else "tensor")
         self.spec = spec_of(node.type)
         self._data: Array | None = None  # of a variable or a constant
-        self._is_constant = False
+        self.meta_shape: tuple[int, ...] = ()  # of the whole, if it is one replica's shard
         # An alias has no value of its own, but shows that of its base.
         self._base, self._views = self, tuple[View, ...]()
+
+    @property
+    def _is_constant(self) -> bool:
+        return isinstance(self, Constant)
+
+    def shaped_like(self, other: Tensor) -> Self:
+        """Makes it a shard of the same whole, if `other` is one of its shape."""
+        if other.meta_shape and other.shape == self.shape:
+            self.meta_shape = other.meta_shape
+        return self
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -243,7 +281,7 @@ class Tensor:
     __lt__, __le__ = _method("less"), _method("less_equal")
     __gt__, __ge__ = _method("greater"), _method("greater_equal")
     __neg__, __abs__, __invert__ = _method("negate"), _method("abs"), _method("logical_not")
-    __getitem__, detach = _method("index"), _method("identity")
+    __getitem__, detach, copy_to_ipu = _method("index"), _method("detach"), _method("ipu_copy")
     reshape, reshape_ = _method("reshape"), _method("reshape_")
     flatten, flatten_ = _method("flatten"), _method("flatten_")
     transpose, transpose_ = _method("transpose"), _method("transpose_")
@@ -252,6 +290,28 @@ class Tensor:
 
 class TensorByRef(Tensor):
     """Annotates a parameter of a graph's function, whose changes in place the caller sees."""
+
+
+class Constant(Tensor):
+    """It never changes."""
+
+
+class Variable(Tensor):
+    """It keeps its value from run to run."""
+
+    _dealing: Dealing
+
+    @property
+    def replica_grouping(self) -> ReplicaGrouping:
+        return self._dealing.grouping or self._graph.ir.replica_grouping()
+
+    @property
+    def shape_on_host(self) -> tuple[int, ...]:
+        return self._dealing.host_shape
+
+    @property
+    def shape_on_replica(self) -> tuple[int, ...]:
+        return self.shape
 
 
 def _apply_views(tensor: Tensor, node: Node) -> Node:
@@ -291,11 +351,14 @@ def alias(tensor: Tensor, view: View) -> Tensor:
 
 
 @public
-def graph_input(shape: Any, dtype: Any, name: str | None = None, by_ref: bool = False) -> Tensor:
+def graph_input(
+    shape: Any, dtype: Any, name: str | None = None, by_ref: bool = False, meta_shape: Any = ()
+) -> Tensor:
     """A further input of the current graph. By reference, the caller sees changes in place."""
     graph = current_graph()
     require(graph is not graph.ir.main_graph, "the main graph takes its inputs from streams")
-    tensor = add_input(TensorSpec(shape, dtype), name or f"input_{len(graph._inputs)}")
+    tensor = add_input(Tensor, TensorSpec(shape, dtype), name or f"input_{len(graph._inputs)}")
+    tensor.meta_shape = shape_of(meta_shape or ())
     graph._by_reference.update([tensor] * bool(by_ref))
     return tensor
 
@@ -303,17 +366,17 @@ def graph_input(shape: Any, dtype: Any, name: str | None = None, by_ref: bool = 
 @public
 def graph_output(t: Tensor) -> None:
     """Makes a tensor's present value the next output of the current graph."""
-    _add_output(t)
+    add_output(t)
 
 
-def _add_output(tensor: Any) -> None:
+def add_output(tensor: Any) -> None:
     graph = current_graph()
     require(graph is not graph.ir.main_graph, "the main graph gives its outputs to streams")
     graph._output_nodes.append(read(tensor, "an output"))
     graph._outputs.append(tensor)
 
 
-def add_input(spec: TensorSpec, name: str) -> Tensor:
-    tensor = Tensor(recorder().add(ops.Input(name, type_of(spec))), name)
+def add_input(kind: type[Kind], spec: TensorSpec, name: str) -> Kind:
+    tensor = kind(recorder().add(ops.Input(name, type_of(spec))), name)
     current_graph()._inputs.append(tensor)
     return tensor

@@ -4,7 +4,7 @@ Calls are inlined. A stream becomes two values that pass through every loop and 
 it: all of its transfers, and a count of those made so far.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,11 +15,14 @@ from tensmith.builder.records import (
     DeviceToHostStream,
     HostToDeviceStream,
     IfOp,
+    PrintStream,
     PseudoOp,
     RecordedGraph,
     Stream,
     TransferOp,
+    WithGradient,
 )
+from tensmith.builder.replication import replicate, rows_of, stack
 from tensmith.core.constants import Data, Weight
 from tensmith.core.dtypes import BOOL, INT64, Array
 from tensmith.core.origin import Origin
@@ -39,9 +42,21 @@ class RecordedProgram:
     inputs: tuple[HostToDeviceStream, ...]
     outputs: tuple[DeviceToHostStream, ...]
     transfers: int
+    replicas: int
+    stacked: Collection[int]  # the variables that have a row for each replica
+
+    def capacity(self, stream: Stream) -> int:
+        """How many transfers a replica has room for."""
+        if isinstance(stream, PrintStream):
+            return max(1, self.main.transfer_counts.most[stream])
+        return self.transfers
 
     def host_shape(self, stream: Stream) -> tuple[int, ...]:
-        return shape_of((self.transfers,) * (self.transfers > 1) + stream.shape)
+        counts = self.capacity(stream), self.replicas
+        return shape_of((*(n for n in counts if n > 1), *stream.shape))
+
+    def replica_axis(self, stream: Stream) -> int:
+        return int(self.capacity(stream) > 1)
 
     def too_many(self, stream: Stream, times: object) -> str:
         return f"{stream} is transferred {times}, but num_host_transfers is {self.transfers}"
@@ -51,19 +66,29 @@ def variable_names(main: RecordedGraph) -> list[str]:
     return [node.op.name for node in main.inputs if isinstance(node.op, ops.Input)]
 
 
-def link(program: RecordedProgram, variables: Sequence[Callable[[], Array]]) -> Program:
-    """Variables that it changes are state, and the others packed weights."""
-    main, linker = program.main, _Linker(program, (Origin("run"),))
-    for stream, count in main.transfer_counts.least.items():
-        require(count <= program.transfers, program.too_many(stream, f"{count} times in a run"))
+def link(recorded: RecordedProgram, variables: Sequence[Callable[[], Array]]) -> Program:
+    """Variables that it changes are state, and the others packed weights.
+
+    Its outputs are the streams, and then for those that print, how often each replica did.
+    """
+    for stream, count in recorded.main.transfer_counts.least.items():
+        fits = count <= recorded.capacity(stream)
+        require(fits, recorded.too_many(stream, f"{count} times in a run"))
+    streams = (*recorded.inputs, *recorded.outputs)
+    parts = {stream: [replace(stream) for _ in range(recorded.replicas)] for stream in streams}
+    main = replicate(recorded.main, recorded.replicas, parts, recorded.stacked)
+    program = replace(recorded, main=main, replicas=1)
+    linker = _Linker(program, (Origin("run"),))
     g = linker.g
-    for stream in (*program.inputs, *program.outputs):
-        shape, kind = program.host_shape(stream), stream.dtype.dtype
-        if stream in program.inputs:
+    for stream in streams:
+        shape, kind = recorded.host_shape(stream), stream.dtype.dtype
+        if stream in recorded.inputs:
             data = g.input(stream.name, kind, shape)
         else:
             data = g.broadcast(g.constant(np.zeros((), kind)), shape)
-        linker.slots |= {(stream, "data"): data, (stream, "count"): g.literal(0, INT64)}
+        rows = rows_of(g, data, recorded.replica_axis(stream)) if recorded.replicas > 1 else [data]
+        for part, row in zip(parts[stream], rows, strict=True):
+            linker.slots |= {(part, "data"): row, (part, "count"): g.literal(0, INT64)}
     names, arguments, weights = variable_names(main), [], dict[str, Weight]()
     for number, (node, name, read) in enumerate(zip(main.inputs, names, variables, strict=True)):
         if number in main.changed:
@@ -79,10 +104,15 @@ def link(program: RecordedProgram, variables: Sequence[Callable[[], Array]]) -> 
             g.apply("less_equal", linker.slots[stream, "count"], program.transfers),
             program.too_many(stream, "too often"),
         )
-    results = [linker.slots[stream, "data"] for stream in program.outputs]
+    results, outputs = [], [stream.name for stream in program.outputs]
+    for stream in program.outputs:
+        rows = [linker.slots[part, "data"] for part in parts[stream]]
+        results.append(stack(g, rows, recorded.replica_axis(stream)) if len(rows) > 1 else rows[0])
+    for stream in (x for x in program.outputs if isinstance(x, PrintStream)):
+        results.append(stack(g, [linker.slots[part, "count"] for part in parts[stream]], 0))
+        outputs.append(f"{stream.name}.count")
     graph = remove_dead_code(g.finish([*results, *(finals[number] for number in main.changed)]))
     state = {names[number]: variables[number] for number in main.changed}
-    outputs = [stream.name for stream in program.outputs]
     entry = replace(
         Entry.of(graph, FORWARD, list(state), list(state)),
         results=Tree.of_names(outputs),
@@ -100,7 +130,7 @@ class _Linker:
         self.slots: dict[_Slot, Node] = {}
 
     def may_overrun(self, stream: Stream) -> bool:
-        return self.program.main.transfer_counts.most[stream] > self.program.transfers
+        return self.program.main.transfer_counts.most[stream] > self.program.capacity(stream)
 
     def inline(self, body: RecordedGraph, arguments: Sequence[Node]) -> list[Node]:
         """Inlines a graph. Returns its outputs, and then the last value of each input."""
@@ -120,8 +150,7 @@ class _Linker:
                 g.follow(sink for earlier in node.after for sink in sinks[earlier])
                 values[node], sinks[node] = self._add(node, [values[x][0] for x in node.operands])
         g.after, g.origins = outer, own_origins
-        finals = (body.changed.get(number, node) for number, node in enumerate(body.inputs))
-        return [values[node][0] for node in (*body.outputs, *finals)]
+        return [values[node][0] for node in body.results]
 
     def _add(self, node: Node, operands: list[Node]) -> tuple[Sequence[Node], Sequence[Node]]:
         """The values of a recorded node, and the nodes that finish its work."""
@@ -135,6 +164,8 @@ class _Linker:
                 values = self._repeat(body, count, operands)
             case IfOp() as choice:
                 values = self._branch(choice, operands)
+            case WithGradient():
+                values = operands[:1]
             case _:
                 values = [g.add(node.op, *operands)]
         streams = node.op.transfer_counts.most if isinstance(node.op, PseudoOp) else ()
@@ -145,7 +176,7 @@ class _Linker:
     def _transfer(self, stream: Stream, value: Node | None = None) -> Node:
         g, data, count = self.g, self.slots[stream, "data"], self.slots[stream, "count"]
         self.slots[stream, "count"] = g.apply("add", count, 1)
-        last = self.program.transfers - 1
+        last = self.program.capacity(stream) - 1
         # A run that makes too many transfers goes on harmlessly, and fails at its end.
         place = g.apply("at_most", count, last) if self.may_overrun(stream) else count
         if value is None:

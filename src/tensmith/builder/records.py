@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from tensmith.builder import dtypes
 from tensmith.builder.checks import public, shape_of
+from tensmith.builder.grouping import ReplicaGrouping
 from tensmith.core.dtypes import Array
 from tensmith.core.origin import Origin
 from tensmith.errors import CompilerBug
@@ -67,6 +67,10 @@ class DeviceToHostStream(Stream):
     """Each `host_store` fills its next transfer."""
 
 
+class PrintStream(DeviceToHostStream):
+    """It has room for all its transfers, and the session prints them."""
+
+
 @dataclass(frozen=True)
 class TransferCounts:
     """The fewest and the most transfers of each stream, over all paths through the branches."""
@@ -84,6 +88,18 @@ class RecordedGraph:
     outputs: tuple[Node, ...]
     changed: Mapping[int, Node]  # the last value of each input that is changed in place
 
+    @property
+    def results(self) -> tuple[Node, ...]:
+        """The outputs, and then the last value of each input."""
+        return (*self.outputs, *(self.changed.get(n, x) for n, x in enumerate(self.inputs)))
+
+    @cached_property
+    def has_collectives(self) -> bool:
+        pseudo = [x.op for x in self.nodes if isinstance(x.op, PseudoOp)]
+        return any(
+            isinstance(x, GatherOp) or any(y.has_collectives for y in x.graphs) for x in pseudo
+        )
+
     @cached_property
     def transfer_counts(self) -> TransferCounts:
         total = TransferCounts(Counter(), Counter())
@@ -98,8 +114,12 @@ class PseudoOp(Op):
     """An operator that exists only until linking. `Result` nodes select among its results."""
 
     @property
-    @abstractmethod
-    def transfer_counts(self) -> TransferCounts: ...
+    def graphs(self) -> Sequence[RecordedGraph]:
+        return ()
+
+    @property
+    def transfer_counts(self) -> TransferCounts:
+        return TransferCounts(Counter(), Counter())
 
     def infer(self, *operands: TensorType) -> TensorType:
         return ops.FLAG
@@ -133,6 +153,10 @@ class CallOp(PseudoOp):
     count: int | None = None
 
     @property
+    def graphs(self) -> Sequence[RecordedGraph]:
+        return [self.body]
+
+    @property
     def transfer_counts(self) -> TransferCounts:
         iterations, once = 1 if self.count is None else self.count, self.body.transfer_counts
         least, most = (
@@ -149,9 +173,13 @@ class IfOp(PseudoOp):
     Its results are the outputs, and then the last value of each of those tensors that is `changed`.
     """
 
-    bodies: tuple[RecordedGraph, RecordedGraph]
+    bodies: tuple[RecordedGraph, ...]
     arguments: tuple[tuple[int, ...], ...]  # for each body, a tensor's number for each input
     changed: tuple[Mapping[int, int], ...]  # for each body, the input that changes a tensor
+
+    @property
+    def graphs(self) -> Sequence[RecordedGraph]:
+        return self.bodies
 
     @property
     def transfer_counts(self) -> TransferCounts:
@@ -161,3 +189,33 @@ class IfOp(PseudoOp):
     @property
     def all_changed(self) -> list[int]:
         return sorted({number for changes in self.changed for number in changes})
+
+
+@dataclass(frozen=True)
+class GatherOp(PseudoOp):
+    """The operand of each replica of a group, in rows. All collectives are made of it."""
+
+    grouping: ReplicaGrouping
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(operands[0].dtype, (self.grouping.group_size, *operands[0].shape))
+
+
+@dataclass(frozen=True)
+class RankOp(PseudoOp):
+    """A replica's place in its group."""
+
+    grouping: ReplicaGrouping
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return ops.COUNT
+
+
+@dataclass(frozen=True, eq=False)
+class WithGradient(PseudoOp):
+    """The first operand. Its gradient goes to the others, as `pull(g, dy, *operands)` says."""
+
+    pull: Callable[..., Sequence[Node]]
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return operands[0]

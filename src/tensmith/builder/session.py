@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
@@ -11,9 +12,9 @@ import numpy as np
 from tensmith import pipeline
 from tensmith.builder import arrays
 from tensmith.builder.checks import expect, public
-from tensmith.builder.graphs import Ir, Tensor
+from tensmith.builder.graphs import Ir, Tensor, Variable
 from tensmith.builder.linking import RecordedProgram, link, variable_names
-from tensmith.builder.records import DeviceToHostStream, HostToDeviceStream, Stream
+from tensmith.builder.records import DeviceToHostStream, HostToDeviceStream, PrintStream, Stream
 from tensmith.core import hooks
 from tensmith.core.dtypes import Array
 from tensmith.core.forking import delaying_forks, fork_safe
@@ -26,7 +27,7 @@ from tensmith.runtime.manifest import Step
 from tensmith.runtime.tsm import write_artifact
 from tensmith.targets.target import Compiled
 
-_DEVICES = ("cpu", "ipu_model", "reference")
+_DEVICES = ("cpu", "ipu_hw", "ipu_model", "reference")
 
 
 class Session:
@@ -47,21 +48,28 @@ class Session:
             self._device in _DEVICES, f"the device must be one of {choices}, got {self._device!r}"
         )
         self._options = read_options(threads=threads)
+        main, count = ir.main_graph._body(), ir.replication_factor
+        variables = [x for x in ir.main_graph._inputs if isinstance(x, Variable)]
+        stacked = {
+            n: x for n, x in enumerate(variables) if n in main.changed or not x._dealing.is_uniform
+        }
         self._recorded = RecordedProgram(
-            ir.main_graph._body(),
+            main,
             tuple(s for s in ir._streams if isinstance(s, HostToDeviceStream)),
             tuple(s for s in ir._streams if isinstance(s, DeviceToHostStream)),
             ir.num_host_transfers,
+            count,
+            stacked.keys() if count > 1 else (),
         )
-        streams = (*self._recorded.inputs, *self._recorded.outputs)
+        self._stacked = set(stacked.values() if count > 1 else ())
+        self._outputs = tuple(s for s in self._recorded.outputs if not isinstance(s, PrintStream))
+        streams = (*self._recorded.inputs, *self._outputs)
         self._shapes: dict[Stream, tuple[int, ...]] = {
             s: self._recorded.host_shape(s) for s in streams
         }
-        variables = ir.main_graph._inputs
-        # Copies, for runs update the state in place.
-        self._values = {x: np.array(x._data, order="C") for x in variables if x._data is not None}
-        self._names = dict(zip(self._values, variable_names(self._recorded.main), strict=True))
-        self._state = [variables[number] for number in self._recorded.main.changed]
+        self._values = {x: self._held(x, np.asarray(x._data)) for x in variables}
+        self._names = dict(zip(variables, variable_names(main), strict=True))
+        self._state = [variables[number] for number in main.changed]
         self._lock = fork_safe(threading.RLock())
         self._program: Program | None = None
         self._native: tuple[Compiled, Executable] | None = None
@@ -92,26 +100,26 @@ class Session:
 
     def create_host_outputs(self) -> dict[DeviceToHostStream, Array]:
         """Arrays for `run_with_outputs`."""
-        return {s: np.zeros(self._shapes[s], s.dtype.dtype) for s in self._recorded.outputs}
+        return {s: np.zeros(self._shapes[s], s.dtype.dtype) for s in self._outputs}
 
     @public
     def run(
-        self, inputs: Mapping[HostToDeviceStream, Any] | None = None, downcast_inputs: bool = False
+        self, inputs: Mapping[HostToDeviceStream, Any] | None = None, downcast_inputs: bool = True
     ) -> dict[DeviceToHostStream, Array]:
         """Runs the main graph once. If that fails, no variable changes."""
         given = self._bind(inputs, self._recorded.inputs, "input", downcast_inputs)
-        return dict(zip(self._recorded.outputs, self._run(given), strict=True))
+        return dict(zip(self._outputs, self._run(given), strict=True))
 
     @public
     def run_with_outputs(
         self,
         inputs: Mapping[HostToDeviceStream, Any] | None = None,
         outputs: Mapping[DeviceToHostStream, Array] | None = None,
-        downcast_inputs: bool = False,
+        downcast_inputs: bool = True,
     ) -> None:
         """Like `run`, but fills the caller's arrays."""
         given = self._bind(inputs, self._recorded.inputs, "input", downcast_inputs)
-        targets = self._bind(outputs, self._recorded.outputs, "output", False)
+        targets = self._bind(outputs, self._outputs, "output", False)
         for stream, array in (outputs or {}).items():
             is_fit = (
                 isinstance(array, np.ndarray) and array.flags.writeable and array.dtype.isnative
@@ -126,8 +134,13 @@ class Session:
         expect(tensor, Tensor, "the tensor")
         if tensor._is_constant and tensor._graph.ir is self.ir:
             return np.array(tensor._data)
+        variable, count = self._variable(tensor), self._recorded.replicas
         with self._lock:
-            return np.array(self._values[self._variable(tensor)])
+            held = self._values[variable]
+            rows = (
+                held if variable in self._stacked else np.broadcast_to(held, (count, *held.shape))
+            )
+            return variable._dealing.collect(rows)
 
     def get_tensors_data(self, tensors: Iterable[Tensor]) -> dict[Tensor, Array]:
         with self._lock:
@@ -141,8 +154,8 @@ class Session:
     def write_variables_data(self, tensors: Mapping[Tensor, Any]) -> None:
         require(isinstance(tensors, Mapping), "expected a dict from variables to arrays")
         new = {
-            self._variable(x): arrays.matching(data, x.dtype.dtype, x.shape, x, False).copy()
-            for x, data in tensors.items()
+            x: self._held(x, arrays.matching(data, x.dtype.dtype, x.shape_on_host, x, False))
+            for x, data in zip(map(self._variable, tensors), tensors.values(), strict=True)
         }
         with self._lock, delaying_forks():
             self._values |= new
@@ -158,10 +171,16 @@ class Session:
         with self._lock:
             write_artifact(self._compiled()[0].artifact(), path)
 
-    def _variable(self, tensor: Tensor) -> Tensor:
+    def _variable(self, tensor: Tensor) -> Variable:
         expect(tensor, Tensor, "the variable")
         require(tensor in self._values, f"{tensor} is not a variable of this session's program")
-        return tensor
+        return expect(tensor, Variable, "the variable")
+
+    def _held(self, variable: Variable, data: Array) -> Array:
+        """A copy, for runs update the state in place."""
+        if variable in self._stacked:
+            return variable._dealing.deal(data, self._recorded.replicas)
+        return np.array(data.reshape(variable.shape), order="C")
 
     def _bind(
         self, given: Any, streams: tuple[Stream, ...], role: str, may_downcast: bool
@@ -178,6 +197,17 @@ class Session:
         ]
 
     def _run(self, inputs: list[Array]) -> list[Array]:
+        streams, results = self._recorded.outputs, self._compute(inputs)
+        given, counts = dict(zip(streams, results, strict=False)), iter(results[len(streams) :])
+        for stream in (x for x in streams if isinstance(x, PrintStream)):
+            made = next(counts)
+            table = given[stream].reshape(self._recorded.capacity(stream), len(made), *stream.shape)
+            for turn, replica in np.ndindex(table.shape[:2]):
+                if turn < made[replica]:
+                    print(f"{stream.name}: {table[turn, replica]}", file=sys.stderr)
+        return [given[stream] for stream in self._outputs]
+
+    def _compute(self, inputs: list[Array]) -> list[Array]:
         with self._lock:
             state = [self._values[tensor] for tensor in self._state]
             if self._device != "reference":

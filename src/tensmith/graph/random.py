@@ -24,12 +24,12 @@ _LOW_32 = 2**32 - 1
 
 
 class Generator:
-    """Adds draws to a graph. The first adds the key, which must be the graph's last input."""
+    """Adds draws to a graph. With no key, the first adds one, as the graph's last input."""
 
-    def __init__(self, g: GraphBuilder) -> None:
+    def __init__(self, g: GraphBuilder, key: Node | None = None) -> None:
         self.g, self.streams = g, 0
         self.iteration: Node | None = None  # in a loop's body, its count
-        self._key: Node | None = None
+        self._key = key
 
     def take_key(self) -> Node:
         if self._key is None:

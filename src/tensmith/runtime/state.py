@@ -100,10 +100,20 @@ class State(MutableMapping[str, np.ndarray]):
         # An .npz file keeps bfloat16 and FP8 as bare bytes.
         if isinstance(value, np.ndarray) and value.dtype == f"V{dtype_of(spec).itemsize}":
             value = value.view(dtype_of(spec)) if dtype_of(spec).kind == "V" else value
+        if type(value) in (bool, int, float):
+            value = _number(value, dtype_of(spec))
         array = as_input(value, spec, "state")
         if array.shape != spec.shape:
             raise wrong_shape(spec, array.shape, role="state")
         return array.copy()
+
+
+def _number(value: float, dtype: np.dtype) -> np.ndarray:
+    """In that dtype if it holds the number, so that a fraction is never cut to an integer."""
+    given = np.asarray(value)
+    with np.errstate(all="ignore"):
+        cast = given.astype(dtype)
+    return cast if cast == given or (dtype.kind == "f" and np.isfinite(cast)) else given
 
 
 def _snapshot(array: np.ndarray) -> np.ndarray:

@@ -1,8 +1,11 @@
 """Transfers, calls, loops and branches."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
+import numpy as np
+
+from tensmith.builder.call_sites import CallSiteInfo
 from tensmith.builder.checks import expect, integer
 from tensmith.builder.data import constant
 from tensmith.builder.graphs import Graph, Tensor, current_graph, read, recorder, write
@@ -20,10 +23,11 @@ from tensmith.builder.records import (
 )
 from tensmith.core.dtypes import BOOL
 from tensmith.graph import ops
-from tensmith.graph.ir import Node, require
+from tensmith.graph.ir import IllTyped, Node, require
 
 __all__ = [
-    "call", "conditional", "host_load", "host_store", "repeat",
+    "CallSiteInfo", "call", "call_with_info", "conditional", "conditional_with_info", "host_load",
+    "host_store", "remote_load", "remote_load_", "remote_store", "repeat", "repeat_with_info",
 ]  # fmt: skip
 
 Arguments = Mapping[Tensor, Tensor] | None
@@ -50,8 +54,23 @@ def host_store(d2h_stream: DeviceToHostStream, t: Tensor) -> None:
 
 
 @operation
+def remote_load(*args: Any, **kwargs: Any) -> NoReturn:
+    raise IllTyped("there are no remote buffers: use a variable, with ops.dynamic_slice")
+
+
+remote_load_ = remote_store = remote_load
+
+
+@operation
 def call(graph: Graph, *inputs: Any, inputs_dict: Arguments = None) -> tuple[Tensor, ...]:
     """Inputs are given by position, or in a dict from the graph's own input tensors."""
+    return _call(graph, None, inputs, inputs_dict).outputs
+
+
+@operation
+def call_with_info(
+    graph: Graph, *inputs: Any, inputs_dict: Arguments = None, check_inputs: bool = True
+) -> CallSiteInfo:
     return _call(graph, None, inputs, inputs_dict)
 
 
@@ -60,10 +79,21 @@ def repeat(
     graph: Graph, repeat_count: int, *inputs: Any, inputs_dict: Arguments = None
 ) -> tuple[Tensor, ...]:
     """A loop that feeds the graph's N outputs back as its first N inputs."""
+    return repeat_with_info(graph, repeat_count, *inputs, inputs_dict=inputs_dict).outputs
+
+
+@operation
+def repeat_with_info(
+    graph: Graph,
+    repeat_count: int,
+    *inputs: Any,
+    inputs_dict: Arguments = None,
+    check_inputs: bool = True,
+) -> CallSiteInfo:
     return _call(graph, integer(repeat_count, "repeat_count", 0), inputs, inputs_dict)
 
 
-def _call(graph: Graph, count: int | None, inputs: Any, named: Arguments) -> tuple[Tensor, ...]:
+def _call(graph: Graph, count: int | None, inputs: Any, named: Arguments) -> CallSiteInfo:
     body, arguments = _bind(graph, inputs, named)
     changed = set(body.changed)
     if count is not None:
@@ -75,13 +105,30 @@ def _call(graph: Graph, count: int | None, inputs: Any, named: Arguments) -> tup
         )
         changed |= {n for n, output in enumerate(body.outputs) if output is not body.inputs[n]}
     updated = _by_reference(graph, arguments, changed)
-    node = recorder().add(CallOp(body, count), *map(read, arguments))
+    before = {x: Tensor(read(x), x.name).shaped_like(x) for x in arguments}
+    node = recorder().add(CallOp(body, count), *(before[x]._node for x in arguments))
     graph._sealed = body
-    return tuple(_results(node, body.outputs, {n: arguments[n] for n in updated}))
+    outputs = _results(node, graph, {n: arguments[n] for n in updated})
+    versions = {x: x._base._node for x in arguments}
+
+    def modify(tensor: Tensor) -> None:
+        if (number := arguments.index(tensor)) in changed - set(updated):
+            _refuse_aliases([tensor], arguments)
+            is_next = versions[tensor] is tensor._base._node and current_graph() is tensor._graph
+            require(is_next, f"{tensor} has changed since the call")
+            _results(node, graph, {number: tensor})
+            updated.append(number)
+
+    return CallSiteInfo({graph: arguments}, outputs, before, modify)
 
 
 @operation
-def conditional(
+def conditional(*args: Any, **kwargs: Any) -> list[Tensor]:
+    return list(conditional_with_info(*args, **kwargs).outputs)
+
+
+@operation
+def conditional_with_info(
     cond: Tensor,
     then_branch: Graph,
     else_branch: Graph,
@@ -89,7 +136,8 @@ def conditional(
     else_inputs: Any = None,
     then_inputs_dict: Arguments = None,
     else_inputs_dict: Arguments = None,
-) -> list[Tensor]:
+    check_inputs: bool = True,
+) -> CallSiteInfo:
     """Runs one of two graphs, whose outputs must have the same shapes and types."""
     g, flag, graphs = recorder(), read(cond, "the condition"), (then_branch, else_branch)
     require(flag.dtype == BOOL and flag.type.size == 1, "the condition must be one bool")
@@ -107,17 +155,25 @@ def conditional(
     choice = IfOp((then, otherwise), tuple(numbers), tuple(changed))
     updated = [tensors[n] for n in choice.all_changed]
     _refuse_aliases(updated, updated)
-    node = g.add(choice, g.reshape(flag, ()), *map(read, tensors))
+    before = {x: Tensor(read(x), x.name) for x in tensors}
+    node = g.add(choice, g.reshape(flag, ()), *(x._node for x in before.values()))
     then_branch._sealed, else_branch._sealed = then, otherwise
-    return _results(node, then.outputs, dict(enumerate(updated)))
+    outputs = _results(node, then_branch, dict(enumerate(updated)))
+
+    def modify(tensor: Tensor) -> None:
+        require(tensor in updated, "for a branch to change a tensor, annotate it as TensorByRef")
+
+    given = {then_branch: then_arguments, else_branch: else_arguments}
+    return CallSiteInfo(given, outputs, before, modify)
 
 
-def _results(node: Node, outputs: Sequence[Node], updated: Mapping[int, Tensor]) -> list[Tensor]:
+def _results(node: Node, graph: Graph, updated: Mapping[int, Tensor]) -> list[Tensor]:
     """A call's outputs. The tensors that it has `updated` take the results that follow those."""
-    g = recorder()
+    g, outputs = recorder(), graph.outputs
     for number, tensor in updated.items():
         write(tensor, g.add(ops.Result(len(outputs) + number, type_of(tensor.spec)), node))
-    return [Tensor(g.add(ops.Result(n, x.type), node)) for n, x in enumerate(outputs)]
+    results = (g.add(ops.Result(n, type_of(x.spec)), node) for n, x in enumerate(outputs))
+    return [Tensor(x).shaped_like(own) for x, own in zip(results, outputs, strict=True)]
 
 
 def _listed(specs: Iterable[object]) -> str:
@@ -143,7 +199,7 @@ def _bind(graph: Graph, inputs: Any, named: Arguments) -> tuple[RecordedGraph, l
         what = f"input {parameter.name!r} of {graph}"
         require(parameter in given, f"nothing is given for {what}")
         argument = given[parameter]
-        if isinstance(argument, int | float):
+        if isinstance(argument, int | float | np.ndarray):
             argument = constant(argument, parameter.dtype)
         read(argument, what)
         require(argument.spec == parameter.spec, f"{what} is {parameter.spec}, got {argument}")

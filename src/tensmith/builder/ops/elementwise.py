@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tensmith.builder import dtypes
-from tensmith.builder.graphs import Tensor, read, recorder
+from tensmith.builder.checks import expect
+from tensmith.builder.graphs import Tensor, alias, read, recorder
 from tensmith.builder.operation import operation
-from tensmith.builder.ops.operands import alike, in_place, narrowed, terms
+from tensmith.builder.ops.operands import alike, in_place, narrowed, terms, with_gradient
 from tensmith.core.dtypes import (
     BOOL,
     FLOAT8S,
@@ -23,16 +24,18 @@ from tensmith.core.dtypes import (
 )
 from tensmith.core.terms import Term
 from tensmith.graph import formulas
+from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.derivatives import summed_to
 from tensmith.graph.ir import Node, require
 
 __all__ = [
-    "abs", "add", "add_", "cast", "ceil", "clip", "clip_", "cos", "detach", "div", "div_",
-    "equal", "exp", "exp_", "floor", "fmod", "gelu", "gelu_", "geluerf", "geluerf_",
-    "greater", "greater_equal", "identity", "increment_mod", "increment_mod_", "isfinite",
-    "isinf", "isnan", "less", "less_equal", "log", "logical_and", "logical_not", "logical_or",
-    "maximum", "minimum", "mul", "mul_", "negate", "not_equal", "pow", "relu", "relu_",
-    "scaled_add", "scaled_add_", "sigmoid", "sign", "sin", "sqrt", "sub", "sub_", "swish",
-    "swish_", "tanh", "where",
+    "abs", "add", "add_", "cast", "ceil", "clamp", "clip", "clip_", "cos", "detach", "detach_",
+    "div", "div_", "equal", "exp", "exp_", "floor", "fmod", "gelu", "gelu_", "geluerf", "geluerf_",
+    "greater", "greater_equal", "identity", "increment_mod", "increment_mod_", "io_tile_copy",
+    "ipu_copy", "isfinite", "isinf", "isnan", "less", "less_equal", "log", "logical_and",
+    "logical_not", "logical_or", "maximum", "minimum", "mul", "mul_", "negate", "not_equal", "pow",
+    "relu", "relu_", "rename", "scaled_add", "scaled_add_", "sigmoid", "sign", "sin", "sqrt", "sub",
+    "sub_", "swish", "swish_", "tanh", "where",
 ]  # fmt: skip
 
 
@@ -98,7 +101,19 @@ def pow(t: Any, e: Any) -> Tensor:
     require(x.dtype != BOOL, "it takes numbers, and not bool")
     is_plain = isinstance(e, numbers.Real) and x.dtype in FLOATS
     result = formulas.plain_power(x, float(e)) if is_plain else None
-    return narrowed(formulas.power(x, exponent) if result is None else result, t, e)
+    if result is not None:
+        return narrowed(result, t, e)
+    # The formula's special cases are constants, which would have no slope.
+    power = with_gradient(formulas.power(x, exponent).value, [x.value, exponent.value], _of_power)
+    return narrowed(power, t, e)
+
+
+def _of_power(g: GraphBuilder, *nodes: Node) -> list[Node]:
+    dy, y, x, e = map(g.term, nodes)
+    of_base = e.equals(0).pick(0, dy * e * formulas.power(x, e - 1))
+    of_exponent = x.equals(0).pick(0, dy * y * x.call("log"))
+    pairs = zip((of_base, of_exponent), nodes[2:], strict=True)
+    return [summed_to(g, share.value, operand.shape) for share, operand in pairs]
 
 
 @operation
@@ -143,16 +158,41 @@ def increment_mod(t: Tensor, increment: Any, modulus: Any) -> Tensor:
 @operation
 def identity(t: Tensor) -> Tensor:
     """A copy, which a change to `t` in place does not reach."""
-    return Tensor(read(t))
+    return Tensor(read(t)).shaped_like(t)
 
 
-detach = identity
+@operation
+def rename(t: Tensor, name: str) -> Tensor:
+    return Tensor(read(t), expect(name, str, "the name")).shaped_like(t)
+
+
+@operation
+def ipu_copy(t: Tensor, destination: int, source: int | None = None) -> Tensor:
+    return identity(t)
+
+
+def _detached(x: Node) -> Node:
+    return with_gradient(x, [], lambda *_: [])
+
+
+@operation
+def detach(t: Tensor) -> Tensor:
+    """A copy, through which no gradient flows."""
+    return Tensor(_detached(read(t))).shaped_like(t)
+
+
+@operation
+def detach_(t: Tensor) -> Tensor:
+    return alias(t, _detached).shaped_like(t)
+
+
+clamp, io_tile_copy = clip, identity
 
 
 @operation
 def cast(t: Tensor, data_type: Any) -> Tensor:
     """A float is rounded to the nearest, or to an integer towards zero."""
-    return Tensor(convert(read(t), dtypes.unwrap(data_type)))
+    return Tensor(convert(read(t), dtypes.unwrap(data_type))).shaped_like(t)
 
 
 def convert(x: Node, kind: DType) -> Node:

@@ -15,13 +15,13 @@ from tensmith.builder.fp8_utils import (
 from tensmith.builder.graphs import Tensor, read, recorder
 from tensmith.builder.operation import operation
 from tensmith.builder.ops.elementwise import convert
-from tensmith.builder.ops.layers import convolve, multiply
+from tensmith.builder.ops.layers import convolve, convolve_transposed, multiply
 from tensmith.core.dtypes import FLOAT16, FLOAT32, INT32, working
 from tensmith.graph import ops
 from tensmith.graph.ir import Node, require
 
 __all__ = [
-    "conv_pow2scaled", "matmul_pow2scaled", "pow2scale_cast_from_fp8",
+    "conv_pow2scaled", "conv_transpose_pow2scaled", "matmul_pow2scaled", "pow2scale_cast_from_fp8",
     "pow2scale_cast_to_fp8",
 ]  # fmt: skip
 
@@ -94,4 +94,24 @@ def conv_pow2scaled(
 ) -> Tensor:
     """As `matmul_pow2scaled`, for `conv`."""
     sums = convolve(_widened(t), _widened(weight), stride, padding, dilation, groups, pad_type)
+    return Tensor(convert(_scaled(sums, log2_scale), FLOAT16))
+
+
+@operation
+def conv_transpose_pow2scaled(
+    t: Tensor,
+    weight: Tensor,
+    log2_scale: Any,
+    stride: Any = None,
+    padding: Any = None,
+    dilation: Any = None,
+    groups: int = 1,
+    pad_type: str = "not_set",
+    output_padding: Any = (),
+    output_shape: Any = (),
+    available_memory_proportions: Any = None,
+    enable_conv_dithering: Any = None,
+) -> Tensor:
+    settings = stride, padding, dilation, groups, pad_type, output_padding, output_shape
+    sums = convolve_transposed(_widened(t), _widened(weight), *settings)
     return Tensor(convert(_scaled(sums, log2_scale), FLOAT16))

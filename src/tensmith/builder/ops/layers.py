@@ -1,7 +1,7 @@
 """Matmul, convolution, pooling and normalisation. IPU tuning settings are accepted and unused."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, get_args
 
 from tensmith.builder import dtypes
 from tensmith.builder.checks import integer, integers, real, shape_of
@@ -12,13 +12,15 @@ from tensmith.builder.ops.operands import narrowed, widened
 from tensmith.core.dtypes import NUMBERS, extremes
 from tensmith.graph import formulas, ops
 from tensmith.graph.ir import Node, require
+from tensmith.graph.transposed import transposed_convolution
 
 __all__ = [
-    "average_pool", "batch_norm_inference", "conv", "group_norm", "layer_norm", "matmul",
-    "max_pool",
+    "PadType", "average_pool", "batch_norm_inference", "conv", "conv_transpose", "group_norm",
+    "layer_norm", "matmul", "max_pool",
 ]  # fmt: skip
 
-_PAD_TYPES = ("not_set", "valid", "same_upper", "same_lower")
+PadType = Literal["not_set", "valid", "same_upper", "same_lower"]
+_PAD_TYPES = get_args(PadType)
 _LARGEST_SETTING = 1 << 31
 
 
@@ -100,6 +102,47 @@ def conv(
     """`[N, C, ...]` with weights of `[O, C / groups, ...]`."""
     x, weights = widened(t, weight)
     return narrowed(convolve(x, weights, stride, padding, dilation, groups, pad_type), t, weight)
+
+
+def convolve_transposed(x: Node, weights: Node, *settings: Any) -> Node:
+    stride, padding, dilation, groups, pad_type, output_padding, output_shape = settings
+    require(x.rank == weights.rank, "the input and the weights must have one rank")
+    window, groups = _window(x, weights.shape[2:], stride, dilation), integer(groups, "groups", 1)
+    require(x.shape[1] == weights.shape[0] and x.shape[1] % groups == 0, "the channels must agree")
+    margins, old = _padding(x, window, padding, pad_type), shape_of(x.shape[2:])
+    further = _setting(output_padding or None, "output_padding", len(old), 0)
+    axes = zip(old, window.stride, window.reach, further, strict=True)
+    whole = [(extent - 1) * step + reach + more for extent, step, reach, more in axes]
+    if output_shape or pad_type.startswith("same"):
+        scaled = [extent * step for extent, step in zip(old, window.stride, strict=True)]
+        sides = _setting(output_shape or scaled, "output_shape", len(old), 1)
+        spare = (max(0, a - b) for a, b in zip(whole, sides, strict=True))
+        starts = [(n + (pad_type != "same_upper")) // 2 for n in spare]
+    else:
+        sides = tuple(n - low - high for n, (low, high) in zip(whole, margins, strict=True))
+        starts = [low for low, _ in margins]
+    require(min(sides) > 0, "the padding leaves no result")
+    return transposed_convolution(recorder(), x, weights, None, window, groups, starts, sides)
+
+
+@operation
+def conv_transpose(
+    t: Tensor,
+    weight: Any,
+    stride: Any = None,
+    padding: Any = None,
+    dilation: Any = None,
+    groups: int = 1,
+    pad_type: str = "not_set",
+    output_padding: Any = (),
+    output_shape: Any = (),
+    available_memory_proportions: Any = None,
+    partials_types: Any = None,
+    enable_conv_dithering: Any = None,
+) -> Tensor:
+    """As ONNX's ConvTranspose, with weights of `[C, O / groups, ...]`."""
+    settings = stride, padding, dilation, groups, pad_type, output_padding, output_shape
+    return narrowed(convolve_transposed(*widened(t, weight), *settings), t, weight)
 
 
 def _pooling(name: str, averages: bool) -> Callable[..., Tensor]:

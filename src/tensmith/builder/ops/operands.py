@@ -1,12 +1,14 @@
 """Converts operands to the dtype that arithmetic is done in, and results back."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensmith.builder import arrays, dtypes
+from tensmith.builder.checks import real
 from tensmith.builder.graphs import Tensor, read, recorder, write
 from tensmith.builder.operation import operation
+from tensmith.builder.records import WithGradient
 from tensmith.core.dtypes import BOOL, FLOAT8S, FLOAT64, FLOATS, INT64, DType, working
 from tensmith.core.terms import Term
 from tensmith.graph.ir import Node, require
@@ -44,8 +46,24 @@ def terms(*operands: Any, floats: bool = False) -> list[Term]:
 def narrowed(result: Node | Term, *operands: Any) -> Tensor:
     """Casts a result to the dtype of the first tensor among the operands. A bool stays one."""
     node = result.value if isinstance(result, Term) else result
-    kind = next(x.dtype.dtype for x in operands if isinstance(x, Tensor))
-    return Tensor(node if node.dtype == BOOL else recorder().cast(node, kind))
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    kind = BOOL if node.dtype == BOOL else tensors[0].dtype.dtype
+    return functools.reduce(Tensor.shaped_like, tensors, Tensor(recorder().cast(node, kind)))
+
+
+def factor(value: Any, kind: DType, what: str) -> Term:
+    """A number, or a tensor of one element of any type."""
+    g = recorder()
+    if not isinstance(value, Tensor):
+        return g.term(_constant(real(value, what), kind))
+    x = read(value, what)
+    require(x.type.size == 1, f"{what} must be one number")
+    return g.term(g.cast(g.cast(g.reshape(x, ()), working(x.dtype)), kind))
+
+
+def with_gradient(y: Node, sources: Sequence[Node], pull: Callable[..., Sequence[Node]]) -> Node:
+    """`y`, with a derivative of its own: see `WithGradient`."""
+    return recorder().add(WithGradient(pull), y, *sources)
 
 
 def positions(indices: Any) -> Node:

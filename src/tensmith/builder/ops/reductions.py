@@ -9,14 +9,14 @@ from tensmith.builder.checks import axes_of, axis_of, integer
 from tensmith.builder.graphs import Tensor, recorder
 from tensmith.builder.operation import operation
 from tensmith.builder.ops.operands import narrowed, widened
-from tensmith.core.dtypes import INT32
+from tensmith.core.dtypes import FLOAT32, INT32, INT64
 from tensmith.graph import formulas, ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.ir import Node, require
 
 __all__ = [
-    "argmax", "argmin", "cumsum", "l1", "l2", "logsumexp", "max", "mean", "min", "prod",
-    "softmax", "sum", "sumsquare", "topk",
+    "argmax", "argmin", "cumsum", "l1", "l2", "lamb_square", "logsum", "logsumexp", "max", "mean",
+    "median", "min", "prod", "softmax", "sum", "sumsquare", "topk",
 ]  # fmt: skip
 
 Formula = Callable[[GraphBuilder, Node, Sequence[int]], Node]
@@ -54,6 +54,16 @@ def _log_sum_exp(g: GraphBuilder, x: Node, axes: Sequence[int]) -> Node:
     return g.apply("add", g.apply("log", total), shift.value)
 
 
+def _median(g: GraphBuilder, x: Node, axes: Sequence[int]) -> Node:
+    """The lower of two in the middle."""
+    kept = [axis for axis in range(x.rank) if axis not in axes]
+    count = integer(math.prod(x.shape[axis] for axis in axes), "the number of elements", 1)
+    rows = g.reshape(g.permute(x, [*kept, *axes]), (x.type.size // count, count))
+    middle = g.add(ops.Order(False, 1), rows, g.full((rows.shape[0], 1), (count - 1) // 2, INT64))
+    picked = g.take(rows, g.indices_along(middle, 1))
+    return g.reshape(picked, [1 if axis in axes else n for axis, n in enumerate(x.shape)])
+
+
 sum = _reduction("sum", lambda g, x, axes: g.reduce("add", x, axes))
 prod = _reduction("prod", lambda g, x, axes: g.reduce("multiply", x, axes))
 max, min = _reduction("max", _extreme("maximum")), _reduction("min", _extreme("minimum"))
@@ -62,6 +72,15 @@ sumsquare = _reduction("sumsquare", _squares)
 l1 = _reduction("l1", lambda g, x, axes: g.reduce("add", g.apply("abs", x), axes))
 l2 = _reduction("l2", lambda g, x, axes: g.apply("sqrt", _squares(g, x, axes)), floats=True)
 logsumexp = _reduction("logsumexp", _log_sum_exp, floats=True)
+logsum = _reduction("logsum", lambda g, x, axes: g.apply("log", g.reduce("add", x, axes)), True)
+median = _reduction("median", _median)
+
+
+@operation
+def lamb_square(t: Tensor) -> Tensor:
+    """The sum of all squares, in float32."""
+    g, (x,) = recorder(), widened(t, floats=True)
+    return Tensor(g.cast(g.reshape(_squares(g, x, range(x.rank)), ()), FLOAT32))
 
 
 def _index_of(name: str, extreme: str) -> Callable[..., Tensor]:

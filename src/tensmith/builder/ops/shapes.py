@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tensmith.builder.checks import axes_of, axis_of, integer, integers, shape_of
-from tensmith.builder.graphs import Tensor, View, alias, read, recorder
+from tensmith.builder.checks import axes_of, axis_of, expect, integer, integers, shape_of
+from tensmith.builder.graphs import Tensor, View, alias, read, recorder, write
 from tensmith.builder.operation import operation
 from tensmith.builder.ops.operands import alike, in_place, positions
 from tensmith.builder.records import TensorSpec
@@ -19,8 +19,8 @@ from tensmith.graph import ops
 from tensmith.graph.ir import IllTyped, Node, require
 
 __all__ = [
-    "concat", "dynamic_slice", "dynamic_update", "dynamic_update_", "flatten", "flatten_",
-    "gather", "init", "reshape", "reshape_", "slice", "slice_", "split", "squeeze",
+    "concat", "concat_", "dynamic_slice", "dynamic_update", "dynamic_update_", "flatten",
+    "flatten_", "gather", "init", "reshape", "reshape_", "slice", "slice_", "split", "squeeze",
     "transpose", "transpose_",
 ]  # fmt: skip
 
@@ -124,6 +124,33 @@ def concat(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
     return Tensor(recorder().concat(parts, axis_of(axis, parts[0].rank)))
 
 
+class _Joined(Tensor):
+    """It has no value of its own, but shows its parts."""
+
+    def __init__(self, parts: list[Tensor], axis: int) -> None:
+        self._parts, self._axis = list[Tensor](), axis  # so that nothing is written back
+        super().__init__(read(concat(parts, axis)))
+        self._parts = parts
+
+    @property
+    def _node(self) -> Node:
+        return read(concat(self._parts, self._axis))
+
+    @_node.setter
+    def _node(self, value: Node) -> None:
+        start = 0
+        for part in self._parts:
+            write(part, recorder().slice(value, self._axis, start, part.shape[self._axis]))
+            start += part.shape[self._axis]
+
+
+@operation
+def concat_(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
+    require(isinstance(ts, Iterable) and not isinstance(ts, Tensor), "it takes a list of tensors")
+    parts = [expect(x, Tensor, "a part") for x in ts]
+    return _Joined(parts, axis_of(axis, concat(parts, axis).rank))
+
+
 @operation
 def split(t: Tensor, splits: Any, axis: int = 0) -> list[Tensor]:
     """Into a number of equal parts, or into parts of the listed extents."""
@@ -146,7 +173,7 @@ def init(shape: Any, dtype: Any, name: str | None = None, init_type: str = "zero
     return Tensor(g.broadcast(g.constant(np.zeros((), spec.dtype.dtype)), spec.shape), name)
 
 
-def _within(index: Node, low: int, high: int) -> Node:
+def within(index: Node, low: int, high: int) -> Node:
     g = recorder()
     require(low <= high, "an empty axis has no elements to pick")
     holds = (g.term(index) >= low) & (g.term(index) <= high)
@@ -168,9 +195,9 @@ def gather(
     axis = axis_of(axis, x.rank)
     extent = t.shape[axis]
     if not zero_OOR:
-        return Tensor(g.take_along(x, axis, _within(index, -extent, extent - 1), wraps=True))
+        return Tensor(g.take_along(x, axis, within(index, -extent, extent - 1), wraps=True))
     holds = ((g.term(index) >= 0) & (g.term(index) < extent)).value
-    taken = g.take_along(x, axis, _within(g.apply("select", holds, index, 0), 0, extent - 1))
+    taken = g.take_along(x, axis, within(g.apply("select", holds, index, 0), 0, extent - 1))
     holds = g.reshape(holds, (*holds.shape, *(1,) * (x.rank - 1 - axis)))
     return Tensor(g.apply("select", holds, taken, alike(t, 0)[1]))
 
@@ -187,7 +214,7 @@ def _box(t: Tensor, index: Any, axes: Any, sizes: Any) -> tuple[Node, list[Node]
         require(size <= t.shape[axis], f"a size of {size} does not fit in axis {axis}")
         start = g.reshape(g.slice(g.reshape(starts, [len(chosen)]), 0, number, 1), ())
         offsets = g.iota(size, len(chosen) - 1 - number)
-        indices.append(g.apply("add", _within(start, 0, t.shape[axis] - size), offsets))
+        indices.append(g.apply("add", within(start, 0, t.shape[axis] - size), offsets))
     order = [*chosen, *(axis for axis in range(x.rank) if axis not in chosen)]
     return g.permute(x, order), indices, order
 
