@@ -283,3 +283,13 @@ def test_loops_branches_and_numbers_can_be_ordered():
     names = [step.name for step in fast.plan]
     assert steps(fast).index("relu") < names.index("loop") < names.index("branch")
     assert all(map(torch.equal, fast(*inputs), flowing(*inputs)))
+
+
+def test_verbose_prints_the_edges(capsys):
+    def order(graph):
+        c, d, _ = calls(graph)
+        tensmith.preserve_node_ordering(graph, additional_deps_map={d: [c]}, verbose=True)
+
+    inputs = small_integers(256, 256), small_integers(256, 256)
+    assert steps(tensmith.compile(model, inputs, passes=[order])) == ["add mul", "mm"]
+    assert capsys.readouterr().out == "mm runs after add\n"

@@ -16,22 +16,25 @@ from tensmith.schedule.ordering import Precedence
 
 
 def preserve_node_ordering(
-    graph: fx.Graph, dependencies: Mapping[fx.Node, Iterable[fx.Node] | fx.Node], /
+    graph: fx.Graph,
+    additional_deps_map: Mapping[fx.Node, Iterable[fx.Node] | fx.Node],
+    verbose: bool = False,
 ) -> None:
     """Makes each key run after the nodes that it maps to, though it does not read them.
 
     Call it from a custom pass. Each key is replaced by a `control_deps` node of the same name.
+    `verbose` prints each key with the nodes that it now follows.
     """
     if not isinstance(graph, fx.Graph) or graph.owning_module is None:
         raise TensmithError("preserve_node_ordering needs a torch.fx.Graph with an owning_module")
-    if not isinstance(dependencies, Mapping):
+    if not isinstance(additional_deps_map, Mapping):
         raise TensmithError(
             "preserve_node_ordering needs a dict from each node to the nodes that it must follow, "
-            f"got {type(dependencies).__name__}"
+            f"got {type(additional_deps_map).__name__}"
         )
     position = {node: number for number, node in enumerate(graph.nodes)}
     edges = {}
-    for node, earlier in dependencies.items():
+    for node, earlier in additional_deps_map.items():
         listed = list(earlier) if isinstance(earlier, Iterable) else [earlier]
         for end in (node, *listed):
             if not isinstance(end, fx.Node) or end not in position:
@@ -40,6 +43,9 @@ def preserve_node_ordering(
             raise TensmithError(f"{node.name} cannot be ordered: it is a {node.op}, not a call")
         edges[node] = sorted(set(listed), key=position.__getitem__)
     arrange(graph, edges)
+    if verbose:
+        for node, listed in edges.items():
+            print(f"{node.name} runs after {', '.join(x.name for x in listed) or 'its arguments'}")
     for node in graph.nodes:
         if "val" not in node.meta and node.op != "output":
             evaluate(node)
