@@ -184,3 +184,14 @@ def test_a_file_of_an_earlier_format_is_profiled_and_traced(saved):
     events = json.loads(Path("tensmith.chrome_trace").read_text())["traceEvents"]
     kinds = [x["cat"] for x in events if x["ph"] == "X"]
     assert kinds[:2] == ["scope", "step"] and kinds.count("scope") == 2 and "tasks" in kinds
+
+
+def test_the_commands_profile_is_session_0():
+    Path("script.py").write_text(
+        "from tensmith import profiler\n"
+        "profiler.deactivate(0)\n"
+        "with profiler.scope('unseen'): profiler.activate(0)\n"
+        "with profiler.scope('seen'): assert profiler.start('own') == 1\n"
+    )
+    assert run(*COMMAND, "-k", "triton", "-b", "cupti", "-n", "p", "script.py").returncode == 0
+    assert [name for name, x in read("p").children.items() if "entries" in x.metrics] == ["seen"]

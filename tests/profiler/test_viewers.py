@@ -254,3 +254,63 @@ def test_the_page_in_a_browser(view, handmade, tmp_path):
     assert seen["byRate"][0] == seen["reversed"][-1] == "serve.deep.copy"
     assert [text.splitlines()[0] for text in seen["points"]] == [f"serve.{HOSTILE}"]
     assert (seen["roofs"], seen["images"], seen["title"]) == (4, 0, "a.hatchet")
+
+
+def test_chosen_metrics(handmade, view):
+    root, devices = json.loads(Path("a.hatchet").read_text())
+    root["metrics"] = {"count": 0, "flops": 0, "bytes": 0}  # which makes them inclusive
+    Path("a.hatchet").write_text(json.dumps([root, devices]))
+    assert view("-m", "time/ms,gflop/s,avg_time/us,bytes/%,source", "a.hatchet")[1:] == [
+        "10.000 20.000 2500.000 100.000 - ROOT",
+        "10.000 20.000 2500.000 100.000 - serve",
+        "4.000 50.000 2000.000 4.762 m.py:3 conv",
+        "3.000 0.000 1500.000 95.238 - deep",
+        "2.500 0.000 2500.000 95.238 - copy",
+        "0.500 0.000 500.000 0.000 - dot",
+    ]
+    assert "0.500 conv" in view("-m", "util", "a.hatchet")
+    assert "no metric 'watts'" in view("-m", "watts", "a.hatchet", status=1)
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        ("-i d", "ROOT serve deep copy dot"),
+        ("-i co", "ROOT serve conv deep copy"),
+        ("-e deep", "ROOT serve conv"),
+        ("-t 3", "ROOT serve conv deep"),
+        ("-d 1", "ROOT serve"),
+        ("-d 0 --print-sorted", "ROOT time/ms serve conv deep copy dot"),
+    ],
+)
+def test_filters_of_chosen_metrics(options, names, handmade, view):
+    lines = view("-m", "time/ms", *options.split(), "a.hatchet")[1:]
+    assert [line.split()[-1] for line in lines if line] == names.split()
+
+
+def test_the_list_of_metrics_of_a_stored_profile(view):
+    lines = view("--list", STORED)
+    split = lines.index("Available exclusive metrics:")
+    assert {"- time", "- flops32"} <= set(lines[:split]) and "- device_id" in lines[split:]
+
+
+def test_a_difference_of_chosen_metrics(view):
+    write("old.hatchet", frame("a", frame("gone", ns=1)), frame("b", ns=5))
+    write("new.hatchet", frame("a", ns=4), frame("b", ns=2))
+    lines = view("-m", "time", "-diff", "old.hatchet", "new.hatchet")[1:]
+    assert lines == ["0 ROOT", "3 a", "-1 gone", "-3 b"]
+
+
+@pytest.mark.parametrize(
+    ("form", "name"),
+    [
+        ("full", "/a/m.py:3@f"),
+        ("file_function_line", "m.py:3@f"),
+        ("function_line", "3@f"),
+        ("file_function", "m.py@f"),
+    ],
+)
+def test_the_formats_of_frames(form, name, view):
+    write("p.hatchet", frame("/a/m.py:3@f", frame("in/out", ns=1), ns=1))
+    assert view("-m", "time", "-f", form, "p.hatchet")[2:] == [f"2 {name}", "1 in/out"]
+    assert view("-f", form, "p.hatchet")[2].split()[0] == name

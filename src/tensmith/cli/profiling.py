@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tensmith.profiler.recording import CONTEXTS, SUFFIXES
+from tensmith.profiler.recording import CONTEXTS, HOOKS, SUFFIXES
+from tensmith.profiler.stacks import FRAME_FORMATS
 
 
 def add_recording(
@@ -29,6 +30,13 @@ def add_recording(
             default="tree",
             help="trace writes NAME.chrome_trace for Perfetto instead",
         )
+        add("-k", "--hook", choices=HOOKS, help="record each kernel's launch_metadata")
+        add(
+            "-b",
+            "--backend",
+            help="Proton's cupti, rocprofiler or roctracer; all are the same here",
+        )
+        add("-m", "--mode", help="refused: none of Proton's modes exists here")
         add("--calls", type=_at_least(1, int), metavar="N", help="of a .tsm file; by default 50")
         add_threads(parser)
 
@@ -61,6 +69,15 @@ def add_recording(
 def add_viewing(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("profile", type=Path, metavar="NAME.hatchet")
+    add("-l", "--list", action="store_true", help="list the profile's metrics")
+    add(
+        "-m",
+        "--metrics",
+        metavar="NAME,...",
+        help="show these, such as time/ms,gflop/s; then -i, -e and -t work as in proton-viewer",
+    )
+    add("-f", "--format", choices=FRAME_FORMATS, default="full", help="of Python frames' names")
+    add("--print-sorted", action="store_true", help="with -m, rank by the first metric too")
     add("-i", "--include", type=_pattern, metavar="REGEX", help="only paths that match somewhere")
     add("-e", "--exclude", type=_pattern, metavar="REGEX", help="leave out paths that do")
     add("-d", "--depth", type=_at_least(0, int), metavar="N", help="levels of the tree to show")
@@ -73,7 +90,14 @@ def add_viewing(command: argparse.ArgumentParser) -> None:
         help="leave out what has a smaller share of the time",
     )
     add("--top", type=_at_least(0, int), default=20, metavar="N", help="rows of the ranking; 20")
-    add("--diff", type=Path, metavar="BEFORE.hatchet", help="show what has changed since this one")
+    add(
+        "--diff",
+        "-diff",
+        "--diff-profile",
+        type=Path,
+        metavar="BEFORE.hatchet",
+        help="show what has changed since this one",
+    )
     add(
         "--html",
         type=Path,

@@ -16,7 +16,6 @@ from tensmith.runtime.files import mapped, replacing
 MAX_BYTES = 256 << 20
 MAX_DEPTH = 300  # of the tree
 
-_NANOSECONDS = {"ns": 1, "us": 1e3, "ms": 1e6, "s": 1e9}
 _ALWAYS = (tree.TIME, tree.HOST_TIME, tree.COUNT, tree.FLOPS, f"{tree.FLOPS}32", tree.BYTES)
 
 
@@ -30,8 +29,9 @@ class Profile:
 def write_hatchet(path: Path, root: ProfileNode, threads: int, gpu: str = "") -> None:
     # A reader adds up only the metrics that the root has, and fails on a text among them.
     values = [pair for node in root.walk() for pair in node.metrics.items()]
-    others = {*tree.OWN, *(name for name, value in values if isinstance(value, str))}
-    sums = (*_ALWAYS, *(name for name, _ in values if name not in others))
+    others = {tree.bare_name(name) for name, value in values if not tree.is_inclusive(name, value)}
+    names = dict.fromkeys(tree.bare_name(name) for name, _ in values)
+    sums = (*_ALWAYS, *(name for name in names if name not in others))
     root.metrics = dict.fromkeys(sums, 0) | root.metrics
     device = {"arch": host.architecture(), "processor": host.processor(), "num_sms": threads}
     devices = {"CPU": {"0": device}} | ({tree.GPU: {"0": {"processor": gpu}}} if gpu else {})
@@ -41,9 +41,12 @@ def write_hatchet(path: Path, root: ProfileNode, threads: int, gpu: str = "") ->
 
 
 def _as_json(node: ProfileNode) -> dict[str, Any]:
+    bare = ProfileNode(node.name)
+    for name, value in node.metrics.items():
+        bare.add({tree.bare_name(name): value})
     return {
         "frame": {"name": node.name, "type": "function"},
-        "metrics": node.metrics,
+        "metrics": bare.metrics,
         "children": [*map(_as_json, node.children.values())],
     }
 
@@ -110,5 +113,5 @@ def _metric(node: ProfileNode, name: str, value: object) -> tuple[str, Value]:
     if unit:
         if not (isinstance(value, int | float) and is_number and value >= 0):
             raise TensmithError(f"frame {node.name!r} has a time of {str(value)[:40]}")
-        return tree.TIME, value * _NANOSECONDS[unit[1] or "s"]
+        return tree.TIME, value * tree.NANOSECONDS[unit[1] or "s"]
     return name, value if isinstance(value, int | float) and is_number else str(value)

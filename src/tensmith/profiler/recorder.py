@@ -4,14 +4,15 @@ import atexit
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tensmith.core.forking import fork_safe
 from tensmith.errors import TensmithError
 from tensmith.profiler.attaching import Attachments
-from tensmith.profiler.context import Names
 from tensmith.profiler.recording import EagerCall, Recording
-from tensmith.profiler.tree import Value
+from tensmith.profiler.stacks import STATES, Names
+from tensmith.profiler.tree import LAUNCH_METADATA, Launch, Value
+from tensmith.profiler.user_metrics import kernel_metrics
 from tensmith.runtime.observing import Detail, Timing, observers
 
 
@@ -19,29 +20,60 @@ class _Pauses(threading.local):
     depth = 0
 
 
+class _Launching(threading.local):
+    launch: Launch | None = None
+
+
 class Recorder:
-    """Holds the running profiles: two if `tensmith profile` runs a script that starts one."""
+    """Holds the running profiles. Each is a session, whose id counts from 0 in a process."""
 
     def __init__(self) -> None:
         self.recordings: tuple[Recording, ...] = ()
+        self._sessions: dict[Recording, int] = {}
+        self._next_session, self._launching = 0, _Launching()
         self._pauses, self._lock = _Pauses(), fork_safe(threading.RLock())
         self._eager = Attachments(self.is_listening, self._record_operator)
 
-    def begin(self, recording: Recording) -> None:
+    def begin(self, recording: Recording) -> int:
+        """Starts it, or resumes the profile that has its file. Returns the session's id."""
         with self._lock:
-            if any(
-                other.path == recording.path for other in self.recordings if not other.is_outermost
-            ):
-                raise TensmithError(
-                    f"{recording.path} is being recorded already: finalize it first"
-                )
+            for other in self.recordings:
+                if other.path != recording.path or other.is_outermost:
+                    continue
+                if (other.context, other.hook) != (recording.context, recording.hook):
+                    raise TensmithError(
+                        f"{recording.path} is being recorded already, with another context or "
+                        "hook: finalize it first"
+                    )
+                self.set_active([other], True)
+                return self._sessions[other]
             if not self.recordings:
                 self._eager.begin()
                 observers.append(self)
                 atexit.register(self._end_all)
             recording.begin()
             self.recordings += (recording,)
+            self._sessions[recording] = self._next_session
+            self._next_session += 1
             self._eager.attach()
+            return self._sessions[recording]
+
+    def select(self, session: int | None) -> list[Recording]:
+        """The profile of one session, or all with None."""
+        if session is None:
+            return list(self.recordings)
+        with self._lock:
+            found = [recording for recording, own in self._sessions.items() if own == session]
+        if not found or isinstance(session, bool):
+            raise TensmithError(
+                f"Session has not been initialized: {session!r}. "
+                "Give an id that start returned, and that is not finalized"
+            )
+        return found
+
+    def has_ended(self, session: int) -> bool:
+        with self._lock:
+            return session in range(self._next_session) and session not in self._sessions.values()
 
     def end(self, recordings: Sequence[Recording]) -> None:
         """Stops the profiles and writes each, even if another fails."""
@@ -54,10 +86,10 @@ class Recorder:
             for recording in ending:
                 stack.callback(recording.write)
 
-    def set_active(self, is_active: bool) -> None:
-        for recording in self.recordings:
+    def set_active(self, recordings: Sequence[Recording], is_active: bool) -> None:
+        for recording in recordings:
             (recording.clock.resume if is_active else recording.clock.stop)()
-        (self._eager.attach if is_active else self._eager.detach)()
+        (self._eager.attach if self.is_listening() else self._eager.detach)()
 
     def is_listening(self) -> bool:
         return self.detail() is not Detail.NONE
@@ -71,7 +103,25 @@ class Recorder:
 
     def record(self, timing: Timing) -> None:
         for recording in self.recordings:
-            recording.add_call(timing)
+            recording.add_call(timing, self._launching.launch if recording.hook else None)
+
+    @contextlib.contextmanager
+    def launching(self, describe: Callable[[], object]) -> Iterator[None]:
+        """Around a kernel's launch. `describe` is called only if an active session has the hook."""
+        is_wanted = any(x.hook and x.clock.is_running for x in self.recordings)
+        outer = self._launching.launch
+        self._launching.launch = (
+            _described(describe) if is_wanted and not self._pauses.depth else None
+        )
+        try:
+            yield
+        finally:
+            self._launching.launch = outer
+
+    def annotate(self, scopes: Names, metrics: Mapping[str, Value]) -> None:
+        if not self._pauses.depth:
+            for recording in self.recordings:
+                recording.annotate(scopes, metrics)
 
     def move(self, old: Names, new: Names, metrics: Mapping[str, Value] | None) -> None:
         """This thread enters a scope or, with no `metrics`, leaves one."""
@@ -97,6 +147,7 @@ class Recorder:
 
     def _forget(self, recordings: Sequence[Recording]) -> None:
         self.recordings = tuple(x for x in self.recordings if x not in recordings)
+        self._sessions = {x: self._sessions[x] for x in self.recordings}
         if recordings and not self.recordings:
             atexit.unregister(self._end_all)
             observers.clear()
@@ -108,6 +159,19 @@ class Recorder:
     def _after_fork(self) -> None:
         """Drops the profiles in a child, which must not overwrite its parent's file."""
         self._forget(self.recordings)
+
+
+def _described(describe: Callable[[], object]) -> Launch:
+    token = STATES.set((LAUNCH_METADATA,))
+    try:
+        metadata = describe()
+        if not isinstance(metadata, Mapping) or not isinstance(metadata.get("name", ""), str):
+            raise TensmithError(
+                f"launch_metadata must return a dict, whose name is a string, got {metadata!r:.80}"
+            )
+        return Launch(metadata.get("name", ""), kernel_metrics(metadata))
+    finally:
+        STATES.reset(token)
 
 
 RECORDER = Recorder()

@@ -14,15 +14,16 @@ import numpy as np
 from tensmith.core.forking import fork_safe
 from tensmith.errors import TensmithError
 from tensmith.profiler import tree
-from tensmith.profiler.context import DEEPEST, SCOPES, Names, python_frames
 from tensmith.profiler.hatchet import write_hatchet
+from tensmith.profiler.stacks import DEEPEST, SCOPES, STATES, Names, python_frames
 from tensmith.profiler.steps import StepNames, describe_step
 from tensmith.profiler.trace import Timeline
-from tensmith.profiler.tree import ProfileNode, Value
+from tensmith.profiler.tree import Launch, ProfileNode, Value
 from tensmith.runtime.files import check_writable
 from tensmith.runtime.observing import Detail, Timing, Workload
 
 CONTEXTS = ("shadow", "python")
+HOOKS = ("triton",)
 SUFFIXES = {"tree": ".hatchet", "trace": ".chrome_trace"}  # by kind of data
 
 _MAX_PENDING = 64  # workloads whose totals are not yet in a thread's tree
@@ -70,6 +71,7 @@ class Clock:
 class _Calls:
     nanoseconds: np.ndarray  # for each step
     moved: np.ndarray  # for each site
+    declared: ProfileNode  # the metrics of a kernel's `launch_metadata`
     count: int = 0
 
 
@@ -83,7 +85,7 @@ class _ThreadTotals:
         self.depth, self._namer = 0, namer  # `depth` counts the scopes that it has entered itself.
         # For each scope: its time outside the scopes in it, less that of its steps and operators.
         self.host = Counter[Names]()
-        self.pending: dict[tuple[Names, Names, Workload], _Calls] = {}
+        self.pending: dict[tuple[Names, Names, Workload, str], _Calls] = {}
 
     def charge(self, scopes: Names, mark: int) -> None:
         """Adds host time. Outside their own scopes, threads but the first may be idle."""
@@ -92,15 +94,18 @@ class _ThreadTotals:
         self._mark = mark
 
     def settle_calls(self) -> None:
-        for (scopes, frames, workload), calls in self.pending.items():
+        for (scopes, frames, workload, label), calls in self.pending.items():
             self.host[scopes] -= int(calls.nanoseconds.sum())
             self.threads = max(self.threads, workload.threads)
             steps = []
             for number, nanoseconds in enumerate(calls.nanoseconds.tolist()):
                 names, metrics = describe_step(workload, number, calls.count)
-                names = self._namer.distinct((*scopes, *frames, *names), workload, number)
+                if label:  # The user has chosen which launches to tell apart.
+                    names = (*scopes, *frames, label)
+                else:
+                    names = self._namer.distinct((*scopes, *frames, *names), workload, number)
                 steps.append(self.root.at(names))
-                steps[-1].add({tree.TIME: nanoseconds, **metrics})
+                steps[-1].add({tree.TIME: nanoseconds, **metrics, **calls.declared.metrics})
             for site, moved in zip(workload.sites, calls.moved.tolist(), strict=True):
                 steps[site.step].at([site.label]).add({tree.MOVED_BYTES: moved})
         self.pending.clear()
@@ -119,19 +124,28 @@ class _ThreadTotals:
 
 
 class Recording:
-    def __init__(self, name: object, context: str, data: str, is_outermost: bool = False) -> None:
+    def __init__(
+        self,
+        name: object,
+        context: str,
+        data: str,
+        hook: str | None = None,
+        is_outermost: bool = False,
+    ) -> None:
         """`is_outermost` marks the command's profile, which a script's `finalize` skips."""
         if context not in CONTEXTS:
             raise TensmithError(f"context must be {' or '.join(CONTEXTS)}, got {context!r}")
         if not isinstance(data, str) or data not in SUFFIXES:
             raise TensmithError(f"data must be {' or '.join(SUFFIXES)}, got {data!r}")
+        if hook is not None and hook not in HOOKS:
+            raise TensmithError(f"hook must be None or 'triton', got {hook!r}")
         text = os.fsdecode(name) if isinstance(name, str | os.PathLike) else ""
         if not text or text.endswith(os.sep) or "\0" in text:
             raise TensmithError(f"a profile's name must be the path of a file, got {name!r}")
         path = Path(text.removesuffix(SUFFIXES[data]) + SUFFIXES[data])
         check_writable(path)
         self.path, self.is_outermost = path.absolute(), is_outermost
-        self.clock, self._has_frames = Clock(), context == "python"
+        self.clock, self.context, self.hook = Clock(), context, hook
         self._trace = Timeline() if data == "trace" else None
         self.detail = Detail.THREADS if self._trace else Detail.STEPS
         self._own, self._lock = threading.local(), fork_safe(threading.RLock())
@@ -150,34 +164,51 @@ class Recording:
             lane.charge(old, self.clock.read())
             lane.scopes, lane.depth = new, max(0, lane.depth + len(new) - len(old))
             if metrics is not None and self.clock.is_running:
-                lane.root.at(new).add({tree.ENTRIES: 1, **metrics})
+                lane.root.at(new).add({tree.ENTRIES: 1})
+                if metrics:
+                    lane.root.at((*new, *STATES.get()[-1:])).add(metrics)
         if self._trace:
             self._trace.move(old, new, metrics, now(), self.clock.is_running)
 
-    def add_call(self, timing: Timing) -> None:
+    def annotate(self, scopes: Names, metrics: Mapping[str, Value]) -> None:
+        """Adds metrics to a scope that this thread is in."""
         if not self.clock.is_running:
             return
-        lane, frames = self._lane(), python_frames() if self._has_frames else ()
         if self._trace:
-            self._trace.add_call(timing, frames)
+            self._trace.annotate(scopes, metrics)
             return
-        key = SCOPES.get()[:DEEPEST], frames, timing.workload
+        lane = self._lane()
+        with lane.lock:
+            lane.root.at((*scopes, *STATES.get()[-1:])).add(metrics)
+
+    def add_call(self, timing: Timing, launch: Launch | None) -> None:
+        if not self.clock.is_running:
+            return
+        lane, frames = self._lane(), self._frames()
+        if self._trace:
+            self._trace.add_call(timing, frames, launch)
+            return
+        key = SCOPES.get()[:DEEPEST], frames, timing.workload, launch.name if launch else ""
         with lane.lock:
             if (calls := lane.pending.get(key)) is None:
                 if len(lane.pending) == _MAX_PENDING:
                     lane.settle_calls()
                 moved = np.zeros(len(timing.workload.sites), np.int64)
-                calls = lane.pending[key] = _Calls(np.zeros_like(timing.steps), moved)
+                calls = lane.pending[key] = _Calls(
+                    np.zeros_like(timing.steps), moved, ProfileNode("")
+                )
                 self._gpu = timing.workload.gpu or self._gpu
             if timing.moved is not None:
                 calls.moved += timing.moved
+            if launch:
+                calls.declared.add(launch.metrics)
             calls.nanoseconds += timing.steps
             calls.count += 1
 
     def add_operator(self, operator: EagerCall) -> None:
         if not self.clock.is_running:
             return
-        lane, frames = self._lane(), python_frames() if self._has_frames else ()
+        lane, frames = self._lane(), self._frames()
         metrics = tree.work(1, operator.flops, operator.bytes, operator.bits)
         if self._trace:
             self._trace.add_operator(operator.name, operator.start, operator.end, metrics, frames)
@@ -198,6 +229,11 @@ class Recording:
             write_hatchet(self.path, self._finished, self._threads, self._gpu)
         except OSError as error:
             raise TensmithError(f"cannot write {str(self.path)!r}: {error.strerror}") from None
+
+    def _frames(self) -> Names:
+        """What stands between the scopes and a leaf: Python's calls if wanted, then the state."""
+        calls = python_frames() if self.context == "python" else ()
+        return calls + STATES.get()[-1:]
 
     def _lane(self, is_first: bool = False) -> _ThreadTotals:
         lane: _ThreadTotals | None = getattr(self._own, "lane", None)

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from tensmith.core.origin import enclosing
 from tensmith.profiler import tree
-from tensmith.profiler.context import Names
+from tensmith.profiler.stacks import Names
 from tensmith.runtime.observing import Workload
 
 

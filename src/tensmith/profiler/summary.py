@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 
 from tensmith.errors import TensmithError
 from tensmith.profiler import tree
-from tensmith.profiler.context import Names
 from tensmith.profiler.hatchet import Profile
 from tensmith.profiler.roofline import Roofline, measure_roofline
+from tensmith.profiler.stacks import Names
 from tensmith.profiler.tree import ProfileNode
 from tensmith.runtime import host
 from tensmith.runtime.threads import MAX_THREADS, default_threads

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensmith.profiler.context import Names
+from tensmith.profiler.stacks import Names
 from tensmith.profiler.steps import describe_step
-from tensmith.profiler.tree import Value
+from tensmith.profiler.tree import Launch, Value, bare_name
 from tensmith.runtime.files import replacing
 from tensmith.runtime.observing import Timing
 
@@ -36,7 +36,7 @@ class Timeline:
 
     def __init__(self) -> None:
         self._spans: list[_Span] = []
-        self._calls: list[tuple[int, Timing, Names]] = []
+        self._calls: list[tuple[int, Timing, Names, Launch | None]] = []
         self._open: dict[tuple[int, Names], list[_Span]] = {}  # the scopes that threads are in
         self._lanes: dict[int, str] = {}
         self._events = 0
@@ -56,6 +56,10 @@ class Timeline:
             span = _Span(lane, "scope", new[-1], now, now, metrics)
             self._open.setdefault((lane, new), []).append(span)
 
+    def annotate(self, scopes: Names, metrics: Mapping[str, Value]) -> None:
+        if entered := self._open.get((self._lane(), scopes)):
+            entered[-1] = entered[-1]._replace(details={**entered[-1].details, **metrics})
+
     def add_operator(
         self, name: str, start: int, end: int, metrics: Mapping[str, Value], frames: Names
     ) -> None:
@@ -64,9 +68,9 @@ class Timeline:
                 _Span(self._lane(), "operator", name, start, end, _with(metrics, frames))
             )
 
-    def add_call(self, timing: Timing, frames: Names) -> None:
+    def add_call(self, timing: Timing, frames: Names, launch: Launch | None) -> None:
         if self._has_room(len(timing.steps) + (0 if timing.shares is None else len(timing.shares))):
-            self._calls.append((self._lane(), timing, frames))
+            self._calls.append((self._lane(), timing, frames, launch))
 
     def write(self, path: Path, now: int) -> None:
         spans = list(self._spans)
@@ -92,13 +96,17 @@ class Timeline:
             self._lanes[lane] = threading.current_thread().name
         return lane
 
-    def _spans_of(self, lane: int, timing: Timing, frames: Names) -> Iterator[_Span]:
+    def _spans_of(
+        self, lane: int, timing: Timing, frames: Names, launch: Launch | None
+    ) -> Iterator[_Span]:
         """The steps in the caller's lane, and what each thread did of them in its own."""
         ends, names = timing.start + timing.steps.cumsum(), []
         starts = ends - timing.steps
         bounds = list(zip(starts.tolist(), ends.tolist(), strict=True))
         for number, (start, end) in enumerate(bounds):
             (*_, name), metrics = describe_step(timing.workload, number, 1)
+            if launch:
+                name, metrics = launch.name or name, {**metrics, **launch.metrics}
             names.append(name)
             yield _Span(lane, "step", name, start, end, _with(metrics, frames))
         for thread, start, end, tasks in () if timing.shares is None else timing.shares.tolist():
@@ -122,7 +130,8 @@ class Timeline:
         ends: defaultdict[int, list[int]] = defaultdict(list)  # of the spans around, by lane
         for number, span in enumerate(spans):
             event = {"pid": process, "tid": span.lane, "cat": span.category, "name": span.name}
-            event |= {"ts": (span.start - origin) / 1e3, "args": dict(span.details)}
+            details = {bare_name(name): value for name, value in span.details.items()}
+            event |= {"ts": (span.start - origin) / 1e3, "args": details}
             around = ends[span.lane]
             while around and around[-1] <= span.start:
                 around.pop()

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from itertools import zip_longest
+from typing import NamedTuple, TypeAlias
 
-Value: TypeAlias = int | float | str
+Value: TypeAlias = int | float | str | tuple[float, ...]
 
 ROOT = "ROOT"
 
@@ -14,6 +15,11 @@ TIME, COUNT, FLOPS, BYTES = "time (ns)", "count", "flops", "bytes"
 DEVICE_ID, DEVICE_TYPE = "device_id", "device_type"
 GPU = "CUDA"  # as a type of device. PyTorch calls AMD's so too.
 WIDTHS = (8, 16, 32, 64)  # There is a metric such as `flops32` for each.
+CPU_TIME = "cpu_time (ns)"
+LAUNCH_METADATA = "__proton_launch_metadata"  # the state in which a kernel's hook runs
+NANOSECONDS = {"ns": 1, "us": 1e3, "ms": 1e6, "s": 1e9}
+# A metric's name may end in its kind: inclusive, exclusive, or a property that is never added up.
+_KIND = re.compile(r" *\((inc|exc|pty)\)$")
 # Ours.
 HOST_TIME = "host_time (ns)"  # the part of a scope's time that no step or operator accounts for
 WEIGHT_BYTES = "weight_bytes"
@@ -28,6 +34,13 @@ OWN = (ENTRIES, MODEL_BYTES)
 RESERVED = re.compile(
     r"(?i)(host_)?time *(\(.*)?|count|device_(id|type)|entries|(model|weight)_bytes|name|type|node|"
 )
+
+
+class Launch(NamedTuple):
+    """What a kernel's `launch_metadata` says of one launch."""
+
+    name: str
+    metrics: Mapping[str, Value]
 
 
 @dataclass(eq=False)
@@ -48,10 +61,14 @@ class ProfileNode:
     def add(self, metrics: Mapping[str, Value]) -> None:
         for name, value in metrics.items():
             old = self.metrics.get(name)
-            if isinstance(value, str) or isinstance(old, str | None) or name == MODEL_BYTES:
+            if name == MODEL_BYTES or name.endswith("(pty)"):
                 self.metrics[name] = value
-            else:
+            elif isinstance(value, int | float) and isinstance(old, int | float):
                 self.metrics[name] = old + value
+            elif isinstance(value, tuple) and isinstance(old, tuple):
+                self.metrics[name] = tuple(a + b for a, b in zip_longest(old, value, fillvalue=0))
+            else:
+                self.metrics[name] = value
 
     def merge(self, other: "ProfileNode") -> None:
         self.add(other.metrics)
@@ -66,7 +83,17 @@ class ProfileNode:
 
     def number(self, name: str) -> float:
         value = self.metrics.get(name, 0)
-        return 0 if isinstance(value, str) else value
+        return value if isinstance(value, int | float) else 0
+
+
+def bare_name(metric: str) -> str:
+    return _KIND.sub("", metric)
+
+
+def is_inclusive(metric: str, value: Value) -> bool:
+    """Whether a reader may add it up over a node's children."""
+    is_own = metric in OWN or metric.endswith(("(exc)", "(pty)"))
+    return isinstance(value, int | float) and not is_own
 
 
 def work(count: int, flops: int, size: int, bits: int, on_gpu: bool = False) -> dict[str, Value]:

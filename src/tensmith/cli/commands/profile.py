@@ -25,6 +25,7 @@ from tensmith.profiler import scope
 from tensmith.profiler.attaching import AfterImport
 from tensmith.profiler.recorder import RECORDER
 from tensmith.profiler.recording import Recording
+from tensmith.profiler.sessions import check_backend
 from tensmith.runtime.instruments import ByteCount, Listing, instruments
 
 _CALLS = 50
@@ -53,10 +54,17 @@ def _holds_model(path: Path) -> bool:
     return path.is_file() and zipfile.is_zipfile(path)
 
 
+def _recording(arguments: argparse.Namespace, is_outermost: bool) -> Recording:
+    check_backend(arguments.backend, arguments.mode)
+    return Recording(
+        arguments.name, arguments.context, arguments.data, arguments.hook, is_outermost
+    )
+
+
 def _profile_script(words: Sequence[str], arguments: argparse.Namespace) -> None:
     """The profile is written as Python exits, after the script's threads and exit handlers."""
     check_script(words[0])
-    recording = Recording(arguments.name, arguments.context, arguments.data, is_outermost=True)
+    recording = _recording(arguments, is_outermost=True)
     _instrument(arguments)
     _swap_handlers(signal.SIG_DFL, _write_and_die)
     os.register_at_fork(after_in_child=partial(_swap_handlers, _write_and_die, signal.SIG_DFL))
@@ -110,7 +118,7 @@ def _write_and_die(number: int, frame: FrameType | None) -> None:
 
 
 def _profile_artifact(path: str, files: Sequence[str], arguments: argparse.Namespace) -> None:
-    recording = Recording(arguments.name, arguments.context, arguments.data)
+    recording = _recording(arguments, is_outermost=False)
     call = load_call(path, arguments, files or None)
     burst(call.run)  # until the caches are warm and the threads have cores
     calls, each = arguments.calls or _CALLS, scope(Path(path).stem)

@@ -2,13 +2,16 @@
 
 import argparse
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from tensmith.cli.metric_view import list_metrics, show_metrics
 from tensmith.cli.terminal import say, show_table, spell_seconds
 from tensmith.errors import TensmithError
 from tensmith.profiler import tree
 from tensmith.profiler.hatchet import Profile, read_hatchet
 from tensmith.profiler.page import write_page
+from tensmith.profiler.stacks import shortened_frame
 from tensmith.profiler.summary import Filter, Totals, ranked, roofline_for, summarise
 from tensmith.profiler.tree import ProfileNode
 from tensmith.runtime.files import check_writable
@@ -22,10 +25,20 @@ def main(arguments: argparse.Namespace) -> None:
     page = path.with_suffix(".html") if arguments.html is True and path.name else arguments.html
     if page and arguments.diff:
         raise TensmithError("--html shows one profile: leave out --diff")
+    if page and (arguments.list or arguments.metrics is not None):
+        raise TensmithError("--html has its own columns: leave out --list and --metrics")
     profile = read_hatchet(path)
+    if arguments.list:
+        list_metrics(profile)
+        return
+    if arguments.metrics is not None:
+        show_metrics(profile, arguments)
+        return
+    profile = _with_short_frames(profile, arguments.format)
     wanted = Filter(arguments.include, arguments.exclude, arguments.threshold / 100)
     if arguments.diff:
-        _show_changes(read_hatchet(arguments.diff), profile, wanted, arguments.depth, arguments.top)
+        before = _with_short_frames(read_hatchet(arguments.diff), arguments.format)
+        _show_changes(before, profile, wanted, arguments.depth, arguments.top)
         return
     if page:
         check_writable(page, ".html", ".htm")
@@ -50,6 +63,18 @@ def main(arguments: argparse.Namespace) -> None:
     say()
     _show_sites(root, arguments.top)
     say(caption)
+
+
+def _with_short_frames(profile: Profile, form: str) -> Profile:
+    """Siblings whose names become the same are joined."""
+
+    def copy(source: ProfileNode, target: ProfileNode) -> ProfileNode:
+        target.add(source.metrics)
+        for name, child in source.children.items():
+            copy(child, target.at([shortened_frame(name, form)]))
+        return target
+
+    return replace(profile, root=copy(profile.root, ProfileNode(profile.root.name)))
 
 
 def _show_sites(root: Totals, top: int) -> None:
