@@ -186,6 +186,7 @@ def test_a_file_of_an_earlier_format_is_profiled_and_traced(saved):
     assert kinds[:2] == ["scope", "step"] and kinds.count("scope") == 2 and "tasks" in kinds
 
 
+@pytest.mark.long
 def test_the_commands_profile_is_session_0():
     Path("script.py").write_text(
         "from tensmith import profiler\n"

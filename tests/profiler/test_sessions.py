@@ -13,7 +13,7 @@ import tensmith
 import tensmith.language as tl
 from tensmith import TensmithError, profiler
 from tensmith.profiler import recording, scope
-from tensmith.runtime.observing import observers
+from tensmith.runtime.launch_hooks import around_launch, is_hooked
 
 ONES = "aten.ones.default"
 
@@ -138,27 +138,23 @@ def double(x, size: tl.constexpr):
 
 
 def test_only_a_session_with_the_hook_has_a_launchs_metadata():
-    x, asked = np.ones(4, np.float32), []
-
-    def describe():
-        asked.append(torch.ones(1))
-        return {"name": "twice", "flops32": 4, "bytes": 5, "layout": object()}
+    x = np.ones(4, np.float32)
 
     def launch():
-        with observers[0].launching(describe):
+        with around_launch({"name": "twice", "flops32": 4, "bytes": 5, "layout": object()}):
             double[(1,)](x, 4)
 
     profiler.start("plain")
     launch()
-    assert not asked
+    assert not is_hooked()
     profiler.start("p", hook="triton")
     profiler.start("p", hook="triton", data="trace")
     launch(), launch()
+    assert is_hooked()
     profiler.finalize()
     root = read("p")
     assert root["twice"].metrics.items() >= {"count": 2, "flops32": 8, "bytes": 10}.items()
     assert root["twice"].metrics[TIME] > 0 and "layout" not in root["twice"].metrics
-    assert root["__proton_launch_metadata"][ONES].metrics["count"] == 2
     assert read("plain")["double"].metrics["count"] == 3
     events = json.loads(Path("p.chrome_trace").read_text())["traceEvents"]
     assert [x["name"] for x in events if x.get("cat") == "step"] == ["twice"] * 2

@@ -279,8 +279,8 @@ def test_chosen_metrics(handmade, view):
         ("-i co", "ROOT serve conv deep copy"),
         ("-e deep", "ROOT serve conv"),
         ("-t 3", "ROOT serve conv deep"),
-        ("-d 1", "ROOT serve"),
-        ("-d 0 --print-sorted", "ROOT time/ms serve conv deep copy dot"),
+        ("-d 2", "ROOT serve"),
+        ("-d 1 --print-sorted", "ROOT time/ms serve conv deep copy dot"),
     ],
 )
 def test_filters_of_chosen_metrics(options, names, handmade, view):

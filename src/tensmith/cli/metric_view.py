@@ -1,6 +1,7 @@
 """`tensmith view -l` and `-m`, which choose and filter as `proton-viewer` does."""
 
 import argparse
+import math
 import re
 from collections.abc import Collection
 
@@ -35,7 +36,8 @@ def show_metrics(profile: Profile, arguments: argparse.Namespace) -> None:
         name = shortened_frame(path[-1] if path else profile.root.name, arguments.format)
         return [*(_spelled(column.get(path)) for column in columns), indent + name]
 
-    shown = [path for path in paths if arguments.depth is None or len(path) <= arguments.depth]
+    levels = math.inf if arguments.depth is None else max(1, arguments.depth)  # with the root's
+    shown = [path for path in paths if len(path) < levels]
     show_table((*metrics, "tree"), [row(path, "  " * len(path)) for path in shown], metrics)
     if arguments.print_sorted:
         values = _numbers(columns[0])

@@ -4,15 +4,16 @@ import atexit
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from tensmith.core.forking import fork_safe
 from tensmith.errors import TensmithError
 from tensmith.profiler.attaching import Attachments
 from tensmith.profiler.recording import EagerCall, Recording
-from tensmith.profiler.stacks import STATES, Names
-from tensmith.profiler.tree import LAUNCH_METADATA, Launch, Value
-from tensmith.profiler.user_metrics import kernel_metrics
+from tensmith.profiler.stacks import Names
+from tensmith.profiler.tree import Launch, Value
+from tensmith.profiler.user_metrics import described_launch
+from tensmith.runtime.launch_hooks import launch_hooks
 from tensmith.runtime.observing import Detail, Timing, observers
 
 
@@ -20,7 +21,7 @@ class _Pauses(threading.local):
     depth = 0
 
 
-class _Launching(threading.local):
+class _Current(threading.local):
     launch: Launch | None = None
 
 
@@ -30,7 +31,7 @@ class Recorder:
     def __init__(self) -> None:
         self.recordings: tuple[Recording, ...] = ()
         self._sessions: dict[Recording, int] = {}
-        self._next_session, self._launching = 0, _Launching()
+        self._next_session, self._current = 0, _Current()
         self._pauses, self._lock = _Pauses(), fork_safe(threading.RLock())
         self._eager = Attachments(self.is_listening, self._record_operator)
 
@@ -55,6 +56,7 @@ class Recorder:
             self.recordings += (recording,)
             self._sessions[recording] = self._next_session
             self._next_session += 1
+            self._update_hook()
             self._eager.attach()
             return self._sessions[recording]
 
@@ -89,6 +91,7 @@ class Recorder:
     def set_active(self, recordings: Sequence[Recording], is_active: bool) -> None:
         for recording in recordings:
             (recording.clock.resume if is_active else recording.clock.stop)()
+        self._update_hook()
         (self._eager.attach if self.is_listening() else self._eager.detach)()
 
     def is_listening(self) -> bool:
@@ -103,20 +106,16 @@ class Recorder:
 
     def record(self, timing: Timing) -> None:
         for recording in self.recordings:
-            recording.add_call(timing, self._launching.launch if recording.hook else None)
+            recording.add_call(timing, self._current.launch if recording.hook else None)
 
     @contextlib.contextmanager
-    def launching(self, describe: Callable[[], object]) -> Iterator[None]:
-        """Around a kernel's launch. `describe` is called only if an active session has the hook."""
-        is_wanted = any(x.hook and x.clock.is_running for x in self.recordings)
-        outer = self._launching.launch
-        self._launching.launch = (
-            _described(describe) if is_wanted and not self._pauses.depth else None
-        )
+    def _launching(self, metadata: Mapping[str, Any]) -> Iterator[None]:
+        """Around the launch of a kernel, with what its `launch_metadata` gave."""
+        outer, self._current.launch = self._current.launch, described_launch(metadata)
         try:
             yield
         finally:
-            self._launching.launch = outer
+            self._current.launch = outer
 
     def annotate(self, scopes: Names, metrics: Mapping[str, Value]) -> None:
         if not self._pauses.depth:
@@ -141,6 +140,14 @@ class Recorder:
             self._pauses.depth -= 1
             self._eager.attach()
 
+    def _update_hook(self) -> None:
+        """Kernels describe their launches only while an active session has the hook."""
+        with self._lock:
+            hooks = [hook for hook in launch_hooks if hook != self._launching]
+            if any(x.hook and x.clock.is_running for x in self.recordings):
+                hooks.append(self._launching)
+            launch_hooks[:] = hooks
+
     def _record_operator(self, operator: EagerCall) -> None:
         for recording in self.recordings:
             recording.add_operator(operator)
@@ -148,6 +155,7 @@ class Recorder:
     def _forget(self, recordings: Sequence[Recording]) -> None:
         self.recordings = tuple(x for x in self.recordings if x not in recordings)
         self._sessions = {x: self._sessions[x] for x in self.recordings}
+        self._update_hook()
         if recordings and not self.recordings:
             atexit.unregister(self._end_all)
             observers.clear()
@@ -159,19 +167,6 @@ class Recorder:
     def _after_fork(self) -> None:
         """Drops the profiles in a child, which must not overwrite its parent's file."""
         self._forget(self.recordings)
-
-
-def _described(describe: Callable[[], object]) -> Launch:
-    token = STATES.set((LAUNCH_METADATA,))
-    try:
-        metadata = describe()
-        if not isinstance(metadata, Mapping) or not isinstance(metadata.get("name", ""), str):
-            raise TensmithError(
-                f"launch_metadata must return a dict, whose name is a string, got {metadata!r:.80}"
-            )
-        return Launch(metadata.get("name", ""), kernel_metrics(metadata))
-    finally:
-        STATES.reset(token)
 
 
 RECORDER = Recorder()

@@ -16,7 +16,7 @@ DEVICE_ID, DEVICE_TYPE = "device_id", "device_type"
 GPU = "CUDA"  # as a type of device. PyTorch calls AMD's so too.
 WIDTHS = (8, 16, 32, 64)  # There is a metric such as `flops32` for each.
 CPU_TIME = "cpu_time (ns)"
-LAUNCH_METADATA = "__proton_launch_metadata"  # the state in which a kernel's hook runs
+LAUNCH_METADATA = "__proton_launch_metadata"  # what Proton's own hook ran, in its files
 NANOSECONDS = {"ns": 1, "us": 1e3, "ms": 1e6, "s": 1e9}
 # A metric's name may end in its kind: inclusive, exclusive, or a property that is never added up.
 _KIND = re.compile(r" *\((inc|exc|pty)\)$")

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensmith.errors import TensmithError
 from tensmith.profiler import tree
-from tensmith.profiler.tree import RESERVED, Value
+from tensmith.profiler.tree import RESERVED, Launch, Value
 
 
 def checked_metrics(metrics: object) -> dict[str, Value]:
@@ -33,14 +33,16 @@ def checked_metrics(metrics: object) -> dict[str, Value]:
     return checked
 
 
-def kernel_metrics(metadata: Mapping[str, Any]) -> dict[str, Value]:
-    """Those of a kernel's `launch_metadata`. As in Proton, all but numbers is left out."""
+def described_launch(metadata: Mapping[str, Any]) -> Launch:
+    """From a kernel's `launch_metadata`. As in Proton, only its name and its numbers count."""
+    if not isinstance(metadata["name"], str):
+        raise TensmithError(f"a launch's name must be a string, got {metadata['name']!r:.80}")
     numeric = {
         name: value
         for name, value in metadata.items()
         if isinstance(value, numbers.Real) or hasattr(value, "tolist")
     }
-    return checked_metrics(numeric)
+    return Launch(metadata["name"], checked_metrics(numeric))
 
 
 def _is_vector(value: object) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -66,9 +66,6 @@ class Observer(Protocol):
         """What it wants to know of a call that this thread makes now."""
 
     def record(self, timing: Timing) -> None: ...
-
-    def launching(self, describe: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
-        """Around a kernel's launch. `describe` gives its `launch_metadata`, if that is wanted."""
 
     def paused(self) -> contextlib.AbstractContextManager[None]: ...
 
