@@ -31,6 +31,15 @@ def operator(kind, r):
     if kind in ("ADD", "SUB", "MUL"):
         inputs.append(quantised(r, 1 / 64 if kind == "MUL" else step * np.exp(r.uniform(-3, 3))))
         options = {"fused_activation_function": r.choice(CLAMPS)}
+    if kind == "BATCH_MATMUL":
+        depth = int(r.integers(1, 40))
+        inputs = [
+            quantised(r, step, (2, 64, depth), 0),
+            quantised(r, r.random(), (2, depth, 64), 0),
+        ]
+        y = quantised(r, step * inputs[1].step * np.exp(r.uniform(4, 7)), (2, 64, 64))
+    if kind in ("EXP", "LOG"):
+        y = quantised(r, np.exp(r.uniform(-5, -2)))
     if kind == "PRELU":
         inputs.append(quantised(r, r.uniform(1e-3, 1e-2), (1, 1, 1, SHAPE[-1])))
     if kind == "MEAN":
@@ -63,6 +72,10 @@ def operator(kind, r):
         "HARD_SWISH",
         "ELU",
         "GELU",
+        "ABS",
+        "EXP",
+        "LOG",
+        "BATCH_MATMUL",
     ],
 )
 def test_every_bit(kind):

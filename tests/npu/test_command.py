@@ -111,6 +111,8 @@ def test_the_report_and_inspect(cli, net):
         ("--target ethos-u55-128 --delegate --ram 100", "does not fit"),
         ("--target ethos-u55-128 --delegate --require-full-delegation", "aten.sin.default"),
         ("--target imxrt700 --delegate --memory-mode Sram_Only", "are for Ethos-U"),
+        ("--target ethos-u55-128 --delegate --fetch-constants-to-sram", "is for Neutron"),
+        ("--target imxrt700 --fetch-constants-to-sram", "needs --delegate"),
         ("--target imxrt700 -o m.tflite", "1 operation would stay on the CPU"),
     ],
 )

@@ -54,6 +54,33 @@ def test_neutron_has_the_weights_of_all_regions_in_ram(neutron_double, tmp_path)
     assert finish_deferred(later, NPUS["imxrt700"], Export(path, direct.ram)).ram == direct.ram
 
 
+@pytest.mark.parametrize("way", ["version 1", "version 0"])
+@pytest.mark.sample(1)
+def test_prefetched_weights_stay_in_flash(way, neutron_double, tmp_path, monkeypatch):
+    monkeypatch.setenv("NEUTRON_DOUBLE", way)
+    fast = delegated(nn.Linear(256, 256), lambda: (torch.randn(1, 256),), "imxrt700")
+    path, later, small = tmp_path / "m.pte", tmp_path / "later.pte", WEIGHTS // 2
+    with pytest.raises(TensmithError, match=f"{TOO_LARGE}.*--fetch-constants-to-sram"):
+        fast.export(later, deferred=True, ram=small)
+    report = fast.export(path, ram=small, fetch_constants_to_sram=True)
+    assert (report.weights_in_ram, report.scratch) == (0, 4321 + 2048)
+    assert report.flash > WEIGHTS and "-DEXTERNAL_MEM" in str(report)
+    (delegate,) = read_program(path)[1].plans[0].delegates
+    assert delegate.specs["fetch_constants_to_sram"] == "True"
+
+    # A deferred program remembers the option.
+    direct = path.read_bytes()
+    fast.export(later, deferred=True, ram=small, fetch_constants_to_sram=True)
+    assert finish_deferred(later, NPUS["imxrt700"], Export(path)).ram == report.ram
+    assert path.read_bytes() == direct
+
+    with pytest.raises(TensmithError, match="has no microcode"):
+        fast.export(tmp_path / "m.tflite", fetch_constants_to_sram=True)
+    monkeypatch.setenv("NEUTRON_DOUBLE", "no prefetch")
+    with pytest.raises(TensmithError, match="has no fetchConstantsToSRAM"):
+        fast.export(path, fetch_constants_to_sram=True)
+
+
 def test_ethos_has_them_there_in_sram_only_mode(tmp_path):
     fast, path, later = two_regions("ethos-u85-256"), tmp_path / "m.pte", tmp_path / "later.pte"
     report = fast.export(path)

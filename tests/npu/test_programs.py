@@ -200,7 +200,7 @@ def test_what_fails_in_eager_fails_on_the_board(tmp_path):
 
 def test_an_infinity_saturates_on_its_way_to_the_npu(tmp_path):
     def model(x):
-        return x.exp().tanh() + x.abs().log().sigmoid()
+        return x.expm1().tanh() + x.sinh().sigmoid()
 
     fast = delegated(model, lambda: (torch.randn(8),), range_check=False)
     x = torch.tensor([1, -1, 0, 30, 60, 100, 1e30, -100])

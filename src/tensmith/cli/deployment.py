@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from tensmith.targets.npu.devices import Npu
     from tensmith.targets.target import Export
 
-_VELA_OPTIONS = ("vela_config", "system_config", "memory_mode")
+_SETTINGS = ("vela_config", "system_config", "memory_mode", "fetch_constants_to_sram")
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 
@@ -34,6 +34,11 @@ def add_deployment(command: argparse.ArgumentParser) -> None:
     add("--vela-config", type=Path, metavar="FILE.ini", help="by default, Vela's own Arm/vela.ini")
     add("--system-config", metavar="NAME", help="a section of that file, to match the firmware")
     add("--memory-mode", metavar="NAME", help="another section of that file")
+    add(
+        "--fetch-constants-to-sram",
+        action="store_true",
+        help="leave Neutron's weights in flash, and prefetch them piece by piece",
+    )
 
 
 def check_deployment(arguments: argparse.Namespace) -> None:
@@ -43,7 +48,7 @@ def check_deployment(arguments: argparse.Namespace) -> None:
         raise TensmithError(HAS_NO_FILE)
     is_tflite = arguments.output is not None and arguments.output.suffix.lower() == ".tflite"
     arguments.delegate |= is_tflite
-    for name in ("require_full_delegation", "deferred", *_VELA_OPTIONS):
+    for name in ("require_full_delegation", "deferred", *_SETTINGS):
         if getattr(arguments, name) and not arguments.delegate:
             raise TensmithError(f"--{name.replace('_', '-')} needs --delegate")
 
@@ -58,7 +63,7 @@ def npu_request(arguments: argparse.Namespace, name: str) -> tuple["Npu", "Expor
     output = arguments.output or f"{name}.pte"
     if arguments.test_vector:
         raise TensmithError("--test-vector is for C programs, not for an NPU")
-    settings = Settings(*(getattr(arguments, option) for option in _VELA_OPTIONS))
+    settings = Settings(*(getattr(arguments, option) for option in _SETTINGS))
     return npu, Export(output, arguments.ram, arguments.flash, None, arguments.deferred, settings)
 
 

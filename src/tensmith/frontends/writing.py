@@ -32,10 +32,11 @@ class Writable:
         vela_config: str | os.PathLike[str] | None = None,
         system_config: str | None = None,
         memory_mode: str | None = None,
+        fetch_constants_to_sram: bool = False,
     ) -> Any:
         """Writes a `.c`, `.so`, `.pte` or `.tflite` file. It tells what a small part needs."""
         arrays = None if test_vector is None else self._as_arrays(test_vector)
-        settings = Settings(vela_config, system_config, memory_mode)
+        settings = Settings(vela_config, system_config, memory_mode, bool(fetch_constants_to_sram))
         return self._export(Export(path, ram, flash, arrays, bool(deferred), settings))
 
     def _as_arrays(self, test_vector: Sequence[Any]) -> Sequence[Array]:

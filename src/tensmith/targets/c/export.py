@@ -33,7 +33,7 @@ def export_c(
         if limit and not platform.part:
             raise TensmithError(f"{name} is a limit for a microcontroller, not for {platform.name}")
     if request.deferred or request.settings != Settings():
-        raise TensmithError("deferred and Vela's settings are for a model with delegate=True")
+        raise TensmithError("deferred and an NPU's settings are for a model with delegate=True")
     paths_for(request.path, platform, request.test_inputs is not None)
     entries, vector = _callable(generate(platform)), None
     if request.test_inputs is not None:

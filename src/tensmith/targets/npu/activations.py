@@ -27,7 +27,7 @@ def _rounded(function: Any) -> Callable[[Array], Array]:
     return lambda x: np.asarray(np.vectorize(function)(x.astype(FLOAT64)), x.dtype)
 
 
-_exp, _expm1, _tanh, _erfc = map(_rounded, (np.exp, np.expm1, np.tanh, math.erfc))
+_exp, _expm1, _log, _tanh, _erfc = map(_rounded, (np.exp, np.expm1, np.log, np.tanh, math.erfc))
 
 
 def _gelu(x: Array, approximate: bool) -> Any:
@@ -47,6 +47,8 @@ ACTIVATIONS: dict[str, Callable[..., Array]] = {
     "ELU": lambda x: _expm1(np.minimum(x, 0)) + np.maximum(x, 0),
     "GELU": _gelu,
 }
+# All that TFLite tabulates in floats. Its logarithm of 0 or less is the lowest result.
+TABULATED = ACTIVATIONS | {"EXP": _exp, "LOG": lambda x: _log(np.maximum(x, 0))}
 
 
 def evaluate(nodes: Sequence[Node], source: Node, value: Array) -> Array:

@@ -26,7 +26,7 @@ from tensmith.targets.npu.program import (
     networks_of,
 )
 from tensmith.targets.npu.report import NpuReport
-from tensmith.targets.npu.vendor import Payload, Settings, Vendor, total_estimates
+from tensmith.targets.npu.vendor import Payload, Vendor, total_estimates
 from tensmith.targets.target import Export
 
 
@@ -46,12 +46,19 @@ def check_request(npu: Npu, request: Export) -> Vendor | None:
         raise TensmithError("a test vector is for C programs, not for an NPU")
     for package in ("flatbuffers", "tflite"):
         require(package, "npu", "writing a file for an NPU")
+    prefetches = request.settings.fetch_constants_to_sram
+    if prefetches and npu.reads_flash:
+        raise TensmithError(
+            f"fetch_constants_to_sram is for Neutron: on {npu.name}, the memory mode decides that"
+        )
     if suffix == ".pte" and not request.deferred:
         return npu.vendor(npu.name, request.settings)
-    if request.settings != Settings():
+    if request.settings.has_vela_options:
         raise TensmithError("Vela does not run for this file, so its settings have no effect")
     if suffix == ".tflite" and (request.deferred or request.ram):
         raise TensmithError("a .tflite file has no plan to defer, nor one for its RAM")
+    if suffix == ".tflite" and prefetches:
+        raise TensmithError("a .tflite file has no microcode: ask NXP's converter for the prefetch")
     return None
 
 
@@ -65,7 +72,7 @@ def write_for_npu(
         check_fit(npu.name, has, Budget(0, len(data)), len(data), ())
         write_together({request.path: data})
         return None
-    program, peak = deferred_program(model.partition, model.io_scales, npu.name, _limits(request))
+    program, peak = deferred_program(model.partition, model.io_scales, npu.name, _kept(request))
     return _write_program(program, npu, request, vendor, peak, model.partition.left_on_cpu)
 
 
@@ -75,14 +82,23 @@ def finish_deferred(source: Path, npu: Npu, request: Export) -> NpuReport:
         raise TensmithError("a deferred .pte file can only be finished, as another .pte file")
     if not any(plan.delegates for plan in summary.plans):
         raise TensmithError(f"{str(source)!r} has no region to finish")
-    limits = check_deferred(program, repr(str(source)), npu.name) | _limits(request)
-    request = replace(request, ram=limits.get("ram"), flash=limits.get("flash"))
+    kept = check_deferred(program, repr(str(source)), npu.name) | _kept(request)
+    settings = replace(request.settings, fetch_constants_to_sram="fetch_constants_to_sram" in kept)
+    if settings != request.settings:
+        vendor = npu.vendor(npu.name, settings)
+    request = replace(request, ram=kept.get("ram"), flash=kept.get("flash"), settings=settings)
     peak = [(_arena(summary), "the planned arena")]
     return _write_program(program, npu, request, vendor, peak, ())
 
 
-def _limits(request: Export) -> dict[str, int]:
-    return {name: int(x) for name, x in (("ram", request.ram), ("flash", request.flash)) if x}
+def _kept(request: Export) -> dict[str, int]:
+    """The options that a deferred program keeps for when it is finished."""
+    options = {
+        "ram": request.ram,
+        "flash": request.flash,
+        "fetch_constants_to_sram": request.settings.fetch_constants_to_sram,
+    }
+    return {name: int(value) for name, value in options.items() if value}
 
 
 def require_whole(left_on_cpu: Sequence[Problem], purpose: str) -> None:
@@ -130,7 +146,10 @@ def _write_program(
 
         constants = sum(map(constant_bytes, networks))
         in_ram, notes = 0 if npu.reads_flash else constants, [_to_finish(npu, request.path)]
-        if constants and not in_ram:
+        if request.settings.fetch_constants_to_sram:
+            in_ram = 0
+            notes.append("The buffer for prefetched weights is counted when it is finished")
+        elif constants and not in_ram:
             notes.append(
                 f"In some memory modes the NPU's weights need RAM too: {spell_bytes(constants)} "
                 "before compression. That is counted when it is finished"
@@ -189,8 +208,8 @@ def _ways_to_flash(npu: Npu) -> str:
             "such as Shared_Sram, that say so"
         )
     return (
-        "Weights stay in flash for the modules that keep_float names, and without --delegate. "
-        "From -o model.tflite, NXP's own tools can also build code that fetches them piece by piece"
+        "Weights stay in flash with --fetch-constants-to-sram, which prefetches them piece by "
+        "piece; and for the modules that keep_float names, and without --delegate"
     )
 
 

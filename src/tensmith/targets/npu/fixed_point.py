@@ -9,7 +9,7 @@ from typing import Any, SupportsFloat
 import numpy as np
 
 from tensmith.core.dtypes import FLOAT32, FLOAT64, INT8, INT64, Array
-from tensmith.targets.npu.activations import ACTIVATIONS
+from tensmith.targets.npu.activations import TABULATED
 from tensmith.targets.npu.network import Operator
 
 ONE = (1 << 31) - 1
@@ -46,10 +46,12 @@ def table_of(op: Operator) -> Array:
         slope = x.step * np.float32(op.options["alpha"])
         below, above = (scaled(centred, *split(step / y.step)) for step in (slope, x.step))
         result = np.where(centred < 0, below, above)
-    elif op.kind in ACTIVATIONS:
-        with np.errstate(over="ignore"):
-            values = ACTIVATIONS[op.kind](centred.astype(FLOAT32) * x.step, **op.options)
-        steps = (values * (1 / y.step)).astype(FLOAT64)
+    elif op.kind == "ABS":
+        result = scaled(np.abs(centred), *split(x.step / y.step))
+    elif op.kind in TABULATED:
+        with np.errstate(over="ignore", divide="ignore"):
+            values = TABULATED[op.kind](centred.astype(FLOAT32) * x.step, **op.options)
+            steps = (values * (1 / y.step)).astype(FLOAT64)
         result = np.trunc(steps + np.copysign(0.5, steps))
     else:
         ratio = float(x.step) / float(y.step) if op.kind == "QUANTIZE" else x.step / y.step

@@ -263,6 +263,26 @@ def _linear(r: _Region, op: Operation) -> Held:
     return r.reshaped(result, op.result.shape), _plain(op.result)
 
 
+def _batch_matmul(r: _Region, op: Operation) -> Held:
+    """A product of three axes, as Neutron has it. The rows of a whole batch share a lone matrix."""
+    nodes = op.result.operands
+    *leading, depth, columns = nodes[1].shape
+    batch = math.prod(leading)
+    shapes = (batch, nodes[0].type.size // (batch * depth), depth), (batch, depth, columns)
+    inputs = []
+    for x, node, shape in zip(op.operands, nodes, shapes, strict=True):
+        if not isinstance(x, Node):
+            inputs.append(_floats(np.broadcast_to(x, node.shape).reshape(shape)))  # type: ignore[arg-type]
+            continue
+        tensor = r.get(x)
+        if tensor.fixed and tensor.fixed[1]:  # Both zero points must be 0.
+            tensor = r.add("QUANTIZE", [tensor], tensor.shape)
+            tensor.holds = x
+        inputs.append(r.reshaped(tensor, shape))
+    result = r.add("BATCH_MATMUL", inputs, (*shapes[0][:2], columns))
+    return r.reshaped(result, op.result.shape), _plain(op.result)
+
+
 def _binary(r: _Region, op: Operation) -> Held:
     order, add = r.order_of(*op.operands), r.joining if op.kind in KEEP_THE_SCALE else r.fusing
     inputs = [r.get(x, order) for x in op.operands]
@@ -351,6 +371,7 @@ def _concatenate(r: _Region, op: Operation) -> Held:
 _RULES: dict[str, Callable[[_Region, Operation], Held]] = {
     "CONVOLUTION": _convolution,
     "FULLY_CONNECTED": _linear,
+    "BATCH_MATMUL": _batch_matmul,
     **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D"), _pool),
     **dict.fromkeys((NEAREST, BILINEAR), _resize),
     **dict.fromkeys(("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM"), _binary),

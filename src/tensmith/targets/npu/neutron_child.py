@@ -1,6 +1,7 @@
-"""Runs NXP's compiler: `neutron_child.py TARGET INPUT OUTPUT VERSION`. It may end its process.
+"""Runs NXP's compiler: `neutron_child.py TARGET INPUT OUTPUT VERSION PREFETCH`.
 
-The last two are files to write: the compiled model, and the SDK's version.
+It writes the compiled model to OUTPUT and the SDK's version to VERSION, or may end its process.
+PREFETCH is True or False.
 """
 
 import importlib.metadata
@@ -12,7 +13,7 @@ from typing import Any
 _ENTRY_POINTS = {"neutron_compiler": "compileModel", "neutron_converter": "convertModel"}
 
 
-def main(target: str, source: str, destination: str, version_file: str) -> None:
+def main(target: str, source: str, destination: str, version_file: str, prefetch: str) -> None:
     sdk = __import__("eiq_neutron_sdk", fromlist=[*_ENTRY_POINTS, "neutron_library_utils"])
     version = _version_of(sdk)
     name = next((name for name in _ENTRY_POINTS if hasattr(sdk, name)), None)
@@ -26,6 +27,10 @@ def main(target: str, source: str, destination: str, version_file: str) -> None:
     # ExecuTorch's own back end sets these two. Without the first, a small region stays as it is.
     context.compilationOpts.minNumOpsPerGraph = 1
     context.compilationOpts.excludeGraphPasses = "HoistSliceAboveTranspose,MergeTranspose"
+    if prefetch == "True":
+        if not hasattr(context.compilationOpts, "fetchConstantsToSRAM"):
+            sys.exit(f"the SDK (version {version}) has no fetchConstantsToSRAM")
+        context.compilationOpts.fetchConstantsToSRAM = True
     compiled = getattr(compiler, _ENTRY_POINTS[name])(list(Path(source).read_bytes()), context)
     Path(version_file).write_text(version, "utf-8")
     Path(destination).write_bytes(bytes(compiled))

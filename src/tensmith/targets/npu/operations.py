@@ -24,6 +24,7 @@ MOVES = ("RESHAPE", "TRANSPOSE", "SLICE", "PAD", "CONCATENATION")
 
 _BINARY = {"add": "ADD", "subtract": "SUB", "multiply": "MUL"}
 _BINARY |= {"maximum": "MAXIMUM", "minimum": "MINIMUM"}
+_UNARY = {"abs": "ABS", "exp": "EXP", "log": "LOG"}
 _TAKE_A_CLAMP = ("CONVOLUTION", "FULLY_CONNECTED", "ADD", "SUB", "MUL")
 
 
@@ -130,7 +131,8 @@ class _Matcher:
     def _biased(self, node: Node) -> Iterator[Operation]:
         if _is(node, "add") and isinstance((x := node.operands[0]).op, ops.Conv | ops.MatMul):
             product, bias = _single(x), known(node.operands[1])
-            if product.kind and bias is not None and is_channel_step(node, x, channel_axis(x)):
+            takes_bias = product.kind in ("CONVOLUTION", "FULLY_CONNECTED")
+            if takes_bias and bias is not None and is_channel_step(node, x, channel_axis(x)):
                 settings = product.settings | {"bias": bias.reshape(-1)}
                 yield replace(product, nodes=(*product.nodes, node), settings=settings)
 
@@ -190,16 +192,20 @@ def _single(node: Node) -> Operation:
 
     x, second = node.operands[0], known(node.operands[-1])
     match node.op:
+        case ops.MatMul() if second is None or node.operands[1].rank > 2:
+            left, right, batch = (math.prod(y.shape[:-2]) for y in (*node.operands, node))
+            if left != batch or right not in (1, batch):
+                return _unsupported(node, "a product may broadcast only a single right matrix")
+            return plain("BATCH_MATMUL", *node.operands)
         case ops.Conv() | ops.MatMul():
             if second is None:
-                return _unsupported(node, "the right operand of a product must be constant")
+                return _unsupported(node, "a convolution's weights must be constant")
             weights = np.broadcast_to(second, list(map(operator.index, node.operands[1].shape)))
             if isinstance(op := node.op, ops.Conv):
                 return _sliding(
                     "CONVOLUTION", node, op.window, 0, weights=weights, groups=op.groups
                 )
-            if weights.ndim == 2:
-                return plain("FULLY_CONNECTED", x, weights=weights.T)
+            return plain("FULLY_CONNECTED", x, weights=weights.T)
         case ops.Pool("maximum", window):
             return _sliding("MAX_POOL_2D", node, window, -math.inf)
         case ops.Pool("add", window):
@@ -211,6 +217,8 @@ def _single(node: Node) -> Operation:
             return _sliding("MAX_POOL_2D", node, ops.Window(size, steps, steps), -math.inf)  # type: ignore[arg-type]
         case ops.Elementwise(function) if function in _BINARY:
             return plain(_BINARY[function], *node.operands)
+        case ops.Elementwise(function) if function in _UNARY:
+            return plain(_UNARY[function], x)
         case ops.Elementwise("divide") if second is not None and second.all():
             return plain("MUL", x, np.asarray(1 / second))
         case ops.Elementwise("negate"):

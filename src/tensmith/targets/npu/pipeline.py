@@ -29,7 +29,7 @@ from tensmith.targets.npu.operations import MOVES, Operation, recognise
 from tensmith.targets.npu.partition import format_partition, partition
 from tensmith.targets.npu.quantise import quantise_networks
 from tensmith.targets.npu.simulation import simulate
-from tensmith.targets.npu.suitability import Seen, delicate, unsuited_values
+from tensmith.targets.npu.suitability import Seen, delicate, too_coarse, unsuited_values
 from tensmith.targets.target import Compiled, Export, Target
 
 
@@ -173,8 +173,9 @@ def delegate(layers: Layers, recipe: Recipe, npu: Npu) -> Delegated:
     assert isinstance(layers, NpuLayers)
     graph, operations = layers.graph, layers.operations
     seen = dict(_seen(layers, recipe))
-    barred = dict(delicate(operations, graph.outputs))
+    barred = dict(too_coarse(operations, seen))
     barred |= {op: reason for op in operations if (reason := _bar(op, recipe, seen))}
+    barred = dict(delicate(operations, graph.outputs, barred)) | barred
     divided = partition(graph, operations, npu.rules, barred)
     networks = [region.network for region in divided.regions]
     quantise_networks(networks, seen, graph.outputs, npu.scales_linear_by_channel)

@@ -35,14 +35,14 @@ from tensmith.targets.npu.stitching import stitch
 from tensmith.targets.npu.vendor import Payload, Vendor
 
 DEFERRED = "TfliteBackend"
-_LIMITS = ("ram", "flash")  # specs of a deferred region, if the user gave them
+_KEPT = ("ram", "flash", "fetch_constants_to_sram")  # a deferred region's specs, if they were given
 _BOUNDED = [ops.Elementwise(name) for name in ("sin", "cos", "atan", "tanh", "erf")]
 
 
 def deferred_program(
-    partition: Partition, io_scales: Mapping[int, Scale], target: str, limits: Mapping[str, int]
+    partition: Partition, io_scales: Mapping[int, Scale], target: str, kept: Mapping[str, int]
 ) -> tuple[PteFile, list[tuple[int, str]]]:
-    """The program, and what fills its arena. The `limits` are kept for when it is finished."""
+    """The program, and what fills its arena. The `kept` options are for when it is finished."""
     graph, inputs = partition.graph, []
     for position, node in enumerate(graph.inputs):
         dtype = INT8 if position in io_scales else node.dtype
@@ -50,9 +50,7 @@ def deferred_program(
         if dtype.name not in SCALAR_TYPES:
             raise TensmithError(f"ExecuTorch cannot take the input {node.op.name!r}, of {dtype}")
         inputs.append(PteTensor.new(dtype, node.shape, f"{dtype} input {node.op.name!r}"))
-    writer = _PteWriter(
-        PlanBuilder(inputs), {"target": target} | {x: str(limits[x]) for x in limits}
-    )
+    writer = _PteWriter(PlanBuilder(inputs), {"target": target} | {x: str(kept[x]) for x in kept})
     outputs = stitch(partition, writer, inputs, io_scales)
     if writer.problems:
         headline = "neither the NPU nor ExecuTorch's portable kernels can compute {count}"
@@ -66,8 +64,8 @@ def deferred_program(
 
 
 def check_deferred(program: PteFile, name: str, target: str) -> dict[str, int]:
-    """Checks a deferred program, and returns the limits that it was deferred with."""
-    limits: dict[str, int] = {}
+    """Checks a deferred program, and returns the options that it was deferred with."""
+    kept: dict[str, int] = {}
     for delegate in _delegates(program):
         specs = specs_of(delegate)
         if (delegate["id"], delegate["payload"]["location"]) != (DEFERRED, IN_SEGMENT):
@@ -76,12 +74,12 @@ def check_deferred(program: PteFile, name: str, target: str) -> dict[str, int]:
             raise TensmithError(
                 f"{name} follows the rules of {specs.get('target')!r}, not {target}"
             )
-        for limit in _LIMITS:
-            if re.fullmatch("[0-9]{1,30}", specs.get(limit, "")):
-                limits[limit] = int(specs.pop(limit))
+        for option in _KEPT:
+            if re.fullmatch("[0-9]{1,30}", specs.get(option, "")):
+                kept[option] = int(specs.pop(option))
         if specs != {"target": target, "crc32": _checksum(program.payload(delegate))}:
             raise TensmithError(f"{name} is damaged: a region does not match its checksum")
-    return limits
+    return kept
 
 
 def networks_of(program: PteFile) -> list[bytes]:

@@ -32,12 +32,15 @@ def quantise_networks(
     unclipped = {
         id(groups[x]) for n in networks for node, x in n.outputs.items() if node in results
     }
+    # Neutron multiplies two activations only if both zero points are 0.
+    symmetric = {id(groups[x]) for op in operators if op.kind == "BATCH_MATMUL" for x in op.inputs}
     for key, members in {id(members): members for members in groups.values()}.items():
         fixed = next((x.fixed for x in members if x.fixed), None)
         ranges = [_range_of(x, seen[x.holds].profile, key in unclipped) for x in members if x.holds]
         if (data := members[0].data) is not None and not ranges:
             ranges = [(float(data.min()), float(data.max()))]
-        _assign(members, *fixed or _covering(ranges))
+        choose = _symmetric if key in symmetric else _covering
+        _assign(members, *fixed or choose(ranges))
     for op in operators:
         if op.kind == "SOFTMAX" and (x := op.inputs[0]).step < _FINEST_LOGITS:
             _assign(groups[x], _FINEST_LOGITS, x.zero_point)
@@ -93,6 +96,11 @@ def _covering(ranges: Sequence[tuple[float, float]]) -> tuple[float, int]:
     return step, round(-low / step) - 128
 
 
+def _symmetric(ranges: Sequence[tuple[float, float]]) -> tuple[float, int]:
+    peak = max(abs(end) for ends in ranges for end in ends)
+    return max((peak or 1) / 127, SMALLEST_SCALE), 0
+
+
 def _assign(members: Iterable[NpuTensor], step: float, zero_point: int) -> None:
     for x in members:
         x.steps, x.zero_point = np.full(1, step, FLOAT32), zero_point
@@ -101,12 +109,12 @@ def _assign(members: Iterable[NpuTensor], step: float, zero_point: int) -> None:
 def _finest_step(op: Operator) -> float:
     """The least output scale. A finer one adds nothing, and overflows TFLite's fixed point."""
     step = float(op.inputs[0].step)
-    if op.output.fixed:
+    if op.output.fixed or op.kind in ("EXP", "LOG"):  # Those two are tables made in floats.
         return 0
     if op.kind in PRODUCTS:
         assert op.inputs[1].data is not None
         return step * float(np.abs(op.inputs[1].data).max()) / 127
-    if op.kind == "MUL":
+    if op.kind in ("MUL", "BATCH_MATMUL"):
         return step * float(op.inputs[1].step)
     return max(float(x.step) for x in op.inputs if x.dtype == INT8) / 127
 

@@ -64,11 +64,15 @@ def _table(kinds: str, *tables: Rules) -> dict[str, Sequence[Rule]]:
 
 _EVERYWHERE = """
     RESHAPE TRANSPOSE SLICE PAD PADV2 CONCATENATION QUANTIZE ADD SUB MUL MAXIMUM MINIMUM
-    RELU RELU6 LEAKY_RELU PRELU LOGISTIC TANH
+    RELU RELU6 LEAKY_RELU PRELU LOGISTIC TANH ABS EXP LOG
 """
 # 65,536 weights of 127 are the most that the sums of Ethos-U hold, and an int32 holds them too.
 _SHORT_SUMS = Rule(
     "an output may have 65,536 weights at the most", lambda op: _terms(op) <= 1 << 16
+)
+_SHORT_ROWS = Rule(
+    "a row of either operand may be 65,536 long",
+    lambda op: max(x.shape[-1] for x in op.inputs) <= 1 << 16,
 )
 # Past these two, Vela takes minutes and gigabytes.
 _SHORT_SIDES = Rule(
@@ -86,6 +90,7 @@ _ETHOS: Rules = {
     "CONV_2D": [_SHORT_SUMS, _SHORT_SIDES],
     "DEPTHWISE_CONV_2D": [_SHORT_SUMS, _SHORT_SIDES],
     "FULLY_CONNECTED": [_SHORT_SUMS],
+    "BATCH_MATMUL": [_SHORT_ROWS],
     "MAX_POOL_2D": [_ETHOS_POOL, _SHORT_SIDES],
     "AVERAGE_POOL_2D": [_ETHOS_POOL, _SHORT_SIDES],
     "MEAN": [
@@ -203,6 +208,10 @@ NEUTRON = _table(
         **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D"), (_NEUTRON_WINDOW,)),
         **dict.fromkeys(("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM"), (_ONE_IS_WHOLE,)),
         **dict.fromkeys((NEAREST, BILINEAR), (_NEUTRON_RESIZE,)),
+        "BATCH_MATMUL": [
+            _SHORT_ROWS,
+            Rule("its operands must be two tensors", lambda op: op.inputs[0] is not op.inputs[1]),
+        ],
         "MEAN": [],
         "SOFTMAX": [
             Rule("it needs two axes or more", lambda op: len(op.output.shape) > 1),

@@ -159,6 +159,14 @@ def _multiply(g: GraphBuilder, op: Operator, a: Node, b: Node) -> Node:
     )
 
 
+def _batch_matmul(g: GraphBuilder, op: Operator, a: Node, b: Node) -> Node:
+    left, right = op.inputs
+    assert left.zero_point == right.zero_point == 0
+    sums = g.term(g.add(ops.MatMul(), g.cast(a, INT32), g.cast(b, INT32))).to(INT64)
+    multiplier = float(left.step * right.step) / float(op.output.step)
+    return _to_int8(op, scaled(sums, *split(multiplier)))
+
+
 def _prelu(g: GraphBuilder, op: Operator, x: Node, slopes: Node) -> Node:
     source, weights = op.inputs
     centred = _centred(g, x, source)
@@ -250,6 +258,7 @@ _RULES: dict[str, Callable[..., Node]] = {
 _IN_TFLITE_LAYOUT: dict[str, Callable[..., Node]] = {
     resizing.NEAREST: _resize,
     resizing.BILINEAR: _resize,
+    "BATCH_MATMUL": _batch_matmul,
     "MEAN": _mean,
     "SOFTMAX": _softmax,
     "SLICE": _slice,

@@ -1,14 +1,16 @@
 """Finds the operations that an NPU could take, but that a per-tensor scale would ruin."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tensmith.core.dtypes import FLOATS, INTEGERS
+from tensmith.core.dtypes import FLOAT64, FLOATS, INTEGERS
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
+from tensmith.quant.scales import LEVELS
 from tensmith.quant.statistics import Statistics
 from tensmith.targets.npu.network import FIXED_SCALES
 from tensmith.targets.npu.operations import Operation
@@ -17,6 +19,8 @@ _HUGE = 1e3  # A mask is beyond this, and this many times the values that it lea
 _LOST_SHARE = 0.05  # of a tensor's values. Without a mask, a tenth as many are that small.
 _WIDEST_RATIO = 32  # between the ranges of tensors that share a scale
 _FEWEST_STEPS = 4
+_PRODUCTS = ("CONVOLUTION", "FULLY_CONNECTED", "BATCH_MATMUL")
+_LARGEST_ERROR = 0.05  # that rounding its operand may cause in a logarithm or an exponential
 
 
 class Seen(NamedTuple):
@@ -49,10 +53,54 @@ def unsuited_values(op: Operation, seen: Mapping[Node, Seen]) -> str | None:
     return None
 
 
-def delicate(
-    operations: Sequence[Operation], outputs: Collection[Node]
+def too_coarse(
+    operations: Sequence[Operation], seen: Mapping[Node, Seen]
 ) -> Iterator[tuple[Operation, str]]:
-    """The operations that lead to a logarithm, divisor or integer: an epsilon must survive.
+    """The exponentials and logarithms that would magnify the rounding of their operands."""
+    inherited: dict[Node, float] = {}  # the coarsest step on the way from the last product
+
+    def step_of(x: Node) -> float:
+        if x not in seen:
+            return 0
+        profile = seen[x].profile
+        width = max(float(profile.high.max()), 0) - min(float(profile.low.min()), 0)
+        return max(width / LEVELS, inherited.get(x, 0))
+
+    for op in operations:
+        step = max(map(step_of, op.reads), default=0)
+        if op.kind in ("EXP", "LOG"):
+            if step and (reason := _magnifies(op.kind, seen[op.reads[0]].profile, step)):
+                yield op, reason
+        elif op.kind in FIXED_SCALES:
+            inherited[op.result] = FIXED_SCALES[op.kind][0]
+        elif op.kind and op.kind not in _PRODUCTS:
+            inherited[op.result] = step
+
+
+def _magnifies(kind: str, operand: Statistics, step: float) -> str | None:
+    low, high = float(operand.low.min()), float(operand.high.max())
+    values = operand.rows.astype(FLOAT64)
+    if kind == "LOG":
+        if low < step:
+            return f"its operand comes down to {low:.2g}, and int8's step for it is {step:.2g}"
+        errors, results = step / 2 / values, np.log(values)
+    else:
+        # As shares of the largest result. Each errs by its operand's rounding, and by its own.
+        results = np.exp(values - high)
+        errors = (results * step + 1 / LEVELS) / 2
+        if np.median(results) < 1 / LEVELS:
+            return "beside its largest results, int8 would lose most of the others"
+    if np.linalg.norm(errors) / math.sqrt(3) > _LARGEST_ERROR * np.linalg.norm(
+        results - results.mean()
+    ):
+        return "its results vary too little for the rounding of int8"
+    return None
+
+
+def delicate(
+    operations: Sequence[Operation], outputs: Collection[Node], on_cpu: Collection[Operation]
+) -> Iterator[tuple[Operation, str]]:
+    """Those that lead to a logarithm, divisor or integer `on_cpu`: an epsilon must survive.
 
     They are the maker of such an operand, and back to the last product all that serve only that.
     """
@@ -62,11 +110,11 @@ def delicate(
         x.result for x in operations if not x.kind and x.result.op == ops.Elementwise("divide")
     }
     for op in reversed(operations):
-        if op.kind in ("CONVOLUTION", "FULLY_CONNECTED"):
+        if op.kind in _PRODUCTS:
             continue
         if op.kind == "MUL" and not quotients.isdisjoint(op.reads):
             yield op, "it multiplies by a quotient, which magnifies any rounding"
-        if op.kind is None and (found := _delicate_operand(op.result)):
+        if op in on_cpu and (found := _delicate_operand(op.result)):
             purposes[found[0]], uses[found[0]] = found[1], 0
         if op.result not in purposes or uses[op.result] > 0:
             continue

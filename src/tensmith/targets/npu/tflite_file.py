@@ -45,6 +45,10 @@ _SCHEMA = {
     "HARD_SWISH": ("HardSwish", 1),
     "GELU": ("Gelu", 2),
     "ELU": (None, 1),
+    "ABS": ("Abs", 2),
+    "EXP": ("Exp", 2),
+    "LOG": (None, 2),
+    "BATCH_MATMUL": ("BatchMatMul", 2),
 }
 _ENUMS = {"padding": tflite.Padding, "fused_activation_function": tflite.ActivationFunctionType}
 _LAST_SHORT_CODE = 127  # Operators were first numbered in one byte, which old readers still use.

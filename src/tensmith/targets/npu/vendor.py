@@ -19,11 +19,16 @@ _SHOWN_LINES = 4
 
 @dataclass(frozen=True)
 class Settings:
-    """Vela's settings, which must match the firmware's. None takes the default."""
+    """A vendor's settings, which must match the firmware's. None takes the default."""
 
     vela_config: str | os.PathLike[str] | None = None
     system_config: str | None = None
     memory_mode: str | None = None
+    fetch_constants_to_sram: bool = False  # Neutron's weight prefetch
+
+    @property
+    def has_vela_options(self) -> bool:
+        return (self.vela_config, self.system_config, self.memory_mode) != (None, None, None)
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,13 @@ import flatbuffers
 from ai_edge_litert import schema_py_generated as schema
 
 SCRATCH_BYTES = 4321
+PREFETCH_BYTES = 2048
 
 
 def CompilationContext():
-    return SimpleNamespace(compilationOpts=SimpleNamespace())
+    is_old = os.environ.get("NEUTRON_DOUBLE") == "no prefetch"
+    options = {} if is_old else {"fetchConstantsToSRAM": False}
+    return SimpleNamespace(compilationOpts=SimpleNamespace(**options))
 
 
 def getNeutronTarget(name):
@@ -35,7 +38,9 @@ def convertModel(data, context):
         graph.tensors.append(schema.TensorT(shape=[1], type=kind, buffer=buffer))
         return len(graph.tensors) - 1
 
-    microcode = struct.pack("<I32xI21x", 0x64434D6E + (way == "magic"), SCRATCH_BYTES)
+    microcode = bytearray(struct.pack("<I32xI21x", 0x64434D6E + (way == "magic"), SCRATCH_BYTES))
+    if getattr(context.compilationOpts, "fetchConstantsToSRAM", False):
+        struct.pack_into("<I", microcode, 40 if way == "version 0" else 48, PREFETCH_BYTES)
     constants = map(tensor, (microcode, data, b"no kernels"))
     extra = [tensor() for _ in range(1 if way == "version 0" else 3)]
     inputs, outputs = [*graph.inputs[::-1], *constants], [*graph.outputs[::-1], *extra]
