@@ -58,6 +58,7 @@ LEFT = {
     "vary too little": (lambda x: (x + 1).log(), uniform(0, 0.01, (200,))),
     "too little for": (torch.exp, uniform(0, 0.01, (200,))),
     "lose most of the others": (torch.exp, uniform(-30, 0, (200,))),
+    "the CPU reads": (torch.nn.functional.softplus, uniform(-3, 3, (200,))),
     "two tensors": (lambda x: x @ x, uniform(-1, 1, (2, 8, 8))),
     "comes down to": (lambda x: x.softmax(-1).log(), uniform(-2, 2, (4, 96))),
     "no such operator": (torch.matmul, uniform(-1, 1, (1, 4, 8), (3, 8, 4))),

@@ -5,6 +5,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from tensmith.core.forking import fork_safe
 from tensmith.errors import TensmithError

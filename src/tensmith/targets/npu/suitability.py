@@ -66,9 +66,12 @@ def too_coarse(
         width = max(float(profile.high.max()), 0) - min(float(profile.low.min()), 0)
         return max(width / LEVELS, inherited.get(x, 0))
 
+    read_by_cpu = {x for op in operations if not op.kind for x in op.reads}
     for op in operations:
         step = max(map(step_of, op.reads), default=0)
-        if op.kind in ("EXP", "LOG"):
+        if op.kind == "EXP" and op.result in read_by_cpu:  # as in softplus
+            yield op, "the CPU reads its results, and int8 would lose the small ones"
+        elif op.kind in ("EXP", "LOG"):
             if step and (reason := _magnifies(op.kind, seen[op.reads[0]].profile, step)):
                 yield op, reason
         elif op.kind in FIXED_SCALES:
@@ -88,7 +91,7 @@ def _magnifies(kind: str, operand: Statistics, step: float) -> str | None:
         # As shares of the largest result. Each errs by its operand's rounding, and by its own.
         results = np.exp(values - high)
         errors = (results * step + 1 / LEVELS) / 2
-        if np.median(results) < 1 / LEVELS:
+        if np.median(results) < _FEWEST_STEPS / LEVELS:
             return "beside its largest results, int8 would lose most of the others"
     if np.linalg.norm(errors) / math.sqrt(3) > _LARGEST_ERROR * np.linalg.norm(
         results - results.mean()
