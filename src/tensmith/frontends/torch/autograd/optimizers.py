@@ -20,7 +20,7 @@ State = dict[str, Tensor]
 Formula = Callable[[State, Tensor, Any], None]
 
 
-def _decayed(state: State, gradient: Tensor, group: Any) -> Tensor:
+def decayed(state: State, gradient: Tensor, group: Any) -> Tensor:
     gradient = -gradient if group.maximize else gradient
     if group.weight_decay is not None and group.decoupled_weight_decay:
         state["weights"] = state["weights"] * (1 - group.lr * group.weight_decay)
@@ -29,13 +29,13 @@ def _decayed(state: State, gradient: Tensor, group: Any) -> Tensor:
     return gradient
 
 
-def _average(state: State, name: str, kept: Tensor, value: Tensor) -> Tensor:
+def average(state: State, name: str, kept: Tensor, value: Tensor) -> Tensor:
     state[name] = kept * state[name] + (1 - kept) * value
     return state[name]
 
 
 def _sgd(state: State, gradient: Tensor, group: Any) -> None:
-    gradient = _decayed(state, gradient, group)
+    gradient = decayed(state, gradient, group)
     if group.momentum is not None:
         share = 1 if group.dampening is None else 1 - group.dampening * state["has_momentum"]
         speed = group.momentum * state["momentum_buffer"] + share * gradient
@@ -45,56 +45,74 @@ def _sgd(state: State, gradient: Tensor, group: Any) -> None:
 
 
 def _adam(state: State, gradient: Tensor, group: Any) -> None:
-    gradient, state["step"] = _decayed(state, gradient, group), state["step"] + 1
-    first = _average(state, "exp_avg", group.beta1, gradient)
-    second = _average(state, "exp_avg_sq", group.beta2, gradient * gradient)
+    gradient, state["step"] = decayed(state, gradient, group), state["step"] + 1
+    first = average(state, "exp_avg", group.beta1, gradient)
+    second = average(state, "exp_avg_sq", group.beta2, gradient * gradient)
     if group.amsgrad:
         second = state["max_exp_avg_sq"] = state["max_exp_avg_sq"].maximum(second)
-    rate = group.lr / _unbiasing(group.beta1, state["step"])
-    spread = second.sqrt() * _unbiasing(group.beta2, state["step"]).rsqrt() + group.eps
+    rate = group.lr / unbiasing(group.beta1, state["step"])
+    spread = second.sqrt() * unbiasing(group.beta2, state["step"]).rsqrt() + group.eps
     state["weights"] = state["weights"] - rate * (first / spread)
 
 
-def _unbiasing(beta: Tensor, step: Tensor) -> Tensor:
+def unbiasing(beta: Tensor, step: Tensor) -> Tensor:
     return 1 - (step.double() * beta.log()).exp()
 
 
 def _rmsprop(state: State, gradient: Tensor, group: Any) -> None:
-    gradient, state["step"] = _decayed(state, gradient, group), state["step"] + 1
-    square = _average(state, "square_avg", group.alpha, gradient * gradient)
+    gradient, state["step"] = decayed(state, gradient, group), state["step"] + 1
+    square = average(state, "square_avg", group.alpha, gradient * gradient)
     if group.centered:
-        square = square - _average(state, "grad_avg", group.alpha, gradient).square()
+        square = square - average(state, "grad_avg", group.alpha, gradient).square()
     change = gradient / (square.sqrt() + group.eps)
     if group.momentum is not None:
         change = state["momentum_buffer"] = group.momentum * state["momentum_buffer"] + change
     state["weights"] = state["weights"] - group.lr * change
 
 
-@dataclass(frozen=True)
-class _Kind:
+@dataclass(frozen=True, eq=False)
+class Kind:
+    """An optimiser's formula, and all that it reads."""
+
     formula: Formula
     numbers: tuple[str, ...]  # of a group
     state: Mapping[str, str]  # of a parameter, each with the setting that brings it, if any
+    switches: tuple[str, ...] = ()  # of a group, besides torch's. A change builds again.
+    ones: tuple[str, ...] = ()  # the state that starts at 1, and not at 0
+    has_wide_state: bool = False  # in float32, even for narrower weights
+
+    def dtype_for(self, weights: Tensor) -> torch.dtype:
+        """Of a parameter's state, and of the sum of its gradients."""
+        return _wide(weights) if self.has_wide_state else weights.dtype
 
 
-_ADAM = _Kind(
+class FormulaOptimizer(optim.Optimizer):
+    """An optimiser that brings its own formula, and steps only as a part of a `TrainStep`."""
+
+    def __init__(self, groups: list[dict[str, Any]], kind: Kind) -> None:
+        super().__init__(groups, {})
+        self.kind = kind
+
+
+ADAM = Kind(
     _adam,
     ("beta1", "beta2", "eps"),
     {"step": "", "exp_avg": "", "exp_avg_sq": "", "max_exp_avg_sq": "amsgrad"},
 )
-_KINDS: dict[type[optim.Optimizer], _Kind] = {
-    optim.SGD: _Kind(
+RMSPROP = Kind(
+    _rmsprop,
+    ("alpha", "eps", "momentum"),
+    {"step": "", "square_avg": "", "grad_avg": "centered", "momentum_buffer": "momentum"},
+)
+_KINDS: dict[type[optim.Optimizer], Kind] = {
+    optim.SGD: Kind(
         _sgd,
         ("momentum", "dampening"),
         {"momentum_buffer": "momentum", "has_momentum": "dampening"},
     ),
-    optim.Adam: _ADAM,
-    optim.AdamW: _ADAM,
-    optim.RMSprop: _Kind(
-        _rmsprop,
-        ("alpha", "eps", "momentum"),
-        {"step": "", "square_avg": "", "grad_avg": "centered", "momentum_buffer": "momentum"},
-    ),
+    optim.Adam: ADAM,
+    optim.AdamW: ADAM,
+    optim.RMSprop: RMSPROP,
 }
 _SWITCHES = ("maximize", "nesterov", "amsgrad", "centered", "decoupled_weight_decay")
 _IDLE_AT_ZERO = ("weight_decay", "momentum", "dampening")  # and then None to a formula
@@ -102,14 +120,22 @@ _SCALARS = ("step", "has_momentum")
 _PRIVATE = "has_momentum"  # torch tells it by the lack of a buffer.
 
 
-def kind_of(optimizer: object) -> _Kind:
+def known_kind(optimizer: object, kinds: Mapping[type[optim.Optimizer], Kind]) -> Kind | None:
     """A subclass will do, if its step is its parent's."""
-    for known, kind in _KINDS.items():
+    for known, kind in kinds.items():
         step = getattr(type(optimizer), "step", None)
         if isinstance(optimizer, known) and inspect.unwrap(step) is inspect.unwrap(known.step):  # type: ignore[arg-type]
             if internals.has_hooks(optimizer):
                 raise TensmithError("the optimiser has hooks around its step, which would not run")
             return kind
+    return None
+
+
+def kind_of(optimizer: object) -> Kind:
+    if isinstance(optimizer, FormulaOptimizer):
+        return optimizer.kind
+    if kind := known_kind(optimizer, _KINDS):
+        return kind
     raise TensmithError(
         f"train_step takes torch's SGD, Adam, AdamW or RMSprop, got {type(optimizer).__name__}. "
         'For any other, use torch.compile(model, backend="tensmith") and call its step yourself.'
@@ -118,10 +144,10 @@ def kind_of(optimizer: object) -> _Kind:
 
 def structure_of(optimizer: optim.Optimizer) -> Hashable:
     """All of an optimiser that the code depends on."""
-    kind_of(optimizer)
-    return tuple(
+    kind = kind_of(optimizer)
+    return kind, *(
         (
-            *(bool(group.get(x)) for x in (*_SWITCHES, *_IDLE_AT_ZERO)),
+            *(bool(group.get(x)) for x in (*_SWITCHES, *kind.switches, *_IDLE_AT_ZERO)),
             *((id(x), x.requires_grad, x.dtype, internals.has_hooks(x)) for x in group["params"]),
         )
         for group in optimizer.param_groups
@@ -148,7 +174,7 @@ class Update:
             for weights in (x for x in group["params"] if x.requires_grad):
                 self._check(weights)
                 kept = (name for name, need in self._kind.state.items() if not need or group[need])
-                self._states[weights] = {x: _zeros(x, weights) for x in kept}
+                self._states[weights] = {x: self._zeros(x, weights) for x in kept}
                 self._group_of[weights] = number
         if not self._states:
             raise TensmithError("none of the optimiser's parameters requires a gradient")
@@ -170,8 +196,9 @@ class Update:
     ) -> list[tuple[Tensor, Tensor]]:
         """While tracing: each tensor that a parameter's update changes, with its new value."""
         self._used.add(weights)
-        number, wide = self._group_of[weights], torch.promote_types(weights.dtype, torch.float32)
-        switches = {x: self._optimizer.param_groups[number].get(x) for x in _SWITCHES}
+        number, wide = self._group_of[weights], _wide(weights)
+        settings = self._optimizer.param_groups[number]
+        switches = {x: settings.get(x) for x in (*_SWITCHES, *self._kind.switches)}
         numbers = {name: stand_in(x) for name, x in self._numbers[number].items()}
         group = SimpleNamespace(**dict.fromkeys(_IDLE_AT_ZERO) | switches | numbers)
         own = self._states[weights] | {"weights": weights}
@@ -194,8 +221,10 @@ class Update:
                     if name == _PRIVATE
                     else theirs.get(name)
                 )
-                if given is not x:
-                    x.copy_(torch.as_tensor(0 if given is None else given))
+                if given is None:
+                    x.fill_(1 if name in self._kind.ones else 0)
+                elif given is not x:
+                    x.copy_(torch.as_tensor(given))
 
     def publish(self) -> None:
         """After an update, the optimiser has these very tensors as its state."""
@@ -215,6 +244,11 @@ class Update:
                 f"{name} must be a real tensor on the CPU, with no hooks on its gradient"
             )
 
+    def _zeros(self, name: str, weights: Tensor) -> Tensor:
+        if name in _SCALARS:
+            return torch.zeros(())
+        return torch.zeros(weights.shape, dtype=self._kind.dtype_for(weights))
 
-def _zeros(name: str, weights: Tensor) -> Tensor:
-    return torch.zeros(()) if name in _SCALARS else torch.zeros(weights.shape, dtype=weights.dtype)
+
+def _wide(weights: Tensor) -> torch.dtype:
+    return torch.promote_types(weights.dtype, torch.float32)

@@ -37,6 +37,8 @@ class Regime:
     max_grad_norm: float | None = None
     accumulation_steps: int = 1
     autocast: torch.dtype | None = None
+    averages: bool = True  # the gradients that it accumulates, or else sums them
+    loss_scale: float = 1.0  # for the backward pass alone, so that float16 does not underflow
 
     def __post_init__(self) -> None:
         limit, count = self.max_grad_norm, self.accumulation_steps
@@ -66,6 +68,17 @@ def loss_of(result: Any) -> Tensor:
     return loss
 
 
+class Objective:
+    """Tells a step what to minimise: here, the loss that the model returns."""
+
+    def watching(self) -> AbstractContextManager[Any]:
+        """Surrounds each traced call of the model, before `loss` is asked."""
+        return nullcontext()
+
+    def loss(self, result: Any) -> Tensor:
+        return loss_of(result)
+
+
 class _Compiled(CompiledFunction):
     def _adopt(self, build: Build) -> None:
         """There is no `reset_state`, which would need a copy of all weights."""
@@ -91,8 +104,10 @@ class TrainStep:
         regime: Regime,
         options: Options,
         dynamic_shapes: Any,
+        objective: Objective | None = None,
     ) -> None:
         kind_of(optimizer)
+        self._objective = objective or Objective()
         self._model, self._optimizer, self._regime = model, optimizer, regime
         self._options, self._dynamic_shapes = options, dynamic_shapes
         self._calls = torch.zeros((), dtype=torch.int64)  # since the last update
@@ -111,6 +126,12 @@ class TrainStep:
         compiled = self._current()
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             compiled._build_example(bind(compiled._signature, *examples(example, example_kwargs)))
+
+    def discard_gradients(self) -> None:
+        """Forgets what has been accumulated since the last update."""
+        with self._lock:
+            for tensor in (self._calls, *self._sums.values()):
+                tensor.zero_()
 
     @property
     def plan(self) -> tuple[Step, ...]:
@@ -153,7 +174,8 @@ class TrainStep:
         dtype = torch.get_autocast_dtype("cpu") if is_on else self._regime.autocast
         if dtype not in self._compiled:
             shared = Shared(self._options)
-            epilogue = Epilogue(self._train, dict(self._update.tensors()) | self._accumulators())
+            tensors = dict(self._update.tensors()) | self._accumulators()
+            epilogue = Epilogue(self._train, tensors, self._objective.watching)
             shared.make_tracer = partial(GradientTracer, epilogue=epilogue, autocast=dtype)
             shared.is_probed = False
             self._compiled[dtype] = _Compiled(self._model, shared, self._dynamic_shapes)
@@ -163,8 +185,9 @@ class TrainStep:
     def _accumulators(self) -> dict[str, Tensor]:
         if self._regime.accumulation_steps == 1:
             return {}
+        dtype_for = kind_of(self._optimizer).dtype_for
         self._sums = {
-            x: self._sums[x] if x in self._sums else torch.zeros(x.shape, dtype=x.dtype)
+            x: self._sums[x] if x in self._sums else torch.zeros(x.shape, dtype=dtype_for(x))
             for x in self._update.parameters
         }
         named = ((name, x) for name, x in self._model.named_parameters() if x in self._sums)
@@ -175,8 +198,12 @@ class TrainStep:
     def _train(self, result: Any, backward: Backward, stand_in: StandIn) -> None:
         """What is traced after the model."""
         parameters, count = self._update.parameters, self._regime.accumulation_steps
-        loss = loss_of(result)
-        found = backward([loss if count == 1 else loss / count], list(map(stand_in, parameters)))
+        loss = self._objective.loss(result)
+        if (scale := self._regime.loss_scale) != 1:
+            loss = loss * scale
+        if count > 1 and self._regime.averages:
+            loss = loss / count
+        found = backward([loss], list(map(stand_in, parameters)))
         gradients = {x: y for x, y in zip(parameters, found, strict=True) if y is not None}
         if not gradients:
             raise TensmithError("the loss depends on none of the optimiser's parameters")
@@ -188,6 +215,9 @@ class TrainStep:
 
     def _apply(self, gradients: dict[Tensor, Tensor], stand_in: StandIn) -> None:
         is_due, count = None, self._regime.accumulation_steps
+        if (scale := self._regime.loss_scale) != 1:
+            dtype_for = kind_of(self._optimizer).dtype_for
+            gradients = {x: y.to(dtype_for(x)) / scale for x, y in gradients.items()}
         if count > 1:
             calls = stand_in(self._calls)
             is_due = calls.copy_((calls + 1) % count) == 0

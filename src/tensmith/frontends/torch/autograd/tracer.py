@@ -5,7 +5,7 @@ torch.export stays above it, and would inline a custom `autograd.Function` witho
 
 import bisect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
@@ -39,6 +39,7 @@ class Epilogue:
 
     run: Callable[[Any, "Backward", StandIn], None]  # It gets the model's result.
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
+    watching: Callable[[], AbstractContextManager[Any]] = nullcontext  # around the model's call
 
 
 class Backward:
@@ -143,7 +144,8 @@ class GradientTracer(Tracer):
                     if runs:
                         between()
                     inputs = [next(remaining) for _ in call.tensors]
-                    with torch.autocast("cpu", self._autocast, bool(self._autocast), False):
+                    autocast = torch.autocast("cpu", self._autocast, bool(self._autocast), False)
+                    with autocast, self._epilogue.watching() if self._epilogue else nullcontext():
                         runs.append(run := self._run(model, call, inputs, None))
                     if self._epilogue:
                         result = run.results.build(iter(run.outputs))

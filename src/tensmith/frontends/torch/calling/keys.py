@@ -9,6 +9,9 @@ import functools
 import itertools
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +19,8 @@ import torch
 
 from tensmith.core.dtypes import Array
 from tensmith.frontends.torch import internals
+
+_GENERATOR = ContextVar[torch.Generator | None]("generator", default=None)
 
 
 @dataclass(frozen=True)
@@ -58,10 +63,22 @@ def watch_forks() -> _Forks:
     return _Forks()
 
 
+@contextmanager
+def drawing_from(generator: torch.Generator | None) -> Iterator[None]:
+    """This thread's calls take their keys from it. None is PyTorch's own."""
+    token = _GENERATOR.set(generator)
+    try:
+        yield
+    finally:
+        _GENERATOR.reset(token)
+
+
 def draw_key() -> Array:
     with internals.unseen_by_modes():
-        offset = watch_forks().offset()
-        key = torch.empty((), dtype=torch.int64, device="cpu").random_(-(2**63), None)
+        generator = _GENERATOR.get()
+        offset = watch_forks().offset() if generator is None else 0
+        key = torch.empty((), dtype=torch.int64, device="cpu")
+        key.random_(-(2**63), None, generator=generator)
         return np.array(int(key) ^ offset, np.int64)
 
 
