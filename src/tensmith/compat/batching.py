@@ -1,6 +1,7 @@
 """PopTorch's batching: axis 0 of an argument holds micro-batches, and the model sees one at a time.
 
 With 2 iterations and 2 replicas, 8 rows are run as [0 1] [2 3], and then [4 5] [6 7].
+The order of the axes is iterations, steps of accumulation, replicas, and then the model's batch.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,7 @@ class OutputMode(IntEnum):
     EveryN = 1
     All = 2
     Sum = 3
-    Default = 4  # For inference, that is all.
+    Default = 4  # All for inference, and Final for training
 
 
 class CommGroupType(IntEnum):
@@ -41,14 +42,20 @@ class Batching:
     accumulation: int = 1
     mode: OutputMode = OutputMode.Default
     period: int = 1  # for `EveryN`
+    averages: bool = True  # the gradients of replicas and of accumulation, or else sums them
 
     @property
     def groups(self) -> int:
         return self.replicas // self.group_size
 
-    def check(self) -> None:
+    @property
+    def count(self) -> int:
+        """Of the micro-batches in an argument."""
+        return self.iterations * self.accumulation * self.groups
+
+    def check(self, is_training: bool) -> None:
         """Validates the options together, as they may be set in any order."""
-        if self.accumulation != 1:
+        if self.accumulation != 1 and not is_training:
             raise TensmithError(
                 f"gradientAccumulation must be 1 for inference, but is {self.accumulation}: "
                 "use deviceIterations to run several micro-batches in a call"
@@ -65,8 +72,8 @@ class Batching:
             )
 
     def split(self, names: Sequence[str], tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        """The micro-batches as views, by iteration and within that by group of replicas."""
-        count = self.iterations * self.groups
+        """The micro-batches as views, by step and within that by group of replicas."""
+        count = self.count
         if count == 1:
             yield list(tensors)
             return
@@ -75,6 +82,7 @@ class Batching:
                 raise TensmithError(
                     f"argument {name} has the shape {tuple(tensor.shape)}, but its axis 0 must be "
                     f"a multiple of {count}: {self.iterations} of deviceIterations, times "
+                    f"{self.accumulation} of gradientAccumulation, times "
                     f"{self.groups} of replicationFactor that have inputs of their own"
                 )
         for n in range(count):
@@ -84,19 +92,20 @@ class Batching:
 
     def join(self, results: Sequence[Tensor]) -> Tensor:
         """One output, from its value for each micro-batch of `split`."""
-        table = torch.unflatten(torch.stack(list(results)), 0, (self.iterations, self.groups))
+        extents = self.iterations, self.accumulation, self.groups
+        table = torch.unflatten(torch.stack(list(results)), 0, extents)
         match self.mode:
             case OutputMode.Final:
-                table = table[-1:]
+                table = table[-1:, -1:]
             case OutputMode.EveryN:
                 table = table[self.period - 1 :: self.period]
             case OutputMode.Sum:  # Bools are counted.
                 dtype = None if table.dtype == torch.bool else table.dtype
-                table = table.sum(0, keepdim=True, dtype=dtype)
+                table = table.sum((0, 1), keepdim=True, dtype=dtype)
         # The replicas of a group agree, so only one of them has run.
-        rows = table[:, list(map(self._group_of, range(self.replicas)))].flatten(0, 1)
+        rows = table[:, :, list(map(self.group_of, range(self.replicas)))].flatten(0, 2)
         return rows[0] if len(rows) == 1 else rows.flatten(0, min(1, rows.ndim - 1))
 
-    def _group_of(self, replica: int) -> int:
+    def group_of(self, replica: int) -> int:
         is_orthogonal = self.grouping is CommGroupType.Orthogonal
         return replica % self.groups if is_orthogonal else replica // self.group_size

@@ -1,9 +1,10 @@
 """PopTorch's `Options`. Those that decide results are kept, and those about IPUs are ignored."""
 
 import ast
+import copy
 import os
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from enum import Enum
 from numbers import Integral
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, Self, TypeVar
 import torch
 
 from tensmith.compat.batching import Batching, CommGroupType, OutputMode
+from tensmith.compat.poptorch.enums import ReductionType
 from tensmith.core.warnings import warn_caller
 from tensmith.errors import TensmithError
 from tensmith.runtime.files import mapped
@@ -34,25 +36,42 @@ _IPU_OPTIONS = {
     ),
     "",
 )
-_IPU_GROUPS = ("Distributed", "Jit", "TensorLocations")
+_IPU_GROUPS = ("Jit", "TensorLocations")
 _NO_TRAPS = "compiled code raises no floating-point exceptions: test results with torch.isfinite"
 # PopART's own settings that would change results: the one value that is taken, and why.
 _POPART_DEFAULTS = {
-    "accumulationFactor": (1, "a model for inference accumulates no gradients"),
+    "accumulationFactor": (1, "use Options.Training.gradientAccumulation"),
+    "accumulationAndReplicationReductionType": (
+        ReductionType.Mean.value,
+        "use Options.Training.accumulationAndReplicationReductionType",
+    ),
     "enableFloatingPointChecks": (False, _NO_TRAPS),
     "replicatedGraphCount": (1, "use Options.replicationFactor"),
 }
-_ENUMS = {"AnchorMode": OutputMode, "OutputMode": OutputMode, "CommGroupType": CommGroupType}
+_ENUMS: dict[str, type[Enum]] = {
+    "AnchorMode": OutputMode,
+    "OutputMode": OutputMode,
+    "CommGroupType": CommGroupType,
+    "ReductionType": ReductionType,
+}
 _MAX_FILE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Seed:
+    """One call of `randomSeed`. A model starts its random numbers again when it sees a new one."""
+
+    value: int
 
 
 class Options:
     """PopTorch's options. The setters have its names and parameters, and return `self`."""
 
-    __slots__ = ("_batching", "_is_in_use")  # so that assigning to an option is an error
+    __slots__ = ("_batching", "_is_in_use", "_seed")  # so that assigning to an option is an error
 
     def __init__(self) -> None:
         self._batching, self._is_in_use = Batching(), False
+        self._seed: Seed | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name in _GROUPS:
@@ -63,7 +82,7 @@ class Options:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is not in use."""
-        return Options, (), (None, {"_batching": self._batching})
+        return Options, (), (None, {"_batching": self._batching, "_seed": self._seed})
 
     @property
     def device_iterations(self) -> int:
@@ -73,14 +92,26 @@ class Options:
     def replication_factor(self) -> int:
         return self._batching.replicas
 
+    @property
+    def input_group_size(self) -> int:
+        return self._batching.group_size
+
+    @property
+    def output_mode(self) -> OutputMode:
+        return self._batching.mode
+
+    @property
+    def random_seed(self) -> int | None:
+        return None if self._seed is None else self._seed.value
+
     def deviceIterations(self, device_iterations: int) -> Self:
-        return self._set(iterations=_count("deviceIterations", device_iterations))
+        return self._set(iterations=positive("deviceIterations", device_iterations))
 
     def replicationFactor(self, replication_factor: int) -> Self:
-        return self._set(replicas=_count("replicationFactor", replication_factor))
+        return self._set(replicas=positive("replicationFactor", replication_factor))
 
     def inputReplicaGrouping(self, input_group_size: int, input_group_type: CommGroupType) -> Self:
-        size = _count("the group size of inputReplicaGrouping", input_group_size)
+        size = positive("the group size of inputReplicaGrouping", input_group_size)
         grouping = _choice("inputReplicaGrouping", CommGroupType, input_group_type)
         if grouping is CommGroupType.All or (grouping is CommGroupType.NoGrouping and size > 1):
             raise TensmithError(
@@ -92,17 +123,18 @@ class Options:
     def outputMode(self, output_mode: OutputMode, output_return_period: int | None = None) -> Self:
         mode, period = _choice("outputMode", OutputMode, output_mode), 1
         if mode is OutputMode.EveryN:
-            period = _count("the period of OutputMode.EveryN", output_return_period)
+            period = positive("the period of OutputMode.EveryN", output_return_period)
         return self._set(mode=mode, period=period)
 
     def anchorMode(self, anchor_mode: OutputMode, anchor_return_period: int | None = None) -> Self:
         return self.outputMode(anchor_mode, anchor_return_period)
 
     def randomSeed(self, random_seed: int) -> Self:
-        """As in PopTorch, this seeds PyTorch, and so decides the weights of later modules."""
+        """As in PopTorch, this seeds the model's own random numbers, and PyTorch's too."""
         if isinstance(random_seed, bool) or not isinstance(random_seed, Integral):
             raise TensmithError(f"randomSeed must be an integer, got {random_seed!r}")
         torch.manual_seed(random_seed)
+        self._seed = Seed(int(random_seed))
         return self
 
     def loadFromFile(self, filepath: str | os.PathLike[str]) -> Self:
@@ -117,23 +149,25 @@ class Options:
             except (SyntaxError, AttributeError, TypeError, ValueError, RuntimeError) as error:
                 reason = error.msg if isinstance(error, SyntaxError) else error
                 raise TensmithError(f"{Path(filepath).name}:{number}: {reason}") from None
-        return self._set(**vars(loaded._batching))
+        self._set(**vars(loaded._batching))
+        self._seed = loaded._seed
+        return self
 
     def clone(self) -> "Options":
-        return Options()._set(**vars(self._batching))
+        return copy.copy(self)
 
     def _set(self, **fields: Any) -> Self:
         changed = replace(self._batching, **fields)
         if self._is_in_use and changed != self._batching:
             raise TensmithError(
-                "a model has these options already, and would not see the change: "
-                "set it on options.clone(), and pass that to inferenceModel"
+                "a model or a DataLoader has these options already, and would not see the change: "
+                "set it on options.clone(), and pass that to a new one"
             )
         self._batching = changed
         return self
 
-    def _use(self) -> Batching:
-        self._batching.check()
+    def _use(self, is_training: bool = False) -> Batching:
+        self._batching.check(is_training)
         self._is_in_use = True
         return self._batching
 
@@ -156,7 +190,39 @@ class _Training(_Group):
         return self._options._batching.accumulation
 
     def gradientAccumulation(self, gradient_accumulation: int) -> Self:
-        self._options._set(accumulation=_count("gradientAccumulation", gradient_accumulation))
+        self._options._set(accumulation=positive("gradientAccumulation", gradient_accumulation))
+        return self
+
+    def accumulationAndReplicationReductionType(self, reduction_type: ReductionType) -> Self:
+        if reduction_type is not ReductionType.Mean and reduction_type is not ReductionType.Sum:
+            raise TensmithError(
+                "accumulationAndReplicationReductionType takes ReductionType.Mean or "
+                f"ReductionType.Sum, got {reduction_type!r}"
+            )
+        self._options._set(averages=reduction_type is ReductionType.Mean)
+        return self
+
+    accumulationReductionType = accumulationAndReplicationReductionType  # in earlier releases
+
+    def setAutomaticLossScaling(self, enabled: bool) -> Self:
+        if enabled:
+            raise TensmithError(
+                "setAutomaticLossScaling is not supported: give the optimiser a loss_scaling"
+            )
+        return self
+
+
+class _Distributed(_Group):
+    """There is one process."""
+
+    processId, numProcesses = 0, 1
+
+    def configureProcessId(self, process_id: int, num_processes: int) -> Self:
+        if (process_id, num_processes) != (self.processId, self.numProcesses):
+            raise TensmithError(
+                f"process {process_id} of {num_processes} cannot be configured: use "
+                "replicationFactor, or tensmith.train_step with DistributedDataParallel"
+            )
         return self
 
 
@@ -177,6 +243,7 @@ class _Popart(_Group):
 
 _GROUPS: dict[str, type[_Group]] = {
     "Training": _Training,
+    "Distributed": _Distributed,
     "Precision": _Precision,
     "_Popart": _Popart,
 }
@@ -192,7 +259,7 @@ def _ignoring(name: str, instead: str, result: Any) -> Callable[..., Any]:
     return setter
 
 
-def _count(what: str, value: object) -> int:
+def positive(what: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise TensmithError(f"{what} must be a positive integer, got {value!r}")
     return int(value)
