@@ -86,6 +86,20 @@ def test_state_and_arguments_are_updated_by_each_iteration():
     assert model.total.item() == 30
 
 
+@pytest.mark.long
+def test_replicas_may_have_buffers_of_their_own():
+    model, x = Total(), torch.arange(8.0)
+    twins = [Total(), Total()]
+    options = Options().deviceIterations(2).replicationFactor(2).broadcastBuffers(False)
+    fast = inferenceModel(model, options)
+    for _ in range(2):
+        parts = zip(twins * 2, x.clone().chunk(4), strict=True)
+        assert_close(fast(x.clone()), torch.cat([twin(part).clone() for twin, part in parts]))
+    assert model.total.equal(twins[0].total)
+    with pytest.raises(TensmithError, match="make it a buffer"):
+        inferenceModel(model.forward, options)(x)
+
+
 def test_the_seed_is_pytorchs():
     torch.manual_seed(7)
     expected = nn.Linear(3, 2).weight
@@ -138,6 +152,8 @@ def test_options_in_use_are_fixed_and_their_copies_are_not():
         options.replicationFactor(3)
     with pytest.raises(AttributeError):
         options.deviceIterations = 4
+    with pytest.raises(AttributeError, match="no option 'gradientAcumulation'"):
+        options.Training.gradientAcumulation(4)
     assert options.replication_factor == 1
 
 

@@ -30,18 +30,17 @@ class Recurrence(nn.Module):
         return state, total, total.mean()
 
 
-@pytest.mark.sample(1)
-@pytest.mark.parametrize("count", [0, 3, 500])
+@pytest.mark.parametrize("count", [3, *(pytest.param(x, marks=pytest.mark.long) for x in (0, 40))])
 def test_a_loop(count):
     model, (x, y) = Recurrence(count), batch()
     expected = model.plainly(x, y)
     assert_close(model(x, y), expected)
-    assert_close(poptorch.inferenceModel(model)(x, y), expected, rtol=2e-5, atol=2e-5)
+    assert_close(poptorch.inferenceModel(model)(x, y), expected)
 
 
 @pytest.mark.long
 def test_a_loop_is_trained():
-    (model, twin), (x, y) = twins(Recurrence(17)), batch()
+    (model, twin), (x, y) = twins(Recurrence(33)), batch()
     poptorch.trainingModel(model)(x, y)
     eager_step(twin.plainly, torch.optim.SGD(twin.parameters(), 0.01), x, y)
     assert_same_weights(model, twin)
@@ -116,6 +115,7 @@ X = torch.ones(2)
         (lambda: poptorch.cond(X, abs, [X], abs, [X]), "one element"),
         (branch_in_training, "only for inference"),
         (lambda: poptorch.dynamic_slice(X, 0, 1, 1, 1), "a tensor of one integer"),
+        (lambda: poptorch.dynamic_slice(X, 0, X[0].long(), 0, 1), "size .* positive integer"),
         (lambda: poptorch.recomputationCheckpoint(X, 1), "takes a tensor, got int"),
         (lambda: poptorch.BeginBlock(1), "an nn.Module or a function"),
     ],

@@ -43,6 +43,7 @@ class Batching:
     mode: OutputMode = OutputMode.Default
     period: int = 1  # for `EveryN`
     averages: bool = True  # the gradients of replicas and of accumulation, or else sums them
+    broadcasts_buffers: bool = True  # If not, inference lets the replicas' buffers drift apart.
 
     @property
     def groups(self) -> int:

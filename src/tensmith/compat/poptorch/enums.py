@@ -1,6 +1,9 @@
-"""PopTorch's enumerations, with its values. Those of batching are in `compat/batching.py`."""
+"""PopTorch's enumerations, with its values."""
 
 from enum import Enum, IntEnum
+
+from tensmith.compat.batching import CommGroupType as CommGroupType
+from tensmith.compat.batching import OutputMode as OutputMode
 
 
 class ReductionType(IntEnum):

@@ -153,8 +153,8 @@ def ipuHardwareIsAvailable(num_ipus: int = 1) -> bool:
 
 
 def ipuHardwareVersion() -> int:
-    """0 is PopTorch's answer where there is no IPU."""
-    return 0
+    """PopTorch's value for an unknown version, so that a program which asks goes on."""
+    return -1
 
 
 def _checked(function: str, value: object) -> Tensor:

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensmith.compat.poptorch.options import positive
 from tensmith.errors import TensmithError
 from tensmith.frontends.torch.internals import is_traced
 
 Body = Callable[..., Any]
-_MOST_UNROLLED = 16  # turns. Unrolling takes any Python, but its build grows with the count.
+_MOST_UNROLLED = 32  # turns. Unrolling takes any Python, but its build grows with the count.
 
 
 def for_loop(count: int, body: Body, inputs: list[Tensor]) -> list[Tensor]:
@@ -89,6 +90,8 @@ def dynamic_update(input: Tensor, src: Tensor, dim: int, start: Tensor, size: in
 def _positions(start: Tensor, size: int, step: int) -> Tensor:
     if not isinstance(start, Tensor) or start.numel() != 1 or start.is_floating_point():
         raise TensmithError("the start of a dynamic slice must be a tensor of one integer")
+    positive("the size of a dynamic slice", size)
+    positive("the step of a dynamic slice", step)
     return start.reshape(()).long() + torch.arange(0, size, step)
 
 

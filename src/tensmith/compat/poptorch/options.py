@@ -27,7 +27,7 @@ _IPU_OPTIONS = {
     "updatableNamedBuffers": "a write to any buffer counts from the next call",
 } | dict.fromkeys(
     (
-        *("anchorTensor", "appendToLocationExcludes", "autoRoundNumIPUs", "broadcastBuffers"),
+        *("anchorTensor", "appendToLocationExcludes", "autoRoundNumIPUs"),
         *("connectionType", "disableModuleNamescope", "enableProfiling", "enableStableNorm"),
         *("logCycleCount", "logDir", "maxRepeatLogs", "modelName"),
         *("relaxOptimizerAttributesChecks", "setAvailableMemoryProportion"),
@@ -37,6 +37,10 @@ _IPU_OPTIONS = {
     "",
 )
 _IPU_GROUPS = ("Jit", "TensorLocations")
+_IPU_TRAINING_OPTIONS = (
+    "setConvolutionDithering",
+    "setMeanAccumulationAndReplicationReductionStrategy",
+)
 _NO_TRAPS = "compiled code raises no floating-point exceptions: test results with torch.isfinite"
 # PopART's own settings that would change results: the one value that is taken, and why.
 _POPART_DEFAULTS = {
@@ -109,6 +113,9 @@ class Options:
 
     def replicationFactor(self, replication_factor: int) -> Self:
         return self._set(replicas=positive("replicationFactor", replication_factor))
+
+    def broadcastBuffers(self, broadcast_buffers: bool = True) -> Self:
+        return self._set(broadcasts_buffers=bool(broadcast_buffers))
 
     def inputReplicaGrouping(self, input_group_size: int, input_group_type: CommGroupType) -> Self:
         size = positive("the group size of inputReplicaGrouping", input_group_size)
@@ -185,6 +192,11 @@ class _Group:
 
 
 class _Training(_Group):
+    def __getattr__(self, name: str) -> Callable[..., Self]:
+        if name not in _IPU_TRAINING_OPTIONS:  # A misspelt one would change results.
+            raise AttributeError(f"Options.Training has no option {name!r}")
+        return super().__getattr__(name)
+
     @property
     def gradient_accumulation(self) -> int:
         return self._options._batching.accumulation

@@ -60,27 +60,22 @@ class TrainingExecutor(PoplarExecutor):
 
     def _release(self) -> None:
         self._latest: tuple[Regime, TrainStep] | None = None
-        self._replicas = Replicas(self.model)
+        self._replicas = Replicas(self.model, self._batching)
 
     def _build(self, micro_batch: Arguments) -> None:
         with self._lock:
             self._step().build(*micro_batch)
 
     def _run(self, micro_batches: Sequence[Arguments]) -> Any:
-        batching, results = self._batching, []
-        with self._lock, self._replicas.during_call(batching.replicas):
+        with self._lock:
             step = self._step()
             try:
-                for first in range(0, len(micro_batches), batching.groups):
-                    for replica in range(batching.replicas):
-                        args, kwargs = micro_batches[first + batching.group_of(replica)]
-                        with self._replicas.running(replica):
-                            results.append(step(*args, **kwargs))
+                results = self._replicas.run(step, micro_batches)
             except BaseException:
                 step.discard_gradients()  # or the next call would update in mid-iteration
                 raise
             internals.note_step(self._optimizer.source)
-        return joined(replace(batching, group_size=1), results)
+        return joined(replace(self._batching, group_size=1), results)
 
     def _step(self) -> TrainStep:
         self._optimizer.follow_checkpoint()
