@@ -90,7 +90,7 @@ BLOCKS = {
     f"{path.stem}-{number}": code
     for path in PAGES
     for number, code in enumerate(python_in(path))
-    if path != TUTORIAL and path.stem not in ("generation", "onnx")  # which have their own tests
+    if path.stem not in ("generation", "onnx", "poptorch", "tutorial")  # with their own tests
     if not re.search(r"tensmith.tasks|trainer.tsm|train_step", code)
 }
 # Relative errors, for the blocks that leave float32. The rest are judged element by element.
