@@ -50,3 +50,40 @@ def test_attention(examples, either_way, causal, device):
         )
         expected = F.scaled_dot_product_attention(q, k, v, is_causal=causal)
         assert_close(examples["attention"](q, k, v, causal), expected)
+
+
+def test_persistent_softmax(examples, either_way, device):
+    for shape in ((3, 781), (5, 9, 600)):
+        x = 30 * torch.randn(shape, device=device)
+        assert_close(examples["persistent_softmax"](x), x.softmax(-1))
+
+
+@pytest.mark.long
+def test_tuned_matmul_in_each_configuration(examples, either_way, device, monkeypatch):
+    a, b = small_integers(70, 300).to(device), small_integers(300, 45).to(device)
+    kernel = examples["tuned_matmul_kernel"]
+    assert torch.equal(examples["tuned_matmul"](a, b), a @ b)
+    for config in kernel.configs:
+        monkeypatch.setattr(kernel, "configs", [config])
+        assert torch.equal(examples["tuned_matmul"](a, b), a @ b)
+
+
+def test_dropout(examples, either_way, device):
+    x = (torch.rand(20_001, device=device) + 1).requires_grad_()
+    y, other = (examples["SeededDropout"].apply(x, 0.3, seed) for seed in (5, 6))
+    expected = x * (y != 0) / 0.7
+    assert_close(y, expected)
+    assert_close(*(torch.autograd.grad(z, x, x.detach()) for z in (y, expected)))
+    assert abs((y == 0).float().mean() - 0.3) < 0.02
+    assert abs(((y == 0) & (other == 0)).float().mean() - 0.09) < 0.02
+
+
+def test_layer_norm_and_its_gradients(examples, either_way, device):
+    for shape in ((3, 256), (5, 13, 200)):
+        shapes = shape, shape[-1], shape[-1]
+        inputs = [torch.randn(x, device=device, requires_grad=True) for x in shapes]
+        ours = examples["LayerNorm"].apply(*inputs)
+        theirs = F.layer_norm(inputs[0], shape[-1:], *inputs[1:])
+        assert_close(ours, theirs)
+        dy = torch.randn_like(ours) / 8
+        assert_close(*(torch.autograd.grad(y, inputs, dy) for y in (ours, theirs)))

@@ -43,6 +43,7 @@ FORMULAS = [
     *("tl.fma(x, x, 1.0)", "tl.where(i > 0, i, 0.5)", "(x > 0) & (i < 3)", "x.to(tl.float64) / 3"),
     *("tl.sum(i > 0) + i", "tl.max(h, 0) * h", "tl.argmin(i, 0) + i"),
     "tl.min(h, 0, True)[0] + tl.max(i, 0, return_indices=True)[1] + h",
+    *("tl.softmax(x)", "tl.reshape(tl.reshape(h, 4, 8).softmax(1), 32)"),
     "tl.load(tl.where(i > 0, xs + c, xs + 31 - c))",
     "(x.to(tl.bfloat16) * i.to(tl.bfloat16)).to(tl.float32)",
     "tl.max(tl.where(i > 0, x, float('nan')), 0) + x",

@@ -4,13 +4,16 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import triton.language
 from oracle import small_integers
 from torch.testing import assert_close
 
+import tensmith.language as tl
 from tensmith import TensmithError
 from tensmith.kernel import ir
 from tensmith.kernel.interpreter import interpret
 from tensmith.kernel.verifier import verify_procedure
+from tensmith.language.to_triton import TritonConverter
 from tensmith.language.variant import Specialisation
 from tensmith.library.jit.lowering import lower_alone
 from tensmith.targets.cpu.isa import AVX512
@@ -97,6 +100,25 @@ def test_the_examples_go_to_triton(examples, in_triton):
     assert_close(examples["attention"](x, y, x, causal=True), expected)
     for launch in in_triton[:3]:
         assert without_gpu.compile_for(*launch, "cuda:90").asm["cubin"]
+
+
+@pytest.mark.long
+def test_atomics_random_numbers_and_softmax_go_to_triton(examples, in_triton, monkeypatch):
+    x, dy = torch.randn(2, 20, 20)
+    assert_close(examples["persistent_softmax"](x), x.softmax(-1))
+    dropped = examples["drop"](x, 0.5, 3)
+    _, means, scales = examples["normalise"](x, x[0], x[1])
+    gradients = examples["gradients"](x, x[0], means, scales, dy)
+    texts = "".join(without_gpu.compile_for(*x, "cuda:90").asm["ttir"] for x in in_triton)
+    assert "tt.atomic_cas" in texts and "tt.mulhiui" in texts
+    monkeypatch.undo()
+    assert torch.equal(dropped, examples["drop"](x, 0.5, 3))
+    assert_close(gradients, examples["gradients"](x, x[0], means, scales, dy))
+
+
+def test_all_of_the_language_has_a_name_in_triton():
+    for name in tl.__all__:
+        assert TritonConverter().of(getattr(tl, name)) is getattr(triton.language, name), name
 
 
 def test_the_names_around_a_kernel_go_with_it(define, in_triton):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tensmith.core import functions
+from tensmith.core.atomics import word_type
 from tensmith.core.dtypes import BOOL, INT32, INT64, DType, Number, convert, extremes
 from tensmith.core.machine import Machine
 from tensmith.core.origin import Origin
@@ -230,6 +231,12 @@ class KernelBuilder:
             value = self.first(value)
         self._buffers[buffer] = None
         self._emit(ir.Store(buffer, offset, value, self.origin, mask))
+
+    def atomic(self, function: str, buffer: Buffer, offset: Size, *operands: Register) -> Register:
+        result = Register(word_type(buffer.dtype), False)
+        self._buffers[buffer] = None
+        self._emit(ir.Atomic(result, function, buffer, offset, operands, self.origin))
+        return result
 
     def prefetch(self, buffer: Buffer, offset: Size, near: bool) -> None:
         if not self.machine.is_scalar:

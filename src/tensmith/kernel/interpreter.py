@@ -1,7 +1,8 @@
 """Runs a program in NumPy, slowly, as the oracle for generated code.
 
 It sees what a sanitizer cannot see inside one arena: an access outside its buffer, a read of
-something never written, an element that two tasks write, and a symbol outside its bounds.
+something never written, an element that two tasks write with no atomic to order them, and a symbol
+outside its bounds.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tensmith.core import functions
+from tensmith.core import atomics, functions
 from tensmith.core.dtypes import INT64, Array
 from tensmith.core.symbolic import Atom, Opaque, Size, Symbol, terms
 from tensmith.errors import CompilerBug, TensmithError
@@ -54,6 +55,7 @@ class _Interpreter:
         self.memory: dict[ir.Buffer, tuple[Array, Array]] = {}
         self.serial = self.first_serial = 0  # of this task, and of the first of this launch
         self.lanes = 1
+        self.may_hold_lock = False  # whether this task has run an atomic
 
     def launch_all(self, launches: Sequence[ir.Launch]) -> None:
         for launch in launches:
@@ -80,6 +82,7 @@ class _Interpreter:
                     if buffer.space is ir.Space.SHARED:
                         self.memory.pop(buffer, None)
             self.serial += 1
+            self.may_hold_lock = False
             self._bind(kernel.task, task)
             self._bind(kernel.follows, int(follows))
             self._run(kernel.body)
@@ -126,6 +129,8 @@ class _Interpreter:
                     used = self._lanes_in_use(offset)
                     data = self._get(value)
                     self._store(buffer, offset, data[used] if value.vector else data)
+                case ir.Atomic():
+                    self._update(statement)
                 case ir.Assign(variable, value):
                     self._set(variable, self._get(value))
                 case ir.Check(fault, message) if self._get(fault).any():
@@ -139,6 +144,15 @@ class _Interpreter:
                             self._run(body)
                 case ir.When(amount, body) if self._index(amount) > 0:
                     self._run(body)
+
+    def _update(self, atomic: ir.Atomic) -> None:
+        buffer, offset = atomic.buffer, atomic.offset
+        old = np.array(self._load(buffer, offset)).view(atomic.result.dtype)
+        self._set(atomic.result, old)
+        if atomic.function != "load":
+            self.may_hold_lock = True
+            new = atomics.updated(atomic.function, old, *map(self._get, atomic.operands))
+            self._store(buffer, offset, new.view(buffer.dtype))
 
     def _chosen(self, offset: Size, mask: ir.Register) -> Array:
         return np.flatnonzero(self._get(mask)[self._lanes_in_use(offset)])
@@ -154,7 +168,7 @@ class _Interpreter:
         data, writers = self.cells(buffer)
         where = self._address(offset, len(data), lanes)
         by_others = (writers[where] >= self.first_serial) & (writers[where] != self.serial)
-        if buffer.space is ir.Space.GLOBAL and np.any(by_others):
+        if buffer.space is ir.Space.GLOBAL and np.any(by_others) and not self.may_hold_lock:
             raise CompilerBug(f"{buffer}[{offset}] is written by two tasks")
         data[where], writers[where] = value, self.serial
 

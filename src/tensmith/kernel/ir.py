@@ -141,6 +141,22 @@ class Store:
 
 
 @dataclass(frozen=True)
+class Atomic:
+    """Updates one element at once for all threads, and gives what it held.
+
+    The function is "load", or one of `core.atomics` but "max" and "min". It works on the element's
+    bits, as a signed integer. No access of the thread moves across an update.
+    """
+
+    result: Register
+    function: str
+    buffer: Buffer
+    offset: Size
+    operands: tuple[Register, ...]
+    origin: Origin | None
+
+
+@dataclass(frozen=True)
 class Prefetch:
     """A hint with no effect. The offset may lie outside the buffer."""
 
@@ -208,6 +224,7 @@ Statement: TypeAlias = (
     | ToIndex
     | Load
     | Store
+    | Atomic
     | Prefetch
     | Forget
     | Assign
@@ -230,7 +247,7 @@ def walk(block: Block) -> Iterator[Statement]:
 def operands(statement: Statement) -> tuple[Register, ...]:
     """The registers that a statement reads, not counting its body."""
     match statement:
-        case Compute() | Shuffle():
+        case Compute() | Shuffle() | Atomic():
             return statement.operands
         case First(operand=value) | ToIndex(value=value) | Check(fault=value):
             return (value,)

@@ -72,6 +72,9 @@ class _Printer:
                 return f"{define(result)} {name(buffer)}[{size(offset)}]{self._where(mask)}"
             case ir.Store(buffer, offset, value, _, mask):
                 return f"{name(buffer)}[{size(offset)}] = {name(value)}{self._where(mask)}"
+            case ir.Atomic(result, function, buffer, offset, operands):
+                arguments = [f"{name(buffer)}[{size(offset)}]", *map(name, operands)]
+                return f"{define(result)} atomic {function}({', '.join(arguments)})"
             case ir.Prefetch(buffer, offset):
                 return f"prefetch {name(buffer)}[{size(offset)}]"
             case ir.Forget():

@@ -1,6 +1,7 @@
 """Checks that a kernel is well formed: scopes, types, and scalars against vectors."""
 
 from tensmith.core import functions
+from tensmith.core.atomics import word_type
 from tensmith.core.dtypes import BOOL, INT32, INT64
 from tensmith.core.symbolic import Size, symbols
 from tensmith.errors import CompilerBug
@@ -19,7 +20,8 @@ def verify_procedure(procedure: ir.Procedure) -> None:
             raise CompilerBug(f"kernel {kernel.name} is launched before its size is known")
         scope = {kernel.task, kernel.follows, *sizes, *kernel.buffers}
         _verify_block(kernel, kernel.body, scope)
-        if any(isinstance(s, ir.Store) and s.buffer in read_only for s in ir.walk(kernel.body)):
+        writes = (s for s in ir.walk(kernel.body) if isinstance(s, ir.Store | ir.Atomic))
+        if any(s.buffer in read_only for s in writes):
             raise CompilerBug(f"kernel {kernel.name} writes to an input or a constant")
 
 
@@ -77,6 +79,10 @@ def _describe(statement: ir.Statement) -> tuple[list[object], list[Size], list[o
         case ir.Store(buffer, offset, value):
             typed = value.dtype == buffer.dtype and value.vector <= _varies(offset)
             return [buffer, *ir.operands(statement)], [offset], [], typed
+        case ir.Atomic(result, _, buffer, offset, operands):
+            words = (result, *operands)
+            typed = all(x.dtype == word_type(buffer.dtype) and not x.vector for x in words)
+            return [buffer, *operands], [offset], [result], typed and not _varies(offset)
         case ir.Prefetch(buffer, offset):
             return [buffer], [offset], [], not _varies(offset)
         case ir.Forget():

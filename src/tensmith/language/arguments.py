@@ -25,6 +25,22 @@ def torch_type(name: str) -> Any:
     return getattr(sys.modules.get("torch"), name, ())
 
 
+def is_array(value: object) -> bool:
+    return isinstance(value, (np.ndarray, torch_type("Tensor")))
+
+
+def is_tracing(arrays: Sequence[Any]) -> bool:
+    """Whether the launch is part of a model that is being compiled, and so has no values."""
+    if not (tensors := [x for x in arrays if not isinstance(x, np.ndarray)]):
+        return False
+    torch = sys.modules["torch"]
+    if set(map(type, tensors)) <= {torch.Tensor, torch.nn.Parameter}:
+        return bool(torch.compiler.is_exporting())
+    from tensmith.frontends.torch.internals import is_traced
+
+    return any(map(is_traced, tensors))
+
+
 def read_arguments(
     source: KernelSource, named: Mapping[str, Any]
 ) -> tuple[list[Kind], list[Any], list[Any]]:
@@ -34,7 +50,7 @@ def read_arguments(
     for name, given in named.items():
         value: Any = unwrapped(given)
         try:
-            if isinstance(given, (np.ndarray, torch_type("Tensor"))):
+            if is_array(given):
                 if (number := positions.setdefault(id(value), len(arrays))) == len(arrays):
                     arrays.append(value)
                 kinds.append(ArrayKind(number, _element_type(value.dtype)))
@@ -98,8 +114,13 @@ class ArrayMemory(NamedTuple):
     strides: Sequence[int]  # in elements
     length: int  # from its first element to its last
 
+    @property
+    def span(self) -> int:
+        """In bytes."""
+        return self.length * self.dtype.itemsize
+
     def memory(self) -> KernelMemory:
-        data = (ctypes.c_char * (self.length * self.dtype.itemsize)).from_address(self.address)
+        data = (ctypes.c_char * self.span).from_address(self.address)
         is_own = np.zeros(self.length, BOOL)
         as_strided(is_own, self.shape, self.strides)[...] = True
         return KernelMemory(np.frombuffer(memoryview(data), UINT8).view(self.dtype), is_own)

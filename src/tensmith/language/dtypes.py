@@ -16,10 +16,19 @@ from tensmith.core.dtypes import (
     DType,
     Number,
 )
+from tensmith.errors import TensmithError
 
 
 class KernelError(Exception):
     """A kernel breaks a rule of the language. The translator adds the source position."""
+
+
+class FailedAssertion(KernelError):
+    """A static assertion is false."""
+
+
+class StaticAssertionError(TensmithError):
+    """A `FailedAssertion` with its source position. Autotuning passes over such a configuration."""
 
 
 @dataclass(frozen=True)

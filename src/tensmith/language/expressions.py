@@ -16,7 +16,15 @@ from tensmith.errors import TensmithError
 from tensmith.graph.ir import IllTyped, Node
 from tensmith.language import operators
 from tensmith.language.captures import Captures
-from tensmith.language.dtypes import ELEMENT_TYPES, ElementType, KernelError, PointerType, unwrapped
+from tensmith.language.dtypes import (
+    ELEMENT_TYPES,
+    ElementType,
+    FailedAssertion,
+    KernelError,
+    PointerType,
+    StaticAssertionError,
+    unwrapped,
+)
 from tensmith.language.grids import cdiv, next_power_of_2
 from tensmith.language.primitive import Primitive
 from tensmith.language.source import MISSING, JitFunction, KernelSource
@@ -26,7 +34,9 @@ _METHODS = frozenset(
     (
         *("abs", "argmax", "argmin", "broadcast_to", "cast", "cdiv", "ceil", "cos", "cumsum"),
         *("erf", "exp", "exp2", "expand_dims", "floor", "log", "log2", "max", "min", "permute"),
-        *("reshape", "rsqrt", "sigmoid", "sin", "sqrt", "sum", "trans"),
+        *("reshape", "rsqrt", "sigmoid", "sin", "softmax", "sqrt", "sum", "trans"),
+        *("atomic_add", "atomic_and", "atomic_cas", "atomic_max", "atomic_min", "atomic_or"),
+        *("atomic_xchg", "atomic_xor"),
     )
 )
 # Python's functions that take tiles, and those that take only constants.
@@ -56,6 +66,8 @@ class Evaluator(ABC):
         outer, self.b.origins = self.b.origins, (self.source.origin(node),)
         try:
             yield
+        except FailedAssertion as error:
+            raise StaticAssertionError(self.source.explain(node, str(error))) from None
         except (KernelError, IllTyped) as error:
             raise TensmithError(self.source.explain(node, str(error))) from None
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:  # of constants
@@ -139,7 +151,7 @@ class Evaluator(ABC):
     def _attribute(self, owner: Any, name: str) -> Any:
         if isinstance(owner, Node | Pointer):
             return self._attribute_of_tile(owner, name)
-        if owner is tl or owner is tl.math:
+        if owner is tl or owner is tl.math or owner is tl.random:
             offered = [x for x in tl.__all__ if hasattr(owner, x)]
             if name not in offered:
                 close = difflib.get_close_matches(name, offered, 1, 0.7)

@@ -31,9 +31,10 @@ def range(
     step: Any = None,
     num_stages: Any = None,
     loop_unroll_factor: Any = None,
-    *,
+    disallow_acc_multi_buffer: bool = False,
     flatten: bool = False,
     warp_specialize: bool = False,
+    disable_licm: bool = False,
 ) -> LoopRange:
     """A loop at run time. The settings after the step are for a GPU."""
     bounds = list(map(b.tile, _bounds(arg1, arg2, step)))

@@ -6,7 +6,7 @@ from tensmith.core.dtypes import BOOL
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.graph.ops import tiles
-from tensmith.language.dtypes import KernelError
+from tensmith.language.dtypes import FailedAssertion, KernelError
 from tensmith.language.primitive import Primitive
 from tensmith.language.values import Pointer, TileBuilder, constant_int, describe, known
 
@@ -27,15 +27,25 @@ def num_programs(b: TileBuilder, axis: Any) -> Node:
     return b.grid[_grid_axis(axis)]
 
 
-def _operands(b: TileBuilder, pointer: object, mask: object, values: object) -> list[Node]:
+def _operands(b: TileBuilder, pointer: object, mask: object, *values: object) -> list[Node]:
     if not isinstance(pointer, Pointer):
         raise KernelError(f"expected a pointer, got {describe(pointer)}: add offsets to a tensor")
     wanted = b.tile(True if mask is None else mask)
     if wanted.dtype != BOOL:
         raise KernelError(f"a mask must be the result of a comparison, but is {describe(mask)}")
-    operands = [pointer.offsets, wanted, b.tile(values, pointer.dtype)]
+    operands = [pointer.offsets, wanted, *(b.tile(x, pointer.dtype) for x in values)]
     shape = b.common_shape(operands)
     return [b.broadcast(x, shape) for x in operands]
+
+
+def write_operands(b: TileBuilder, pointer: Any, mask: object, *values: object) -> list[Node]:
+    """The offsets, the mask and the values of a store or an atomic update, in one shape."""
+    operands = _operands(b, pointer, mask, *values)
+    if not pointer.offsets.rank and operands[0].type.size != 1:
+        raise KernelError(
+            f"a scalar pointer cannot take {describe(operands[2])}: add offsets to it"
+        )
+    return operands
 
 
 @Primitive
@@ -64,11 +74,7 @@ def store(
     cache_modifier: str = "",
     eviction_policy: str = "",
 ) -> None:
-    operands = _operands(b, pointer, mask, value)
-    if not pointer.offsets.rank and operands[0].type.size != 1:
-        raise KernelError(
-            f"a scalar pointer cannot take {describe(operands[2])}: add offsets to it"
-        )
+    operands = write_operands(b, pointer, mask, value)
     b.add(tiles.TileStore(pointer.array), *operands)
 
 
@@ -77,7 +83,7 @@ def static_assert(b: TileBuilder, cond: Any, msg: str = "") -> None:
     if isinstance(known(cond), Node):
         raise KernelError("the condition is not a constant: use tl.device_assert")
     if not known(cond):
-        raise KernelError(f"the assertion fails{f': {msg}' * bool(msg)}")
+        raise FailedAssertion(f"the assertion fails{f': {msg}' * bool(msg)}")
 
 
 @Primitive

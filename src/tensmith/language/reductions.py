@@ -7,7 +7,7 @@ from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.graph.ops import tiles
 from tensmith.language.dtypes import KernelError, is_float
-from tensmith.language.math import extreme
+from tensmith.language.math import exp, extreme
 from tensmith.language.primitive import Primitive
 from tensmith.language.shapes import axis_among, element_type
 from tensmith.language.values import TileBuilder, describe
@@ -86,6 +86,17 @@ def argmax(b: TileBuilder, input: Any, axis: Any, *, keep_dims: bool = False) ->
 @Primitive
 def argmin(b: TileBuilder, input: Any, axis: Any, *, keep_dims: bool = False) -> Node:
     return _position(b, "minimum", input, axis, keep_dims)
+
+
+@Primitive
+def softmax(
+    b: TileBuilder, x: Any, dim: Any = None, keep_dims: Any = None, ieee_rounding: bool = False
+) -> Node:
+    """Along the first axis by default, as in Triton. A CPU's division always rounds as IEEE's."""
+    axis = 0 if dim is None else dim
+    highest = _extreme(b, "maximum", x, axis, keep_dims=True)
+    powers = exp.apply(b, b.compute("subtract", x, highest))
+    return b.compute("divide", powers, _reduce(b, "add", powers, axis, keep_dims=True))
 
 
 @Primitive

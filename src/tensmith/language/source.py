@@ -3,7 +3,7 @@
 import ast
 import builtins
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -17,10 +17,12 @@ MISSING: Any = object()
 class KernelSource:
     """A kernel's parsed source. It is read at once, as the file may change later."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], hints: Mapping[str, Any]) -> None:
+        """`hints` are keywords of `triton.jit`, which mean nothing to a CPU."""
         if not isinstance(function, FunctionType):
             raise TensmithError(f"tensmith.jit takes a function, got {type(function).__name__}")
         self.function, self.name = function, function.__name__
+        self.hints = hints
         self.file = function.__code__.co_filename
         if function.__code__.co_name == "<lambda>":
             raise TensmithError("a kernel must be a plain `def`, and no lambda")
@@ -82,5 +84,5 @@ class KernelSource:
 class JitFunction:
     """The part of a `JitKernel` that is needed to call it from another kernel."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._source = KernelSource(function)
+    def __init__(self, function: Callable[..., Any], hints: Mapping[str, Any]) -> None:
+        self._source = KernelSource(function, hints)

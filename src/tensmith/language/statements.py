@@ -110,7 +110,7 @@ class Translator(Evaluator):
             inner.run(callee.definition.body)
         except TensmithError as error:
             place = f"{call.file}:{call.line}:{call.column}"
-            raise TensmithError(f"{error}\n  called from {place}") from error.__cause__
+            raise type(error)(f"{error}\n  called from {place}") from error.__cause__
         return inner.scope.get(_RESULT)
 
     # Branches

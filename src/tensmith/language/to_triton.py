@@ -25,6 +25,7 @@ _SAME = (
     (sys.modules["tensmith"], triton),
     (tl, triton.language),
     (tl.math, triton.language.math),
+    (tl.random, triton.language.random),
     (tl.constexpr, triton.language.constexpr),
     (cdiv, triton.cdiv),
     (next_power_of_2, triton.next_power_of_2),
@@ -63,7 +64,8 @@ class TritonConverter:
         twin = FunctionType(code, names, own.__name__, self.of(own.__defaults__), cells)
         twin.__qualname__, twin.__module__ = own.__qualname__, own.__module__
         twin.__annotations__ = dict.fromkeys(source.constants, triton.language.constexpr)
-        self._made[source] = triton.jit(twin)  # before its names, among which it may be itself
+        # Before its names, among which it may be itself.
+        self._made[source] = triton.jit(twin, **source.hints)
         used = {node.id for node in ast.walk(source.definition) if isinstance(node, ast.Name)}
         outer = used & own.__globals__.keys() | set(code.co_freevars)
         names |= {name: self._outer(source, name) for name in outer}

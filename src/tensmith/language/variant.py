@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,16 +12,20 @@ import numpy as np
 from tensmith.core import hooks
 from tensmith.core.extras import require
 from tensmith.core.forking import delaying_forks
+from tensmith.core.symbolic import typical
 from tensmith.errors import TensmithError
 from tensmith.graph.ops.launch import TritonLaunch, decoded, interpret_tiles
+from tensmith.kernel.ir import Space
 from tensmith.language.arguments import ArrayMemory, mark_changed, memory_of, overlapping
 from tensmith.language.captures import Captures
 from tensmith.language.source import KernelSource
 from tensmith.language.translation import ArrayKind, Kind, NumberKind, translate
+from tensmith.library.jit.lowering import lower_alone
 from tensmith.runtime import instruments
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.memory import address_of
 from tensmith.runtime.observing import unobserved
+from tensmith.targets.cpu.isa import native_isa
 from tensmith.targets.cpu.pipeline import load_kernel
 
 
@@ -67,10 +71,32 @@ class Specialisation:
         self, grid: Sequence[int], arrays: Sequence[Any], numbers: Sequence[int]
     ) -> Prepared | None:
         """Launches it. Returns a launch that can be cached, if there is one."""
-        if all(isinstance(x, np.ndarray) or x.is_cpu for x in arrays):
+        if _are_on_cpu(arrays):
             return self._run_on_cpu(grid, arrays, numbers)
         self._run_on_gpu(grid, arrays, numbers)
         return None
+
+    def build(self, arrays: Sequence[Any], numbers: Sequence[int]) -> Any:
+        """Compiles what `run` would. For a GPU, it returns Triton's compiled kernel."""
+        if _are_on_cpu(arrays):
+            memories = self._memories(arrays)
+            if not is_interpreting():
+                self._executable(memories)
+            return None
+        self._require_one_gpu(arrays)
+        if is_interpreting():
+            return None
+        with (
+            sys.modules["torch"].cuda.device(arrays[0].device),
+            self.in_triton(arrays, numbers) as (function, args, kwargs),
+        ):
+            return function.warmup(*args, grid=(1,), **kwargs)
+
+    @cached_property
+    def scratch_bytes(self) -> int:
+        """Of the tiles that a thread stages, on this CPU."""
+        (kernel,) = lower_alone(self.program, native_isa().machine(1), self.program.written).kernels
+        return sum(typical(x.bytes) for x in kernel.buffers if x.space is Space.SHARED)
 
     @contextmanager
     def in_triton(self, arrays: Sequence[Any], numbers: Sequence[int]) -> Iterator[TritonLaunch]:
@@ -103,15 +129,18 @@ class Specialisation:
         if is_interpreting():
             interpret_tiles(program, grid, [array.memory() for array in memories], numbers)
             return None
-        starts = [x.address for x in memories]
-        spans = [x.length * x.dtype.itemsize for x in memories]
-        changing = frozenset(overlapping(program.written, starts, spans))
+        executable, sizes = self._executable(memories), (*(x.length for x in memories), *numbers)
+        executable.run_kernel([x.address for x in memories], (*grid, *sizes))
+        spans = [x.span for x in memories]
+        return Prepared(self, executable, spans, sizes) if all(spans) else None
+
+    def _executable(self, memories: Sequence[ArrayMemory]) -> Executable:
+        starts, spans = [x.address for x in memories], [x.span for x in memories]
+        changing = frozenset(overlapping(self.program.written, starts, spans))
         if changing not in self._executables:
             with hooks.around_build(), unobserved():
-                self._executables[changing] = load_kernel(program, changing)
-        executable, sizes = self._executables[changing], (*(x.length for x in memories), *numbers)
-        executable.run_kernel(starts, (*grid, *sizes))
-        return Prepared(self, executable, spans, sizes) if all(spans) else None
+                self._executables[changing] = load_kernel(self.program, changing)
+        return self._executables[changing]
 
     def _memories(self, arrays: Sequence[Any]) -> list[ArrayMemory]:
         program, memories = self.program, list[ArrayMemory]()
@@ -124,14 +153,17 @@ class Specialisation:
                 ) from None
         return memories
 
-    def _run_on_gpu(
-        self, grid: Sequence[int], arrays: Sequence[Any], numbers: Sequence[int]
-    ) -> None:
+    def _require_one_gpu(self, arrays: Sequence[Any]) -> None:
         devices = [str(x.device) for x in arrays]
         if len(set(devices)) > 1 or not devices[0].startswith("cuda"):
             pairs = zip(self.program.arrays, devices, strict=True)
             places = ", ".join(f"{x.name} is on {device}" for x, device in pairs)
             raise TensmithError(f"{self.program.name} runs on the CPU or on one GPU, but {places}")
+
+    def _run_on_gpu(
+        self, grid: Sequence[int], arrays: Sequence[Any], numbers: Sequence[int]
+    ) -> None:
+        self._require_one_gpu(arrays)
         torch = sys.modules["torch"]
         if is_interpreting():
             copies = [
@@ -160,6 +192,10 @@ class Specialisation:
         ]
         with self.in_triton(tensors, numbers) as launch:
             listing.add([self.program.name], sites_for(*launch, listing.gpu))
+
+
+def _are_on_cpu(arrays: Sequence[Any]) -> bool:
+    return all(isinstance(x, np.ndarray) or x.is_cpu for x in arrays)
 
 
 def is_interpreting() -> bool:

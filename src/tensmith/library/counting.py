@@ -23,10 +23,19 @@ def find_sites(program: ir.Procedure, origins: Sequence[Sequence[Origin]]) -> li
         _site(number, x, origins[number]): _origin(x, origins[number])
         for number, step in enumerate(program.steps)
         for kernel in ir.kernels_in(step)
-        for x in ir.walk(kernel.body)
-        if isinstance(x, Access)
+        for statement in ir.walk(kernel.body)
+        for x in _accesses(statement)
     }
     return sorted(places, key=lambda x: (x.step, places[x].line, places[x].column, x))
+
+
+def _accesses(statement: ir.Statement | None) -> list[Access]:
+    """An atomic update counts as a load and a store."""
+    if not isinstance(statement, ir.Atomic):
+        return [statement] if isinstance(statement, Access) else []
+    load = ir.Load(statement.result, statement.buffer, statement.offset, statement.origin)
+    store = ir.Store(statement.buffer, statement.offset, statement.result, statement.origin)
+    return [load] if statement.function == "load" else [load, store]
 
 
 def _origin(access: Access, origins: Sequence[Origin]) -> Origin:
@@ -83,13 +92,13 @@ def _counting(
     def rewrite(block: ir.Block) -> Iterator[ir.Statement]:
         pending: defaultdict[int, Size] = defaultdict(int)  # one addition for a whole stretch
         for x in (*block, None):
-            if isinstance(x, Access):
-                width = (x.result if isinstance(x, ir.Load) else x.value).dtype.itemsize
-                if x.mask:
-                    yield from adding(counter_of(x), width, x.mask)
+            for at in _accesses(x):
+                width = (at.result if isinstance(at, ir.Load) else at.value).dtype.itemsize
+                if at.mask:
+                    yield from adding(counter_of(at), width, at.mask)
                 else:
-                    lane = ir.lane_of(x.offset)
-                    pending[counter_of(x)] += width * (lane.count if lane else 1)
+                    lane = ir.lane_of(at.offset)
+                    pending[counter_of(at)] += width * (lane.count if lane else 1)
             while pending and (x is None or isinstance(x, ir.Break)):
                 yield from adding(*pending.popitem())
             if x:

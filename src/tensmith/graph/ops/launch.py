@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from tensmith.core import atomics
 from tensmith.core.dtypes import FLOAT32, INT32, INT64, Array, DType
 from tensmith.core.symbolic import Size
 from tensmith.errors import TensmithError
@@ -122,7 +123,7 @@ class _Instance:
                         values |= {x.variable: values[x.second] for x in carried}
         return True
 
-    def _access(self, node: Node, offsets: Array, mask: Array, values: Array) -> Array:
+    def _access(self, node: Node, offsets: Array, mask: Array, *operands: Array) -> Array:
         assert isinstance(node.op, tiles.Access)
         (cells, is_own), chosen = self.memories[node.op.array], offsets[mask]
         strays = (chosen < 0) | (chosen >= len(cells))
@@ -134,9 +135,23 @@ class _Instance:
             raise TensmithError(
                 f"{self.program.stray(node)}: at offset {offset} {extent}, in program {self.place}"
             )
+        values = operands[0]
+        if isinstance(node.op, tiles.TileAtomic):
+            old = np.zeros(values.shape, values.dtype)
+            old[mask] = _update(node.op.function, cells, chosen, [x[mask] for x in operands])
+            return old
         if isinstance(node.op, tiles.TileStore):
             cells[chosen] = values[mask]
             return values
         result = np.array(values)
         result[mask] = cells[chosen]
         return result
+
+
+def _update(function: str, cells: Array, offsets: Array, operands: Sequence[Array]) -> Array:
+    """Gives the old values. It goes one by one, as an offset may come more than once."""
+    old = np.empty(len(offsets), cells.dtype)
+    for number, offset in enumerate(offsets):
+        old[number] = cells[offset]
+        cells[offset] = atomics.updated(function, old[number], *(x[number] for x in operands))
+    return old

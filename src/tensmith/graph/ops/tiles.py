@@ -74,6 +74,21 @@ class TileStore(Access):
     """Writes the values where the mask is true."""
 
 
+@dataclass(frozen=True)
+class TileAtomic(Access):
+    """Updates each element where the mask is true, and gives its old value. Elsewhere it gives 0.
+
+    The function is one of `core.atomics`. "cas" has the expected values as a fourth operand.
+    """
+
+    function: str
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        expected = operands[2:3] if self.function == "cas" else ()
+        require(operands[3:] == expected, "only a swap has an expected value for each value")
+        return super().infer(*operands[:3])
+
+
 @dataclass(frozen=True, eq=False)
 class TileChoice:
     """A variable takes the one value or the other, by the way that the program has come."""
@@ -150,8 +165,8 @@ class TileProgram:
     @cached_property
     def written(self) -> tuple[int, ...]:
         """The numbers of the arrays that it stores into."""
-        nodes = (x for x in walk(self.body) if isinstance(x, Node))
-        return tuple(sorted({node.op.array for node in nodes if isinstance(node.op, TileStore)}))
+        ops = (x.op for x in walk(self.body) if isinstance(x, Node))
+        return tuple(sorted({op.array for op in ops if isinstance(op, TileStore | TileAtomic)}))
 
     @property
     def asserts(self) -> bool:
@@ -160,6 +175,6 @@ class TileProgram:
     def stray(self, access: Node) -> str:
         """The message for an access that leaves its array."""
         assert isinstance(access.op, Access)
-        verb = "writes" if isinstance(access.op, TileStore) else "reads"
+        verb = "reads" if isinstance(access.op, TileLoad) else "writes"
         array = self.arrays[access.op.array].name
         return f"{access.origins[0].exact_position}: {self.name} {verb} outside {array}"

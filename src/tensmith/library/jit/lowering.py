@@ -125,6 +125,8 @@ class _TileLowering(Sweeper):
                 self.compute(node, index)
         elif not node.rank:
             self.held[node] = self.compute(node, ())
+        elif isinstance(node.op, tiles.TileAtomic):
+            self._emit_atomic(node)
         elif node in self.plan.staged:
             older = self.plan.in_place.get(node)
             place = self.staged[older] if older else self._scratch(node)
@@ -139,6 +141,15 @@ class _TileLowering(Sweeper):
                 self._reduce_rows(reduction, self.staged[reduction], place)
             else:
                 self._fill(place, node)
+            self.staged[node] = place
+
+    def _emit_atomic(self, node: Node) -> None:
+        place = self._scratch(node) if node in self.plan.staged else None
+        for index in self.k.nest(node.shape):
+            old = self.compute(node, index)
+            if place:
+                self._write(place, index, old)
+        if place:
             self.staged[node] = place
 
     def _scratch(self, node: Node) -> Placement:

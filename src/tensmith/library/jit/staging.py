@@ -17,6 +17,8 @@ from tensmith.graph.ops import tiles
 
 _DEPTH_LIMIT = 48  # of a sweep's expression, which is built by recursion
 _MAX_REDONE = 6  # the depth to which two sweeps compute a tile each, for less than its store costs
+# These do not read their operands vector by vector, in the order of their own elements.
+_REORDERING = (ops.Permute, ops.Reshape, ops.Reduce, ops.Scan, ops.MatMul, tiles.TileAtomic)
 
 
 @dataclass
@@ -126,11 +128,13 @@ class _Planner:
 
     def _visit_node(self, node: Node, block: tiles.Block) -> None:
         plan, op, readings = self.plan, node.op, self.readings[node]
-        is_effect = isinstance(op, tiles.TileStore | ops.Checked)
+        is_effect = isinstance(op, tiles.TileStore | tiles.TileAtomic | ops.Checked)
         if isinstance(op, ops.Source) or not (readings or is_effect):
             return
         plan.needed.add(node)
         depth = self.depths[node] + 1
+        if isinstance(op, tiles.TileAtomic) and node.rank:
+            self._stage_around_atomic(node)
         if is_effect or not node.rank or not self._may_inline(node, block):
             if node.rank and not is_effect:
                 plan.staged.add(node)
@@ -146,13 +150,21 @@ class _Planner:
             plan.products[reading.root] = node
             plan.staged.update(x for x in node.operands if not isinstance(x.op, tiles.Given))
         for x in node.operands:
-            moves = isinstance(op, ops.Permute | ops.Reshape | ops.Reduce | ops.Scan | ops.MatMul)
+            moves = isinstance(op, _REORDERING)
             grows = x.type.size != node.type.size and not moves
             self.depths[x] = max(self.depths[x], depth)
             self.readings[x] |= {
                 replace(r, route=r.route + (node,) * moves, repeated=r.repeated or grows)
                 for r in readings
             }
+
+    def _stage_around_atomic(self, node: Node) -> None:
+        """It runs once, element by element. Its values get a vectorised sweep of their own."""
+        if self.readings[node]:
+            self.plan.staged.add(node)
+        values = node.operands[2]
+        if not isinstance(values.op, ops.Source | ops.View):
+            self.plan.staged.add(values)
 
     def _may_inline(self, node: Node, block: tiles.Block) -> bool:
         """Whether the tile is computed inside the sweeps that read it, and not staged."""

@@ -22,6 +22,7 @@ from tensmith.library.jit.addresses import (
     columns_in_use,
     columns_within,
 )
+from tensmith.library.jit.atomics import emit_atomic
 
 Row: TypeAlias = Callable[[Size], Index]  # gives the index of a column
 
@@ -171,6 +172,8 @@ class Sweeper:
                 holds = self.read(node.operands[1], index)
                 self._check(k.apply("not", holds), ir.lane_of(*index), message)
                 return holds
+            case tiles.TileAtomic():
+                return self._update(node, index)
             case tiles.Access():
                 return self._access(node, index)
         return compute_element(k, node, index, self.read)
@@ -201,11 +204,7 @@ class Sweeper:
             return value
         if node in self._idle:
             return value
-        wanted = self.read(node.operands[1], index)
-        offset, inside = self._locate(node.operands[0], index, buffer.size)
-        fault = k.apply("and", wanted, k.apply("not", inside))
-        self._check(fault, lane, self.program.stray(node))
-        mask = k.apply("and", wanted, inside)
+        offset, mask = self._checked(node, index, buffer)
         if lane is None:
             result = k.variable(value, vector=False) if is_load else value
             for _ in k.provided(mask):
@@ -219,6 +218,26 @@ class Sweeper:
             return k.apply("select", mask, k.load(buffer, offset, mask=mask), value)
         k.store(buffer, offset, value, mask)
         return value
+
+    def _update(self, node: Node, index: Index) -> ir.Register:
+        """One element of an atomic update. The index has no lane."""
+        assert isinstance(node.op, tiles.TileAtomic)
+        k, buffer = self.k, self.arrays[node.op.array]
+        operands = [self.read(x, index) for x in node.operands[2:]]
+        offset, mask = self._checked(node, index, buffer)
+        old = k.variable(maths.cast(k, k.immediate(0, INT32), node.dtype), vector=False)
+        for _ in k.provided(mask):
+            k.assign(old, emit_atomic(k, node.op.function, buffer, offset, *operands))
+        return old
+
+    def _checked(self, access: Node, index: Index, buffer: ir.Buffer) -> tuple[Size, ir.Register]:
+        """The offset, and a mask that is also false where the access strays and so fails."""
+        k = self.k
+        wanted = self.read(access.operands[1], index)
+        offset, inside = self._locate(access.operands[0], index, buffer.size)
+        fault = k.apply("and", wanted, k.apply("not", inside))
+        self._check(fault, ir.lane_of(*index), self.program.stray(access))
+        return offset, k.apply("and", wanted, inside)
 
     def _locate(self, offsets: Node, index: Index, size: Size) -> tuple[Size, ir.Register]:
         """The offset, with a lane in it if the index has one, and whether it is in the array."""

@@ -13,6 +13,7 @@ from tensmith.targets.cpu.polling import should_poll
 from tensmith.targets.cpu.spelling import Speller, c_number, c_type, in_memory
 
 _LONGEST_NESTED = 56  # characters of an expression that is written where it is used
+_ATOMICS = {"load": "load_n", "xchg": "exchange_n"}  # The others are `fetch_` and their name.
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,8 @@ class _Writer:
                 self._load(result, buffer, offset, self._name(mask) if mask else None)
             case ir.Store(buffer, offset, value, _, mask):
                 self._store(buffer, offset, value, self._name(mask) if mask else None)
+            case ir.Atomic():
+                self._atomic(statement)
             case ir.Prefetch(buffer, offset, near):
                 self._line(f"__builtin_prefetch({self._address(buffer, offset)}, 0, {2 + near});")
             case ir.Forget():
@@ -204,6 +207,22 @@ class _Writer:
             self._line(f"{each} {self._element_at(buffer, offset)} = {name}[lane];")
         else:
             self._line(f"{self._move('store', buffer, offset, lane, mask, text)};")
+
+    def _atomic(self, atomic: ir.Atomic) -> None:
+        """Its result always has a line of its own, so that it runs once, and in its place."""
+        kind, name = c_type(atomic.result.dtype), self.indices.fresh("s")
+        address = f"({kind} *)({self._address(atomic.buffer, atomic.offset)})"
+        operands, order = [self._name(x) for x in atomic.operands], "__ATOMIC_SEQ_CST"
+        if atomic.function == "cas":
+            value, expected = operands
+            self._line(f"{kind} {name} = {expected};")
+            arguments = f"{address}, &{name}, {value}, 0, {order}, {order}"
+            self._line(f"__atomic_compare_exchange_n({arguments});")
+        else:
+            builtin = _ATOMICS.get(atomic.function, f"fetch_{atomic.function}")
+            arguments = ", ".join([address, *operands, order])
+            self._line(f"const {kind} {name} = __atomic_{builtin}({arguments});")
+        self.names[atomic.result] = name
 
     def _is_whole(self, store: ir.Store) -> bool:
         """Whether it writes a full vector of neighbouring elements."""
