@@ -136,6 +136,7 @@ def test_a_model_takes_what_was_tuned_or_the_first_that_builds():
     x, axes = torch.ones(50), {"x": {0: Dim("n", min=2, max=99)}}
     torch.export.export(Wrapper(model), (x,), strict=False)
     assert kernel.best_config.kwargs == {"BLOCK": 16} and not kernel.cache
+    model(x)
     fast = tensmith.compile(model, (x,), dynamic_shapes=axes)
     assert kernel.best_config.kwargs == {"BLOCK": 32}
     assert fast(torch.ones(70)).tolist() == [3] * 70

@@ -75,6 +75,12 @@ def kernel(xs, results, widths):
         assert_close(*pairs, rtol=2e-6, atol=1e-6, msg=formula)
 
 
+def test_integer_tiles_that_are_shorter_than_a_vector():
+    x, y = np.arange(3, dtype=np.int32), np.zeros(3, np.int32)
+    shifted_copy[2,](x, y, 3, 0, BLOCK=2)
+    assert y.tolist() == [0, 1, 2]
+
+
 def test_returns_helpers_and_three_axes(either_way):
     @tensmith.jit
     def collatz(n):

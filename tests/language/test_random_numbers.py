@@ -50,13 +50,12 @@ def test_the_known_answer_for_the_digits_of_pi(either_way):
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
-def test_a_uniform_number_is_below_one(dtype, monkeypatch):
+def test_a_uniform_number_is_below_one(dtype, either_way):
     @tensmith.jit
     def kernel(x, y):
         i = tl.arange(0, 4)
         tl.store(y + i, tl.uint_to_uniform_float(tl.load(x + i)))
 
-    monkeypatch.setenv("TENSMITH_INTERPRET", "1")
     y = np.empty(4, np.float32)
     kernel[1,](np.array([0, -1, np.iinfo(dtype).min, np.iinfo(dtype).max], dtype), y)
     assert y[0] == y[1] == 0 and 0.9999998 < y[2] == y[3] < 1

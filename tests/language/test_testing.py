@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tensmith import TensmithError
-from tensmith.testing import Benchmark, do_bench, perf_report, timing
+from tensmith.testing import Benchmark, assert_close, do_bench, perf_report, timing
 
 
 def test_do_bench(monkeypatch):
@@ -24,6 +24,14 @@ def test_do_bench(monkeypatch):
         bench(return_mode="best")
     with pytest.raises(TensmithError, match="from 0 to 1"):
         bench(quantiles=[50])
+
+
+def test_assert_close():
+    x = torch.tensor([1, torch.nan], requires_grad=True).bfloat16()
+    assert_close(x, [1.009, float("nan")])
+    assert_close(x, x * 2, rtol=lambda dtype: 0.5 * (dtype == torch.bfloat16))
+    with pytest.raises(AssertionError, match="too far"):
+        assert_close(x, [1.011, float("nan")], err_msg="too far")
 
 
 @perf_report(Benchmark(["m", "n"], [2, (3, 4)], "gain", [1, 10], ["A", "B"], "area", {"extra": 1}))

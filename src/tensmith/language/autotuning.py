@@ -36,8 +36,12 @@ def autotune(
     rep: float | None = None,
     *,
     do_bench: Callable[..., Any] | None = None,
+    cache_results: bool = False,
 ) -> Callable[[Launcher], "Autotuner"]:
-    """Tunes a kernel once for each value of the arguments that `key` names. See docs/kernels.md."""
+    """Tunes a kernel once for each value of the arguments that `key` names. See docs/kernels.md.
+
+    The choices last as long as the process, whatever `cache_results` says.
+    """
     return partial(
         Autotuner,
         configs=list(configs) or [Config({})],

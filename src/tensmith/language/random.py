@@ -83,7 +83,7 @@ def uint_to_uniform_float(b: TileBuilder, x: Any) -> Any:
     if node.dtype.itemsize not in _UNIT_SCALES:
         raise KernelError(f"the argument must have 32 or 64 bits, but is {describe(node)}")
     bits = b.term(b.cast(node, INT64 if node.dtype == INT64 else INT32))
-    magnitude = (bits < 0).pick(bits.call("not"), bits)
+    magnitude = bits.call("xor", bits >> 8 * node.dtype.itemsize - 1)  # ~x for a negative x
     return (magnitude.to(FLOAT32) * _UNIT_SCALES[node.dtype.itemsize]).value
 
 

@@ -119,12 +119,12 @@ _VECTOR_HELPERS = {
     ),
     "load_where": (
         "INLINE ${T}v $N(const $T *p, i32v mask) {\n"
-        "  ${T}v x = {0};\n  FOR_LANES($LANES) if (mask[lane]) x[lane] = p[lane];\n"
+        "  ${T}v x = {0};\n  OPAQUE(mask);\n  FOR_LANES($LANES) if (mask[lane]) x[lane] = p[lane];\n"
         "  return x;\n}"
     ),
     "store_where": (
         "INLINE void $N($T *p, i32v mask, ${T}v x) {\n"
-        "  FOR_LANES($LANES) if (mask[lane]) p[lane] = x[lane];\n}"
+        "  OPAQUE(mask);\n  FOR_LANES($LANES) if (mask[lane]) p[lane] = x[lane];\n}"
     ),
 }
 
@@ -146,6 +146,8 @@ _BASICS = """\
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define FOR_LANES(n) for (ix lane = 0; lane < (n); lane++)
+/* gcc 12 crashes on the lanes of a mask that it knows in part. */
+#define OPAQUE(x) __asm__("" : "+m"(x))
 #define CONVERT __builtin_convertvector
 #define BLEND(T, M, mask, a, b) ((T)(((M)(mask) & (M)(a)) | (~(M)(mask) & (M)(b))))
 #define IS(a, relation, b) ((a) relation (b))
