@@ -119,8 +119,8 @@ _VECTOR_HELPERS = {
     ),
     "load_where": (
         "INLINE ${T}v $N(const $T *p, i32v mask) {\n"
-        "  ${T}v x = {0};\n  OPAQUE(mask);\n  FOR_LANES($LANES) if (mask[lane]) x[lane] = p[lane];\n"
-        "  return x;\n}"
+        "  ${T}v x = {0};\n  OPAQUE(mask);\n"
+        "  FOR_LANES($LANES) if (mask[lane]) x[lane] = p[lane];\n  return x;\n}"
     ),
     "store_where": (
         "INLINE void $N($T *p, i32v mask, ${T}v x) {\n"
