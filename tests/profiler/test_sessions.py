@@ -13,7 +13,7 @@ import tensmith
 import tensmith.language as tl
 from tensmith import TensmithError, profiler
 from tensmith.profiler import recording, scope
-from tensmith.runtime.launch_hooks import around_launch, is_hooked
+from tensmith.runtime.launch_hooks import is_hooked
 
 ONES = "aten.ones.default"
 
@@ -131,7 +131,11 @@ def test_the_innermost_state_stands_below_all_scopes(loaded):
     assert len(root["a"]["b"]["inner"].steps) == 2
 
 
-@tensmith.jit
+def describe(grid, metadata, arguments):
+    return {"name": "twice", "flops32": arguments["size"], "bytes": 5, "layout": object()}
+
+
+@tensmith.jit(launch_metadata=describe)
 def double(x, size: tl.constexpr):
     places = x + tl.arange(0, size)
     tl.store(places, tl.load(places) * 2)
@@ -141,8 +145,7 @@ def test_only_a_session_with_the_hook_has_a_launchs_metadata():
     x = np.ones(4, np.float32)
 
     def launch():
-        with around_launch({"name": "twice", "flops32": 4, "bytes": 5, "layout": object()}):
-            double[(1,)](x, 4)
+        double[(1,)](x, 4)
 
     profiler.start("plain")
     launch()
