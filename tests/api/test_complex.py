@@ -152,8 +152,11 @@ def test_a_file_takes_gives_and_keeps_complex_numbers(tmp_path):
     loaded = tensmith.load(tmp_path / "m.tsm")
     for z in numbers(3, 6), numbers(20, 6):
         torch.testing.assert_close([*map(torch.from_numpy, loaded(z.numpy()))], [*model(z)])
-    with pytest.raises(TensmithError, match="expected dtype complex64, got float32"):
-        loaded(z.real.numpy())
+    torch.testing.assert_close(
+        [*map(torch.from_numpy, loaded(z.real.numpy()))], [*model(z.real + 0j)]
+    )
+    with pytest.raises(TensmithError, match="expected dtype complex64, got complex128"):
+        loaded(z.cdouble().numpy() / 3)
 
 
 @pytest.mark.parametrize("target", ["native", pytest.param("cortex-m33", marks=pytest.mark.long)])

@@ -229,5 +229,7 @@ def test_torch_compile_runs_passes_and_does_not_hide_their_errors(inputs):
     assert torch.equal(fast(a, b), model(a, -b))
     with pytest.raises(TensmithError, match="raises"):
         torch.compile(model, backend="tensmith", options={"passes": [raises]})(a, b)
-    with pytest.warns(UserWarning, match="without your passes"):
-        fast(a.requires_grad_(), b)
+    assert torch.equal(fast(a.requires_grad_(), b), model(a, -b))
+    refused = torch.compile(nn.BatchNorm1d(5), backend="tensmith", options={"passes": [print]})
+    with torch.no_grad(), pytest.warns(UserWarning, match="without your passes"):
+        refused(b)
