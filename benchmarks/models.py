@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks import networks
+
 Inputs = tuple[Tensor, ...]
 
 CALIBRATION_SIZE, HELD_OUT_SIZE = 32, 32
@@ -86,20 +88,87 @@ class Backbone(Wrapper):
         return self.model(pixel_values=pixel_values).last_hidden_state
 
 
+class Speech(Wrapper):
+    def forward(self, input_values: Tensor) -> Any:
+        return self.model(input_values=input_values).last_hidden_state
+
+
 def mobilenetv2() -> Workload:
     config = transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
-    return settled(transformers.MobileNetV2ForImageClassification(config))
+    return settled(Classifier(transformers.MobileNetV2ForImageClassification(config)))
+
+
+def detector() -> Workload:
+    return settled(networks.Detector(), 640)
+
+
+def unet() -> Workload:
+    return settled(networks.UNet(), 256)
+
+
+def efficientnet() -> Workload:
+    """B0, which has a squeeze-and-excite gate in each block."""
+    sizes = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}
+    config = transformers.EfficientNetConfig(image_size=224, num_labels=1000, **sizes)
+    model = transformers.EfficientNetForImageClassification(config)
+    for module in model.modules():  # Its own initial scales are so small that epsilon wins.
+        if isinstance(module, nn.BatchNorm2d | nn.Conv2d):
+            module.reset_parameters()
+    return settled(Classifier(model))
+
+
+def swin() -> Workload:
+    config = transformers.SwinConfig(num_labels=1000)
+    return on_photographs(Classifier(transformers.SwinForImageClassification(config)))
+
+
+def segformer() -> Workload:
+    config = transformers.SegformerConfig(num_labels=19)
+    return settled(Classifier(transformers.SegformerForSemanticSegmentation(config)), 512)
+
+
+def wav2vec2() -> Workload:
+    """The base model, on three seconds of tones that glide and fade."""
+    seconds = torch.arange(48_000) / 16_000
+
+    def sound() -> Inputs:
+        pitch, glide, pulse = torch.rand(3, 12, 1)
+        tones = torch.sin(12_000 * pitch * seconds * (1 + glide * seconds / 6))
+        return ((tones * torch.sin(20 * pulse * seconds) ** 2).sum(0, keepdim=True) / 2,)
+
+    model = Speech(transformers.Wav2Vec2Model(transformers.Wav2Vec2Config()))
+    data = ([sound() for _ in range(count)] for count in (CALIBRATION_SIZE, HELD_OUT_SIZE))
+    return Workload(model, sound(), sound(), *data)
+
+
+def modernbert() -> Workload:
+    """Three layers, of which two have a sliding window, on 2,048 tokens."""
+    model = transformers.ModernBertModel(transformers.ModernBertConfig(num_hidden_layers=3))
+    ids = manual(2048)
+    rows = [(x, (torch.arange(2048) < 2000 - n).long()[None]) for n, x in enumerate(ids)]
+    return Workload(Encoder(model), rows[0], rows[-1], rows[0::2], rows[1::2])
+
+
+def lstm() -> Workload:
+    rows = [(x,) for x in manual(128)[: CALIBRATION_SIZE + HELD_OUT_SIZE]]
+    return Workload(networks.Tagger(30_522), rows[0], rows[-1], rows[0::2], rows[1::2])
+
+
+def manual(length: int) -> list[Tensor]:
+    """Python's manual in BERT's tokens, cut into rows."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilbert-base-uncased")
+    ids = tokenizer(" ".join(topics.values()), return_tensors="pt")["input_ids"]
+    return list(ids.split(length, 1)[:-1])
 
 
 def regnet() -> Workload:
-    return settled(
-        transformers.RegNetForImageClassification(transformers.RegNetConfig(num_labels=1000))
-    )
+    config = transformers.RegNetConfig(num_labels=1000)
+    return settled(Classifier(transformers.RegNetForImageClassification(config)))
 
 
 def dinov2() -> Workload:
     model = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
-    return on_photographs(model)._replace(module=Backbone(model))
+    return on_photographs(Backbone(model))
 
 
 def distilbert() -> Workload:
@@ -107,22 +176,24 @@ def distilbert() -> Workload:
     return on_sentences(name, transformers.AutoModel.from_pretrained(name))
 
 
-def settled(model: nn.Module) -> Workload:
+def settled(model: nn.Module, side: int = 224) -> Workload:
     """With a new model's statistics the activations vanish, and any result would look right."""
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = 1.0
     names = ("astronaut.png", "coffee.png", "ihc.png", "motorcycle_left.png", "rocket.jpg")
-    batch = torch.cat([photograph(name) for name in names])
+    batch = torch.cat([photograph(name, side) for name in names])
     with torch.no_grad():
         model.train()(torch.cat([batch, batch.flip(-1)]))
-    return on_photographs(model)
+    return on_photographs(model, side)
 
 
 def resnet50() -> Workload:
-    return on_photographs(
-        transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-    )
+    return on_photographs(pretrained_classifier("microsoft/resnet-50"))
+
+
+def pretrained_classifier(name: str) -> nn.Module:
+    return Classifier(transformers.AutoModelForImageClassification.from_pretrained(name))
 
 
 def minilm() -> Workload:
@@ -148,12 +219,10 @@ def distilgpt2() -> Workload:
 
 
 def vit() -> Workload:
-    return on_photographs(
-        transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
-    )
+    return on_photographs(pretrained_classifier("google/vit-base-patch16-224"))
 
 
-def on_photographs(model: nn.Module) -> Workload:
+def on_photographs(model: nn.Module, side: int = 224) -> Workload:
     seen = (
         "astronaut.png",
         "coffee.png",
@@ -164,18 +233,19 @@ def on_photographs(model: nn.Module) -> Workload:
         "retina.jpg",
         "coins.png",
     )
+    unseen = ("chelsea.png", "rocket.jpg", "hubble_deep_field.jpg", "gravel.png")
     return Workload(
-        Classifier(model),
-        (photograph("astronaut.png"),),
-        (photograph("chelsea.png"),),
-        crops(seen, CALIBRATION_SIZE),
-        crops(("chelsea.png", "rocket.jpg", "hubble_deep_field.jpg", "gravel.png"), HELD_OUT_SIZE),
+        model,
+        (photograph("astronaut.png", side),),
+        (photograph("chelsea.png", side),),
+        crops(seen, CALIBRATION_SIZE, side),
+        crops(unseen, HELD_OUT_SIZE, side),
     )
 
 
-def crops(names: tuple[str, ...], count: int) -> list[Inputs]:
+def crops(names: tuple[str, ...], count: int, side: int) -> list[Inputs]:
     draw = random.Random(0)
-    return [(photograph(names[number % len(names)], draw),) for number in range(count)]
+    return [(photograph(names[number % len(names)], side, draw),) for number in range(count)]
 
 
 def passages(model: str, length: int, keys: tuple[str, ...]) -> tuple[list[Inputs], list[Inputs]]:
@@ -189,17 +259,17 @@ def passages(model: str, length: int, keys: tuple[str, ...]) -> tuple[list[Input
     return inputs[:CALIBRATION_SIZE], inputs[CALIBRATION_SIZE:][:HELD_OUT_SIZE]
 
 
-def photograph(name: str, draw: random.Random | None = None) -> Tensor:
-    """A photograph of scikit-image's, or a random square of it: 1x3x224x224, from -1 to 1."""
+def photograph(name: str, side: int = 224, draw: random.Random | None = None) -> Tensor:
+    """A photograph of scikit-image's, or a random square of it: 1x3xSIDExSIDE, from -1 to 1."""
     pixels = torch.atleast_3d(torch.from_numpy(imread(str(files("skimage.data") / name)))).expand(
         -1, -1, 3
     )
     if draw:
-        side = int(min(pixels.shape[:2]) * draw.uniform(0.5, 1))
-        top, left = (draw.randint(0, extent - side) for extent in pixels.shape[:2])
-        pixels = pixels[top : top + side, left : left + side]
+        crop = int(min(pixels.shape[:2]) * draw.uniform(0.5, 1))
+        top, left = (draw.randint(0, extent - crop) for extent in pixels.shape[:2])
+        pixels = pixels[top : top + crop, left : left + crop]
     image = pixels.permute(2, 0, 1)[None] / 127.5 - 1
-    resized: Tensor = nn.functional.interpolate(image, (224, 224), mode="bilinear", antialias=True)
+    resized: Tensor = nn.functional.interpolate(image, side, mode="bilinear", antialias=True)
     return resized.clone(memory_format=torch.contiguous_format)
 
 
@@ -207,4 +277,5 @@ MODELS: dict[str, Callable[[], Workload]] = {
     make.__name__: make for make in (mobilenetv2, resnet50, minilm, distilgpt2, vit)
 }
 # Nothing in the compiler was tuned on these. They check that its rules are general.
-UNTUNED = {make.__name__: make for make in (regnet, dinov2, distilbert)}
+_IMAGES = (regnet, dinov2, detector, unet, efficientnet, swin, segformer)
+UNTUNED = {make.__name__: make for make in (*_IMAGES, distilbert, modernbert, wav2vec2, lstm)}

@@ -26,15 +26,19 @@ def load(name: str, small: bool) -> tuple[nn.Module, dict[str, Any]]:
     hf.logging.set_verbosity_error()
     torch.manual_seed(0)
     model, inputs = ARCHITECTURES[name](small)
-    # With a new model's statistics the activations vanish, and any result would look right.
-    norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
+    return settled(model, inputs), inputs
+
+
+def settled(model: nn.Module, inputs: dict[str, Any]) -> nn.Module:
+    """With a new model's statistics the activations vanish, and any result would look right."""
+    norms = [x for x in model.modules() if isinstance(x, nn.BatchNorm1d | nn.BatchNorm2d)]
     model.eval().requires_grad_(False)
     if norms:
         for norm in norms:
             norm.reset_parameters()
             norm.train().momentum = 1.0
-        model(pixel_values=torch.randn(3, *inputs["pixel_values"].shape[1:]))
-    return model.eval(), inputs
+        model(**{key: torch.randn(3, *x.shape[1:]) for key, x in inputs.items()})
+    return model.eval()
 
 
 def architecture(recipe: Recipe) -> Recipe:
