@@ -20,6 +20,7 @@ from tensmith.core.dtypes import (
     FLOAT32,
     FLOATS,
     INT8,
+    INT16,
     INT32,
     INT64,
     INTEGERS,
@@ -127,7 +128,7 @@ FUNCTIONS = {
     "dot_s8_pairs": _dot(INT8, INT8, INT32, paired=True),
     # Rounds an operand for "dot_bf16", to which a subnormal number is zero anyway.
     "to_bf16": ScalarFunction(1, (FLOAT32,), _flushed, gives=BFLOAT16, cost=2),
-    # The next ten are only for vectors, on a machine that has instructions for them.
+    # The next eleven are only for vectors, on a machine that has instructions for them.
     "nearest": ScalarFunction(1, (FLOAT32,), _nearest, gives=INT32),
     "saturate": ScalarFunction(1, (INT32,), lambda x: x.clip(0, 255), gives=UINT8),
     **{f"with_byte_{number}": _with_byte(number) for number in (1, 2, 3)},
@@ -138,6 +139,7 @@ FUNCTIONS = {
     "to_half": ScalarFunction(1, (FLOAT32,), np.array, gives=FLOAT16),
     "from_half": ScalarFunction(1, (FLOAT16,), np.array, gives=FLOAT32),
     "dot_s8_symmetric": _dot(INT8, INT8, INT32),  # where no byte of b is -128
+    "dot_s16": _dot(INT16, INT16, INT32),
     # x * 2**n, for a whole n.
     "scale": ScalarFunction(2, (FLOAT32,), lambda x, n: x * np.exp2(n.astype(np.float64))),
     "sqrt": ScalarFunction(1, FLOATS, np.sqrt, cost=5),

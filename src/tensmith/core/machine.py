@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from tensmith.core.dtypes import BFLOAT16, INT8, UINT8, DType
+from tensmith.core.dtypes import BFLOAT16, INT8, INT16, UINT8, DType
 
 # The dot product of packed 32-bit words, for each type of activation.
-DOTS = {UINT8: "dot_u8", INT8: "dot_s8", BFLOAT16: "dot_bf16"}
+DOTS = {UINT8: "dot_u8", INT8: "dot_s8", INT16: "dot_s16", BFLOAT16: "dot_bf16"}
 # Functions that kernels can do without.
 EXTRAS = (
     *("maximum", "minimum", "scale", "nearest", "to_bf16", "to_half"),  # of float32
     *("saturate", "with_byte_1", "with_byte_2", "with_byte_3", "low_half"),
-    *("from_half", "dot_s8_symmetric"),
+    *("from_half", "dot_s8_symmetric", "dot_s16"),
 )
 
 

@@ -121,8 +121,8 @@ class _Interpreter:
                     self._store(buffer, offset, values[chosen], chosen)
                 case ir.Load(result, buffer, offset) if result.dtype != buffer.dtype:
                     count = result.dtype.itemsize // buffer.dtype.itemsize
-                    parts = self._load(buffer, offset + ir.Lane(count).expr)
-                    self._set(result, parts.view(result.dtype)[0])
+                    parts = np.stack([self._load(buffer, offset + n) for n in range(count)], -1)
+                    self._set_lanes(result, parts.view(result.dtype)[..., 0][()])
                 case ir.Load(result, buffer, offset):
                     self._set_lanes(result, self._load(buffer, offset))
                 case ir.Store(buffer, offset, value):

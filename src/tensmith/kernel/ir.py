@@ -121,7 +121,8 @@ class ToIndex:
 class Load:
     """Lanes that are not in use, or that are false in a mask, read nothing and give zero.
 
-    A scalar that is wider than the buffer's elements takes several, the first in its lowest bits.
+    A result that is wider than the buffer's elements takes several, the first in its lowest bits.
+    The lanes of such a vector are neighbours in memory.
     """
 
     result: Register

@@ -73,7 +73,7 @@ def _describe(statement: ir.Statement) -> tuple[list[object], list[Size], list[o
                 value.dtype == INT64 and value.vector == _varies(symbol.expr),
             )
         case ir.Load(result, buffer, offset):
-            is_word = result.dtype == INT32 and buffer.dtype.itemsize < 4 and not result.vector
+            is_word = result.dtype == INT32 and buffer.dtype.itemsize < 4
             typed = (result.dtype == buffer.dtype or is_word) and result.vector == _varies(offset)
             return [buffer, *ir.operands(statement)], [offset], [result], typed
         case ir.Store(buffer, offset, value):

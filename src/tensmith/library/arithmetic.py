@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tensmith.core.dtypes import BFLOAT16, FLOAT32, DType
+from tensmith.core.dtypes import BFLOAT16, FLOAT32, INT16, INT32, DType
 from tensmith.core.machine import DOTS, Machine
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
@@ -51,7 +51,12 @@ class Arithmetic:
                 copies=2,
                 spare=1 + 2 * (narrow.right != BFLOAT16),
             )
+        if narrow.left == INT16:
+            return StepCost(each=2, spare=1)
         if machine.has_dot(narrow.left):  # A scalar core takes a word as two pairs of halves.
             by_halves = StepCost(2, 3, copies=2, spare=1, broadcasting=3)
             return by_halves if machine.is_scalar else StepCost()
         return StepCost(each=3, spare=2) if narrow.pairs_fit else StepCost(4, 3, copies=2, spare=4)
+
+
+HALVES = Arithmetic(INT32, ops.Narrow(INT16, INT16))

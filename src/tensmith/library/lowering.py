@@ -21,6 +21,7 @@ from tensmith.library.elementwise import emit_border, emit_box, emit_interleave,
 from tensmith.library.fourier import emit_fourier
 from tensmith.library.fused_stage import FusedStage, Placement, Row
 from tensmith.library.grouped import emit_grouped_matmul, emit_quantize_groups
+from tensmith.library.integer_winograd import emit_integer_winograd
 from tensmith.library.jit.lowering import lower_tiles
 from tensmith.library.live_matmul import emit_live_matmul
 from tensmith.library.matmul import emit_matmul
@@ -268,6 +269,8 @@ class _Lowering:
                 emit_paged_attention(fused)
             case ops.WinogradConv():
                 emit_winograd(fused)
+            case ops.IntegerWinogradConv():
+                emit_integer_winograd(fused)
             case ops.PackedConv():
                 emit_convolution(fused, row)
             case ops.DepthwiseConv():

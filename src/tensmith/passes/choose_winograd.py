@@ -4,6 +4,7 @@
 
 F(2x2, 3x3) takes 16 multiplications for four pixels, not 36, but 16 weights for each 9. Larger
 tiles would save more. This one is as accurate as plain sums, and exact on small integers.
+Bytes lose nothing with larger tiles, and take F(4x4, 3x3).
 """
 
 import math
@@ -11,7 +12,7 @@ import math
 import numpy as np
 
 from tensmith.core.constants import derive, holds
-from tensmith.core.dtypes import FLOAT32, Array
+from tensmith.core.dtypes import FLOAT32, INT8, INT32, UINT8, Array
 from tensmith.core.machine import Machine
 from tensmith.core.symbolic import typical
 from tensmith.graph import ops
@@ -53,6 +54,39 @@ def choose_winograd(graph: Graph, machine: Machine) -> Graph:
     return graph if machine.is_scalar else rewrite(graph, choose)
 
 
+def choose_integer_winograd(graph: Graph, machine: Machine) -> Graph:
+    """For a CPU whose products of int16s are as fast as those of bytes. No result changes."""
+
+    def choose(builder: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node | None:
+        op = node.op
+        if not isinstance(op, ops.PackedConv) or (op.window, op.groups) != (_WINDOW, 1):
+            return None
+        x, weights = operands
+        if (x.dtype, node.dtype) != (UINT8, INT32) or not isinstance(weights.op, ops.Constant):
+            return None
+        if not (_pays_in_integers(node) and holds(_has_small_sums, weights.op.data)):
+            return None
+        return builder.add(ops.IntegerWinogradConv(_WINDOW, 1, op.columns, op.narrow), *operands)
+
+    suits = "dot_s16" in machine.extras and not machine.has_dot(UINT8)
+    return rewrite(graph, choose) if suits else graph
+
+
+def _has_small_sums(packed: Array) -> bool:
+    weights = np.ascontiguousarray(packed)[..., None].view(INT8)
+    ends = (side(weights, 0).sum((2, 3, 4, 6), INT32) for side in (np.maximum, np.minimum))
+    return all(255 * int(np.abs(x).max()) <= ops.IntegerWinogradConv.LARGEST_SUM for x in ends)
+
+
+def _pays_in_integers(node: Node) -> bool:
+    """By the cycles for each pair of channels, with AVX2."""
+    images, outputs, height, width = (max(1, typical(extent)) for extent in node.shape)
+    inputs = max(1, typical(node.operands[0].shape[1]))
+    tiles = _tiles(node, 4)
+    each = 1.3 + 7 * math.ceil(inputs / 32) * 32 / inputs / outputs + 14 / inputs
+    return 0.3 * images * height * width > 1.1 * (tiles * each + 4 * math.ceil(tiles / 50))
+
+
 def _transformed(weights: Array) -> Array:
     mixed = _MIXING @ weights.T.swapaxes(0, 1).reshape(9, -1)
     return np.asarray(mixed, FLOAT32).reshape(4, 4, *weights.shape[1::-1])
@@ -63,9 +97,9 @@ def _stays_finite(weights: Array) -> bool:
     return bool(np.isfinite(3 * np.abs(weights).max(initial=0)))
 
 
-def _tiles(node: Node) -> int:
+def _tiles(node: Node, side: int = 2) -> int:
     images, _, height, width = (max(1, typical(extent)) for extent in node.shape)
-    return images * math.ceil(height / 2) * math.ceil(width / 2)
+    return images * math.ceil(height / side) * math.ceil(width / side)
 
 
 def _pays(node: Node) -> bool:

@@ -106,7 +106,8 @@ def _window_node(stage: Stage) -> Node:
 
 def _runs_by_rows(stage: Stage) -> bool:
     node = _window_node(stage)
-    if node.rank != 4 or node.shape != stage.root.shape or isinstance(node.op, ops.WinogradConv):
+    by_tiles = isinstance(node.op, ops.WinogradConv | ops.IntegerWinogradConv)
+    if node.rank != 4 or node.shape != stage.root.shape or by_tiles:
         return False
     if isinstance(node.op, ops.Pad):
         return node.op.margins[:ROW_AXIS] == ((0, 0),) * ROW_AXIS

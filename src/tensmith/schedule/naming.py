@@ -15,6 +15,7 @@ _KERNELS: dict[type, str] = {
     ops.PagedAttention: "attention",
     ops.PackedConv: "conv",
     ops.WinogradConv: "conv",
+    ops.IntegerWinogradConv: "conv",
     ops.DepthwiseConv: "depthwise",
     ops.Pool: "pool",
     ops.Attention: "attention",

@@ -150,6 +150,16 @@ class WinogradConv(PackedConv):
 
 
 @dataclass(frozen=True)
+class IntegerWinogradConv(PackedConv):
+    """A 3x3 `PackedConv` of bytes, to be computed by Winograd's F(4x4, 3x3).
+
+    Before any bias, no sum may be beyond `LARGEST_SUM`.
+    """
+
+    LARGEST_SUM = (1 << 25) - 1
+
+
+@dataclass(frozen=True)
 class DepthwiseConv(Op):
     """`Conv` with a group for each channel, and weights of `[panels, *window, PANEL]`.
 

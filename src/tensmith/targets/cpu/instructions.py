@@ -122,6 +122,7 @@ _X86_BYTES = {
         "v",
         operands='[ones] "v"((halves){0} + 1)',
     ),
+    **_dot("dot_s16", "vpmaddwd %[b], %[a], %[t]; vpaddd %[t], %[c], %[c]", "v"),
     # vpmaddubsw would saturate, so the bytes are widened first.
     "dot_u8_i32v": (
         "INLINE i32v dot_u8_i32v(i32v a, i32v b, i32v c) {\n  i32v t;\n"
@@ -286,6 +287,10 @@ AVX2 = {
     "store_first_f32v": (
         "#define store_first_f32v(p, n, x) "
         "__builtin_ia32_maskstoreps256((f32v *)(p), LANES < (i32)(n), x)"
+    ),
+    "load_first_i32v": (
+        "#define load_first_i32v(p, n) "
+        "(i32v)__builtin_ia32_maskloadps256((const f32v *)(p), LANES < (i32)(n))"
     ),
     "load_where_f32v": (
         "#define load_where_f32v(p, mask) __builtin_ia32_maskloadps256((const f32v *)(p), mask)"

@@ -165,7 +165,14 @@ class _Writer:
 
     def _load(self, result: ir.Register, buffer: ir.Buffer, offset: Size, mask: str | None) -> None:
         dtype, lane = in_memory(buffer.dtype), ir.lane_of(offset)
-        if result.dtype != buffer.dtype:
+        if result.dtype != buffer.dtype and lane:
+            assert _lane_stride(offset, lane) == 4 // dtype.itemsize
+            first = self._address(buffer, offset - 4 // dtype.itemsize * lane.expr)
+            dtype, count = result.dtype, self.indices.spell(lane.count)
+            value = self.speller.call("load_first", dtype, True, f"(const i32 *)({first})", count)
+            if lane.count == self.kernel.lanes:
+                value = self.speller.call("load", dtype, True, first)
+        elif result.dtype != buffer.dtype:
             dtype, value = result.dtype, f"WORD_AT({self._address(buffer, offset)})"
         elif lane is None:
             value = self._element_at(buffer, offset)

@@ -19,7 +19,7 @@ from tensmith.library.jit.lowering import lower_alone
 from tensmith.library.lowering import lower
 from tensmith.passes.as_pairs import as_pairs
 from tensmith.passes.bound_attention import bound_attention
-from tensmith.passes.choose_winograd import choose_winograd
+from tensmith.passes.choose_winograd import choose_integer_winograd, choose_winograd
 from tensmith.passes.fold_constants import fold_packing
 from tensmith.passes.hoist_slices import hoist_slices
 from tensmith.passes.hoist_updates import hoist_updates
@@ -76,6 +76,7 @@ def last_passes(machine: Machine) -> tuple[Pass, ...]:
         partial(choose_winograd, machine=machine),
         partial(pack_weights, machine=machine),
         fold_packing,
+        partial(choose_integer_winograd, machine=machine),
         simplify,
         interleave_pairs,
         hoist_updates,
