@@ -3,16 +3,20 @@
 import random
 from functools import partial
 
+import numpy as np
 import oracle
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import graph_of, optimised, small_integers
+from oracle import graph_of, native, optimised, small_integers
 from torch import nn
 from torch.export import Dim
 
 import tensmith
+from tensmith.core.origin import Origin
 from tensmith.graph import ops
+from tensmith.graph.builder import GraphBuilder
+from tensmith.graph.interpreter import interpret
 
 # Tiles differ between instruction sets, so these tests take one more than the others do.
 check = partial(oracle.check, isas=oracle.RUNNABLE[: len(oracle.CHECKED) + 1])
@@ -216,6 +220,58 @@ def test_causal_attention_stores_no_mask_at_any_length(precision, tolerance):
         x = torch.randn(3, 1, 2, length, 16)
         x[1, 0, 1, length // 2 + 1 :] = torch.nan
         torch.testing.assert_close(fast(x), model(x), rtol=0, atol=tolerance, equal_nan=True)
+
+
+def test_rounded_attention_skips_hidden_keys():
+    g, key = GraphBuilder(), np.arange(301)
+    g.origins = (Origin("attention"),)
+    arrays = [torch.randn(2, n, 16).numpy() for n in (40, 301, 301)]
+    arrays.append(np.where(abs(key - 7 * key[:40, None]) < 30, 0, -np.inf).astype(np.float32))
+    inputs = [g.input(f"x{n}", x.dtype, x.shape) for n, x in enumerate(arrays)]
+    graph = g.finish([g.add(ops.Attention(0.25, rounds=True), *inputs)])
+    assert optimised(graph).outputs[0].op.is_bounded
+    (result,), (wanted,) = native(graph, oracle.CHECKED[0]).run(arrays), interpret(graph, arrays)
+    np.testing.assert_allclose(result, wanted, rtol=0, atol=2e-3)
+
+
+def test_attention_skips_the_keys_that_a_mask_hides():
+    def model(x, keep):
+        return F.scaled_dot_product_attention(x[0], x[1], x[2], keep)
+
+    example = torch.randn(3, 1, 2, 300, 16), torch.ones(300, 300, dtype=torch.bool)
+    nodes = optimised(graph_of(model, *example)).nodes
+    assert [x.op.is_bounded for x in nodes if isinstance(x.op, ops.Attention)] == [True]
+    length = Dim("length", min=1, max=2048)
+    shapes = {3: length}, {0: length, 1: length}
+    fast = tensmith.compile(model, example, dynamic_shapes=shapes)
+    for count in (1, 7, 64, 334, 701):
+        x, key = torch.randn(3, 1, 2, count, 16), torch.arange(count)
+        x[1 + count % 2, 0, 1, -1, 3] = torch.nan  # shows in that head, though hidden
+        masks = [(key - key[:, None]).abs() < 20, key // 50 == key[:, None] // 50]
+        masks += [key > key[:, None] + 40, (key < count // 3).expand(count, -1).clone()]
+        for keep in masks:
+            got, wanted = fast(x, keep), model(x, keep)
+            torch.testing.assert_close(got[:, 0], wanted[:, 0], rtol=0, atol=2e-6)
+            assert torch.equal(got.isnan()[:, :, keep.any(1)], wanted.isnan()[:, :, keep.any(1)])
+
+
+def test_a_large_result_of_a_convolution_is_transposed_afterwards():
+    weights, x = small_integers(21, 9, 1, 1), small_integers(2, 9, 33, 35)
+    steps = check(lambda x: F.conv2d(x, weights).relu(), x, tolerance=0, interpret=False)
+    assert [step.name for step in steps] == ["conv", "elementwise"]
+
+
+@pytest.mark.parametrize(
+    ("side", "stride", "padding", "extra"), [(2, 2, 0, 0), (4, 2, 1, 1), (3, 1, 2, 0), (3, 2, 1, 1)]
+)
+def test_transposed_convolutions_by_phase_or_by_scatter(side, stride, padding, extra):
+    weights, bias = small_integers(10, 7, side, side), small_integers(7)
+
+    def model(x):
+        return F.conv_transpose2d(x, weights, bias, stride, padding, extra)
+
+    steps = check(model, small_integers(2, 10, 5, 6), tolerance=0, interpret=False)
+    assert ("scatter" in [step.name for step in steps]) == bool(side % stride)
 
 
 def test_a_transformer_layer():

@@ -143,7 +143,7 @@ def test_only_channels_get_scales_of_their_own():
     assert relative(fast(data[0][:2]), model(data[0][:2])) < 0.04
 
 
-def test_a_loop_stays_in_floats_and_a_model_of_nothing_else_warns():
+def test_a_loop_is_quantised_inside_and_a_model_with_nothing_to_quantise_warns():
     class Tagger(nn.Module):
         def __init__(self):
             super().__init__()
@@ -158,6 +158,14 @@ def test_a_loop_stays_in_floats_and_a_model_of_nothing_else_warns():
     )
     fast = quantised(model, (torch.ones(1, 5, 8),), [data])
     assert 0 < fast.report().error < 0.03
+    assert {x.module for x in fast.report().modules} == {"memory", "head"}
+    x, memory = torch.randn(3, 5, 8), model.memory
+    memory.weight_ih_l0.data[:] = 0  # So only the loop's product rounds.
+    errors = [
+        relative(tensmith.compile(model, (x,), precision="int8", keep_float=kept)(x), model(x))
+        for kept in (["head"], ["memory"])
+    ]
+    assert 1e-5 < errors[0] < 0.01 and errors[1] < 0.01
     with pytest.warns(UserWarning, match="nothing became int8"):
         tensmith.compile(model.head.double(), (torch.ones(16).double(),), precision="int8")
 

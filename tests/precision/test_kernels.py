@@ -30,7 +30,7 @@ from tensmith.library.lowering import lower
 from tensmith.quant.recipe import Recipe
 from tensmith.schedule.steps import schedule
 from tensmith.targets.cpu.emit import emit
-from tensmith.targets.cpu.isa import AVX512_BF16, GENERIC, ISAS, NEON, NEON_DOT
+from tensmith.targets.cpu.isa import AVX2, AVX512_BF16, GENERIC, ISAS, NEON, NEON_DOT
 from tensmith.targets.cpu.packing import PackedStores, pack_stores
 from tensmith.targets.cpu.storage import allocate
 
@@ -108,6 +108,45 @@ def test_sums_of_bytes_are_exact(run):
     products.add(codes(INT8, 1, 24, 11, 11), -3, codes(INT8, 24, 1, 5, 5), groups=24)
     products.add(codes(UINT8, 1, 16, 9, 9), 200, codes(INT8, 16, 1, 3, 3), groups=16, dilation=2)
     products.check(run)
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs"), [((1, 36, 14, 19), 41), ((3, 132, 7, 8), 17), ((1, 512, 8, 8), 33)]
+)
+def test_winograd_is_exact_on_bytes(shape, outputs, run):
+    rng, products = np.random.default_rng(1), Products()
+    x = rng.integers(-500, 750, shape).clip(0, 255).astype(UINT8)
+    weights = rng.integers(-400, 400, (outputs, shape[1], 3, 3)).clip(-128, 127)
+    weights = (weights * (rng.random(weights.shape) < 100 / shape[1])).astype(INT8)
+    # The largest sums that it takes, of either sign, and then one beyond those.
+    x[0, :, :5, :5], weights[:2], deep = 255, 0, min(shape[1], 114)
+    weights[0, :deep], weights[1, :deep] = 127, -128
+    products.add(x, 7, weights)
+    products.add(x, 0, np.full_like(weights, 127))
+    graph = optimised(products.g.finish(products.outputs), AVX2)
+    count = sum(isinstance(node.op, ops.IntegerWinogradConv) for node in graph.nodes)
+    assert count == (2 if shape[1] < 114 else 1)
+    products.check(run)
+
+
+def test_winograd_on_bytes_stays_in_its_buffers_at_any_size():
+    rng, products = np.random.default_rng(2), Products()
+    weights = rng.integers(-128, 128, (33, 36, 3, 3)).astype(INT8)
+    products.add(rng.integers(0, 256, (1, 36, 7, 10)).astype(UINT8), 3, weights)
+    graph, machine = optimised(products.g.finish(products.outputs), AVX2), AVX2.machine(2)
+    assert any(isinstance(node.op, ops.IntegerWinogradConv) for node in graph.nodes)
+    program = lower(schedule(graph, machine), machine)
+    verify_procedure(program)
+    (result,) = kernel_interpreter.interpret(program, products.arrays, {})
+    assert np.array_equal(result, products.expected[0].ravel())
+
+    x = torch.randn(1, 32, 24, 24)
+    model = torch.nn.Sequential(*(torch.nn.Conv2d(32, 32, 3, padding=1) for _ in range(2)))
+    axes = ({axis: torch.export.Dim(f"axis{axis}", max=64) for axis in (0, 2, 3)},)
+    fast = tensmith.compile(model, (x,), dynamic_shapes=axes, precision="int8", calibration=[x])
+    for shape in ((1, 32, 1, 1), (3, 32, 9, 2), (2, 32, 31, 41)):
+        x = torch.randn(shape)
+        assert relative(fast(x), model(x)) < 0.04
 
 
 def test_a_sum_too_large_for_int32_is_split(run):

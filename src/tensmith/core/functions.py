@@ -150,6 +150,9 @@ FUNCTIONS = {
     "exp2": ScalarFunction(1, FLOATS, np.exp2, cost=16),
     "log2": ScalarFunction(1, FLOATS, np.log2, cost=30),
     "logaddexp": ScalarFunction(2, FLOATS, np.logaddexp, cost=55),  # only for scans
+    # Only a CPU's last passes make these two.
+    "sigmoid": ScalarFunction(1, (FLOAT32,), lambda x: 1 / (np.exp(-x) + 1), cost=16),
+    "silu": ScalarFunction(1, (FLOAT32,), lambda x: x / (np.exp(-x) + 1), cost=16),
     "tanh": ScalarFunction(1, FLOATS, np.tanh, cost=20),
     "erf": ScalarFunction(1, FLOATS, np.vectorize(math.erf, otypes=[np.float64]), cost=20),
     "sin": ScalarFunction(1, FLOATS, np.sin, cost=200),

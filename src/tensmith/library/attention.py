@@ -2,8 +2,8 @@
 
 A thread packs one head's keys and values into its scratch, and keeps them while its tasks stay on
 that head. A task is a block of queries: scores, softmax, and the weighted sum of values. If it is
-causal, it stops at the tile that holds its last query's key. A single query would not repay the
-packing, and reads keys and values where they lie.
+causal or has bounds, it skips the tiles of keys that none of them sees. A single query would not
+repay the packing, and reads keys and values where they lie.
 """
 
 import math
@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tensmith.core.dtypes import BFLOAT16, FLOAT32, INT32
+from tensmith.core.dtypes import BFLOAT16, FLOAT32, INT32, INT64
 from tensmith.core.shapes import Index, broadcast_index
 from tensmith.core.symbolic import Size, ceil_divide, minimum, product, round_up, typical
 from tensmith.graph import ops
@@ -29,6 +29,7 @@ _SCORES_SHARE = 1 / 8  # of the cache
 _SCORES_SHARE_WHEN_STREAMING = 0.4  # Keys from further away should serve more queries.
 _ROWS_AT_ONCE = 4  # of a softmax, so that their latencies overlap
 _KEYS_AHEAD = 16  # by which a single query's are prefetched
+_SAFE_SIZE = 1e15  # of queries and keys together, whose scores are then finite
 _EAGER_BLOCK = 512  # keys. Eager reads whole blocks of values, so a hidden NaN in one shows.
 
 
@@ -53,7 +54,8 @@ class _Attention:
         k, node = fused.k, fused.stage.anchor
         assert node is not None and isinstance(node.op, ops.Attention)
         self.fused, self.k, self.op = fused, k, node.op
-        self.queries, self.keys, self.values, *self.bias = node.operands
+        self.queries, self.keys, self.values, *self.bias = node.operands[:4]
+        self.bounds = node.operands[4:]
         *self.heads, self.query_count, self.width = self.queries.shape
         self.key_count, self.value_width = self.values.shape[-2:]
         # The factors of both GEMMs are floats, or pairs of rounded ones.
@@ -98,9 +100,15 @@ class _Attention:
             return
         self.packed_keys = self._panels(self.width, self.key_count)
         self.packed_values = self._panels(self.key_count, self.value_width)
+        self.head_size = k.scratch(FLOAT32, 1)
         for _ in k.when(1 - k.continues(part)):
             self._pack_keys(tuple(head))
             self._pack_values(tuple(head))
+            if self.bounds:
+                sizes = (
+                    self._size(x, tuple(head), 0, self.key_count) for x in (self.keys, self.values)
+                )
+                k.store(self.head_size, 0, k.apply("add", *sizes))
         span = Span.part(self.query_count, self.height, part)
         for first, height, overhangs in gemm.row_tiles(k, span, self.height):
             self._attend(tuple(head), first, height, overhangs)
@@ -129,6 +137,9 @@ class _Attention:
             strips = round_up(first + height, tile.columns)
             keys = Span(0, minimum(strips, self.key_count), self.key_count)
             weighed = minimum(round_up(first + height, _EAGER_BLOCK), self.key_count)
+        elif self.bounds:
+            keys = self._visible(height, query, tile.columns)
+            weighed = keys.stop - keys.start
         self._multiply(scoring, keys)
         for row in k.loop(0, height) if self.op.is_causal else ():
             self._fill(self.scores, row, query(row)[-1] + 1, keys.stop, -math.inf)
@@ -139,10 +150,43 @@ class _Attention:
                 self._prefetch_next(head, first + row)
             self._softmax(rows, keys)
         summing = self._gemm(
-            height, self.weights, self.pitch, self.packed_values, finish, fused.cost
+            height, self.weights, self.pitch, self.packed_values, finish, fused.cost, keys.start
         )
         summing = replace(summing, depth=(ceil_divide(weighed, self.steps),))
         self._multiply(summing, Span.whole(self.value_width))
+
+    def _visible(self, height: int, query: Callable[[Size], Index], strip: int) -> Span:
+        """The whole strips of keys that some query sees.
+
+        In eager a hidden NaN shows, and so does a score that overflows. Then nothing is skipped.
+        """
+        k, count = self.k, self.key_count
+        ends = [k.variable(k.from_index(n), vector=False) for n in (count, 0)]
+        for row in k.loop(0, height):
+            for end, bound, extreme in zip(ends, self.bounds, ("at_most", "at_least"), strict=True):
+                own = self.fused.read_as(
+                    INT64, bound, broadcast_index((*query(row), 0), bound.shape)
+                )
+                k.assign(end, k.apply(extreme, end, own))
+        *head, first = query(0)
+        size = self._size(self.queries, tuple(head), first, query(height - 1)[-1] + 1)
+        is_clean = maths.term(k, k.apply("add", size, k.load(self.head_size, 0))) < _SAFE_SIZE
+        stop = is_clean.pick(maths.term(k, ends[1]), maths.term(k, k.from_index(count)))
+        start = is_clean.pick(maths.term(k, ends[0]).call("at_most", stop), 0)
+        first, last = (k.to_index(x.value, count + 1, None) for x in (start, stop))
+        return Span(first // strip * strip, minimum(round_up(last, strip), count), count)
+
+    def _size(self, x: Node, head: Index, start: Size, stop: Size) -> Register:
+        """The sum of the magnitudes in some rows."""
+        k = self.k
+        total = k.variable(k.immediate(0, FLOAT32), vector=True)
+        for row in k.loop(start, stop):
+            for column in k.vectors(Span.whole(x.shape[-1])):
+                k.assign(
+                    total,
+                    k.apply("add", total, k.apply("abs", self._read(x, (*head, row, column)))),
+                )
+        return maths.across(k, "add", total)
 
     def _multiply(self, p: gemm.Gemm, columns: Span) -> None:
         """A strip that has come from afar is used for all the rows before the next is fetched."""
@@ -205,16 +249,19 @@ class _Attention:
         right: _Panels,
         finish: Callable[[Size, Size, Register], None],
         finish_cost: int,
+        start: Size = 0,
     ) -> gemm.Gemm:
-        k = self.k
+        k, skipped = self.k, start // self.steps
         return gemm.Gemm(
             rows=rows,
             columns=right.columns,
             depth=(right.depth,),
             left=lambda row, step, _: k.load(
-                left, row * pitch + step[0] * self.steps, self.op.rounds
+                left, row * pitch + (skipped + step[0]) * self.steps, self.op.rounds
             ),
-            right=lambda step, column: k.load(right.buffer, right.offset(step[0], column)),
+            right=lambda step, column: k.load(
+                right.buffer, right.offset(skipped + step[0], column)
+            ),
             finish=finish,
             finish_cost=finish_cost,
             arithmetic=self.arithmetic,

@@ -155,6 +155,9 @@ class FusedStage:
             if counted := counted_position(chooser, at, extent):
                 position.append(counted[0])
                 continue
+            if _is_within(chooser, extent):
+                position.append(k.to_index(self.read(chooser, at), extent, ir.lane_of(*at)))
+                continue
             value, limit = (
                 maths.term(k, x) for x in (self.read(chooser, at), k.from_index(extent))
             )
@@ -324,6 +327,14 @@ def _cost_of(op: Op) -> int:
     if isinstance(op, ops.Elementwise):
         return functions.FUNCTIONS[op.function].cost
     return {ops.Quantize: 6, ops.Dequantize: 2}.get(type(op), 0)
+
+
+def _is_within(indices: Node, extent: Size) -> bool:
+    """Whether they are constants that need no check."""
+    if not isinstance(indices.op, ops.Constant) or indices.op.data.weights:
+        return False
+    values = indices.op.data.read()
+    return values.min(initial=0) >= 0 and at_most(int(values.max(initial=0)) + 1, extent)
 
 
 def counted_position(node: Node, index: Index, extent: Size) -> Index | None:

@@ -40,15 +40,17 @@ def emit_transposing(
 ) -> None:
     *others, written_run = (run for run in runs if run is not read_run)
     lanes = k.machine.lanes
-    cost *= typical(written_run.extent)
-    *spans, span = split_into_tasks(k, [*others, read_run], cost, vector=True)
+    shorter, longer = sorted((written_run, read_run), key=lambda run: typical(run.extent))
+    cost *= typical(shorter.extent)
+    *spans, cut = split_into_tasks(k, [*others, longer], cost, vector=True)
+    rows, across = (cut if x is longer else Span.whole(x.extent) for x in (read_run, written_run))
     for index in sweep(k, others, start, False, spans):
 
         def at(row: Size, column: Size, index: Index = index) -> Index:
             return written_run.place(read_run.place(index, row), column)
 
-        for top, height in k.strips(span, lanes):
-            for left, width in k.strips(Span.whole(written_run.extent), lanes):
+        for top, height in k.strips(rows, lanes):
+            for left, width in k.strips(across, lanes):
                 if height == width == lanes:
                     columns = [read(at(top + k.lane(), left + n)) for n in range(lanes)]
                     for n, row in enumerate(maths.transpose(k, columns)):

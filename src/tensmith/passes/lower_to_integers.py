@@ -315,4 +315,4 @@ def _is_finite(x: Node, depth: int = 8) -> bool:
     return keeps and depth > 0 and all(_is_finite(y, depth - 1) for y in x.operands)
 
 
-_TAME = tuple(map(ops.Elementwise, ("add", "subtract", "maximum", "minimum")))
+_TAME = tuple(map(ops.Elementwise, ("add", "subtract", "maximum", "minimum", "sigmoid", "silu")))

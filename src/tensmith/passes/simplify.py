@@ -126,6 +126,8 @@ def _shrink_bias(builder: GraphBuilder, node: Node, operands: Operands) -> Node 
     """Attention broadcasts its bias by itself, and a bias of zero changes no weight."""
     if operands[2].type.size == 0:
         return builder.full(node.shape, 0, node.dtype)
+    if isinstance(node.op, ops.Attention) and node.op.is_bounded:
+        return None
     bias = [_unbroadcast(x) for x in operands[3:] if _literal(x) != 0]
     return builder.add(node.op, *operands[:3], *bias)
 

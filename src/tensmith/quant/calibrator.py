@@ -147,7 +147,7 @@ def _check_patterns(reference: Reference, recipe: Recipe) -> None:
     modules = {origin.module for node in nodes for origin in node.origins}
     for pattern in recipe.keep_float:
         if not any(matches(module, pattern) for module in modules):
-            names = (repr(x.module) for own in reference.own.values() for x in own.all)
+            names = (repr(x.module) for own in reference.own.values() for x in own.at_any_depth)
             some = ", ".join(list(dict.fromkeys(names))[:3])
             raise TensmithError(
                 f"keep_float: {pattern!r} matches no module that is called; some are {some}"

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensmith.core.constants import Data, is_finite
 from tensmith.core.dtypes import FLOAT32
@@ -67,6 +67,8 @@ class Layers:
                 tokens.add(node)
             if layer := self._layer_at(node, node in tokens):
                 self.all.append(layer)
+        bodies = (x for y in graph.nodes if isinstance(y.op, ops.Control) for x in y.op.graphs)
+        self.inner = {x: Layers(replace(entry, graph=x)) for x in bodies}
         self.readers: defaultdict[Activation, list[Layer]] = defaultdict(list)
         for layer in self.all:
             if layer.source:
@@ -86,6 +88,11 @@ class Layers:
                 place = reader.weights.names, reader.weights.shape, x.axis
             counts[place] += 1
             self.names[x] = place, counts[place]
+
+    @property
+    def at_any_depth(self) -> list[Layer]:
+        """With those inside loops and branches, which calibration does not see."""
+        return [*self.all, *(x for inner in self.inner.values() for x in inner.at_any_depth)]
 
     def stored_between(self, layers: Collection[Layer]) -> dict[Node, Activation]:
         """The tensors that go to memory on the way from one of these products to another."""

@@ -57,7 +57,7 @@ def precision_of(layer: Layer, layers: Layers, recipe: Recipe) -> str:
     if recipe.is_grouped(wanted):
         return "fp32" if is_conv else wanted
     if wanted == "int8":
-        is_calibrated = layer.source and layers.names[layer.source] in recipe.statistics
+        is_calibrated = layer.source and layers.names.get(layer.source) in recipe.statistics
         return wanted if is_calibrated or not is_conv else "fp32"
     return "fp32" if is_conv and not fills_words(layer.weights.shape) else wanted
 
@@ -98,6 +98,8 @@ class _Rewriter:
             result = g.apply("add", operands[0], g.constant(self.biases[node].astype(FLOAT32)))
         elif isinstance(node.op, ops.Attention) and self._may_round(node):
             result = g.add(replace(node.op, rounds=True), *operands)
+        elif isinstance(node.op, ops.Control) and node.op.graphs:
+            result = g.add(node.op.with_graphs(self._inside), *operands)
         else:
             result = g.add(node.op, *operands)
         self.new[node] = result
@@ -107,6 +109,10 @@ class _Rewriter:
             steps = g.constant(_along(self.qparams(source).steps, source))
             result = self.new[node] = replace(self._static(g, source), scale=steps).build(g)
         return result
+
+    def _inside(self, body: Graph) -> Graph:
+        layers = self.layers.inner[body]
+        return quantise(layers.entry, replace(self.recipe, statistics={}), self.machine, layers)
 
     def _may_round(self, attention: Node) -> bool:
         """It follows the layers that feed it, but one query would not repay rounding many keys."""

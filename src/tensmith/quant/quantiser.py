@@ -31,13 +31,13 @@ class Quantiser:
     def costs(self, layers: Layers) -> Counter[str]:
         """Of each module that can be quantised."""
         costs = Counter[str]()
-        for layer in layers.all:
+        for layer in layers.at_any_depth:
             costs[layer.module] += layer.cost
         return costs
 
     def precisions(self, layers: Layers, recipe: Recipe) -> Iterable[tuple[str, str]]:
         """What each of those modules gets."""
-        return ((layer.module, precision_of(layer, layers, recipe)) for layer in layers.all)
+        return ((x.module, precision_of(x, layers, recipe)) for x in layers.at_any_depth)
 
     def warnings(
         self, recipe: Recipe, is_idle: bool, error: Callable[[], float] | None
@@ -46,5 +46,5 @@ class Quantiser:
         if is_idle:
             yield (
                 f"nothing became {recipe.precision}: that takes convolutions, products or "
-                "embeddings with constant float32 weights, outside any loop or branch"
+                "embeddings with constant float32 weights"
             )

@@ -26,6 +26,8 @@ _FEW_CHANNELS = 8
 _COLLIDING_PITCH = 2048
 _CACHE_LINE = 64
 _WIDE_PRODUCT = 256  # columns
+_MANY_PIXELS = 1024
+_COPY = ops.Elementwise("copy")
 
 
 @dataclass(frozen=True)
@@ -70,13 +72,34 @@ def choose_layouts(graph: Graph) -> Layouts:
         if node in plain or isinstance(node.op, ops.Source | ops.Control | ops.Result):
             layouts.of[node] = Layout(_row_major(node))
         else:
-            order = _wanted_order(node, users[node]) or _natural_order(node, layouts)
+            natural = _natural_order(node, layouts)
+            order = _wanted_order(node, users[node], natural) or natural
             layouts.of[node] = Layout(order, _gap(node, order))
         if isinstance(node.op, READ_FROM_MEMORY):
             layouts.stored.update(node.operands)
         if node in outputs and isinstance(node.op, ops.Dequantize) and _ends_integers(node):
             layouts.stored.add(node.operands[0])
+        if node in outputs and node.op == _COPY and is_written_by_pixel(node.operands[0]):
+            layouts.stored.add(node.operands[0])
     return layouts
+
+
+def is_written_by_pixel(node: Node) -> bool:
+    """Whether it ends a convolution that, in PyTorch's layout, would store lane by lane.
+
+    As an output, it is better written channels last and then transposed.
+    """
+    is_large = node.rank > 2 and typical(product(node.shape[2:])) >= _MANY_PIXELS
+    if not is_large or typical(node.shape[1]) < _FEW_CHANNELS or node.dtype.itemsize != 4:
+        return False
+    seen, waiting = {node}, [node]
+    while waiting:
+        if isinstance((last := waiting.pop()).op, ops.PackedConv | ops.DepthwiseConv):
+            return True
+        if isinstance(last.op, ops.POINTWISE):
+            waiting += (x for x in last.operands if x.shape == node.shape and x not in seen)
+            seen.update(last.operands)
+    return False
 
 
 def spread_inputs(graph: Graph, machine: Machine) -> Graph:
@@ -135,7 +158,7 @@ def _gap(node: Node, order: Order) -> int:
     return _CACHE_LINE // node.dtype.itemsize if pitch % _COLLIDING_PITCH == 0 else 0
 
 
-def _wanted_order(node: Node, users: list[Node]) -> Order | None:
+def _wanted_order(node: Node, users: list[Node], natural: Order) -> Order | None:
     if isinstance(node.op, ops.View):
         return None
     for user in users:
@@ -146,7 +169,7 @@ def _wanted_order(node: Node, users: list[Node]) -> Order | None:
             return _row_major(node)
     # As when attention's heads are merged: written this way, the permutation is free.
     match users:
-        case [Node(op=ops.Permute(axes))] if axes[-1] == node.rank - 1:
+        case [Node(op=ops.Permute(axes))] if axes[-1] == natural[-1] == node.rank - 1:
             return axes
     return None
 

@@ -22,6 +22,7 @@ from tensmith.schedule.layout import (
     READ_FROM_MEMORY,
     Layout,
     choose_layouts,
+    is_written_by_pixel,
     row_major_nodes,
     spread_inputs,
 )
@@ -58,7 +59,9 @@ class Schedule:
 
 
 def schedule(graph: Graph, machine: Machine, updates: Sequence[int] = ()) -> Schedule:
-    graph = after_bindings(_separate_outputs(_store_operands(spread_inputs(graph, machine))))
+    transposed = 0 if machine.is_scalar else len(graph.outputs) - len(updates)
+    graph = _separate_outputs(_store_operands(spread_inputs(graph, machine)), transposed)
+    graph = after_bindings(graph)
     layouts = choose_layouts(graph)
     chains = group_rows(form_chains(graph, *fuse(graph, layouts.stored), machine), layouts.of)
     steps = _gather_steps(graph, chains)
@@ -112,13 +115,16 @@ def _store_operands(graph: Graph) -> Graph:
     return rewrite(graph, store)
 
 
-def _separate_outputs(graph: Graph) -> Graph:
-    """Gives each output a node, and so a buffer, of its own."""
+def _separate_outputs(graph: Graph, transposed: int = 0) -> Graph:
+    """Gives each output a node, and so a buffer, of its own. The first few may be transposed."""
     builder = GraphBuilder.continuing(graph)
     builder.origins = (Origin("output"),)
     outputs: dict[Node, None] = {}
-    for node in graph.outputs:
+    for number, node in enumerate(graph.outputs):
         is_taken = node in outputs or isinstance(node.op, ops.Source | ops.Result)
+        is_taken |= (
+            number < transposed and node.op != ops.Dequantize() and is_written_by_pixel(node)
+        )
         outputs[builder.apply("copy", node) if is_taken else node] = None
     return builder.finish(list(outputs), graph.dimensions, graph.conditions)
 

@@ -76,9 +76,12 @@ class Attention(Op):
     rounds: bool = False  # the operands of both products to bfloat16, though no sum
     masks: bool = False  # A bias of minus infinity replaces its score, even one that is NaN.
     is_causal: bool = False  # The keys after a query's own position are masked.
+    # Two last operands give each row of the bias a first key and a stop. It is -inf elsewhere.
+    is_bounded: bool = False
 
     def infer(self, *operands: TensorType) -> TensorType:
-        queries, keys, values, *bias = operands
+        queries, keys, values, *bias = operands[:4]
+        require(len(operands) == 6 if self.is_bounded else len(operands) < 5, "wrong operands")
         require(
             all(x.dtype == FLOAT32 for x in (queries, *bias))
             and all(x.dtype in (FLOAT32, FLOAT16, BFLOAT16) for x in (keys, values)),
@@ -103,9 +106,9 @@ class Attention(Op):
             return exactly(functions.apply("to_bf16", [x.astype(FLOAT32)]) if self.rounds else x)
 
         queries, keys, values = map(factor, operands[:3])
-        scores = self.scale * queries @ keys.swapaxes(-1, -2) + sum(operands[3:])
+        scores = self.scale * queries @ keys.swapaxes(-1, -2) + sum(operands[3:4])
         causal = [causal_bias(*scores.shape[-2:])] if self.is_causal else []
-        for bias in (*operands[3:], *causal) if self.masks else ():
+        for bias in (*operands[3:4], *causal) if self.masks else ():
             scores = np.where(bias == -np.inf, bias, scores)
         weights = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(FLOAT64).min))
         sums = weights.sum(-1, keepdims=True)

@@ -37,6 +37,8 @@ _EXPANSIONS: dict[str, Callable[..., Term]] = {
     "exp2": exponential.exp2,
     "log2": exponential.log2,
     "logaddexp": exponential.logaddexp,
+    "sigmoid": lambda k, x: 1 / exponential.logistic_divisor(k, x),
+    "silu": lambda k, x: x / exponential.logistic_divisor(k, x),
     "tanh": exponential.tanh,
     "erf": exponential.erf,
     "sin": partial(trigonometric.sine, 0),

@@ -62,6 +62,16 @@ def exp_of_nonpositive(k: KernelBuilder, x: Term) -> Term:
     return mantissa * _power(k, biased, FLOAT32)
 
 
+def logistic_divisor(k: KernelBuilder, x: Term) -> Term:
+    """`1 + exp(-x)`, in which no subnormal number counts. Half of the power never overflows."""
+    x, magic = x.call("at_least", -89.0).call("at_most", 87.0), _magic(FLOAT32) - 1
+    shifted = x.call("fma", -1 / math.log(2), magic)
+    n = shifted - magic
+    rest = n.call("fma", _LN2_LOW, n.call("fma", _LN2_HIGH, x))
+    twice = rest.polynomial([2 * (-1) ** power * c for power, c in enumerate(_EXP[FLOAT32])])
+    return twice.call("fma", _power(k, bits_of(k, shifted), FLOAT32), 1.0)
+
+
 def _magic(dtype: DType) -> float:
     return FORMATS[dtype].magic + FORMATS[dtype].bias
 

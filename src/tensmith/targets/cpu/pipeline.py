@@ -20,6 +20,7 @@ from tensmith.library.lowering import lower
 from tensmith.passes.as_pairs import as_pairs
 from tensmith.passes.bound_attention import bound_attention
 from tensmith.passes.choose_winograd import choose_integer_winograd, choose_winograd
+from tensmith.passes.find_sigmoids import find_sigmoids
 from tensmith.passes.fold_constants import fold_packing
 from tensmith.passes.hoist_slices import hoist_slices
 from tensmith.passes.hoist_updates import hoist_updates
@@ -64,6 +65,7 @@ from tensmith.targets.target import Compiled, Export, Target
 
 def last_passes(machine: Machine) -> tuple[Pass, ...]:
     return (
+        find_sigmoids,
         partial(lower_to_integers, activations=machine.activations),
         hoist_slices,
         join_products,
@@ -127,7 +129,7 @@ class CpuTarget(Target):
             machine = isas[0].machine(platform.threads(self.threads))
             machine = replace(machine, tile_rank=self.tile_rank)
             log.info("Packing weights")
-            graph = quantise(entry, recipe, machine, inputs=int8_inputs)  # but not inside loops
+            graph = quantise(entry, recipe, machine, inputs=int8_inputs)
             graph = dump.graph("quantise", with_int8_io(graph, scales, takes_int8))
             graph = seen = with_extents_output(graph, len(entry.output_names))
             graph = dump.run((*[check_ranges] * recipe.range_check, *last_passes(machine)), graph)

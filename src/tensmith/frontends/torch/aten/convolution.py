@@ -11,6 +11,7 @@ from tensmith.frontends.torch.problems import Unsupported
 from tensmith.graph import ops
 from tensmith.graph.formulas import patches, per_channel
 from tensmith.graph.ir import Node
+from tensmith.graph.transposed import transposed_convolution
 
 Ints = Sequence[int]
 
@@ -55,11 +56,20 @@ def add_patches(g: Builder, parts: Node, window: ops.Window, padding: Ints, shap
 def _convolution(g: Builder, x: Node, weights: Node, bias: Node | None, *settings: Any) -> Node:
     stride, padding, dilation, transposed, _, groups, *_ = settings
     window = window_of(x.rank - 2, weights.shape[2:], stride, dilation)
+    if transposed and groups == 1 and _has_whole_phases(window) and 0 not in g.shape:
+        starts = each(padding, x.rank - 2)
+        return transposed_convolution(g, x, weights, bias, window, 1, starts, g.shape[2:])
     if transposed:
         result = add_patches(g, _spread(g, x, weights, groups), window, padding, g.shape)
     else:
         result = g.add(ops.Conv(window, groups), padded(g, x, padding), weights)
     return result if bias is None else g.apply("add", result, per_channel(g, bias, x.rank))
+
+
+def _has_whole_phases(window: ops.Window) -> bool:
+    """Else a phase would have zeros among its taps, which cost time and make NaN of infinity."""
+    steps = zip(window.size, window.stride, strict=True)
+    return window.reach == window.size and all(taps % step == 0 for taps, step in steps)
 
 
 def _spread(g: Builder, x: Node, weights: Node, groups: int) -> Node:
@@ -70,7 +80,8 @@ def _spread(g: Builder, x: Node, weights: Node, groups: int) -> Node:
         g.permute(x, (0, *range(2, x.rank), 1)), (batch * product(pixels), groups, inputs)
     )
     matrices = g.reshape(g.move_axis(weights, 1, -1), (groups, inputs, product(taps) * outputs))
-    products = g.add(ops.MatMul(), g.permute(rows, (1, 0, 2)), matrices)
+    factors = g.permute(rows, (1, 0, 2)), matrices
+    products = g.add(ops.MatMul(), *(g.reshape(y, y.shape[groups == 1 :]) for y in factors))
     split = g.reshape(products, (groups, batch, *pixels, *taps, outputs))
     ordered = g.permute(split, (*range(2, 2 + 2 * count), 1, 0, 2 + 2 * count))
     return g.reshape(ordered, (*pixels, *taps, batch, groups * outputs))
