@@ -30,12 +30,14 @@ from tensmith.library.lowering import lower
 from tensmith.quant.recipe import Recipe
 from tensmith.schedule.steps import schedule
 from tensmith.targets.cpu.emit import emit
-from tensmith.targets.cpu.isa import AVX2, AVX512_BF16, GENERIC, ISAS, NEON, NEON_DOT
+from tensmith.targets.cpu.isa import AVX2, AVX512_BF16, GENERIC, ISAS, NEON, NEON_DOT, NEON_MMLA
 from tensmith.targets.cpu.packing import PackedStores, pack_stores
 from tensmith.targets.cpu.storage import allocate
 
 HERE = [isa for isa in ISAS if isa.runs_here()]
-EMULATED = [pytest.param(isa, marks=needs_arm) for isa in (NEON, NEON_DOT) if isa not in HERE]
+EMULATED = [
+    pytest.param(isa, marks=needs_arm) for isa in (NEON, NEON_DOT, NEON_MMLA) if isa not in HERE
+]
 
 
 @pytest.fixture(params=[*HERE, *EMULATED], ids=lambda isa: isa.name)
@@ -368,6 +370,8 @@ def test_a_transformer_means_the_same_at_every_stage(precision, tmp_path):
         ("avx512_vnni", "int8", "vpdpbusd"),
         ("avx2_vnni", "int8", "vpdpbusd"),
         ("avx2", "int8", "vpmaddubsw"),
+        ("neon_mmla", "int8", "smmla"),
+        ("neon_mmla", "bf16", "bfmmla"),
         ("neon_dot", "int8", "sdot"),
         ("neon", "int8", "smull"),
         ("avx512_bf16", "bf16", "vdpbf16ps"),

@@ -17,7 +17,8 @@ STRICT = ("-Wall", "-Wextra", "-Wpedantic", "-Werror")
 
 # For each of QEMU's CPUs: its architecture, and the features that tell our variants apart.
 CPUS = {
-    "max": ("aarch64", {"asimddp"}),
+    "max": ("aarch64", {"asimddp", "i8mm", "bf16"}),
+    "neoverse-n1": ("aarch64", {"asimddp"}),
     "cortex-a53": ("aarch64", set()),
     "Haswell": ("x86_64", {"avx2", "fma"}),
     "Nehalem": ("x86_64", set()),

@@ -98,7 +98,11 @@ def test_the_chosen_variant_matches_eager(
     monkeypatch.setattr(host, "features", lambda: frozenset(features))
     chosen = native.best_code(variants(artifact))
     with_dot = "neon_dot" if precision == "int8" else "neon"
-    expected = {"max": with_dot, "cortex-a53": "neon", "Haswell": "avx2", "Nehalem": "generic"}
+    expected = {"neoverse-n1": with_dot, "cortex-a53": "neon", "Haswell": "avx2"}
+    expected |= {
+        "max": "neon_mmla" if precision in ("int8", "bf16") else "neon",
+        "Nehalem": "generic",
+    }
     assert chosen.isa == expected[cpu]
     arguments = (*inputs, torch.zeros(reference.shape)), tmp_path
     done, (*_, result) = run_variant(command, chosen, *arguments)

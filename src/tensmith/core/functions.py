@@ -7,7 +7,7 @@ into other functions (`library/maths/`). One that a model's graph may hold also 
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -64,6 +64,17 @@ def _dot(left: DType, right: DType, total: DType, paired: bool = False) -> Scala
         return np.asarray(c + products.sum(-1, total))
 
     return ScalarFunction(3, (total,), meaning, words=2)
+
+
+def _block_product(dot: ScalarFunction) -> ScalarFunction:
+    """The four lanes are matrices of 2x2: `c + a @ b.T`, with a dot product for a product."""
+
+    def meaning(a: Array, b: Array, c: Array) -> Array:
+        for step in (0, 1):
+            c = dot.meaning(np.repeat(a[step::2], 2), np.tile(b[step::2], 2), c)
+        return c
+
+    return replace(dot, meaning=meaning)
 
 
 def _with_byte(number: int) -> ScalarFunction:
@@ -128,7 +139,7 @@ FUNCTIONS = {
     "dot_s8_pairs": _dot(INT8, INT8, INT32, paired=True),
     # Rounds an operand for "dot_bf16", to which a subnormal number is zero anyway.
     "to_bf16": ScalarFunction(1, (FLOAT32,), _flushed, gives=BFLOAT16, cost=2),
-    # The next eleven are only for vectors, on a machine that has instructions for them.
+    # Those down to "scale" are only for vectors, on a machine that has instructions for them.
     "nearest": ScalarFunction(1, (FLOAT32,), _nearest, gives=INT32),
     "saturate": ScalarFunction(1, (INT32,), lambda x: x.clip(0, 255), gives=UINT8),
     **{f"with_byte_{number}": _with_byte(number) for number in (1, 2, 3)},
@@ -140,6 +151,8 @@ FUNCTIONS = {
     "from_half": ScalarFunction(1, (FLOAT16,), np.array, gives=FLOAT32),
     "dot_s8_symmetric": _dot(INT8, INT8, INT32),  # where no byte of b is -128
     "dot_s16": _dot(INT16, INT16, INT32),
+    "dot_s8_block": _block_product(_dot(INT8, INT8, INT32)),
+    "dot_bf16_block": _block_product(_dot(BFLOAT16, BFLOAT16, FLOAT32)),
     # x * 2**n, for a whole n.
     "scale": ScalarFunction(2, (FLOAT32,), lambda x, n: x * np.exp2(n.astype(np.float64))),
     "sqrt": ScalarFunction(1, FLOATS, np.sqrt, cost=5),

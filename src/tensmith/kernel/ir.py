@@ -122,7 +122,6 @@ class Load:
     """Lanes that are not in use, or that are false in a mask, read nothing and give zero.
 
     A result that is wider than the buffer's elements takes several, the first in its lowest bits.
-    The lanes of such a vector are neighbours in memory.
     """
 
     result: Register

@@ -41,6 +41,11 @@ class Arithmetic:
         by_pairs = self.narrow.pairs_fit and not k.machine.has_dot(self.narrow.left)
         return k.apply(DOTS[self.narrow.left] + "_pairs" * by_pairs, left, right, total)
 
+    def block_product(self, machine: Machine) -> str | None:
+        """The instruction for two rows, two columns and two steps at once, if there is one."""
+        name = self.narrow and self.narrow.left in DOTS and f"{DOTS[self.narrow.left]}_block"
+        return name if name and name in machine.dots else None
+
     def cost(self, machine: Machine) -> StepCost:
         narrow = self.narrow
         if narrow is None:  # A vector of another type may take two registers, and products more.

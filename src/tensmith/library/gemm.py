@@ -16,6 +16,7 @@ from tensmith.core.symbolic import Size, ceil_divide, maximum, minimum, product,
 from tensmith.graph.ops import PANEL
 from tensmith.kernel.builder import KernelBuilder, Span
 from tensmith.kernel.ir import Buffer, Register
+from tensmith.library.accumulators import BlockSums, RowSums
 from tensmith.library.arithmetic import Arithmetic
 from tensmith.library.tiles import MAX_SCATTERED_ROWS, Tile, choose_tile
 
@@ -30,6 +31,7 @@ _ROWS_PER_LANE = 3
 _TASKS_PER_BAND = 4
 _TILES_PER_PART = 10  # that use weights between their arrival and their eviction
 _TASK_SIZE = 1 << 16  # multiply-adds
+_BLOCK_ROWS = 6  # of a tile that is summed in blocks of 2x2: 24 of 32 registers
 _LONG_EPILOGUE = 12  # instructions, from which a loop over the tile beats a copy for each register
 
 
@@ -65,7 +67,15 @@ class Gemm:
 
     def tile(self, machine: Machine, divides: int | None = None) -> Tile:
         depth, cost = product(self.depth), self.arithmetic.cost(machine)
-        return choose_tile(machine, self.rows, self.columns, depth, self.line, cost, divides)
+        tile = choose_tile(machine, self.rows, self.columns, depth, self.line, cost, divides)
+        if self.by_blocks(machine) and typical(self.columns) >= PANEL:
+            return replace(tile, rows=min(_BLOCK_ROWS, max(1, typical(self.rows))), columns=PANEL)
+        return tile
+
+    def by_blocks(self, machine: Machine) -> bool:
+        """Whether an instruction takes rows and steps in twos, and they come so."""
+        is_even = bool(self.depth) and self.depth[-1] % 2 == 0
+        return is_even and self.rows != 1 and bool(self.arithmetic.block_product(machine))
 
 
 @dataclass(frozen=True)
@@ -249,8 +259,10 @@ def multiply_tile(
         _prefetch_epilogue(k, [p.epilogue_io(row(number), c) for c in columns])
     counts = (minimum(width - start, lanes) for start in starts)
     firsts = [p.first_sum(k, c + k.lane(n)) for c, n in zip(columns, counts, strict=True)]
-    sums = [[k.variable(x, vector=True) for x in firsts] for _ in range(height)]
     panels = list(filter(None, map(p.panel, columns[:: max(1, PANEL // lanes)])))
+    kind = BlockSums if height > 1 and p.by_blocks(k.machine) else RowSums
+    rows = [row(number) for number in range(height)]
+    summer = kind(k, p.arithmetic, p.left, p.right, rows, columns, firsts)
     for steps in _steps(k, p.depth):
         if ahead:
             for start in range(0, len(columns) * lanes, PANEL):
@@ -261,13 +273,8 @@ def multiply_tile(
             soon = (flatten(step, p.depth) + _LOOK_AHEAD) * PANEL
             for buffer, panel in panels if tile.streams else ():
                 k.prefetch(buffer, panel + soon, near=True)
-            loaded = [p.right(step, c + k.lane()) for c in columns]
-            for part in range(p.arithmetic.parts):
-                rights = [p.arithmetic.weights(k, x, part) for x in loaded]
-                for number, row_sums in enumerate(sums):
-                    left = p.left(row(number), step, part)
-                    for total, right in zip(row_sums, rights, strict=True):
-                        k.assign(total, p.arithmetic.add(k, left, right, total))
+            summer.add(step)
+    sums = summer.sums()
 
     def finish(number: Size, values: Iterable[Register]) -> None:
         inside = p.rows - first - number if overhangs and p.accumulates else None

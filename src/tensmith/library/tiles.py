@@ -60,7 +60,9 @@ def choose_tile(
             return line is None
         return line % height == 0 or height % line == 0
 
-    tallest = min(rows, _MAX_ROWS) if isinstance(rows, int) else _MAX_ROWS
+    # Short vectors need no tall tile to fill the registers, and Arm's offsets reach only so far.
+    most = _MAX_ROWS if machine.lanes > 4 else MAX_SCATTERED_ROWS
+    tallest = min(rows, most) if isinstance(rows, int) else most
     heights = [h for h in range(tallest, 0, -1) if h <= MAX_SCATTERED_ROWS or shares_address(h)]
     sizes = (max(1, typical(size)) for size in (rows, columns, depth))
     return _fastest(machine, cost, tuple(heights), is_exact, divides, *sizes)

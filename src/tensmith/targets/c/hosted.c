@@ -77,7 +77,10 @@ static unsigned probe_features(void) {
 }
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
-static unsigned probe_features(void) { return (getauxval(AT_HWCAP) >> 20 & 1) * HAS_ASIMDDP; }
+static unsigned probe_features(void) {
+  const unsigned long first = getauxval(AT_HWCAP), second = getauxval(AT_HWCAP2);
+  return (first >> 20 & 1) * HAS_ASIMDDP | (second >> 13 & 1) * HAS_I8MM | (second >> 14 & 1) * HAS_BF16;
+}
 #elif defined(__aarch64__) && defined(__APPLE__)
 static unsigned probe_features(void) { return HAS_ASIMDDP; }
 #else

@@ -301,6 +301,17 @@ AVX2 = {
 }
 AVX2_VNNI = _dot("dot_u8", "%{vex%} vpdpbusd %[b], %[a], %[c]", "x")
 
+
+def _in_order(name: str, text: str, total: str, left: str, right: str) -> dict[str, str]:
+    """Adds a product to %0. It is volatile, or clang would load far ahead and spill the sums."""
+    return {
+        f"{name}_{total}": (
+            f"INLINE {total} {name}_{total}({left} a, {right} b, {total} c) {{\n"
+            f'  __asm__ volatile("{text}" : "+w"(c) : "w"(a), "w"(b));\n  return c;\n}}'
+        )
+    }
+
+
 _PRODUCTS = "smull %[t].8h, %[a].8b, %[b].8b; smull2 %[u].8h, %[a].16b, %[b].16b"
 NEON = {
     **_SCALAR_FMA,
@@ -311,10 +322,18 @@ NEON = {
         '  __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));\n'
         "  return c;\n}"
     ),
+    **_in_order("fma_by_element", "fmla %0.4s, %2.4s, %1.s[0]", "f32v", "f32", "f32v"),
     "at_least_f32v": _assembly("at_least_f32v", "x bound", "fmax %0.4s, %1.4s, %2.4s", "w"),
     "at_most_f32v": _assembly("at_most_f32v", "x bound", "fmin %0.4s, %1.4s, %2.4s", "w"),
     "at_least_i32v": _assembly("at_least_i32v", "x bound", "smax %0.4s, %1.4s, %2.4s", "w", "i32v"),
     "at_most_i32v": _assembly("at_most_i32v", "x bound", "smin %0.4s, %1.4s, %2.4s", "w", "i32v"),
+    "load_first_i32v": (
+        "INLINE i32v load_first_i32v(const void *p, ix n) {\n  i32v x = {0};\n"
+        "  if (__builtin_constant_p(n) && n == 2)\n"
+        '    __asm__("ldr %d0, %1" : "=w"(x) : "m"(*(const char (*)[8])p));\n'
+        "  else\n    UNROLLED FOR_LANES(4) if (lane < n) x[lane] = ((const word *)p)[lane];\n"
+        "  return x;\n}"
+    ),
     **_roots("w", f32="fsqrt %s0, %s1", f64="fsqrt %d0, %d1", f32v="fsqrt %0.4s, %1.4s"),
     **_dot(
         "dot_s8_pairs", f"{_PRODUCTS}; addp %[t].8h, %[t].8h, %[u].8h; sadalp %[c].4s, %[t].8h", "w"
@@ -326,7 +345,16 @@ NEON = {
         "w",
     ),
 }
-NEON_DOT = _dot("dot_s8", ".arch armv8.2-a+dotprod; sdot %[c].4s, %[a].16b, %[b].16b", "w")
+_DOT, _MMLA = r".arch armv8.2-a+dotprod\n", r".arch armv8.2-a+dotprod+i8mm+bf16\n"
+NEON_DOT = {
+    **_dot("dot_s8", f"{_DOT}sdot %[c].4s, %[a].16b, %[b].16b", "w"),
+    **_in_order("dot_s8_by_element", f"{_DOT}sdot %0.4s, %2.16b, %1.4b[0]", "i32v", "i32", "i32v"),
+}
+NEON_MMLA = {
+    **_dot("dot_bf16", f"{_MMLA}bfdot %[c].4s, %[a].8h, %[b].8h", "w", "f32v"),
+    **_in_order("dot_s8_block", f"{_MMLA}smmla %0.4s, %1.16b, %2.16b", "i32v", "i32v", "i32v"),
+    **_in_order("dot_bf16_block", f"{_MMLA}bfmmla %0.4s, %1.8h, %2.8h", "f32v", "i32v", "i32v"),
+}
 
 # A compiler spreads each word once, however many products it is in.
 _SMLAD = """(i32v a, i32v b, i32v c) {

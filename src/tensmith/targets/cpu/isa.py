@@ -32,12 +32,12 @@ class Isa:
     dots: frozenset[str] = frozenset()
     base: "Isa | None" = field(default=None, repr=False)  # what it extends
 
-    def extended(self, name: str, feature: str, dots: Mapping[str, str]) -> "Isa":
+    def extended(self, name: str, features: str, dots: Mapping[str, str]) -> "Isa":
         """With instructions for products of words."""
         return replace(
             self,
             name=name,
-            features=(*self.features, feature),
+            features=(*self.features, *features.split()),
             instructions={**self.instructions, **dots},
             dots=self.dots | {helper.rpartition("_")[0] for helper in dots},
             base=self,
@@ -97,6 +97,7 @@ NEON = Isa(
     activations=INT8,
 )
 NEON_DOT = NEON.extended("neon_dot", "asimddp", instructions.NEON_DOT)
+NEON_MMLA = NEON_DOT.extended("neon_mmla", "i8mm bf16", instructions.NEON_MMLA)  # as in Armv8.6
 
 # One register is kept free, for the product that a separate addition then takes.
 GENERIC = Isa(
@@ -124,7 +125,7 @@ ARM_DSP = Isa(
 )
 
 # The best first.
-ISAS = (AVX512_BF16, AVX512_VNNI, AVX512, AVX2_VNNI, AVX2, NEON_DOT, NEON, GENERIC)
+ISAS = (AVX512_BF16, AVX512_VNNI, AVX512, AVX2_VNNI, AVX2, NEON_MMLA, NEON_DOT, NEON, GENERIC)
 
 
 def allowed_isas() -> tuple[Isa, ...]:

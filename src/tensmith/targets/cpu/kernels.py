@@ -85,6 +85,11 @@ class _Writer:
     def _statement(self, statement: ir.Statement) -> None:
         speller, spell = self.speller, self.indices.spell
         match statement:
+            case ir.Compute(result, function, (a, *others)) if self._is_by_element(statement):
+                values = [self._value(a), *(self._value(x, True) for x in others)]
+                self._define(
+                    result, speller.call(f"{function}_by_element", result.dtype, True, *values)
+                )
             case ir.Compute(result, function, operands):
                 values = [self._value(x, result.vector) for x in operands]
                 self._define(result, speller.compute(function, result, operands[-1].dtype, values))
@@ -165,15 +170,8 @@ class _Writer:
 
     def _load(self, result: ir.Register, buffer: ir.Buffer, offset: Size, mask: str | None) -> None:
         dtype, lane = in_memory(buffer.dtype), ir.lane_of(offset)
-        if result.dtype != buffer.dtype and lane:
-            assert _lane_stride(offset, lane) == 4 // dtype.itemsize
-            first = self._address(buffer, offset - 4 // dtype.itemsize * lane.expr)
-            dtype, count = result.dtype, self.indices.spell(lane.count)
-            value = self.speller.call("load_first", dtype, True, f"(const i32 *)({first})", count)
-            if lane.count == self.kernel.lanes:
-                value = self.speller.call("load", dtype, True, first)
-        elif result.dtype != buffer.dtype:
-            dtype, value = result.dtype, f"WORD_AT({self._address(buffer, offset)})"
+        if result.dtype != buffer.dtype:
+            dtype, value = result.dtype, self._load_words(buffer, offset)
         elif lane is None:
             value = self._element_at(buffer, offset)
         elif (
@@ -189,6 +187,24 @@ class _Writer:
         else:
             value = self._move("load", buffer, offset, lane, mask)
         self._define(result, self.speller.cast(value, dtype, result.dtype, result.vector))
+
+    def _is_by_element(self, product: ir.Compute) -> bool:
+        """Whether an instruction takes its first factor as a scalar, with no broadcast."""
+        (first, *_), result = product.operands, product.result
+        name = f"{product.function}_by_element_{c_type(result.dtype, result.vector)}"
+        is_loaded = not first.vector and not isinstance(first, ir.Immediate)
+        return is_loaded and name in self.speller.isa.instructions
+
+    def _load_words(self, buffer: ir.Buffer, offset: Size) -> str:
+        lane, step = ir.lane_of(offset), 4 // buffer.dtype.itemsize
+        if lane is None:
+            return f"WORD_AT({self._address(buffer, offset)})"
+        if _lane_stride(offset, lane) != step:
+            return self._lane_by_lane("i32v", offset, f"WORD_AT({self._address(buffer, offset)})")
+        first = f"(const i32 *)({self._address(buffer, offset - step * lane.expr)})"
+        if lane.count == self.kernel.lanes:
+            return self.speller.call("load", INT32, True, first)
+        return self.speller.call("load_first", INT32, True, first, self.indices.spell(lane.count))
 
     def _load_shuffled(self, buffer: ir.Buffer, offset: Size, lane: ir.Lane) -> str:
         """Every other element, or backwards: from the vectors at the two ends of their span."""
