@@ -17,6 +17,8 @@ from tensmith.core.origin import Origin
 from tensmith.graph import ops
 from tensmith.graph.builder import GraphBuilder
 from tensmith.graph.interpreter import interpret
+from tensmith.library.lowering import lower
+from tensmith.schedule.steps import schedule
 
 # Tiles differ between instruction sets, so these tests take one more than the others do.
 check = partial(oracle.check, isas=oracle.RUNNABLE[: len(oracle.CHECKED) + 1])
@@ -307,6 +309,17 @@ def test_winograd_at_any_size_gives_nan_and_infinity_where_eager_does():
         x = torch.randn(shape)
         x[0, 5, -1, -1], x[-1, 9, 0, shape[3] // 2] = torch.nan, torch.inf
         torch.testing.assert_close(fast(x), model(x), rtol=0, atol=2e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize("threads", [16, 64])
+@pytest.mark.sample(1)
+def test_a_small_image_gives_many_threads_work_and_the_same_result(threads):
+    model, x = winograd_model(64, 256), small_integers(1, 64, 14, 14)
+    graph, machine = graph_of(model, x), oracle.CHECKED[0].machine(threads)
+    kernels = lower(schedule(optimised(graph), machine), machine).kernels
+    assert 0.75 * threads <= kernels[-1].count <= threads
+    (result,) = native(graph, oracle.CHECKED[0], threads).run([x.numpy()])
+    assert np.array_equal(result, model(x))
 
 
 def test_a_tall_input_whose_rows_collide_is_copied_within_the_step():

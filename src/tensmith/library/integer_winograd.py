@@ -8,8 +8,6 @@ it, which costs less than fetching eight times as much.
 The transforms work on two numbers in each int32, as `low + high * 2**16`.
 """
 
-import itertools
-import math
 from collections.abc import Sequence
 
 from tensmith.core.dtypes import INT32
@@ -22,14 +20,13 @@ from tensmith.kernel.ir import Buffer, Register
 from tensmith.library import gemm, maths
 from tensmith.library.arithmetic import HALVES
 from tensmith.library.fused_stage import FusedStage
+from tensmith.library.winograd_blocks import BlockCosts, choose_block
 
 _SIDE, _REACH = 4, 6
-_MAX_TILES = 54  # in a block
 _MAX_WORDS = 32  # of a panel's channels, that are transformed at a time
 _EVEN_BYTES, _BYTE_SIGNS, _LOW_SIGN = 0x00FF00FF, 0x00800080, 0x8000
 _NINTH = pow(9, -1, 1 << 32)
-# Cycles for each input channel: of a tile's transform, of a column's, and of their product.
-_TILE_COST, _COLUMN_COST, _PRODUCT_COST = 7, 3.5, 1.25
+_COSTS = BlockCosts(tile=6, column=3)  # their transforms, which each task makes for itself
 
 
 def _input_transform(d: Sequence[Term]) -> list[Term]:
@@ -72,7 +69,9 @@ class _IntegerWinograd:
         images, _, height, width = node.shape
         self.grid = images, ceil_divide(height, _SIDE), ceil_divide(width, _SIDE)
         self.words, self.panels = typical(self.weights.shape[-2]), typical(self.weights.shape[1])
-        self.rows, self.group = self._block()
+        tiles, columns = max(1, typical(product(self.grid))), self.panels * PANEL
+        widths = range(PANEL, columns + 1, PANEL)
+        self.rows, self.width = choose_block(k.machine, tiles, columns, widths, _COSTS)
         self.depth = max(n for n in range(1, _MAX_WORDS + 1) if self.words % n == 0)
         self.pitch = 2 * self.words + PANEL * (self.words % 64 == 0)
         sizes = self.rows * self.pitch, 2 * self.depth * PANEL, self.rows * PANEL
@@ -81,24 +80,11 @@ class _IntegerWinograd:
         )
         self.halfway = k.scratch(INT32, 72 * k.machine.lanes)  # transformed along one axis
 
-    def _block(self) -> tuple[int, int]:
-        """The tiles and the panels of a task. Each task transforms both for itself."""
-        tiles, threads = max(1, typical(product(self.grid))), self.k.machine.threads
-        fewest = math.ceil(tiles / _MAX_TILES)
-
-        def cycles(size: tuple[int, int]) -> float:
-            rows, columns = size[0], size[1] * PANEL
-            tasks = math.ceil(tiles / rows) * math.ceil(self.panels / size[1])
-            each = _TILE_COST * rows + (_COLUMN_COST + _PRODUCT_COST * rows) * columns
-            return math.ceil(tasks / threads) * each
-
-        heights = [math.ceil(tiles / blocks) for blocks in range(fewest, fewest + 2 * threads)]
-        return min(itertools.product(heights, range(self.panels, 0, -1)), key=cycles)
-
     def emit(self) -> None:
         k, count, parts = self.k, product(self.grid), self.words // self.depth
-        block, group = k.tasks(ceil_divide(count, self.rows), math.ceil(self.panels / self.group))
-        first, panels = block * self.rows, Span.part(self.panels, self.group, group)
+        size = self.width // PANEL
+        block, group = k.tasks(ceil_divide(count, self.rows), ceil_divide(self.panels, size))
+        first, panels = block * self.rows, Span.part(self.panels, size, group)
         for row in k.loop(0, self.rows):  # Rows that overhang repeat the last tile.
             self._transform_input(unflatten(minimum(first + row, count - 1), self.grid), row)
         for panel in k.loop(panels.start, panels.stop):

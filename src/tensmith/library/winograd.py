@@ -5,7 +5,6 @@ into 16 GEMMs over the channels, and sums and differences of their results are t
 A task takes a block of tiles through all three steps, in its scratch.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,9 +18,10 @@ from tensmith.kernel import ir
 from tensmith.kernel.builder import Span
 from tensmith.library import gemm, maths
 from tensmith.library.fused_stage import FusedStage
+from tensmith.library.winograd_blocks import BlockCosts, choose_block
 
-_MAX_TILES = 56  # in a block
-_MAX_COLUMNS = 128
+_MAX_COLUMNS = 128  # of a task
+_COSTS = BlockCosts(tile=10, column=4)  # the input transform, and the fetching of weights
 # For each of the four outputs along an axis: two of the inputs, and whether they are added.
 _INPUT_TRANSFORM = ((0, 2, False), (1, 2, True), (2, 1, False), (1, 3, False))
 
@@ -51,16 +51,8 @@ class _Winograd:
         images, columns, height, width = node.shape
         self.grid = images, ceil_divide(height, 2), ceil_divide(width, 2)
         self.channels, tiles = self.x.shape[1], max(1, typical(product(self.grid)))
-
-        # Threads share out the tiles if there are many, and else the columns.
-        blocks, threads = math.ceil(tiles / _MAX_TILES), k.machine.threads
-        groups = math.ceil(typical(columns) / _MAX_COLUMNS)
-        if blocks >= threads or tiles * 2 > _MAX_TILES * threads:
-            blocks = typical(round_up(blocks, threads // math.gcd(threads, groups)))
-        else:
-            groups = typical(round_up(groups, threads // math.gcd(threads, blocks)))
-        self.rows = math.ceil(tiles / blocks)
-        self.width = typical(round_up(ceil_divide(columns, groups), 2 * PANEL))
+        widths = [*range(_MAX_COLUMNS, 0, -2 * PANEL), *[PANEL] * (k.machine.lanes < PANEL)]
+        self.rows, self.width = choose_block(k.machine, tiles, typical(columns), widths, _COSTS)
         # A gap keeps the rows, and the planes, out of each other's sets of the cache.
         self.pitch = round_up(self.channels, 2 * PANEL) + PANEL
         self.transformed = k.scratch(FLOAT32, 4 * self.rows * self.pitch)
