@@ -148,6 +148,7 @@ def _from_torch(
         from tensmith.frontends.torch.calling.builds import Shared
         from tensmith.frontends.torch.calling.entries import CompiledEntries
         from tensmith.frontends.torch.calling.function import CompiledFunction, examples
+        from tensmith.frontends.torch.calling.warm_start import WarmStarting, may_start_warm
         from tensmith.frontends.torch.calls import bind
 
     has_example = any(x is not None for x in example)
@@ -155,7 +156,11 @@ def _from_torch(
         if has_example:
             raise TensmithError("with entries, the example goes there too, as that of 'forward'")
         return CompiledEntries(model, options, entries, dynamic_shapes)
-    compiled = CompiledFunction(model, Shared(options), dynamic_shapes)
+    compiled = (
+        WarmStarting(model, Shared(options))
+        if dynamic_shapes is None and may_start_warm(model, options)
+        else CompiledFunction(model, Shared(options), dynamic_shapes)
+    )
     if has_example:
         compiled._build_example(bind(compiled._signature, *examples(*example)))
     return compiled

@@ -393,6 +393,43 @@ def test_a_cache_that_makes_results_depend_on_earlier_lengths_is_refused():
         fast(torch.ones(2))
 
 
+def test_a_generator_that_is_only_named_costs_no_further_trace(monkeypatch):
+    def model(x, noisy=False):
+        return x + np.random.normal() if noisy else x * 2
+
+    traces, export = [], torch.export.export
+    monkeypatch.setattr(torch.export, "export", lambda *a, **k: traces.append(1) or export(*a, **k))
+    x = torch.randn(3)
+    assert_close(tensmith.compile(model)(x), x * 2)
+    assert len(traces) == 1
+    for drawing in (
+        functools.partial(model, noisy=True),
+        lambda x: x + np.random.default_rng().normal(),
+        lambda x: x + random.Random().random(),
+    ):
+        with pytest.raises(TensmithError, match="another value each time"):
+            tensmith.compile(drawing, (x,))
+
+
+def test_a_shared_module_beside_one_that_sets_attributes_by_any_name():
+    """Export then wraps modules in proxies, which are handed their base's own dict."""
+
+    class Open(nn.Linear):
+        def __setattr__(self, name, value):
+            super().__setattr__(name, getattr(value, "inner", value))
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList([Open(3, 3), *[nn.Tanh()] * 2])
+
+        def forward(self, x):
+            return self.layers[1](self.layers[0](x))
+
+    model, x = Model(), torch.randn(2, 3)
+    assert_close(tensmith.compile(model)(x), model(x))
+
+
 def test_a_profiler_of_python_goes_on_after_a_build():
     import cProfile
 

@@ -40,6 +40,10 @@ def register_post_compile_hook(fn: Hook) -> HookHandle:
     return _register(_post_hooks, fn, "post")
 
 
+def are_registered() -> bool:
+    return bool(_pre_hooks or _post_hooks)
+
+
 def _register(registry: dict[HookHandle, Hook], fn: Hook, kind: str) -> HookHandle:
     if not callable(fn):
         raise TensmithError(f"a {kind}-compile hook must be callable, got {type(fn).__name__}")

@@ -337,6 +337,8 @@ class Procedure:
     rollback: tuple[Kernel, ...] = ()
     updated: frozenset[Buffer] = frozenset()
     log_length: Buffer | None = None  # how many writes in place have begun: 0 between calls
+    # For a kernel that differs from an earlier one only in its buffers and origins, that one.
+    originals: Mapping[Kernel, Kernel] = field(default_factory=dict)
 
     @property
     def launches(self) -> list[Launch]:

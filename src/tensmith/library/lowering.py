@@ -28,6 +28,7 @@ from tensmith.library.matmul import emit_matmul
 from tensmith.library.matrices import emit_matrix_op
 from tensmith.library.paged_attention import emit_paged_attention
 from tensmith.library.reduction import emit_reduction, emit_row_group
+from tensmith.library.repeats import Repeats
 from tensmith.library.scan import emit_scan
 from tensmith.library.scatter import emit_scatter
 from tensmith.library.shuffle import emit_shuffle
@@ -51,7 +52,7 @@ def lower(plan: Schedule, machine: Machine) -> ir.Procedure:
     for node, number in new_values.items():
         in_place = [node] if node in deferred else in_place_chain(node)
         places |= dict.fromkeys(in_place, places[graph.inputs[number]])
-    lowering = _Lowering(plan, machine, places, {})
+    lowering = _Lowering(plan, machine, places, {}, Repeats())
     steps, places = tuple(map(lowering.launches, plan.steps)), lowering.placements
     inputs = [places[node] for node in graph.inputs]
     copies = (copy_kernel(machine, places[x], inputs[n], x.shape) for x, n in new_values.items())
@@ -67,6 +68,7 @@ def lower(plan: Schedule, machine: Machine) -> ir.Procedure:
         rollback=tuple(reversed(lowering.undo_log)),
         updated=frozenset(inputs[number].buffer for number in updates),
         log_length=lowering.log_length if lowering.undo_log else None,
+        originals=lowering.repeats.originals,
     )
 
 
@@ -83,12 +85,13 @@ class _Lowering:
         machine: Machine,
         given: Mapping[Node, Placement],
         constants: dict[ir.Buffer, Data],
+        repeats: Repeats,
     ) -> None:
         """A graph inside a loop or a branch is `given` the places of its outputs too."""
         self.log_length, self.undo_log = ir.Buffer(INT64, 1), list[ir.Kernel]()
         self.bound: set[Symbol] = set(plan.graph.dimensions)
         self.rooms = rooms_of(plan.graph)
-        self.plan, self.machine, self.constants = plan, machine, constants
+        self.plan, self.machine, self.constants, self.repeats = plan, machine, constants, repeats
         chains = [chain for step in plan.steps for chain in step]
         self.rings = {node: rows for chain in chains for node, rows in chain.rings.items()}
         roots = {stage.root for chain in chains for stage in chain.stages}
@@ -144,7 +147,10 @@ class _Lowering:
         return self.placements.get(node.operands[0]) == self.placements[node]
 
     def launches(self, chains: Sequence[Chain]) -> tuple[ir.Launch, ...]:
-        return _useful(launch for chain in chains for launch in self._lower_chain(chain))
+        parts = (
+            self.repeats.lower(x, self.plan, self.placements, self._lower_chain) for x in chains
+        )
+        return _useful(launch for part in parts for launch in part)
 
     def _lower_chain(self, chain: Chain) -> Iterator[ir.Launch]:
         stage, root = chain.stages[-1], chain.stages[-1].root
@@ -237,7 +243,7 @@ class _Lowering:
         given = dict(
             zip((*plan.graph.inputs, *plan.graph.outputs), (*inputs, *outputs), strict=True)
         )
-        inner = _Lowering(plan, self.machine, given, self.constants)
+        inner = _Lowering(plan, self.machine, given, self.constants, self.repeats)
         return inner.launches([chain for step in plan.steps for chain in step])
 
     def _emit_rows(self, k: KernelBuilder, chain: Chain) -> None:

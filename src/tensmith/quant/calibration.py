@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from tensmith.core.dtypes import Array
 from tensmith.core.warnings import warn_caller
 from tensmith.errors import TensmithError
-from tensmith.graph.interpreter import interpret
+from tensmith.graph import ops
+from tensmith.graph.interpreter import Evaluate, interpret
 from tensmith.graph.ir import Node, Resolve
 from tensmith.quant.batches import Sample
 from tensmith.quant.evaluation import in_float32
@@ -20,6 +21,7 @@ from tensmith.quant.statistics import OUTLIER, RangeObserver, Statistics
 
 # Some samples are kept from calibration, so that its error can be measured on them.
 _FIRST_HELD, _HELD_EVERY, _MOST_HELD = 3, 8, 8
+_MOST_KEPT_BYTES = 256 << 20  # of weights
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,10 @@ def calibrate(
     held: defaultdict[str, list[Sample]] = defaultdict(list)
     latest: dict[str, Sample] = {}  # An entry's latest sample is held out if no other has been.
 
+    evaluate = _keeping_weights()
+
     def observe(sample: Sample) -> None:
-        _observe(reference.layers_for(sample), sample, next(numbers), observers, recipe)
+        _observe(reference.layers_for(sample), sample, next(numbers), observers, recipe, evaluate)
 
     for sample in reference.in_sequence(samples):
         reference.layers_for(sample)
@@ -67,12 +71,30 @@ def calibrate(
     return Calibration(statistics, list(itertools.chain(*held.values())), list(latest.values()))
 
 
+def _keeping_weights() -> Evaluate:
+    """A folded weight is a formula, which would else be computed again for each sample."""
+    kept: dict[Node, Array] = {}
+    room = _MOST_KEPT_BYTES
+
+    def evaluate(node: Node, resolve: Resolve, operands: Sequence[Array]) -> Array:
+        nonlocal room
+        if node in kept:
+            return kept[node]
+        value = in_float32(node, resolve, operands)
+        if isinstance(node.op, ops.Constant) and value.nbytes <= room:
+            kept[node], room = value, room - value.nbytes
+        return value
+
+    return evaluate
+
+
 def _observe(
     layers: Layers,
     sample: Sample,
     number: int,
     observers: dict[Hashable, RangeObserver],
     recipe: Recipe,
+    evaluate: Evaluate,
 ) -> None:
     """Only the inputs of the modules that become integers have to be finite."""
     wanted = {x for x in layers.all if recipe.precision_of(x.module) in ("int8", "int4")}
@@ -95,7 +117,7 @@ def _observe(
         return value
 
     def compute(node: Node, resolve: Resolve, operands: Sequence[Array]) -> Array:
-        return look(node, in_float32(node, resolve, operands))
+        return look(node, evaluate(node, resolve, operands))
 
     with blaming(sample):
         inputs = list(map(look, layers.graph.inputs, sample.inputs))

@@ -42,6 +42,11 @@ class Calibrator:
         return self._data is not None
 
     @property
+    def given(self) -> tuple[Iterable[Any] | None, float | None]:
+        """The data and `max_error`."""
+        return self._data, self._max_error
+
+    @property
     def is_pending(self) -> bool:
         return self._settled is None
 

@@ -56,6 +56,7 @@ assume: Callable[[Any], None] = torch._check  # tells the tracer a fact about si
 insist: Callable[[Tensor, str], None] = torch._assert_async  # which a call checks as it runs
 unseen_by_modes = torch._C._DisableTorchDispatch
 unseen_by_overrides = torch._C.DisableTorchFunction
+as_if_exporting: Callable[[], AbstractContextManager[None]] = _compiling_state_context
 fused_encoder_layer = torch._transformer_encoder_layer_fwd
 check_linalg_errors = torch.ops.aten._linalg_check_errors.default
 pad_sequence = torch._C._nn.pad_sequence  # what the public one calls
@@ -388,8 +389,7 @@ def trace_below_autograd(
             changed[:] = (n for n, x in enumerate(wrapped) if utilities.has_data_mutation(x))
             return [utilities.from_fun(x) for x in (*results, *(wrapped[n] for n in changed))]
 
-    exporting: Any = _compiling_state_context
-    with mode, enable_python_dispatcher(), exporting(), fx.traceback.preserve_node_meta():
+    with mode, enable_python_dispatcher(), as_if_exporting(), fx.traceback.preserve_node_meta():
         module = make_fx(functional, table, _allow_non_fake_inputs=True)(*fakes)
     module.graph.eliminate_dead_code()
     module.recompile()

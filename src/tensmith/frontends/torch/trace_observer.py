@@ -17,7 +17,7 @@ from tensmith.frontends.torch.problems import COLUMN_NOTE, SOURCE_NOTE, TRAINING
 from tensmith.frontends.torch.recurrent import KINDS, OPAQUE
 from tensmith.frontends.torch.respellings import RESPELLINGS
 
-_READERS = frozenset(
+READERS = frozenset(
     (
         *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero"),
         *("__array__", "__bool__", "__float__", "__index__", "__int__", "__contains__"),
@@ -60,7 +60,7 @@ class TraceObserver(TorchFunctionMode):
             for item in argument if isinstance(argument, list | tuple) else (argument,):
                 if isinstance(item, Tensor) and not internals.is_traced(item):
                     self.tensors[id(item)] = item
-                    self.reads_values |= name in _READERS
+                    self.reads_values |= name in READERS
         self.depends_on_strides |= name in _LAYOUT_READERS
         self.reads_offsets |= name == "storage_offset"
         self.maybe_copied += args[:1] if name == "contiguous" else ()

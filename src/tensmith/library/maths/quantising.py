@@ -31,15 +31,20 @@ def quantize(k: KernelBuilder, node: Node, x: Term, multiplier: Term, zero_point
     return value.to(op.dtype)
 
 
+def shrinks(multiplier: Node) -> bool:
+    """Whether any int32 that it multiplies is sure to fit one again."""
+    op = multiplier.op
+    return isinstance(op, Constant) and bool(np.abs(op.data.read()).max(initial=0) <= 0.5)
+
+
 def _saturating(node: Node, op: Quantize, y: Term, zero_point: Term) -> Term:
     """Quantises by a saturating narrow, with a clamp only where an int32 could overflow."""
     x, multiplier, _ = node.operands
     offset = zero_point.value.value if isinstance(zero_point.value, Immediate) else None
     is_plain = offset is not None and 0 <= offset <= 255
-    shrinks = isinstance(multiplier.op, Constant) and np.abs(multiplier.op.data.read()).max() <= 0.5
     if op.low > 0 or not is_plain:
         y = y.call("at_least", (op.low - zero_point).to(FLOAT32))
-    if op.high < 255 or not (is_plain and shrinks and x.dtype == INT32):
+    if op.high < 255 or not (is_plain and shrinks(multiplier) and x.dtype == INT32):
         y = y.call("at_most", (op.high - zero_point).to(FLOAT32))
     return (y.call("nearest") + zero_point).call("saturate")
 

@@ -97,6 +97,9 @@ def emit(
     counts: Counter[str] = Counter()
     sizes = _size_places(program, "context->sizes")
     for kernel in program.kernels:
+        if (original := program.originals.get(kernel)) in names:
+            names[kernel] = names[original]
+            continue
         surroundings = Surroundings(
             speller,
             sizes,

@@ -11,6 +11,7 @@ import functools
 import gc
 import itertools
 import os
+import pickle
 import random
 import signal
 import sys
@@ -47,6 +48,11 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 # A dataclass's fields and their types count as fixed: libraries have thousands of them.
 _STATELESS = (*places.SCALARS, Field, types.UnionType)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+# With these, code may rewind a generator, or draw from a new one.
+_UNSEEN_DRAWS = (
+    *("setstate", "set_state", "bit_generator", "default_rng"),
+    *("Generator", "Random", "RandomState", "SystemRandom"),
+)
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time")
 _UNREPEATABLE = (os.urandom, *(getattr(time, x + y) for x in _CLOCKS for y in ("", "_ns")))
 _FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
@@ -97,6 +103,10 @@ def is_model_code(module: str) -> bool:
     return f"{module}.".startswith(_LAYERS) or package not in (*_MACHINERY, *_SILENT)
 
 
+def _is_extension(module: object) -> bool:
+    return type(module) is str and is_model_code(module) and module not in sys.stdlib_module_names
+
+
 def is_unrepeatable(value: object) -> bool:
     """Whether using it twice gives two results, as with a random generator or a clock."""
     kind = type(value)
@@ -105,6 +115,11 @@ def is_unrepeatable(value: object) -> bool:
         return any(value is x for x in _UNREPEATABLE) or is_unrepeatable(owner)
     is_native_iterator = kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__")
     return is_native_iterator or issubclass(kind, _GENERATORS)
+
+
+def _state_of(source: object) -> bytes | None:
+    generator = getattr(source, "__self__", source)
+    return pickle.dumps(generator) if type(generator) in _GENERATORS else None
 
 
 class Reach:
@@ -116,9 +131,11 @@ class Reach:
         self.objects: dict[int, object] = {}  # all that were met, by id
         self.names = set(internals.REGISTRIES)
         self.entered: set[CodeType] = set()
+        self.extensions: set[str] = set()  # the modules of the native functions that were called
         self.reseeds = False  # one of PyTorch's generators, which a trace does not record
         self._waiting = defaultdict[str, list[tuple[object, str]]](list)  # until a name is used
         self._idle = defaultdict[CodeType, list[FunctionType]](list)  # until the code starts
+        self._sources: list[tuple[object, bytes | None]] = []  # each with its state when met
         self._queue: list[tuple[object, str]] = []
         self._opened: set[tuple[CodeType, int]] = set()
         self._silenced_by: object = None
@@ -130,6 +147,12 @@ class Reach:
     @property
     def tests_identity(self) -> bool:
         return any(_uses(code).tests_identity for code in self.entered)
+
+    @property
+    def may_have_drawn(self) -> bool:
+        """From something unrepeatable. A generator whose state has stayed was only named."""
+        is_unseen = any(map(self.uses, _UNSEEN_DRAWS))
+        return any(is_unseen or not old or old != _state_of(x) for x, old in self._sources)
 
     def uses(self, name: str) -> bool:
         """Whether the code that has run names this attribute or global."""
@@ -193,6 +216,8 @@ class Reach:
             self._silenced_by = frame, ("c_return", "c_exception")
         elif event == "c_call" and type(getattr(callee, "__self__", None)) is Generator:
             self.reseeds |= getattr(callee, "__name__", "") in ("manual_seed", "seed", "set_state")
+        elif event == "c_call" and _is_extension(module := getattr(callee, "__module__", None)):
+            self.extensions.add(str(module))
 
     def _see_call(self, frame: FrameType) -> None:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
@@ -240,7 +265,7 @@ class Reach:
             if type(space) is Namespace and not space.globals:
                 space.is_open = True
                 self._follow(_named_values(space))
-                children = value.__dict__.get(internals.REGISTRIES[-1], {})
+                children = space.before.get(internals.REGISTRIES[-1], {})
                 at_hand += [
                     x for name in uses.names for x in (space.before.get(name), children.get(name))
                 ]
@@ -266,6 +291,8 @@ class Reach:
                 self.objects[id(value)] = value
                 if not is_unrepeatable(value):
                     self._visit(value, label)
+                else:
+                    self._sources.append((value, _state_of(value)))
 
     def _visit(self, value: Any, label: str) -> None:
         kind = type(value)  # `isinstance` would ask a proxy for its class.

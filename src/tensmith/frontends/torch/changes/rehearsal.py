@@ -40,7 +40,7 @@ def settle(tracer: Tracer, call: Call, trace: Trace) -> Settlement:
     reach, effects = tracer.reach, trace.effects
     volatile, growing = [effect.write for effect in effects], set[Place]()
     is_simple = all(_overwrites_unread_tensor(x.write, trace) for x in effects)
-    if not is_simple or _sources(reach):
+    if not is_simple or reach.may_have_drawn:
         volatile, growing = _rehearse(tracer, call, effects)
     slots = {write.slot for write in volatile}
     ignored = defaultdict[Place, Any](set)
