@@ -416,7 +416,7 @@ def test_a_shared_module_beside_one_that_sets_attributes_by_any_name():
 
     class Open(nn.Linear):
         def __setattr__(self, name, value):
-            super().__setattr__(name, getattr(value, "inner", value))
+            super().__setattr__(name, getattr(value, "unwrapped", value))
 
     class Model(nn.Module):
         def __init__(self):

@@ -2,15 +2,15 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from tensmith.core.dtypes import Array
 from tensmith.core.warnings import warn_caller
 from tensmith.errors import TensmithError
 from tensmith.graph import ops
 from tensmith.graph.interpreter import Evaluate, interpret
-from tensmith.graph.ir import Node, Resolve
+from tensmith.graph.ir import Graph, Node, Resolve
 from tensmith.quant.batches import Sample
 from tensmith.quant.evaluation import in_float32
 from tensmith.quant.io import float_io
@@ -88,6 +88,13 @@ def _keeping_weights() -> Evaluate:
     return evaluate
 
 
+def _as_far_as(graph: Graph, watched: Container[Node]) -> Graph:
+    """Without what follows the last of those, such as the scores of a whole vocabulary."""
+    last = max((n for n, node in enumerate(graph.nodes) if node in watched), default=-1)
+    nodes = (x for n, x in enumerate(graph.nodes) if n <= last or isinstance(x.op, ops.Input))
+    return replace(graph, nodes=tuple(nodes), outputs=())
+
+
 def _observe(
     layers: Layers,
     sample: Sample,
@@ -119,9 +126,10 @@ def _observe(
     def compute(node: Node, resolve: Resolve, operands: Sequence[Array]) -> Array:
         return look(node, evaluate(node, resolve, operands))
 
+    graph = layers.graph if recipe.int8_io else _as_far_as(layers.graph, activations)
     with blaming(sample):
-        inputs = list(map(look, layers.graph.inputs, sample.inputs))
-        tensors = [*inputs, *interpret(layers.graph, inputs, compute)]
+        inputs = list(map(look, graph.inputs, sample.inputs))
+        tensors = [*inputs, *interpret(graph, inputs, compute)]
     for position, _ in float_io(layers.graph) if recipe.int8_io else ():
         observer = observers.setdefault((sample.entry, position), RangeObserver(None))
         observer.add(number, tensors[position])
