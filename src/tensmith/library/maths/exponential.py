@@ -68,7 +68,11 @@ def logistic_divisor(k: KernelBuilder, x: Term) -> Term:
     shifted = x.call("fma", -1 / math.log(2), magic)
     n = shifted - magic
     rest = n.call("fma", _LN2_LOW, n.call("fma", _LN2_HIGH, x))
-    twice = rest.polynomial([2 * (-1) ** power * c for power, c in enumerate(_EXP[FLOAT32])])
+    # In an epilogue it is latency that counts, so the polynomial goes by pairs of terms.
+    terms = [2 * (-1) ** power * c for power, c in enumerate(_EXP[FLOAT32])]
+    low, middle, high = (rest.polynomial(terms[n : n + 2]) for n in (0, 2, 4))
+    square = rest * rest
+    twice = square.call("fma", square.call("fma", high, middle), low)
     return twice.call("fma", _power(k, bits_of(k, shifted), FLOAT32), 1.0)
 
 
