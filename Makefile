@@ -5,6 +5,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist loadfile
 VISION_PACKAGES := torch==2.14.1 torchvision==0.29.1 ai-edge-litert expecttest hypothesis pytest pytest-xdist timm
 CLIENTS := piper-tts==1.8.0 pathvalidate fastembed==0.10.1 loguru mmh3 py-rust-stemmers silero-vad==6.3
 CLIENTS += ray==2.61.0 jsonschema jsonschema-specifications referencing rpds-py attrs pandas pyarrow requests
+FIRST_MODELS := mobilenetv2 resnet50 minilm distilgpt2 vit
 LLAMA_CPP := 0.3.38
 
 .PHONY: demo test test-all test-clients test-vision operators lint bench bench-gpu
@@ -44,10 +45,11 @@ lint: .venv/dev
 
 bench: .venv/bench .llama.cpp/ready
 	$(BIN)/python -m benchmarks
-	$(BIN)/python -m benchmarks --precisions fp32 --models regnet dinov2 distilbert
-	$(BIN)/python -m benchmarks --precisions fp32 --threads 1
-	$(BIN)/python -m benchmarks --precisions fp32 --batch 8
+	$(BIN)/python -m benchmarks --precisions fp32 --models $(FIRST_MODELS) --threads 1
+	$(BIN)/python -m benchmarks --precisions fp32 --models $(FIRST_MODELS) --batch 8
+	$(BIN)/python -m benchmarks --precisions fp32 --models $(FIRST_MODELS) --batch 32
 	$(BIN)/python -m benchmarks.audio
+	$(BIN)/python -m benchmarks.builds
 	$(BIN)/python -m benchmarks.coverage
 	$(BIN)/python -m benchmarks.generation .llama.cpp
 	$(BIN)/python -m benchmarks.growth
@@ -59,9 +61,11 @@ bench: .venv/bench .llama.cpp/ready
 	$(BIN)/python -m benchmarks.server .llama.cpp --soak 600
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.speech
+	$(BIN)/python -m benchmarks.splitting
 	$(BIN)/python -m benchmarks.storage
+	$(BIN)/python -m benchmarks.sweep
 	$(BIN)/python -m benchmarks.training
-	$(BIN)/python -m benchmarks.training --engines Tensmith eager --rounds 1 --steps 198
+	$(BIN)/python -m benchmarks.training --rounds 1 --steps 198
 	$(BIN)/python -m benchmarks.watching
 	$(BIN)/python -m benchmarks.watching --precision int8
 

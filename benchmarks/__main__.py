@@ -21,7 +21,8 @@ PRECISIONS = ENGINES[OURS].precisions
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS | UNTUNED, default=list(MODELS))
+    everything = MODELS | UNTUNED
+    parser.add_argument("--models", nargs="+", choices=everything, default=list(everything))
     parser.add_argument("--batch", type=int, choices=range(1, 33), default=1, metavar="N")
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
@@ -62,6 +63,7 @@ def main() -> int:
     tiny_call, failed = None, False
     if OURS in arguments.engines:
         console.print(report.summary_table(comparisons))
+        console.print(*report.means(comparisons), sep="\n")
         failed = any(comparison.engines[OURS].failure for comparison in comparisons)
         if not failed:
             tiny_call = tiny_call_seconds(settings)

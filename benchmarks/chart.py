@@ -19,6 +19,16 @@ NAMES = {
     "resnet50": "ResNet-50",
     "minilm": "MiniLM",
     "vit": "ViT-B/16",
+    "regnet": "RegNetY-4GF",
+    "dinov2": "DINOv2-small",
+    "detector": "YOLO-style detector",
+    "unet": "U-Net",
+    "efficientnet": "EfficientNet-B0",
+    "swin": "Swin-T",
+    "segformer": "SegFormer-B0",
+    "distilbert": "DistilBERT",
+    "modernbert": "ModernBERT",
+    "lstm": "LSTM",
 }
 
 
@@ -31,7 +41,7 @@ def main() -> None:
         for row in json.loads(path.read_text())["models"]:
             panels[row["precision"]].append(row)
 
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    figure = Figure(figsize=(9, 1.4 + 0.36 * max(map(len, panels.values()))), layout="constrained")
     grid = figure.subplots(1, len(panels), sharex=True, sharey=True, squeeze=False)[0]
     for axes, (precision, rows) in zip(grid, panels.items(), strict=True):
         for place, (engine, (label, colour)) in enumerate(ENGINES.items()):

@@ -17,6 +17,7 @@ from benchmarks.engines import ENGINES, OUR_FILE, OURS, Settings
 from benchmarks.peak import peak_multiply_adds
 from benchmarks.worker import EngineFailed, Session, Worker
 from tensmith.cli.timing import wait_until_idle
+from tensmith.profiler.roofline import measure_roofline
 
 # A result further than this from eager's is wrong, and its speed does not count.
 TOLERANCE = 1e-4
@@ -108,7 +109,7 @@ def compare(
         announce(f"{model}: timing")
         calls: dict[str, list[float]] = {name: [] for name in engines}
         for _ in range(turns):
-            comparison.peak = max(comparison.peak, peak_multiply_adds(settings.threads, trials=5))
+            comparison.peak = max(comparison.peak, peak_in(settings))
             for name, worker in list(workers.items()):
                 with noting_failure(name):
                     burst = worker.ask(Session.burst)
@@ -124,6 +125,14 @@ def compare(
                 if name == OURS:
                     check_saved(comparison, worker.ask(Session.save), unseen, reference)
     return comparison
+
+
+def peak_in(settings: Settings) -> float:
+    """For a narrow type, that of a loop of our own dot product."""
+    if settings.precision == "fp32":
+        return peak_multiply_adds(settings.threads, trials=5)
+    bits = {"int8": 8, "bf16": 16}[settings.precision]
+    return measure_roofline([bits], settings.threads).flops[bits] / 2
 
 
 def check_saved(

@@ -30,7 +30,8 @@ class Workload(NamedTuple):
 
     @property
     def is_transformer(self) -> bool:
-        return any(isinstance(module, nn.LayerNorm) for module in self.module.modules())
+        """Or recurrent: the peers advise dynamic quantisation for both."""
+        return any(isinstance(x, nn.LayerNorm | nn.RNNBase) for x in self.module.modules())
 
 
 def load(name: str, batch: int = 1) -> Workload:
@@ -55,8 +56,14 @@ def load(name: str, batch: int = 1) -> Workload:
 
 def multiply_adds(workload: Workload) -> int:
     """Those of the matrix products and convolutions, as PyTorch counts them in eager mode."""
-    # The counter cannot see inside the CPU's fused attention.
-    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    # The counter cannot see inside the CPU's fused attention, or oneDNN's LSTM.
+    unfused = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+    with (
+        torch.no_grad(),
+        sdpa_kernel(SDPBackend.MATH),
+        unfused,
+        FlopCounterMode(display=False) as counter,
+    ):
         workload.module(*workload.example)
     return counter.get_total_flops() // 2
 
@@ -276,6 +283,6 @@ def photograph(name: str, side: int = 224, draw: random.Random | None = None) ->
 MODELS: dict[str, Callable[[], Workload]] = {
     make.__name__: make for make in (mobilenetv2, resnet50, minilm, distilgpt2, vit)
 }
-# Nothing in the compiler was tuned on these. They check that its rules are general.
+# One of each further kind that users bring. They check that the compiler's rules are general.
 _IMAGES = (regnet, dinov2, detector, unet, efficientnet, swin, segformer)
 UNTUNED = {make.__name__: make for make in (*_IMAGES, distilbert, modernbert, wav2vec2, lstm)}

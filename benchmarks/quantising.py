@@ -31,7 +31,7 @@ def for_onnxruntime(path: Path, workload: Workload) -> Path:
         quantization.quantize_dynamic(
             model,
             target,
-            op_types_to_quantize=["MatMul", "Gemm", "Attention", "Gather"],
+            op_types_to_quantize=["MatMul", "Gemm", "Attention", "Gather", "LSTM"],
             extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
             **options,
         )

@@ -1,8 +1,10 @@
 """Puts the measurements in words, tables and JSON."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
+from statistics import geometric_mean
 from typing import Any
 
 from rich import box
@@ -34,7 +36,7 @@ def engines_table(comparison: Comparison) -> Table:
     floor = comparison.multiply_adds / comparison.peak
     title = (
         f"{comparison.model} in {comparison.precision}: {comparison.multiply_adds / 1e9:.2f} GMAC, "
-        f"{floor * 1e3:.1f} ms at the float32 peak of {comparison.peak / 1e9:.1f} GMAC/s"
+        f"{floor * 1e3:.1f} ms at its peak of {comparison.peak / 1e9:.1f} GMAC/s"
     )
     table = new_table(title, "engine", "median ms", "turns, ms", "of peak", "error", "ready s")
     failed = any(measured.failure for measured in comparison.engines.values())
@@ -79,6 +81,15 @@ def summary_table(comparisons: Iterable[Comparison]) -> Table:
             figure(comparison.arena_over_live, ".2f"),
         )
     return table
+
+
+def means(comparisons: Iterable[Comparison]) -> Iterator[str]:
+    ratios = defaultdict(list)
+    for comparison in comparisons:
+        if ratio := comparison.speed_over_fastest_peer(OURS):
+            ratios[comparison.precision].append(ratio)
+    for precision, each in ratios.items():
+        yield f"{precision}: a geometric mean of {geometric_mean(each):.2f}, and {min(each):.2f} at least"
 
 
 def as_json(comparison: Comparison) -> dict[str, Any]:

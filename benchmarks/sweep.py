@@ -79,6 +79,7 @@ def load(name: str) -> tuple[nn.Module, dict[str, Any]]:
 def row(name: str) -> tuple[str, bool]:
     """Its cells, and whether it is wrong."""
     model, inputs = load(name)
+    model(**inputs)  # RWKV rescales its weights in its first call.
     start = time.perf_counter()
     try:
         fast = tensmith.compile(model, example_kwargs=inputs)

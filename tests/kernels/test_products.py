@@ -258,7 +258,7 @@ def test_attention_skips_the_keys_that_a_mask_hides():
 
 
 def test_a_large_result_of_a_convolution_is_transposed_afterwards():
-    weights, x = small_integers(21, 9, 1, 1), small_integers(2, 9, 33, 35)
+    weights, x = small_integers(21, 9, 1, 1), small_integers(2, 9, 65, 67)
     steps = check(lambda x: F.conv2d(x, weights).relu(), x, tolerance=0, interpret=False)
     assert [step.name for step in steps] == ["conv", "elementwise"]
 

@@ -79,7 +79,7 @@ def test_what_onnx_runtime_quantises_runs_in_integers(kind, tmp_path):
     # A tie that rounds the other way moves a result by one level of 255.
     assert np.abs(got - wanted).max() <= 1.01 * np.ptp(wanted) / 200
     last = sorted((tmp_path / "dump").glob("*update_in_place*"))[-1].read_text()
-    products = [line for line in last.splitlines() if "Packed" in line or "packed_" in line]
+    products = [line for line in last.splitlines() if "narrow=" in line]
     assert len(products) == 3 and all("int32[" in line for line in products)
 
 

@@ -26,7 +26,7 @@ _FEW_CHANNELS = 8
 _COLLIDING_PITCH = 2048
 _CACHE_LINE = 64
 _WIDE_PRODUCT = 256  # columns
-_MANY_PIXELS = 1024
+_MANY_PIXELS = 4096
 _COPY = ops.Elementwise("copy")
 
 
