@@ -118,6 +118,8 @@ def efficientnet() -> Workload:
     sizes = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}
     config = transformers.EfficientNetConfig(image_size=224, num_labels=1000, **sizes)
     model = transformers.EfficientNetForImageClassification(config)
+    # The same mean. As a window that overhangs the image, it makes the peers fail or crawl.
+    model.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)
     for module in model.modules():  # Its own initial scales are so small that epsilon wins.
         if isinstance(module, nn.BatchNorm2d | nn.Conv2d):
             module.reset_parameters()

@@ -89,7 +89,7 @@ def means(comparisons: Iterable[Comparison]) -> Iterator[str]:
         if ratio := comparison.speed_over_fastest_peer(OURS):
             ratios[comparison.precision].append(ratio)
     for precision, each in ratios.items():
-        yield f"{precision}: a geometric mean of {geometric_mean(each):.2f}, and {min(each):.2f} at least"
+        yield f"{precision}: geometric mean {geometric_mean(each):.2f}, least {min(each):.2f}"
 
 
 def as_json(comparison: Comparison) -> dict[str, Any]:

@@ -300,6 +300,17 @@ def test_winograd_is_exact_on_small_integers(shape, outputs):
     check(model, x, tolerance=0, interpret=shape[0] == 1)
 
 
+def test_winograd_takes_groups_that_are_wide_enough():
+    weights, x = small_integers(192, 40, 3, 3), small_integers(1, 120, 11, 12)
+    x[0, 50, 3, 3] = torch.nan
+
+    def model(x):
+        return F.conv2d(x, weights, padding=1, groups=3)
+
+    assert uses_winograd(model, x)
+    check(model, x, tolerance=0, interpret=False)
+
+
 def test_winograd_at_any_size_gives_nan_and_infinity_where_eager_does():
     model, x = winograd_model(64, 64, torch.randn), torch.randn(1, 64, 20, 20)
     assert uses_winograd(model, x) and not uses_winograd(model, x[..., :5, :5])

@@ -125,9 +125,10 @@ def test_winograd_is_exact_on_bytes(shape, outputs, run):
     weights[0, :deep], weights[1, :deep] = 127, -128
     products.add(x, 7, weights)
     products.add(x, 0, np.full_like(weights, 127))
+    products.add(np.concatenate([x, ~x], 1), 9, np.concatenate([weights, weights[::-1]]), groups=2)
     graph = optimised(products.g.finish(products.outputs), AVX2)
     count = sum(isinstance(node.op, ops.IntegerWinogradConv) for node in graph.nodes)
-    assert count == (2 if shape[1] < 114 else 1)
+    assert count == (3 if shape[1] < 114 else 2)
     products.check(run)
 
 

@@ -8,13 +8,15 @@ it, which costs less than fetching eight times as much.
 The transforms work on two numbers in each int32, as `low + high * 2**16`.
 """
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tensmith.core.dtypes import INT32
 from tensmith.core.shapes import Index, unflatten
 from tensmith.core.symbolic import Size, ceil_divide, minimum, product, typical
 from tensmith.core.terms import Term
-from tensmith.graph.ops import PANEL
+from tensmith.graph.ops import PANEL, PackedConv
 from tensmith.kernel.builder import Span
 from tensmith.kernel.ir import Buffer, Register
 from tensmith.library import gemm, maths
@@ -64,14 +66,17 @@ def emit_integer_winograd(fused: FusedStage) -> None:
 class _IntegerWinograd:
     def __init__(self, fused: FusedStage) -> None:
         node, k = fused.stage.anchor, fused.k
-        assert node is not None
+        assert node is not None and isinstance(node.op, PackedConv)
+        self.groups, self.columns = node.op.groups, node.op.columns
         self.fused, self.k, self.shape, (self.x, self.weights) = fused, k, node.shape, node.operands
         images, _, height, width = node.shape
         self.grid = images, ceil_divide(height, _SIDE), ceil_divide(width, _SIDE)
         self.words, self.panels = typical(self.weights.shape[-2]), typical(self.weights.shape[1])
         tiles, columns = max(1, typical(product(self.grid))), self.panels * PANEL
         widths = range(PANEL, columns + 1, PANEL)
-        self.rows, self.width = choose_block(k.machine, tiles, columns, widths, _COSTS)
+        threads = k.machine.threads // math.gcd(k.machine.threads, self.groups)  # for each group
+        machine = replace(k.machine, threads=threads)
+        self.rows, self.width = choose_block(machine, tiles, columns, widths, _COSTS)
         self.depth = max(n for n in range(1, _MAX_WORDS + 1) if self.words % n == 0)
         self.pitch = 2 * self.words + PANEL * (self.words % 64 == 0)
         sizes = self.rows * self.pitch, 2 * self.depth * PANEL, self.rows * PANEL
@@ -83,8 +88,10 @@ class _IntegerWinograd:
     def emit(self) -> None:
         k, count, parts = self.k, product(self.grid), self.words // self.depth
         size = self.width // PANEL
-        block, group = k.tasks(ceil_divide(count, self.rows), ceil_divide(self.panels, size))
-        first, panels = block * self.rows, Span.part(self.panels, size, group)
+        self.group, block, share = k.tasks(
+            self.groups, ceil_divide(count, self.rows), ceil_divide(self.panels, size)
+        )
+        first, panels = block * self.rows, Span.part(self.panels, size, share)
         for row in k.loop(0, self.rows):  # Rows that overhang repeat the last tile.
             self._transform_input(unflatten(minimum(first + row, count - 1), self.grid), row)
         for panel in k.loop(panels.start, panels.stop):
@@ -110,7 +117,10 @@ class _IntegerWinograd:
                 minimum(_SIDE * corner[0] + y, height - 1),
                 minimum(_SIDE * corner[1] + x, width - 1),
             )
-            return maths.term(k, self.fused.read_left(self.x, (image, word, *place), 1, 0))
+            return maths.term(
+                k,
+                self.fused.read_left(self.x, (image, self.group * self.words + word, *place), 1, 0),
+            )
 
         for start, count in k.strips(Span.whole(self.words), lanes):
             lane = k.lane(count)
@@ -130,7 +140,7 @@ class _IntegerWinograd:
         k = self.k
 
         def tap(y: int, x: int, word: Size, odd: Size, column: Size) -> Term:
-            index = 0, panel, y, x, part * self.depth + word, column
+            index = self.group, panel, y, x, part * self.depth + word, column
             shifted = maths.term(k, self.fused.read(self.weights, index)) >> self._number(8 * odd)
             return (shifted & _EVEN_BYTES ^ _BYTE_SIGNS) - _BYTE_SIGNS
 
@@ -171,17 +181,17 @@ class _IntegerWinograd:
     def _transform_output(self, tile: Index, row: Size, panel: Size) -> None:
         k, (image, *corner) = self.k, tile
         top, left = (_SIDE * n for n in corner)
-        for column in k.vectors(Span.part(self.shape[1], PANEL, panel)):
-            cell = row * PANEL + column - panel * PANEL
+        for column in k.vectors(Span.part(self.columns, PANEL, panel)):
+            cell, channel = row * PANEL + column - panel * PANEL, self.group * self.columns + column
             for x in k.loop(0, _REACH):
                 line = [self._load(self.products, _REACH * n + x, cell) for n in range(_REACH)]
                 for n, value in enumerate(_output_transform(line)):
                     self._store(self.products, _REACH * n + x, cell, value)
-            bias = maths.term(k, self.fused.start((image, column, 0, 0)))
+            bias = maths.term(k, self.fused.start((image, channel, 0, 0)))
             for y in k.loop(0, minimum(_SIDE, self.shape[2] - top)):
                 line = [self._load(self.products, _REACH * y + n, cell) for n in range(_REACH)]
                 for n, value in enumerate(_output_transform(line)):
                     # The sums may have wrapped around. Of 24 * 24, the odd factor has an inverse.
                     total = (value * _NINTH >> 6) + bias
                     for _ in k.when(self.shape[3] - left - n):
-                        self.fused.finish((image, column, top + y, left + n), total.value)
+                        self.fused.finish((image, channel, top + y, left + n), total.value)

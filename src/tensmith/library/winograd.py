@@ -13,7 +13,7 @@ from tensmith.core.dtypes import FLOAT32
 from tensmith.core.shapes import Index, unflatten
 from tensmith.core.symbolic import Size, ceil_divide, minimum, product, round_up, typical
 from tensmith.core.terms import Term
-from tensmith.graph.ops import PANEL
+from tensmith.graph.ops import PANEL, WinogradConv
 from tensmith.kernel import ir
 from tensmith.kernel.builder import Span
 from tensmith.library import gemm, maths
@@ -46,12 +46,14 @@ def emit_winograd(fused: FusedStage) -> None:
 class _Winograd:
     def __init__(self, fused: FusedStage) -> None:
         node, k = fused.stage.anchor, fused.k
-        assert node is not None
+        assert node is not None and isinstance(node.op, WinogradConv)
         self.fused, self.k, self.shape, (self.x, self.weights) = fused, k, node.shape, node.operands
         images, columns, height, width = node.shape
         self.grid = images, ceil_divide(height, 2), ceil_divide(width, 2)
-        self.channels, tiles = self.x.shape[1], max(1, typical(product(self.grid)))
+        self.channels, tiles = self.weights.shape[3], max(1, typical(product(self.grid)))
         widths = [*range(_MAX_COLUMNS, 0, -2 * PANEL), *[PANEL] * (k.machine.lanes < PANEL)]
+        self.group_width = node.op.columns if node.op.groups > 1 else None
+        widths = [n for n in widths if (self.group_width or n) % n == 0]
         self.rows, self.width = choose_block(k.machine, tiles, typical(columns), widths, _COSTS)
         # A gap keeps the rows, and the planes, out of each other's sets of the cache.
         self.pitch = round_up(self.channels, 2 * PANEL) + PANEL
@@ -63,6 +65,9 @@ class _Winograd:
         k, count, columns = self.k, product(self.grid), self.shape[1]
         group, block = k.tasks(ceil_divide(columns, self.width), ceil_divide(count, self.rows))
         first, span = block * self.rows, Span.part(columns, self.width, group)
+        self.first_channel = (
+            span.start // self.group_width * self.channels if self.group_width else 0
+        )
         for across in k.loop(0, 4):
             for number in range(4):
                 for _ in k.when(minimum(across - number, number - across) + 1):
@@ -85,7 +90,9 @@ class _Winograd:
                     minimum(2 * corner[0] + y, height - 1),
                     minimum(2 * corner[1] + x, width - 1),
                 )
-                return maths.term(k, self.fused.read(self.x, (image, channel, *place)))
+                return maths.term(
+                    k, self.fused.read(self.x, (image, self.first_channel + channel, *place))
+                )
 
             line = [_input_transform(partial(pixel, x=x), number) for x in range(4)]
             for along in range(4):
@@ -162,6 +169,6 @@ class _Winograd:
             ]
             for j, line in enumerate(zip(*map(_taps, spread), strict=True)):
                 for i, tap in enumerate(_taps(line)):
-                    pixel = read(self.x, (image, channel, y + i, x + j))
+                    pixel = read(self.x, (image, self.first_channel + channel, y + i, x + j))
                     k.assign(total, k.apply("fma", pixel, tap.value, total))
         return total

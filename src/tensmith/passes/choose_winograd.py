@@ -33,10 +33,13 @@ def choose_winograd(graph: Graph, machine: Machine) -> Graph:
     """The choice is the same for every CPU with vectors, so that they share their weights."""
 
     def choose(builder: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node | None:
-        if node.op != ops.Conv(_WINDOW, 1) or node.dtype != FLOAT32 or not _pays(node):
+        groups = node.op.groups if isinstance(node.op, ops.Conv) else 1
+        if node.op != ops.Conv(_WINDOW, groups) or node.dtype != FLOAT32 or not _pays(node, groups):
             return None
         x, weights = operands
         outputs, inputs = map(typical, weights.shape[:2])
+        if groups > 1 and outputs // groups % (2 * ops.PANEL):  # A task would straddle two.
+            return None
         if not isinstance(weights.op, ops.Constant):
             if _tiles(node) < _TILES_PER_LIVE_WEIGHT:
                 return None
@@ -49,7 +52,7 @@ def choose_winograd(graph: Graph, machine: Machine) -> Graph:
         else:
             return None
         packed = panels(builder, spread, 2)
-        return builder.add(ops.WinogradConv(_WINDOW, 1, outputs), x, packed)
+        return builder.add(ops.WinogradConv(_WINDOW, groups, outputs // groups), x, packed)
 
     return graph if machine.is_scalar else rewrite(graph, choose)
 
@@ -59,14 +62,16 @@ def choose_integer_winograd(graph: Graph, machine: Machine) -> Graph:
 
     def choose(builder: GraphBuilder, node: Node, operands: tuple[Node, ...]) -> Node | None:
         op = node.op
-        if not isinstance(op, ops.PackedConv) or (op.window, op.groups) != (_WINDOW, 1):
+        if not isinstance(op, ops.PackedConv) or op.window != _WINDOW:
             return None
         x, weights = operands
         if (x.dtype, node.dtype) != (UINT8, INT32) or not isinstance(weights.op, ops.Constant):
             return None
-        if not (_pays_in_integers(node) and holds(_has_small_sums, weights.op.data)):
+        if not (_pays_in_integers(node, op.groups) and holds(_has_small_sums, weights.op.data)):
             return None
-        return builder.add(ops.IntegerWinogradConv(_WINDOW, 1, op.columns, op.narrow), *operands)
+        return builder.add(
+            ops.IntegerWinogradConv(_WINDOW, op.groups, op.columns, op.narrow), *operands
+        )
 
     suits = "dot_s16" in machine.extras and not machine.has_dot(UINT8)
     return rewrite(graph, choose) if suits else graph
@@ -78,10 +83,10 @@ def _has_small_sums(packed: Array) -> bool:
     return all(255 * int(np.abs(x).max()) <= ops.IntegerWinogradConv.LARGEST_SUM for x in ends)
 
 
-def _pays_in_integers(node: Node) -> bool:
+def _pays_in_integers(node: Node, groups: int) -> bool:
     """By the cycles for each pair of channels, with AVX2."""
     images, outputs, height, width = (max(1, typical(extent)) for extent in node.shape)
-    inputs = max(1, typical(node.operands[0].shape[1]))
+    inputs, outputs = (max(1, typical(n) // groups) for n in (node.operands[0].shape[1], outputs))
     tiles = _tiles(node, 4)
     each = 1.3 + 7 * math.ceil(inputs / 32) * 32 / inputs / outputs + 14 / inputs
     return 0.3 * images * height * width > 1.1 * (tiles * each + 4 * math.ceil(tiles / 50))
@@ -102,9 +107,9 @@ def _tiles(node: Node, side: int = 2) -> int:
     return images * math.ceil(height / side) * math.ceil(width / side)
 
 
-def _pays(node: Node) -> bool:
+def _pays(node: Node, groups: int) -> bool:
     images, outputs, height, width = (max(1, typical(extent)) for extent in node.shape)
-    inputs = max(1, typical(node.operands[0].shape[1]))
+    inputs, outputs = (max(1, typical(n) // groups) for n in (node.operands[0].shape[1], outputs))
     tiles = max(_tiles(node), _TILES_PER_WEIGHT)
     overhead = 1 + _TRANSFORM_COST / inputs + _TRANSFORM_COST / outputs
     return 9 * images * height * width > _LEAST_GAIN * 16 * tiles * overhead

@@ -6,7 +6,7 @@ files that they read, or the patches on their libraries.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,14 +40,13 @@ class _Unprovable(BaseException):
     """No `except Exception` of the model's catches it."""
 
 
-def transcribe(model: Callable[..., Any], call: Call) -> Transcript | None:
+def transcribe(model: nn.Module, call: Call) -> Transcript | None:
     """None where it would prove nothing. The model is then as it was."""
     reach, transcript = Reach(model), None
     try:
         with (
-            tracing(x for module in reach.modules for x in internals.own_tensors(module)),
+            tracing(model.parameters()),
             internals.as_if_exporting(),  # Libraries then take no shortcuts by the data.
-            torch.random.fork_rng(devices=()),
         ):
             transcript = _settled(model, call, reach)
     except (TensmithError, _Unprovable):
@@ -58,7 +57,7 @@ def transcribe(model: Callable[..., Any], call: Call) -> Transcript | None:
     return transcript
 
 
-def _settled(model: Callable[..., Any], call: Call, reach: Reach) -> Transcript | None:
+def _settled(model: nn.Module, call: Call, reach: Reach) -> Transcript | None:
     """A first call may set things up, if the second does the same and changes nothing."""
     log, results = _run(model, call, reach)
     if reach.writes({}):
@@ -73,7 +72,8 @@ def _settled(model: Callable[..., Any], call: Call, reach: Reach) -> Transcript 
     digests = watch.weights.read()
     watch.weights.accept(digests)
     by_id = dict(zip(map(id, watch.weights.values), digests, strict=True))
-    values = [by_id.get(id(x)) for x in log.constants]
+    names = {id(x): name for name, x in (*model.named_parameters(), *model.named_buffers())}
+    values = [(names.get(id(x)), by_id.get(id(x))) for x in log.constants]
     # A plan names source lines, and an extension could work past the dispatcher.
     code = sorted(
         (x.co_filename, x.co_firstlineno, x.co_code, x.co_linetable) for x in reach.entered
@@ -81,7 +81,7 @@ def _settled(model: Callable[..., Any], call: Call, reach: Reach) -> Transcript 
     return Transcript(repr((log.lines, values, code, sorted(reach.extensions))), results, watch)
 
 
-def _run(model: Callable[..., Any], call: Call, reach: Reach) -> tuple["_Log", Structure]:
+def _run(model: nn.Module, call: Call, reach: Reach) -> tuple["_Log", Structure]:
     args, kwargs = call.unpack(call.arguments.build(iter(call.tensors)))
     log, outputs = _Log(call.tensors), list[Tensor]()
     with _WithoutHatches(), log, reach.recording():
@@ -136,6 +136,9 @@ class _Log(internals.DispatchMode):
             if func.namespace != "aten" or self._writes_outside(func, args, kwargs):
                 raise _Unprovable
             if not _SHAPED_BY_DATA.isdisjoint(func.tags) and not _indexes_by_position(func, args):
+                raise _Unprovable
+            # The CPU's fused attention has that tag, though it takes no dropout.
+            if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.__name__:
                 raise _Unprovable
             self.lines.append(f"{func}{named!r}")
             result = func(*args, **kwargs)

@@ -131,20 +131,21 @@ class PackedConv(Op):
 class WinogradConv(PackedConv):
     """A 3x3 `Conv` by Winograd's F(2x2, 3x3), with weights of `[4, 4, panels, C, PANEL]`.
 
-    Those are `SPREAD @ w @ SPREAD.T`, for the taps `w` of each pair of channels.
+    Those are `SPREAD @ w @ SPREAD.T`, for the taps `w` of each pair of channels. The panels run
+    through all the groups.
     """
 
     SPREAD = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, packed = operands
-        _require_panels(packed.shape, 2, self.columns)
-        return self._plain.infer(x, TensorType(packed.dtype, (self.columns, packed.shape[3], 3, 3)))
+        _require_panels(packed.shape, 2, outputs := self.groups * self.columns)
+        return self._plain.infer(x, TensorType(packed.dtype, (outputs, packed.shape[3], 3, 3)))
 
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
         x, packed = operands
         back = np.array([[1, 0, 0, 0], [0, 1, -1, 0], [0, 0, 0, 1]])
-        spread = _unpack(packed, 2, self.columns)
+        spread = _unpack(packed, 2, self.groups * self.columns)
         weights = np.einsum("ia,jb,abck->kcij", back, back, spread, optimize=True)
         return self._plain.evaluate(resolve, x, weights.astype(x.dtype))
 

@@ -98,8 +98,8 @@ class WarmStarting(CompiledFunction):
             super()._build_example(call)
 
     def _current(self, wanted: str) -> Build:
-        if self._latest is None and self._stored:
-            self._build_for(self._stored.call)
+        if self._latest is None and (stored := self._stored):
+            return self._build_for(stored.call)
         return super()._current(wanted)
 
     def _start(self, call: Call) -> None:
