@@ -56,14 +56,18 @@ def call_key(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Hashable, lis
     return None if is_special else tuple(key), addresses
 
 
+def order_of(written: Sequence[Any], call: Call) -> tuple[int, ...]:
+    """Where each of the call's tensors is among the addresses that `call_key` gives."""
+    places = {id(x): n for n, x in enumerate(x for x in written if type(x) is Tensor)}
+    return tuple(places[id(x)] for x in call.tensors)
+
+
 class CallCache(dict[Hashable, CachedCall]):
     """By `call_key`."""
 
     def add(self, key: Hashable, build: Build, written: Sequence[Any], call: Call) -> None:
-        places = {id(x): n for n, x in enumerate(x for x in written if type(x) is Tensor)}
         if key is not None and build.reads_in_place:
             if len(self) >= _MOST_CALLS:
                 self.clear()
-            order = tuple(places[id(x)] for x in call.tensors)
             shapes = tuple(tuple(x.shape) for x in call.tensors)
-            self[key] = CachedCall(build, call.without_data(), order, shapes)
+            self[key] = CachedCall(build, call.without_data(), order_of(written, call), shapes)

@@ -5,6 +5,7 @@ That build serves calls like the first, while the model stays as it is. Anything
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from tensmith.errors import TensmithError
 from tensmith.frontends.torch import internals
 from tensmith.frontends.torch.calling.build import Build
 from tensmith.frontends.torch.calling.builds import Shared
-from tensmith.frontends.torch.calling.call_cache import call_key
+from tensmith.frontends.torch.calling.call_cache import call_key, order_of
 from tensmith.frontends.torch.calling.function import CompiledFunction
 from tensmith.frontends.torch.calls import Call, bind, is_ordinary
 from tensmith.frontends.torch.changes.weights import digest_of
@@ -53,11 +54,14 @@ class _Stored:
     executable: Executable
     call: Call  # without its data
     layout: Hashable
-    orders: dict[Hashable, list[int]]  # of the tensors, by the key of each way to write the call
+    orders: dict[Hashable, tuple[int, ...]]  # by the key of each way to write the call
+
+    @cached_property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(tuple(x.shape) for x in self.call.tensors)
 
     def run(self, key: Hashable, addresses: Sequence[int]) -> Any:
-        shapes = tuple([x.shape for x in self.call.tensors])
-        arrays = self.executable.run_at(shapes, [addresses[n] for n in self.orders[key]])
+        arrays = self.executable.run_at(self.shapes, [addresses[n] for n in self.orders[key]])
         with internals.unseen_by_modes():
             return self.transcript.results.build(map(to_tensor, arrays))
 
@@ -88,8 +92,7 @@ class WarmStarting(CompiledFunction):
         call = bind(self._signature, args, kwargs)
         if _layout_of(call) != stored.layout:
             return False
-        given = [id(x) for x in (*args, *kwargs.values()) if type(x) is Tensor]
-        stored.orders[key] = [given.index(id(x)) for x in call.tensors]
+        stored.orders[key] = order_of((*args, *kwargs.values()), call)
         return True
 
     def _build_example(self, call: Call) -> None:
@@ -104,10 +107,10 @@ class WarmStarting(CompiledFunction):
 
     def _start(self, call: Call) -> None:
         """Takes the build for the first call from the cache, or makes it and puts it there."""
-        self._is_new, settings = False, _settings_of(self._shared.options)
+        self._is_new = False
         is_watched = hooks.are_registered() or instruments.listing() or instruments.counts_bytes()
         is_plain = call_key(*call.unpack(call.arguments.build(iter(call.tensors))))[0] is not None
-        if settings is None or is_watched or not is_plain:
+        if is_watched or not is_plain or (settings := _settings_of(self._shared.options)) is None:
             return
         with unobserved(), without_full_collections():
             if (transcript := transcribe(self._model, call)) is None:
