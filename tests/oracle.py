@@ -47,7 +47,7 @@ def optimised(graph, isa=AVX512, recipe=FLOATS):
     machine = isa.machine(2)
     first, last = (
         [partial(everywhere, rewrite) for rewrite in passes]
-        for passes in (pipeline.FIRST_PASSES, last_passes(machine))
+        for passes in ((*pipeline.FIRST_PASSES, *CpuTarget.further_passes), last_passes(machine))
     )
     for rewrite in (*first, lambda x: quantise(Entry.of(x), recipe, machine), *last):
         graph = rewrite(graph)

@@ -60,7 +60,8 @@ def report(compiled: Compiled, options: Options, data: Iterable[Any] | None = No
 
 def prepare(target: Target, dump: Dump, entry: Entry) -> Entry:
     log.info("Folding weights")
-    graph = dump.run((*target.first_passes, *FIRST_PASSES), dump.graph("imported", entry.graph))
+    passes = (*target.first_passes, *FIRST_PASSES, *target.further_passes)
+    graph = dump.run(passes, dump.graph("imported", entry.graph))
     entry = replace(entry, graph=graph)
     target.check_entry(entry)
     return entry

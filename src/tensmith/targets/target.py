@@ -77,6 +77,7 @@ class Compiled(ABC):
 
 class Target(ABC):
     first_passes: ClassVar[tuple[Pass, ...]] = ()  # before those of every target
+    further_passes: ClassVar[tuple[Pass, ...]] = ()  # after those, and before calibration
     has_dynamic_sizes: ClassVar[bool] = True
     computes_sizes: ClassVar[bool] = False  # from the data, at run time
     draws: bool = False  # random numbers

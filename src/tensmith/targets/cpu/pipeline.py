@@ -20,6 +20,7 @@ from tensmith.library.lowering import lower
 from tensmith.passes.as_pairs import as_pairs
 from tensmith.passes.bound_attention import bound_attention
 from tensmith.passes.choose_winograd import choose_integer_winograd, choose_winograd
+from tensmith.passes.defer_upsampling import defer_upsampling
 from tensmith.passes.find_sigmoids import find_sigmoids
 from tensmith.passes.fold_constants import fold_packing
 from tensmith.passes.hoist_slices import hoist_slices
@@ -93,6 +94,7 @@ class CpuTarget(Target):
     tile_rank: int = 0  # see `Machine`
     draws: bool = True  # Without it, a fallback leaves random numbers to PyTorch.
     computes_sizes = True
+    further_passes = (defer_upsampling,)
 
     @property
     def name(self) -> str:
