@@ -10,7 +10,7 @@ from collections import defaultdict
 import numpy as np
 
 from tensmith.core.shapes import Index
-from tensmith.core.symbolic import Size, typical
+from tensmith.core.symbolic import Size, ceil_divide, product, typical
 from tensmith.graph import ops
 from tensmith.kernel.builder import Span
 from tensmith.kernel.ir import Register
@@ -21,13 +21,22 @@ from tensmith.library.fused_stage import FusedStage, Row
 _PIXELS = 8  # accumulators: enough to keep two multiply-add units busy
 _PIXELS_OF_WORDS = 14  # Joining a word costs more than using it, and a longer tile shares more.
 _MAX_UNROLLED_TAPS = 9
+_TASK_CHANNELS = 64
 
 
 def emit_depthwise(fused: FusedStage, row: Row | None) -> None:
     k, node = fused.k, fused.stage.anchor
     assert node is not None
-    image, *line = (row.image, row.y) if row else k.tasks(node.shape[0], *node.shape[2:-1])
-    width = node.shape[-1]
+    images, depth, *lines, width = node.shape
+    channels = Span.whole(depth)
+    if row:
+        image, *line = row.image, row.y
+    elif typical(depth) > max(_TASK_CHANNELS, typical(product(node.shape[2:]))):
+        # A small image has too few rows to share out evenly.
+        image, *line, part = k.tasks(images, *lines, ceil_divide(depth, _TASK_CHANNELS))
+        channels = Span.part(depth, _TASK_CHANNELS, part)
+    else:
+        image, *line = k.tasks(images, *lines)
     is_long = Arithmetic.of(node).narrow and k.machine.registers >= 2 * _PIXELS_OF_WORDS
     pixels = _PIXELS // 2 if k.machine.is_scalar else _PIXELS
     # Tiles of nearly equal length, so that the last one is not left with a pixel or two.
@@ -36,7 +45,7 @@ def emit_depthwise(fused: FusedStage, row: Row | None) -> None:
     for first, count in k.strips(Span.whole(width), length):
         # A dynamic remainder goes pixel by pixel.
         for start in [first] if isinstance(count, int) else k.loop(first, width):
-            for channel in k.vectors(Span.whole(node.shape[1])):
+            for channel in k.vectors(channels):
                 _tile(fused, (image, channel, *line), start, count if isinstance(count, int) else 1)
 
 
