@@ -34,3 +34,9 @@ def test_buffers_that_are_live_together_never_overlap(rows, dynamic, length):
 def test_a_chain_needs_room_for_two_of_its_tensors():
     arena = plan_arena({n: Lifetime(640, n, n + 1) for n in range(20)})
     assert arena.bytes == arena.live_bytes == 1280
+
+
+def test_offsets_take_work_in_proportion_to_the_buffers_that_are_live_together():
+    """As a decoder's undo logs are, to the end of a call."""
+    spans = {n: Lifetime((n + 1) * LENGTH.expr, n, 200) for n in range(200)}
+    assert sum(map(len, plan_arena(spans).maxima.values())) <= len(spans)

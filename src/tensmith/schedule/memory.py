@@ -56,12 +56,19 @@ def plan_arena(lifetimes: Mapping[Key, Lifetime], start: Size = 0) -> Arena[Key]
         return symbol.expr
 
     offsets: dict[int, Size] = {}
+    under: dict[int, set[int]] = {}
+
+    def top_of(numbers: set[int]) -> Size:
+        """Those that lie under another cannot matter, and would make the code quadratic."""
+        uppermost = numbers.difference(*(under[n] for n in numbers))
+        return largest(offsets[n] + sizes[n] for n in sorted(uppermost))
+
     for number in sorted(range(len(spans)), key=trial.__getitem__):
-        below = sorted(other for other in rivals[number] if other in offsets)
-        offsets[number] = largest(offsets[other] + sizes[other] for other in below)
+        under[number] = rivals[number] & offsets.keys()
+        offsets[number] = top_of(under[number])
     return Arena(
         {keys[number]: offset for number, offset in offsets.items()},
-        largest(offset + sizes[number] for number, offset in offsets.items()),
+        top_of(set(offsets)),
         maxima,
         max((sum(bounds(sizes[n])[1] for n in numbers) for numbers in live.values()), default=0),
     )
