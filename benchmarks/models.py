@@ -154,7 +154,8 @@ def modernbert() -> Workload:
     """Three layers, of which two have a sliding window, on 2,048 tokens."""
     model = transformers.ModernBertModel(transformers.ModernBertConfig(num_hidden_layers=3))
     ids = manual(2048)
-    rows = [(x, (torch.arange(2048) < 2000 - n).long()[None]) for n, x in enumerate(ids)]
+    # With more padding than a window, some tokens see no key, and the engines differ on those.
+    rows = [(x, (torch.arange(2048) < 2040 - n % 48).long()[None]) for n, x in enumerate(ids)]
     return Workload(Encoder(model), rows[0], rows[-1], rows[0::2], rows[1::2])
 
 
