@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Self, TypeAlias
 
+from tensmith.core.collecting import without_full_collections
 from tensmith.core.forking import delaying_forks
 from tensmith.errors import TensmithError
 
@@ -58,7 +59,7 @@ def around_build() -> Iterator[None]:
     try:
         for hook in list(_pre_hooks.values()):
             hook()
-        with delaying_forks():
+        with delaying_forks(), without_full_collections():
             yield
     finally:
         with ExitStack() as stack:

@@ -27,7 +27,7 @@ from tensmith.frontends.torch.sizes import Range, Sizes, bounded
 from tensmith.frontends.torch.trace_observer import writes_to_view_or_copy
 from tensmith.frontends.torch.tracer import Trace, Tracer
 from tensmith.frontends.torch.tracing import tracing, tracing_lock
-from tensmith.frontends.torch.training import switch_off_training
+from tensmith.frontends.torch.training import alias_idle_dropout, switch_off_training
 from tensmith.frontends.torch.trees import Structure, flatten
 
 
@@ -137,6 +137,7 @@ def capture_program(program: ExportedProgram, given: Call) -> Capture:
     with tracing(program.parameters()):
         private = internals.with_own_graph(program)
         problems = switch_off_training(private.graph_module, "")
+        alias_idle_dropout(private.graph_module)
         private = private.run_decompositions(decompositions())
     numbers = [list(map(int, tensors)) for tensors in (call.tensors, outputs)]
     boundary = find_boundary(private, "", call.arguments.tensor_names, *numbers)

@@ -1,7 +1,7 @@
 """Computes the fake tensor in `meta["val"]` for FX nodes that a pass has made."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -32,6 +32,15 @@ def function_of(node: fx.Node) -> Callable[..., Any]:
         return lambda x, *args, **kwargs: getattr(x, str(node.target))(*args, **kwargs)
     function: Callable[..., Any] = node.target if callable(node.target) else attribute_of(node)
     return function
+
+
+def applied(
+    function: Callable[..., Any], arguments: Any, operands: Sequence[fx.Node], values: Sequence[Any]
+) -> Any:
+    """Its result on a node's `(args, kwargs)`, with these values in place of the operands."""
+    given = dict(zip(operands, values, strict=True))
+    args, kwargs = fx.node.map_arg(arguments, given.__getitem__)
+    return function(*args, **kwargs)
 
 
 def fake_mode(graph: fx.Graph) -> AbstractContextManager[Any]:

@@ -22,13 +22,14 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._export.utils import _compiling_state_context
 from torch._functorch._aot_autograd import functional_utils
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._higher_order_ops import effects
+from torch._higher_order_ops import effects, wrap
 from torch._inductor.fx_passes import control_dependencies as control_dependencies
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, _trace, exported_program
 from torch.export.dynamic_shapes import _DimHint
+from torch.fx._lazy_graph_module import _LazyGraphModule, _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import (
     DimDynamic,
@@ -39,6 +40,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.overrides import _get_current_function_mode_stack
+from torch.types import py_sym_types
 from torch.utils import _pytree
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
@@ -62,6 +64,8 @@ check_linalg_errors = torch.ops.aten._linalg_check_errors.default
 pad_sequence = torch._C._nn.pad_sequence  # what the public one calls
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
+
+_FUNCTIONALIZE = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
 
 # Where a module keeps its parameters, its buffers and its children.
 REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -170,6 +174,90 @@ def with_own_graph(program: ExportedProgram) -> ExportedProgram:
     private = copy.copy(program)
     private._graph_module = copy.deepcopy(program.graph_module)
     return private
+
+
+def with_graph(program: ExportedProgram, graph: fx.Graph) -> ExportedProgram:
+    """With another graph of the same inputs and outputs, which gets its code when it is run."""
+    changed = copy.copy(program)
+    changed._graph_module = _LazyGraphModule(nn.Module(), graph)
+    return changed
+
+
+@contextmanager
+def as_in_run_decompositions(table: dict[Any, Callable[..., Any]]) -> Iterator[dict[Any, Any]]:
+    """Composite operators stay whole unless the table has them. It gives the rest of the table."""
+    composite, rest = exported_program._split_decomp_table_to_cia_and_python_decomp(table)
+    with (
+        exported_program._override_composite_implicit_decomp(composite),
+        _trace._ignore_backend_decomps(),
+        as_if_exporting(),
+        enable_python_dispatcher(),
+    ):
+        yield rest
+
+
+def trace_call(
+    function: Callable[[list[Any]], Any],
+    mode: FakeTensorMode,
+    fakes: list[Any],
+    table: dict[Any, Callable[..., Any]],
+) -> tuple[fx.Graph, list[int]]:
+    """A functional graph of it, and the places of the arguments that it writes to."""
+    changed: list[int] = []
+
+    with mode:
+        # New objects, for the tracer takes one that comes twice for one value.
+        fakes = tree_map_only(Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), fakes)
+        with FunctionalTensorMode(export=True), _use_lazy_graph_module(True):
+            module = make_fx(lambda *xs: _functionally(function, xs, changed)[0], table)(*fakes)
+    return module.graph, changed
+
+
+def _functionally(
+    function: Callable[[list[Any]], Any], inputs: Sequence[Any], changed: list[int]
+) -> tuple[Any, list[Tensor]]:
+    """Its result, and new values for the inputs that it writes to, which go into `changed`."""
+    utilities: Any = functional_utils
+    with torch._C._ExcludeDispatchKeyGuard(_FUNCTIONALIZE):
+        wrapped = list(map(utilities.to_fun, inputs))
+        result = function(wrapped)
+        changed[:] = (n for n, x in enumerate(wrapped) if utilities.has_data_mutation(x))
+        result, values = tree_map_only(
+            Tensor, utilities.from_fun, (result, [wrapped[n] for n in changed])
+        )
+        return result, values
+
+
+def is_plain_fake(value: object) -> bool:
+    return type(value) is FakeTensor and value.layout is torch.strided
+
+
+def without_value(fake: Any) -> Any:
+    """The tracer knows the value of a fake one that stands for a literal, and would build it in."""
+    if fake.constant is None:
+        return fake
+    with fake.fake_mode:
+        return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
+
+
+def is_ordinary_operator(target: object) -> bool:
+    """Whether it has no effect but on the elements of its arguments."""
+    if not isinstance(target, OpOverload) or effects._get_effect(target):
+        return False
+    return torch.Tag.inplace_view not in target.tags or target is torch.ops.aten.detach_.default
+
+
+def inside_idle_scope(node: fx.Node) -> Sequence[Any]:
+    """The body and the operands of a `no_grad` block, or of one that turns autocast off."""
+    if node.target is wrap.wrap_with_set_grad_enabled and not node.args[0]:
+        return node.args[1:]
+    return node.args[4:] if node.target is wrap.wrap_with_autocast and not node.args[2] else ()
+
+
+def has_unbacked(example: Any) -> bool:
+    """Whether the data decides a number in it, or a size."""
+    traced = (x for x in tree_leaves(example) if isinstance(x, (Tensor, *py_sym_types)))
+    return any(map(free_unbacked_symbols, traced))
 
 
 def expression_of(number: Any) -> Any:
@@ -379,15 +467,11 @@ def trace_below_autograd(
     The graph is functional. After the results, it gives the new value of each input in the list.
     """
     changed: list[int] = []
-    utilities: Any = functional_utils
 
     def functional(*inputs: Tensor) -> list[Tensor]:
-        excluded = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
-        with FunctionalTensorMode(), torch._C._ExcludeDispatchKeyGuard(excluded):
-            wrapped = list(map(utilities.to_fun, inputs))
-            results = function(wrapped)
-            changed[:] = (n for n, x in enumerate(wrapped) if utilities.has_data_mutation(x))
-            return [utilities.from_fun(x) for x in (*results, *(wrapped[n] for n in changed))]
+        with FunctionalTensorMode():
+            results, values = _functionally(function, inputs, changed)
+        return [*results, *values]
 
     with mode, enable_python_dispatcher(), as_if_exporting(), fx.traceback.preserve_node_meta():
         module = make_fx(functional, table, _allow_non_fake_inputs=True)(*fakes)

@@ -18,9 +18,7 @@ from tensmith.frontends.torch.aten import RULES
 from tensmith.frontends.torch.aten.control import HIGHER_ORDER
 from tensmith.frontends.torch.decompositions import decompositions
 from tensmith.frontends.torch.ordering import is_wrapper
-from tensmith.frontends.torch.problems import AFTER_NOTE
-
-_SOURCE_KEYS = ("custom", "nn_module_stack", "stack_trace")
+from tensmith.frontends.torch.problems import AFTER_NOTE, SOURCE_KEYS
 
 
 def normalise(module: fx.GraphModule, traced: frozenset[str]) -> fx.GraphModule:
@@ -58,7 +56,7 @@ class _Copier:
             elif node.target is operator.getitem and isinstance(args[0], tuple | list):
                 new[node] = args[0][args[1]]
             elif not notes and self._needs_tracing(node):
-                place = {AFTER_NOTE: after, **{k: node.meta.get(k, {}) for k in _SOURCE_KEYS}}
+                place = {AFTER_NOTE: after, **{k: node.meta.get(k, {}) for k in SOURCE_KEYS}}
                 operands = [new[x] for x in node.all_input_nodes]
                 new[node] = self.inline(_trace(node), operands, after, place)
             else:
@@ -95,9 +93,7 @@ def _trace(node: fx.Node) -> fx.GraphModule:
     operands, function = node.all_input_nodes, examples.function_of(node)
 
     def call(*values: Any) -> Any:
-        given = dict(zip(operands, values, strict=True))
-        args: Any = fx.node.map_arg((node.args, node.kwargs), given.__getitem__)
-        return function(*args[0], **args[1])
+        return examples.applied(function, (node.args, node.kwargs), operands, values)
 
     _refuse_mutation(node)
     with examples.fake_mode(node.graph), torch.no_grad():

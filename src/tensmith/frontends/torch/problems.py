@@ -19,6 +19,7 @@ SOURCE_NOTE = "tensmith_source"
 COLUMN_NOTE = "tensmith_column"
 TRAINING_NOTE = "tensmith_training"  # whether the innermost module around it is in training mode
 AFTER_NOTE = "tensmith_after"  # in a node's `meta`: the nodes that it must follow
+SOURCE_KEYS = ("custom", "nn_module_stack", "stack_trace")  # of `meta`, that give an origin
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"

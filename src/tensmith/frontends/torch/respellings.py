@@ -103,12 +103,27 @@ def _pad_sequence(
     return torch.stack([x.to(rows[0].dtype) for x in rows], int(not batch_first))
 
 
+def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
+    """An idle one gives its input, which a later write must reach. Export would make a copy."""
+    return input if p == 0 or (not train and 0 < p <= 1) else torch.dropout(input, p, train)
+
+
+def _functional_dropout(input: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
+    if training and p:
+        return torch.nn.functional.dropout(input, p, training, inplace)
+    return _dropout(input, p, training)
+
+
 RESPELLINGS: dict[Any, Callable[..., Any]] = {
     Tensor.__setitem__: _assign,
     Tensor.random_: _random_,
     **dict.fromkeys((torch.narrow, Tensor.narrow), _narrow),
     **dict.fromkeys((torch.masked_select, Tensor.masked_select), _masked_select),
     **dict.fromkeys((torch.unique_consecutive, Tensor.unique_consecutive), _unique_consecutive),
+    **dict.fromkeys(
+        (torch.dropout, torch.ops.aten.dropout, torch.ops.aten.dropout.default), _dropout
+    ),
+    torch.nn.functional.dropout: _functional_dropout,
     torch.nn.functional.one_hot: _one_hot,
     **{f: partial(_frequencies, f) for f in (torch.fft.fftfreq, torch.fft.rfftfreq)},
     internals.pad_sequence: _pad_sequence,

@@ -20,11 +20,11 @@ from tensmith.frontends.torch.changes import effects
 from tensmith.frontends.torch.changes.effects import Effect
 from tensmith.frontends.torch.changes.places import Write
 from tensmith.frontends.torch.changes.reach import Reach
-from tensmith.frontends.torch.decompositions import decompositions
 from tensmith.frontends.torch.draws import after_reseeding, blaming_generators, is_draw
 from tensmith.frontends.torch.fast_paths import as_in_eager
 from tensmith.frontends.torch.known_values import KnownValues
 from tensmith.frontends.torch.numbering import Numbering, fed_by
+from tensmith.frontends.torch.templates import decompose
 from tensmith.frontends.torch.trace_observer import TraceObserver, writes_to_view_or_copy
 from tensmith.frontends.torch.tracing import ModelFailed, tracing
 from tensmith.frontends.torch.training import switch_off_training
@@ -144,7 +144,7 @@ class Tracer:
             last, seen = runs[-1], runs[-1].observer
             seen.depends_on_strides |= writes_to_view_or_copy(program.graph, seen.maybe_copied)
             with blaming_generators(program.graph_module, "model"):
-                program = program.run_decompositions(decompositions())
+                program = decompose(program)
         names = [name for call in calls for name in call.arguments.tensor_names]
         boundary = find_boundary(
             program, "model", names, range(len(names)), range(len(last.outputs))

@@ -7,6 +7,7 @@ Elsewhere the code asks for it outright, and it runs.
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from tensmith.core.origin import Problem
@@ -47,6 +48,17 @@ def switch_off_training(
         if isinstance(module, fx.GraphModule):
             module.recompile()
     return problems
+
+
+def alias_idle_dropout(root: fx.GraphModule) -> None:
+    """In eager it gives its input, which a later write must reach. Decomposing makes a copy."""
+    dropouts = (x for x in all_nodes(root) if x.target is torch.ops.aten.dropout.default)
+    idle = [x for x in dropouts if not (is_draw(x) and x.args[1])]
+    for node in idle:
+        node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
+    for module in {node.graph.owning_module for node in idle}:
+        assert module is not None
+        module.recompile()
 
 
 def _is_training(node: fx.Node, root: fx.GraphModule, modules: Sequence[nn.Module]) -> bool:

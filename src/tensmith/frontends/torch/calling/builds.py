@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from tensmith.core import hooks
-from tensmith.core.collecting import without_full_collections
 from tensmith.core.forking import fork_safe
 from tensmith.core.progress import log
 from tensmith.core.warnings import warn_caller
@@ -158,7 +157,7 @@ class Builds:
         self, key: Hashable, call: Call, axes: dynamic.Axes, like: Build | None, name: str | None
     ) -> Build:
         dynamic.check_extents(axes, [tensor.shape for tensor in call.tensors])
-        with self._shared.lock, self._shared.as_built(), without_full_collections():
+        with self._shared.lock, self._shared.as_built():
             traced = self._capture(call, axes) if like else None
             if like and traced and _are_alike(traced, like.traced, call):
                 self._current[key] = like
