@@ -6,9 +6,10 @@ VISION_PACKAGES := torch==2.14.1 torchvision==0.29.1 ai-edge-litert expecttest h
 CLIENTS := piper-tts==1.8.0 pathvalidate fastembed==0.10.1 loguru mmh3 py-rust-stemmers silero-vad==6.3
 CLIENTS += ray==2.61.0 jsonschema jsonschema-specifications referencing rpds-py attrs pandas pyarrow requests
 FIRST_MODELS := mobilenetv2 resnet50 minilm distilgpt2 vit
+ENGINES := tensmith onnxruntime openvino xnnpack
 LLAMA_CPP := 0.3.38
 
-.PHONY: demo test test-all test-clients test-vision operators lint bench bench-gpu
+.PHONY: demo test test-all test-clients test-vision operators lint bench bench-models bench-gpu
 
 demo: .venv/dev
 	$(BIN)/tensmith bench example:mobilenetv2
@@ -43,11 +44,14 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/bench .llama.cpp/ready
-	$(BIN)/python -m benchmarks
-	$(BIN)/python -m benchmarks --precisions fp32 --models $(FIRST_MODELS) --threads 1
-	$(BIN)/python -m benchmarks --precisions fp32 --models $(FIRST_MODELS) --batch 8
-	$(BIN)/python -m benchmarks --precisions fp32 --models $(FIRST_MODELS) --batch 32
+bench-models: .venv/bench
+	$(BIN)/python -m benchmarks --engines $(ENGINES) --precisions fp32 int8 --turns 4 $(BENCH_OPTIONS)
+
+bench: bench-models .llama.cpp/ready
+	$(BIN)/python -m benchmarks --models $(FIRST_MODELS)
+	$(BIN)/python -m benchmarks --engines $(ENGINES) --precisions fp32 --models $(FIRST_MODELS) --threads 1
+	$(BIN)/python -m benchmarks --engines $(ENGINES) --precisions fp32 --models $(FIRST_MODELS) --batch 8
+	$(BIN)/python -m benchmarks --engines $(ENGINES) --precisions fp32 --models $(FIRST_MODELS) --batch 32
 	$(BIN)/python -m benchmarks.audio
 	$(BIN)/python -m benchmarks.builds
 	$(BIN)/python -m benchmarks.coverage

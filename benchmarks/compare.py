@@ -22,6 +22,7 @@ from tensmith.profiler.roofline import measure_roofline
 # A result further than this from eager's is wrong, and its speed does not count.
 TOLERANCE = 1e-4
 NARROW_TOLERANCE = 1.0  # for lower precisions, where only an error as large as the result is
+PATIENCE = 180  # seconds, for each step of an engine. ExecuTorch unrolls an LSTM for far longer.
 
 
 @dataclass
@@ -98,7 +99,7 @@ def compare(
             del workers[name]
 
     with ExitStack() as stack:
-        workers = {name: stack.enter_context(closing(Worker())) for name in engines}
+        workers = {name: stack.enter_context(closing(Worker(PATIENCE))) for name in engines}
         for name, worker in list(workers.items()):
             announce(f"{model}: preparing {name}")
             with noting_failure(name):

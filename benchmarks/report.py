@@ -58,26 +58,21 @@ def engines_table(comparison: Comparison) -> Table:
 
 def summary_table(comparisons: Iterable[Comparison]) -> Table:
     headings = (
-        "precision",
-        "fastest peer",
-        "its time / ours",
-        "/ our file's",
-        "its error",
-        "of peak",
-        "saved error",
-        "arena / live",
+        *("precision", "ms", "of peak", "fastest peer", "its time / ours", "/ our file's"),
+        *("our error", "its error", "arena / live"),
     )
     table = new_table("Tensmith", "model", *headings)
     for comparison in comparisons:
-        peer = comparison.fastest_peer
+        peer, ours = comparison.fastest_peer, comparison.engines[OURS]
         table.add_row(
             comparison.model,
             comparison.precision,
+            figure(ours.seconds and ours.seconds * 1e3, ".3g"),
+            figure(comparison.share_of_peak(OURS), ".0%"),
             peer or "-",
             *(figure(comparison.speed_over_fastest_peer(x), ".2f") for x in (OURS, OUR_FILE)),
-            figure(comparison.engines[peer].error if peer else None, ".2e"),
-            figure(comparison.share_of_peak(OURS), ".0%"),
-            figure(comparison.saved_error, ".2e"),
+            figure(ours.error, ".2g"),
+            figure(comparison.engines[peer].error if peer else None, ".2g"),
             figure(comparison.arena_over_live, ".2f"),
         )
     return table

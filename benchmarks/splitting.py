@@ -19,7 +19,7 @@ from tensmith.library.lowering import lower
 from tensmith.schedule.steps import schedule
 from tensmith.targets.cpu.costs import costs_of
 from tensmith.targets.cpu.isa import native_isa
-from tensmith.targets.cpu.pipeline import last_passes
+from tensmith.targets.cpu.pipeline import CpuTarget, last_passes
 
 THREADS = 16, 64
 FLOPS_PER_BYTE = 3  # that a core does in the time that it moves one
@@ -28,7 +28,7 @@ FLOPS_PER_BYTE = 3  # that a core does in the time that it moves one
 def evenness(graph: Graph, threads: int) -> tuple[float, float]:
     """The share of the threads' time that is work, and that of the work in steps of one task."""
     machine = native_isa().machine(threads)
-    for change in (*pipeline.FIRST_PASSES, *last_passes(machine)):
+    for change in (*pipeline.FIRST_PASSES, *CpuTarget.further_passes, *last_passes(machine)):
         graph = everywhere(change, graph)
     code = lower(plan := schedule(graph, machine), machine)
     work = waited = serial = 0.0

@@ -66,7 +66,8 @@ class Session:
 class Worker:
     """The caller's side. A worker answers only when all its threads have gone to sleep."""
 
-    def __init__(self) -> None:
+    def __init__(self, patience: float | None = None) -> None:
+        self.patience = patience  # in seconds, for each answer
         self.folder = tempfile.TemporaryDirectory(prefix="tensmith-bench-")
         self.pipe, other_end = PROCESSES.Pipe()
         self.process = PROCESSES.Process(target=serve, args=(other_end, Path(self.folder.name)))
@@ -76,6 +77,9 @@ class Worker:
     def ask(self, method: Callable[..., T], *arguments: object) -> T:
         try:
             self.pipe.send((method, arguments))
+            if not self.pipe.poll(self.patience):
+                self.process.kill()
+                raise EngineFailed(f"it gave no answer in {self.patience:.0f} s")
             answer: T | EngineFailed = self.pipe.recv()
         except (EOFError, ConnectionError):
             self.process.join()

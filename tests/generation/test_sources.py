@@ -12,15 +12,16 @@ from language_models import VOCABULARY, generated_by, logits_of, network, some_i
 
 import tensmith
 from tensmith import TensmithError
-from tensmith.tasks import Generator, compiling
+from tensmith.tasks import Generator
+from tensmith.tasks.compiling import language
 
 IDS = some_ids(40)
 
 
 @pytest.mark.long
 def test_a_folder_is_built_once_and_again_when_it_changes(words, tmp_path, monkeypatch):
-    model, builds, build = network("llama"), [], compiling.compile_model
-    monkeypatch.setattr(compiling, "compile_model", lambda *x: builds.append(x) or build(*x))
+    model, builds, build = network("llama"), [], language.compile_model
+    monkeypatch.setattr(language, "compile_model", lambda *x: builds.append(x) or build(*x))
     model.generation_config.update(repetition_penalty=1.4, max_new_tokens=7)
     words.save_pretrained(tmp_path)
     for count in (1, 2):

@@ -189,14 +189,10 @@ class _Attention:
         return maths.across(k, "add", total)
 
     def _multiply(self, p: gemm.Gemm, columns: Span) -> None:
-        """A strip that has come from afar is used for all the rows before the next is fetched."""
-        k, tile, rows = self.k, p.tile(self.k.machine), Span.whole(p.rows)
         if self._fits_cache():
-            gemm.multiply_block(k, p, tile, rows, columns)
-            return
-        for column, width in k.strips(columns, tile.columns):
-            for band in gemm.row_tiles(k, rows, tile.rows):
-                gemm.multiply_tile(k, p, tile, band, column, width)
+            gemm.multiply_block(self.k, p, p.tile(self.k.machine), Span.whole(p.rows), columns)
+        else:
+            gemm.multiply_by_strips(self.k, p, columns)
 
     def _attend_alone(self, query: Index) -> None:
         k, head = self.k, query[:-1]

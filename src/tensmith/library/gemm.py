@@ -215,6 +215,14 @@ def multiply_block(
             multiply_tile(k, p, tile, band, column, width, ahead)
 
 
+def multiply_by_strips(k: KernelBuilder, p: Gemm, columns: Span) -> None:
+    """A strip that has come from afar is used for all the rows before the next is fetched."""
+    tile = p.tile(k.machine)
+    for column, width in k.strips(columns, tile.columns):
+        for band in row_tiles(k, Span.whole(p.rows), tile.rows):
+            multiply_tile(k, p, tile, band, column, width)
+
+
 def row_tiles(k: KernelBuilder, rows: Span, height: int) -> Iterator[tuple[Size, int, bool]]:
     """The first row and the height of each tile, and whether it may overhang dynamic rows.
 

@@ -2,9 +2,9 @@
 
     conv(x, w)   ->   winograd_conv(x, spread(w))
 
-F(2x2, 3x3) takes 16 multiplications for four pixels, not 36, but 16 weights for each 9. Larger
-tiles would save more. This one is as accurate as plain sums, and exact on small integers.
-Bytes lose nothing with larger tiles, and take F(4x4, 3x3).
+F(2x2, 3x3) takes 16 multiplications for four pixels, not 36, but 16 weights for each 9. It is
+as accurate as plain sums, and exact on small integers. F(4x4, 3x3) would save more, but in floats
+it errs two to five times as much. Bytes lose nothing by it, and take it.
 """
 
 import math
@@ -27,6 +27,12 @@ _TILES_PER_WEIGHT = 24  # With fewer, a core waits for weights to come from memo
 _TILES_PER_LIVE_WEIGHT = 128  # which is transformed at each call, as in training
 _TRANSFORM_COST = 10  # of an input or an output channel, in channels of the product
 _LEAST_GAIN = 1.3
+# For bytes with AVX2, in cycles: of a plain pixel, and of a tile, for each pair of channels; of a
+# tile's transforms, for each input and each output channel; and of that of a pair's weights.
+_PIXEL_CYCLES, _TILE_CYCLES = 0.3, 1.3
+_INPUT_CYCLES, _OUTPUT_CYCLES, _WEIGHT_CYCLES = 7, 14, 4
+_TILES_PER_TASK = 50  # about, each of which transforms the weights
+_LEAST_INTEGER_GAIN = 1.1
 
 
 def choose_winograd(graph: Graph, machine: Machine) -> Graph:
@@ -84,12 +90,13 @@ def _has_small_sums(packed: Array) -> bool:
 
 
 def _pays_in_integers(node: Node, groups: int) -> bool:
-    """By the cycles for each pair of channels, with AVX2."""
     images, outputs, height, width = (max(1, typical(extent)) for extent in node.shape)
     inputs, outputs = (max(1, typical(n) // groups) for n in (node.operands[0].shape[1], outputs))
     tiles = _tiles(node, 4)
-    each = 1.3 + 7 * math.ceil(inputs / 32) * 32 / inputs / outputs + 14 / inputs
-    return 0.3 * images * height * width > 1.1 * (tiles * each + 4 * math.ceil(tiles / 50))
+    padded = math.ceil(inputs / 32) * 32  # to whole vectors of bytes
+    each = _TILE_CYCLES + (_INPUT_CYCLES * padded + _OUTPUT_CYCLES * outputs) / (inputs * outputs)
+    cycles = tiles * each + _WEIGHT_CYCLES * math.ceil(tiles / _TILES_PER_TASK)
+    return _PIXEL_CYCLES * images * height * width > _LEAST_INTEGER_GAIN * cycles
 
 
 def _transformed(weights: Array) -> Array:

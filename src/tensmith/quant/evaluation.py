@@ -32,6 +32,8 @@ def in_float32(node: Node, resolve: Resolve, operands: Sequence[Array]) -> Array
         case ops.MatMul():
             a, b = (x.astype(FLOAT32, copy=False) for x in operands)
             return np.asarray(a @ b).astype(node.dtype, copy=False)
+        case ops.Attention() as attention:
+            return attention.computed_in(FLOAT32, *operands)
         case ops.Conv() as op:
             x, weights = (x.astype(FLOAT32, copy=False) for x in operands)
             return _convolve(op, x, weights).astype(node.dtype, copy=False)

@@ -102,15 +102,19 @@ class Attention(Op):
         return TensorType(queries.dtype, (*queries.shape[:-1], values.shape[-1]))
 
     def evaluate(self, resolve: Resolve, *operands: Array) -> Array:
+        return self.computed_in(FLOAT64, *operands)
+
+    def computed_in(self, dtype: DType, *operands: Array) -> Array:
         def factor(x: Array) -> Array:
-            return exactly(functions.apply("to_bf16", [x.astype(FLOAT32)]) if self.rounds else x)
+            x = functions.apply("to_bf16", [x.astype(FLOAT32)]) if self.rounds else x
+            return x.astype(dtype, copy=False)
 
         queries, keys, values = map(factor, operands[:3])
         scores = self.scale * queries @ keys.swapaxes(-1, -2) + sum(operands[3:4])
         causal = [causal_bias(*scores.shape[-2:])] if self.is_causal else []
         for bias in (*operands[3:4], *causal) if self.masks else ():
             scores = np.where(bias == -np.inf, bias, scores)
-        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(FLOAT64).min))
+        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(dtype).min))
         sums = weights.sum(-1, keepdims=True)
         return np.asarray(
             factor(weights) @ values / np.where(sums == 0, 1, sums), operands[0].dtype

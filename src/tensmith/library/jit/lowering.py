@@ -238,19 +238,20 @@ class _TileLowering(Sweeper):
             k.origin = node.origins[0]
 
         k.origin = node.origins[0]
-        gemm.multiply(
-            k,
-            gemm.Gemm(
-                rows=node.shape[0],
-                columns=columns,
-                depth=a.shape[1:],
-                left=lambda row, step, _: self.read(a, (row, *step)),
-                right=right,
-                finish=finish,
-                finish_cost=_cost(root, node),
-                arithmetic=Arithmetic(node.dtype),
-            ),
+        p = gemm.Gemm(
+            rows=node.shape[0],
+            columns=columns,
+            depth=a.shape[1:],
+            left=lambda row, step, _: self.read(a, (row, *step)),
+            right=right,
+            finish=finish,
+            finish_cost=_cost(root, node),
+            arithmetic=Arithmetic(node.dtype),
         )
+        if p.tile(k.machine).streams:
+            gemm.multiply_by_strips(k, p, Span.whole(columns))
+        else:
+            gemm.multiply(k, p)
         del self.held[node]
 
     def _reduce_across(self, node: Node, place: Placement) -> None:

@@ -46,9 +46,17 @@ def _untouched(nodes: Sequence[Node], plan: Schedule) -> dict[Node, Size]:
                 touched[x] = node.flops * node.op.layout.heads // (2 * typical(node.shape[1]))
             elif x not in inside and not isinstance(x.op, ops.Literal | ops.Iota):
                 touched[x] = touched.get(x, 0) + (node if is_picked else x).type.size
-        if (nesting := plan.nestings.get(node)) and nesting.container not in inside:
-            touched[nesting.container] = touched.get(nesting.container, 0) + node.type.size
+        # An earlier step has written these straight into their places.
+        placed = {x for x in node.operands if x not in inside and _container(x, plan) is node}
+        whole = _container(node, plan) or node
+        if whole not in inside or placed:
+            written = node.type.size - total(x.type.size for x in placed)
+            touched[whole] = touched.get(whole, 0) + written
     return {x: maximum(x.type.size - size, 0) * x.dtype.itemsize for x, size in touched.items()}
+
+
+def _container(node: Node, plan: Schedule) -> Node | None:
+    return plan.nestings[node].container if node in plan.nestings else None
 
 
 def _bits(node: Node) -> int:
