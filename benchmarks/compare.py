@@ -4,6 +4,7 @@ import statistics
 import tempfile
 import timeit
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,18 +19,18 @@ from benchmarks.peak import peak_multiply_adds
 from benchmarks.worker import EngineFailed, Session, Worker
 from tensmith.cli.timing import wait_until_idle
 from tensmith.profiler.roofline import measure_roofline
+from tensmith.runtime.threads import default_threads
 
 # A result further than this from eager's is wrong, and its speed does not count.
 TOLERANCE = 1e-4
 NARROW_TOLERANCE = 1.0  # for lower precisions, where only an error as large as the result is
-PATIENCE = 180  # seconds, for each step of an engine. ExecuTorch unrolls an LSTM for far longer.
+PATIENCE = 300  # seconds, for each step of an engine
 
 
 @dataclass
 class Measurement:
     """One engine on one model. Whatever a failure kept from being measured is None."""
 
-    ready_seconds: float | None = None
     error: float | None = None
     seconds: float | None = None  # the median of all calls
     turn_seconds: list[float] = field(default_factory=list)  # the median of each turn
@@ -100,12 +101,14 @@ def compare(
 
     with ExitStack() as stack:
         workers = {name: stack.enter_context(closing(Worker(PATIENCE))) for name in engines}
-        for name, worker in list(workers.items()):
-            announce(f"{model}: preparing {name}")
+
+        def prepare(name: str) -> None:
             with noting_failure(name):
-                measurements[name].ready_seconds = worker.ask(
-                    Session.prepare, name, model, settings
-                )
+                workers[name].ask(Session.prepare, name, model, settings)
+
+        announce(f"{model}: preparing {', '.join(engines)}")
+        with ThreadPoolExecutor(default_threads()) as pool:
+            list(pool.map(prepare, engines[::-1]))  # The last take longest.
 
         announce(f"{model}: timing")
         calls: dict[str, list[float]] = {name: [] for name in engines}

@@ -1,6 +1,5 @@
 """How each engine is set up for the lowest latency at batch 1."""
 
-import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,13 +27,8 @@ class Settings:
 @dataclass(frozen=True)
 class Engine:
     prepare: Callable[[Workload, Settings, Path], Call]  # The last is an empty folder.
-    # Imported before the clock starts. The first is the package whose version is reported.
-    imports: tuple[str, ...]
+    package: str  # whose version is reported
     precisions: tuple[str, ...] = ("fp32",)
-
-    def import_modules(self) -> None:
-        for name in self.imports:
-            importlib.import_module(name)
 
 
 def with_tensmith(workload: Workload, settings: Settings, folder: Path) -> Call:
@@ -135,6 +129,8 @@ def with_xnnpack(workload: Workload, settings: Settings, folder: Path) -> Call:
     from executorch.exir import to_edge_transform_and_lower
     from executorch.extension.pybindings import portable_lib
 
+    if any(isinstance(x, torch.nn.RNNBase) for x in workload.module.modules()):
+        raise RuntimeError("ExecuTorch unrolls a recurrent layer, and takes too long to lower it")
     exported = torch.export.export(workload.module, workload.example)
     if settings.precision == "int8":
         exported = quantising.for_xnnpack(exported, workload)
@@ -148,23 +144,11 @@ def with_xnnpack(workload: Workload, settings: Settings, folder: Path) -> Call:
 
 OURS, OUR_FILE = "tensmith", "tensmith-file"
 ENGINES = {
-    OURS: Engine(with_tensmith, ("tensmith",), ("fp32", "int8", "bf16")),
-    OUR_FILE: Engine(with_saved_file, ("tensmith",), ("fp32", "int8", "bf16")),
-    "eager": Engine(with_eager, ("torch",)),
-    "torch.compile": Engine(with_inductor, ("torch", "torch._inductor.compile_fx")),
-    "onnxruntime": Engine(
-        with_onnxruntime,
-        ("onnxruntime", "onnxscript.rewriter.ort_fusions", "torch.onnx"),
-        ("fp32", "int8"),
-    ),
-    "openvino": Engine(with_openvino, ("openvino",), ("fp32", "int8", "bf16")),
-    "xnnpack": Engine(
-        with_xnnpack,
-        (
-            "executorch",
-            "executorch.backends.xnnpack.partition.xnnpack_partitioner",
-            "executorch.extension.pybindings.portable_lib",
-        ),
-        ("fp32", "int8"),
-    ),
+    OURS: Engine(with_tensmith, "tensmith", ("fp32", "int8", "bf16")),
+    OUR_FILE: Engine(with_saved_file, "tensmith", ("fp32", "int8", "bf16")),
+    "eager": Engine(with_eager, "torch"),
+    "torch.compile": Engine(with_inductor, "torch"),
+    "onnxruntime": Engine(with_onnxruntime, "onnxruntime", ("fp32", "int8")),
+    "openvino": Engine(with_openvino, "openvino", ("fp32", "int8", "bf16")),
+    "xnnpack": Engine(with_xnnpack, "executorch", ("fp32", "int8")),
 }

@@ -16,7 +16,7 @@ from benchmarks.engines import ENGINES, OUR_FILE, OURS
 
 def versions(engines: Iterable[str]) -> dict[str, str]:
     found = {}
-    for package in ("torch", *(ENGINES[name].imports[0] for name in engines)):
+    for package in ("torch", *(ENGINES[name].package for name in engines)):
         try:
             found[package] = version(package)
         except PackageNotFoundError:
@@ -38,7 +38,7 @@ def engines_table(comparison: Comparison) -> Table:
         f"{comparison.model} in {comparison.precision}: {comparison.multiply_adds / 1e9:.2f} GMAC, "
         f"{floor * 1e3:.1f} ms at its peak of {comparison.peak / 1e9:.1f} GMAC/s"
     )
-    table = new_table(title, "engine", "median ms", "turns, ms", "of peak", "error", "ready s")
+    table = new_table(title, "engine", "median ms", "turns, ms", "of peak", "error")
     failed = any(measured.failure for measured in comparison.engines.values())
     if failed:
         table.add_column("failure")
@@ -50,7 +50,6 @@ def engines_table(comparison: Comparison) -> Table:
             f"{min(turns):.1f}-{max(turns):.1f}" if turns else "-",
             figure(comparison.share_of_peak(name), ".0%"),
             figure(measured.error, ".2e"),
-            figure(measured.ready_seconds, ".1f"),
             *([measured.failure] if failed else []),
         )
     return table

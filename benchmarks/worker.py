@@ -1,6 +1,6 @@
 """One engine with one model, in a process of its own.
 
-So each starts equally cold, none inherits another's threads, pinning or heap, and one that crashes
+So none inherits another's threads, pinning or heap, and one that crashes
 costs only its own row of the table.
 """
 
@@ -9,7 +9,6 @@ import multiprocessing
 import os
 import signal
 import tempfile
-import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -39,17 +38,11 @@ class Session:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def prepare(self, engine: str, model: str, settings: Settings) -> float:
-        """Returns the seconds from the PyTorch model to the first result."""
+    def prepare(self, engine: str, model: str, settings: Settings) -> None:
         torch.set_num_threads(settings.threads)
         self.workload = models.load(model, settings.batch)
-        ENGINES[engine].import_modules()
-        # The exporter imports much of itself at its first use.
-        torch.export.export(torch.nn.Linear(1, 1), (torch.ones(1, 1),)).run_decompositions()
-        start = time.perf_counter()
         self.call = ENGINES[engine].prepare(self.workload, settings, self.folder)
         self.call(*self.workload.example)
-        return time.perf_counter() - start
 
     def results_on(self, calls: list[models.Inputs]) -> np.ndarray:
         return np.concatenate([np.array(np.asarray(self.call(*inputs))) for inputs in calls])
@@ -66,7 +59,7 @@ class Session:
 class Worker:
     """The caller's side. A worker answers only when all its threads have gone to sleep."""
 
-    def __init__(self, patience: float | None = None) -> None:
+    def __init__(self, patience: float) -> None:
         self.patience = patience  # in seconds, for each answer
         self.folder = tempfile.TemporaryDirectory(prefix="tensmith-bench-")
         self.pipe, other_end = PROCESSES.Pipe()

@@ -18,6 +18,7 @@ from tensmith.runtime import driver as _driver  # noqa: F401  for `tensmith.runt
 from tensmith.runtime.model import load
 from tensmith.runtime.observing import unobserved
 
+__version__ = "0.1.0"
 __all__ = [
     "Config",
     "TensmithError",

@@ -6,7 +6,8 @@ import signal
 import subprocess
 import sys
 
-import numpy as np
+import numpy as npfrom importlib.metadata import version
+
 import pytest
 
 from tensmith.runtime.threads import default_threads
@@ -65,3 +66,8 @@ def test_targets_follows_the_environment(cli, monkeypatch):
     assert re.findall(r"(?m)^(\w+) .* yes +chosen$", text) == ["generic"]
     assert "no program 'no-such-compiler'" in text
     assert f"Default threads: {default_threads()}" in text
+
+
+def test_the_version_is_that_of_the_package():
+    command = [sys.executable, "-m", "tensmith", "--version"]
+    assert subprocess.check_output(command, text=True) == f"tensmith {version('tensmith')}\n"

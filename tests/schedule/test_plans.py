@@ -148,6 +148,6 @@ def test_a_hoisted_slice_keeps_every_value(seed):
 
 
 def test_a_border_around_a_result_in_place_counts_only_its_own_bytes():
-    x = torch.randn(100, 100)
-    plan = check(lambda x: nn.functional.pad(x.exp(), (1, 1)).cumsum(0), x, interpret=False)
+    x = small_integers(100, 100)
+    plan = check(lambda x: nn.functional.pad(x.cumsum(1), (1, 1)).cumsum(0), x, interpret=False)
     assert [step.bytes for step in plan[:2]] == [2 * x.nbytes, 200 * x.itemsize]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from tensmith import __version__
 from tensmith.cli.commands import (
     bench,
     compile,
@@ -41,6 +42,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         description="Compiles a PyTorch or ONNX model to native code that runs without PyTorch.",
         allow_abbrev=False,
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def add(name: str, function: Callable[[argparse.Namespace], None], summary: str) -> _Parser:

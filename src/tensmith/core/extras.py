@@ -9,5 +9,5 @@ def require(package: str, extra: str, purpose: str) -> None:
     if importlib.util.find_spec(package) is None:
         raise TensmithError(
             f"{purpose} needs {package}, which is not installed. "
-            f'In a checkout of Tensmith, run: pip install ".[{extra}]"'
+            f'Add the {extra} extra to Tensmith\'s wheel, URL or checkout: pip install ".[{extra}]"'
         )

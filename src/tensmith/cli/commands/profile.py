@@ -131,3 +131,5 @@ def _profile_artifact(path: str, files: Sequence[str], arguments: argparse.Names
         RECORDER.end([recording])
     threads = counted(call.executable.threads, "thread")
     say(f"Wrote {recording.path.name}, of {counted(calls, 'call')} on {threads}{call.where}.")
+    if recording.path.suffix == ".hatchet":
+        say("`tensmith view` shows it.")

@@ -183,17 +183,21 @@ def with_graph(program: ExportedProgram, graph: fx.Graph) -> ExportedProgram:
     return changed
 
 
-@contextmanager
-def as_in_run_decompositions(table: dict[Any, Callable[..., Any]]) -> Iterator[dict[Any, Any]]:
-    """Composite operators stay whole unless the table has them. It gives the rest of the table."""
+def split_decompositions(table: dict[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """What becomes of each composite operator, which may be to stay whole, and the rest."""
     composite, rest = exported_program._split_decomp_table_to_cia_and_python_decomp(table)
+    return composite, rest
+
+
+@contextmanager
+def as_in_run_decompositions(composite: dict[Any, Callable[..., Any]]) -> Iterator[None]:
     with (
         exported_program._override_composite_implicit_decomp(composite),
         _trace._ignore_backend_decomps(),
         as_if_exporting(),
         enable_python_dispatcher(),
     ):
-        yield rest
+        yield
 
 
 def trace_call(

@@ -8,7 +8,7 @@ Then what a call becomes depends on its arguments' types alone, and equal calls 
 import operator
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -38,13 +38,20 @@ class _NeedsWholeTrace(Exception):
 
 def decompose(program: ExportedProgram) -> ExportedProgram:
     """As a functional graph of the operators that we import."""
+    composite, table = _tables(frozenset(RULES))
     try:
-        with internals.as_in_run_decompositions(decompositions()) as table:
+        with internals.as_in_run_decompositions(composite):
             return internals.with_graph(program, _Expander(table).expand(program.graph))
     except _NeedsWholeTrace:
         pass
     whole: ExportedProgram = program.run_decompositions(decompositions())
     return whole
+
+
+@cache
+def _tables(with_rules: frozenset[Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Making them walks all operators. A later one without a rule goes to a whole trace."""
+    return internals.split_decompositions(decompositions())
 
 
 class _Expander:

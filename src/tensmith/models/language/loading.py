@@ -11,7 +11,7 @@ import transformers
 from tensmith.core.extras import require
 from tensmith.errors import TensmithError
 from tensmith.models.blame import blaming
-from tensmith.models.checkpoint import load_config, load_tokenizer
+from tensmith.models.checkpoint import load_config, load_tokenizer, quietly
 from tensmith.models.repository import Repository
 
 
@@ -64,14 +64,15 @@ def from_gguf(path: Path) -> LanguageModel:
 
 def _network(location: str | Path, config: Any, options: dict[str, Any]) -> Any:
     kind = "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
-    network, report = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
-        location,
-        config=config,
-        dtype=torch.float32,
-        attn_implementation="eager",  # Left to the config, this could name a kernel to download.
-        output_loading_info=True,
-        **options,
-    )
+    with quietly():
+        network, report = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
+            location,
+            config=config,
+            dtype=torch.float32,
+            attn_implementation="eager",  # The config could name a kernel to download.
+            output_loading_info=True,
+            **options,
+        )
     if missing := sorted(report["missing_keys"]):
         raise TensmithError(
             f"{location} lacks {len(missing)} of a {type(network).__name__}'s weights, "
