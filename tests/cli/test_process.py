@@ -5,9 +5,9 @@ import re
 import signal
 import subprocess
 import sys
+from importlib.metadata import version
 
-import numpy as npfrom importlib.metadata import version
-
+import numpy as np
 import pytest
 
 from tensmith.runtime.threads import default_threads
