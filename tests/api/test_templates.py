@@ -116,3 +116,10 @@ def test_writes_reach_every_alias(seed):
 
     x = torch.randint(-9, 9, (3, 3)).float()
     torch.testing.assert_close(tensmith.compile(model)(x), model(x), rtol=0, atol=0)
+
+
+def test_a_size_from_the_data_that_export_takes_for_a_constant_is_still_checked():
+    fast = tensmith.compile(lambda x, n: torch.zeros(n.item()) + x)
+    assert fast(torch.ones(3), torch.tensor(3)).tolist() == [1, 1, 1]
+    with pytest.raises(tensmith.TensmithError):
+        fast(torch.ones(3), torch.tensor(2))

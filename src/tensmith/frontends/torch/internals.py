@@ -40,7 +40,6 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.overrides import _get_current_function_mode_stack
-from torch.types import py_sym_types
 from torch.utils import _pytree
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
@@ -258,10 +257,12 @@ def inside_idle_scope(node: fx.Node) -> Sequence[Any]:
     return node.args[4:] if node.target is wrap.wrap_with_autocast and not node.args[2] else ()
 
 
-def has_unbacked(example: Any) -> bool:
-    """Whether the data decides a number in it, or a size."""
-    traced = (x for x in tree_leaves(example) if isinstance(x, (Tensor, *py_sym_types)))
-    return any(map(free_unbacked_symbols, traced))
+def has_met_data(mode: FakeTensorMode) -> bool:
+    """Whether a size or a number has come from the data, even one since assumed to be constant."""
+    if (environment := mode.shape_env) is None:
+        return False
+    symbols = free_unbacked_symbols(list(environment.var_to_range))
+    return bool(symbols) or any(environment.deferred_runtime_asserts.values())
 
 
 def expression_of(number: Any) -> Any:

@@ -24,16 +24,12 @@ from tensmith.frontends.torch.problems import SOURCE_KEYS
 from tensmith.frontends.torch.trace_observer import storages_of
 
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_COPIED_KEYS = (
-    *SOURCE_KEYS,
-    "source_fn_stack",
-    "torch_fn",
-    "from_node",
-)  # Users' passes read them.
+# Users' passes may read these.
+_COPIED_KEYS = (*SOURCE_KEYS, "source_fn_stack", "torch_fn", "from_node")
 
 
 class _NeedsWholeTrace(Exception):
-    """Calls affect each other in some way other than through their results."""
+    """Calls affect each other through more than their results: by aliases, sizes or effects."""
 
 
 def decompose(program: ExportedProgram) -> ExportedProgram:
@@ -67,6 +63,7 @@ class _Expander:
         examples = [node.meta.get("val") for node in inputs]
         _require(all(map(internals.is_plain_fake, examples)))
         self._mode = internals.fake_mode_of(examples)
+        _require(not internals.has_met_data(self._mode))
         copies = [self._graph.node_copy(node) for node in inputs]
         for node in copies:
             node.meta["val"] = internals.without_value(node.meta["val"])
@@ -90,12 +87,11 @@ class _Expander:
 
     def _read(self, node: fx.Node) -> Any:
         """Export gives the later readers of a tensor the node that wrote it. An alias is stale."""
-        _require(node in self._values and self._versions[node] == self._version(node))
+        _require("val" in node.meta and self._versions.get(node) == self._version(node))
         return self._values[node]
 
     def _call(self, node: fx.Node) -> Any:
         example, target = node.meta.get("val"), node.target
-        _require(not internals.has_unbacked(example))
         if inside := internals.inside_idle_scope(node):
             body, *operands = inside
             return self._inline(attribute_of(body).graph, list(map(self._read, operands)))
@@ -121,8 +117,7 @@ class _Expander:
         examples = [x.meta["val"] for x in operands]
         graph, changed = internals.trace_call(call, self._mode, examples, self._table)
         _require(all(internals.mutates(target) and operands[n] is args[0] for n in changed))
-        for node in graph.nodes:
-            _require(node.op != "get_attr" and not internals.has_unbacked(node.meta.get("val")))
+        _require(not (graph.find_nodes(op="get_attr") or internals.has_met_data(self._mode)))
         return graph
 
     def _instantiate(self, template: fx.Graph, operands: list[fx.Node], call: fx.Node) -> Any:
