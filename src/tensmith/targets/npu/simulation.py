@@ -163,7 +163,7 @@ def _batch_matmul(g: GraphBuilder, op: Operator, a: Node, b: Node) -> Node:
     left, right = op.inputs
     assert left.zero_point == right.zero_point == 0
     sums = g.term(g.add(ops.MatMul(), g.cast(a, INT32), g.cast(b, INT32))).to(INT64)
-    multiplier = float(left.step * right.step) / float(op.output.step)
+    multiplier = float(left.step) * float(right.step) / float(op.output.step)
     return _to_int8(op, scaled(sums, *split(multiplier)))
 
 
