@@ -40,7 +40,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     """Fails only if Tensmith does. A peer's failure is a row of the table."""
     arguments = parse_arguments()
-    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 120)
+    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 140)
     settings = Settings(arguments.threads)
     torch.set_num_threads(settings.threads)
     versions = report.versions(arguments.engines)

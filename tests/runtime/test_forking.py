@@ -70,6 +70,28 @@ def test_forks_from_any_thread_see_no_section_halfway():
     assert run_python(TOOLS + script).split() == ["0"] * 40
 
 
+def test_a_fork_during_the_first_section_takes_no_lock_that_the_section_needs():
+    script = """
+        import logging
+        began, acquire = threading.Event(), forking._GATE._changed.acquire
+
+        def log():
+            began.wait()
+            with delaying_forks():
+                logging.getLogger("any")
+
+        def late():  # The fork's own handler lets the section go first.
+            began.set()
+            time.sleep(0.2)
+            acquire()
+
+        forking._GATE._changed.acquire = late
+        threading.Thread(target=log).start()
+        in_child(lambda: "forked")
+    """
+    assert run_python(TOOLS + script).split() == ["forked"]
+
+
 def test_a_section_that_waits_for_the_fork_is_no_deadlock():
     script = """
         def build():

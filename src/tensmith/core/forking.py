@@ -4,7 +4,9 @@ A lock that guards whole values is made `fork_safe`, and the child finds it free
 shared objects inconsistent meanwhile runs in `delaying_forks`, and a fork waits for it to end.
 """
 
-import functools
+# These two take locks before a fork. Handlers run last to first, so ours must come after theirs.
+import concurrent.futures.thread  # noqa: F401
+import logging  # noqa: F401
 import os
 import threading
 import weakref
@@ -59,7 +61,6 @@ class _ForkGate:
             return
         try:
             with self._changed:
-                _wait_first()
                 # Only a fork that is ready goes first. A thread inside may need this one to go on.
                 while any(map(self._may_fork, self._forking)):
                     self._changed.wait()
@@ -92,15 +93,6 @@ class _ForkGate:
     def _may_fork(self, thread: int) -> bool:
         # Two threads that both fork from inside would wait for each other.
         return self._inside <= (self._forking if thread in self._inside else set())
-
-
-@functools.cache
-def _wait_first() -> None:
-    """Registers the fork handler again, to run before these two modules take their locks."""
-    import concurrent.futures.thread  # noqa: F401
-    import logging  # noqa: F401
-
-    os.register_at_fork(before=_GATE.before_fork, after_in_parent=_GATE.in_parent)
 
 
 _GATE = _ForkGate()
