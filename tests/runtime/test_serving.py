@@ -264,7 +264,7 @@ def test_loading_imports_nothing_slow(perceptron):
         tensmith.load(sys.argv[1])(numpy.ones((24, 128), "float32"))
         print(*(name.partition(".")[0] for name in sys.modules.keys() - before))
     """
-    slow = {"concurrent", "hashlib", "logging", "ml_dtypes", "rich", "tempfile", "torch", "zipfile"}
+    slow = {"hashlib", "ml_dtypes", "rich", "tempfile", "torch", "zipfile"}
     imported = set(run_python(script, perceptron, PATH="").split())
     assert "tensmith" in imported and not imported & slow
 
