@@ -91,7 +91,7 @@ class _Expander:
         return self._values[node]
 
     def _call(self, node: fx.Node) -> Any:
-        example, target = node.meta.get("val"), node.target
+        target: Any = node.target
         if inside := internals.inside_idle_scope(node):
             body, *operands = inside
             return self._inline(attribute_of(body).graph, list(map(self._read, operands)))
@@ -99,9 +99,10 @@ class _Expander:
         args, kwargs = arguments
         if target is operator.getitem:
             return args[0][args[1]]
-        if isinstance(example, _NUMBERS):
+        if isinstance(node.meta.get("val"), _NUMBERS):
             return self._graph.node_copy(node, self._read)
-        _require(internals.is_ordinary_operator(target) and (_is_aten(target) or target in RULES))
+        _require(internals.is_ordinary_operator(target))
+        _require(target in RULES or target.namespace == "aten")
         operands = [x for x in internals.tree_leaves((args, kwargs)) if isinstance(x, fx.Node)]
         operands = list(dict.fromkeys(operands))
         places = fx.node.map_arg((args, kwargs), lambda x: f"%{operands.index(x)}")
@@ -134,10 +135,6 @@ class _Expander:
 def _require(condition: bool) -> None:
     if not condition:
         raise _NeedsWholeTrace
-
-
-def _is_aten(target: Any) -> bool:
-    return bool(target.namespace == "aten")
 
 
 def _type_of(example: Any) -> Hashable:
