@@ -45,7 +45,7 @@ lint: .venv/dev
 	$(BIN)/lint-imports
 
 bench-models: .venv/bench
-	$(BIN)/python -m benchmarks --engines $(ENGINES) --precisions fp32 int8 --turns 4
+	$(BIN)/python -m benchmarks --engines $(ENGINES) --precisions fp32 int8 --turns 4 $(BENCH_OPTIONS)
 
 bench: bench-models .llama.cpp/ready
 	$(BIN)/python -m benchmarks --models $(FIRST_MODELS)
