@@ -38,7 +38,7 @@ def serving(*words, key=None, **limits):
         finally:
             process.terminate()
             log = process.stderr.read()
-    assert (process.returncode, log) == (0, "")
+    assert (process.returncode, log) == (0, ""), f"status {process.returncode}:\n{log}"
 
 
 def metric(server, name):

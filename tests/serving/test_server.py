@@ -1,5 +1,6 @@
 """`tensmith serve`, through the `openai` client and through plain HTTP."""
 
+import asyncio
 import json
 import math
 import random
@@ -19,6 +20,7 @@ from hypothesis import strategies as st
 from serving.running import metric, serving, wait_for
 
 import tensmith
+from tensmith.serving.protocol import event_stream
 from tensmith.serving.tools import Tools
 from tensmith.tasks import Classifier, Embedder, Generator, Reranker
 
@@ -418,6 +420,23 @@ def test_a_client_that_leaves_frees_its_work(server, stream):
         wait_for(lambda: metric(server, written) > before)
     wait_for(lambda: metric(server, "tensmith_jobs") == 0)
     assert metric(server, written) - before < 50_000 and chat(server).usage.completion_tokens == 20
+
+
+def test_a_stream_with_events_at_hand_lets_the_loop_see_its_client_leave():
+    async def events():
+        for number in range(50):
+            yield number
+
+    async def written():
+        is_gone, lines = asyncio.Event(), []
+        async for line in event_stream(events()).body_iterator:
+            if is_gone.is_set():
+                break
+            lines.append(line)
+            asyncio.get_running_loop().call_soon(is_gone.set)  # as when a write fails
+        return lines
+
+    assert asyncio.run(written()) == [b"data: 0\n\n"]
 
 
 def test_a_key_guards_all_but_health(folder):
