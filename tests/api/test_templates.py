@@ -9,7 +9,7 @@ from torch.export import Dim, ExportedProgram
 from torch.nn import functional
 
 import tensmith
-from tensmith.frontends.torch import internals
+from tensmith.frontends.torch import retracing
 from tensmith.frontends.torch.decompositions import decompositions
 from tensmith.frontends.torch.examples import fingerprint
 from tensmith.frontends.torch.problems import origin_of
@@ -55,8 +55,8 @@ def test_the_graph_is_that_of_a_whole_trace(is_dynamic, monkeypatch):
 
 
 def test_further_layers_are_not_traced(monkeypatch):
-    traces, trace_call = [], internals.trace_call
-    monkeypatch.setattr(internals, "trace_call", lambda *x: traces.append(x) or trace_call(*x))
+    traces, trace_call = [], retracing.trace_call
+    monkeypatch.setattr(retracing, "trace_call", lambda *x: traces.append(x) or trace_call(*x))
     counts = []
     for depth in (2, 6):
         with torch.no_grad():

@@ -159,7 +159,7 @@ def event_stream(events: AsyncIterator[object]) -> Response:
         try:
             async for event in events:
                 yield b"data: " + dumps(event) + b"\n\n"
-                # With events at hand nothing else waits, and the loop would miss a client's leaving.
+                # With events at hand nothing waits, so the loop would miss a client's leaving.
                 await asyncio.sleep(0)
         except (ApiError, TensmithError, MemoryError) as error:
             yield b"data: " + dumps(ApiError.of(error).body()) + b"\n\n"

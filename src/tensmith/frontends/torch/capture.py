@@ -14,7 +14,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from tensmith.core.origin import Problem
 from tensmith.core.symbolic import evaluate
 from tensmith.errors import TensmithError
-from tensmith.frontends.torch import dynamic, internals
+from tensmith.frontends.torch import dynamic, internals, retracing
 from tensmith.frontends.torch.boundary import Boundary, find_boundary
 from tensmith.frontends.torch.calls import Call, bind, mixed_devices
 from tensmith.frontends.torch.changes.effects import Replay
@@ -135,7 +135,7 @@ def capture_program(program: ExportedProgram, given: Call) -> Capture:
     outputs: list[Tensor] = []
     results = flatten(program.call_spec.out_spec.unflatten(leaves), outputs, "result")
     with tracing(program.parameters()):
-        private = internals.with_own_graph(program)
+        private = retracing.with_graph(program)
         problems = switch_off_training(private.graph_module, "")
         alias_idle_dropout(private.graph_module)
         private = private.run_decompositions(decompositions())

@@ -1,13 +1,11 @@
-"""Every use of PyTorch's private names, so that a new release of it changes one file."""
+"""PyTorch's private names. A new release of it changes only this file and `retracing`."""
 
-import copy
 import functools
 import logging
 import operator
 import re
-import sys
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
@@ -15,27 +13,17 @@ import torch
 import torch.ao.quantization.fx._decomposed  # which defines PT2E's operators
 from torch import Tensor, UntypedStorage, fx, nn
 from torch._decomp import get_decompositions
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import UserError
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._export.utils import _compiling_state_context
-from torch._functorch._aot_autograd import functional_utils
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._higher_order_ops import effects, wrap
+from torch._higher_order_ops import effects
 from torch._inductor.fx_passes import control_dependencies as control_dependencies
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
-from torch.export import ExportedProgram, _trace, exported_program
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.export.dynamic_shapes import _DimHint
-from torch.fx._lazy_graph_module import _LazyGraphModule, _use_lazy_graph_module
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import (
-    DimDynamic,
     GuardOnDataDependentSymNode,
-    ShapeEnv,
-    StatelessSymbolicContext,
     free_unbacked_symbols,
 )
 from torch.nn.utils.stateless import _reparametrize_module
@@ -64,7 +52,6 @@ pad_sequence = torch._C._nn.pad_sequence  # what the public one calls
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 
-_FUNCTIONALIZE = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
 
 # Where a module keeps its parameters, its buffers and its children.
 REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -168,103 +155,6 @@ def further_decompositions(*names: str) -> dict[Any, Callable[..., Any]]:
     return dict(get_decompositions([getattr(torch.ops.aten, name) for name in names]))
 
 
-def with_own_graph(program: ExportedProgram) -> ExportedProgram:
-    """A copy whose graph may be edited. It shares the weights."""
-    private = copy.copy(program)
-    private._graph_module = copy.deepcopy(program.graph_module)
-    return private
-
-
-def with_graph(program: ExportedProgram, graph: fx.Graph) -> ExportedProgram:
-    """With another graph of the same inputs and outputs, which gets its code when it is run."""
-    changed = copy.copy(program)
-    changed._graph_module = _LazyGraphModule(nn.Module(), graph)
-    return changed
-
-
-def split_decompositions(table: dict[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
-    """What becomes of each composite operator, which may be to stay whole, and the rest."""
-    composite, rest = exported_program._split_decomp_table_to_cia_and_python_decomp(table)
-    return composite, rest
-
-
-@contextmanager
-def as_in_run_decompositions(composite: dict[Any, Callable[..., Any]]) -> Iterator[None]:
-    with (
-        exported_program._override_composite_implicit_decomp(composite),
-        _trace._ignore_backend_decomps(),
-        as_if_exporting(),
-        enable_python_dispatcher(),
-    ):
-        yield
-
-
-def trace_call(
-    function: Callable[[list[Any]], Any],
-    mode: FakeTensorMode,
-    fakes: list[Any],
-    table: dict[Any, Callable[..., Any]],
-) -> tuple[fx.Graph, list[int]]:
-    """A functional graph of it, and the places of the arguments that it writes to."""
-    changed: list[int] = []
-
-    with mode:
-        # New objects, for the tracer takes one that comes twice for one value.
-        fakes = tree_map_only(Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), fakes)
-        with FunctionalTensorMode(export=True), _use_lazy_graph_module(True):
-            module = make_fx(lambda *xs: _functionally(function, xs, changed)[0], table)(*fakes)
-    return module.graph, changed
-
-
-def _functionally(
-    function: Callable[[list[Any]], Any], inputs: Sequence[Any], changed: list[int]
-) -> tuple[Any, list[Tensor]]:
-    """Its result, and new values for the inputs that it writes to, which go into `changed`."""
-    utilities: Any = functional_utils
-    with torch._C._ExcludeDispatchKeyGuard(_FUNCTIONALIZE):
-        wrapped = list(map(utilities.to_fun, inputs))
-        result = function(wrapped)
-        changed[:] = (n for n, x in enumerate(wrapped) if utilities.has_data_mutation(x))
-        result, values = tree_map_only(
-            Tensor, utilities.from_fun, (result, [wrapped[n] for n in changed])
-        )
-        return result, values
-
-
-def is_plain_fake(value: object) -> bool:
-    return type(value) is FakeTensor and value.layout is torch.strided
-
-
-def without_value(fake: Any) -> Any:
-    """The tracer knows the value of a fake one that stands for a literal, and would build it in."""
-    if fake.constant is None:
-        return fake
-    with fake.fake_mode:
-        return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
-
-
-def is_ordinary_operator(target: object) -> bool:
-    """Whether it has no effect but on the elements of its arguments."""
-    if not isinstance(target, OpOverload) or effects._get_effect(target):
-        return False
-    return torch.Tag.inplace_view not in target.tags or target is torch.ops.aten.detach_.default
-
-
-def inside_idle_scope(node: fx.Node) -> Sequence[Any]:
-    """The body and the operands of a `no_grad` block, or of one that turns autocast off."""
-    if node.target is wrap.wrap_with_set_grad_enabled and not node.args[0]:
-        return node.args[1:]
-    return node.args[4:] if node.target is wrap.wrap_with_autocast and not node.args[2] else ()
-
-
-def has_met_data(mode: FakeTensorMode) -> bool:
-    """Whether a size or a number has come from the data, even one since assumed to be constant."""
-    if (environment := mode.shape_env) is None:
-        return False
-    symbols = free_unbacked_symbols(list(environment.var_to_range))
-    return bool(symbols) or any(environment.deferred_runtime_asserts.values())
-
-
 def expression_of(number: Any) -> Any:
     """The sympy expression behind a symbolic number."""
     return number.node.expr
@@ -316,6 +206,17 @@ def without_effect_token(operator: Operator) -> Iterator[None]:
 
 
 @contextmanager
+def pooling_without_guards() -> Iterator[None]:
+    """PyTorch 2.11 asks whether a stride divides a size, so its trace serves only some sizes."""
+    shapes: Any = torch._meta_registrations
+    divide, shapes.div_rtn = shapes.div_rtn, operator.floordiv
+    try:
+        yield
+    finally:
+        shapes.div_rtn = divide
+
+
+@contextmanager
 def quiet_tracer() -> Iterator[None]:
     """Silences the errors that PyTorch logs, with a traceback, before it raises them."""
     names = ("torch._subclasses.fake_tensor", "torch.fx.experimental.recording")
@@ -349,7 +250,8 @@ def modules_guarded_on(attribute: str) -> list[Any]:
     output = InstructionTranslator.current_tx().output
     sources: list[Any] = [guard.originating_source for guard in output.guards]
     owners = (x.base for x in sources if getattr(x, "member", None) == attribute)
-    return list(dict.fromkeys(map(output.resolve_source_value, owners)))
+    scope = {"G": output.root_tx.f_globals, "L": output.root_tx.f_locals}
+    return list(dict.fromkeys(x.get_value(scope, {}, {}) for x in owners))
 
 
 def calls_around(node: fx.Node, module: nn.Module) -> list[str]:
@@ -447,44 +349,6 @@ def backward_decompositions() -> dict[Any, Callable[..., Any]]:
     return {op: split for op, split in table.items() if "backward" in str(op) and not mutates(op)}
 
 
-def symbolic_inputs(
-    tensors: Iterable[Tensor], dynamic: Iterable[Collection[int]]
-) -> tuple[FakeTensorMode, list[Tensor]]:
-    """Fake ones, each with a symbol for these axes."""
-    mode, fakes = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), list[Tensor]()
-    for x, axes in zip(tensors, dynamic, strict=True):
-        kinds = [DimDynamic.DYNAMIC if n in axes else DimDynamic.STATIC for n in range(x.ndim)]
-        context: Any = StatelessSymbolicContext(dynamic_sizes=kinds)
-        fakes.append(
-            mode.from_tensor(x, static_shapes=not axes, symbolic_context=context if axes else None)
-        )
-    return mode, fakes
-
-
-def trace_below_autograd(
-    function: Callable[[list[Tensor]], list[Tensor]],
-    mode: FakeTensorMode,
-    fakes: list[Tensor],
-    table: dict[Any, Callable[..., Any]],
-) -> tuple[fx.GraphModule, list[int]]:
-    """As AOTAutograd does, so that the graph has the backward passes that the function runs.
-
-    The graph is functional. After the results, it gives the new value of each input in the list.
-    """
-    changed: list[int] = []
-
-    def functional(*inputs: Tensor) -> list[Tensor]:
-        with FunctionalTensorMode():
-            results, values = _functionally(function, inputs, changed)
-        return [*results, *values]
-
-    with mode, enable_python_dispatcher(), as_if_exporting(), fx.traceback.preserve_node_meta():
-        module = make_fx(functional, table, _allow_non_fake_inputs=True)(*fakes)
-    module.graph.eliminate_dead_code()
-    module.recompile()
-    return module, changed
-
-
 def with_weights(module: nn.Module, weights: dict[str, Tensor]) -> AbstractContextManager[Any]:
     """In place of the module's own, under all the names that those have."""
     context: AbstractContextManager[Any] = _reparametrize_module(module, weights, tie_weights=True)
@@ -514,34 +378,3 @@ def has_hooks(owner: Tensor | torch.optim.Optimizer) -> bool:
 def note_step(optimizer: torch.optim.Optimizer) -> None:
     """Or its scheduler would warn that it has not been called."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
-
-
-def through_aot_autograd(
-    graph: fx.GraphModule,
-    inputs: Sequence[Any],
-    make_part: Callable[..., Any],
-    table: dict[Any, Callable[..., Any]],
-) -> Callable[..., Any]:
-    """`make_part` gets a graph and, unless it is a backward one, how many results a user sees.
-
-    What it gives takes the arguments in one list, which it may empty.
-    """
-    visible = sys.maxsize
-
-    def partition(*given: Any, num_fwd_outputs: int, **more: Any) -> Any:
-        nonlocal visible
-        visible = num_fwd_outputs
-        return min_cut_rematerialization_partition(*given, num_fwd_outputs=visible, **more)
-
-    def boxed(is_forward: bool, part: fx.GraphModule, _: Any) -> Any:
-        run = make_part(part, visible if is_forward else None)
-        run._boxed_call = True
-        return run
-
-    compiled: Callable[..., Any] = aot_autograd(
-        fw_compiler=functools.partial(boxed, True),
-        bw_compiler=functools.partial(boxed, False),
-        partition_fn=partition,
-        decompositions=table,
-    )(graph, inputs)
-    return compiled

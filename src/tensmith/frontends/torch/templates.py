@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from tensmith.frontends.torch import internals
+from tensmith.frontends.torch import internals, retracing
 from tensmith.frontends.torch.aten import RULES
 from tensmith.frontends.torch.boundary import reads_strides
 from tensmith.frontends.torch.decompositions import decompositions
@@ -36,8 +36,8 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     """As a functional graph of the operators that we import."""
     composite, table = _tables(frozenset(RULES))
     try:
-        with internals.as_in_run_decompositions(composite):
-            return internals.with_graph(program, _Expander(table).expand(program.graph))
+        with retracing.as_in_run_decompositions(composite):
+            return retracing.with_graph(program, _Expander(table).expand(program.graph))
     except _NeedsWholeTrace:
         pass
     whole: ExportedProgram = program.run_decompositions(decompositions())
@@ -47,7 +47,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
 @cache
 def _tables(with_rules: frozenset[Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
     """Making them walks all operators. A later one without a rule goes to a whole trace."""
-    return internals.split_decompositions(decompositions())
+    return retracing.split_decompositions(decompositions())
 
 
 class _Expander:
@@ -61,12 +61,12 @@ class _Expander:
     def expand(self, graph: fx.Graph) -> fx.Graph:
         inputs = graph.find_nodes(op="placeholder")
         examples = [node.meta.get("val") for node in inputs]
-        _require(all(map(internals.is_plain_fake, examples)))
+        _require(all(map(retracing.is_plain_fake, examples)))
         self._mode = internals.fake_mode_of(examples)
-        _require(not internals.has_met_data(self._mode))
+        _require(not retracing.has_met_data(self._mode))
         copies = [self._graph.node_copy(node) for node in inputs]
         for node in copies:
-            node.meta["val"] = internals.without_value(node.meta["val"])
+            node.meta["val"] = retracing.without_value(node.meta["val"])
         results = self._inline(graph, copies)
         _require(not any(map(self._version, inputs)))
         self._graph.output(results).meta = graph.output_node().meta
@@ -92,7 +92,7 @@ class _Expander:
 
     def _call(self, node: fx.Node) -> Any:
         target: Any = node.target
-        if inside := internals.inside_idle_scope(node):
+        if inside := retracing.inside_idle_scope(node):
             body, *operands = inside
             return self._inline(attribute_of(body).graph, list(map(self._read, operands)))
         arguments: Any = fx.node.map_arg((node.args, node.kwargs), self._read)
@@ -101,7 +101,7 @@ class _Expander:
             return args[0][args[1]]
         if isinstance(node.meta.get("val"), _NUMBERS):
             return self._graph.node_copy(node, self._read)
-        _require(internals.is_ordinary_operator(target))
+        _require(retracing.is_ordinary_operator(target))
         _require(target in RULES or target.namespace == "aten")
         operands = [x for x in internals.tree_leaves((args, kwargs)) if isinstance(x, fx.Node)]
         operands = list(dict.fromkeys(operands))
@@ -116,9 +116,9 @@ class _Expander:
     def _trace(self, target: Any, args: Any, kwargs: Any, operands: list[fx.Node]) -> fx.Graph:
         call = partial(applied, target, (args, kwargs), operands)
         examples = [x.meta["val"] for x in operands]
-        graph, changed = internals.trace_call(call, self._mode, examples, self._table)
+        graph, changed = retracing.trace_call(call, self._mode, examples, self._table)
         _require(all(internals.mutates(target) and operands[n] is args[0] for n in changed))
-        _require(not (graph.find_nodes(op="get_attr") or internals.has_met_data(self._mode)))
+        _require(not (graph.find_nodes(op="get_attr") or retracing.has_met_data(self._mode)))
         return graph
 
     def _instantiate(self, template: fx.Graph, operands: list[fx.Node], call: fx.Node) -> Any:
@@ -141,7 +141,7 @@ def _type_of(example: Any) -> Hashable:
     """All that a decomposition can learn of it. Comparing symbolic sizes would add guards."""
     if isinstance(example, _NUMBERS):
         return internals.expression_of(example), type(example).__name__
-    _require(internals.is_plain_fake(example))
+    _require(retracing.is_plain_fake(example))
     x: Tensor = example
     sizes = (*x.shape, *x.stride(), x.storage_offset())
     layout = tuple(n if isinstance(n, int) else internals.expression_of(n) for n in sizes)

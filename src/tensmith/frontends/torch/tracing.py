@@ -44,6 +44,7 @@ def tracing(weights: Iterable[Tensor]) -> Iterator[None]:
         internals.quiet_tracer(),
         traceable_libraries(),
         internals.without_effect_token(internals.check_linalg_errors),
+        internals.pooling_without_guards(),
         internals.global_hooks_skipping_wrappers(),
         torch.inference_mode(any(weight.is_inference() for weight in weights)),
         torch.no_grad(),

@@ -151,7 +151,8 @@ def _attention(
     is_causal: bool,
     scale: float | None,
     shares_heads: bool,
-) -> Node:
+    with_log_sums: bool = False,
+) -> list[Node]:
     if shares_heads:
         keys, values = (_repeat_heads(g, x, queries.shape[-3]) for x in (keys, values))
     # Eager adds a mask, so a NaN shows through it. Only its fused kernel skips the later keys.
@@ -172,27 +173,34 @@ def _attention(
             raise Unsupported("the width of a head must not be dynamic")
         scale = 1 / math.sqrt(max(width, 1))
     operands = (g.broadcast(x, (*g.shape[:-2], *x.shape[-2:])) for x in (queries, keys, values))
-    if g.dtype == FLOAT32 and not dropout:
-        return g.add(ops.Attention(scale, masks=skips), *operands, *bias)
+    if g.dtype == FLOAT32 and not dropout and not with_log_sums:
+        return [g.add(ops.Attention(scale, masks=skips), *operands, *bias)]
     queries, keys, values = operands
     scores = g.term(_matmul(g, queries, g.move_axis(keys, -1, -2))) * scale
     scores = sum(map(g.term, bias), scores)
     scores = g.term(masks[-1]).pick(scores, -math.inf) if skips else scores
     last = [queries.rank - 1]
     peak = g.term(g.reduce("maximum", scores.value, last))
-    weights = (scores - peak.equals(-math.inf).pick(0, peak)).call("exp")
+    peak = peak.equals(-math.inf).pick(0, peak)
+    weights = (scores - peak).call("exp")
     total = g.term(g.reduce("add", weights.value, last))
-    shares = (weights / total.equals(0).pick(1, total)).value
-    return _matmul(g, dropped_out(g, shares, dropout)[0] if dropout else shares, values)
+    total = total.equals(0).pick(1, total)
+    shares = (weights / total).value
+    result = _matmul(g, dropped_out(g, shares, dropout)[0] if dropout else shares, values)
+    if not with_log_sums:
+        return [result]
+    return [result, g.reshape((peak + total.call("log")).value, shares.shape[:-1])]
 
 
 @imports("_scaled_dot_product_flash_attention_for_cpu")
 def _fused_attention(
     g: Builder, queries: Node, keys: Node, values: Node, *settings: Any
 ) -> list[Node]:
-    """As autograd sees it. Our backward pass has no use for its second result."""
+    """As autograd sees it. Our backward pass has no use for its second result, the logsumexp."""
     dropout, is_causal, mask, scale = settings
-    return [_attention(g, queries, keys, values, mask, dropout, is_causal, scale, True)]
+    return _attention(
+        g, queries, keys, values, mask, dropout, is_causal, scale, True, 1 in g.wanted
+    )
 
 
 def _is_fused_in_eager(g: Builder, *operands: Node) -> bool:

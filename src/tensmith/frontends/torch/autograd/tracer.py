@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from tensmith.core.origin import backward_of
-from tensmith.frontends.torch import dynamic, internals, stand_ins
+from tensmith.frontends.torch import dynamic, internals, retracing, stand_ins
 from tensmith.frontends.torch.autograd.decompositions import training_decompositions
 from tensmith.frontends.torch.boundary import Boundary, reads_strides
 from tensmith.frontends.torch.calls import Call
@@ -159,10 +159,10 @@ class GradientTracer(Tracer):
             # oneDNN's recurrent layers would be one operator, whose backward does not decompose.
             stack.enter_context(torch.backends.mkldnn.flags(False, None, None, None))
             stack.enter_context(torch.backends.nnpack.flags(False))  # Its choice guards the batch.
-            mode, fakes = internals.symbolic_inputs(
+            mode, fakes = retracing.symbolic_inputs(
                 [*examples, *state.values()], [*varying, *[()] * len(state)]
             )
-            module, changed = internals.trace_below_autograd(
+            module, changed = retracing.trace_below_autograd(
                 run_all, mode, fakes, training_decompositions()
             )
             stand_ins.check_classes(weights, self.reach)

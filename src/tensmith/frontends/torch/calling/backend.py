@@ -12,7 +12,7 @@ from torch.export import Dim
 from tensmith.core.forking import fork_safe
 from tensmith.core.warnings import warn_caller
 from tensmith.errors import TensmithError
-from tensmith.frontends.torch import fast_paths, internals
+from tensmith.frontends.torch import fast_paths, internals, retracing
 from tensmith.frontends.torch.autograd.decompositions import training_decompositions
 from tensmith.frontends.torch.autograd.parts import Part
 from tensmith.frontends.torch.calling.aliases import Aliases
@@ -53,7 +53,7 @@ def compile_graph(
     # The weights are read as they are at each call, so there are none to quantise.
     read = read_options(**{name: x for name, x in settings.items() if name != "precision"})
     make = partial(Part, options=read, give_up=partial(_give_up, settings))
-    return internals.through_aot_autograd(graph, example_inputs, make, training_decompositions())
+    return retracing.through_aot_autograd(graph, example_inputs, make, training_decompositions())
 
 
 def _needs_gradients(graph: fx.GraphModule) -> bool:
