@@ -201,6 +201,16 @@ def test_attention_reads_keys_as_they_are_stored(queries, keys, width, dtype):
     )
 
 
+def test_the_logsumexp_of_fused_attention():
+    def model(q, k, v, bias):
+        attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        return *attend(q, k, v, attn_mask=bias, scale=0.3), *attend(q, k, v, is_causal=True)
+
+    bias = torch.randn(5, 19)
+    bias[0, 3:], bias[-1] = -torch.inf, -torch.inf
+    check(model, *(torch.randn(2, 3, n, 8) for n in (5, 19, 19)), bias)
+
+
 @pytest.mark.parametrize(("queries", "keys"), [(531, 531), (70, 200), (700, 131), (1100, 1031)])
 @pytest.mark.sample(1)
 def test_long_causal_attention(queries, keys):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -41,10 +41,8 @@ def _check_info(info: Tensor, name: str, *, is_matrix: bool) -> None:
     aten._assert_async.msg((info == 0).all().cpu(), f"{name}: the matrix is {fault}")
 
 
-def _one_hot(labels: Tensor, count: int = -1) -> Tensor:
+def _one_hot(labels: Tensor, count: int) -> Tensor:
     """With eager's check, which PyTorch 2.11 leaves out of a trace."""
-    if isinstance(count, int) and count == -1:
-        count = cast(int, (labels.max() + 1).item())
     is_known = (labels >= 0) & (labels < count)
     aten._assert_async.msg(is_known.all(), "one_hot: a class is negative, or not below num_classes")
     return (labels[..., None] == torch.arange(count, device=labels.device)).to(torch.int64)

@@ -225,6 +225,6 @@ for _count in (2, 3):
     _derives(f"adaptive_max_pool{_count}d_backward", f"fractional_max_pool{_count}d_backward")(
         partial(_peaks, _count)
     )
-_derives("max_pool3d_with_indices_backward")(partial(_peaks, 3))
+    _derives(f"max_pool{_count}d_with_indices_backward")(partial(_peaks, _count))
 for _name in ("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"):
     _derives(f"{_name}_backward")(partial(_antialiased, getattr(aten, _name).default))
