@@ -98,6 +98,28 @@ def test_fallback(device):
     assert [step.name for step in fast.plan][:2] == ["elementwise", "pytorch"]
 
 
+def test_a_draw_that_nothing_uses_is_no_obstacle(device):
+    def model(x, training=False):
+        chance = torch.rand([])
+        return x if training and chance < 0.1 else x.tanh()
+
+    check(model, torch.rand(3, 3), device=device)
+
+
+def test_an_unused_draw_still_shifts_those_that_are_left_to_pytorch(interpreter):
+    def model(x):
+        torch.rand(5)
+        return x + torch.rand(3)
+
+    with pytest.warns(UserWarning, match="will run in PyTorch"):
+        fast = tensmith.compile(model, (torch.ones(3),), target="cuda", fallback=True)
+    results = []
+    for run in (fast, model):
+        torch.manual_seed(0)
+        results.append(run(torch.ones(3)))
+    assert_same(*results)
+
+
 def test_with_no_gpu_it_builds_but_does_not_run(monkeypatch, tmp_path):
     monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
     fast = tensmith.compile(torch.tanh, (torch.ones(3),), target="cuda")
@@ -118,6 +140,8 @@ def test_with_no_gpu_it_builds_but_does_not_run(monkeypatch, tmp_path):
         (torch.tanh, {"delegate": True}, "needs a target with an NPU"),
         (lambda x: x.to(torch.float8_e5m2), {}, r"test_interface.py:\d+.*FP8 is not supported"),
         (lambda x: F.conv1d(x.long(), x.long()), {}, "convolves only floats"),
+        (lambda x: x + torch.rand([]), {}, "draws random numbers"),
+        (lambda x: x.uniform_(), {}, "draws random numbers"),
         (lambda x: torch.linalg.qr(x), {}, "linalg_qr.*only on a CPU"),
     ],
 )

@@ -22,6 +22,11 @@ def is_draw(node: fx.Node) -> bool:
     return all(arguments.get(name) != 0 for name in _SWITCHES)
 
 
+def is_idle_draw(node: fx.Node, root: fx.GraphModule) -> bool:
+    """Whether it is unused, as is LayerDrop's in inference, and shifts no draw that is used."""
+    return is_draw(node) and not any(x.users and is_draw(x) for x in all_nodes(root))
+
+
 def check_draw(node: fx.Node, target_draws: bool) -> None:
     if not is_draw(node):
         return

@@ -27,7 +27,7 @@ from tensmith.frontends.torch.aten.rounding import rounded_in_eager
 from tensmith.frontends.torch.aten.scalars import PYTHON_FUNCTIONS, takes_varying_numbers
 from tensmith.frontends.torch.capture import Capture
 from tensmith.frontends.torch.computed import ComputedSizes
-from tensmith.frontends.torch.draws import check_draw
+from tensmith.frontends.torch.draws import check_draw, is_idle_draw
 from tensmith.frontends.torch.dtypes import dtype_of
 from tensmith.frontends.torch.evaluation import ConstantNodes
 from tensmith.frontends.torch.examples import attribute_of
@@ -223,7 +223,10 @@ class Importer:
             return self.sizes.size(example)
         if _only_checks_layout(node) or self._is_assumption(node):
             return None
-        check_draw(node, self.target is None or self.target.draws)
+        target_draws = self.target is None or self.target.draws
+        if not target_draws and is_idle_draw(node, self.boundary.module):
+            return None
+        check_draw(node, target_draws)
         is_complete = all(self._value(x) is not _LOST for x in node.all_input_nodes)
         rule = complex_rule(node) or RULES.get(node.target) or HIGHER_ORDER.get(node.target)
         rule = rule or PYTHON_FUNCTIONS.get(node.target) or RULES_BY_NAME.get(str(node.target))
