@@ -147,6 +147,57 @@ def test_a_chain_of_windows_with_a_residual(stride):
     assert any("depthwise_pool" in step.name for step in plan)
 
 
+class Gated(nn.Module):
+    """Squeeze and excite, with a gate of small integers."""
+
+    def __init__(self, channels, reader):
+        super().__init__()
+        self.stem, self.reader = nn.Conv2d(3, channels, 1), reader
+        self.excite = nn.Conv2d(channels, channels, 1)
+
+    def forward(self, x):
+        y = self.stem(x)
+        return self.reader(y * (self.excite(y.sum((2, 3), keepdim=True)) % 3 + 1))
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sample(2)
+def test_a_gate_starts_a_chain(seed):
+    draw = random.Random(seed)
+    channels, size, stride = draw.choice([8, 20, 33]), draw.choice([1, 3]), draw.choice([1, 2])
+    padding, groups = draw.randrange(size), draw.choice([1, channels])
+    reader = nn.Conv2d(channels, channels, size, stride, padding, groups=groups)
+    x = small_integers(draw.choice([1, 2]), 3, draw.randint(24, 30), draw.randint(25, 28))
+    plan = check(with_integer_weights(Gated(channels, reader)), x, tolerance=0, interpret=seed < 3)
+    # Padding computes the gate as it copies.
+    first = "pad" if padding else ("elementwise_conv", "elementwise_depthwise")
+    assert any(step.name.startswith(first) for step in plan)
+
+
+@pytest.mark.long
+def test_a_gate_starts_a_chain_of_dynamic_sizes():
+    model = with_integer_weights(Gated(20, nn.Conv2d(20, 8, 3, 2)))
+    x, axes = small_integers(2, 3, 40, 36), dict.fromkeys((0, 2, 3), Dim.AUTO)
+    fast = tensmith.compile(model, (x,), dynamic_shapes=(axes,), threads=2)
+    assert "elementwise_conv" in [step.name for step in fast.plan]
+    for batch, height, width in (2, 40, 36), (3, 5, 7), (2, 33, 50):
+        x = small_integers(batch, 3, height, width)
+        assert torch.equal(fast(x), model(x))
+
+
+@pytest.mark.parametrize("margins", [(2, 2, 2, 2), (0, 3, 1, 0), (0, 0, 0, 4)], ids=str)
+@pytest.mark.sample(1)
+def test_threads_share_a_long_border(margins):
+    stem, reader = nn.Conv2d(2, 136, 1), nn.Conv2d(136, 136, 3, groups=136)
+    model = nn.Sequential(stem, nn.ConstantPad2d(margins, 2.0), reader)
+    x = small_integers(2, 2, 3, 5)
+    check(with_integer_weights(model), x, tolerance=0)
+    machine = oracle.AVX512.machine(2)
+    steps = lower(schedule(optimised(graph_of(model, x)), machine), machine).steps
+    (border,) = (kernel for step in steps for kernel in step if kernel.name == "pad")
+    assert border.count == 2 * (3 + sum(margins[2:]))
+
+
 def test_pooling_at_borders():
     def model(x):
         return (

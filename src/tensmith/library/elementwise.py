@@ -5,7 +5,7 @@ from functools import partial
 
 from tensmith.core.dtypes import BYTES, INT32
 from tensmith.core.shapes import Index, Shape, replaced
-from tensmith.core.symbolic import Size, minimum
+from tensmith.core.symbolic import Size, minimum, typical
 from tensmith.graph import ops
 from tensmith.graph.ir import Node
 from tensmith.kernel.ir import Register
@@ -19,8 +19,10 @@ from tensmith.library.loops import (
 )
 from tensmith.library.transposing import emit_transposing, run_that_is_read
 from tensmith.schedule.chains import ROW_AXIS
+from tensmith.schedule.layout import Order
 
 _LONGEST_UNROLLED = 40  # instructions for an element, which a transposing kernel repeats per lane
+_LONG_BORDER = 1024  # bytes in a row, which are worth a task
 
 
 def emit_map(fused: FusedStage, row: Row | None) -> None:
@@ -33,6 +35,9 @@ def emit_border(fused: FusedStage, row: Row | None) -> None:
     pad = fused.stage.root
     assert isinstance(pad.op, ops.Pad)
     interior, fill = pad.operands
+    if row is None and _has_long_rows_of_border(pad, fused.placements[pad].order):
+        # Each thread fills the rows that it will read. A line that changes cores is slow.
+        row = Row(*fused.k.tasks(pad.shape[0], pad.shape[ROW_AXIS]))
     corner: Index = (0,) * pad.rank
     shape = pad.shape
     for axis, (low, high) in enumerate(pad.op.margins):
@@ -40,6 +45,14 @@ def emit_border(fused: FusedStage, row: Row | None) -> None:
             box = replaced(corner, axis, start), replaced(shape, axis, extent)
             emit_box(fused, fill, *box, row, parallel=False)
         corner, shape = replaced(corner, axis, low), replaced(shape, axis, interior.shape[axis])
+
+
+def _has_long_rows_of_border(pad: Node, order: Order) -> bool:
+    interior = pad.operands[0]
+    if order != (0, ROW_AXIS, 3, 1) or pad.shape[:ROW_AXIS] != interior.shape[:ROW_AXIS]:
+        return False
+    border = typical(pad.type.size - interior.type.size) * pad.dtype.itemsize
+    return border >= _LONG_BORDER * typical(pad.shape[0] * pad.shape[ROW_AXIS])
 
 
 def emit_box(

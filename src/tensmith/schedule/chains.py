@@ -6,11 +6,11 @@ leave the core's own cache. The price is that each thread recomputes a few rows 
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from tensmith.core.machine import Machine
-from tensmith.core.symbolic import Size, typical
+from tensmith.core.symbolic import Size, product, typical
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
 from tensmith.schedule.fusion import Stage
@@ -21,6 +21,8 @@ _LONGEST_CHAIN = 8
 _NARROWEST_ROW = 12  # pixels; fewer would not fill register tiles
 _CACHE_SHARE = 0.7  # of a core's cache, for weights and rings; the rest is for the rows in and out
 _BYTES_PER_CYCLE = 8  # for a tensor that one stage writes and the next reads back
+_CONVOLUTIONS = (ops.PackedConv, ops.DepthwiseConv)
+_MAPS = (ops.Elementwise, ops.Cast, ops.Quantize, ops.Dequantize)
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,12 @@ def form_chains(
     readers.update(graph.outputs)
     paths: dict[Node, list[Stage]] = {}  # by the root at their end
     tied = precedence.joined({})  # in which the stages of a path lead to each other
-    for stage in filter(_runs_by_rows, stages):
+    images = {x.root for x in stages if x.anchor and isinstance(x.anchor.op, _CONVOLUTIONS)}
+    for stage in stages:
+        if _maps_pixels(stage, images):
+            paths[stage.root] = [stage]
+        if not _runs_by_rows(stage):
+            continue
         source = _window_node(stage).operands[0]
         readings = sum(node.operands.count(source) for node in stage.nodes)
         is_private = readers[source] == 1 and readings == 1
@@ -116,6 +123,21 @@ def _runs_by_rows(stage: Stage) -> bool:
     return isinstance(node.op, ops.DepthwiseConv | ops.Pool)
 
 
+def _maps_pixels(stage: Stage, images: Collection[Node]) -> bool:
+    """Whether it only applies functions to some of these images, as a gate does.
+
+    It can then start a chain. A convolution's result has channels last, so nothing is transposed.
+    """
+    root = stage.root
+    if stage.anchor or stage.frame or root.rank != 4 or not isinstance(root.op, _MAPS):
+        return False
+    return all(
+        x.shape == root.shape and (isinstance(x.op, _MAPS) if x in stage.nodes else x in images)
+        for x in (*stage.reads, *stage.nodes)
+        if product(x.shape[ROW_AXIS:]) != 1  # The rest have one value for a channel.
+    )
+
+
 def _cut(path: list[Stage], machine: Machine) -> list[Chain]:
     """The cheapest way to cut a path into chains."""
     best: list[tuple[float, int]] = [(0, 0)]  # for each prefix: its cost, and its last cut
@@ -154,7 +176,7 @@ def _overhead(chain: Chain, machine: Machine) -> float:
             0 if machine.is_scalar else max(0, band.height - band.step) * machine.threads
         )
         cycles += repeated_rows * flops / rows / (4 * machine.lanes)
-        resident += sum(map(_bytes, node.operands[1:]))
+        resident += sum(map(_bytes, node.operands[1:])) if stage.anchor else 0
         if not isinstance(node.op, ops.Pad) or stage is first:
             resident += band.height * _bytes(stage.root) / rows
     tasks = typical(last.root.shape[0] * last.root.shape[ROW_AXIS])
