@@ -19,7 +19,7 @@ from tensmith.library.loops import (
 )
 from tensmith.library.transposing import emit_transposing, run_that_is_read
 from tensmith.schedule.chains import ROW_AXIS
-from tensmith.schedule.layout import Order
+from tensmith.schedule.layout import Order, channels_last
 
 _LONGEST_UNROLLED = 40  # instructions for an element, which a transposing kernel repeats per lane
 _LONG_BORDER = 1024  # bytes in a row, which are worth a task
@@ -49,7 +49,8 @@ def emit_border(fused: FusedStage, row: Row | None) -> None:
 
 def _has_long_rows_of_border(pad: Node, order: Order) -> bool:
     interior = pad.operands[0]
-    if order != (0, ROW_AXIS, 3, 1) or pad.shape[:ROW_AXIS] != interior.shape[:ROW_AXIS]:
+    is_image = pad.rank == 4 and order == channels_last(pad)
+    if not is_image or pad.shape[:ROW_AXIS] != interior.shape[:ROW_AXIS]:
         return False
     border = typical(pad.type.size - interior.type.size) * pad.dtype.itemsize
     return border >= _LONG_BORDER * typical(pad.shape[0] * pad.shape[ROW_AXIS])

@@ -14,6 +14,7 @@ from tensmith.core.symbolic import Size, product, typical
 from tensmith.graph import ops
 from tensmith.graph.ir import Graph, Node
 from tensmith.schedule.fusion import Stage
+from tensmith.schedule.layout import CONVOLUTIONS
 from tensmith.schedule.ordering import Precedence, data_keeps_order
 
 ROW_AXIS = 2
@@ -21,7 +22,7 @@ _LONGEST_CHAIN = 8
 _NARROWEST_ROW = 12  # pixels; fewer would not fill register tiles
 _CACHE_SHARE = 0.7  # of a core's cache, for weights and rings; the rest is for the rows in and out
 _BYTES_PER_CYCLE = 8  # for a tensor that one stage writes and the next reads back
-_CONVOLUTIONS = (ops.PackedConv, ops.DepthwiseConv)
+# A check is not among them, since a chain skips the rows that a stride passes over.
 _MAPS = (ops.Elementwise, ops.Cast, ops.Quantize, ops.Dequantize)
 
 
@@ -76,7 +77,7 @@ def form_chains(
     readers.update(graph.outputs)
     paths: dict[Node, list[Stage]] = {}  # by the root at their end
     tied = precedence.joined({})  # in which the stages of a path lead to each other
-    images = {x.root for x in stages if x.anchor and isinstance(x.anchor.op, _CONVOLUTIONS)}
+    images = {x.root for x in stages if x.anchor and isinstance(x.anchor.op, CONVOLUTIONS)}
     for stage in stages:
         if _maps_pixels(stage, images):
             paths[stage.root] = [stage]

@@ -19,7 +19,8 @@ Order: TypeAlias = tuple[int, ...]  # the axes, outermost first
 
 # They fuse with no operand.
 READ_FROM_MEMORY = (ops.Control, ops.WriteRows, ops.BindSize, *ops.ON_BOXES)
-_WINDOWED = (ops.PackedConv, ops.DepthwiseConv, ops.Pool)
+CONVOLUTIONS = (ops.PackedConv, ops.DepthwiseConv)  # which write channels last
+_WINDOWED = (*CONVOLUTIONS, ops.Pool)
 # With fewer channels, as in an image, copying into channels-last costs more than it saves.
 _FEW_CHANNELS = 8
 # Rows this many bytes apart share two sets of the first cache, too few for a tile's rows.
@@ -94,7 +95,7 @@ def is_written_by_pixel(node: Node) -> bool:
         return False
     seen, waiting = {node}, [node]
     while waiting:
-        if isinstance((last := waiting.pop()).op, ops.PackedConv | ops.DepthwiseConv):
+        if isinstance((last := waiting.pop()).op, CONVOLUTIONS):
             return True
         if isinstance(last.op, ops.POINTWISE):
             waiting += (x for x in last.operands if x.shape == node.shape and x not in seen)
@@ -147,7 +148,7 @@ def _row_major(node: Node) -> Order:
     return tuple(range(node.rank))
 
 
-def _channels_last(node: Node) -> Order:
+def channels_last(node: Node) -> Order:
     return (0, *range(2, node.rank), 1)
 
 
@@ -164,7 +165,7 @@ def _wanted_order(node: Node, users: list[Node], natural: Order) -> Order | None
     for user in users:
         is_window_input = isinstance(user.op, _WINDOWED) and user.operands[0] is node
         if is_window_input and (typical(node.shape[1]) >= _FEW_CHANNELS or _reads_words(user)):
-            return _channels_last(node)
+            return channels_last(node)
         if _reads_words(user):
             return _row_major(node)
     # As when attention's heads are merged: written this way, the permutation is free.
@@ -178,7 +179,7 @@ def _natural_order(node: Node, layouts: Layouts) -> Order:
     """The order in which the node is cheapest to compute. A view has that of what it shows."""
     match node.op:
         case ops.PackedConv() | ops.DepthwiseConv():
-            return _channels_last(node)
+            return channels_last(node)
         case ops.Permute(axes):
             return tuple(axes.index(axis) for axis in layouts.of[node.operands[0]].order)
         case ops.Reshape():
@@ -263,7 +264,7 @@ def _awkward_views(node: Node, layouts: Layouts) -> list[tuple[Node, Order]]:
     elif None in x_strides or (
         (isinstance(node.op, ops.DepthwiseConv) or _reads_words(node)) and x_strides[1] != 1
     ):
-        awkward.append((x, _channels_last(x)))
+        awkward.append((x, channels_last(x)))
     if weight_strides[-1] != 1 or weight_strides[-2] not in (0, ops.PANEL):
         awkward.append((weights, _row_major(weights)))
     return [
